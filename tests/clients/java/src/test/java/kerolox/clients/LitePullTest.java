@@ -1,0 +1,99 @@
+package kerolox.clients;
+
+import static kerolox.clients.fixture.Messages.acknowledged;
+import static kerolox.clients.fixture.Messages.bodies;
+import static kerolox.clients.fixture.Messages.numbered;
+import static kerolox.clients.fixture.Messages.send;
+import static kerolox.clients.fixture.Messages.tagged;
+import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertTrue;
+
+import java.util.ArrayList;
+import java.util.List;
+import java.util.Set;
+import kerolox.clients.fixture.Await;
+import kerolox.clients.fixture.BrokerTest;
+import org.apache.rocketmq.client.consumer.DefaultLitePullConsumer;
+import org.apache.rocketmq.common.message.MessageQueue;
+import org.junit.jupiter.api.BeforeEach;
+import org.junit.jupiter.api.Test;
+
+class LitePullTest extends BrokerTest {
+    @BeforeEach
+    void createTopic() throws Exception {
+        admin.putTopic(topic, 2);
+    }
+
+    @Test
+    void subscriberReadsEveryQueueInOrder() throws Exception {
+        List<String> left = numbered("left", 25);
+        List<String> right = numbered("right", 25);
+        send(producer, queue(0), left);
+        DefaultLitePullConsumer consumer = clients.litePullConsumer(group);
+        consumer.subscribe(topic, "*");
+        consumer.start();
+
+        assertEquals(left, poll(consumer, left.size()));
+        send(producer, queue(1), right);
+        assertEquals(right, poll(consumer, right.size()));
+    }
+
+    @Test
+    void subscriberGetsOnlyItsTags() throws Exception {
+        for (String tag : List.of("c", "a", "c", "b")) {
+            acknowledged(producer.send(tagged(topic, tag), queue(0)));
+        }
+        DefaultLitePullConsumer consumer = clients.litePullConsumer(group);
+        consumer.subscribe(topic, "a || b");
+        consumer.start();
+
+        assertEquals(List.of("a", "b"), poll(consumer, 2));
+    }
+
+    @Test
+    void seekRereadsAnAssignedQueue() throws Exception {
+        List<String> sent = numbered("message", 12);
+        send(producer, queue(0), List.of("unassigned"));
+        send(producer, queue(1), sent);
+        DefaultLitePullConsumer consumer = assigned(queue(1));
+        assertEquals(sent, poll(consumer, 12));
+
+        consumer.seek(queue(1), 7);
+
+        assertEquals(sent.subList(7, 12), poll(consumer, 5));
+    }
+
+    @Test
+    void nextConsumerStartsAtTheCommittedOffset() throws Exception {
+        List<String> before = numbered("before", 6);
+        List<String> after = numbered("after", 4);
+        send(producer, queue(0), before);
+        DefaultLitePullConsumer first = assigned(queue(0));
+        assertEquals(before, poll(first, 6));
+
+        first.commit(Set.of(queue(0)), true);
+
+        Await.value(6L, () -> admin.committed(group, queue(0)), "committed offset");
+        first.shutdown();
+        send(producer, queue(0), after);
+        assertEquals(after, poll(assigned(queue(0)), 4));
+    }
+
+    private DefaultLitePullConsumer assigned(MessageQueue queue) throws Exception {
+        DefaultLitePullConsumer consumer = clients.litePullConsumer(group);
+        consumer.setAutoCommit(false);
+        consumer.start();
+        consumer.assign(List.of(queue));
+        return consumer;
+    }
+
+    /** Polls until at least this many messages have come, and returns all of their bodies. */
+    private static List<String> poll(DefaultLitePullConsumer consumer, int count) throws Exception {
+        var polled = new ArrayList<String>();
+        Await.passes(() -> {
+            polled.addAll(bodies(consumer.poll(100)));
+            assertTrue(polled.size() >= count, "polled only " + polled);
+        });
+        return polled;
+    }
+}
