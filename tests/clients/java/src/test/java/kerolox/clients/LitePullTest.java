@@ -13,12 +13,15 @@ import java.util.List;
 import java.util.Set;
 import kerolox.clients.fixture.Await;
 import kerolox.clients.fixture.BrokerTest;
+import kerolox.clients.fixture.Traffic;
 import org.apache.rocketmq.client.consumer.DefaultLitePullConsumer;
 import org.apache.rocketmq.common.message.MessageQueue;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;
 
 class LitePullTest extends BrokerTest {
+    private final Traffic traffic = new Traffic();
+
     @BeforeEach
     void createTopic() throws Exception {
         admin.putTopic(topic, 2);
@@ -29,7 +32,7 @@ class LitePullTest extends BrokerTest {
         List<String> left = numbered("left", 25);
         List<String> right = numbered("right", 25);
         send(producer, queue(0), left);
-        DefaultLitePullConsumer consumer = clients.litePullConsumer(group);
+        DefaultLitePullConsumer consumer = clients.litePullConsumer(group, traffic);
         consumer.subscribe(topic, "*");
         consumer.start();
 
@@ -43,7 +46,7 @@ class LitePullTest extends BrokerTest {
         for (String tag : List.of("c", "a", "c", "b")) {
             acknowledged(producer.send(tagged(topic, tag), queue(0)));
         }
-        DefaultLitePullConsumer consumer = clients.litePullConsumer(group);
+        DefaultLitePullConsumer consumer = clients.litePullConsumer(group, traffic);
         consumer.subscribe(topic, "a || b");
         consumer.start();
 
@@ -52,15 +55,18 @@ class LitePullTest extends BrokerTest {
 
     @Test
     void seekRereadsAnAssignedQueue() throws Exception {
-        List<String> sent = numbered("message", 12);
+        List<String> sent = numbered("message", 8);
         send(producer, queue(0), List.of("unassigned"));
         send(producer, queue(1), sent);
+        clients.puller().awaitEnd(queue(1), 8);
         DefaultLitePullConsumer consumer = assigned(queue(1));
-        assertEquals(sent, poll(consumer, 12));
+        assertEquals(sent, poll(consumer, 8));
+        // The client can lose a seek that falls between two pulls.
+        Await.passes(() -> assertTrue(traffic.pulls() >= 2, "no pull is waiting at the end"));
 
-        consumer.seek(queue(1), 7);
+        consumer.seek(queue(1), 3);
 
-        assertEquals(sent.subList(7, 12), poll(consumer, 5));
+        assertEquals(sent.subList(3, 8), poll(consumer, 5));
     }
 
     @Test
@@ -80,7 +86,7 @@ class LitePullTest extends BrokerTest {
     }
 
     private DefaultLitePullConsumer assigned(MessageQueue queue) throws Exception {
-        DefaultLitePullConsumer consumer = clients.litePullConsumer(group);
+        DefaultLitePullConsumer consumer = clients.litePullConsumer(group, traffic);
         consumer.setAutoCommit(false);
         consumer.start();
         consumer.assign(List.of(queue));

@@ -17,7 +17,6 @@ import java.util.concurrent.TimeoutException;
 import kerolox.clients.fixture.Await;
 import kerolox.clients.fixture.BrokerTest;
 import kerolox.clients.fixture.Puller;
-import kerolox.clients.fixture.Traffic;
 import org.apache.rocketmq.client.consumer.PullResult;
 import org.apache.rocketmq.client.consumer.PullStatus;
 import org.junit.jupiter.api.BeforeEach;
@@ -76,7 +75,7 @@ class PullTest extends BrokerTest {
     @Test
     void sendWakesAHeldPull() throws Exception {
         var answer = puller.longPoll(queue(0), 0, Duration.ofSeconds(25));
-        Await.value(1, () -> puller.traffic().count(Traffic.PULL), "pulls sent");
+        Await.value(1, () -> puller.traffic().pulls(), "pulls sent");
         assertThrows(TimeoutException.class, () -> answer.get(500, MILLISECONDS), "the pull was not held");
 
         send(producer, queue(0), List.of("wake"));

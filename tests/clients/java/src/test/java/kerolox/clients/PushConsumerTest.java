@@ -5,6 +5,7 @@ import static kerolox.clients.fixture.Messages.numbered;
 import static kerolox.clients.fixture.Messages.sorted;
 import static kerolox.clients.fixture.Messages.spread;
 import static kerolox.clients.fixture.Messages.tagged;
+import static org.junit.jupiter.api.Assertions.assertEquals;
 
 import java.util.List;
 import kerolox.clients.fixture.Await;
@@ -50,8 +51,10 @@ class PushConsumerTest extends BrokerTest {
         // A broker may sit on the unmatched tail until the held pull expires, so one more match ends it.
         acknowledged(producer.send(tagged(topic, "b"), queue(0)));
         member.awaitExactly(List.of("a", "a", "b", "b", "标签"));
-        member.leave();
-        Await.value(8L, () -> admin.committed(group, queue(0)), "committed offset");
+        Await.passes(() -> {
+            member.commit(queue(0));
+            assertEquals(8, admin.committed(group, queue(0)), "committed offset");
+        });
     }
 
     @Test

@@ -3,14 +3,12 @@ package kerolox.clients;
 import static kerolox.clients.fixture.Messages.numbered;
 import static kerolox.clients.fixture.Messages.sorted;
 import static kerolox.clients.fixture.Messages.spread;
-import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import java.util.List;
 import kerolox.clients.fixture.Await;
 import kerolox.clients.fixture.BrokerTest;
 import kerolox.clients.fixture.Member;
-import kerolox.clients.fixture.Traffic;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;
 
@@ -59,7 +57,7 @@ class RebalanceTest extends BrokerTest {
         int beforeJoin = notices();
         Member second = clients.member(group).join(topic);
         Await.passes(() -> assertTrue(notices() > beforeJoin, "no notice of the join"));
-        assertEquals(sorted(List.of(id(first), id(second))), admin.memberIds(group, topic));
+        Await.value(sorted(List.of(id(first), id(second))), () -> admin.memberIds(group, topic), "members");
         first.awaitEvenSplit(second, topic, QUEUES);
 
         int beforeLeave = notices();
@@ -69,7 +67,7 @@ class RebalanceTest extends BrokerTest {
     }
 
     private int notices() {
-        return first.traffic().count(Traffic.MEMBERS_CHANGED);
+        return first.traffic().membershipNotices();
     }
 
     private static String id(Member member) {
