@@ -1,0 +1,188 @@
+//! Answers the name server's requests on one connection.
+
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::timeout;
+
+use super::routes::{Registration, Routes};
+use crate::wire::code::{request, response};
+use crate::wire::command::Command;
+use crate::wire::frame::{FRAME_BYTES_MAX, Prefix};
+use crate::wire::header::{Fields, Header};
+use crate::wire::route::{PRIMARY_ID, RegistrationBody, TopicList, unquote_broker_ids};
+use crate::wire::{Refusal, json_body};
+
+const IDLE_MAX: Duration = Duration::from_secs(120);
+/// For the rest of a frame to arrive, or for an answer to be taken.
+const TRANSFER_MAX: Duration = Duration::from_secs(10);
+const LIVENESS_MS_DEFAULT: u32 = 120_000;
+/// A connection may hold this much without drawing on the shared allowance. Route lookups need no more.
+const FREE_BYTES: usize = 4096;
+const NAME_BYTES_MAX: usize = 255;
+/// From this version (4.9.4) on, clients get standard JSON.
+const VERSION_QUOTED_IDS: i32 = 401;
+
+pub struct NameServer {
+    routes: Arc<Routes>,
+    /// Bytes of large requests and answers, over all connections.
+    allowance: Semaphore,
+}
+
+impl NameServer {
+    pub fn new(routes: Arc<Routes>) -> NameServer {
+        NameServer { routes, allowance: Semaphore::new(FRAME_BYTES_MAX + FREE_BYTES) }
+    }
+
+    /// Serves a connection until it ends, and then drops the brokers that registered through it.
+    pub async fn serve(&self, mut stream: TcpStream, connection: u64) {
+        if let Err(error) = self.converse(&mut stream, connection).await {
+            tracing::debug!(%error, peer = ?stream.peer_addr().ok(), "closed a name server connection");
+        }
+        self.routes.drop_connection(connection);
+    }
+
+    async fn converse(&self, stream: &mut TcpStream, connection: u64) -> io::Result<()> {
+        let reached_on = stream.local_addr()?.ip().to_canonical();
+        while timeout(IDLE_MAX, stream.peek(&mut [0])).await?? > 0 {
+            let mut answer = Vec::new();
+            {
+                let (prefix, frame, _held) = timeout(TRANSFER_MAX, self.read_frame(stream)).await??;
+                let mut header = Header::default();
+                match header.decode(prefix, &frame) {
+                    Ok(()) if header.is_response() => {}
+                    Ok(()) => {
+                        let body = &frame[prefix.header_end..];
+                        if let Err(refusal) = self.handle(&header, body, connection, reached_on, &mut answer)
+                        {
+                            Command::refusal(&mut answer, &refusal, header.opaque);
+                        }
+                        header.answer_to().is_none().then(|| answer.clear());
+                    }
+                    Err(error) => match error.opaque {
+                        Some(opaque) => {
+                            Command::refusal(&mut answer, &Refusal::invalid(error.to_string()), opaque)
+                        }
+                        None => return Err(io::Error::other(error)),
+                    },
+                }
+            }
+            let _held = self.draw(answer.len().saturating_sub(FREE_BYTES))?;
+            timeout(TRANSFER_MAX, stream.write_all(&answer)).await??;
+        }
+        Ok(())
+    }
+
+    /// Charges for the bytes as they arrive, not for the size that the frame declares.
+    async fn read_frame(&self, stream: &mut TcpStream) -> io::Result<(Prefix, Vec<u8>, SemaphorePermit<'_>)> {
+        let (mut frame, mut held) = (Vec::new(), self.draw(0)?);
+        loop {
+            let prefix = Prefix::decode(&frame).map_err(io::Error::other)?;
+            let (have, wanted) = (frame.len(), prefix.map_or(frame.len() + 4, |prefix| prefix.frame_end));
+            if let Some(prefix) = prefix.filter(|_| have == wanted) {
+                return Ok((prefix, frame, held));
+            }
+            let next = wanted.min(FREE_BYTES.max(2 * have));
+            held.merge(self.draw(next.saturating_sub(FREE_BYTES) - held.num_permits())?);
+            frame.resize(next, 0);
+            stream.read_exact(&mut frame[have..]).await?;
+        }
+    }
+
+    fn draw(&self, bytes: usize) -> io::Result<SemaphorePermit<'_>> {
+        let drawn = self.allowance.try_acquire_many(bytes.try_into().unwrap_or(u32::MAX));
+        drawn.map_err(|_| io::Error::other("too many large frames are in transit"))
+    }
+
+    fn handle(
+        &self,
+        header: &Header,
+        body: &[u8],
+        connection: u64,
+        reached_on: IpAddr,
+        out: &mut Vec<u8>,
+    ) -> Result<(), Refusal> {
+        let (routes, fields) = (&self.routes, &header.fields);
+        let success = |out| Command::answer(out, response::SUCCESS, header.opaque);
+        match header.code {
+            request::ROUTE => {
+                let topic = fields.field("topic").text()?;
+                let route = routes.route(topic, reached_on).ok_or_else(|| Refusal::no_topic(topic))?;
+                if header.version >= VERSION_QUOTED_IDS
+                    || fields.field("acceptStandardJsonOnly").flag_or(false)?
+                {
+                    success(out).json(&route);
+                } else {
+                    let json = serde_json::to_string(&route).expect("a route is plain data");
+                    success(out).body(unquote_broker_ids(&json).as_bytes());
+                }
+            }
+            request::CLUSTER_INFO => {
+                let json =
+                    serde_json::to_string(&routes.cluster_info(reached_on)).expect("a cluster is plain data");
+                success(out).body(unquote_broker_ids(&json).as_bytes());
+            }
+            request::TOPIC_LIST => {
+                let mut topic_list: Vec<_> =
+                    routes.tables().entries().map(|(topic, ..)| topic.to_owned()).collect();
+                topic_list.dedup();
+                success(out).json(&TopicList { topic_list });
+            }
+            request::REGISTER_BROKER => {
+                let registration = decode_registration(fields, body, connection)?;
+                routes.register(&registration)?;
+                match routes.tables().primary(&registration.name).filter(|_| registration.id != PRIMARY_ID) {
+                    Some(primary) => success(out).text("masterAddr", primary).finish(),
+                    None => success(out).finish(),
+                }
+            }
+            request::UNREGISTER_BROKER => {
+                routes.unregister(fields.field("brokerAddr").text()?);
+                success(out).finish();
+            }
+            request::DELETE_ROUTE => {
+                let cluster = fields.field("clusterName").value.filter(|cluster| !cluster.is_empty());
+                routes.delete_topic(fields.field("topic").text()?, cluster);
+                success(out).finish();
+            }
+            other => return Err(Refusal::unsupported(other)),
+        }
+        Ok(())
+    }
+}
+
+fn decode_registration(fields: &Fields, body: &[u8], connection: u64) -> Result<Registration, Refusal> {
+    if fields.field("compressed").flag_or(false)? {
+        return Err(Refusal::system(
+            "compressed registrations are not supported: set compressedRegister=false",
+        ));
+    }
+    let checksum: u32 = fields.field("bodyCrc32").number_or(0)?;
+    if checksum != 0 && checksum != crc32fast::hash(body) & 0x7FFF_FFFF {
+        return Err(Refusal::system("the registration's body fails its checksum"));
+    }
+    let body: RegistrationBody =
+        if body.is_empty() { Default::default() } else { json_body("registration", body)? };
+    let short = |what: &str, name: &str| match name.len() {
+        1..=NAME_BYTES_MAX => Ok(name.to_owned()),
+        _ => Err(Refusal::invalid(format!("{what} takes 1 to {NAME_BYTES_MAX} bytes"))),
+    };
+    let name = |field| short(field, fields.field(field).text()?);
+    let topics = body.topic_config_serialize_wrapper.topic_config_table.into_values();
+    let topics = topics.map(|config| Ok((short("a topic's name", &config.topic_name)?, config.queues())));
+    let liveness_ms = fields.field("heartbeatTimeoutMillis").number_or(LIVENESS_MS_DEFAULT)?;
+    Ok(Registration {
+        cluster: name("clusterName")?,
+        name: name("brokerName")?,
+        id: fields.field("brokerId").number()?,
+        address: name("brokerAddr")?,
+        topics: topics.collect::<Result<_, Refusal>>()?,
+        connection,
+        expires: Instant::now() + Duration::from_millis(liveness_ms.into()),
+    })
+}

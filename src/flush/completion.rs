@@ -1,0 +1,122 @@
+//! How far the log has got, and the future with which a shard waits for it to get further.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+use std::task::{Poll, Waker};
+use std::time::Instant;
+
+use atomic_waker::AtomicWaker;
+use crossbeam_queue::SegQueue;
+
+use crate::log::{Position, SharedPosition};
+use crate::runtime::doorbell::Doorbell;
+
+/// Shared between the shards and the flush core.
+pub struct Progress {
+    /// Every write below has completed.
+    pub(super) written: SharedPosition,
+    /// Everything below is synced on every required copy. Consumers see nothing beyond.
+    pub(super) committed: SharedPosition,
+    /// Why nothing more will be committed.
+    failure: OnceLock<String>,
+    /// Writes that have completed, in any order. The log's window bounds their number.
+    pub(super) finished: SegQueue<Range<Position>>,
+    /// One for each shard.
+    pub(super) watchers: Box<[Watcher]>,
+    pub bell: Arc<Doorbell>,
+}
+
+pub(super) struct Watcher {
+    /// Set while the shard has a completion pending, by the stage that it waits for.
+    pub wakers: [AtomicWaker; 2],
+    /// For what concerns even an idle shard: a segment that is full, or a failure.
+    pub bell: Arc<Doorbell>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Written,
+    Committed,
+}
+
+impl Progress {
+    pub fn new(end: Position, shard_bells: &[Arc<Doorbell>], bell: Arc<Doorbell>) -> Progress {
+        let watcher = |bell: &Arc<Doorbell>| Watcher { wakers: Default::default(), bell: bell.clone() };
+        let progress = Progress {
+            written: SharedPosition::default(),
+            committed: SharedPosition::default(),
+            failure: OnceLock::new(),
+            finished: SegQueue::new(),
+            watchers: shard_bells.iter().map(watcher).collect(),
+            bell,
+        };
+        progress.written.raise(end);
+        progress.committed.raise(end);
+        progress
+    }
+
+    pub fn reached(&self, stage: Stage) -> Position {
+        match stage {
+            Stage::Written => self.written.get(),
+            Stage::Committed => self.committed.get(),
+        }
+    }
+
+    pub fn failure(&self) -> Option<&str> {
+        self.failure.get().map(String::as_str)
+    }
+
+    pub fn report_written(&self, range: Range<Position>) {
+        self.finished.push(range);
+        self.bell.ring();
+    }
+
+    /// Stops the log for good. After a failed write or sync the disk's state is unknown, so a retry proves nothing.
+    pub fn report_failure(&self, cause: String) {
+        if self.failure.set(cause).is_ok() {
+            tracing::error!(
+                cause = self.failure(),
+                "the log has failed: no write is acknowledged until a restart"
+            );
+            self.watchers.iter().for_each(|watcher| watcher.bell.ring());
+        }
+    }
+}
+
+/// The outcome is unknown: the frame has its place, and may or may not survive.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unconfirmed {
+    #[error("the disk did not confirm the write in time")]
+    Deadline,
+    #[error("the log has failed: {0}")]
+    Failed(String),
+}
+
+/// A future that resolves when the log has passed a frame, or fails at its deadline. A deadline cancels no write.
+///
+/// The time is passed to `poll`, and the shard's one timer stands in for all its deadlines.
+#[derive(Clone, Copy, Debug)]
+pub struct Completion {
+    pub shard: usize,
+    pub end: Position,
+    pub stage: Stage,
+    pub deadline: Option<Instant>,
+}
+
+impl Completion {
+    pub fn poll(&self, progress: &Progress, waker: &Waker, now: Instant) -> Poll<Result<(), Unconfirmed>> {
+        if progress.reached(self.stage) < self.end {
+            progress.watchers[self.shard].wakers[self.stage as usize].register(waker);
+        }
+        // Looked at again, because the flush core may have passed just before the waker was there.
+        if progress.reached(self.stage) >= self.end {
+            Poll::Ready(Ok(()))
+        } else if let Some(cause) = progress.failure() {
+            Poll::Ready(Err(Unconfirmed::Failed(cause.to_owned())))
+        } else if self.deadline.is_some_and(|deadline| deadline <= now) {
+            Poll::Ready(Err(Unconfirmed::Deadline))
+        } else {
+            Poll::Pending
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! Keeps segments ready ahead of the writers, and the local mark close behind them.
+//!
+//! A segment has its full size and a durable name before anyone writes to it, so a sync of its data is all that
+//! a commit needs. Space that was written before syncs faster than space that was only allocated: expired
+//! segments are reused, and fresh ones are filled with zeros while the log is quiet.
+
+use std::collections::VecDeque;
+use std::io::ErrorKind;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use super::mark::Mark;
+use super::{Log, Position, Segment, files};
+use crate::runtime::buffer::{self, BLOCK_BYTES};
+use crate::runtime::disk::{self, DiskError};
+
+/// How often to look for work that nobody rings for.
+const TICK: Duration = Duration::from_millis(100);
+const QUIET_AFTER: Duration = Duration::from_millis(200);
+const MARK_INTERVAL: Duration = Duration::from_secs(1);
+const ZERO_BYTES: usize = 1 << 20;
+/// Expired segments that are kept for reuse, beyond those needed now.
+const SPARES_MAX: usize = 2;
+
+pub struct Allocator {
+    log: Arc<Log>,
+    mark: Mark,
+    marked_at: Instant,
+    /// Every segment on disk, oldest first.
+    segments: VecDeque<Segment>,
+    /// The reserved position, and when it was first seen there.
+    last_move: (Position, Instant),
+    is_failing: bool,
+}
+
+impl Allocator {
+    pub(super) fn new(log: Arc<Log>, mark: Mark, segments: Vec<Segment>, now: Instant) -> Allocator {
+        let last_move = (log.reserved.get(), now);
+        Allocator { log, mark, marked_at: now, segments: segments.into(), last_move, is_failing: false }
+    }
+
+    /// Does a little work, and says how long it can rest.
+    pub fn step(&mut self, now: Instant) -> Duration {
+        let reserved = self.log.reserved.get();
+        if reserved != self.last_move.0 {
+            self.last_move = (reserved, now);
+        }
+        let is_quiet = now - self.last_move.1 >= QUIET_AFTER;
+        let provided = self.provide();
+        let marked = if is_quiet || now - self.marked_at >= MARK_INTERVAL { self.mark(now) } else { Ok(()) };
+        let tidied = self.reclaim().and_then(|busy| Ok(busy || is_quiet && self.zero_ahead()?));
+        let outcome = provided.and(marked).and(tidied);
+        match (&outcome, self.is_failing) {
+            (Err(error), false) => tracing::error!(%error, "cannot look after the log's files; trying again"),
+            (Ok(_), true) => tracing::info!("the log's files are in order again"),
+            _ => {}
+        }
+        self.is_failing = outcome.is_err();
+        if matches!(outcome, Ok(true)) { Duration::ZERO } else { TICK }
+    }
+
+    /// Brings the local mark up to the durable position.
+    pub fn mark(&mut self, now: Instant) -> disk::Result<()> {
+        self.marked_at = now;
+        let durable = self.log.durable.get();
+        if durable == self.mark.durable() {
+            return Ok(());
+        }
+        self.mark.advance(&*self.log.disk, self.log.epoch(), durable)
+    }
+
+    /// Makes sure of a whole segment and a few frames beyond the writers, and lets them into it.
+    pub(super) fn provide(&mut self) -> disk::Result<()> {
+        let mut outcome = Ok(());
+        loop {
+            let lead = self.log.reserved.get() + 3 * self.log.geometry.frame_bytes_max();
+            let named_end = self.log.named_end.get();
+            self.log.limit.raise(lead.min(named_end));
+            if outcome.is_err() || named_end >= self.wanted_end() {
+                self.log.is_full.store(outcome.is_err(), SeqCst);
+                return outcome;
+            }
+            outcome = self.add_segment();
+        }
+    }
+
+    fn wanted_end(&self) -> Position {
+        let geometry = &self.log.geometry;
+        self.log.reserved.get() + geometry.segment_bytes + 3 * geometry.frame_bytes_max()
+    }
+
+    fn oldest_reclaimable(&self) -> Option<Segment> {
+        self.segments.front().copied().filter(|oldest| oldest.0 < self.log.reclaimable.get())
+    }
+
+    /// Whether the disk could take `bytes` more, and still an index and a checkpoint.
+    fn has_room(&self, bytes: usize) -> disk::Result<bool> {
+        Ok(self.log.disk.free_bytes()? >= (bytes + self.log.geometry.segment_bytes / 2) as u64)
+    }
+
+    /// Opens the next segment, which may be left from an earlier run, reused or new.
+    fn add_segment(&mut self) -> disk::Result<()> {
+        let log = self.log.clone();
+        let (disk, segment_bytes) = (&*log.disk, log.geometry.segment_bytes);
+        let segment = Segment(log.named_end.get());
+        let name = files::segment(segment);
+        if let Err(place) = self.segments.binary_search(&segment) {
+            if let Some(oldest) = self.oldest_reclaimable() {
+                files::remove_if_present(disk, &files::index(oldest))?;
+                disk.rename(&files::segment(oldest), &name)?;
+                self.segments.insert(place, segment);
+                self.segments.pop_front();
+            } else if self.has_room(segment_bytes)? {
+                files::publish(disk, &name, |file| disk.allocate(file, segment_bytes as u64))?;
+                self.segments.insert(place, segment);
+            } else {
+                return Err(DiskError::new("allocate", &name, ErrorKind::StorageFull));
+            }
+        }
+        let file = disk.open(&name)?;
+        if disk.size(&file)? < segment_bytes as u64 {
+            disk.allocate(&file, segment_bytes as u64)?;
+            disk.sync(&file)?;
+        }
+        disk.sync_names()?;
+        let first_needed = log.geometry.segment(log.durable.get());
+        let mut writable = Vec::clone(&log.writable.load());
+        writable.retain(|(open, _)| *open >= first_needed);
+        writable.push((segment, file));
+        log.writable.store(Arc::new(writable));
+        log.named_end.raise(segment.0 + segment_bytes);
+        Ok(())
+    }
+
+    /// Reuses or removes one expired segment, if there is one.
+    fn reclaim(&mut self) -> disk::Result<bool> {
+        let Some(oldest) = self.oldest_reclaimable() else { return Ok(false) };
+        let spare_bytes = self.log.named_end.get() - self.wanted_end();
+        if spare_bytes < SPARES_MAX * self.log.geometry.segment_bytes && self.has_room(0)? {
+            self.add_segment()?;
+        } else {
+            files::remove_if_present(&*self.log.disk, &files::index(oldest))?;
+            files::remove_if_present(&*self.log.disk, &files::segment(oldest))?;
+            self.segments.pop_front();
+        }
+        Ok(true)
+    }
+
+    /// Writes the first unwritten stretch beyond the limit, where no writer can be, and opens it to them.
+    fn zero_ahead(&mut self) -> disk::Result<bool> {
+        let log = &*self.log;
+        let from = log.limit.get();
+        if from >= log.named_end.get() {
+            return Ok(false);
+        }
+        let segment = log.geometry.segment(from);
+        let file = log.writable(segment);
+        let unwritten = log.disk.first_unwritten(&file, segment.offset_of(from))? as usize;
+        let at = unwritten.next_multiple_of(BLOCK_BYTES).min(log.geometry.segment_bytes);
+        let len = ZERO_BYTES.min(log.geometry.segment_bytes - at);
+        if len > 0 {
+            log.disk.write(&file, at as u64, &buffer::zeroed(len))?;
+        }
+        log.limit.raise(segment.0 + at + len);
+        Ok(true)
+    }
+}

@@ -1,0 +1,197 @@
+//! Looks after the segments that are full: writes their indexes and checkpoints, and picks those to expire.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::BytesMut;
+
+use super::checkpoint::Checkpoint;
+use super::index::file::{self as index_file, IndexFile};
+use super::index::{Runs, rebuild};
+use super::{Log, LogError, Position, QueueKey, Segment, files};
+use crate::runtime::clock::Now;
+use crate::runtime::doorbell::Doorbell;
+
+const TICK: Duration = Duration::from_millis(500);
+/// How long an index that could not be rebuilt is left alone.
+const REBUILD_PAUSE: Duration = Duration::from_secs(10);
+const CHECKPOINTS_KEPT: usize = 2;
+/// Segments given up by one retention record.
+const EXPIRY_SEGMENTS_MAX: usize = 64;
+
+/// One shard's share of the state at the end of a segment, and of that segment's index.
+pub struct Snapshot {
+    pub boundary: Position,
+    /// How many shares make the whole.
+    pub shares: usize,
+    pub epoch: u64,
+    /// Returns unsealed records that rebuild the share. It runs off the shard.
+    pub state: Box<dyn FnOnce() -> Vec<u8> + Send>,
+    pub runs: Runs,
+}
+
+/// A new start for the log, and the first offset that each queue keeps beyond it.
+#[derive(Debug)]
+pub struct Expiry {
+    pub start: Position,
+    pub floors: Vec<(QueueKey, u64)>,
+}
+
+pub struct Archivist {
+    log: Arc<Log>,
+    /// Wakes the shard that logs an [`Expiry`].
+    expiry_bell: Option<Arc<Doorbell>>,
+    shares: BTreeMap<Position, Vec<Snapshot>>,
+    /// The next boundary's index and checkpoint, until both are on disk.
+    unwritten: Option<(BytesMut, BytesMut)>,
+    checkpoints: Vec<Position>,
+    suspect_indexes: BTreeSet<Segment>,
+    unrebuildable: BTreeMap<Segment, Instant>,
+    /// The start that was last proposed.
+    proposed: Position,
+    /// The oldest segment's newest store time, so that waiting for it to age costs no IO.
+    oldest: Option<(Segment, i64)>,
+    is_failing: bool,
+}
+
+impl Archivist {
+    pub(super) fn new(log: Arc<Log>, checkpoints: Vec<Position>) -> Archivist {
+        Archivist {
+            log,
+            expiry_bell: None,
+            shares: BTreeMap::new(),
+            unwritten: None,
+            checkpoints,
+            suspect_indexes: BTreeSet::new(),
+            unrebuildable: BTreeMap::new(),
+            proposed: Position(0),
+            oldest: None,
+            is_failing: false,
+        }
+    }
+
+    pub fn report_expiry_to(&mut self, bell: Arc<Doorbell>) {
+        self.expiry_bell = Some(bell);
+    }
+
+    pub(super) fn suspect(&mut self, segment: Segment) {
+        self.suspect_indexes.insert(segment);
+    }
+
+    /// Does a little work, and says how long it can rest.
+    pub fn step(&mut self, now: Now) -> Duration {
+        let is_busy = self.archive() | self.mend_an_index(now.instant);
+        self.propose_expiry(now);
+        // The log is kept from the older checkpoint on. The log's own beginning serves as the first of them.
+        let older = self.checkpoints.iter().rev().nth(CHECKPOINTS_KEPT - 1).copied().unwrap_or_default();
+        self.log.reclaimable.raise(older.min(self.log.start.get()));
+        if is_busy { Duration::ZERO } else { TICK }
+    }
+
+    /// Archives the next segment, if all its shares are in. After a failure it is tried again.
+    pub(super) fn archive(&mut self) -> bool {
+        let outcome = self.try_archive();
+        if let (Err(error), false) = (&outcome, self.is_failing) {
+            tracing::error!(%error, "cannot write an index or checkpoint; sends will wait for it");
+        }
+        self.is_failing = outcome.is_err();
+        outcome.unwrap_or(false)
+    }
+
+    fn try_archive(&mut self) -> Result<bool, LogError> {
+        while let Some(share) = self.log.snapshots.pop() {
+            self.shares.entry(share.boundary).or_default().push(share);
+        }
+        let (disk, geometry) = (&*self.log.disk, &self.log.geometry);
+        let segment = Segment(self.log.indexed.get());
+        let position = segment.0 + geometry.segment_bytes;
+        if self.shares.get(&position).is_some_and(|shares| shares.len() == shares[0].shares) {
+            let (mut records, mut runs, mut epoch) = (Vec::new(), Vec::new(), 0);
+            for share in self.shares.remove(&position).into_iter().flatten() {
+                records.extend((share.state)());
+                runs.push(share.runs);
+                epoch = share.epoch;
+            }
+            let checkpoint = Checkpoint { position, epoch, records: records.into() };
+            self.unwritten =
+                Some((index_file::encode(geometry, segment, &runs), checkpoint.encode(geometry)));
+        }
+        let Some((index, checkpoint)) = &self.unwritten else { return Ok(false) };
+        files::publish_bytes(disk, &files::index(segment), index)?;
+        files::publish_bytes(disk, &files::checkpoint(position), checkpoint)?;
+        self.unwritten = None;
+        self.checkpoints.push(position);
+        self.log.indexed.raise(position);
+        while self.checkpoints.len() > CHECKPOINTS_KEPT {
+            files::remove_if_present(disk, &files::checkpoint(self.checkpoints[0]))?;
+            self.checkpoints.remove(0);
+        }
+        Ok(true)
+    }
+
+    /// Checks one suspect index and rebuilds it if need be. A rebuild starts from the index before.
+    fn mend_an_index(&mut self, now: Instant) -> bool {
+        while let Some(segment) = self.log.rebuilds.pop() {
+            self.suspect_indexes.insert(segment);
+        }
+        self.unrebuildable.retain(|_, failed_at| now - *failed_at < REBUILD_PAUSE);
+        let Some(segment) = self.suspect_indexes.pop_first() else { return false };
+        let (log, start) = (&*self.log, self.log.start.get());
+        if segment.0 < start || self.unrebuildable.contains_key(&segment) {
+            return true;
+        }
+        let Err(fault) = IndexFile::read(log, segment) else { return true };
+        let before = (segment.0 > start).then(|| log.geometry.segment(Position(segment.0.0 - 1)));
+        let rebuilt = match before.map(|before| (before, IndexFile::read(log, before))) {
+            Some((before, Err(_))) if !self.unrebuildable.contains_key(&before) => {
+                self.suspect_indexes.extend([before, segment]);
+                return true;
+            }
+            other => {
+                other.map(|(_, index)| index).transpose().and_then(|before| rebuild(log, segment, before))
+            }
+        };
+        match rebuilt {
+            Ok(()) => tracing::warn!(%fault, "rebuilt an index from the log"),
+            Err(error) => {
+                tracing::error!(%fault, %error, "cannot rebuild an index");
+                self.unrebuildable.insert(segment, now);
+            }
+        }
+        true
+    }
+
+    /// Finds the last segment that is too old, or that makes the log too large, and proposes to start after it.
+    fn propose_expiry(&mut self, now: Now) {
+        let log = self.log.clone();
+        let start = log.start.get();
+        let Some(bell) = self.expiry_bell.clone().filter(|_| start >= self.proposed) else { return };
+        let mut last = None;
+        for segment in log.geometry.segments(start, log.indexed.get()).take(EXPIRY_SEGMENTS_MAX) {
+            let bytes_from_here = (log.durable.get() - segment.0) as u64;
+            let is_surplus = log.settings.retention_bytes.is_some_and(|max| bytes_from_here > max);
+            let newest_ms = match self.oldest {
+                Some((oldest, newest_ms)) if oldest == segment => Ok(newest_ms),
+                _ => IndexFile::read_newest_ms(&log, segment),
+            };
+            match newest_ms {
+                Ok(newest_ms) if is_surplus || now.has_aged(newest_ms, log.settings.retention) => {
+                    last = Some(segment);
+                }
+                Ok(newest_ms) => {
+                    self.oldest = Some((segment, newest_ms));
+                    break;
+                }
+                // Its age is unknown, so it goes only together with a later segment.
+                Err(_) => self.suspect(segment),
+            }
+        }
+        let Some(last) = last else { return };
+        let Ok(index) = IndexFile::read(&log, last) else { return self.suspect(last) };
+        self.proposed = last.0 + log.geometry.segment_bytes;
+        let floors = index.rows().map(|row| (row.key, row.end())).collect();
+        log.expiry.force_push(Expiry { start: self.proposed, floors });
+        bell.ring();
+    }
+}

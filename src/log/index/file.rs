@@ -1,0 +1,135 @@
+//! One segment's index on disk: an array of 24-byte slots, cut into checksummed pages.
+//!
+//! ```text
+//! page     u32 checksum | "KRXI" | u16 version | 6 zero bytes | 170 slots
+//! slot 0   u32 rows | u32 entries | i64 newest store time
+//! row      u32 topic id | u32 queue id | u64 first offset | u32 entries | u32 slot of the first entry
+//! entry    u64 position | u32 length | u32 tag hash | i64 store time
+//! ```
+//! Rows follow slot 0, sorted by topic and queue. Every queue that has retained messages in this segment *or an
+//! earlier one* has a row, so a binary search over the files finds any offset, and files never need merging.
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+
+use super::{Entry, Runs};
+use crate::log::{FORMAT_VERSION, Geometry, Log, LogError, Position, QueueKey, Segment, TopicId, files};
+use crate::runtime::buffer::{self, BLOCK_BYTES};
+
+const MAGIC: &[u8; 4] = b"KRXI";
+const PAGE_HEADER_BYTES: usize = 16;
+pub(super) const SLOT_BYTES: usize = 24;
+const SLOTS_PER_PAGE: usize = (BLOCK_BYTES - PAGE_HEADER_BYTES) / SLOT_BYTES;
+
+/// One queue's run of entries.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::log) struct Row {
+    pub key: QueueKey,
+    pub first: u64,
+    pub count: u32,
+    pub start: u32,
+}
+
+impl Row {
+    pub fn end(&self) -> u64 {
+        self.first + u64::from(self.count)
+    }
+
+    pub(super) fn decode(mut slot: &[u8]) -> Row {
+        let key = QueueKey { topic: TopicId(slot.get_u32()), queue: slot.get_u32() };
+        Row { key, first: slot.get_u64(), count: slot.get_u32(), start: slot.get_u32() }
+    }
+}
+
+pub(super) fn decode_row_count(mut slot_zero: &[u8]) -> usize {
+    slot_zero.get_u32() as usize
+}
+
+pub(super) fn decode_entry(mut slot: &[u8]) -> Entry {
+    Entry {
+        position: Position(slot.get_u64()),
+        len: slot.get_u32(),
+        tag_hash: slot.get_u32(),
+        store_ms: slot.get_i64(),
+    }
+}
+
+/// Where a slot lies in the file.
+pub(super) fn slot_at(slot: usize) -> usize {
+    slot / SLOTS_PER_PAGE * BLOCK_BYTES + PAGE_HEADER_BYTES + slot % SLOTS_PER_PAGE * SLOT_BYTES
+}
+
+pub fn encode(geometry: &Geometry, segment: Segment, shares: &[Runs]) -> BytesMut {
+    let mut rows: Vec<_> =
+        shares.iter().flat_map(|runs| runs.rows.iter().map(move |row| (row, runs))).collect();
+    rows.sort_unstable_by_key(|(row, _)| row.key);
+    let entries = || shares.iter().flat_map(|runs| &runs.entries);
+    let entry_count = entries().count();
+    let mut file = buffer::zeroed((1 + rows.len() + entry_count).div_ceil(SLOTS_PER_PAGE) * BLOCK_BYTES);
+
+    let mut out = &mut file[slot_at(0)..];
+    out.put_u32(rows.len() as u32);
+    out.put_u32(entry_count as u32);
+    out.put_i64(entries().map(|entry| entry.store_ms).max().unwrap_or(0));
+    let mut next_slot = 1 + rows.len();
+    for (index, (row, runs)) in rows.iter().enumerate() {
+        let mut out = &mut file[slot_at(1 + index)..];
+        out.put_u32(row.key.topic.0);
+        out.put_u32(row.key.queue);
+        out.put_u64(row.first);
+        out.put_u32(row.count);
+        out.put_u32(next_slot as u32);
+        for entry in &runs.entries[row.start as usize..][..row.count as usize] {
+            let mut out = &mut file[slot_at(next_slot)..];
+            out.put_u64(entry.position.0);
+            out.put_u32(entry.len);
+            out.put_u32(entry.tag_hash);
+            out.put_i64(entry.store_ms);
+            next_slot += 1;
+        }
+    }
+    for (number, page) in file.chunks_mut(BLOCK_BYTES).enumerate() {
+        page[4..8].copy_from_slice(MAGIC);
+        page[8..10].copy_from_slice(&FORMAT_VERSION.to_be_bytes());
+        let checksum = geometry.checksum(segment.0 + number, &page[4..]);
+        page[..4].copy_from_slice(&checksum.to_be_bytes());
+    }
+    file
+}
+
+/// Checks the pages that were read from byte `at` of a segment's index.
+pub(super) fn check(geometry: &Geometry, segment: Segment, at: usize, pages: &[u8]) -> Result<(), LogError> {
+    let is_intact = |(number, page): (usize, &[u8])| {
+        page[8..10] == FORMAT_VERSION.to_be_bytes()
+            && page[..4] == geometry.checksum(segment.0 + number, &page[4..]).to_be_bytes()
+    };
+    if pages.is_empty() || !(at / BLOCK_BYTES..).zip(pages.chunks(BLOCK_BYTES)).all(is_intact) {
+        return Err(LogError::damaged(files::index(segment), "a page is missing or fails its checksum"));
+    }
+    Ok(())
+}
+
+/// A whole file, checked, for the archivist. Shards read page by page.
+pub(in crate::log) struct IndexFile(Bytes);
+
+impl IndexFile {
+    pub fn read(log: &Log, segment: Segment) -> Result<IndexFile, LogError> {
+        let bytes = files::read_all(&*log.disk, &files::index(segment))?;
+        check(&log.geometry, segment, 0, &bytes)?;
+        let mut counts = &bytes[slot_at(0)..];
+        if slot_at(counts.get_u32() as usize + counts.get_u32() as usize) >= bytes.len() {
+            return Err(LogError::damaged(files::index(segment), "it is cut short"));
+        }
+        Ok(IndexFile(bytes))
+    }
+
+    /// 0 for a segment that holds no message.
+    pub fn read_newest_ms(log: &Log, segment: Segment) -> Result<i64, LogError> {
+        let page = log.disk.read(&log.disk.open(&files::index(segment))?, 0, BLOCK_BYTES)?;
+        check(&log.geometry, segment, 0, &page)?;
+        Ok((&page[slot_at(0) + 8..]).get_i64())
+    }
+
+    pub fn rows(&self) -> impl Iterator<Item = Row> {
+        (1..=decode_row_count(&self.0[slot_at(0)..])).map(|slot| Row::decode(&self.0[slot_at(slot)..]))
+    }
+}

@@ -1,0 +1,133 @@
+//! From a queue offset to a message's position, tag and time.
+//!
+//! The newest entries are in memory, in each queue's [`Tail`]. When a segment is full, its entries become one
+//! immutable [`file`], which is derived from the log and rebuilt from it when it is missing or damaged.
+
+pub mod file;
+pub(super) mod pages;
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::record::{KIND_MESSAGE, Record};
+use super::scan::Scanner;
+use super::{Log, LogError, Position, QueueKey, Segment, files};
+use crate::wire::message::Message;
+use crate::wire::properties::TAGS;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub position: Position,
+    /// Of the whole record.
+    pub len: u32,
+    pub tag_hash: u32,
+    /// It never falls along a queue.
+    pub store_ms: i64,
+}
+
+impl Entry {
+    /// The queue, offset and entry of a message's record.
+    pub fn of(record: &Record<'_>) -> Option<(QueueKey, u64, Entry)> {
+        let message = Message::decode(&mut record.payload())?;
+        let place = message.place();
+        let entry = Entry {
+            position: record.position,
+            len: record.bytes.len() as u32,
+            tag_hash: message.property(TAGS).map_or(0, tag_hash),
+            store_ms: place.store_ms,
+        };
+        Some((QueueKey { topic: record.topic, queue: place.queue_id }, place.queue_offset, entry))
+    }
+
+    pub fn end(&self) -> Position {
+        self.position + self.len as usize
+    }
+}
+
+/// FNV-1a.
+pub fn tag_hash(tag: &[u8]) -> u32 {
+    tag.iter().fold(0x811C_9DC5, |hash, &byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
+}
+
+/// One queue's entries that no index file holds yet.
+#[derive(Debug, Default)]
+pub struct Tail {
+    first: u64,
+    entries: VecDeque<Entry>,
+}
+
+impl Tail {
+    /// An empty tail whose next entry is for `offset`.
+    pub fn at(offset: u64) -> Tail {
+        Tail { first: offset, entries: VecDeque::new() }
+    }
+
+    pub fn first(&self) -> u64 {
+        self.first
+    }
+
+    pub fn end(&self) -> u64 {
+        self.first + self.entries.len() as u64
+    }
+
+    pub fn push(&mut self, entry: Entry) {
+        self.entries.push_back(entry);
+    }
+
+    /// The entries from `offset` on, which lies between `first` and `end`.
+    pub fn from(&self, offset: u64) -> impl ExactSizeIterator<Item = &Entry> {
+        self.entries.range((offset - self.first) as usize..)
+    }
+
+    /// The offset of the first entry at or beyond `position`.
+    pub fn offset_at(&self, position: Position) -> u64 {
+        self.first + self.entries.partition_point(|entry| entry.position < position) as u64
+    }
+
+    /// Drops the entries below `indexed`, and the memory that a burst left behind.
+    pub fn forget(&mut self, indexed: Position) {
+        let (first, held) = (self.offset_at(indexed), self.entries.len());
+        self.entries.drain(..(first - self.first) as usize);
+        self.first = first;
+        if self.entries.is_empty() || self.entries.capacity() > 2 * held {
+            self.entries.shrink_to_fit();
+        }
+    }
+}
+
+/// Some queues' entries in one segment, on their way into its index file.
+#[derive(Debug, Default)]
+pub struct Runs {
+    rows: Vec<file::Row>,
+    entries: Vec<Entry>,
+}
+
+impl Runs {
+    /// Adds a queue, even one with nothing in this segment: its row tells a search which way to go.
+    pub fn push(&mut self, key: QueueKey, tail: &Tail, segment: Segment) {
+        let (first, start) = (tail.offset_at(segment.0), self.entries.len() as u32);
+        self.entries.extend(tail.from(first));
+        self.rows.push(file::Row { key, first, count: self.entries.len() as u32 - start, start });
+    }
+}
+
+/// Writes a segment's index again, from the segment and from the index before it, if that is retained.
+pub(super) fn rebuild(log: &Log, segment: Segment, before: Option<file::IndexFile>) -> Result<(), LogError> {
+    let earlier = before.iter().flat_map(|index| index.rows());
+    let mut tails: BTreeMap<_, _> = earlier.map(|row| (row.key, Tail::at(row.end()))).collect();
+    let mut scanner = Scanner::new(&*log.disk, log.geometry);
+    let mut position = segment.0;
+    while position < log.geometry.segment_end(segment.0) {
+        let damaged =
+            || LogError::damaged(files::segment(segment), format!("bad frame at position {position}"));
+        let frame = scanner.frame(position)?.ok_or_else(damaged)?;
+        for record in frame.records().filter(|record| record.kind == KIND_MESSAGE) {
+            let (key, offset, entry) = Entry::of(&record).ok_or_else(damaged)?;
+            tails.entry(key).or_insert_with(|| Tail::at(offset)).push(entry);
+        }
+        position = frame.header.end();
+    }
+    let mut runs = Runs::default();
+    tails.into_iter().for_each(|(key, tail)| runs.push(key, &tail, segment));
+    let bytes = file::encode(&log.geometry, segment, &[runs]);
+    Ok(files::publish_bytes(&*log.disk, &files::index(segment), &bytes)?)
+}

@@ -1,0 +1,153 @@
+//! A shard's view of the index files: searches them through a cache of pages, without ever blocking on a read.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use rustc_hash::FxHashMap;
+
+use super::Entry;
+use super::file::{self, Row, SLOT_BYTES};
+use crate::log::cache::OpenFiles;
+use crate::log::{Log, LogError, QueueKey, Segment, files};
+use crate::runtime::buffer::BLOCK_BYTES;
+use crate::runtime::disk::{self, File};
+
+/// Pages are read and cached in groups of this size.
+const GROUP_BYTES: usize = 4 * BLOCK_BYTES;
+
+/// A group of pages in one opening of a file. A rebuilt index is laid out afresh, so pages of two openings
+/// never mix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct GroupId {
+    segment: Segment,
+    opening: u64,
+    pub at: usize,
+}
+
+/// What a search needs before it can go on.
+pub enum Need {
+    Read {
+        group: GroupId,
+        file: File,
+        len: usize,
+    },
+    /// The archivist has been asked for it.
+    Rebuild,
+    Failed(LogError),
+}
+
+struct Opening {
+    number: u64,
+    file: File,
+    size: usize,
+}
+
+pub struct Pages {
+    log: Arc<Log>,
+    open: OpenFiles<Opening>,
+    openings: u64,
+    groups: FxHashMap<GroupId, Bytes>,
+    oldest_first: VecDeque<GroupId>,
+    groups_max: usize,
+}
+
+impl Pages {
+    pub fn new(log: Arc<Log>, budget_bytes: usize) -> Pages {
+        let groups_max = (budget_bytes / (GROUP_BYTES + BLOCK_BYTES)).max(128);
+        let (groups, oldest_first) = Default::default();
+        Pages { log, open: OpenFiles::default(), openings: 0, groups, oldest_first, groups_max }
+    }
+
+    /// Appends up to `max` entries from `offset` on, all from one file. It may append some and still fail.
+    pub fn locate(
+        &mut self,
+        key: QueueKey,
+        offset: u64,
+        max: usize,
+        out: &mut Vec<Entry>,
+    ) -> Result<(), Need> {
+        let (start, segment_bytes) = (self.log.start.get(), self.log.geometry.segment_bytes);
+        let (mut low, mut high) = (0, (self.log.indexed.get() - start) / segment_bytes);
+        while low < high {
+            let middle = low.midpoint(high);
+            let segment = Segment(start + middle * segment_bytes);
+            match self.row(segment, key)? {
+                Some(row) if offset < row.first => high = middle,
+                Some(row) if offset < row.end() => {
+                    let first = row.start as usize + (offset - row.first) as usize;
+                    let count = max.min((row.end() - offset) as usize);
+                    let mut slots = first..first + count;
+                    return slots
+                        .try_for_each(|slot| self.slot(segment, slot, |s| out.push(file::decode_entry(s))));
+                }
+                _ => low = middle + 1,
+            }
+        }
+        Err(Need::Failed(LogError::damaged("the index", format!("it has no entry for offset {offset}"))))
+    }
+
+    pub fn handle_read(&mut self, group: GroupId, result: disk::Result<Bytes>) {
+        match result {
+            Ok(pages) if file::check(&self.log.geometry, group.segment, group.at, &pages).is_ok() => {
+                self.groups.insert(group, pages);
+                self.oldest_first.push_back(group);
+            }
+            _ => drop(self.ask_for_rebuild(group.segment)),
+        }
+    }
+
+    /// Evicts down to the budget, and closes the files of expired segments.
+    pub fn trim(&mut self) {
+        for group in self.oldest_first.drain(..self.oldest_first.len().saturating_sub(self.groups_max)) {
+            self.groups.remove(&group);
+        }
+        self.open.close_below(self.log.start.get());
+    }
+
+    fn row(&mut self, segment: Segment, key: QueueKey) -> Result<Option<Row>, Need> {
+        let (mut low, mut high) = (1, 1 + self.slot(segment, 0, file::decode_row_count)?);
+        while low < high {
+            let middle = low.midpoint(high);
+            let row = self.slot(segment, middle, Row::decode)?;
+            match row.key.cmp(&key) {
+                std::cmp::Ordering::Less => low = middle + 1,
+                std::cmp::Ordering::Equal => return Ok(Some(row)),
+                std::cmp::Ordering::Greater => high = middle,
+            }
+        }
+        Ok(None)
+    }
+
+    fn slot<T>(&mut self, segment: Segment, slot: usize, decode: impl FnOnce(&[u8]) -> T) -> Result<T, Need> {
+        let opened = self.open.get_or_open(segment, || {
+            let file = self.log.disk.open(&files::index(segment))?;
+            let size = self.log.disk.size(&file)? as usize / BLOCK_BYTES * BLOCK_BYTES;
+            self.openings += 1;
+            Ok(Opening { number: self.openings, file, size })
+        });
+        let at = file::slot_at(slot);
+        let opening = match opened.map_err(LogError::from) {
+            Ok(opening) if at < opening.size => opening,
+            Err(error) if !error.is_missing_file() => return Err(Need::Failed(error)),
+            _ => return Err(self.ask_for_rebuild(segment)),
+        };
+        let group = GroupId { segment, opening: opening.number, at: at - at % GROUP_BYTES };
+        match self.groups.get(&group) {
+            Some(pages) => Ok(decode(&pages[at - group.at..][..SLOT_BYTES])),
+            None => Err(Need::Read {
+                group,
+                file: opening.file.clone(),
+                len: GROUP_BYTES.min(opening.size - group.at),
+            }),
+        }
+    }
+
+    fn ask_for_rebuild(&mut self, segment: Segment) -> Need {
+        self.open.close(segment);
+        if self.log.rebuilds.push(segment).is_ok() {
+            self.log.archivist_bell.ring();
+        }
+        Need::Rebuild
+    }
+}

@@ -1,0 +1,104 @@
+//! The numbers that name places in the log.
+
+use std::fmt;
+use std::ops::{Add, Sub};
+
+use serde::{Deserialize, Serialize};
+
+/// Counts bytes from the start of the log. A message's position is the protocol's physical offset.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Position(pub u64);
+
+impl Add<usize> for Position {
+    type Output = Position;
+
+    fn add(self, bytes: usize) -> Position {
+        Position(self.0 + bytes as u64)
+    }
+}
+
+/// The bytes from `earlier` up to `self`, or 0 if it is not earlier.
+impl Sub for Position {
+    type Output = usize;
+
+    fn sub(self, earlier: Position) -> usize {
+        self.0.saturating_sub(earlier.0) as usize
+    }
+}
+
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A segment, by the position of its first byte.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Segment(pub Position);
+
+impl Segment {
+    /// Where `position` lies in this segment's file.
+    pub fn offset_of(self, position: Position) -> u64 {
+        position.0 - self.0.0
+    }
+}
+
+/// Names one life of a topic. Ids start at 1 and are never reused.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct TopicId(pub u32);
+
+impl TopicId {
+    /// In the envelope of a record that belongs to no topic.
+    pub const NONE: TopicId = TopicId(0);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct QueueKey {
+    pub topic: TopicId,
+    pub queue: u32,
+}
+
+/// What is fixed when a log is created.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Geometry {
+    pub log_id: u64,
+    pub segment_bytes: usize,
+}
+
+impl Geometry {
+    /// 8 MiB, except in the tiny segments of simulations.
+    pub fn frame_bytes_max(&self) -> usize {
+        (self.segment_bytes / 2).min(8 << 20)
+    }
+
+    /// No write starts this far beyond the durable position, so recovery need look no further past a gap.
+    pub fn window_bytes(&self) -> usize {
+        4 * self.frame_bytes_max()
+    }
+
+    pub fn segment(&self, position: Position) -> Segment {
+        Segment(Position(position.0 - position.0 % self.segment_bytes as u64))
+    }
+
+    /// The first position after the segment that holds `position`.
+    pub fn segment_end(&self, position: Position) -> Position {
+        self.segment(position).0 + self.segment_bytes
+    }
+
+    /// The segments that hold any of `start..end`.
+    pub fn segments(&self, start: Position, end: Position) -> impl Iterator<Item = Segment> + use<> {
+        let first = if start < end { self.segment(start).0 } else { end };
+        (first.0..end.0).step_by(self.segment_bytes).map(|base| Segment(Position(base)))
+    }
+
+    /// A checksum that holds only in this log and at this position.
+    pub(super) fn checksum(&self, position: Position, bytes: &[u8]) -> u32 {
+        let mut seed = [0; 16];
+        seed[..8].copy_from_slice(&self.log_id.to_be_bytes());
+        seed[8..].copy_from_slice(&position.0.to_be_bytes());
+        let mut hasher = crc32fast::Hasher::new();
+        hasher.update(&seed);
+        hasher.update(bytes);
+        hasher.finalize()
+    }
+}

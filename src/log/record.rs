@@ -1,0 +1,72 @@
+//! The envelope round every record.
+//!
+//! ```text
+//! u32 checksum | u32 length of the whole record | u8 kind | u8 version | u16 zero | u32 topic id | payload
+//! ```
+//! The checksum covers all that follows it, seeded with the log's id and the record's position. A record is
+//! built with a blank checksum, and sealed once it has a position.
+
+use bytes::{Buf, BufMut};
+
+use super::{Geometry, Position, TopicId};
+
+pub const ENVELOPE_BYTES: usize = 16;
+/// The one kind that this layer reads, in order to index it. The payload is the message's wire form.
+pub const KIND_MESSAGE: u8 = 1;
+/// The version of every kind so far.
+pub const VERSION: u8 = 1;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Record<'a> {
+    pub position: Position,
+    pub kind: u8,
+    pub version: u8,
+    pub topic: TopicId,
+    /// Envelope and payload.
+    pub bytes: &'a [u8],
+}
+
+impl<'a> Record<'a> {
+    /// The record at the front of `input`, if its length fits. The checksum is not looked at.
+    pub fn decode(input: &'a [u8], position: Position) -> Option<Record<'a>> {
+        let mut envelope = input.get(4..ENVELOPE_BYTES)?;
+        let bytes = input.get(..envelope.get_u32() as usize).filter(|bytes| bytes.len() >= ENVELOPE_BYTES)?;
+        let (kind, version, _) = (envelope.get_u8(), envelope.get_u8(), envelope.get_u16());
+        Some(Record { position, kind, version, topic: TopicId(envelope.get_u32()), bytes })
+    }
+
+    pub fn payload(&self) -> &'a [u8] {
+        &self.bytes[ENVELOPE_BYTES..]
+    }
+
+    pub fn is_intact(&self, geometry: &Geometry) -> bool {
+        self.bytes[..4] == geometry.checksum(self.position, &self.bytes[4..]).to_be_bytes()
+    }
+}
+
+/// Appends an unsealed record, whose payload `write` appends.
+pub fn build(out: &mut Vec<u8>, kind: u8, topic: TopicId, write: impl FnOnce(&mut Vec<u8>)) {
+    let start = out.len();
+    out.put_slice(&[0, 0, 0, 0, 0, 0, 0, 0, kind, VERSION, 0, 0]);
+    out.put_u32(topic.0);
+    write(out);
+    let length = (out.len() - start) as u32;
+    (&mut out[start + 4..]).put_u32(length);
+}
+
+/// Fills in the checksum, and returns it.
+pub(super) fn seal(record: &mut [u8], geometry: &Geometry, position: Position) -> [u8; 4] {
+    let checksum = geometry.checksum(position, &record[4..]).to_be_bytes();
+    record[..4].copy_from_slice(&checksum);
+    checksum
+}
+
+/// Walks records that lie back to back from `position` on. It stops at one whose length does not fit.
+pub fn iter(mut bytes: &[u8], mut position: Position) -> impl Iterator<Item = Record<'_>> {
+    std::iter::from_fn(move || {
+        let record = Record::decode(bytes, position)?;
+        bytes = &bytes[record.bytes.len()..];
+        position = position + record.bytes.len();
+        Some(record)
+    })
+}

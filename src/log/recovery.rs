@@ -1,0 +1,276 @@
+//! Opens a log: loads a checkpoint, replays the frames after it, cuts a torn tail and begins a new epoch.
+//!
+//! Replay ends at the first gap: a frame that is missing, is not intact, or is of an earlier epoch than the one
+//! before it. What that means depends on who vouches for the place:
+//!
+//! | A position beyond the gap was durable, says | Verdict |
+//! |---|---|
+//! | nobody | A torn tail. Frames in the window beyond it were never acknowledged: they are saved, then zeroed |
+//! | the local mark, a later frame or a later checkpoint | Damage. The start stops and no segment is changed |
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
+
+use super::allocator::Allocator;
+use super::archivist::{Archivist, Snapshot};
+use super::checkpoint::Checkpoint;
+use super::files::{self, Listing};
+use super::frame::{Builder, Frame, Header, Origin};
+use super::mark::{Mark, Slot};
+use super::record::{self, Record};
+use super::scan::Scanner;
+use super::{Geometry, Log, LogError, Position, Segment, Settings, identity};
+use crate::runtime::buffer::{self, BLOCK_BYTES};
+use crate::runtime::disk::{Disk, DiskError};
+
+const CUT_MAGIC: &[u8; 4] = b"KRXT";
+
+/// The state that the log's records build.
+pub trait Replay {
+    fn apply(&mut self, record: &Record<'_>) -> Result<(), ApplyError>;
+    /// The whole state, when every record of `segment` has been applied and none after.
+    fn snapshot(&mut self, log: &Log, segment: Segment) -> Snapshot;
+    fn log_start(&self) -> Position;
+    /// The unsealed records, at most a block of them, with which an epoch begins.
+    fn open_epoch(&self, number: u64, position: Position) -> Vec<u8>;
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ApplyError {
+    #[error("{0}")]
+    Unknown(String),
+    #[error("{0}")]
+    Invalid(String),
+}
+
+pub struct Opened {
+    pub log: Arc<Log>,
+    pub allocator: Allocator,
+    pub archivist: Archivist,
+}
+
+/// `state` starts empty. On success it holds all that the log does, and all of that is synced.
+pub fn open(
+    disk: Arc<dyn Disk>,
+    settings: Settings,
+    state: &mut dyn Replay,
+    now: Instant,
+) -> Result<Opened, LogError> {
+    let listing = Listing::read(&*disk)?;
+    let geometry = identity::open(&*disk, &listing, &settings)?;
+    let marked = Slot::read(&*disk, &geometry)?;
+    if marked.is_none() && !listing.segments.is_empty() {
+        tracing::warn!(
+            "the mark is missing or damaged, so damage in the last frames would pass for a torn tail"
+        );
+    }
+    // A killed broker may have left names unsynced, and from here on we rely on what we see.
+    disk.sync_names()?;
+    listing.drafts.iter().try_for_each(|draft| disk.remove(draft))?;
+
+    let log = Arc::new(Log::new(disk, geometry, settings).map_err(|e| DiskError::new("open", "the log", e))?);
+    let checkpoint = load_checkpoint(&log, &listing)?;
+    for record in record::iter(&checkpoint.records, Position(0)) {
+        state
+            .apply(&record)
+            .map_err(|error| blame(files::checkpoint(checkpoint.position), &record, error))?;
+    }
+    log.indexed.raise(checkpoint.position);
+    log.epoch.store(checkpoint.epoch, SeqCst);
+    let kept = listing.checkpoints.iter().copied().filter(|&position| position <= checkpoint.position);
+    let mut replay = Replayer {
+        archivist: Archivist::new(log.clone(), kept.collect()),
+        log: &log,
+        state,
+        end: checkpoint.position,
+    };
+    drop(checkpoint.records);
+    replay.run(&listing)?;
+
+    let gap = replay.end;
+    let beyond = frames_beyond(&log, gap, &listing)?;
+    let vouched = [marked.map(|slot| slot.durable), listing.checkpoints.last().copied()];
+    judge(
+        &geometry,
+        gap,
+        vouched.into_iter().flatten().chain(beyond.iter().map(|frame| frame.origin.durable)),
+    )?;
+    let epochs = beyond.iter().map(|frame| frame.origin.epoch).chain(marked.map(|slot| slot.epoch));
+    let epoch = 1 + epochs.fold(log.epoch(), u64::max);
+    cut(&log, gap, epoch, &beyond)?;
+
+    log.reserved.raise(gap);
+    log.durable.raise(gap);
+    log.named_end.raise(geometry.segment(gap).0);
+    let mark = Mark::open(&*log.disk, &geometry, marked)?;
+    let mut allocator = Allocator::new(log.clone(), mark, listing.segments.clone(), now);
+    // On a full disk, the current segment is enough to start with.
+    allocator.provide().or_else(|error| if log.named_end.get() > gap { Ok(()) } else { Err(error) })?;
+    replay.open_epoch(epoch)?;
+    allocator.mark(now)?;
+
+    let Replayer { mut archivist, state, .. } = replay;
+    log.start.raise(state.log_start());
+    for segment in geometry.segments(log.start.get(), checkpoint.position) {
+        if listing.segments.binary_search(&segment).is_err() {
+            tracing::error!(
+                file = files::segment(segment),
+                "a segment is missing; reads of its messages will fail"
+            );
+        } else if listing.indexes.binary_search(&segment).is_err() {
+            archivist.suspect(segment);
+        }
+    }
+    for &orphan in listing.indexes.iter().filter(|&index| Some(index) < listing.segments.first()) {
+        files::remove_if_present(&*log.disk, &files::index(orphan))?;
+    }
+    tracing::info!(epoch, end = gap.0, replayed_bytes = gap - checkpoint.position, "opened the log");
+    Ok(Opened { log, allocator, archivist })
+}
+
+/// The newest intact checkpoint, or an empty one if the log is there from its beginning.
+fn load_checkpoint(log: &Log, listing: &Listing) -> Result<Checkpoint, LogError> {
+    let mut fault =
+        LogError::damaged("the checkpoint", "there is none, and the log's first segments have expired");
+    for &position in listing.checkpoints.iter().rev() {
+        match Checkpoint::read(&*log.disk, &log.geometry, position) {
+            Err(error @ LogError::Damaged { .. }) => {
+                tracing::warn!(%error, "replaying from an earlier point");
+                fault = error;
+            }
+            other => return other,
+        }
+    }
+    if listing.segments.first().is_some_and(|first| first.0 > Position(0)) {
+        return Err(fault);
+    }
+    Ok(Checkpoint::default())
+}
+
+struct Replayer<'a> {
+    log: &'a Log,
+    state: &'a mut dyn Replay,
+    archivist: Archivist,
+    end: Position,
+}
+
+impl Replayer<'_> {
+    fn run(&mut self, listing: &Listing) -> Result<(), LogError> {
+        let (disk, geometry) = (&*self.log.disk, self.log.geometry);
+        let mut scanner = Scanner::new(disk, geometry);
+        loop {
+            // After a kill, what we read may never have been synced. It must be before anything builds on it.
+            if listing.segments.binary_search(&Segment(self.end)).is_ok() {
+                disk.sync(&disk.open(&files::segment(Segment(self.end)))?)?;
+            }
+            match scanner.frame(self.end)? {
+                Some(frame) if frame.header.origin.epoch >= self.log.epoch() => self.apply(&frame)?,
+                _ => return Ok(()),
+            }
+        }
+    }
+
+    fn apply(&mut self, frame: &Frame) -> Result<(), LogError> {
+        let segment = self.log.geometry.segment(frame.position());
+        for record in frame.records() {
+            self.state.apply(&record).map_err(|error| blame(files::segment(segment), &record, error))?;
+        }
+        self.log.epoch.store(frame.header.origin.epoch, SeqCst);
+        self.end = frame.header.end();
+        if self.end == self.log.geometry.segment_end(segment.0) {
+            self.log.archive(self.state.snapshot(self.log, segment));
+            self.archivist.archive();
+        }
+        Ok(())
+    }
+
+    fn open_epoch(&mut self, epoch: u64) -> Result<(), LogError> {
+        let (log, position) = (self.log, self.end);
+        let records = self.state.open_epoch(epoch, position);
+        let mut builder =
+            Builder::new(log.geometry, Origin { position, epoch, durable: position }, records.len());
+        builder.push_all(&records);
+        let frame = builder.finish();
+        assert_eq!(frame.bytes.len(), BLOCK_BYTES, "only one block is sure to fit in the segment");
+        let segment = log.geometry.segment(position);
+        let file = log.writable(segment);
+        log.disk.write(&file, segment.offset_of(position), &frame.bytes)?;
+        log.disk.sync(&file)?;
+        log.reserved.raise(frame.header.end());
+        log.durable.raise(frame.header.end());
+        self.apply(&frame)
+    }
+}
+
+fn blame(file: String, record: &Record<'_>, error: ApplyError) -> LogError {
+    match error {
+        ApplyError::Unknown(what) => LogError::Newer { file, what },
+        ApplyError::Invalid(cause) => {
+            LogError::damaged(file, format!("at position {}, {cause}", record.position))
+        }
+    }
+}
+
+/// The headers in the window from `gap` on, and those at the start of any segment beyond the window.
+fn frames_beyond(log: &Log, gap: Position, listing: &Listing) -> Result<Vec<Header>, LogError> {
+    let window_end = gap + log.geometry.window_bytes();
+    let in_window = (gap.0..window_end.0).step_by(BLOCK_BYTES).map(Position);
+    let later_segments =
+        listing.segments.iter().map(|segment| segment.0).filter(|&start| start >= window_end);
+    let mut scanner = Scanner::new(&*log.disk, log.geometry);
+    let exists =
+        |&position: &Position| listing.segments.binary_search(&log.geometry.segment(position)).is_ok();
+    let positions = in_window.filter(exists).chain(later_segments);
+    positions.filter_map(|position| scanner.header(position).transpose()).collect()
+}
+
+/// Fails if any of the positions that were known to be durable lies beyond the gap.
+fn judge(
+    geometry: &Geometry,
+    gap: Position,
+    vouched: impl Iterator<Item = Position>,
+) -> Result<(), LogError> {
+    match vouched.max() {
+        Some(durable) if durable > gap => Err(LogError::damaged(
+            files::segment(geometry.segment(gap)),
+            format!(
+                "the frame at position {gap} is missing or fails its checksum, though the log was synced up to \
+                 {durable}. Starting would lose acknowledged messages: restore the directory from a backup"
+            ),
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// Saves the frames beyond the gap and zeroes them, so that no later crash can bring them back.
+fn cut(log: &Log, gap: Position, epoch: u64, frames: &[Header]) -> Result<(), LogError> {
+    if frames.is_empty() {
+        return Ok(());
+    }
+    let (disk, name) = (&*log.disk, files::cut(gap, epoch));
+    let mut scanner = Scanner::new(disk, log.geometry);
+    let mut found = Vec::new();
+    for header in frames {
+        let position = header.origin.position;
+        found.push((position, scanner.bytes(position, header.written_bytes())?.unwrap_or_default()));
+    }
+    let parts: Vec<&[u8]> = found.iter().map(|(_, bytes)| &bytes[..]).collect();
+    let bytes: usize = parts.iter().map(|part| part.len()).sum();
+    match files::publish_bytes(disk, &name, &files::wrap(CUT_MAGIC, &parts)) {
+        Ok(()) => tracing::warn!(at = gap.0, bytes, saved_in = name, "cut a torn tail that was never synced"),
+        Err(error) if error.kind() == std::io::ErrorKind::StorageFull => {
+            tracing::warn!(at = gap.0, bytes, "cut a torn tail that was never synced; no room to save it");
+        }
+        Err(error) => return Err(error.into()),
+    }
+    for in_segment in found.chunk_by(|a, b| log.geometry.segment(a.0) == log.geometry.segment(b.0)) {
+        let segment = log.geometry.segment(in_segment[0].0);
+        let file = disk.open(&files::segment(segment))?;
+        for (position, bytes) in in_segment {
+            disk.write(&file, segment.offset_of(*position), &buffer::zeroed(bytes.len().max(BLOCK_BYTES)))?;
+        }
+        disk.sync(&file)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,201 @@
+//! What the log's threads share: positions that each have one writer, and the reservation that has many.
+//!
+//! ```text
+//! reclaimable <= start <= indexed <= durable <= reserved, and writes end at or below limit <= named_end
+//! ```
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use crossbeam_queue::{ArrayQueue, SegQueue};
+use crossbeam_utils::CachePadded;
+
+use super::archivist::{Expiry, Snapshot};
+use super::frame::Origin;
+use super::{Geometry, Position, Segment};
+use crate::runtime::buffer::BLOCK_BYTES;
+use crate::runtime::disk::{Disk, File};
+use crate::runtime::doorbell::Doorbell;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// `None` takes the log's own, or a default for a new log.
+    pub segment_bytes: Option<usize>,
+    pub memory_bytes: usize,
+    pub retention: Duration,
+    pub retention_bytes: Option<u64>,
+}
+
+pub struct Log {
+    pub geometry: Geometry,
+    pub settings: Settings,
+    pub disk: Arc<dyn Disk>,
+    pub(super) epoch: AtomicU64,
+    /// The end of the last frame that has a place.
+    pub(super) reserved: SharedPosition,
+    /// Everything below is synced on this node. The flush core moves it.
+    pub durable: SharedPosition,
+    /// The first position that retention has not given up. The apply of a logged record moves it.
+    pub start: SharedPosition,
+    /// Everything below has an index file and lies behind a checkpoint.
+    pub indexed: SharedPosition,
+    /// Segments below are needed by no reader and no checkpoint.
+    pub(super) reclaimable: SharedPosition,
+    /// No write may end beyond it; the allocator has the space beyond to itself.
+    pub(super) limit: SharedPosition,
+    /// The end of the last segment whose name is durable.
+    pub(super) named_end: SharedPosition,
+    /// The allocator could not make the next segment.
+    pub(super) is_full: AtomicBool,
+    /// The segments from the durable position to `named_end`.
+    pub(super) writable: ArcSwap<Vec<(Segment, File)>>,
+    /// One per shard and segment. Sends wait for the archivist, so few are ever queued.
+    pub(super) snapshots: SegQueue<Snapshot>,
+    /// Indexes that a reader found missing or damaged. When it is full, readers ask again later.
+    pub(super) rebuilds: ArrayQueue<Segment>,
+    /// What retention wants to give up next, for the shard that logs it.
+    pub expiry: ArrayQueue<Expiry>,
+    pub allocator_bell: Arc<Doorbell>,
+    pub archivist_bell: Arc<Doorbell>,
+}
+
+/// Bookkeeping may use the space that is kept in reserve, and messages may not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Messages,
+    Bookkeeping,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NoRoom {
+    /// A sync, a segment or a checkpoint is on its way.
+    Wait,
+    Full,
+}
+
+/// A place that must now be written, or the log stops for everyone.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Place {
+    /// Where a skip frame goes, if the frame did not fit in the current segment.
+    pub skip: Option<Origin>,
+    pub frame: Origin,
+}
+
+impl Log {
+    pub(super) fn new(disk: Arc<dyn Disk>, geometry: Geometry, settings: Settings) -> io::Result<Log> {
+        Ok(Log {
+            geometry,
+            settings,
+            disk,
+            epoch: AtomicU64::new(0),
+            reserved: SharedPosition::default(),
+            durable: SharedPosition::default(),
+            start: SharedPosition::default(),
+            indexed: SharedPosition::default(),
+            reclaimable: SharedPosition::default(),
+            limit: SharedPosition::default(),
+            named_end: SharedPosition::default(),
+            is_full: AtomicBool::new(false),
+            writable: ArcSwap::default(),
+            snapshots: SegQueue::new(),
+            rebuilds: ArrayQueue::new(64),
+            expiry: ArrayQueue::new(1),
+            allocator_bell: Doorbell::new()?,
+            archivist_bell: Doorbell::new()?,
+        })
+    }
+
+    pub fn epoch(&self) -> u64 {
+        self.epoch.load(SeqCst)
+    }
+
+    /// Takes the next `span` bytes, or the first of the next segment if they do not fit in this one.
+    pub fn reserve(&self, span: usize, purpose: Purpose) -> Result<Place, NoRoom> {
+        assert!(span <= self.geometry.frame_bytes_max(), "a frame of {span} bytes");
+        loop {
+            let (start, durable) = (self.reserved.get(), self.durable.get());
+            let segment_end = self.geometry.segment_end(start);
+            let position = if start + span <= segment_end { start } else { segment_end };
+            let end = position + span;
+            self.check_room(end, purpose)?;
+            if position - durable >= self.geometry.window_bytes() {
+                return Err(NoRoom::Wait);
+            }
+            if self.reserved.advance(start, end) {
+                if self.limit.get() - end < self.geometry.frame_bytes_max() || end >= segment_end {
+                    self.allocator_bell.ring();
+                }
+                let origin = |position| Origin { position, epoch: self.epoch(), durable };
+                return Ok(Place {
+                    skip: (position != start).then(|| origin(start)),
+                    frame: origin(position),
+                });
+            }
+        }
+    }
+
+    /// Takes the rest of `segment` for a skip frame, if the log is at rest in it and the next one is ready.
+    pub fn reserve_rest(&self, segment: Segment) -> Option<Origin> {
+        let position = self.durable.get();
+        let end = self.geometry.segment_end(position);
+        let is_free = self.geometry.segment(position) == segment
+            && position + BLOCK_BYTES <= self.limit.get()
+            && end < self.named_end.get()
+            && self.reserved.advance(position, end);
+        is_free.then(|| {
+            self.allocator_bell.ring();
+            Origin { position, epoch: self.epoch(), durable: position }
+        })
+    }
+
+    /// The file of a segment that is reserved and not yet wholly durable.
+    pub fn writable(&self, segment: Segment) -> File {
+        let writable = self.writable.load();
+        let found = writable.iter().find(|(open, _)| *open == segment);
+        found.unwrap_or_else(|| panic!("{segment:?} is not open for writing")).1.clone()
+    }
+
+    /// Hands the archivist one shard's share of a segment that is wholly committed.
+    pub fn archive(&self, snapshot: Snapshot) {
+        self.snapshots.push(snapshot);
+        self.archivist_bell.ring();
+    }
+
+    fn check_room(&self, end: Position, purpose: Purpose) -> Result<(), NoRoom> {
+        let segment_bytes = self.geometry.segment_bytes;
+        let (reserve_bytes, unindexed_bytes_max) = match purpose {
+            Purpose::Messages => (segment_bytes / 4, (2 * segment_bytes).max(self.settings.memory_bytes / 3)),
+            Purpose::Bookkeeping => (0, usize::MAX),
+        };
+        if end + reserve_bytes > self.named_end.get() && self.is_full.load(SeqCst) {
+            return Err(NoRoom::Full);
+        }
+        if end + reserve_bytes > self.named_end.get() || end > self.limit.get() {
+            self.allocator_bell.ring();
+            return Err(NoRoom::Wait);
+        }
+        if end - self.indexed.get() > unindexed_bytes_max { Err(NoRoom::Wait) } else { Ok(()) }
+    }
+}
+
+/// A position that only rises, on a cache line of its own.
+#[derive(Debug, Default)]
+pub struct SharedPosition(CachePadded<AtomicU64>);
+
+impl SharedPosition {
+    pub fn get(&self) -> Position {
+        Position(self.0.load(SeqCst))
+    }
+
+    pub fn raise(&self, position: Position) {
+        self.0.fetch_max(position.0, SeqCst);
+    }
+
+    fn advance(&self, from: Position, to: Position) -> bool {
+        self.0.compare_exchange(from.0, to.0, SeqCst, SeqCst).is_ok()
+    }
+}

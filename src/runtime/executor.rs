@@ -1,0 +1,105 @@
+//! A shard's executor, sockets and timer, on `glommio`.
+//!
+//! `glommio` leaks a task that is cancelled while suspended, so tasks here are detached and end by themselves.
+//! Other threads never use its wakers, which can wait behind a busy task; they ring a [`Doorbell`].
+
+use std::future::Future;
+use std::io;
+use std::os::fd::{AsFd, FromRawFd, IntoRawFd};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use futures_lite::{AsyncRead, AsyncWrite};
+use glommio::io::BufferedFile;
+use glommio::timer::Timer;
+use glommio::{LocalExecutorBuilder, Placement};
+
+use super::doorbell::Doorbell;
+
+/// How long busy tasks may run before the executor looks at the other sockets.
+const TIME_SLICE: Duration = Duration::from_millis(1);
+/// The least that `glommio` takes. File IO has its own rings and buffers, so little memory is ever locked.
+const IO_MEMORY_BYTES: usize = 64 << 10;
+
+pub struct Executor(glommio::LocalExecutor);
+
+impl Executor {
+    /// An executor for the calling thread.
+    pub fn new() -> io::Result<Executor> {
+        let builder = LocalExecutorBuilder::new(Placement::Unbound);
+        let executor = builder.io_memory(IO_MEMORY_BYTES).preempt_timer(TIME_SLICE).make();
+        executor.map(Executor).map_err(|error| io::Error::other(error.to_string()))
+    }
+
+    pub fn run<T>(&self, future: impl Future<Output = T>) -> T {
+        self.0.run(future)
+    }
+}
+
+/// Queues a task on the current executor. It does not start before the caller yields.
+pub fn spawn(future: impl Future<Output = ()> + 'static) {
+    let queue = glommio::executor().current_task_queue();
+    glommio::spawn_local_into(future, queue).expect("the current task queue exists").detach();
+}
+
+pub struct Socket(glommio::net::TcpStream);
+
+impl Socket {
+    /// Moves a non-blocking socket onto the current executor.
+    pub fn adopt(stream: std::net::TcpStream) -> Socket {
+        // SAFETY: `into_raw_fd` gives up ownership of an open socket, which passes to the new stream.
+        Socket(unsafe { glommio::net::TcpStream::from_raw_fd(stream.into_raw_fd()) })
+    }
+
+    pub fn poll_read(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_read(cx, buffer)
+    }
+
+    pub fn poll_write(&mut self, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(cx, data)
+    }
+}
+
+/// The listening end of a [`Doorbell`], for a task.
+pub struct Listener {
+    doorbell: Arc<Doorbell>,
+    eventfd: BufferedFile,
+}
+
+impl Listener {
+    pub fn new(doorbell: Arc<Doorbell>) -> io::Result<Listener> {
+        let copy = doorbell.as_fd().try_clone_to_owned()?;
+        // SAFETY: `into_raw_fd` gives up ownership of an open descriptor, which passes to the new file.
+        let eventfd = unsafe { BufferedFile::from_raw_fd(copy.into_raw_fd()) };
+        Ok(Listener { doorbell, eventfd })
+    }
+
+    /// Resolves when the bell has rung. It may also resolve early.
+    pub async fn rung(&self) {
+        if self.eventfd.read_at(0, 8).await.is_ok() {
+            self.doorbell.reset();
+        }
+    }
+}
+
+/// One timer that stands for all of a task's deadlines.
+#[derive(Default)]
+pub struct Alarm(Option<(Instant, Timer)>);
+
+impl Alarm {
+    /// Arranges a wake-up no later than `deadline`. It is ready when that is due, and sometimes before.
+    pub fn poll_by(&mut self, cx: &mut Context<'_>, deadline: Instant) -> Poll<()> {
+        let now = Instant::now();
+        match &self.0 {
+            Some((armed, _)) if *armed > now && *armed <= deadline => Poll::Pending,
+            _ => {
+                let mut timer = Timer::new(deadline.saturating_duration_since(now));
+                let poll = Pin::new(&mut timer).poll(cx).map(drop);
+                self.0 = poll.is_pending().then_some((deadline, timer));
+                poll
+            }
+        }
+    }
+}

@@ -1,0 +1,367 @@
+//! A seeded disk in memory that does everything a real one is allowed to.
+//!
+//! Operations on a ring take effect late and in any order. A sync covers only the writes that had completed
+//! when it was submitted. A power cut keeps, drops or tears each unsynced write, sector by sector, and keeps
+//! or drops each unsynced change of a name.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use bytes::Bytes;
+
+use super::buffer::{self, BLOCK_BYTES};
+use super::disk::{Completion, Disk, DiskError, File, Handle, Op, RING_DEPTH, Result, Ring};
+use super::doorbell::Doorbell;
+
+const SECTOR_BYTES: usize = 512;
+
+#[derive(Clone)]
+pub struct FaultyDisk(Arc<Mutex<Platter>>);
+
+/// What goes wrong, besides reordering. A crash clears the two countdowns.
+#[derive(Clone, Debug, Default)]
+pub struct Faults {
+    /// After this many more calls the machine is dead: every call fails and changes nothing.
+    pub calls_until_death: Option<u64>,
+    /// After this many more calls, one call fails. The next ones work again.
+    pub calls_until_error: Option<u64>,
+    /// The disk's size.
+    pub capacity_bytes: Option<u64>,
+    /// Operations on rings do not finish.
+    pub stalled: bool,
+    /// Syncs on rings succeed and do nothing, as if group commit had none.
+    pub skip_ring_syncs: bool,
+}
+
+struct Platter {
+    rng: fastrand::Rng,
+    faults: Faults,
+    inodes: BTreeMap<u64, Inode>,
+    names: BTreeMap<String, u64>,
+    durable_names: BTreeMap<String, u64>,
+    /// Each step happens whole or not at all; a rename is one step of two entries.
+    unsynced_names: Vec<Vec<(String, Option<u64>)>>,
+    in_flight: Vec<Submitted>,
+    /// Numbers inodes, rings and writes, and orders writes against syncs.
+    clock: u64,
+    bytes_read: u64,
+}
+
+#[derive(Default)]
+struct Inode {
+    current: Vec<u8>,
+    durable: Vec<u8>,
+    /// Completed writes that no sync has covered: when, where, what.
+    unsynced: Vec<(u64, usize, Bytes)>,
+}
+
+struct Submitted {
+    ring: u64,
+    ticket: u64,
+    file: File,
+    op: Op,
+    at_clock: u64,
+}
+
+impl FaultyDisk {
+    pub fn new(seed: u64) -> FaultyDisk {
+        FaultyDisk(Arc::new(Mutex::new(Platter {
+            rng: fastrand::Rng::with_seed(seed),
+            faults: Faults::default(),
+            inodes: BTreeMap::new(),
+            names: BTreeMap::new(),
+            durable_names: BTreeMap::new(),
+            unsynced_names: Vec::new(),
+            in_flight: Vec::new(),
+            clock: 0,
+            bytes_read: 0,
+        })))
+    }
+
+    pub fn set_faults(&self, change: impl FnOnce(&mut Faults)) {
+        change(&mut self.platter().faults);
+    }
+
+    pub fn is_dead(&self) -> bool {
+        self.platter().faults.calls_until_death == Some(0)
+    }
+
+    /// Changes whenever the disk is written to.
+    pub fn write_clock(&self) -> u64 {
+        self.platter().clock
+    }
+
+    pub fn bytes_read(&self) -> u64 {
+        self.platter().bytes_read
+    }
+
+    /// Changes a file behind the broker's back, durably.
+    pub fn tamper(&self, name: &str, change: impl FnOnce(&mut Vec<u8>)) {
+        let platter = &mut *self.platter();
+        let inode = platter.inodes.get_mut(&platter.names[name]).expect("a name has an inode");
+        change(&mut inode.current);
+        inode.durable.clone_from(&inode.current);
+        inode.unsynced.clear();
+    }
+
+    /// The process dies and the machine lives: writes in flight may land, and nothing is synced or lost.
+    pub fn kill(&self) {
+        let mut platter = self.platter();
+        for submitted in std::mem::take(&mut platter.in_flight) {
+            if let Op::Write { at, data } = submitted.op
+                && platter.rng.bool()
+            {
+                platter.write(&submitted.file, at, data);
+            }
+        }
+        platter.faults.calls_until_death = None;
+        platter.faults.calls_until_error = None;
+    }
+
+    /// The machine dies.
+    pub fn cut_power(&self) {
+        self.kill();
+        let platter = &mut *self.platter();
+        for step in std::mem::take(&mut platter.unsynced_names) {
+            if platter.rng.bool() {
+                rebind(&mut platter.durable_names, &step);
+            }
+        }
+        platter.names.clone_from(&platter.durable_names);
+        platter.inodes.retain(|id, _| platter.names.values().any(|named| named == id));
+        for inode in platter.inodes.values_mut() {
+            for (_, at, data) in std::mem::take(&mut inode.unsynced) {
+                let kept_percent = [0, 50, 95, 100][platter.rng.usize(..4)];
+                for (index, sector) in data.chunks(SECTOR_BYTES).enumerate() {
+                    if platter.rng.u8(..100) < kept_percent {
+                        overwrite(&mut inode.durable, at + index * SECTOR_BYTES, sector);
+                    }
+                }
+            }
+            inode.current.clone_from(&inode.durable);
+        }
+    }
+
+    fn platter(&self) -> MutexGuard<'_, Platter> {
+        self.0.lock().expect("no holder panics")
+    }
+
+    /// Counts one call, and fails it if its time has come.
+    fn call(&self, verb: &'static str, name: &str) -> Result<MutexGuard<'_, Platter>> {
+        let mut platter = self.platter();
+        let faults = &mut platter.faults;
+        let fails = faults.calls_until_death == Some(0) || faults.calls_until_error == Some(0);
+        faults.calls_until_death = faults.calls_until_death.map(|calls| calls.saturating_sub(1));
+        faults.calls_until_error = faults.calls_until_error.and_then(|calls| calls.checked_sub(1));
+        if fails { Err(DiskError::new(verb, name, rustix::io::Errno::IO)) } else { Ok(platter) }
+    }
+}
+
+fn overwrite(content: &mut Vec<u8>, at: usize, data: &[u8]) {
+    content.resize(content.len().max(at + data.len()), 0);
+    content[at..at + data.len()].copy_from_slice(data);
+}
+
+fn rebind(names: &mut BTreeMap<String, u64>, step: &[(String, Option<u64>)]) {
+    for (name, inode) in step {
+        match inode {
+            Some(inode) => names.insert(name.clone(), *inode),
+            None => names.remove(name),
+        };
+    }
+}
+
+impl Platter {
+    fn tick(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
+    }
+
+    fn inode(&mut self, file: &File) -> &mut Inode {
+        let Handle::Twin(id) = file.handle() else { panic!("{} was opened on another disk", file.name()) };
+        self.inodes.get_mut(id).expect("no file is used across a power cut")
+    }
+
+    fn look_up(&self, verb: &'static str, name: &str) -> Result<u64> {
+        self.names.get(name).copied().ok_or_else(|| DiskError::new(verb, name, ErrorKind::NotFound))
+    }
+
+    fn rename(&mut self, step: Vec<(String, Option<u64>)>) {
+        self.tick();
+        rebind(&mut self.names, &step);
+        self.unsynced_names.push(step);
+    }
+
+    fn free_bytes(&self) -> u64 {
+        let used: usize = self.names.values().map(|id| self.inodes[id].current.len()).sum();
+        self.faults.capacity_bytes.unwrap_or(u64::MAX).saturating_sub(used as u64)
+    }
+
+    fn check_room(&mut self, verb: &'static str, file: &File, new_size: u64) -> Result<()> {
+        if new_size.saturating_sub(self.inode(file).current.len() as u64) > self.free_bytes() {
+            return Err(DiskError::new(verb, file.name(), rustix::io::Errno::NOSPC));
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, file: &File, at: u64, len: usize) -> Result<Bytes> {
+        assert_aligned(at, len);
+        self.bytes_read += len as u64;
+        let found = self.inode(file).current.get(at as usize..at as usize + len);
+        let found = found.ok_or_else(|| DiskError::new("read", file.name(), ErrorKind::UnexpectedEof))?;
+        let mut data = buffer::aligned(len);
+        data.extend_from_slice(found);
+        Ok(data.freeze())
+    }
+
+    fn write(&mut self, file: &File, at: u64, data: Bytes) {
+        let clock = self.tick();
+        let inode = self.inode(file);
+        overwrite(&mut inode.current, at as usize, &data);
+        inode.unsynced.push((clock, at as usize, data));
+    }
+
+    fn sync(&mut self, file: &File, up_to_clock: u64) {
+        let inode = self.inode(file);
+        inode.durable.resize(inode.current.len(), 0);
+        for (_, at, data) in inode.unsynced.extract_if(.., |(clock, ..)| *clock <= up_to_clock) {
+            overwrite(&mut inode.durable, at, &data);
+        }
+    }
+}
+
+fn assert_aligned(at: u64, len: usize) {
+    assert!((at as usize | len).is_multiple_of(BLOCK_BYTES), "direct IO refuses {len} bytes at {at}");
+}
+
+fn assert_writable(at: u64, data: &[u8]) {
+    assert_aligned(at, data.len());
+    assert_eq!(data.as_ptr().align_offset(BLOCK_BYTES), 0, "direct IO refuses this buffer's address");
+}
+
+impl Disk for FaultyDisk {
+    fn list(&self) -> Result<Vec<String>> {
+        Ok(self.call("list", ".")?.names.keys().cloned().collect())
+    }
+
+    fn open(&self, name: &str) -> Result<File> {
+        Ok(File::new(name, Handle::Twin(self.call("open", name)?.look_up("open", name)?)))
+    }
+
+    fn create(&self, name: &str) -> Result<File> {
+        let mut platter = self.call("create", name)?;
+        let id = platter.tick();
+        platter.inodes.insert(id, Inode::default());
+        platter.rename(vec![(name.to_owned(), Some(id))]);
+        Ok(File::new(name, Handle::Twin(id)))
+    }
+
+    fn rename(&self, from: &str, to: &str) -> Result<()> {
+        let mut platter = self.call("rename", from)?;
+        let id = platter.look_up("rename", from)?;
+        platter.rename(vec![(from.to_owned(), None), (to.to_owned(), Some(id))]);
+        Ok(())
+    }
+
+    fn remove(&self, name: &str) -> Result<()> {
+        let mut platter = self.call("remove", name)?;
+        platter.look_up("remove", name)?;
+        platter.rename(vec![(name.to_owned(), None)]);
+        Ok(())
+    }
+
+    fn sync_names(&self) -> Result<()> {
+        let mut platter = self.call("sync", ".")?;
+        platter.durable_names = platter.names.clone();
+        platter.unsynced_names.clear();
+        Ok(())
+    }
+
+    fn free_bytes(&self) -> Result<u64> {
+        Ok(self.call("measure", ".")?.free_bytes())
+    }
+
+    fn size(&self, file: &File) -> Result<u64> {
+        Ok(self.call("measure", file.name())?.inode(file).current.len() as u64)
+    }
+
+    fn allocate(&self, file: &File, len: u64) -> Result<()> {
+        let mut platter = self.call("allocate", file.name())?;
+        platter.check_room("allocate", file, len)?;
+        platter.inode(file).current.resize(len as usize, 0);
+        Ok(())
+    }
+
+    fn first_unwritten(&self, file: &File, at: u64) -> Result<u64> {
+        let mut platter = self.call("inspect", file.name())?;
+        let blocks = platter.inode(file).current[at as usize..].chunks(BLOCK_BYTES);
+        Ok(at + (blocks.take_while(|block| block.iter().any(|&byte| byte != 0)).count() * BLOCK_BYTES) as u64)
+    }
+
+    fn read(&self, file: &File, at: u64, len: usize) -> Result<Bytes> {
+        self.call("read", file.name())?.read(file, at, len)
+    }
+
+    fn write(&self, file: &File, at: u64, data: &[u8]) -> Result<()> {
+        assert_writable(at, data);
+        let mut platter = self.call("write", file.name())?;
+        platter.check_room("write", file, at + data.len() as u64)?;
+        platter.write(file, at, Bytes::copy_from_slice(data));
+        Ok(())
+    }
+
+    fn sync(&self, file: &File) -> Result<()> {
+        self.call("sync", file.name())?.sync(file, u64::MAX);
+        Ok(())
+    }
+
+    /// The twin's rings never use the doorbell: a simulation polls them.
+    fn ring(&self, _: &Arc<Doorbell>) -> Result<Box<dyn Ring>> {
+        let id = self.platter().tick();
+        Ok(Box::new(FaultyRing { disk: self.clone(), id }))
+    }
+}
+
+struct FaultyRing {
+    disk: FaultyDisk,
+    id: u64,
+}
+
+impl Ring for FaultyRing {
+    fn submit(&mut self, ticket: u64, file: &File, op: Op) {
+        if let Op::Write { at, data } = &op {
+            assert_writable(*at, data);
+        }
+        if self.disk.is_dead() {
+            return;
+        }
+        let mut platter = self.disk.platter();
+        assert!(platter.in_flight.iter().filter(|other| other.ring == self.id).count() < RING_DEPTH);
+        let at_clock = platter.clock;
+        platter.in_flight.push(Submitted { ring: self.id, ticket, file: file.clone(), op, at_clock });
+    }
+
+    fn poll_completion(&mut self) -> Option<Completion> {
+        let Submitted { ticket, file, op, at_clock, .. } = {
+            let platter = &mut *self.disk.platter();
+            let waiting = &mut platter.in_flight;
+            let ours: Vec<_> = (0..waiting.len()).filter(|&index| waiting[index].ring == self.id).collect();
+            let dead = platter.faults.calls_until_death == Some(0);
+            if ours.is_empty() || dead || platter.faults.stalled || platter.rng.bool() {
+                return None;
+            }
+            waiting.remove(ours[platter.rng.usize(..ours.len())])
+        };
+        let result = self.disk.call(op.verb(), file.name()).and_then(|mut platter| {
+            match op {
+                Op::Read { at, len } => return platter.read(&file, at, len),
+                Op::Write { at, data } => platter.write(&file, at, data),
+                Op::Sync if platter.faults.skip_ring_syncs => {}
+                Op::Sync => platter.sync(&file, at_clock),
+            }
+            Ok(Bytes::new())
+        });
+        Some(Completion { ticket, result })
+    }
+}

@@ -1,0 +1,128 @@
+//! What this machine allows: io_uring, locked memory, cores, memory and descriptors.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+
+use io_uring::IoUring;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+/// No executor starts below this.
+const MEMLOCK_BYTES_MIN: u64 = 512 << 10;
+
+pub const MEMLOCK_REMEDY: &str = "raise it to 8 MiB or more with `ulimit -l 8192`, systemd's LimitMEMLOCK=8M or Docker's --ulimit memlock=8388608";
+
+#[derive(Debug, thiserror::Error)]
+pub enum HostError {
+    #[error("the memlock limit of {} KiB is too low for io_uring: {MEMLOCK_REMEDY}", .0 >> 10)]
+    Memlock(u64),
+    #[error(
+        "io_uring is not available ({0}): Kerolox needs Linux 5.8 or later with `sysctl kernel.io_uring_disabled=0`, \
+         and in a container a seccomp profile that allows io_uring_setup, io_uring_enter and io_uring_register"
+    )]
+    IoUring(io::Error),
+}
+
+pub fn check_io_uring() -> Result<(), HostError> {
+    let memlock = raise(Resource::Memlock);
+    if memlock < MEMLOCK_BYTES_MIN {
+        return Err(HostError::Memlock(memlock));
+    }
+    let probe = || {
+        let ring = IoUring::new(2)?;
+        ring.submitter().register_probe(&mut io_uring::Probe::new())?;
+        ring.submit()
+    };
+    match probe() {
+        Ok(_) => Ok(()),
+        Err(error) if error.kind() == io::ErrorKind::OutOfMemory => Err(HostError::Memlock(memlock)),
+        Err(error) => Err(HostError::IoUring(error)),
+    }
+}
+
+/// Raises the limit on open files as far as this user may, and returns it.
+pub fn raise_descriptor_limit() -> u64 {
+    raise(Resource::Nofile)
+}
+
+fn raise(resource: Resource) -> u64 {
+    let maximum = getrlimit(resource).maximum;
+    // Where that is refused, the old limit stands.
+    let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
+    getrlimit(resource).current.unwrap_or(u64::MAX)
+}
+
+/// How many cores this process can keep busy, given its affinity mask and its cgroup's quota.
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// A core that one thread can have to itself.
+#[derive(Clone, Copy, Debug)]
+pub struct Core(core_affinity::CoreId);
+
+impl Core {
+    /// The cores to pin threads to. Under a CPU quota there are none: the cores are shared with other cgroups.
+    pub fn exclusive() -> Vec<Core> {
+        let allowed = core_affinity::get_core_ids().unwrap_or_default();
+        if allowed.len() > cores() { Vec::new() } else { allowed.into_iter().map(Core).collect() }
+    }
+
+    pub fn pin_this_thread(self) {
+        if !core_affinity::set_for_current(self.0) {
+            tracing::warn!(core = self.0.id, "cannot pin a thread to its core; it runs unpinned");
+        }
+    }
+}
+
+/// The lowest memory limit on this process's cgroup and its ancestors.
+pub fn cgroup_memory_bytes() -> Option<u64> {
+    cgroup_limit(&fs::read_to_string("/proc/self/cgroup").ok()?, Path::new("/sys/fs/cgroup"))
+}
+
+fn cgroup_limit(memberships: &str, root: &Path) -> Option<u64> {
+    let limit = |line: &str| {
+        let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
+        let (mount, file) = match controllers {
+            "" => (root.to_owned(), "memory.max"),
+            _ if controllers.split(',').any(|c| c == "memory") => {
+                (root.join("memory"), "memory.limit_in_bytes")
+            }
+            _ => return None,
+        };
+        let read = |group: &Path| fs::read_to_string(mount.join(group).join(file)).ok()?.trim().parse().ok();
+        Path::new(group.trim_start_matches('/')).ancestors().filter_map(read).min()
+    };
+    memberships.lines().filter_map(limit).min()
+}
+
+/// Keeps frame-sized buffers on the heap. By default glibc maps and unmaps each, at a page fault per block.
+pub fn tune_allocator() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: `mallopt` takes two integers and only sets thresholds, under the allocator's own lock.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 2 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 8 << 20);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lowest_limit_among_ancestors_binds() {
+        let root = tempfile::tempdir().unwrap();
+        let put = |path: &str, text| {
+            let path = root.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        };
+        put("a/b/memory.max", "max\n");
+        put("a/memory.max", "5000\n");
+        put("memory/c/memory.limit_in_bytes", "700\n");
+        assert_eq!(cgroup_limit("0::/a/b\n", root.path()), Some(5000));
+        assert_eq!(cgroup_limit("4:memory:/c\n1:cpu:/\n", root.path()), Some(700));
+        assert_eq!(cgroup_limit("0::/elsewhere\n", root.path()), None);
+    }
+}

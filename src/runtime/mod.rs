@@ -1,0 +1,13 @@
+//! What the broker needs from Linux: executors, rings, files, aligned memory and wake-ups.
+//!
+//! This is the only module that names `glommio` or contains `unsafe`.
+#![allow(unsafe_code)]
+
+pub mod buffer;
+pub mod clock;
+pub mod disk;
+pub mod doorbell;
+pub mod executor;
+pub mod faulty;
+pub mod host;
+pub mod uring;

@@ -1,0 +1,228 @@
+//! The options of `kerolox serve`. Each is a flag, a `KEROLOX_*` variable and a key of the config file, in that
+//! order of precedence.
+
+use std::ffi::OsString;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use bytesize::{ByteSize, GIB, MIB};
+use clap::builder::{BoolishValueParser, RangedU64ValueParser};
+use clap::parser::ValueSource;
+use clap::{ArgAction, ArgMatches, CommandFactory, FromArgMatches, Parser, ValueEnum};
+
+use crate::wire::names;
+
+#[derive(Debug, Parser)]
+#[command(about = None, long_about = None)]
+pub struct Options {
+    /// A TOML file whose keys are the names of these flags
+    #[arg(long, env = "KEROLOX_CONFIG", value_name = "FILE")]
+    pub config: Option<PathBuf>,
+
+    /// Where the log lives; it is created if need be
+    #[arg(long, env = "KEROLOX_DATA_DIR", value_name = "DIR", default_value = "./kerolox-data")]
+    pub data_dir: PathBuf,
+
+    /// The broker's port, for producers and consumers
+    #[arg(long, env = "KEROLOX_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:10911", value_parser = resolve)]
+    pub listen: SocketAddr,
+
+    /// The name server's port, which is the address that clients are given
+    #[arg(long, env = "KEROLOX_NAMESRV_LISTEN", value_name = "ADDR|off", default_value = "127.0.0.1:9876", value_parser = port)]
+    pub namesrv_listen: Port,
+
+    /// The port for /healthz and /readyz
+    #[arg(long, env = "KEROLOX_HTTP_LISTEN", value_name = "ADDR|off", default_value = "127.0.0.1:9878", value_parser = port)]
+    pub http_listen: Port,
+
+    /// The broker's address in routes [default: the one on which each client reached us]
+    #[arg(long, env = "KEROLOX_ADVERTISE", value_name = "HOST:PORT", value_parser = host_and_port)]
+    pub advertise: Option<String>,
+
+    /// Outside name servers to register with, Apache's included
+    #[arg(long, env = "KEROLOX_NAMESRV", value_name = "ADDR,...", value_parser = addresses)]
+    pub namesrv: Option<Addresses>,
+
+    /// The cluster in which routes and tools list this broker
+    #[arg(long, env = "KEROLOX_CLUSTER_NAME", value_name = "NAME", default_value = "DefaultCluster", value_parser = name)]
+    pub cluster_name: String,
+
+    /// This broker's name in routes; broadcast consumers keep their offsets under it
+    #[arg(long, env = "KEROLOX_BROKER_NAME", value_name = "NAME", default_value = "broker-a", value_parser = name)]
+    pub broker_name: String,
+
+    /// Threads that own connections and queues [default: one less than the cores]
+    #[arg(long, env = "KEROLOX_SHARDS", value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=256))]
+    pub shards: Option<usize>,
+
+    /// The memory budget [default: 1GiB, or three quarters of a lower cgroup limit]
+    #[arg(long, env = "KEROLOX_MEMORY", value_name = "SIZE", value_parser = size)]
+    pub memory: Option<u64>,
+
+    /// When a send is answered
+    #[arg(long, env = "KEROLOX_DURABILITY", value_enum, default_value = "sync")]
+    pub durability: Durability,
+
+    /// The size of the log's files, fixed when the log is created [default: 128MiB, less on little memory]
+    #[arg(long, env = "KEROLOX_SEGMENT_SIZE", value_name = "SIZE", value_parser = segment_size)]
+    pub segment_size: Option<usize>,
+
+    /// How long messages are kept, consumed or not
+    #[arg(long, env = "KEROLOX_RETENTION", value_name = "TIME", default_value = "72h", value_parser = retention)]
+    pub retention: Duration,
+
+    /// Drop the oldest messages, consumed or not, when the log is larger than this
+    #[arg(long, env = "KEROLOX_RETENTION_SIZE", value_name = "SIZE", value_parser = retention_size)]
+    pub retention_size: Option<u64>,
+
+    /// Whether a send to a topic that does not exist creates it
+    #[arg(long, env = "KEROLOX_AUTO_CREATE_TOPICS", value_name = "true|false", default_value = "true", action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    pub auto_create_topics: bool,
+
+    /// A new "last offset" group reads a queue from its start while its first message is younger; 0s for never
+    #[arg(long, env = "KEROLOX_YOUNG_QUEUE_AGE", value_name = "TIME", default_value = "1h", value_parser = humantime::parse_duration)]
+    pub young_queue_age: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Durability {
+    /// Once it is synced to disk
+    Sync,
+    /// Once it is written; a power cut can lose the last answered sends
+    Async,
+}
+
+/// `None` is off.
+#[derive(Clone, Copy, Debug)]
+pub struct Port(pub Option<SocketAddr>);
+
+#[derive(Clone, Debug, Default)]
+pub struct Addresses(pub Vec<String>);
+
+impl Options {
+    /// Fills in from the config file whatever `matches` has from neither a flag nor a variable.
+    pub fn resolve(matches: &ArgMatches) -> anyhow::Result<Options> {
+        let options = Options::from_arg_matches(matches)?;
+        let Some(path) = &options.config else { return Ok(options) };
+        let mut words =
+            read_config(path).with_context(|| format!("in the config file {}", path.display()))?;
+        for argument in Options::command().get_arguments() {
+            let (id, flag) = (argument.get_id().as_str(), argument.get_long().unwrap_or_default());
+            if matches.value_source(id) == Some(ValueSource::CommandLine) {
+                words.extend(matches.get_raw(id).into_iter().flatten().map(|value| word(flag, value)));
+            } else if matches.value_source(id) == Some(ValueSource::EnvVariable) {
+                words
+                    .retain(|other| !other.as_encoded_bytes().starts_with(word(flag, "").as_encoded_bytes()));
+            }
+        }
+        parse(words)
+    }
+}
+
+/// A later word overrides an earlier one.
+fn parse(words: impl IntoIterator<Item = OsString>) -> anyhow::Result<Options> {
+    let matches =
+        Options::command().no_binary_name(true).args_override_self(true).try_get_matches_from(words);
+    let first_paragraph = |error: clap::Error| {
+        let text = error.to_string();
+        let lines = text.trim_start_matches("error: ").lines().take_while(|line| !line.is_empty());
+        anyhow!(lines.map(str::trim).collect::<Vec<_>>().join(" "))
+    };
+    Ok(Options::from_arg_matches(&matches.map_err(first_paragraph)?)?)
+}
+
+fn word(flag: &str, value: impl AsRef<std::ffi::OsStr>) -> OsString {
+    [format!("--{flag}=").as_ref(), value.as_ref()].into_iter().collect()
+}
+
+/// The file's settings as flags, each one checked.
+fn read_config(path: &Path) -> anyhow::Result<Vec<OsString>> {
+    let text =
+        String::from_utf8(std::fs::read(path)?).map_err(|_| anyhow!("it is not UTF-8: save it as UTF-8"))?;
+    let command = Options::command();
+    let known: Vec<_> =
+        command.get_arguments().filter_map(|a| a.get_long()).filter(|&f| f != "config").collect();
+    let (mut words, mut seen) = (Vec::new(), Vec::new());
+    for (key, value) in text.parse::<toml::Table>()? {
+        let flag = key.replace('_', "-");
+        if !known.contains(&&*flag) {
+            bail!("unknown key {key:?}: remove it, or use one of {}", known.join(", "));
+        } else if seen.contains(&flag) {
+            bail!("key {flag} is set twice");
+        }
+        let plain = |value: &toml::Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let text = match &value {
+            toml::Value::Array(items) if flag == "namesrv" => {
+                items.iter().map(plain).collect::<Vec<_>>().join(",")
+            }
+            toml::Value::Array(_) | toml::Value::Table(_) => bail!("key {key} takes a single value"),
+            single => plain(single),
+        };
+        parse([word(&flag, &text)]).with_context(|| format!("key {key}"))?;
+        words.push(word(&flag, &text));
+        seen.push(flag);
+    }
+    Ok(words)
+}
+
+pub fn resolve(text: &str) -> Result<SocketAddr, String> {
+    let found = host_and_port(text)?.to_socket_addrs().map_err(|error| error.to_string())?;
+    // IPv4 first: C++ clients misread a message whose store host is IPv6.
+    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "the host has no address".into())
+}
+
+fn port(text: &str) -> Result<Port, String> {
+    Ok(Port(if text == "off" { None } else { Some(resolve(text)?) }))
+}
+
+fn host_and_port(text: &str) -> Result<String, String> {
+    let is_host = |host: &str| {
+        !host.is_empty() && host.bytes().all(|b| b.is_ascii_alphanumeric() || b".-_:[]%".contains(&b))
+    };
+    match text.trim().rsplit_once(':') {
+        Some((host, port)) if is_host(host) && port.parse::<u16>().is_ok() => Ok(text.trim().to_owned()),
+        _ => Err("expected HOST:PORT, such as 127.0.0.1:9876".into()),
+    }
+}
+
+/// With `,` or `;` between them.
+pub fn addresses(text: &str) -> Result<Addresses, String> {
+    let items = text.split([',', ';']).filter(|item| !item.trim().is_empty());
+    items.map(host_and_port).collect::<Result<_, _>>().map(Addresses)
+}
+
+fn name(text: &str) -> Result<String, String> {
+    // The cluster's name becomes part of a topic's.
+    match names::check_topic(&names::reply_topic(&text.replace('.', "_"))) {
+        Ok(_) if !text.is_empty() => Ok(text.to_owned()),
+        _ => Err("expected up to 115 letters, digits, dots, _ and -".into()),
+    }
+}
+
+pub fn size(text: &str) -> Result<u64, String> {
+    text.trim()
+        .parse()
+        .map(|size: ByteSize| size.0)
+        .map_err(|_| "expected a size, such as 512MiB or 2GiB".into())
+}
+
+fn segment_size(text: &str) -> Result<usize, String> {
+    let bytes =
+        Some(size(text)?).filter(|bytes| (16 * MIB..=GIB).contains(bytes) && bytes.is_multiple_of(MIB));
+    bytes
+        .map(|bytes| bytes as usize)
+        .ok_or_else(|| "expected a whole number of MiB from 16MiB to 1GiB".into())
+}
+
+/// A bare number, or 0 meant as "no limit", would drop nearly everything.
+fn retention_size(text: &str) -> Result<u64, String> {
+    let bytes = Some(size(text)?).filter(|&bytes| bytes >= 16 * MIB);
+    bytes.ok_or_else(|| "expected 16MiB or more; leave it out for no limit".into())
+}
+
+fn retention(text: &str) -> Result<Duration, String> {
+    let time = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    if time < Duration::from_secs(1) { Err("expected 1s or more, such as 72h".into()) } else { Ok(time) }
+}

@@ -1,0 +1,104 @@
+//! Fits the options to this machine.
+
+use std::net::SocketAddr;
+
+use anyhow::{anyhow, bail};
+use bytesize::{GIB, MIB};
+
+use super::options::{self, Durability, Options};
+use crate::cluster::routes::LocalBroker;
+use crate::flush::Stage;
+use crate::runtime::host;
+use crate::{log, shard};
+
+const MEMORY_BYTES_MIN: u64 = 128 * MIB;
+const SHARD_BYTES_MIN: u64 = 32 * MIB;
+/// What an idle connection may cost, with room for the small requests that always pass.
+const CONNECTION_BYTES: usize = 16 << 10;
+const ROUTE_BYTES: usize = 2 << 10;
+
+pub struct Plan {
+    pub settings: shard::Settings,
+    pub local: LocalBroker,
+    pub name_servers: Vec<String>,
+    /// On the broker's port and the name server's together.
+    pub connections_max: usize,
+    pub routes_max: usize,
+}
+
+impl Plan {
+    /// `listening` is the broker's bound address.
+    pub fn new(options: &Options, listening: SocketAddr) -> anyhow::Result<Plan> {
+        let cgroup = host::cgroup_memory_bytes();
+        let memory = options.memory.unwrap_or(cgroup.map_or(GIB, |limit| GIB.min(limit / 4 * 3)));
+        if memory < MEMORY_BYTES_MIN {
+            bail!(
+                "a memory budget of {}MiB is too low: raise --memory, or the cgroup's limit, to allow 128MiB",
+                memory / MIB
+            );
+        }
+        if cgroup.is_some_and(|limit| memory > limit) {
+            tracing::warn!(
+                "--memory is above the cgroup's limit, so the kernel may kill the broker under load"
+            );
+        }
+        let shards_max = (memory / SHARD_BYTES_MIN) as usize;
+        let shards = options.shards.unwrap_or((host::cores() - 1).clamp(1, shards_max));
+        if shards > shards_max {
+            bail!("{shards} shards need --memory {}MiB or more", shards as u64 * SHARD_BYTES_MIN / MIB);
+        }
+
+        let name_servers = options.namesrv.clone().unwrap_or_default().0;
+        if options.advertise.is_none() && listening.ip().is_unspecified() && !name_servers.is_empty() {
+            bail!(
+                "an outside name server cannot hand out the address {listening}: add --advertise HOST:PORT"
+            );
+        }
+        if options.namesrv_listen.0.is_none() && name_servers.is_empty() {
+            tracing::warn!("with --namesrv-listen off and no --namesrv, clients cannot find this broker");
+        }
+        let resolve = |address| {
+            options::resolve(address)
+                .map_err(|cause| anyhow!("cannot resolve --advertise {address}: {cause}"))
+        };
+        let store_host = options.advertise.as_deref().map(resolve).transpose()?;
+
+        // Rings, eventfds and open segments and indexes, and some for the rest of the process.
+        let own_descriptors = 128 + 80 * shards as u64;
+        let descriptors = host::raise_descriptor_limit();
+        if descriptors < own_descriptors + 16 {
+            bail!(
+                "a limit of {descriptors} open files is too low: raise it with `ulimit -n 65536` or LimitNOFILE"
+            );
+        }
+        let memory_bytes = memory as usize;
+        let log = log::Settings {
+            segment_bytes: options.segment_size,
+            memory_bytes,
+            retention: options.retention,
+            retention_bytes: options.retention_size,
+        };
+        Ok(Plan {
+            settings: shard::Settings {
+                log,
+                shards,
+                acknowledge_at: if options.durability == Durability::Sync {
+                    Stage::Committed
+                } else {
+                    Stage::Written
+                },
+                auto_create_topics: options.auto_create_topics,
+                young_queue_age: options.young_queue_age,
+                store_host,
+            },
+            local: LocalBroker {
+                cluster: options.cluster_name.clone(),
+                name: options.broker_name.clone(),
+                address: options.advertise.clone().unwrap_or(listening.to_string()),
+            },
+            name_servers,
+            connections_max: (memory_bytes / CONNECTION_BYTES).min((descriptors - own_descriptors) as usize),
+            routes_max: memory_bytes / ROUTE_BYTES,
+        })
+    }
+}

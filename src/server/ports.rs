@@ -1,0 +1,49 @@
+//! Binds ports, and accepts connections up to a limit.
+
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::anyhow;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+const BACKLOG: u32 = 4096;
+
+/// `flag` is the option that chose the address.
+pub fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() };
+    let listener = socket.and_then(|socket| {
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    });
+    listener.map_err(|error| match error.kind() {
+        ErrorKind::AddrInUse => {
+            anyhow!("the port {address} is taken: stop what uses it, or choose another with {flag}")
+        }
+        _ => anyhow!("cannot listen on {address}: {error}; choose another address with {flag}"),
+    })
+}
+
+/// The next connection for which there is a slot. Those for which there is none are closed at once.
+pub async fn accept(listener: &TcpListener, slots: &Arc<Semaphore>) -> (TcpStream, OwnedSemaphorePermit) {
+    let mut has_warned = false;
+    loop {
+        let fault =
+            match listener.accept().await.map(|(stream, _)| (stream, slots.clone().try_acquire_owned())) {
+                Ok((stream, Ok(slot))) if stream.set_nodelay(true).is_ok() => return (stream, slot),
+                Ok((_, Ok(_))) => continue,
+                Ok((_, Err(_))) => "the limit on connections is reached".to_owned(),
+                Err(error) => {
+                    // Out of descriptors, most likely. Trying again at once would spin.
+                    tokio::time::sleep(Duration::from_millis(50)).await;
+                    error.to_string()
+                }
+            };
+        if !std::mem::replace(&mut has_warned, true) {
+            tracing::warn!(fault, port = ?listener.local_addr().ok(), "turning connections away");
+        }
+    }
+}

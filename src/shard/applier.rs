@@ -1,0 +1,100 @@
+//! Applies a shard's frames as they commit, and hands the archivist a snapshot at the end of each segment.
+
+use std::sync::Arc;
+
+use super::Shared;
+use super::journal::Journal;
+use super::reads::{Reads, Wait};
+use super::registrar::Registrar;
+use crate::flush::Stage;
+use crate::log::reader::Reader;
+use crate::log::record::KIND_MESSAGE;
+use crate::log::{Position, Segment, TopicId};
+use crate::runtime::clock::Now;
+use crate::state::{Applied, State};
+
+pub struct Applier {
+    shared: Arc<Shared>,
+    pub state: State,
+    /// The first segment that this shard has not made a snapshot of.
+    segment: Segment,
+    /// When this shard's first message in that segment was stored.
+    oldest_ms: Option<i64>,
+    /// Index entries below this have been dropped from memory.
+    forgotten: Position,
+}
+
+impl Applier {
+    pub fn new(shared: Arc<Shared>, state: State) -> Applier {
+        let segment = shared.log.geometry.segment(shared.log.durable.get());
+        let oldest_ms = state.queues.oldest_store_ms(segment.0);
+        Applier { shared, state, segment, oldest_ms, forgotten: Position(0) }
+    }
+
+    pub fn apply_committed(
+        &mut self,
+        journal: &mut Journal,
+        reader: &mut Reader,
+        reads: &mut Reads,
+        registrar: Option<&Registrar>,
+        now: Now,
+    ) {
+        // Read first: every frame of ours below it is then sure to be applied by the loop.
+        let committed = self.shared.progress.reached(Stage::Committed);
+        let mut changed_topics = Vec::new();
+        while let Some(frame) = journal.pop_committed(now.instant) {
+            self.pass(frame.position());
+            let mut has_messages = false;
+            for record in frame.records() {
+                has_messages |= record.kind == KIND_MESSAGE;
+                match self.state.apply(&record) {
+                    Ok(Applied::Queue(key)) => reads.stir(Wait::Message(key)),
+                    Ok(Applied::Catalog(topic)) => changed_topics.push(topic),
+                    Err(error) => panic!("our own record at {} does not apply: {error}", record.position),
+                }
+            }
+            if has_messages {
+                self.oldest_ms.get_or_insert(now.wall_ms);
+                reader.keep(frame);
+            }
+        }
+        self.pass(committed);
+        if let Some(registrar) = registrar.filter(|_| !changed_topics.is_empty()) {
+            self.publish_catalog(registrar, &changed_topics);
+        }
+        let indexed = self.shared.log.indexed.get();
+        if std::mem::replace(&mut self.forgotten, indexed) < indexed {
+            self.state.queues.forget(indexed);
+        }
+    }
+
+    /// Only whole segments expire, so on a slow log the current one is ended once it holds an expired message.
+    pub fn roll_if_expired(&self, journal: &mut Journal, now: Now) {
+        if self.oldest_ms.is_some_and(|oldest_ms| now.has_aged(oldest_ms, self.shared.settings.log.retention))
+        {
+            journal.roll(self.segment);
+        }
+    }
+
+    /// Call when every frame of ours below `position` has been applied, and all below it is committed.
+    fn pass(&mut self, position: Position) {
+        let log = &self.shared.log;
+        while log.geometry.segment_end(self.segment.0) <= position {
+            log.archive(self.state.snapshot(log, self.segment, self.shared.settings.shards));
+            self.segment = Segment(log.geometry.segment_end(self.segment.0));
+            self.oldest_ms = None;
+        }
+    }
+
+    fn publish_catalog(&self, registrar: &Registrar, changed_topics: &[TopicId]) {
+        let catalog = Arc::new(self.state.catalog.clone().expect("the registrar's shard owns the catalog"));
+        let before = self.shared.catalog.swap(catalog.clone());
+        // After the shards' snapshot, so that a client never holds a route to a topic that they do not know.
+        registrar.publish_routes(changed_topics, &before, &catalog);
+        if catalog.log_start() > before.log_start() {
+            self.shared.log.start.raise(catalog.log_start());
+            self.shared.log.archivist_bell.ring();
+        }
+        self.shared.ring_shards();
+    }
+}

@@ -1,0 +1,139 @@
+//! Runs a [`Shard`] on an executor: one task for each connection, and one that takes the turns.
+//!
+//! Connections that are readable together all run before the next turn, which is what gathers sends into frames.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::io;
+use std::net::TcpStream;
+use std::pin::pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use crossbeam_queue::SegQueue;
+use rustc_hash::FxHashMap;
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::connections::READ_BYTES_MAX;
+use super::{ConnectionId, Shard};
+use crate::runtime::clock::Now;
+use crate::runtime::executor::{Alarm, Executor, Listener, Socket, spawn};
+
+/// How long a stop waits for the disk.
+const DRAIN_MAX: Duration = Duration::from_secs(15);
+
+/// Non-blocking sockets for one shard, each with its share of the connection limit. Ring the shard after a push.
+pub type Arrivals = Arc<SegQueue<(TcpStream, OwnedSemaphorePermit)>>;
+
+struct Driver {
+    shard: Shard,
+    scratch: Vec<u8>,
+    /// The tasks of the connections.
+    tasks: FxHashMap<ConnectionId, Waker>,
+    turn_task: Waker,
+}
+
+/// Calls `started` once the executor runs, and returns after the shard has been stopped and has drained.
+pub fn run(shard: Shard, arrivals: Arrivals, started: impl FnOnce()) -> io::Result<()> {
+    Executor::new()?.run(async move {
+        let listener = Listener::new(shard.shared.bells[shard.post.shard].clone())?;
+        let (scratch, turn_task) = (vec![0; READ_BYTES_MAX], Waker::noop().clone());
+        let driver = Rc::new(RefCell::new(Driver { shard, scratch, tasks: FxHashMap::default(), turn_task }));
+        let (mut rung, mut alarm, mut give_up_at) = (pin!(listener.rung()), Alarm::default(), None);
+        started();
+        poll_fn(|cx| {
+            if rung.as_mut().poll(cx).is_ready() {
+                rung.set(listener.rung());
+                // The new read must be polled once to be started. If it is done already, we go round again.
+                if rung.as_mut().poll(cx).is_ready() {
+                    rung.set(listener.rung());
+                    cx.waker().wake_by_ref();
+                }
+            }
+            let now = Now::read();
+            let this = &mut *driver.borrow_mut();
+            this.turn_task.clone_from(cx.waker());
+            while let Some((stream, slot)) = arrivals.pop() {
+                if let (Ok(client), Ok(local)) = (stream.peer_addr(), stream.local_addr()) {
+                    let id = this.shard.open(client, local, now.instant);
+                    this.tasks.insert(id, Waker::noop().clone());
+                    spawn(converse(driver.clone(), id, Socket::adopt(stream), slot));
+                }
+            }
+            this.shard.turn(now);
+            let is_over = this.shard.shared.is_stopping()
+                && (this.shard.is_drained()
+                    || now.instant >= *give_up_at.get_or_insert(now.instant + DRAIN_MAX));
+            if is_over {
+                this.shard.close_all();
+            }
+            this.shard.drain_woken().filter_map(|id| this.tasks.get(&id)).for_each(Waker::wake_by_ref);
+            if is_over && this.tasks.is_empty() {
+                return Poll::Ready(Ok(()));
+            }
+            if alarm.poll_by(cx, this.shard.poll_deadline()).is_ready() {
+                cx.waker().wake_by_ref();
+            }
+            Poll::Pending
+        })
+        .await
+    })
+}
+
+async fn converse(
+    driver: Rc<RefCell<Driver>>,
+    id: ConnectionId,
+    mut socket: Socket,
+    _slot: OwnedSemaphorePermit,
+) {
+    // An error ends a connection just as a close does, and needs no more attention.
+    let _ = poll_fn(|cx| driver.borrow_mut().poll_connection(cx, id, &mut socket)).await;
+    let driver = &mut *driver.borrow_mut();
+    driver.tasks.remove(&id);
+    driver.shard.close(id, Instant::now());
+    driver.turn_task.wake_by_ref();
+}
+
+impl Driver {
+    fn poll_connection(
+        &mut self,
+        cx: &mut Context<'_>,
+        id: ConnectionId,
+        socket: &mut Socket,
+    ) -> Poll<io::Result<()>> {
+        self.tasks.entry(id).and_modify(|task| task.clone_from(cx.waker()));
+        let (now, mut has_read) = (Now::read(), false);
+        loop {
+            while let Some(output) = self.shard.output(id)
+                && let Poll::Ready(sent) = socket.poll_write(cx, output)?
+            {
+                if self.shard.handle_sent(id, sent, now.instant) {
+                    self.turn_task.wake_by_ref();
+                }
+            }
+            if self.shard.is_closing(id) {
+                return Poll::Ready(Ok(()));
+            }
+            let allowance = self.shard.read_allowance(id);
+            if allowance == 0 {
+                return Poll::Pending;
+            }
+            if has_read {
+                // One read a time, so that the other connections and the turn come first.
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            let Poll::Ready(count) = socket.poll_read(cx, &mut self.scratch[..allowance])? else {
+                return Poll::Pending;
+            };
+            if count == 0 {
+                return Poll::Ready(Ok(()));
+            }
+            self.shard.handle_input(id, &self.scratch[..count], now);
+            self.turn_task.wake_by_ref();
+            has_read = true;
+        }
+    }
+}

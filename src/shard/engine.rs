@@ -1,0 +1,142 @@
+//! Recovers a log and builds every part of a broker round it, without starting a thread.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+
+use arc_swap::ArcSwap;
+
+use super::Shard;
+use super::applier::Applier;
+use super::connections::Connections;
+use super::intake::Intake;
+use super::journal::Journal;
+use super::peer::Pools;
+use super::post::{Inbox, Post, REGISTRAR};
+use super::reads::Reads;
+use super::registrar::{Desk, Registrar};
+use super::settings::{Budget, Settings};
+use crate::cluster::announcer::Announcer;
+use crate::cluster::routes::Routes;
+use crate::flush::{FlushCore, Progress};
+use crate::log::allocator::Allocator;
+use crate::log::archivist::Archivist;
+use crate::log::reader::Reader;
+use crate::log::recovery::{self, Opened};
+use crate::log::{Log, LogError, frame};
+use crate::runtime::clock::Now;
+use crate::runtime::disk::{Disk, DiskError};
+use crate::runtime::doorbell::Doorbell;
+use crate::state::{Catalog, State};
+
+/// What all shards see. None of it takes a lock on the message path.
+pub struct Shared {
+    pub settings: Settings,
+    pub(super) budget: Budget,
+    pub log: Arc<Log>,
+    pub progress: Arc<Progress>,
+    /// The committed catalog.
+    pub(super) catalog: ArcSwap<Catalog>,
+    pub(super) routes: Arc<Routes>,
+    pub announcer: Arc<Announcer>,
+    /// One for each shard; the registrar's is the first.
+    pub bells: Vec<Arc<Doorbell>>,
+    is_stopping: AtomicBool,
+    quiet_shards: AtomicUsize,
+}
+
+impl Shared {
+    /// Makes the shards stop reading and finish what they have accepted.
+    pub fn stop(&self) {
+        self.is_stopping.store(true, SeqCst);
+        self.ring_shards();
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.is_stopping.load(SeqCst)
+    }
+
+    pub(super) fn report_quiet(&self) {
+        self.quiet_shards.fetch_add(1, SeqCst);
+    }
+
+    pub(super) fn is_quiet(&self) -> bool {
+        self.quiet_shards.load(SeqCst) == self.settings.shards
+    }
+
+    pub(super) fn ring_shards(&self) {
+        self.bells.iter().for_each(|bell| bell.ring());
+    }
+
+    /// The most that one frame holds.
+    pub(super) fn record_bytes_max(&self) -> usize {
+        self.log.geometry.frame_bytes_max() - frame::HEADER_BYTES
+    }
+}
+
+/// Each part wants a thread of its own, or a simulation that steps them in turn.
+pub struct Engine {
+    pub shared: Arc<Shared>,
+    pub shards: Vec<Shard>,
+    pub flush_core: FlushCore,
+    pub allocator: Allocator,
+    pub archivist: Archivist,
+}
+
+impl Engine {
+    pub fn open(
+        disk: Arc<dyn Disk>,
+        settings: Settings,
+        routes: Arc<Routes>,
+        name_servers: &[String],
+        now: Now,
+    ) -> Result<Engine, LogError> {
+        let mut state = State::empty();
+        let Opened { log, allocator, mut archivist } =
+            recovery::open(disk.clone(), settings.log, &mut state, now.instant)?;
+        let bell = || Doorbell::new().map_err(|cause| DiskError::new("make", "an eventfd", cause));
+        let bells = (0..settings.shards).map(|_| bell()).collect::<Result<Vec<_>, _>>()?;
+        archivist.report_expiry_to(bells[REGISTRAR].clone());
+        let progress = Arc::new(Progress::new(log.durable.get(), &bells, bell()?));
+        let flush_core = FlushCore::new(log.clone(), progress.clone(), disk.ring(&progress.bell)?);
+        let inboxes: Arc<[Inbox]> = bells.iter().cloned().map(Inbox::new).collect();
+        let shared = Arc::new(Shared {
+            budget: settings.budget(),
+            settings,
+            log,
+            progress,
+            catalog: ArcSwap::from_pointee(state.catalog.clone().unwrap_or_default()),
+            announcer: Arc::new(Announcer::new(routes.clone(), name_servers)),
+            routes,
+            bells,
+            is_stopping: AtomicBool::new(false),
+            quiet_shards: AtomicUsize::new(0),
+        });
+        let shares = state.split(shared.settings.shards).into_iter().enumerate();
+        let shards =
+            shares.map(|(index, state)| new_shard(&shared, Post::new(index, inboxes.clone()), state, now));
+        Ok(Engine { shards: shards.collect::<Result<_, _>>()?, shared, flush_core, allocator, archivist })
+    }
+}
+
+fn new_shard(shared: &Arc<Shared>, mut post: Post, state: State, now: Now) -> Result<Shard, DiskError> {
+    let (log, budget, bell) = (&shared.log, &shared.budget, &shared.bells[post.shard]);
+    let mut journal = Journal::new(shared.clone(), post.shard, log.disk.ring(bell)?, bell.clone().into());
+    let desk = &mut Desk { journal: &mut journal, post: &mut post, now: now.instant };
+    let registrar = state.catalog.clone().map(|catalog| Registrar::new(shared.clone(), catalog, desk));
+    Ok(Shard {
+        shared: shared.clone(),
+        catalog: shared.catalog.load_full(),
+        post,
+        connections: Connections::new(Pools::new(budget), budget.input_bytes),
+        intake: Intake::new(shared.clone()),
+        applier: Applier::new(shared.clone(), state),
+        journal,
+        reader: Reader::new(log.clone(), log.disk.ring(bell)?, budget.cache),
+        reads: Reads::default(),
+        entries: Vec::new(),
+        registrar,
+        next_second: now.instant,
+        opened_connections: 0,
+        is_quiet: false,
+    })
+}

@@ -1,0 +1,248 @@
+//! Turns a connection's bytes into requests, and sends each to the shard that owns what it names.
+
+use std::sync::Arc;
+
+use super::connections::{Blocked, Connection};
+use super::peer::{Pool, SMALL_BYTES, Ticket};
+use super::post::Post;
+use super::produce::Gather;
+use super::{Shared, offsets, pull, registrar, search, survey};
+use crate::runtime::clock::Now;
+use crate::state::Catalog;
+use crate::wire::code::{request, response};
+use crate::wire::command::Command;
+use crate::wire::frame::{PREFIX_BYTES, Prefix};
+use crate::wire::header::Header;
+use crate::wire::message::BODY_BYTES_MAX;
+use crate::wire::{Refusal, send};
+
+/// What a request costs beyond its own bytes, until it is answered.
+const REQUEST_BYTES: usize = 256;
+
+/// A decoded request, and what its handler may look at on the connection's shard.
+pub struct Incoming<'a> {
+    pub header: &'a Header,
+    pub body: &'a [u8],
+    pub connection: &'a mut Connection,
+    pub catalog: &'a Catalog,
+    pub shared: &'a Shared,
+    pub post: &'a mut Post,
+    pub now: Now,
+    /// Answers that are known at once.
+    pub answers: &'a mut Vec<u8>,
+}
+
+/// Why a handler did not take a request.
+pub enum Declined {
+    Refused(Refusal),
+    /// It will be offered again.
+    Blocked(Blocked),
+}
+
+impl From<Refusal> for Declined {
+    fn from(refusal: Refusal) -> Declined {
+        Declined::Refused(refusal)
+    }
+}
+
+impl Incoming<'_> {
+    pub fn check_room(&self, pool: Pool, bytes: usize) -> Result<(), Declined> {
+        let is_small = bytes <= SMALL_BYTES;
+        let blocked = Declined::Blocked(Blocked::Room { pool, is_small });
+        if self.connection.peer.has_room(pool, is_small) { Ok(()) } else { Err(blocked) }
+    }
+
+    /// Answers at once.
+    pub fn succeed(&mut self, finish: impl FnOnce(Command<'_>)) -> Result<(), Declined> {
+        if let Some(opaque) = self.header.answer_to() {
+            finish(Command::answer(self.answers, response::SUCCESS, opaque));
+        }
+        Ok(())
+    }
+
+    /// Admits a request that holds `bytes` of memory until it is answered.
+    pub fn ticket(&self, pool: Pool, bytes: usize) -> Result<Ticket, Declined> {
+        self.check_room(pool, bytes)?;
+        Ok(Ticket {
+            permit: self.connection.peer.permit(pool, REQUEST_BYTES + bytes),
+            opaque: self.header.answer_to(),
+        })
+    }
+}
+
+/// The one list of the requests that a broker serves.
+fn dispatch(incoming: &mut Incoming<'_>, gather: &mut Gather) -> Result<(), Declined> {
+    match incoming.header.code {
+        code if send::is_send(code) => gather.accept(incoming),
+        request::PULL | request::LITE_PULL => pull::accept(incoming),
+        request::QUERY_OFFSET | request::COMMIT_OFFSET | request::MAX_OFFSET | request::MIN_OFFSET => {
+            offsets::accept(incoming)
+        }
+        request::SEARCH_OFFSET | request::EARLIEST_STORE_TIME => search::accept(incoming),
+        request::TOPIC_STATS => survey::accept(incoming),
+        request::UPDATE_TOPIC | request::DELETE_TOPIC | request::TOPIC_CONFIG => {
+            registrar::topics::accept(incoming)
+        }
+        request::HEARTBEAT | request::UNREGISTER_CLIENT | request::GROUP_MEMBERS | request::CHECK_FILTER => {
+            registrar::groups::accept(incoming)
+        }
+        request::LOCK_QUEUES | request::UNLOCK_QUEUES => registrar::locks::accept(incoming),
+        // Go takes any answer to this for success, and would drop the message. A timeout makes it keep it.
+        request::SEND_BACK if incoming.header.is_from_go => Ok(()),
+        other => Err(Refusal::unsupported(other).into()),
+    }
+}
+
+/// How many more bytes the frame at the start of `inbox` needs before anything can be done with it.
+pub fn bytes_lacking(inbox: &[u8]) -> usize {
+    let needed = Prefix::decode(inbox).ok().flatten().map_or(PREFIX_BYTES, bytes_needed);
+    needed.saturating_sub(inbox.len())
+}
+
+/// An oversized frame is refused as soon as its header is there.
+fn bytes_needed(prefix: Prefix) -> usize {
+    if prefix.body_bytes() > BODY_BYTES_MAX { prefix.header_end } else { prefix.frame_end }
+}
+
+/// Buffers that one shard uses for all its connections.
+pub struct Intake {
+    shared: Arc<Shared>,
+    header: Header,
+    gather: Gather,
+    answers: Vec<u8>,
+}
+
+impl Intake {
+    pub fn new(shared: Arc<Shared>) -> Intake {
+        Intake {
+            gather: Gather::new(shared.settings.shards),
+            shared,
+            header: Header::default(),
+            answers: Vec::new(),
+        }
+    }
+
+    /// Handles what the connection had left over, then `input`, and keeps what cannot be handled yet.
+    pub fn feed(
+        &mut self,
+        connection: &mut Connection,
+        mut input: &[u8],
+        catalog: &Catalog,
+        post: &mut Post,
+        now: Now,
+    ) {
+        connection.blocked = None;
+        if connection.inbox.is_empty() {
+            connection.frame_since = now.instant;
+        }
+        let mut inbox = std::mem::take(&mut connection.inbox);
+        // Only the rest of a broken frame is copied; the frames after it are read where they lie.
+        while !inbox.is_empty() {
+            inbox.extend_from_slice(
+                input.split_off(..bytes_lacking(&inbox).min(input.len())).unwrap_or_default(),
+            );
+            inbox.drain(..self.consume(connection, &inbox, catalog, post, now));
+            if input.is_empty() || connection.blocked.is_some() || connection.is_closing {
+                break;
+            }
+        }
+        if inbox.is_empty() {
+            input = &input[self.consume(connection, input, catalog, post, now)..];
+        }
+        inbox.extend_from_slice(input);
+        connection.inbox = inbox;
+        self.gather.flush(post);
+        self.flush_answers(connection, now);
+    }
+
+    /// Handles whole frames until one is blocked, and returns the bytes used.
+    fn consume(
+        &mut self,
+        connection: &mut Connection,
+        input: &[u8],
+        catalog: &Catalog,
+        post: &mut Post,
+        now: Now,
+    ) -> usize {
+        let mut rest = input;
+        while !connection.is_closing {
+            let discarded = connection.discard_bytes.min(rest.len());
+            connection.discard_bytes -= discarded;
+            rest = &rest[discarded..];
+            let prefix = match Prefix::decode(rest) {
+                Ok(Some(prefix)) if rest.len() >= bytes_needed(prefix) => prefix,
+                Ok(_) => break,
+                Err(error) => {
+                    lose_framing(connection, &error);
+                    break;
+                }
+            };
+            let (frame, after) = rest.split_at(bytes_needed(prefix));
+            if let Err(blocked) = self.handle_frame(connection, prefix, frame, catalog, post, now) {
+                connection.blocked = Some(blocked);
+                break;
+            }
+            (connection.discard_bytes, connection.frame_since) =
+                (prefix.frame_end - frame.len(), now.instant);
+            rest = after;
+            if self.answers.len() >= SMALL_BYTES {
+                self.flush_answers(connection, now);
+            }
+        }
+        input.len() - rest.len()
+    }
+
+    fn handle_frame(
+        &mut self,
+        connection: &mut Connection,
+        prefix: Prefix,
+        frame: &[u8],
+        catalog: &Catalog,
+        post: &mut Post,
+        now: Now,
+    ) -> Result<(), Blocked> {
+        if !connection.peer.has_room(Pool::Output, true) {
+            return Err(Blocked::Room { pool: Pool::Output, is_small: true });
+        }
+        let Intake { shared, header, gather, answers } = self;
+        if let Err(error) = header.decode(prefix, frame) {
+            match error.opaque {
+                Some(opaque) => Command::refusal(answers, &Refusal::invalid(error.to_string()), opaque),
+                None => lose_framing(connection, &error),
+            }
+            return Ok(());
+        }
+        let outcome = if header.is_response() {
+            Ok(())
+        } else if frame.len() < prefix.frame_end {
+            let remark =
+                format!("a body of {} bytes is over the limit of {BODY_BYTES_MAX}", prefix.body_bytes());
+            Err(Refusal::illegal_message(remark).into())
+        } else {
+            let body = &frame[prefix.header_end..];
+            dispatch(&mut Incoming { header, body, connection, catalog, shared, post, now, answers }, gather)
+        };
+        match (outcome, header.answer_to()) {
+            (Err(Declined::Blocked(blocked)), _) => return Err(blocked),
+            (Err(Declined::Refused(refusal)), Some(opaque)) => Command::refusal(answers, &refusal, opaque),
+            (Err(Declined::Refused(refusal)), None) => {
+                tracing::debug!(peer = %connection.peer.address, %refusal, "refused a oneway request");
+            }
+            (Ok(()), _) => {}
+        }
+        connection.topic_refusal = None;
+        Ok(())
+    }
+
+    fn flush_answers(&mut self, connection: &mut Connection, now: Now) {
+        if !self.answers.is_empty() {
+            let permit = connection.peer.permit(Pool::Output, self.answers.capacity());
+            connection.push_output(std::mem::take(&mut self.answers), permit, now.instant);
+        }
+    }
+}
+
+fn lose_framing(connection: &mut Connection, error: &dyn std::error::Error) {
+    tracing::warn!(peer = %connection.peer.address, %error, "closing a connection that does not speak the protocol");
+    connection.is_closing = true;
+}

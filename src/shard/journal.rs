@@ -1,0 +1,346 @@
+//! A shard's writes: what waits for a frame, the frames in flight, and who waits for their commit.
+//!
+//! A send that has no place yet can be refused as "not stored". Once it has one, its outcome is success or
+//! "unknown". Bookkeeping that was staged is always written, in order, because its owner has acted on it; only
+//! the answer that waits for it can fail.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use super::Shared;
+use super::peer::{Permit, Pool, Ticket};
+use super::post::Post;
+use super::produce::{SendBatch, refuse_all};
+use super::seal::{self, Placed};
+use super::settings::DISK_DEADLINE;
+use crate::flush::{Completion, Stage, Unconfirmed};
+use crate::log::frame::{self, Builder, Frame};
+use crate::log::{NoRoom, Place, Position, Purpose, Segment, TopicId, record};
+use crate::runtime::clock::Now;
+use crate::runtime::disk::{Op, RING_DEPTH, Ring};
+use crate::state::{Catalog, Queues};
+use crate::wire::Refusal;
+use crate::wire::code::response;
+
+/// With this much waiting, a frame is sealed without regard to those in flight.
+const FRAME_BYTES_EAGER: usize = 128 << 10;
+/// No more sends are added beyond this size.
+const FRAME_BYTES_FULL: usize = 1 << 20;
+const WRITES_MAX: usize = RING_DEPTH / 4;
+/// Past this, requests that would stage more are refused.
+const BOOKKEEPING_BYTES_MAX: usize = 4 << 20;
+/// How long a changed offset waits for a frame to ride in. With the sync, it is durable within a second.
+const OFFSET_DELAY: Duration = Duration::from_millis(900);
+
+/// What to do once the bookkeeping that was staged before it has been applied.
+pub enum Then {
+    /// Send this answer.
+    Answer(Ticket, Vec<u8>),
+    /// Answer with success once the name servers know.
+    Announce(Ticket),
+    /// Let a connection go on that waits for its topic.
+    Resume(Permit),
+    /// Tell the registrar that this shard has done its part of a sweep.
+    Swept(u64),
+    /// Have the queues of a topic sealed, whose deletion is now certain.
+    Seal(TopicId),
+}
+
+pub struct Journal {
+    shared: Arc<Shared>,
+    shard: usize,
+    ring: Box<dyn Ring>,
+    waker: Waker,
+    batches: VecDeque<SendBatch>,
+    batch_bytes: usize,
+    /// Unsealed records other than messages.
+    bookkeeping: Vec<u8>,
+    /// How many bytes of bookkeeping have ever been sealed, and applied.
+    sealed_mark: u64,
+    applied_mark: u64,
+    /// By mark, and those with a deadline by that too.
+    barriers: VecDeque<(u64, Instant, Then)>,
+    patient_barriers: VecDeque<(u64, Then)>,
+    offsets_due: Option<Instant>,
+    retry_at: Option<Instant>,
+    /// The ends of the frames being written, by position.
+    writes: FxHashMap<u64, Position>,
+    /// Frames that are not applied yet, with the mark that each reaches.
+    frames: VecDeque<(Frame, u64)>,
+    unanswered: VecDeque<(Completion, Vec<Placed>)>,
+}
+
+impl Journal {
+    pub fn new(shared: Arc<Shared>, shard: usize, ring: Box<dyn Ring>, waker: Waker) -> Journal {
+        Journal {
+            shared,
+            shard,
+            ring,
+            waker,
+            batches: VecDeque::new(),
+            batch_bytes: 0,
+            bookkeeping: Vec::new(),
+            sealed_mark: 0,
+            applied_mark: 0,
+            barriers: VecDeque::new(),
+            patient_barriers: VecDeque::new(),
+            offsets_due: None,
+            retry_at: None,
+            writes: FxHashMap::default(),
+            frames: VecDeque::new(),
+            unanswered: VecDeque::new(),
+        }
+    }
+
+    pub fn push_sends(&mut self, batch: SendBatch) {
+        self.batch_bytes += batch.record_bytes();
+        self.batches.push_back(batch);
+    }
+
+    /// Ask before acting on a request that will stage bookkeeping.
+    pub fn check_open(&self) -> Result<(), Refusal> {
+        match self.shared.progress.failure() {
+            Some(cause) => Err(not_stored(&format!("the log has failed: {cause}"))),
+            None if self.bookkeeping.len() > BOOKKEEPING_BYTES_MAX => {
+                Err(not_stored("the disk is full or stalled"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Append unsealed records here. They go into the log before any send that has no place yet.
+    pub fn stage(&mut self) -> &mut Vec<u8> {
+        &mut self.bookkeeping
+    }
+
+    /// Stands for all the bookkeeping staged so far.
+    pub fn mark(&self) -> u64 {
+        self.sealed_mark + self.bookkeeping.len() as u64
+    }
+
+    pub fn has_applied(&self, mark: u64) -> bool {
+        self.applied_mark >= mark
+    }
+
+    /// What a client waits for has a deadline; the steps of a sweep wait as long as it takes.
+    pub fn after_staged(&mut self, then: Then, now: Instant) {
+        match then {
+            Then::Swept(_) | Then::Seal(_) => self.patient_barriers.push_back((self.mark(), then)),
+            _ => self.barriers.push_back((self.mark(), now + DISK_DEADLINE, then)),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.batches.is_empty() && self.bookkeeping.is_empty() && self.frames.is_empty()
+    }
+
+    pub fn poll_deadline(&self) -> Option<Instant> {
+        let sends = self.unanswered.front().and_then(|(completion, _)| completion.deadline);
+        let waiting = self.batches.front().map(|batch| batch.deadline);
+        let barriers = self.barriers.front().map(|(_, deadline, _)| *deadline);
+        [sends, waiting, barriers, self.offsets_due, self.retry_at].into_iter().flatten().min()
+    }
+
+    /// Tells the flush core of finished writes, and answers the sends whose outcome is known.
+    pub fn poll_sends(&mut self, post: &mut Post, now: Instant) {
+        let progress = &self.shared.progress;
+        while !self.writes.is_empty()
+            && let Some(completion) = self.ring.poll_completion()
+        {
+            let end = self.writes.remove(&completion.ticket).expect("a write for each ticket");
+            match completion.result {
+                Ok(_) => progress.report_written(Position(completion.ticket)..end),
+                Err(error) => progress.report_failure(error.to_string()),
+            }
+        }
+        while let Some((completion, _)) = self.unanswered.front()
+            && let Poll::Ready(outcome) = completion.poll(progress, &self.waker, now)
+        {
+            for Placed { permit, receipts, opaques } in
+                self.unanswered.pop_front().into_iter().flat_map(|(_, all)| all)
+            {
+                match &outcome {
+                    Ok(()) => post.output(&permit.peer().clone(), receipts, Some(permit)),
+                    Err(cause) => refuse_all(permit, opaques.into_iter(), &unknown(cause), post),
+                }
+            }
+        }
+    }
+
+    /// The next frame to apply. The caller applies it before it asks for anything else.
+    pub fn pop_committed(&mut self, now: Instant) -> Option<Frame> {
+        let end = self.frames.front()?.0.header.end();
+        let completion = Completion { shard: self.shard, end, stage: Stage::Committed, deadline: None };
+        if completion.poll(&self.shared.progress, &self.waker, now) != Poll::Ready(Ok(())) {
+            return None;
+        }
+        let (frame, mark) = self.frames.pop_front()?;
+        self.applied_mark = mark;
+        Some(frame)
+    }
+
+    pub fn pop_barrier(&mut self, now: Instant) -> Option<(Then, Result<(), Refusal>)> {
+        if let Some((_, then)) = self.patient_barriers.pop_front_if(|(mark, _)| *mark <= self.applied_mark) {
+            return Some((then, Ok(())));
+        }
+        let &(mark, deadline, _) = self.barriers.front()?;
+        let outcome = match self.shared.progress.failure() {
+            _ if self.has_applied(mark) => Ok(()),
+            Some(cause) => Err(unknown(&Unconfirmed::Failed(cause.to_owned()))),
+            None if deadline <= now => Err(unknown(&Unconfirmed::Deadline)),
+            None => return None,
+        };
+        self.barriers.pop_front().map(|(_, _, then)| (then, outcome))
+    }
+
+    /// Seals and submits as many frames as are due. With `hurry`, changed offsets do not wait for company.
+    pub fn write(&mut self, queues: &mut Queues, catalog: &Catalog, post: &mut Post, hurry: bool, now: Now) {
+        self.retry_at = None;
+        if self.shared.progress.failure().is_some() {
+            let refusal = self.check_open().expect_err("the log has failed");
+            self.offsets_due = None;
+            return self.refuse_waiting(&refusal, post, |_| true);
+        }
+        let late = not_stored("the disk did not take it in time");
+        self.refuse_waiting(&late, post, |batch| batch.deadline <= now.instant);
+        if queues.has_unlogged_offsets() {
+            let due = *self.offsets_due.get_or_insert(now.instant + OFFSET_DELAY);
+            if hurry || due <= now.instant || self.is_frame_due() {
+                self.offsets_due = None;
+                if self.check_open().is_ok() {
+                    queues.log_offsets(&mut self.bookkeeping);
+                }
+            }
+        } else {
+            self.offsets_due = None;
+        }
+        while self.is_frame_due() {
+            if let Err(no_room) = self.write_frame(queues, catalog, post, now) {
+                let pause_ms = if no_room == NoRoom::Full { 100 } else { 1 };
+                self.retry_at = Some(now.instant + Duration::from_millis(pause_ms));
+                break;
+            }
+        }
+    }
+
+    /// Ends `segment` early, if the log is at rest in it, so that retention can get at its messages.
+    pub fn roll(&mut self, segment: Segment) {
+        if self.check_open().is_ok()
+            && let Some(origin) = self.shared.log.reserve_rest(segment)
+        {
+            self.submit(Frame::skip(&self.shared.log.geometry, origin));
+        }
+    }
+
+    /// No timer decides this. A lone send goes at once; under load, one frame is written while the one before is
+    /// synced, and whatever arrives meanwhile makes the next.
+    fn is_frame_due(&self) -> bool {
+        let bytes = self.batch_bytes + self.bookkeeping.len();
+        let is_early = self.frames.len() >= 2 && self.shared.settings.acknowledge_at == Stage::Committed;
+        let is_due = bytes >= FRAME_BYTES_EAGER || (self.writes.is_empty() && !is_early);
+        bytes > 0 && is_due && self.writes.len() < WRITES_MAX
+    }
+
+    fn write_frame(
+        &mut self,
+        queues: &mut Queues,
+        catalog: &Catalog,
+        post: &mut Post,
+        now: Now,
+    ) -> Result<(), NoRoom> {
+        let (log, bytes_max) = (self.shared.log.clone(), self.shared.record_bytes_max());
+        let ends =
+            record::iter(&self.bookkeeping, Position(0)).map(|r| r.position.0 as usize + r.bytes.len());
+        let bookkeeping_bytes = ends.take_while(|&end| end <= bytes_max).last().unwrap_or(0);
+        let (mut batch_count, mut bytes) = (0, bookkeeping_bytes);
+        while bookkeeping_bytes == self.bookkeeping.len()
+            && bytes < FRAME_BYTES_FULL
+            && let Some(batch) = self.batches.get_mut(batch_count)
+        {
+            self.batch_bytes -= weed(batch, catalog, post);
+            if batch.sends.is_empty() {
+                self.batches.remove(batch_count);
+            } else if bytes + batch.record_bytes() <= bytes_max {
+                (batch_count, bytes) = (batch_count + 1, bytes + batch.record_bytes());
+            } else {
+                break;
+            }
+        }
+
+        let mut place = Err(NoRoom::Wait);
+        if batch_count > 0 {
+            place = log.reserve(frame::span_for(bytes), Purpose::Messages);
+        }
+        if matches!(place, Err(NoRoom::Full)) {
+            self.refuse_waiting(&not_stored("the disk is full"), post, |_| true);
+        }
+        if place.is_err() && bookkeeping_bytes > 0 {
+            (batch_count, bytes) = (0, bookkeeping_bytes);
+            place = log.reserve(frame::span_for(bytes), Purpose::Bookkeeping);
+        }
+        let Place { skip, frame: origin } = place?;
+
+        let mut builder = Builder::new(log.geometry, origin, bytes);
+        builder.push_all(&self.bookkeeping[..bookkeeping_bytes]);
+        let batches: Vec<_> = self.batches.drain(..batch_count).collect();
+        let deadline = batches.iter().map(|batch| batch.deadline).min();
+        let placed = seal::place(batches, &mut builder, queues, now.wall_ms);
+        let frame = builder.finish();
+        if !placed.is_empty() {
+            let (end, stage) = (frame.header.end(), self.shared.settings.acknowledge_at);
+            self.unanswered.push_back((Completion { shard: self.shard, end, stage, deadline }, placed));
+        }
+        skip.inspect(|&skip| self.submit(Frame::skip(&log.geometry, skip)));
+        self.bookkeeping = self.bookkeeping.split_off(bookkeeping_bytes);
+        self.batch_bytes -= bytes - bookkeeping_bytes;
+        self.sealed_mark += bookkeeping_bytes as u64;
+        self.submit(frame);
+        Ok(())
+    }
+
+    fn submit(&mut self, frame: Frame) {
+        let (log, position) = (&self.shared.log, frame.position());
+        let segment = log.geometry.segment(position);
+        let write = Op::Write { at: segment.offset_of(position), data: frame.bytes.clone() };
+        self.ring.submit(position.0, &log.writable(segment), write);
+        self.writes.insert(position.0, frame.header.end());
+        self.frames.push_back((frame, self.sealed_mark));
+    }
+
+    fn refuse_waiting(&mut self, refusal: &Refusal, post: &mut Post, is_meant: impl Fn(&SendBatch) -> bool) {
+        while let Some(batch) = self.batches.pop_front_if(|batch| is_meant(batch)) {
+            self.batch_bytes -= batch.record_bytes();
+            refuse_all(batch.permit, batch.sends.iter().filter_map(|send| send.opaque), refusal, post);
+        }
+    }
+}
+
+/// Refuses the sends whose topic was deleted while they waited, and returns the bytes that this frees.
+fn weed(batch: &mut SendBatch, catalog: &Catalog, post: &mut Post) -> usize {
+    let mut served = TopicId::NONE;
+    let mut is_gone = |topic| {
+        let is_served = topic == served || catalog.topic_by_id(topic).is_some();
+        served = if is_served { topic } else { served };
+        !is_served
+    };
+    let gone: Vec<_> = batch.sends.extract_if(.., |send| is_gone(send.key.topic)).collect();
+    if !gone.is_empty() {
+        let refusal = Refusal::new(response::TOPIC_NOT_EXIST, "the topic was deleted");
+        let permit = batch.permit.peer().permit(Pool::Sends, 0);
+        refuse_all(permit, gone.iter().filter_map(|send| send.opaque), &refusal, post);
+    }
+    gone.iter().map(|send| send.records.len()).sum()
+}
+
+fn not_stored(cause: &str) -> Refusal {
+    Refusal::new(response::SERVICE_NOT_AVAILABLE, format!("not stored: {cause}"))
+}
+
+/// Never codes 10 to 12, which Java and Go clients take for success.
+fn unknown(cause: &Unconfirmed) -> Refusal {
+    Refusal::system(format!("outcome unknown: {cause}"))
+}

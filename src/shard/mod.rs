@@ -1,0 +1,294 @@
+//! A shard: some connections, some queues, and one thread's share of the log's writes and reads.
+//!
+//! [`Shard`] touches no socket and reads no clock. A driver feeds it bytes, calls [`Shard::turn`] and takes its
+//! output: [`driver`] on a real executor, or a simulation on a faulty disk.
+
+mod applier;
+mod connections;
+pub mod driver;
+mod engine;
+mod intake;
+mod journal;
+mod offsets;
+mod peer;
+mod post;
+mod produce;
+mod pull;
+mod reads;
+mod registrar;
+mod seal;
+mod search;
+mod settings;
+mod survey;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use applier::Applier;
+use connections::{Blocked, Connections};
+pub use engine::{Engine, Shared};
+use intake::Intake;
+use journal::{Journal, Then};
+use offsets::Offsets;
+use peer::{Peer, Pool};
+use post::{Hop, Post};
+use reads::{ReadKind, Reads, Sources, Wait};
+use registrar::{Desk, Registrar, Request, Sweep};
+pub use settings::Settings;
+
+use crate::log::index::Entry;
+use crate::log::reader::Reader;
+use crate::runtime::clock::Now;
+use crate::state::Catalog;
+pub use crate::state::members::ConnectionId;
+use crate::wire::Refusal;
+
+const SECOND: Duration = Duration::from_secs(1);
+
+pub struct Shard {
+    shared: Arc<Shared>,
+    /// The latest snapshot that this shard has seen.
+    catalog: Arc<Catalog>,
+    post: Post,
+    connections: Connections,
+    intake: Intake,
+    applier: Applier,
+    journal: Journal,
+    reader: Reader,
+    reads: Reads,
+    entries: Vec<Entry>,
+    registrar: Option<Registrar>,
+    next_second: Instant,
+    opened_connections: u64,
+    /// While stopping: every write from this shard's connections has been answered.
+    is_quiet: bool,
+}
+
+impl Shard {
+    pub fn open(&mut self, client: SocketAddr, local: SocketAddr, now: Instant) -> ConnectionId {
+        self.opened_connections += 1;
+        let id = ConnectionId(self.opened_connections * self.post.shards() as u64 + self.post.shard as u64);
+        // C++ clients misread IPv6 hosts, so an IPv4 client on a dual-stack listener is stored as IPv4.
+        let plain = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
+        let store_host = self.shared.settings.store_host.unwrap_or(plain(local));
+        let peer = Peer::new(id, self.post.shard, plain(client), store_host, self.connections.pools.clone());
+        self.connections.open(peer, now);
+        id
+    }
+
+    pub fn close(&mut self, id: ConnectionId, now: Instant) {
+        // Go clients never unregister, so this is how they leave their groups.
+        if self.connections.close(id, now).is_some_and(|connection| connection.has_sent_heartbeat) {
+            self.post.tell_registrar(Request::Closed(id));
+        }
+    }
+
+    pub fn is_closing(&self, id: ConnectionId) -> bool {
+        self.connections.is_closing(id)
+    }
+
+    /// How many bytes [`Shard::handle_input`] will take now. At 0, wait until the connection is woken.
+    pub fn read_allowance(&mut self, id: ConnectionId) -> usize {
+        if self.shared.is_stopping() { 0 } else { self.connections.read_allowance(id) }
+    }
+
+    pub fn handle_input(&mut self, id: ConnectionId, input: &[u8], now: Now) {
+        self.refresh_catalog();
+        let Some(connection) = self.connections.get_mut(id) else { return };
+        connection.last_active = now.instant;
+        self.intake.feed(connection, input, &self.catalog, &mut self.post, now);
+        if let Some(Blocked::Room { .. }) = connection.blocked {
+            self.connections.wait_for_room(id);
+        }
+        self.connections.settle_input(id, now.instant);
+    }
+
+    pub fn output(&self, id: ConnectionId) -> Option<&[u8]> {
+        self.connections.output(id)
+    }
+
+    /// Returns whether a turn is needed, because a connection waits for the room that this has made.
+    pub fn handle_sent(&mut self, id: ConnectionId, bytes: usize, now: Instant) -> bool {
+        self.connections.handle_sent(id, bytes, now);
+        self.connections.has_waiting()
+    }
+
+    /// The connections that have output, may read again or must close.
+    pub fn drain_woken(&mut self) -> impl Iterator<Item = ConnectionId> {
+        self.connections.drain_woken()
+    }
+
+    /// When the next turn is due if nothing else happens.
+    pub fn poll_deadline(&self) -> Instant {
+        [self.journal.poll_deadline(), self.reads.poll_deadline()]
+            .into_iter()
+            .flatten()
+            .fold(self.next_second, Ord::min)
+    }
+
+    /// Does all that can be done now. Call it after input, after the doorbell has rung, and at the deadline.
+    pub fn turn(&mut self, now: Now) {
+        if now.instant >= self.next_second {
+            self.handle_second(now);
+        }
+        loop {
+            // Answers only leave at the end of this round, so none is seen before its message can be pulled.
+            self.journal.poll_sends(&mut self.post, now.instant);
+            let hops = self.post.receive();
+            self.applier.apply_committed(
+                &mut self.journal,
+                &mut self.reader,
+                &mut self.reads,
+                self.registrar.as_ref(),
+                now,
+            );
+            // After taking the hops, so that we know every topic that their senders knew.
+            self.refresh_catalog();
+            if self.reader.poll() {
+                self.reads.stir(Wait::Disk);
+            }
+            self.with_reads(now, |reads, sources, post| reads.poll(sources, post));
+            hops.into_iter().for_each(|hop| self.handle_hop(hop, now));
+            while let Some((then, outcome)) = self.journal.pop_barrier(now.instant) {
+                self.handle_barrier(then, outcome, now);
+            }
+            self.with_registrar(now, Registrar::poll);
+            while !self.shared.is_stopping()
+                && let Some(id) = self.connections.next_with_room()
+            {
+                self.resume(id, now);
+            }
+            let (queues, hurry) = (&mut self.applier.state.queues, self.shared.is_stopping());
+            self.journal.write(queues, &self.catalog, &mut self.post, hurry, now);
+            if !self.post.flush() {
+                break;
+            }
+        }
+    }
+
+    /// After [`Shared::stop`]: whether everything that was accepted has been written and answered.
+    ///
+    /// A shard is quiet once its own connections wait for no write. When all are, no more writes can arrive.
+    pub fn is_drained(&mut self) -> bool {
+        let pools = &self.connections.pools;
+        if !self.is_quiet
+            && self.shared.is_stopping()
+            && pools.held(Pool::Sends) + pools.held(Pool::Control) == 0
+        {
+            self.is_quiet = true;
+            self.shared.report_quiet();
+            self.post.ring_all();
+        }
+        let is_written = self.journal.is_empty() && !self.applier.state.queues.has_unlogged_offsets();
+        self.shared.is_quiet() && (is_written || self.shared.progress.failure().is_some())
+    }
+
+    pub fn close_all(&mut self) {
+        self.connections.close_all();
+    }
+
+    fn refresh_catalog(&mut self) {
+        if !Arc::ptr_eq(&self.catalog, &self.shared.catalog.load()) {
+            self.catalog = self.shared.catalog.load_full();
+            self.reads.stir(Wait::Subscription);
+        }
+    }
+
+    fn handle_hop(&mut self, hop: Hop, now: Now) {
+        let Shard { shared, catalog, journal, post, applier, .. } = self;
+        let mut offsets = Offsets { shared, catalog, queues: &mut applier.state.queues, journal };
+        match hop {
+            Hop::Sends(batch) => journal.push_sends(batch),
+            Hop::Offset(request) => offsets.handle(request, post, now),
+            Hop::Read(mut read) => {
+                if let ReadKind::Pull(pull) = &mut read.kind
+                    && let Some(offset) = pull.commit.take()
+                {
+                    // The pull is served all the same; the client's periodic commit hears of the trouble.
+                    let _ = offsets.commit(read.key, &pull.group, offset);
+                }
+                self.with_reads(now, |reads, sources, post| reads.start(read, sources, post));
+            }
+            Hop::Survey(survey) => survey.visit(offsets.queues, &shared.routes.local().name, post),
+            Hop::Sweep(number, sweep) => {
+                let queues = &mut applier.state.queues;
+                match sweep {
+                    Sweep::Seal { topic, queues: count } => queues.log_seals(topic, count, journal.stage()),
+                    Sweep::Floors(floors) => {
+                        queues.log_floors(&floors, journal.stage(), |topic| {
+                            catalog.topic_by_id(topic).is_some()
+                        });
+                    }
+                }
+                journal.after_staged(Then::Swept(number), now.instant);
+            }
+            Hop::Registrar(request) => {
+                self.with_registrar(now, |registrar, desk| registrar.handle(*request, desk))
+            }
+            Hop::Output { bytes, unsent, request: _released } => {
+                let id = unsent.peer().id;
+                if let Some(connection) = self.connections.get_mut(id).filter(|_| !bytes.is_empty()) {
+                    connection.push_output(bytes, unsent, now.instant);
+                    self.connections.wake(id);
+                }
+            }
+            Hop::Resume(permit, refusal) => {
+                if let Some(connection) = self.connections.get_mut(permit.peer().id) {
+                    connection.topic_refusal = refusal;
+                    self.connections.wait_for_room(permit.peer().id);
+                }
+            }
+        }
+    }
+
+    fn handle_barrier(&mut self, then: Then, outcome: Result<(), Refusal>, now: Now) {
+        match (then, outcome) {
+            (Then::Answer(ticket, _) | Then::Announce(ticket), Err(refusal)) => {
+                self.post.refuse(ticket, &refusal)
+            }
+            (Then::Answer(ticket, answer), Ok(())) => self.post.answer_with(ticket, |out, _| *out = answer),
+            (Then::Announce(ticket), Ok(())) => {
+                self.with_registrar(now, |it, _| it.answer_once_announced(ticket))
+            }
+            (Then::Resume(permit), outcome) => {
+                self.post.send(permit.peer().shard, Hop::Resume(permit, outcome.err()))
+            }
+            (Then::Swept(number), _) => self.post.tell_registrar(Request::Swept(number)),
+            (Then::Seal(topic), _) => {
+                self.with_registrar(now, |registrar, desk| registrar.seal_topic(topic, desk))
+            }
+        }
+    }
+
+    fn resume(&mut self, id: ConnectionId, now: Now) {
+        if let Some(connection) = self.connections.get_mut(id) {
+            connection.frame_since = now.instant;
+            self.handle_input(id, &[], now);
+            self.connections.wake(id);
+        }
+    }
+
+    fn handle_second(&mut self, now: Now) {
+        self.next_second = now.instant + SECOND;
+        self.connections.evict(now.instant);
+        self.reader.handle_second();
+        self.applier.roll_if_expired(&mut self.journal, now);
+        self.with_registrar(now, Registrar::handle_second);
+    }
+
+    fn with_reads(&mut self, now: Now, act: impl FnOnce(&mut Reads, &mut Sources<'_>, &mut Post)) {
+        let Shard { catalog, applier, reader, entries, .. } = self;
+        act(
+            &mut self.reads,
+            &mut Sources { catalog, queues: &applier.state.queues, reader, entries, now },
+            &mut self.post,
+        );
+    }
+
+    fn with_registrar(&mut self, now: Now, act: impl FnOnce(&mut Registrar, &mut Desk<'_>)) {
+        if let Some(registrar) = &mut self.registrar {
+            act(registrar, &mut Desk { journal: &mut self.journal, post: &mut self.post, now: now.instant });
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! A connection as other shards see it, and the permits that bound what it has in flight.
+//!
+//! Every request that leaves its connection holds a permit until its answer is back, and every answer holds one
+//! until the client has taken it. So the queues between shards need no limits of their own, and overload stops
+//! the reading of sockets instead of growing memory.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::settings::Budget;
+use crate::state::members::ConnectionId;
+
+/// A connection with less than this in a pool may add a small request even when others have filled it.
+pub const SMALL_BYTES: usize = 8 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pool {
+    Sends,
+    Reads,
+    Control,
+    Output,
+}
+
+/// What all of one shard's connections hold.
+#[derive(Debug)]
+pub struct Pools {
+    held: [AtomicUsize; 4],
+    limits: [usize; 4],
+}
+
+impl Pools {
+    pub fn new(budget: &Budget) -> Arc<Pools> {
+        let limits = [budget.send_bytes, budget.read_bytes, budget.control_bytes, budget.output_bytes];
+        Arc::new(Pools { held: Default::default(), limits })
+    }
+
+    pub fn held(&self, pool: Pool) -> usize {
+        self.held[pool as usize].load(Relaxed)
+    }
+
+    pub fn is_full(&self, pool: Pool) -> bool {
+        self.held(pool) >= self.limits[pool as usize]
+    }
+}
+
+#[derive(Debug)]
+pub struct Peer {
+    pub id: ConnectionId,
+    pub shard: usize,
+    pub address: SocketAddr,
+    /// Our address, as this client knows it.
+    pub store_host: SocketAddr,
+    held: [AtomicUsize; 4],
+    pools: Arc<Pools>,
+}
+
+impl Peer {
+    pub fn new(
+        id: ConnectionId,
+        shard: usize,
+        address: SocketAddr,
+        store_host: SocketAddr,
+        pools: Arc<Pools>,
+    ) -> Peer {
+        Peer { id, shard, address, store_host, held: Default::default(), pools }
+    }
+
+    /// Whether one more item may start. It may overshoot the limit, so that no item is too large ever to start.
+    pub fn has_room(&self, pool: Pool, is_small: bool) -> bool {
+        let (own, all) = (self.held[pool as usize].load(Relaxed), self.pools.held(pool));
+        let limit = self.pools.limits[pool as usize];
+        (own < limit / 4 && all < limit) || (is_small && own < SMALL_BYTES && all < limit + limit / 2)
+    }
+
+    pub fn permit(self: &Arc<Peer>, pool: Pool, bytes: usize) -> Permit {
+        let mut permit = Permit { peer: self.clone(), pool, bytes: 0 };
+        permit.grow(bytes);
+        permit
+    }
+}
+
+#[derive(Debug)]
+#[must_use]
+pub struct Permit {
+    peer: Arc<Peer>,
+    pool: Pool,
+    bytes: usize,
+}
+
+impl Permit {
+    pub fn peer(&self) -> &Arc<Peer> {
+        &self.peer
+    }
+
+    pub fn grow(&mut self, bytes: usize) {
+        self.bytes += bytes;
+        self.peer.held[self.pool as usize].fetch_add(bytes, Relaxed);
+        self.peer.pools.held[self.pool as usize].fetch_add(bytes, Relaxed);
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        self.peer.held[self.pool as usize].fetch_sub(self.bytes, Relaxed);
+        self.peer.pools.held[self.pool as usize].fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+/// A request that is owed one answer.
+#[derive(Debug)]
+#[must_use]
+pub struct Ticket {
+    pub permit: Permit,
+    /// `None` for a oneway request.
+    pub opaque: Option<i32>,
+}
+
+impl Ticket {
+    pub fn peer(&self) -> &Arc<Peer> {
+        self.permit.peer()
+    }
+}

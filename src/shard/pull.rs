@@ -1,0 +1,202 @@
+//! Pulls (11, 361).
+
+use std::time::{Duration, Instant};
+
+use super::intake::{Declined, Incoming};
+use super::offsets::find_queue;
+use super::peer::{Pool, SMALL_BYTES, Ticket};
+use super::post::Hop;
+use super::reads::{Read, ReadKind, Sources, Unready, Wait};
+use crate::log::QueueKey;
+use crate::log::index::Entry;
+use crate::log::reader::Miss;
+use crate::state::change::Topic;
+use crate::state::filter::Filter;
+use crate::state::{Catalog, Name};
+use crate::wire::Refusal;
+use crate::wire::code::response;
+use crate::wire::command::Command;
+use crate::wire::pull::{PullOffsets, PullRequest, PullSubscription};
+use crate::wire::route::PERM_READ;
+
+/// Every client gives up after 30 s.
+const HOLD_MAX: Duration = Duration::from_secs(25);
+/// How long a pull that has overtaken its consumer's heartbeat waits for it.
+const SUBSCRIPTION_WAIT: Duration = Duration::from_secs(3);
+const MESSAGES_MAX: usize = 1024;
+/// The first message goes whatever its size.
+const BYTES_MAX: usize = 1 << 20;
+/// Index entries that one pull looks at for a tag.
+const SCAN_MAX: u64 = 4096;
+
+pub struct Pull {
+    pub group: Name,
+    /// Taken when the pull arrives. Applied on a wake-up, it would rewind later commits.
+    pub commit: Option<u64>,
+    filter: Wanted,
+    asked: u64,
+    /// Moves on while the pull is held and only other tags arrive.
+    next: u64,
+    messages_max: usize,
+    bytes_max: usize,
+    arrived: Instant,
+    hold: Duration,
+    was_held: bool,
+}
+
+enum Wanted {
+    Known(Filter),
+    OfGroup { version: i64 },
+}
+
+pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
+    let request = PullRequest::decode(&incoming.header.fields)?;
+    let key = find_queue(incoming.catalog, request.queue)?;
+    let (filter, filter_bytes) = match request.subscription {
+        PullSubscription::Own { kind, expression } => {
+            (Wanted::Known(Filter::parse(kind, expression)?), 16 * expression.len())
+        }
+        PullSubscription::Group { version } => (Wanted::OfGroup { version }, 0),
+    };
+    let ticket = incoming.ticket(Pool::Reads, size_of::<Read>() + request.group.len() + filter_bytes)?;
+    let pull = Pull {
+        group: request.group.into(),
+        commit: request.commit,
+        filter,
+        asked: request.offset,
+        next: request.offset,
+        messages_max: request.messages_max.min(MESSAGES_MAX),
+        bytes_max: request.bytes_max.min(BYTES_MAX),
+        arrived: incoming.now.instant,
+        hold: request.hold.min(HOLD_MAX),
+        was_held: false,
+    };
+    let read = Box::new(Read { ticket, key, kind: ReadKind::Pull(pull) });
+    incoming.post.send(incoming.post.owner(key), Hop::Read(read));
+    Ok(())
+}
+
+impl Pull {
+    pub fn attempt(
+        &mut self,
+        ticket: &Ticket,
+        key: QueueKey,
+        sources: &mut Sources<'_>,
+    ) -> Result<Vec<u8>, Unready> {
+        let now = sources.now.instant;
+        let filter = self.filter(readable(sources.catalog, key)?, sources.catalog, now)?;
+        let queue = sources.queues.get(key);
+        let (min, max) = (queue.floor(), queue.end());
+        let answer = |code, next, body_bytes: usize, write_body: &dyn Fn(&mut Vec<u8>)| {
+            let mut out = Vec::with_capacity(256 + body_bytes);
+            let command = Command::answer(&mut out, code, ticket.opaque.unwrap_or(0));
+            PullOffsets { next, min, max }.encode(command).body_with(write_body);
+            out
+        };
+        if !(min..=max).contains(&self.next) {
+            return Ok(answer(response::PULL_OFFSET_MOVED, self.next.clamp(min, max), 0, &|_| {}));
+        }
+
+        if self.next < max {
+            let (chosen, scanned_to) = self.choose(ticket, key, &filter, sources)?;
+            let reader = &mut *sources.reader;
+            let mut messages = Vec::with_capacity(chosen.len());
+            let mut next = scanned_to;
+            for (index, &(offset, entry)) in chosen.iter().enumerate() {
+                match reader.message(key, offset, &entry) {
+                    Some(message) => messages.extend(filter.matches(&message).then_some(message)),
+                    None if index == 0 => {
+                        return Err(Miss::Failed(reader.damage_at(&entry).to_string()).into());
+                    }
+                    // What lies before the damage is served. The next pull starts on it, and hears of it.
+                    None => {
+                        next = offset;
+                        break;
+                    }
+                }
+            }
+            let body_bytes = chosen.iter().map(|(_, entry)| entry.len as usize).sum();
+            let serve =
+                |out: &mut Vec<u8>| messages.iter().for_each(|m| m.serve(ticket.peer().store_host, out));
+            let found = (!messages.is_empty()).then(|| answer(response::SUCCESS, next, body_bytes, &serve));
+            if let Some((_, last)) = chosen.last() {
+                reader.read_ahead(key, queue.tail(), last, next..max, |entry| filter.may_match(entry));
+            }
+            self.next = next;
+            if let Some(found) = found {
+                return Ok(found);
+            }
+        }
+
+        // A filtered tail is committed only after an answer, so a pull that meets one on arrival is not held.
+        let may_hold = self.next == max && (self.was_held || self.next == self.asked);
+        if may_hold && now < self.arrived + self.hold {
+            self.was_held = true;
+            return Err(Unready::Until(Wait::Message(key), self.arrived + self.hold));
+        }
+        let code =
+            if self.next == self.asked { response::PULL_NOT_FOUND } else { response::PULL_RETRY_IMMEDIATELY };
+        Ok(answer(code, self.next, 0, &|_| {}))
+    }
+
+    /// The offsets and entries of the messages to serve, all in memory, and the offset after those looked at.
+    fn choose(
+        &self,
+        ticket: &Ticket,
+        key: QueueKey,
+        filter: &Filter,
+        sources: &mut Sources<'_>,
+    ) -> Result<(Vec<(u64, Entry)>, u64), Unready> {
+        let (queue, entries) = (sources.queues.get(key), &mut *sources.entries);
+        let has_room = ticket.peer().has_room(Pool::Output, false);
+        if !has_room && !ticket.peer().has_room(Pool::Output, true) {
+            return Err(Unready::Stuck(Wait::Room));
+        }
+        let bytes_max = if has_room { self.bytes_max } else { self.bytes_max.min(SMALL_BYTES) };
+        let scan = if *filter == Filter::All { self.messages_max as u64 } else { SCAN_MAX };
+        sources.reader.locate(key, queue.tail(), self.next..queue.end().min(self.next + scan), entries)?;
+
+        let (mut chosen, mut bytes, mut scanned_to) = (Vec::new(), 0, self.next + entries.len() as u64);
+        for (offset, entry) in (self.next..).zip(&*entries).filter(|(_, entry)| filter.may_match(entry)) {
+            bytes += entry.len as usize;
+            if chosen.is_empty() && bytes > SMALL_BYTES && !has_room {
+                return Err(Unready::Stuck(Wait::Room));
+            } else if chosen.len() == self.messages_max || (bytes > bytes_max && !chosen.is_empty()) {
+                scanned_to = offset;
+                break;
+            }
+            chosen.push((offset, *entry));
+        }
+        entries.clear();
+        entries.extend(chosen.iter().map(|(_, entry)| entry));
+        let ready = sources.reader.load(entries)?;
+        scanned_to = chosen.get(ready).map_or(scanned_to, |(offset, _)| *offset);
+        chosen.truncate(ready);
+        Ok((chosen, scanned_to))
+    }
+
+    fn filter(&self, topic: &Topic, catalog: &Catalog, now: Instant) -> Result<Filter, Unready> {
+        let version = match &self.filter {
+            Wanted::Known(filter) => return Ok(filter.clone()),
+            Wanted::OfGroup { version } => *version,
+        };
+        let (code, fault) = match catalog.subscription(&self.group, &topic.name) {
+            Some(found) if found.subscription.version >= version => return Ok(found.filter.clone()?),
+            Some(_) => (response::SUBSCRIPTION_NOT_LATEST, "only an older subscription"),
+            None => (response::SUBSCRIPTION_NOT_EXIST, "no subscription"),
+        };
+        if now < self.arrived + SUBSCRIPTION_WAIT {
+            return Err(Unready::Until(Wait::Subscription, self.arrived + SUBSCRIPTION_WAIT));
+        }
+        Err(Refusal::new(code, format!("group {} has sent {fault} to topic {}", self.group, topic.name))
+            .into())
+    }
+}
+
+fn readable(catalog: &Catalog, key: QueueKey) -> Result<&Topic, Refusal> {
+    let topic = super::offsets::served(catalog, key)?;
+    if topic.perm & PERM_READ == 0 {
+        return Err(Refusal::new(response::NO_PERMISSION, format!("topic {} is not readable", topic.name)));
+    }
+    Ok(topic)
+}

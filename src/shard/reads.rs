@@ -1,0 +1,191 @@
+//! Requests that read messages, and so may have to wait: for a message, a subscription, the disk or the client.
+//!
+//! A read is simply tried again whenever what it waits for may have happened, and one last time at its deadline.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use super::peer::Ticket;
+use super::post::Post;
+use super::pull::Pull;
+use super::search::Search;
+use super::settings::DISK_DEADLINE;
+use crate::log::QueueKey;
+use crate::log::index::Entry;
+use crate::log::reader::{Miss, Reader};
+use crate::runtime::clock::Now;
+use crate::state::{Catalog, Queues};
+use crate::wire::Refusal;
+
+/// How many reads may wait for the disk at once. The rest wait behind them, so that the cache is not thrashed.
+const ON_DISK_MAX: usize = 64;
+/// For what nobody rings: an index being rebuilt, or a client on another shard taking its answers.
+const RETRY: Duration = Duration::from_millis(5);
+
+pub struct Read {
+    pub ticket: Ticket,
+    pub key: QueueKey,
+    pub kind: ReadKind,
+}
+
+pub enum ReadKind {
+    Pull(Pull),
+    Search(Search),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Wait {
+    Message(QueueKey),
+    Subscription,
+    Disk,
+    Room,
+}
+
+/// Why a read has no answer.
+pub enum Unready {
+    /// The read decides for itself what to do once this time has come.
+    Until(Wait, Instant),
+    /// This fails after [`DISK_DEADLINE`].
+    Stuck(Wait),
+    Refused(Refusal),
+}
+
+impl From<Refusal> for Unready {
+    fn from(refusal: Refusal) -> Unready {
+        Unready::Refused(refusal)
+    }
+}
+
+impl From<Miss> for Unready {
+    fn from(miss: Miss) -> Unready {
+        match miss {
+            Miss::Pending => Unready::Stuck(Wait::Disk),
+            Miss::Failed(cause) => {
+                tracing::error!(cause, "a read failed");
+                Unready::Refused(Refusal::system(cause))
+            }
+        }
+    }
+}
+
+/// What a read may use.
+pub struct Sources<'a> {
+    pub catalog: &'a Catalog,
+    pub queues: &'a Queues,
+    pub reader: &'a mut Reader,
+    /// Scratch space.
+    pub entries: &'a mut Vec<Entry>,
+    pub now: Now,
+}
+
+struct Waiting {
+    read: Box<Read>,
+    wait: Wait,
+    until: Instant,
+}
+
+#[derive(Default)]
+pub struct Reads {
+    waiting: FxHashMap<u64, Waiting>,
+    /// Numbers rise, so each line is in order of arrival.
+    lines: BTreeSet<(Wait, u64)>,
+    deadlines: BTreeSet<(Instant, u64)>,
+    next_number: u64,
+    /// Lines to try again at the next poll.
+    stirred: Vec<Wait>,
+    retry_at: Option<Instant>,
+}
+
+impl Reads {
+    pub fn start(&mut self, read: Box<Read>, sources: &mut Sources<'_>, post: &mut Post) {
+        self.next_number += 1;
+        self.attempt(self.next_number, read, None, sources, post);
+    }
+
+    /// What the reads in this line wait for may have happened.
+    pub fn stir(&mut self, wait: Wait) {
+        if !self.waiting.is_empty() && self.stirred.last() != Some(&wait) {
+            self.stirred.push(wait);
+        }
+    }
+
+    pub fn poll(&mut self, sources: &mut Sources<'_>, post: &mut Post) {
+        let now = sources.now.instant;
+        if self.retry_at.take_if(|at| *at <= now).is_some() {
+            self.stirred.extend([Wait::Disk, Wait::Room]);
+        }
+        let mut stirred = std::mem::take(&mut self.stirred);
+        stirred.sort_unstable();
+        stirred.dedup();
+        for wait in stirred {
+            let (mut after, mut still_waiting) = (0, 0);
+            while let Some(&(_, number)) = self.lines.range((wait, after)..=(wait, u64::MAX)).next()
+                && (wait != Wait::Disk || still_waiting < ON_DISK_MAX)
+            {
+                still_waiting += usize::from(self.retry(number, sources, post) == Some(wait));
+                after = number + 1;
+            }
+        }
+        while let Some(&(_, number)) = self.deadlines.first().filter(|(until, _)| *until <= now) {
+            self.retry(number, sources, post);
+        }
+    }
+
+    pub fn poll_deadline(&self) -> Option<Instant> {
+        self.deadlines.first().map(|(until, _)| *until).into_iter().chain(self.retry_at).min()
+    }
+
+    fn retry(&mut self, number: u64, sources: &mut Sources<'_>, post: &mut Post) -> Option<Wait> {
+        let Waiting { read, wait, until } = self.waiting.remove(&number).expect("listed reads are waiting");
+        self.lines.remove(&(wait, number));
+        self.deadlines.remove(&(until, number));
+        let stuck_until = matches!(wait, Wait::Disk | Wait::Room).then_some(until);
+        self.attempt(number, read, stuck_until, sources, post)
+    }
+
+    /// Returns what the read now waits for, if it is not answered.
+    fn attempt(
+        &mut self,
+        number: u64,
+        mut read: Box<Read>,
+        stuck_until: Option<Instant>,
+        sources: &mut Sources<'_>,
+        post: &mut Post,
+    ) -> Option<Wait> {
+        let now = sources.now.instant;
+        let Read { ticket, key, kind } = &mut *read;
+        let outcome = match kind {
+            ReadKind::Pull(pull) => pull.attempt(ticket, *key, sources),
+            ReadKind::Search(search) => search.attempt(ticket, *key, sources),
+        };
+        let (wait, until) = match outcome {
+            Ok(answer) => {
+                post.answer_with(read.ticket, |out, _| *out = answer);
+                return None;
+            }
+            Err(Unready::Until(wait, until)) => (wait, until),
+            Err(Unready::Stuck(wait)) if stuck_until.is_none_or(|until| now < until) => {
+                self.retry_at.get_or_insert(now + RETRY);
+                (wait, stuck_until.unwrap_or(now + DISK_DEADLINE))
+            }
+            Err(Unready::Stuck(wait)) => {
+                let cause = match wait {
+                    Wait::Room => "the client has not read its earlier answers",
+                    _ => "the messages or their index could not be read in time",
+                };
+                post.refuse(read.ticket, &Refusal::system(cause));
+                return None;
+            }
+            Err(Unready::Refused(refusal)) => {
+                post.refuse(read.ticket, &refusal);
+                return None;
+            }
+        };
+        self.lines.insert((wait, number));
+        self.deadlines.insert((until, number));
+        self.waiting.insert(number, Waiting { read, wait, until });
+        Some(wait)
+    }
+}

@@ -1,0 +1,189 @@
+//! The one writer of the catalog, which also keeps track of group members and leases. It lives on the first shard.
+//!
+//! It decides on a tentative catalog, which has every staged record applied already, and answers once those
+//! records have committed. Only then do the other shards and the name servers hear of them.
+
+pub mod groups;
+pub mod locks;
+pub mod topics;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::Shared;
+use super::journal::{Journal, Then};
+use super::peer::{Peer, Permit, Ticket};
+use super::post::{Hop, Post};
+use crate::log::archivist::Expiry;
+use crate::log::{Position, QueueKey, TopicId};
+use crate::state::change::CatalogChange;
+use crate::state::leases::Leases;
+use crate::state::members::{ConnectionId, Members};
+use crate::state::{Catalog, Name};
+use crate::wire::Refusal;
+use crate::wire::code::response;
+use crate::wire::command::Command;
+use crate::wire::heartbeat::{Heartbeat, LockRequest};
+
+pub enum Request {
+    UpdateTopic(Ticket, topics::Update),
+    DeleteTopic(Ticket, Name),
+    /// For a send to a topic that does not exist. The answer is a [`Hop::Resume`].
+    EnsureTopic {
+        permit: Permit,
+        name: Name,
+        queues: u32,
+    },
+    Heartbeat(Ticket, Heartbeat),
+    Unregister(Ticket, Name),
+    ListMembers(Ticket, Name),
+    /// Once for each connection that has sent a heartbeat.
+    Closed(ConnectionId),
+    Lock(Ticket, LockRequest),
+    Unlock(Ticket, LockRequest),
+    /// Once from each shard for each sweep.
+    Swept(u64),
+}
+
+/// A change that takes a record from the owner of each queue, before the catalog's own.
+#[derive(Clone)]
+pub enum Sweep {
+    Seal { topic: TopicId, queues: u32 },
+    Floors(Arc<[(QueueKey, u64)]>),
+}
+
+enum Finish {
+    Delete(TopicId),
+    Expire(Position),
+}
+
+/// What the registrar borrows from its shard.
+pub struct Desk<'a> {
+    pub journal: &'a mut Journal,
+    pub post: &'a mut Post,
+    pub now: Instant,
+}
+
+pub struct Registrar {
+    shared: Arc<Shared>,
+    tentative: Catalog,
+    /// The journal's mark after the last record staged here.
+    mark: u64,
+    members: Members<Arc<Peer>>,
+    leases: Leases,
+    /// How many shards each sweep still waits for.
+    sweeps: BTreeMap<u64, (usize, Finish)>,
+    next_sweep: u64,
+    /// Answers that wait for the outside name servers, by revision.
+    unannounced: VecDeque<(u64, Ticket)>,
+}
+
+impl Registrar {
+    /// Takes up what an earlier run left unfinished.
+    pub fn new(shared: Arc<Shared>, catalog: Catalog, desk: &mut Desk<'_>) -> Registrar {
+        let mut registrar = Registrar {
+            shared,
+            leases: Leases::begin(&catalog, desk.now),
+            tentative: catalog,
+            mark: 0,
+            members: Members::default(),
+            sweeps: BTreeMap::new(),
+            next_sweep: 0,
+            unannounced: VecDeque::new(),
+        };
+        for &topic in registrar.tentative.deleting().clone().keys() {
+            registrar.seal_topic(topic, desk);
+        }
+        registrar.open_routes(desk);
+        registrar
+    }
+
+    pub fn handle(&mut self, request: Request, desk: &mut Desk<'_>) {
+        match request {
+            Request::UpdateTopic(ticket, update) => self.update_topic(ticket, update, desk),
+            Request::DeleteTopic(ticket, name) => self.delete_topic(ticket, &name, desk),
+            Request::EnsureTopic { permit, name, queues } => self.ensure_topic(permit, name, queues, desk),
+            Request::Heartbeat(ticket, heartbeat) => self.heartbeat(ticket, heartbeat, desk),
+            Request::Unregister(ticket, group) => {
+                self.leave(&group, ticket.peer().id, desk);
+                desk.post.succeed(ticket, |answer| answer.finish());
+            }
+            Request::ListMembers(ticket, group) => self.list_members(ticket, &group, desk),
+            Request::Closed(connection) => {
+                self.members
+                    .groups_on(connection)
+                    .iter()
+                    .for_each(|group| self.leave(group, connection, desk));
+            }
+            Request::Lock(ticket, request) => self.lock(ticket, request, desk),
+            Request::Unlock(ticket, request) => self.unlock(ticket, request, desk),
+            Request::Swept(sweep) => self.handle_swept(sweep, desk),
+        }
+    }
+
+    /// Looks at what other threads have left for it.
+    pub fn poll(&mut self, desk: &mut Desk<'_>) {
+        if let Some(Expiry { start, floors }) = self.shared.log.expiry.pop() {
+            self.sweep(Sweep::Floors(floors.into()), Finish::Expire(start), desk);
+        }
+        let announcer = &self.shared.announcer;
+        while let Some((_, ticket)) =
+            self.unannounced.pop_front_if(|(revision, _)| announcer.has_announced(*revision))
+        {
+            desk.post.succeed(ticket, |answer| answer.finish());
+        }
+    }
+
+    pub fn handle_second(&mut self, desk: &mut Desk<'_>) {
+        for (connection, group) in self.members.silent(desk.now) {
+            self.leave(&group, connection, desk);
+        }
+        self.release_lapsed_locks(desk);
+    }
+
+    pub fn answer_once_announced(&mut self, ticket: Ticket) {
+        self.unannounced.push_back((self.shared.announcer.revision(), ticket));
+    }
+
+    fn stage(&mut self, topic: TopicId, change: CatalogChange, desk: &mut Desk<'_>) {
+        change.encode(topic, desk.journal.stage());
+        self.mark = desk.journal.mark();
+        self.tentative.apply(topic, change).expect("the registrar stages only what applies");
+    }
+
+    /// Ask before staging anything that makes the catalog larger.
+    fn check_room(&self, desk: &Desk<'_>) -> Result<(), Refusal> {
+        if self.tentative.weight_bytes() >= self.shared.budget.catalog_bytes {
+            return Err(Refusal::system(
+                "topics, queues, groups and locks fill their share of memory: delete some, or raise --memory",
+            ));
+        }
+        desk.journal.check_open()
+    }
+
+    /// Answers with success once all that the answer rests on is durable.
+    fn succeed(&self, ticket: Ticket, desk: &mut Desk<'_>, finish: impl FnOnce(Command<'_>)) {
+        if desk.journal.has_applied(self.mark) {
+            return desk.post.succeed(ticket, finish);
+        }
+        let mut answer = Vec::new();
+        finish(Command::answer(&mut answer, response::SUCCESS, ticket.opaque.unwrap_or(0)));
+        desk.journal.after_staged(Then::Answer(ticket, answer), desk.now);
+    }
+
+    fn sweep(&mut self, sweep: Sweep, finish: Finish, desk: &mut Desk<'_>) {
+        self.next_sweep += 1;
+        self.sweeps.insert(self.next_sweep, (desk.post.shards(), finish));
+        (0..desk.post.shards())
+            .for_each(|shard| desk.post.send(shard, Hop::Sweep(self.next_sweep, sweep.clone())));
+    }
+
+    fn handle_swept(&mut self, sweep: u64, desk: &mut Desk<'_>) {
+        match self.sweeps.remove(&sweep).expect("each shard reports once") {
+            (1, Finish::Delete(topic)) => self.stage(topic, CatalogChange::TopicDeleted(()), desk),
+            (1, Finish::Expire(start)) => self.stage(TopicId::NONE, CatalogChange::LogStart(start), desk),
+            (left, finish) => drop(self.sweeps.insert(sweep, (left - 1, finish))),
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! What every shard is told at the start, and how the memory budget is dealt out.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use crate::flush::Stage;
+use crate::log::{self, reader::CacheBudget};
+
+/// How long a request may wait for the disk. It outlasts the stalls of a healthy one.
+pub const DISK_DEADLINE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub log: log::Settings,
+    pub shards: usize,
+    /// What a send waits for before its answer.
+    pub acknowledge_at: Stage,
+    pub auto_create_topics: bool,
+    pub young_queue_age: Duration,
+    /// The address in message ids. `None` takes the one on which each client reached us.
+    pub store_host: Option<SocketAddr>,
+}
+
+/// One shard's share of the memory. What is not listed goes to the newest index entries and the allocator's slack.
+#[derive(Clone, Copy, Debug)]
+pub struct Budget {
+    pub cache: CacheBudget,
+    /// Frames that have arrived in part, or wait for their turn.
+    pub input_bytes: usize,
+    pub send_bytes: usize,
+    /// Pulls and other reads, held ones included.
+    pub read_bytes: usize,
+    pub control_bytes: usize,
+    /// Answers that their clients have not taken.
+    pub output_bytes: usize,
+    pub offsets_max: usize,
+    /// These two are not divided: one shard holds them.
+    pub catalog_bytes: usize,
+    pub member_bytes: usize,
+}
+
+impl Settings {
+    pub fn budget(&self) -> Budget {
+        let whole = |percent: usize| self.log.memory_bytes / 100 * percent;
+        let share = |percent: usize| whole(percent) / self.shards;
+        Budget {
+            cache: CacheBudget { tail_bytes: share(15), backlog_bytes: share(12), index_bytes: share(3) },
+            input_bytes: share(5),
+            // More would only lengthen the queue in front of the disk.
+            send_bytes: share(6).min(32 << 20),
+            read_bytes: share(4),
+            control_bytes: share(1),
+            output_bytes: share(6),
+            offsets_max: share(5) / 128,
+            catalog_bytes: whole(20),
+            member_bytes: whole(3),
+        }
+    }
+}

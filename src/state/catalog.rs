@@ -1,0 +1,201 @@
+//! Topics, groups, subscriptions, locks and epochs: all that no single queue owns.
+//!
+//! It has one writer. A clone shares its structure and costs next to nothing, so the other shards get snapshots.
+
+use std::sync::Arc;
+
+use imbl::{HashMap, OrdMap, Vector};
+
+use super::Name;
+use super::change::{
+    CatalogChange, Epoch, FORMAT_LEVEL, Group, Lock, Subscription, SubscriptionChange, Topic,
+};
+use super::filter::Filter;
+use crate::log::recovery::ApplyError;
+use crate::log::{Position, QueueKey, TopicId};
+use crate::wire::Refusal;
+
+pub const QUEUES_PER_TOPIC_MAX: u32 = 65_536;
+
+/// Estimates of the memory that an item costs, here and wherever else it leaves a trace.
+const ITEM_BYTES: usize = 512;
+const QUEUE_BYTES: usize = 256;
+
+#[derive(Clone, Debug, Default)]
+pub struct Catalog {
+    /// Only the topics that are served.
+    ids: HashMap<Name, (TopicId, Arc<Topic>)>,
+    topics: OrdMap<TopicId, Arc<Topic>>,
+    deleting: OrdMap<TopicId, Arc<Topic>>,
+    last_topic_id: TopicId,
+    groups: OrdMap<Name, GroupEntry>,
+    locks: OrdMap<(QueueKey, Name), Name>,
+    epochs: Vector<Epoch>,
+    format_level: u32,
+    log_start: Position,
+    weight_bytes: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct GroupEntry {
+    pub settings: Group,
+    pub subscriptions: Arc<OrdMap<Name, Arc<Subscribed>>>,
+}
+
+#[derive(Debug)]
+pub struct Subscribed {
+    pub subscription: Subscription,
+    pub filter: Result<Filter, Refusal>,
+}
+
+impl Catalog {
+    pub fn topic(&self, name: &str) -> Option<(TopicId, &Arc<Topic>)> {
+        self.ids.get(name).map(|(id, topic)| (*id, topic))
+    }
+
+    /// `None` once the topic is being deleted.
+    pub fn topic_by_id(&self, id: TopicId) -> Option<&Arc<Topic>> {
+        self.topics.get(&id)
+    }
+
+    pub fn topics(&self) -> impl Iterator<Item = (TopicId, &Arc<Topic>)> {
+        self.topics.iter().map(|(id, topic)| (*id, topic))
+    }
+
+    pub fn deleting(&self) -> &OrdMap<TopicId, Arc<Topic>> {
+        &self.deleting
+    }
+
+    pub fn next_topic_id(&self) -> Option<TopicId> {
+        self.last_topic_id.0.checked_add(1).map(TopicId)
+    }
+
+    pub fn group(&self, name: &str) -> Option<&GroupEntry> {
+        self.groups.get(name)
+    }
+
+    pub fn subscription(&self, group: &str, topic: &str) -> Option<&Arc<Subscribed>> {
+        self.groups.get(group)?.subscriptions.get(topic)
+    }
+
+    /// The holder of each lock, by queue and group.
+    pub fn locks(&self) -> &OrdMap<(QueueKey, Name), Name> {
+        &self.locks
+    }
+
+    pub fn format_level(&self) -> u32 {
+        self.format_level
+    }
+
+    pub fn log_start(&self) -> Position {
+        self.log_start
+    }
+
+    pub fn weight_bytes(&self) -> usize {
+        self.weight_bytes
+    }
+
+    pub fn apply(&mut self, id: TopicId, change: CatalogChange) -> Result<(), ApplyError> {
+        let (added, removed) = match change {
+            CatalogChange::Epoch(epoch) => {
+                self.epochs.push_back(epoch);
+                (0, 0)
+            }
+            CatalogChange::FormatLevel(level) if level > FORMAT_LEVEL => {
+                return Err(ApplyError::Unknown(format!("format level {level}")));
+            }
+            CatalogChange::FormatLevel(level) => {
+                self.format_level = level;
+                (0, 0)
+            }
+            CatalogChange::LogStart(start) => {
+                self.log_start = start;
+                while self.epochs.get(1).is_some_and(|second| second.start <= start) {
+                    self.epochs.pop_front();
+                }
+                (0, 0)
+            }
+            CatalogChange::Topic(topic) => {
+                let topic = Arc::new(topic);
+                self.last_topic_id = self.last_topic_id.max(id);
+                self.ids.insert(topic.name.clone(), (id, topic.clone()));
+                (topic_weight(&topic), self.topics.insert(id, topic).map_or(0, |old| topic_weight(&old)))
+            }
+            CatalogChange::TopicDeleting(()) => {
+                let topic = self.topics.remove(&id).ok_or_else(|| unknown("topic"))?;
+                self.ids.remove(&topic.name);
+                self.deleting.insert(id, topic);
+                (0, 0)
+            }
+            CatalogChange::TopicDeleted(()) => {
+                self.last_topic_id = self.last_topic_id.max(id);
+                (0, self.deleting.remove(&id).map_or(0, |old| topic_weight(&old)))
+            }
+            CatalogChange::Group(settings) => {
+                let subscriptions =
+                    self.group(&settings.name).map(|old| old.subscriptions.clone()).unwrap_or_default();
+                let old = self.groups.insert(settings.name.clone(), GroupEntry { settings, subscriptions });
+                (2 * ITEM_BYTES, old.map_or(0, |_| 2 * ITEM_BYTES))
+            }
+            CatalogChange::Subscription(change) => self.apply_subscription(change)?,
+            CatalogChange::Lock(Lock { queue, group, holder }) => {
+                let key = (QueueKey { topic: id, queue }, group);
+                let weight =
+                    |holder: &Option<Name>| holder.as_ref().map_or(0, |holder| ITEM_BYTES + holder.len());
+                let old = self.locks.remove(&key);
+                self.locks.extend(holder.clone().map(|holder| (key, holder)));
+                (weight(&holder), weight(&old))
+            }
+        };
+        self.weight_bytes = self.weight_bytes + added - removed;
+        Ok(())
+    }
+
+    /// Returns the weight added and the weight removed.
+    fn apply_subscription(&mut self, change: SubscriptionChange) -> Result<(usize, usize), ApplyError> {
+        let group = self.groups.get_mut(&change.group).ok_or_else(|| unknown("group"))?;
+        let subscriptions = Arc::make_mut(&mut group.subscriptions);
+        let weight = |subscription: &Subscription| ITEM_BYTES + 8 * subscription.expression.len();
+        let removed = subscriptions.remove(&change.topic).map_or(0, |old| weight(&old.subscription));
+        let Some(subscription) = change.subscription else { return Ok((0, removed)) };
+        let (added, filter) =
+            (weight(&subscription), Filter::parse(&subscription.kind, &subscription.expression));
+        subscriptions.insert(change.topic, Arc::new(Subscribed { subscription, filter }));
+        Ok((added, removed))
+    }
+
+    /// Appends the records that build this catalog from an empty one.
+    pub fn snapshot(&self, out: &mut Vec<u8>) {
+        let mut put = |id, change: CatalogChange| change.encode(id, out);
+        put(TopicId::NONE, CatalogChange::FormatLevel(self.format_level));
+        put(TopicId::NONE, CatalogChange::LogStart(self.log_start));
+        self.epochs.iter().for_each(|epoch| put(TopicId::NONE, CatalogChange::Epoch(*epoch)));
+        put(self.last_topic_id, CatalogChange::TopicDeleted(()));
+        // These come first, because a served topic may have taken over the name of one.
+        for (&id, topic) in &self.deleting {
+            put(id, CatalogChange::Topic(Topic::clone(topic)));
+            put(id, CatalogChange::TopicDeleting(()));
+        }
+        self.topics().for_each(|(id, topic)| put(id, CatalogChange::Topic(Topic::clone(topic))));
+        for (group, entry) in &self.groups {
+            put(TopicId::NONE, CatalogChange::Group(entry.settings.clone()));
+            for (topic, subscribed) in entry.subscriptions.iter() {
+                let subscription = Some(subscribed.subscription.clone());
+                let change = SubscriptionChange { group: group.clone(), topic: topic.clone(), subscription };
+                put(TopicId::NONE, CatalogChange::Subscription(change));
+            }
+        }
+        for ((key, group), holder) in &self.locks {
+            let lock = Lock { queue: key.queue, group: group.clone(), holder: Some(holder.clone()) };
+            put(key.topic, CatalogChange::Lock(lock));
+        }
+    }
+}
+
+fn topic_weight(topic: &Topic) -> usize {
+    ITEM_BYTES + QUEUE_BYTES * topic.read_queues as usize
+}
+
+fn unknown(what: &str) -> ApplyError {
+    ApplyError::Invalid(format!("a record names a {what} that does not exist"))
+}

@@ -1,0 +1,65 @@
+//! Which messages a subscription wants.
+
+use std::sync::Arc;
+
+use crate::log::index::{Entry, tag_hash};
+use crate::wire::code::response;
+use crate::wire::message::Message;
+use crate::wire::properties::TAGS;
+use crate::wire::{Refusal, excerpt};
+
+pub const EXPRESSION_BYTES_MAX: usize = 16 << 10;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Filter {
+    All,
+    /// Sorted by hash. The hashes are our own: the `codeSet` of Go and C++ clients is wrong.
+    Tags(Arc<[(u32, Box<str>)]>),
+}
+
+impl Filter {
+    pub fn parse(kind: &str, expression: &str) -> Result<Filter, Refusal> {
+        check_length(expression)?;
+        if !matches!(kind, "" | "TAG") {
+            return Err(Refusal::system(format!("filters of type {} are not supported", excerpt(kind))));
+        }
+        if matches!(expression.trim(), "" | "*") {
+            return Ok(Filter::All);
+        }
+        let tags = expression.split("||").map(str::trim).filter(|tag| !tag.is_empty());
+        let mut tags: Vec<_> = tags.map(|tag| (tag_hash(tag.as_bytes()), tag.into())).collect();
+        if tags.is_empty() {
+            let remark = format!("the subscription {} names no tag", excerpt(expression));
+            return Err(Refusal::new(response::SUBSCRIPTION_PARSE_FAILED, remark));
+        }
+        tags.sort_unstable();
+        tags.dedup();
+        Ok(Filter::Tags(tags.into()))
+    }
+
+    /// False rules the message out without reading it.
+    pub fn may_match(&self, entry: &Entry) -> bool {
+        match self {
+            Filter::All => true,
+            Filter::Tags(tags) => tags.binary_search_by_key(&entry.tag_hash, |(hash, _)| *hash).is_ok(),
+        }
+    }
+
+    pub fn matches(&self, message: &Message<'_>) -> bool {
+        match self {
+            Filter::All => true,
+            Filter::Tags(tags) => message.property(TAGS).is_some_and(|tag| {
+                let wanted = (tag_hash(tag), tag);
+                tags.binary_search_by(|(hash, text)| (*hash, text.as_bytes()).cmp(&wanted)).is_ok()
+            }),
+        }
+    }
+}
+
+pub fn check_length(expression: &str) -> Result<(), Refusal> {
+    if expression.len() > EXPRESSION_BYTES_MAX {
+        let remark = format!("a subscription is longer than {EXPRESSION_BYTES_MAX} bytes");
+        return Err(Refusal::new(response::SUBSCRIPTION_PARSE_FAILED, remark));
+    }
+    Ok(())
+}

@@ -1,0 +1,116 @@
+//! Which clients are in which consumer group. It is not logged: clients repeat it in every heartbeat.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::{Duration, Instant};
+
+use super::Name;
+use crate::wire::heartbeat::Subscription;
+
+/// Clients send a heartbeat every 30 s.
+pub const SILENCE_MAX: Duration = Duration::from_secs(120);
+
+/// Names a connection among all shards.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ConnectionId(pub u64);
+
+/// `P` is a way to reach the member.
+#[derive(Debug)]
+pub struct Member<P> {
+    pub peer: P,
+    pub client_id: Name,
+    pub subscriptions: Vec<Subscription>,
+    pub last_seen: Instant,
+}
+
+impl<P> Member<P> {
+    fn weight_bytes(&self) -> usize {
+        let text = self.subscriptions.iter().map(|s| 192 + s.topic.len() + s.sub_string.len());
+        768 + self.client_id.len() + text.sum::<usize>()
+    }
+
+    fn topics(&self) -> BTreeSet<&str> {
+        self.subscriptions.iter().map(|subscription| &*subscription.topic).collect()
+    }
+}
+
+#[derive(Debug)]
+pub struct Members<P> {
+    groups: HashMap<Name, BTreeMap<ConnectionId, Member<P>>>,
+    by_connection: BTreeSet<(ConnectionId, Name)>,
+    weight_bytes: usize,
+}
+
+impl<P> Default for Members<P> {
+    fn default() -> Self {
+        Members { groups: HashMap::new(), by_connection: BTreeSet::new(), weight_bytes: 0 }
+    }
+}
+
+impl<P> Members<P> {
+    pub fn of(&self, group: &str) -> impl Iterator<Item = &Member<P>> {
+        self.groups.get(group).into_iter().flat_map(BTreeMap::values)
+    }
+
+    pub fn get(&self, group: &str, connection: ConnectionId) -> Option<&Member<P>> {
+        self.groups.get(group)?.get(&connection)
+    }
+
+    /// Whether `member` could join, or replace its earlier self, without the table growing past `bytes_max`.
+    pub fn has_room(
+        &self,
+        group: &str,
+        connection: ConnectionId,
+        member: &Member<P>,
+        bytes_max: usize,
+    ) -> bool {
+        let before = self.get(group, connection).map_or(0, Member::weight_bytes);
+        self.weight_bytes - before + member.weight_bytes() <= bytes_max
+    }
+
+    /// Returns whether the group must rebalance: the member is new, or reads other topics than before.
+    pub fn join(&mut self, group: &Name, connection: ConnectionId, member: Member<P>) -> bool {
+        let before = self.leave(group, connection);
+        let is_same =
+            before.is_some_and(|old| old.client_id == member.client_id && old.topics() == member.topics());
+        self.weight_bytes += member.weight_bytes();
+        self.by_connection.insert((connection, group.clone()));
+        self.groups.entry(group.clone()).or_default().insert(connection, member);
+        !is_same
+    }
+
+    pub fn leave(&mut self, group: &Name, connection: ConnectionId) -> Option<Member<P>> {
+        let members = self.groups.get_mut(group)?;
+        let member = members.remove(&connection)?;
+        if members.is_empty() {
+            self.groups.remove(group);
+        }
+        self.by_connection.remove(&(connection, group.clone()));
+        self.weight_bytes -= member.weight_bytes();
+        Some(member)
+    }
+
+    pub fn groups_on(&self, connection: ConnectionId) -> Vec<Name> {
+        let from_here = self.by_connection.range((connection, Name::default())..);
+        from_here.take_while(|(other, _)| *other == connection).map(|(_, group)| group.clone()).collect()
+    }
+
+    pub fn silent(&self, now: Instant) -> Vec<(ConnectionId, Name)> {
+        let is_silent = |member: &Member<P>| now - member.last_seen >= SILENCE_MAX;
+        let all = self.by_connection.iter();
+        all.filter(|(connection, group)| self.get(group, *connection).is_some_and(is_silent))
+            .cloned()
+            .collect()
+    }
+
+    /// For each topic that any member reads, the subscription with the highest version.
+    pub fn subscriptions(&self, group: &str) -> BTreeMap<&str, &Subscription> {
+        let mut newest = BTreeMap::<&str, &Subscription>::new();
+        for subscription in self.of(group).flat_map(|member| &member.subscriptions) {
+            let held = newest.entry(&subscription.topic).or_insert(subscription);
+            if subscription.sub_version > held.sub_version {
+                *held = subscription;
+            }
+        }
+        newest
+    }
+}

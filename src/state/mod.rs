@@ -1,0 +1,116 @@
+//! The broker's state, and the one `apply` that builds it from committed records.
+//!
+//! Nothing here does IO or reads a clock. Every record has one owner: the [`Catalog`], or a single queue among
+//! the [`Queues`]. Only the owner writes it, so a shard sees its own records in the log's order.
+
+pub mod catalog;
+pub mod change;
+pub mod filter;
+pub mod leases;
+pub mod members;
+pub mod queues;
+pub mod start;
+
+use std::sync::Arc;
+
+pub use catalog::Catalog;
+use change::{CatalogChange, Epoch, QueueChange};
+pub use queues::Queues;
+
+use crate::log::archivist::Snapshot;
+use crate::log::index::Entry;
+use crate::log::record::{self, KIND_MESSAGE, Record};
+use crate::log::recovery::{ApplyError, Replay};
+use crate::log::{Log, Position, QueueKey, Segment, TopicId, random_id};
+
+/// Of a topic, a group or a client.
+pub type Name = Arc<str>;
+
+/// What one shard owns, or in recovery all there is.
+#[derive(Debug)]
+pub struct State {
+    /// Only on the one shard that writes it.
+    pub catalog: Option<Catalog>,
+    pub queues: Queues,
+}
+
+/// What a record changed, for those who wait on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Applied {
+    Queue(QueueKey),
+    Catalog(TopicId),
+}
+
+impl State {
+    pub fn empty() -> State {
+        State { catalog: Some(Catalog::default()), queues: Queues::default() }
+    }
+
+    pub fn apply(&mut self, record: &Record<'_>) -> Result<Applied, ApplyError> {
+        let unknown =
+            || ApplyError::Unknown(format!("record kind {}, version {}", record.kind, record.version));
+        if record.version != record::VERSION {
+            Err(unknown())
+        } else if record.kind == KIND_MESSAGE {
+            let malformed = || ApplyError::Invalid("a message is malformed".into());
+            let (key, offset, entry) = Entry::of(record).ok_or_else(malformed)?;
+            self.queues.apply_message(key, offset, entry).map(|()| Applied::Queue(key))
+        } else if let Some(change) = QueueChange::decode(record)? {
+            self.queues.apply(record.topic, change).map(Applied::Queue)
+        } else {
+            let change = CatalogChange::decode(record)?.ok_or_else(unknown)?;
+            let catalog = self.catalog.as_mut().expect("only the catalog's owner meets its records");
+            catalog.apply(record.topic, change).map(|()| Applied::Catalog(record.topic))
+        }
+    }
+
+    /// This share of the state, when every record of `segment` has been applied and none after.
+    pub fn snapshot(&mut self, log: &Log, segment: Segment, shares: usize) -> Snapshot {
+        self.queues.forget(log.indexed.get());
+        let (mut records, runs) = self.queues.snapshot(segment);
+        let catalog = self.catalog.clone();
+        let state = Box::new(move || {
+            catalog.inspect(|catalog| catalog.snapshot(&mut records));
+            records
+        });
+        Snapshot { boundary: log.geometry.segment_end(segment.0), shares, epoch: log.epoch(), state, runs }
+    }
+
+    /// Deals the state out to `shards` owners. The first gets the catalog.
+    pub fn split(self, shards: usize) -> Vec<State> {
+        let mut catalog = self.catalog;
+        self.queues
+            .split(shards)
+            .into_iter()
+            .map(|queues| State { catalog: catalog.take(), queues })
+            .collect()
+    }
+}
+
+/// The shard that owns a queue. Nothing on disk depends on it.
+pub fn owner(key: QueueKey, shards: usize) -> usize {
+    (key.topic.0 as usize + key.queue as usize) % shards
+}
+
+impl Replay for State {
+    fn apply(&mut self, record: &Record<'_>) -> Result<(), ApplyError> {
+        State::apply(self, record).map(drop)
+    }
+
+    fn snapshot(&mut self, log: &Log, segment: Segment) -> Snapshot {
+        State::snapshot(self, log, segment, 1)
+    }
+
+    fn log_start(&self) -> Position {
+        self.catalog.as_ref().map_or(Position(0), Catalog::log_start)
+    }
+
+    fn open_epoch(&self, number: u64, start: Position) -> Vec<u8> {
+        let mut records = Vec::new();
+        CatalogChange::Epoch(Epoch { number, nonce: random_id(), start }).encode(TopicId::NONE, &mut records);
+        if self.catalog.as_ref().is_some_and(|catalog| catalog.format_level() == 0) {
+            CatalogChange::FormatLevel(change::FORMAT_LEVEL).encode(TopicId::NONE, &mut records);
+        }
+        records
+    }
+}

@@ -1,0 +1,272 @@
+//! The queues that one shard owns: their offsets, their newest index entries, and how far each group has read.
+//!
+//! What `apply` has built is kept apart from what the owner has decided and the log has not yet committed.
+
+use rustc_hash::FxHashMap;
+
+use super::change::{Offset, QueueChange, QueueMark, Summary};
+use super::{Name, owner};
+use crate::log::index::{Entry, Runs, Tail};
+use crate::log::recovery::ApplyError;
+use crate::log::{Position, QueueKey, Segment, TopicId};
+
+/// A queue takes no memory until something is written to it.
+#[derive(Debug, Default)]
+pub struct Queues {
+    queues: FxHashMap<QueueKey, Queue>,
+    /// Offsets that have changed since they were last logged.
+    unlogged: Vec<(QueueKey, Name)>,
+    offset_count: usize,
+    blank: Queue,
+}
+
+#[derive(Debug, Default)]
+pub struct Queue {
+    floor: u64,
+    tail: Tail,
+    first_store_ms: i64,
+    last_store_ms: i64,
+    /// The offset and least store time of the next message to be given a place.
+    next: (u64, i64),
+    /// Sorted by group.
+    readers: Vec<Reader>,
+}
+
+#[derive(Debug)]
+struct Reader {
+    group: Name,
+    committed: Option<u64>,
+    /// What the group said last, which is what a member that takes over must hear.
+    latest: u64,
+    is_unlogged: bool,
+    /// Records that were logged and are not yet applied.
+    unapplied: u32,
+}
+
+impl Queue {
+    /// The first offset that is retained.
+    pub fn floor(&self) -> u64 {
+        self.floor
+    }
+
+    /// One past the last committed message.
+    pub fn end(&self) -> u64 {
+        self.tail.end()
+    }
+
+    pub fn tail(&self) -> &Tail {
+        &self.tail
+    }
+
+    /// When offset 0 was stored.
+    pub fn first_store_ms(&self) -> i64 {
+        self.first_store_ms
+    }
+
+    pub fn last_store_ms(&self) -> i64 {
+        self.last_store_ms
+    }
+
+    /// Gives the next message its offset and store time. Times never fall, even if the clock does.
+    pub fn assign(&mut self, now_ms: i64) -> (u64, i64) {
+        let assigned = (self.next.0, self.next.1.max(now_ms));
+        self.next = (assigned.0 + 1, assigned.1);
+        assigned
+    }
+
+    pub fn offset(&self, group: &str) -> Option<u64> {
+        self.find(group).ok().map(|index| self.readers[index].latest)
+    }
+
+    /// Whether the group's latest offset would survive a crash.
+    pub fn is_offset_durable(&self, group: &str) -> bool {
+        self.find(group)
+            .is_ok_and(|index| !self.readers[index].is_unlogged && self.readers[index].unapplied == 0)
+    }
+
+    fn find(&self, group: &str) -> Result<usize, usize> {
+        self.readers.binary_search_by(|reader| (*reader.group).cmp(group))
+    }
+
+    fn reader(&mut self, group: &str, count: &mut usize) -> &mut Reader {
+        let index = self.find(group).unwrap_or_else(|index| {
+            let new = Reader {
+                group: group.into(),
+                committed: None,
+                latest: u64::MAX,
+                is_unlogged: false,
+                unapplied: 0,
+            };
+            self.readers.reserve_exact(1 + self.readers.len() / 4);
+            self.readers.insert(index, new);
+            *count += 1;
+            index
+        });
+        &mut self.readers[index]
+    }
+}
+
+impl Queues {
+    pub fn get(&self, key: QueueKey) -> &Queue {
+        self.queues.get(&key).unwrap_or(&self.blank)
+    }
+
+    pub fn get_mut(&mut self, key: QueueKey) -> &mut Queue {
+        self.queues.entry(key).or_default()
+    }
+
+    pub fn offset_count(&self) -> usize {
+        self.offset_count
+    }
+
+    /// Notes a group's offset, for [`Queues::log_offsets`]. It may go backwards, but never past the queue's end.
+    pub fn commit_offset(&mut self, key: QueueKey, group: &str, offset: u64) {
+        let queue = self.queues.entry(key).or_default();
+        let offset = offset.min(queue.end());
+        let reader = queue.reader(group, &mut self.offset_count);
+        if std::mem::replace(&mut reader.latest, offset) != offset && !reader.is_unlogged {
+            reader.is_unlogged = true;
+            self.unlogged.push((key, reader.group.clone()));
+        }
+    }
+
+    pub fn has_unlogged_offsets(&self) -> bool {
+        !self.unlogged.is_empty()
+    }
+
+    /// Appends a record for each offset that has changed.
+    pub fn log_offsets(&mut self, out: &mut Vec<u8>) {
+        for (key, group) in self.unlogged.drain(..) {
+            let queue = self.queues.get_mut(&key).expect("sealing a queue drops its unlogged offsets");
+            let reader = queue.reader(&group, &mut self.offset_count);
+            (reader.is_unlogged, reader.unapplied) = (false, reader.unapplied + 1);
+            QueueChange::Offset(Offset { queue: key.queue, group, offset: reader.latest })
+                .encode(key.topic, out);
+        }
+    }
+
+    /// Appends a record for each of our queues whose floor rises.
+    pub fn log_floors(
+        &self,
+        floors: &[(QueueKey, u64)],
+        out: &mut Vec<u8>,
+        is_served: impl Fn(TopicId) -> bool,
+    ) {
+        for &(key, offset) in floors {
+            if self.queues.get(&key).is_some_and(|queue| queue.floor < offset) && is_served(key.topic) {
+                QueueChange::Floor(QueueMark { queue: key.queue, offset }).encode(key.topic, out);
+            }
+        }
+    }
+
+    /// Appends a seal for each of our queues of a topic that is no longer served.
+    pub fn log_seals(&mut self, topic: TopicId, queue_count: u32, out: &mut Vec<u8>) {
+        self.unlogged.retain(|(key, _)| key.topic != topic);
+        for queue in 0..queue_count {
+            if let Some(Queue { next, .. }) = self.queues.get(&QueueKey { topic, queue }) {
+                QueueChange::Seal(QueueMark { queue, offset: next.0 }).encode(topic, out);
+            }
+        }
+    }
+
+    pub(super) fn apply_message(
+        &mut self,
+        key: QueueKey,
+        offset: u64,
+        entry: Entry,
+    ) -> Result<(), ApplyError> {
+        let queue = self.get_mut(key);
+        expect_end(key, queue, offset)?;
+        if offset == 0 {
+            queue.first_store_ms = entry.store_ms;
+        }
+        queue.last_store_ms = entry.store_ms;
+        queue.next = queue.next.max((offset + 1, entry.store_ms));
+        queue.tail.push(entry);
+        Ok(())
+    }
+
+    pub(super) fn apply(&mut self, topic: TopicId, change: QueueChange) -> Result<QueueKey, ApplyError> {
+        let (QueueChange::Offset(Offset { queue, .. })
+        | QueueChange::Floor(QueueMark { queue, .. })
+        | QueueChange::Seal(QueueMark { queue, .. })
+        | QueueChange::Summary(Summary { queue, .. })) = change;
+        let key = QueueKey { topic, queue };
+        let queue = self.queues.entry(key).or_default();
+        match change {
+            QueueChange::Offset(Offset { group, offset, .. }) => {
+                let reader = queue.reader(&group, &mut self.offset_count);
+                reader.committed = Some(offset);
+                match reader.unapplied.checked_sub(1) {
+                    Some(unapplied) => reader.unapplied = unapplied,
+                    None => reader.latest = offset,
+                }
+            }
+            QueueChange::Floor(mark) => queue.floor = mark.offset.clamp(queue.floor, queue.end()),
+            QueueChange::Seal(mark) => {
+                expect_end(key, queue, mark.offset)?;
+                self.offset_count -= queue.readers.len();
+                self.queues.remove(&key);
+            }
+            QueueChange::Summary(Summary { floor, end, first_store_ms, last_store_ms, .. }) => {
+                (queue.floor, queue.tail, queue.next) = (floor.min(end), Tail::at(end), (end, last_store_ms));
+                (queue.first_store_ms, queue.last_store_ms) = (first_store_ms, last_store_ms);
+            }
+        }
+        Ok(key)
+    }
+
+    /// Drops the index entries that files now hold.
+    pub fn forget(&mut self, indexed: Position) {
+        self.queues.values_mut().for_each(|queue| queue.tail.forget(indexed));
+    }
+
+    /// When the oldest message from `position` on was stored. It must not be indexed yet.
+    pub fn oldest_store_ms(&self, position: Position) -> Option<i64> {
+        let oldest = |tail: &Tail| tail.from(tail.offset_at(position)).next().map(|entry| entry.store_ms);
+        self.queues.values().filter_map(|queue| oldest(&queue.tail)).min()
+    }
+
+    /// The records that rebuild what has been applied, and the index entries of `segment`.
+    pub(super) fn snapshot(&self, segment: Segment) -> (Vec<u8>, Runs) {
+        let (mut records, mut runs) = (Vec::new(), Runs::default());
+        for (&key, queue) in &self.queues {
+            let Queue { floor, first_store_ms, last_store_ms, .. } = *queue;
+            if queue.end() > 0 {
+                let summary =
+                    Summary { queue: key.queue, floor, end: queue.end(), first_store_ms, last_store_ms };
+                QueueChange::Summary(summary).encode(key.topic, &mut records);
+            }
+            if queue.end() > floor {
+                runs.push(key, &queue.tail, segment);
+            }
+            for reader in &queue.readers {
+                if let Some(offset) = reader.committed {
+                    let offset = Offset { queue: key.queue, group: reader.group.clone(), offset };
+                    QueueChange::Offset(offset).encode(key.topic, &mut records);
+                }
+            }
+        }
+        (records, runs)
+    }
+
+    pub(super) fn split(self, shards: usize) -> Vec<Queues> {
+        let mut shares: Vec<Queues> = std::iter::repeat_with(Queues::default).take(shards).collect();
+        for (key, queue) in self.queues {
+            let share = &mut shares[owner(key, shards)];
+            share.offset_count += queue.readers.len();
+            share.queues.insert(key, queue);
+        }
+        shares
+    }
+}
+
+fn expect_end(key: QueueKey, queue: &Queue, offset: u64) -> Result<(), ApplyError> {
+    if offset == queue.end() {
+        return Ok(());
+    }
+    let (topic, id, end) = (key.topic.0, key.queue, queue.end());
+    Err(ApplyError::Invalid(format!(
+        "queue {id} of topic {topic} ends at offset {end}, but a record says {offset}"
+    )))
+}

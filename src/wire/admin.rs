@@ -1,0 +1,71 @@
+//! Admin bodies whose maps have objects as keys, which no JSON library writes or reads by itself.
+
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Serialize};
+
+use super::heartbeat::MessageQueue;
+
+const TABLE_START: &[u8] = br#""offsetTable":{"#;
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, PartialEq, Eq)]
+#[serde(rename_all = "camelCase")]
+pub struct QueueStats {
+    pub last_update_timestamp: i64,
+    pub max_offset: u64,
+    pub min_offset: u64,
+}
+
+/// Appends `{"offsetTable":{{queue}:value,...}}`.
+pub fn encode_offset_table<T: Serialize>(out: &mut Vec<u8>, rows: impl Iterator<Item = (MessageQueue, T)>) {
+    out.push(b'{');
+    out.extend_from_slice(TABLE_START);
+    for (index, (queue, value)) in rows.enumerate() {
+        out.extend((index > 0).then_some(b','));
+        serde_json::to_writer(&mut *out, &queue).expect("a queue is plain data");
+        out.push(b':');
+        serde_json::to_writer(&mut *out, &value).expect("a row is plain data");
+    }
+    out.extend_from_slice(b"}}");
+}
+
+pub fn decode_offset_table<T: DeserializeOwned>(body: &[u8]) -> Option<Vec<(MessageQueue, T)>> {
+    let mut rest = &body[memchr::memmem::find(body, TABLE_START)? + TABLE_START.len()..];
+    let mut rows = Vec::new();
+    while !rest.starts_with(b"}") {
+        let queue = take_value(&mut rest)?;
+        rest = rest.strip_prefix(b":")?;
+        rows.push((queue, take_value(&mut rest)?));
+        rest = rest.strip_prefix(b",").unwrap_or(rest);
+    }
+    Some(rows)
+}
+
+fn take_value<T: DeserializeOwned>(json: &mut &[u8]) -> Option<T> {
+    let mut values = serde_json::Deserializer::from_slice(json).into_iter();
+    let value = values.next()?.ok()?;
+    *json = &json[values.byte_offset()..];
+    Some(value)
+}
+
+/// The length of the JSON value that `json` starts with.
+pub(super) fn value_bytes(json: &[u8]) -> Option<usize> {
+    let mut rest = json;
+    take_value::<IgnoredAny>(&mut rest).map(|_| json.len() - rest.len())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_table_keyed_by_queue_round_trips() {
+        let row = |queue_id| {
+            let queue = MessageQueue { broker_name: "b".into(), queue_id, topic: "t".into() };
+            (queue, QueueStats { last_update_timestamp: 1, max_offset: 3, min_offset: 2 })
+        };
+        let mut body = Vec::new();
+        encode_offset_table(&mut body, (0..2).map(row));
+        assert!(body.starts_with(br#"{"offsetTable":{{"brokerName":"b","queueId":0,"topic":"t"}:{"last"#));
+        assert_eq!(decode_offset_table(&body), Some(vec![row(0), row(1)]));
+    }
+}

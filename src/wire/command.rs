@@ -1,0 +1,128 @@
+//! Encodes a request or an answer, always with a JSON header: C++ clients read nothing else.
+
+use super::Refusal;
+use super::frame::PREFIX_BYTES;
+use super::header::{FLAG_ONEWAY, FLAG_RESPONSE};
+
+/// The release that we announce, 5.3.3. No client needs a later one to use a feature.
+pub const VERSION: i32 = 479;
+
+/// A frame being appended to a buffer: fields first, then the body.
+#[must_use = "a command is complete only after `finish` or `body`"]
+pub struct Command<'a> {
+    out: &'a mut Vec<u8>,
+    start: usize,
+}
+
+impl<'a> Command<'a> {
+    pub fn request(out: &'a mut Vec<u8>, code: i32, opaque: i32) -> Command<'a> {
+        Command::begin(out, code, opaque, 0, None)
+    }
+
+    pub fn oneway(out: &'a mut Vec<u8>, code: i32, opaque: i32) -> Command<'a> {
+        Command::begin(out, code, opaque, FLAG_ONEWAY, None)
+    }
+
+    pub fn answer(out: &'a mut Vec<u8>, code: i32, opaque: i32) -> Command<'a> {
+        Command::begin(out, code, opaque, FLAG_RESPONSE, None)
+    }
+
+    pub fn refusal(out: &'a mut Vec<u8>, refusal: &Refusal, opaque: i32) {
+        Command::begin(out, refusal.code, opaque, FLAG_RESPONSE, Some(&refusal.remark)).finish();
+    }
+
+    fn begin(out: &'a mut Vec<u8>, code: i32, opaque: i32, flag: i32, remark: Option<&str>) -> Command<'a> {
+        let start = out.len();
+        out.extend_from_slice(&[0; PREFIX_BYTES]);
+        // 4.x clients fail on a language that they have never heard of, and Rust is one.
+        out.extend_from_slice(br#"{"language":"OTHER""#);
+        let numbers = [
+            (r#","code":"#, code),
+            (r#","flag":"#, flag),
+            (r#","opaque":"#, opaque),
+            (r#","version":"#, VERSION),
+        ];
+        for (key, number) in numbers {
+            out.extend_from_slice(key.as_bytes());
+            out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+        }
+        if let Some(remark) = remark {
+            out.extend_from_slice(br#","remark":"#);
+            push_string(out, remark);
+        }
+        out.extend_from_slice(br#","extFields":{"#);
+        Command { out, start }
+    }
+
+    pub fn text(mut self, key: &'static str, value: &str) -> Command<'a> {
+        self.key(key);
+        push_string(self.out, value);
+        self
+    }
+
+    /// Numbers travel as strings, as all values do.
+    pub fn number(self, key: &'static str, value: impl itoa::Integer) -> Command<'a> {
+        self.plain(key, |out| out.extend_from_slice(itoa::Buffer::new().format(value).as_bytes()))
+    }
+
+    /// A value that `write` appends, and that needs no escaping.
+    pub fn plain(mut self, key: &'static str, write: impl FnOnce(&mut Vec<u8>)) -> Command<'a> {
+        self.key(key);
+        self.out.push(b'"');
+        write(self.out);
+        self.out.push(b'"');
+        self
+    }
+
+    pub fn finish(self) {
+        self.body(&[]);
+    }
+
+    pub fn body(self, body: &[u8]) {
+        self.body_with(|out| out.extend_from_slice(body));
+    }
+
+    pub fn json(self, body: &impl serde::Serialize) {
+        self.body_with(|out| serde_json::to_writer(out, body).expect("our bodies have no unprintable keys"));
+    }
+
+    pub fn body_with(self, write: impl FnOnce(&mut Vec<u8>)) {
+        let Command { out, start } = self;
+        out.extend_from_slice(b"}}");
+        let header_bytes = (out.len() - start - PREFIX_BYTES) as u32;
+        write(out);
+        let length = (out.len() - start - 4) as u32;
+        out[start..start + 4].copy_from_slice(&length.to_be_bytes());
+        out[start + 4..start + 8].copy_from_slice(&header_bytes.to_be_bytes());
+    }
+
+    fn key(&mut self, key: &'static str) {
+        self.out.extend_from_slice(if self.out.last() == Some(&b'{') { b"\"" } else { b",\"" });
+        self.out.extend_from_slice(key.as_bytes());
+        self.out.extend_from_slice(b"\":");
+    }
+}
+
+fn push_string(out: &mut Vec<u8>, text: &str) {
+    serde_json::to_writer(out, text).expect("a Vec takes any string");
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::frame::Prefix;
+    use crate::wire::header::Header;
+
+    #[test]
+    fn what_is_encoded_decodes() {
+        let mut out = b"earlier".to_vec();
+        Command::answer(&mut out, 19, -4).text("t", "a\"{\u{1}é").number("n", -7i64).body(b"body");
+        let frame = &out[7..];
+        let prefix = Prefix::decode(frame).unwrap().unwrap();
+        let mut header = Header::default();
+        header.decode(prefix, frame).unwrap();
+        assert_eq!((header.code, header.opaque, header.is_response()), (19, -4, true));
+        assert_eq!(header.fields.iter().collect::<Vec<_>>(), [("t", "a\"{\u{1}é"), ("n", "-7")]);
+        assert_eq!(&frame[prefix.header_end..prefix.frame_end], b"body");
+    }
+}

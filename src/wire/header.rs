@@ -1,0 +1,334 @@
+//! Decodes a frame's header, in JSON or binary, into buffers that are reused from one frame to the next.
+
+use std::fmt::{self, Write};
+use std::str::FromStr;
+
+use serde::Deserialize;
+use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
+
+use super::frame::{Encoding, PREFIX_BYTES, Prefix};
+use super::{Refusal, excerpt, take_array, take_counted, take_i32};
+
+pub const FLAG_RESPONSE: i32 = 1;
+pub const FLAG_ONEWAY: i32 = 2;
+const FIELDS_MAX: usize = 128;
+const LANGUAGE_GO: u8 = 9;
+
+#[derive(Clone, Debug, Default)]
+pub struct Header {
+    pub code: i32,
+    pub version: i32,
+    pub opaque: i32,
+    pub flag: i32,
+    /// The one language whose habits change an answer.
+    pub is_from_go: bool,
+    pub remark: String,
+    pub fields: Fields,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("malformed header: {cause}")]
+pub struct HeaderError {
+    cause: String,
+    /// The request's number, if that much could be read, so that it can be refused by itself.
+    pub opaque: Option<i32>,
+}
+
+impl Header {
+    /// Replaces `self` with the header of `frame`, which holds at least `prefix.header_end` bytes.
+    pub fn decode(&mut self, prefix: Prefix, frame: &[u8]) -> Result<(), HeaderError> {
+        (self.code, self.version, self.opaque, self.flag, self.is_from_go) = (0, 0, 0, 0, false);
+        self.remark.clear();
+        self.fields.text.clear();
+        self.fields.ends.clear();
+        let bytes = &frame[PREFIX_BYTES..prefix.header_end];
+        match prefix.encoding {
+            Encoding::Json => self.decode_json(bytes).map_err(|cause| {
+                #[derive(Deserialize)]
+                struct Numbered {
+                    opaque: i32,
+                }
+                let opaque = serde_json::from_slice::<Numbered>(bytes).ok().map(|header| header.opaque);
+                HeaderError { cause: cause.chars().take(200).collect(), opaque }
+            }),
+            Encoding::Binary => self.decode_binary(bytes).ok_or_else(|| HeaderError {
+                cause: format!("it is cut short, is not UTF-8 or has over {FIELDS_MAX} fields"),
+                opaque: bytes.get(5..).and_then(|mut rest| take_i32(&mut rest)),
+            }),
+        }
+    }
+
+    pub fn is_response(&self) -> bool {
+        self.flag & FLAG_RESPONSE != 0
+    }
+
+    /// The number to answer under, unless the sender wants no answer.
+    pub fn answer_to(&self) -> Option<i32> {
+        (self.flag & FLAG_ONEWAY == 0).then_some(self.opaque)
+    }
+
+    fn decode_json(&mut self, bytes: &[u8]) -> Result<(), String> {
+        let text = str::from_utf8(bytes).map_err(|error| error.to_string())?;
+        let mut json = serde_json::Deserializer::from_str(text);
+        json.deserialize_map(JsonHeader(self)).and_then(|()| json.end()).map_err(|error| error.to_string())
+    }
+
+    fn decode_binary(&mut self, mut input: &[u8]) -> Option<()> {
+        let input = &mut input;
+        self.code = i16::from_be_bytes(take_array(input)?).into();
+        self.is_from_go = take_array(input)? == [LANGUAGE_GO];
+        self.version = i16::from_be_bytes(take_array(input)?).into();
+        self.opaque = take_i32(input)?;
+        self.flag = take_i32(input)?;
+        self.remark.push_str(str::from_utf8(take_counted::<4>(input)?).ok()?);
+        let mut pairs = take_counted::<4>(input)?;
+        while !pairs.is_empty() {
+            self.fields.text.push_str(str::from_utf8(take_counted::<2>(&mut pairs)?).ok()?);
+            let key_end = self.fields.text.len();
+            self.fields.text.push_str(str::from_utf8(take_counted::<4>(&mut pairs)?).ok()?);
+            self.fields.close_pair(key_end)?;
+        }
+        Some(())
+    }
+}
+
+/// A header's `extFields`.
+#[derive(Clone, Debug, Default)]
+pub struct Fields {
+    /// Keys and values, back to back.
+    text: String,
+    /// Where each key and its value end.
+    ends: Vec<(usize, usize)>,
+}
+
+impl Fields {
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.ends.iter().scan(0, |start, &(key_end, end)| {
+            Some((&self.text[std::mem::replace(start, end)..key_end], &self.text[key_end..end]))
+        })
+    }
+
+    pub fn field<'a>(&'a self, name: &'static str) -> Field<'a> {
+        Field { name, value: self.iter().find(|(key, _)| *key == name).map(|(_, value)| value) }
+    }
+
+    fn close_pair(&mut self, key_end: usize) -> Option<()> {
+        (self.ends.len() < FIELDS_MAX).then(|| self.ends.push((key_end, self.text.len())))
+    }
+}
+
+/// One field, present or not. Its errors name it.
+#[derive(Clone, Copy, Debug)]
+pub struct Field<'a> {
+    pub name: &'static str,
+    pub value: Option<&'a str>,
+}
+
+impl<'a> Field<'a> {
+    pub fn text(self) -> Result<&'a str, Refusal> {
+        self.value.ok_or_else(|| Refusal::invalid(format!("field {} is missing", self.name)))
+    }
+
+    /// An unsigned `T` refuses negative numbers.
+    pub fn number<T: FromStr>(self) -> Result<T, Refusal> {
+        let text = self.text()?;
+        text.parse().map_err(|_| {
+            let fault = match text.parse::<i128>() {
+                Ok(..0) => "must not be negative",
+                Ok(_) => "is too large",
+                Err(_) => "is not a whole number",
+            };
+            Refusal::invalid(format!("field {} {fault}: {}", self.name, excerpt(text)))
+        })
+    }
+
+    pub fn number_or<T: FromStr>(self, default: T) -> Result<T, Refusal> {
+        if self.value.is_some() { self.number() } else { Ok(default) }
+    }
+
+    /// Old C++ clients write booleans as 0 and 1.
+    pub fn flag_or(self, default: bool) -> Result<bool, Refusal> {
+        match self.value {
+            None => Ok(default),
+            Some("true" | "1") => Ok(true),
+            Some("false" | "0") => Ok(false),
+            Some(other) => {
+                Err(Refusal::invalid(format!("field {} is not true or false: {}", self.name, excerpt(other))))
+            }
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(field_identifier, rename_all = "camelCase")]
+enum Key {
+    Code,
+    Language,
+    Version,
+    Opaque,
+    Flag,
+    Remark,
+    ExtFields,
+    #[serde(other)]
+    Other,
+}
+
+struct JsonHeader<'a>(&'a mut Header);
+
+impl<'de> Visitor<'de> for JsonHeader<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
+        let header = self.0;
+        let mut code = None;
+        while let Some(key) = map.next_key()? {
+            match key {
+                Key::Code => code = Some(map.next_value()?),
+                Key::Version => header.version = map.next_value()?,
+                Key::Opaque => header.opaque = map.next_value()?,
+                Key::Flag => header.flag = map.next_value()?,
+                Key::Remark => drop(map.next_value_seed(Scalar(&mut header.remark))?),
+                Key::ExtFields => map.next_value_seed(JsonFields(&mut header.fields))?,
+                Key::Language => {
+                    let start = header.remark.len();
+                    map.next_value_seed(Scalar(&mut header.remark))?;
+                    header.is_from_go = header.remark[start..] == *"GO";
+                    header.remark.truncate(start);
+                }
+                Key::Other => drop(map.next_value::<IgnoredAny>()?),
+            }
+        }
+        header.code = code.ok_or_else(|| de::Error::missing_field("code"))?;
+        Ok(())
+    }
+}
+
+struct JsonFields<'a>(&'a mut Fields);
+
+impl<'de> DeserializeSeed<'de> for JsonFields<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<(), D::Error> {
+        json.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for JsonFields<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("extFields as an object")
+    }
+
+    fn visit_unit<E>(self) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
+        let fields = self.0;
+        loop {
+            let start = fields.text.len();
+            if map.next_key_seed(Scalar(&mut fields.text))?.is_none() {
+                return Ok(());
+            }
+            let key_end = fields.text.len();
+            if !map.next_value_seed(Scalar(&mut fields.text))? {
+                fields.text.truncate(start);
+            } else if fields.close_pair(key_end).is_none() {
+                return Err(de::Error::custom(format_args!("over {FIELDS_MAX} fields")));
+            }
+        }
+    }
+}
+
+/// Appends a value as text, and tells whether there was one. C++ clients send bare numbers.
+pub(super) struct Scalar<'a>(pub &'a mut String);
+
+impl Scalar<'_> {
+    fn print<E: de::Error>(self, value: impl fmt::Display) -> Result<bool, E> {
+        write!(self.0, "{value}").map(|()| true).map_err(E::custom)
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Scalar<'_> {
+    type Value = bool;
+
+    fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<bool, D::Error> {
+        json.deserialize_any(self)
+    }
+}
+
+impl Visitor<'_> for Scalar<'_> {
+    type Value = bool;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a string, whole number or boolean")
+    }
+
+    fn visit_str<E>(self, value: &str) -> Result<bool, E> {
+        self.0.push_str(value);
+        Ok(true)
+    }
+
+    fn visit_i64<E: de::Error>(self, value: i64) -> Result<bool, E> {
+        self.print(value)
+    }
+
+    fn visit_u64<E: de::Error>(self, value: u64) -> Result<bool, E> {
+        self.print(value)
+    }
+
+    fn visit_bool<E: de::Error>(self, value: bool) -> Result<bool, E> {
+        self.print(value)
+    }
+
+    fn visit_unit<E>(self) -> Result<bool, E> {
+        Ok(false)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn decode(encoding: Encoding, bytes: &[u8]) -> Result<Header, HeaderError> {
+        let frame = [&[0; PREFIX_BYTES], bytes].concat();
+        let mut header = Header::default();
+        header.decode(Prefix { encoding, header_end: frame.len(), frame_end: frame.len() }, &frame)?;
+        Ok(header)
+    }
+
+    #[test]
+    fn bare_numbers_unknown_keys_and_a_final_newline_are_taken() {
+        let json =
+            br#"{"code":310,"extFields":{"e":-1,"m":"1","i":"a\u0001b","x":null},"new":[{}],"opaque":7}
+"#;
+        let header = decode(Encoding::Json, json).unwrap();
+        assert_eq!((header.code, header.answer_to()), (310, Some(7)));
+        assert_eq!(header.fields.iter().collect::<Vec<_>>(), [("e", "-1"), ("m", "1"), ("i", "a\u{1}b")]);
+        assert_eq!(header.fields.field("m").flag_or(false), Ok(true));
+        let refusal = header.fields.field("e").number::<u32>().unwrap_err();
+        assert_eq!(refusal.remark, "field e must not be negative: \"-1\"");
+    }
+
+    #[test]
+    fn a_binary_header_decodes_and_every_shorter_one_fails() {
+        let bytes = b"\x00\x0b\x09\x01\x3d\0\0\0\x05\0\0\0\x02\0\0\0\x02hi\0\0\0\x09\0\x01k\0\0\0\x02vv";
+        let header = decode(Encoding::Binary, bytes).unwrap();
+        assert_eq!((header.code, header.version, header.opaque, header.is_from_go), (11, 317, 5, true));
+        assert_eq!((header.answer_to(), header.fields.field("k").value), (None, Some("vv")));
+        assert_eq!(header.remark, "hi");
+        assert!((0..bytes.len()).all(|len| decode(Encoding::Binary, &bytes[..len]).is_err()));
+    }
+
+    #[test]
+    fn deep_nesting_is_refused_under_its_own_number() {
+        let nest = "[".repeat(100_000) + &"]".repeat(100_000);
+        let json = format!(r#"{{"code":10,"extFields":{{"a":{nest}}},"opaque":3}}"#);
+        assert_eq!(decode(Encoding::Json, json.as_bytes()).unwrap_err().opaque, Some(3));
+    }
+}

@@ -1,0 +1,242 @@
+//! A message as a pull returns it, which is also how the log stores it.
+//!
+//! ```text
+//!  0 i32 size        12 i32 queue id      28 i64 physical offset   48 born host (4 or 16 bytes, i32 port)
+//!  4 i32 magic       16 i32 user flag     36 i32 system flag          i64 store time, store host,
+//!  8 i32 body CRC    20 i64 queue offset  40 i64 born time            i32 reconsume times, i64 prepared offset
+//! then i32 length + body, u8 length + topic (i16 under the second magic), i16 length + properties
+//! ```
+//! A stored message has a blank IPv4 store host, because that changes with the address and with a failover.
+
+use std::net::{IpAddr, SocketAddr};
+
+use bytes::BufMut;
+
+use super::{take, take_counted};
+
+pub const BODY_BYTES_MAX: usize = 4 << 20;
+
+pub const FLAG_COMPRESSED: i32 = 0x1;
+pub const FLAG_MULTI_TAGS: i32 = 0x2;
+pub const TRANSACTION_MASK: i32 = 0xC;
+pub const TRANSACTION_PREPARED: i32 = 0x4;
+pub const CODEC_MASK: i32 = 0x700;
+pub const CODEC_ZLIB: i32 = 0x300;
+const FLAG_BORN_HOST_V6: i32 = 0x10;
+const FLAG_STORE_HOST_V6: i32 = 0x20;
+
+const MAGIC: u32 = 0xDAA3_20A7;
+/// Only 5.x Java clients read it, so it is used only where the topic's length needs it.
+const MAGIC_LONG_TOPIC: u32 = 0xDAA3_20AB;
+
+const QUEUE_ID_AT: usize = 12;
+const QUEUE_OFFSET_AT: usize = 20;
+const PHYSICAL_OFFSET_AT: usize = 28;
+const SYSTEM_FLAG_AT: usize = 36;
+const BORN_TIME_AT: usize = 40;
+const BORN_HOST_AT: usize = 48;
+/// With IPv4 hosts, a short topic and nothing in body, topic or properties.
+const FIXED_BYTES: usize = 91;
+
+/// A message that has no place in a queue yet.
+#[derive(Clone, Copy, Debug)]
+pub struct Draft<'a> {
+    pub topic: &'a str,
+    pub user_flag: i32,
+    pub system_flag: i32,
+    pub born_ms: i64,
+    pub born_host: SocketAddr,
+    pub reconsume_times: i32,
+    pub body: &'a [u8],
+    pub properties: &'a [u8],
+}
+
+impl Draft<'_> {
+    pub fn encoded_bytes(&self) -> usize {
+        let long_host = if self.born_host.is_ipv6() { 12 } else { 0 };
+        let long_topic = usize::from(self.has_long_topic());
+        FIXED_BYTES + long_host + long_topic + self.body.len() + self.topic.len() + self.properties.len()
+    }
+
+    /// Appends the message with its place blank, for [`place`] to fill.
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        out.reserve(self.encoded_bytes());
+        out.put_u32(self.encoded_bytes() as u32);
+        out.put_u32(if self.has_long_topic() { MAGIC_LONG_TOPIC } else { MAGIC });
+        out.put_u32(crc32fast::hash(self.body) & 0x7FFF_FFFF);
+        out.put_u32(0);
+        out.put_i32(self.user_flag);
+        out.put_slice(&[0; 16]);
+        out.put_i32(self.system_flag | if self.born_host.is_ipv6() { FLAG_BORN_HOST_V6 } else { 0 });
+        out.put_i64(self.born_ms);
+        put_host(out, self.born_host);
+        out.put_slice(&[0; 16]);
+        out.put_i32(self.reconsume_times);
+        out.put_i64(0);
+        out.put_u32(self.body.len() as u32);
+        out.put_slice(self.body);
+        out.put_uint(self.topic.len() as u64, if self.has_long_topic() { 2 } else { 1 });
+        out.put_slice(self.topic.as_bytes());
+        out.put_u16(self.properties.len() as u16);
+        out.put_slice(self.properties);
+    }
+
+    fn has_long_topic(&self) -> bool {
+        self.topic.len() > i8::MAX as usize
+    }
+}
+
+/// Where and when a message is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub queue_id: u32,
+    pub queue_offset: u64,
+    pub physical_offset: u64,
+    pub store_ms: i64,
+}
+
+/// Fills in the place of an encoded [`Draft`].
+pub fn place(message: &mut [u8], place: Place) {
+    let store_time_at = store_time_at(i32::from_be_bytes(array(message, SYSTEM_FLAG_AT)));
+    (&mut message[QUEUE_ID_AT..]).put_u32(place.queue_id);
+    (&mut message[QUEUE_OFFSET_AT..]).put_u64(place.queue_offset);
+    (&mut message[PHYSICAL_OFFSET_AT..]).put_u64(place.physical_offset);
+    (&mut message[store_time_at..]).put_i64(place.store_ms);
+}
+
+/// An encoded message whose lengths add up.
+#[derive(Clone, Copy, Debug)]
+pub struct Message<'a> {
+    bytes: &'a [u8],
+    pub body: &'a [u8],
+    pub topic: &'a [u8],
+    pub properties: &'a [u8],
+}
+
+impl<'a> Message<'a> {
+    /// Takes one message off the front of `input`.
+    pub fn decode(input: &mut &'a [u8]) -> Option<Message<'a>> {
+        let size = u32::from_be_bytes(*input.first_chunk()?) as usize;
+        let bytes = take(input, size).filter(|bytes| bytes.len() >= FIXED_BYTES)?;
+        let system_flag = i32::from_be_bytes(array(bytes, SYSTEM_FLAG_AT));
+        let store_host_bytes = if system_flag & FLAG_STORE_HOST_V6 == 0 { 8 } else { 20 };
+        let rest = &mut bytes.get(store_time_at(system_flag) + 8 + store_host_bytes + 12..)?;
+        let body = take_counted::<4>(rest)?;
+        let topic = match u32::from_be_bytes(array(bytes, 4)) {
+            MAGIC => take_counted::<1>(rest)?,
+            MAGIC_LONG_TOPIC => take_counted::<2>(rest)?,
+            _ => return None,
+        };
+        let properties = take_counted::<2>(rest)?;
+        rest.is_empty().then_some(Message { bytes, body, topic, properties })
+    }
+
+    pub fn place(&self) -> Place {
+        Place {
+            queue_id: u32::from_be_bytes(array(self.bytes, QUEUE_ID_AT)),
+            queue_offset: u64::from_be_bytes(array(self.bytes, QUEUE_OFFSET_AT)),
+            physical_offset: u64::from_be_bytes(array(self.bytes, PHYSICAL_OFFSET_AT)),
+            store_ms: i64::from_be_bytes(array(self.bytes, store_time_at(self.system_flag()))),
+        }
+    }
+
+    pub fn system_flag(&self) -> i32 {
+        i32::from_be_bytes(array(self.bytes, SYSTEM_FLAG_AT))
+    }
+
+    pub fn born_ms(&self) -> i64 {
+        i64::from_be_bytes(array(self.bytes, BORN_TIME_AT))
+    }
+
+    pub fn property(&self, name: &[u8]) -> Option<&'a [u8]> {
+        super::properties::get(self.properties, name)
+    }
+
+    /// Appends a stored message as a client gets it.
+    pub fn serve(&self, store_host: SocketAddr, out: &mut Vec<u8>) {
+        let start = out.len();
+        let store_host_at = store_time_at(self.system_flag()) + 8;
+        out.put_slice(&self.bytes[..store_host_at]);
+        put_host(out, store_host);
+        out.put_slice(&self.bytes[store_host_at + 8..]);
+        if store_host.is_ipv6() {
+            let size = (out.len() - start) as u32;
+            (&mut out[start..]).put_u32(size);
+            (&mut out[start + SYSTEM_FLAG_AT..]).put_i32(self.system_flag() | FLAG_STORE_HOST_V6);
+        }
+    }
+}
+
+/// Appends an offset message id: the store host and the physical offset, in upper-case hex.
+pub fn push_offset_id(out: &mut Vec<u8>, store_host: SocketAddr, physical_offset: u64) {
+    let mut raw = [0; 28];
+    let mut rest = &mut raw[..];
+    put_host(&mut rest, store_host);
+    rest.put_u64(physical_offset);
+    let unused = rest.len();
+    push_hex(out, &raw[..raw.len() - unused]);
+}
+
+pub fn push_hex(out: &mut Vec<u8>, bytes: &[u8]) {
+    const DIGITS: &[u8; 16] = b"0123456789ABCDEF";
+    out.extend(
+        bytes.iter().flat_map(|&byte| [DIGITS[usize::from(byte >> 4)], DIGITS[usize::from(byte & 15)]]),
+    );
+}
+
+fn put_host(out: &mut impl BufMut, host: SocketAddr) {
+    match host.ip() {
+        IpAddr::V4(ip) => out.put_slice(&ip.octets()),
+        IpAddr::V6(ip) => out.put_slice(&ip.octets()),
+    }
+    out.put_u32(host.port().into());
+}
+
+fn store_time_at(system_flag: i32) -> usize {
+    BORN_HOST_AT + if system_flag & FLAG_BORN_HOST_V6 == 0 { 8 } else { 20 }
+}
+
+fn array<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
+    *bytes[at..].first_chunk().expect("within the fixed part")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_survives_every_mix_of_hosts_and_topic_lengths() {
+        let hosts: [SocketAddr; 2] = ["127.0.0.1:9".parse().unwrap(), "[::1]:9".parse().unwrap()];
+        let at = Place { queue_id: 3, queue_offset: 4, physical_offset: 5, store_ms: 6 };
+        for case in 0..8 {
+            let topic = "t".repeat(127 + case / 4);
+            let draft = Draft {
+                topic: &topic,
+                user_flag: 1,
+                system_flag: 0,
+                born_ms: 2,
+                born_host: hosts[case % 2],
+                reconsume_times: 0,
+                body: b"body",
+                properties: b"TAGS\x01a",
+            };
+            let (mut stored, mut served) = (Vec::new(), Vec::new());
+            draft.encode(&mut stored);
+            assert_eq!(stored.len(), draft.encoded_bytes());
+            place(&mut stored, at);
+            Message::decode(&mut &stored[..]).unwrap().serve(hosts[case / 2 % 2], &mut served);
+            let message = Message::decode(&mut &served[..]).unwrap();
+            assert_eq!((message.place(), message.born_ms()), (at, 2));
+            assert_eq!((message.body, message.topic), (&b"body"[..], topic.as_bytes()));
+            assert_eq!(message.property(b"TAGS"), Some(&b"a"[..]));
+            assert!((0..served.len()).all(|len| Message::decode(&mut &served[..len]).is_none()));
+        }
+    }
+
+    #[test]
+    fn an_offset_id_is_address_port_and_position() {
+        let mut id = Vec::new();
+        push_offset_id(&mut id, "127.0.0.1:10911".parse().unwrap(), 0x1040);
+        assert_eq!(id, b"7F00000100002A9F0000000000001040");
+    }
+}

@@ -1,0 +1,111 @@
+//! Requests that name one queue: pulls, offsets and searches.
+
+use std::time::Duration;
+
+use super::command::Command;
+use super::header::Fields;
+use super::{Refusal, names};
+
+pub const FLAG_COMMIT: i32 = 1;
+pub const FLAG_HOLD: i32 = 2;
+pub const FLAG_SUBSCRIPTION: i32 = 4;
+
+#[derive(Clone, Copy, Debug)]
+pub struct QueueName<'a> {
+    pub topic: &'a str,
+    pub queue_id: u32,
+}
+
+impl<'a> QueueName<'a> {
+    pub fn decode(fields: &'a Fields) -> Result<QueueName<'a>, Refusal> {
+        Ok(QueueName { topic: fields.field("topic").text()?, queue_id: fields.field("queueId").number()? })
+    }
+}
+
+pub fn consumer_group(fields: &Fields) -> Result<&str, Refusal> {
+    names::check_group(fields.field("consumerGroup").text()?)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct PullRequest<'a> {
+    pub group: &'a str,
+    pub queue: QueueName<'a>,
+    pub offset: u64,
+    pub messages_max: usize,
+    pub bytes_max: usize,
+    pub commit: Option<u64>,
+    /// How long the pull may wait for a message.
+    pub hold: Duration,
+    pub subscription: PullSubscription<'a>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum PullSubscription<'a> {
+    Own {
+        kind: &'a str,
+        expression: &'a str,
+    },
+    /// The group's, at this version or later. The pull's `expressionType` means nothing then: Go always says TAG.
+    Group {
+        version: i64,
+    },
+}
+
+impl<'a> PullRequest<'a> {
+    pub fn decode(fields: &'a Fields) -> Result<PullRequest<'a>, Refusal> {
+        let flag: i32 = fields.field("sysFlag").number()?;
+        let messages_max = fields.field("maxMsgNums").number()?;
+        if messages_max == 0 {
+            return Err(Refusal::invalid("field maxMsgNums must be at least 1"));
+        }
+        let commit =
+            if flag & FLAG_COMMIT == 0 { None } else { Some(fields.field("commitOffset").number()?) };
+        let hold_ms =
+            if flag & FLAG_HOLD == 0 { 0 } else { fields.field("suspendTimeoutMillis").number()? };
+        let subscription = if flag & FLAG_SUBSCRIPTION == 0 {
+            PullSubscription::Group { version: fields.field("subVersion").number_or(0)? }
+        } else {
+            PullSubscription::Own {
+                kind: fields.field("expressionType").value.unwrap_or(""),
+                expression: fields.field("subscription").value.unwrap_or(""),
+            }
+        };
+        let bytes_max = usize::try_from(fields.field("maxMsgBytes").number_or(0i64)?).ok();
+        Ok(PullRequest {
+            group: consumer_group(fields)?,
+            queue: QueueName::decode(fields)?,
+            offset: fields.field("queueOffset").number()?,
+            messages_max,
+            bytes_max: bytes_max.filter(|&bytes| bytes > 0).unwrap_or(usize::MAX),
+            commit,
+            hold: Duration::from_millis(hold_ms),
+            subscription,
+        })
+    }
+}
+
+/// What every pull's answer says about the queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PullOffsets {
+    pub next: u64,
+    pub min: u64,
+    pub max: u64,
+}
+
+impl PullOffsets {
+    pub fn encode<'a>(&self, answer: Command<'a>) -> Command<'a> {
+        answer
+            .number("nextBeginOffset", self.next)
+            .number("minOffset", self.min)
+            .number("maxOffset", self.max)
+            .number("suggestWhichBrokerId", 0)
+    }
+
+    pub fn decode(fields: &Fields) -> Result<PullOffsets, Refusal> {
+        Ok(PullOffsets {
+            next: fields.field("nextBeginOffset").number()?,
+            min: fields.field("minOffset").number()?,
+            max: fields.field("maxOffset").number()?,
+        })
+    }
+}

@@ -1,0 +1,160 @@
+//! The name server's JSON bodies: routes, clusters and registrations.
+//!
+//! Go splits routes by hand, so they hold no white space, and `brokerAddrs` comes first and is never left out.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+pub const PERM_READ: u8 = 4;
+pub const PERM_WRITE: u8 = 2;
+pub const PERM_INHERIT: u8 = 1;
+pub const PRIMARY_ID: u64 = 0;
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq, Eq)]
+#[serde(rename_all = "camelCase")]
+pub struct Route {
+    pub broker_datas: Vec<BrokerData>,
+    #[serde(default)]
+    pub filter_server_table: BTreeMap<String, Vec<String>>,
+    pub queue_datas: Vec<QueueData>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
+#[serde(rename_all = "camelCase")]
+pub struct BrokerData {
+    pub broker_addrs: BTreeMap<u64, String>,
+    pub broker_name: String,
+    pub cluster: String,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
+#[serde(rename_all = "camelCase")]
+pub struct QueueData {
+    pub broker_name: String,
+    #[serde(flatten)]
+    pub queues: Queues,
+}
+
+/// What one broker offers of one topic.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq)]
+#[serde(rename_all = "camelCase")]
+pub struct Queues {
+    pub perm: u8,
+    pub read_queue_nums: u32,
+    #[serde(default)]
+    pub topic_sys_flag: i32,
+    pub write_queue_nums: u32,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClusterInfo {
+    pub broker_addr_table: BTreeMap<String, BrokerData>,
+    pub cluster_addr_table: BTreeMap<String, BTreeSet<String>>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TopicList {
+    pub topic_list: Vec<String>,
+}
+
+/// A topic as registrations and admin tools describe it. Not flattened: that would buffer unknown values.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TopicConfig {
+    pub topic_name: String,
+    pub perm: u8,
+    pub read_queue_nums: u32,
+    pub write_queue_nums: u32,
+    #[serde(default)]
+    pub topic_sys_flag: i32,
+    #[serde(default)]
+    pub order: bool,
+}
+
+impl TopicConfig {
+    pub fn new(name: &str, queues: Queues) -> TopicConfig {
+        let Queues { perm, read_queue_nums, topic_sys_flag, write_queue_nums } = queues;
+        let topic_name = name.to_owned();
+        TopicConfig { topic_name, perm, read_queue_nums, write_queue_nums, topic_sys_flag, order: false }
+    }
+
+    pub fn queues(&self) -> Queues {
+        let TopicConfig { perm, read_queue_nums, topic_sys_flag, write_queue_nums, .. } = *self;
+        Queues { perm, read_queue_nums, topic_sys_flag, write_queue_nums }
+    }
+}
+
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct RegistrationBody {
+    pub filter_server_list: Vec<String>,
+    pub topic_config_serialize_wrapper: TopicTable,
+}
+
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct TopicTable {
+    pub data_version: DataVersion,
+    pub topic_config_table: BTreeMap<String, TopicConfig>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct DataVersion {
+    pub counter: u64,
+    pub state_version: u64,
+    pub timestamp: i64,
+}
+
+/// Rewrites `"brokerAddrs":{"0":..}` with bare keys, the form that old clients expect: Go 2.1.1 reads every
+/// quoted id as 0. A string cannot hold the pattern, because its quotes would be escaped.
+pub fn unquote_broker_ids(json: &str) -> String {
+    let mut pieces = json.split(r#""brokerAddrs":{"#);
+    let mut out = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        out.push_str(r#""brokerAddrs":{"#);
+        let mut rest = piece;
+        while let Some((id, tail)) = rest.strip_prefix('"').and_then(|tail| tail.split_once("\":")) {
+            let address_bytes = super::admin::value_bytes(tail.as_bytes()).unwrap_or(tail.len());
+            let (address, tail) =
+                tail.split_at(address_bytes + usize::from(tail[address_bytes..].starts_with(',')));
+            out.extend([id, ":", address]);
+            rest = tail;
+        }
+        out.push_str(rest);
+    }
+    out
+}
+
+/// Quotes the bare number keys that Java writes, which makes the text JSON.
+pub fn quote_number_keys(json: &[u8]) -> Vec<u8> {
+    let mut out = Vec::with_capacity(json.len());
+    let mut rest = json;
+    while let Some(&first) = rest.first() {
+        let len = match first {
+            b'"' => super::admin::value_bytes(rest).unwrap_or(rest.len()),
+            _ => rest.iter().take_while(|byte| byte.is_ascii_digit()).count().max(1),
+        };
+        let quote: &[u8] = if first.is_ascii_digit() && rest.get(len) == Some(&b':') { b"\"" } else { b"" };
+        out.extend([quote, &rest[..len], quote].into_iter().flatten());
+        rest = &rest[len..];
+    }
+    out
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn broker_ids_lose_and_regain_their_quotes() {
+        let quoted =
+            r#"[{"brokerAddrs":{"0":"a:1","12":"b\",3:"},"brokerName":"7"},{"brokerAddrs":{},"n":5}]"#;
+        let bare = r#"[{"brokerAddrs":{0:"a:1",12:"b\",3:"},"brokerName":"7"},{"brokerAddrs":{},"n":5}]"#;
+        assert_eq!(unquote_broker_ids(quoted), bare);
+        assert_eq!(quote_number_keys(bare.as_bytes()), quoted.as_bytes());
+    }
+}

@@ -1,0 +1,192 @@
+//! Send requests, single and batched, and their answers.
+
+use std::net::SocketAddr;
+
+use super::code::{request, response};
+use super::command::Command;
+use super::header::{Field, Header};
+use super::message::{self, CODEC_MASK, CODEC_ZLIB, FLAG_COMPRESSED, FLAG_MULTI_TAGS};
+use super::{Refusal, properties, take, take_counted, take_i32};
+
+/// The fields that we read, by their long names. In the short form they are `b` to `j`, then `m`.
+const FIELDS: [&str; 10] = [
+    "topic",
+    "defaultTopic",
+    "defaultTopicQueueNums",
+    "queueId",
+    "sysFlag",
+    "bornTimestamp",
+    "flag",
+    "properties",
+    "reconsumeTimes",
+    "batch",
+];
+
+pub fn is_send(code: i32) -> bool {
+    matches!(code, request::SEND | request::SEND_SHORT | request::SEND_BATCH)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct SendRequest<'a> {
+    pub topic: &'a str,
+    /// How many queues the sender would like, if this send creates the topic.
+    pub queues_if_new: u32,
+    /// `None` leaves the choice to the broker.
+    pub queue_id: Option<u32>,
+    pub system_flag: i32,
+    pub born_ms: i64,
+    pub reconsume_times: i32,
+    pub is_batch: bool,
+    single: Item<'a>,
+}
+
+/// What differs between the messages of a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Item<'a> {
+    pub user_flag: i32,
+    pub body: &'a [u8],
+    pub properties: &'a [u8],
+}
+
+impl<'a> SendRequest<'a> {
+    pub fn decode(header: &'a Header, body: &'a [u8]) -> Result<SendRequest<'a>, Refusal> {
+        let mut fields = FIELDS.map(|name| Field { name, value: None });
+        for (key, value) in header.fields.iter() {
+            let index = match key.as_bytes() {
+                [letter @ b'b'..=b'j'] => Some(usize::from(letter - b'b')),
+                [b'm'] => Some(FIELDS.len() - 1),
+                [_] => None,
+                _ => FIELDS.iter().position(|name| *name == key),
+            };
+            if let Some(index) = index {
+                fields[index].value = Some(value);
+            }
+        }
+        let [topic, _, queues, queue_id, system_flag, born, flag, properties, reconsume_times, batch] =
+            fields;
+        let system_flag: i32 = system_flag.number()?;
+        if system_flag & CODEC_MASK > CODEC_ZLIB {
+            // A Java consumer would drop this message and all that follow it in the same answer.
+            return Err(Refusal::illegal_message("sysFlag names an unknown compression"));
+        }
+        if system_flag & message::TRANSACTION_MASK == message::TRANSACTION_PREPARED {
+            return Err(unsupported("transactional"));
+        }
+        Ok(SendRequest {
+            topic: topic.text()?,
+            queues_if_new: queues.number_or(4)?,
+            queue_id: u32::try_from(queue_id.number::<i32>()?).ok(),
+            system_flag: system_flag & (FLAG_COMPRESSED | FLAG_MULTI_TAGS | CODEC_MASK),
+            born_ms: born.number()?,
+            reconsume_times: reconsume_times.number_or::<u16>(0)?.into(),
+            is_batch: batch.flag_or(false)?,
+            single: Item {
+                user_flag: flag.number()?,
+                body,
+                properties: properties.value.unwrap_or("").as_bytes(),
+            },
+        })
+    }
+
+    /// The messages: one, or those packed in a batch's body. Nothing follows an error.
+    pub fn items(&self) -> impl Iterator<Item = Result<Item<'a>, Refusal>> + use<'a> {
+        let (is_batch, single) = (self.is_batch, self.single);
+        let mut rest = Some(single.body);
+        std::iter::from_fn(move || {
+            let mut packed = rest.take()?;
+            if !is_batch {
+                return Some(Ok(single));
+            }
+            let item = unpack(&mut packed);
+            rest = (item.is_some() && !packed.is_empty()).then_some(packed);
+            Some(
+                item.ok_or_else(|| {
+                    Refusal::illegal_message("the batch is empty or its lengths do not add up")
+                }),
+            )
+        })
+    }
+}
+
+/// `i32 size | i32 0 | i32 0 | i32 flag | i32 length + body | i16 length + properties`
+fn unpack<'a>(packed: &mut &'a [u8]) -> Option<Item<'a>> {
+    let size = usize::try_from(take_i32(packed)?).ok()?;
+    let entry = &mut take(packed, size.checked_sub(4)?)?;
+    take(entry, 8)?;
+    let item = Item {
+        user_flag: take_i32(entry)?,
+        body: take_counted::<4>(entry)?,
+        properties: take_counted::<2>(entry)?,
+    };
+    entry.is_empty().then_some(item)
+}
+
+impl Item<'_> {
+    /// Appends this as one entry of a batch's body.
+    pub fn pack(&self, out: &mut Vec<u8>) {
+        let size = 22 + self.body.len() + self.properties.len();
+        for number in [size as i32, 0, 0, self.user_flag, self.body.len() as i32] {
+            out.extend_from_slice(&number.to_be_bytes());
+        }
+        out.extend_from_slice(self.body);
+        out.extend_from_slice(&(self.properties.len() as u16).to_be_bytes());
+        out.extend_from_slice(self.properties);
+    }
+}
+
+/// What the broker needs to know of a message's properties before it stores them.
+#[derive(Debug, Default)]
+pub struct Inspection<'a> {
+    pub unique_key: Option<&'a [u8]>,
+    pub cluster: Option<&'a [u8]>,
+}
+
+/// Refuses properties that ask for something other than delivery now, rather than deliver too soon.
+pub fn inspect(properties: &[u8]) -> Result<Inspection<'_>, Refusal> {
+    let mut found = Inspection::default();
+    for (name, value) in properties::iter(properties) {
+        match name {
+            properties::UNIQUE_KEY => found.unique_key = Some(value),
+            properties::CLUSTER => found.cluster = Some(value),
+            b"DELAY" if value != b"0" => return Err(unsupported("delayed")),
+            b"TIMER_DELAY_SEC" | b"TIMER_DELAY_MS" | b"TIMER_DELIVER_MS" => return Err(unsupported("timed")),
+            b"TRAN_MSG" if value.eq_ignore_ascii_case(b"true") => return Err(unsupported("transactional")),
+            _ => {}
+        }
+    }
+    Ok(found)
+}
+
+fn unsupported(kind: &str) -> Refusal {
+    Refusal::illegal_message(format!("{kind} messages are not supported"))
+}
+
+/// The answer to a send that is stored.
+pub struct Receipt<'a> {
+    pub store_host: SocketAddr,
+    pub queue_id: u32,
+    /// Of the first message.
+    pub queue_offset: u64,
+    pub physical_offsets: &'a [u64],
+    pub unique_key: Option<&'a str>,
+}
+
+impl Receipt<'_> {
+    pub fn encode(&self, opaque: i32, out: &mut Vec<u8>) {
+        let answer = Command::answer(out, response::SUCCESS, opaque)
+            .plain("msgId", |out| {
+                for (index, &position) in self.physical_offsets.iter().enumerate() {
+                    out.extend((index > 0).then_some(b','));
+                    message::push_offset_id(out, self.store_host, position);
+                }
+            })
+            .number("queueId", self.queue_id)
+            .number("queueOffset", self.queue_offset)
+            .plain("MSG_REGION", |out| out.extend_from_slice(b"DefaultRegion"))
+            .plain("TRACE_ON", |out| out.extend_from_slice(b"true"));
+        match self.unique_key {
+            Some(key) => answer.text("transactionId", key).finish(),
+            None => answer.finish(),
+        }
+    }
+}
