@@ -76,7 +76,9 @@ impl Archivist {
     }
 
     pub(super) fn suspect(&mut self, segment: Segment) {
-        self.suspect_indexes.insert(segment);
+        if !self.unrebuildable.contains_key(&segment) {
+            self.suspect_indexes.insert(segment);
+        }
     }
 
     /// Does a little work, and says how long it can rest.
@@ -133,12 +135,12 @@ impl Archivist {
     /// Checks one suspect index and rebuilds it if need be. A rebuild starts from the index before.
     fn mend_an_index(&mut self, now: Instant) -> bool {
         while let Some(segment) = self.log.rebuilds.pop() {
-            self.suspect_indexes.insert(segment);
+            self.suspect(segment);
         }
         self.unrebuildable.retain(|_, failed_at| now - *failed_at < REBUILD_PAUSE);
         let Some(segment) = self.suspect_indexes.pop_first() else { return false };
         let (log, start) = (&*self.log, self.log.start.get());
-        if segment.0 < start || self.unrebuildable.contains_key(&segment) {
+        if segment.0 < start {
             return true;
         }
         let Err(fault) = IndexFile::read(log, segment) else { return true };
@@ -188,6 +190,9 @@ impl Archivist {
             }
         }
         let Some(last) = last else { return };
+        if self.unrebuildable.contains_key(&last) {
+            return;
+        }
         let Ok(index) = IndexFile::read(&log, last) else { return self.suspect(last) };
         self.proposed = last.0 + log.geometry.segment_bytes;
         let floors = index.rows().map(|row| (row.key, row.end())).collect();

@@ -142,18 +142,19 @@ impl Reader {
         }
     }
 
-    /// Sees to it that the messages of `entries` are in memory, and says how many of the first ones are.
+    /// Starts to read the messages of `entries` that are not in memory, and says how many of the first ones are.
     ///
-    /// That is all of them, unless the rest cannot be read now or at all.
+    /// Waiting for all of them could last for ever: in a small cache, the last would push out the first.
     pub fn load(&mut self, entries: &[Entry]) -> Result<usize, Miss> {
         let ready = entries.iter().take_while(|entry| self.is_cached(entry)).count();
         let Some(missing) = entries.get(ready) else { return Ok(ready) };
         let failure = self.failures.iter().find(|(range, _)| range.contains(&missing.position));
         let failure = failure.map(|(_, error)| error.clone());
-        match failure.or_else(|| self.fetch(&entries[ready..]).err().map(|error| error.to_string())) {
-            None if ready == 0 || self.is_being_read(missing) => Err(Miss::Pending),
-            Some(error) if ready == 0 => Err(Miss::Failed(error)),
-            _ => Ok(ready),
+        let failure = failure.or_else(|| self.fetch(&entries[ready..]).err().map(|error| error.to_string()));
+        match failure {
+            _ if ready > 0 => Ok(ready),
+            Some(error) if !self.is_being_read(missing) => Err(Miss::Failed(error)),
+            _ => Err(Miss::Pending),
         }
     }
 
@@ -176,7 +177,7 @@ impl Reader {
     pub fn damage_at(&mut self, entry: &Entry) -> LogError {
         self.backlog.discard(entry.position);
         let file = files::segment(self.log.geometry.segment(entry.position));
-        LogError::damaged(file, format!("the record at position {} fails its checksum", entry.position))
+        LogError::damaged(file, format!("the record at position {} is not intact", entry.position))
     }
 
     /// If `last` came from disk, starts to read the `wanted` messages among those at `offsets`, which follow it.
@@ -229,7 +230,7 @@ impl Reader {
             match ranges.last_mut() {
                 Some(range)
                     if start - range.end <= GAP_BYTES_MAX
-                        && end - range.start <= READ_BYTES_MAX
+                        && end - range.start <= READ_BYTES_MAX.min(self.backlog.budget_bytes / 4)
                         && end <= geometry.segment_end(range.start) =>
                 {
                     range.end = end;

@@ -56,6 +56,9 @@ pub struct Log {
     pub(super) snapshots: SegQueue<Snapshot>,
     /// Indexes that a reader found missing or damaged. When it is full, readers ask again later.
     pub(super) rebuilds: ArrayQueue<Segment>,
+    /// Rises before and after an index file is replaced, so it is odd meanwhile. A rebuilt file may be laid out
+    /// differently, and readers must not mix its pages with the old one's.
+    pub(super) index_generation: AtomicU64,
     /// What retention wants to give up next, for the shard that logs it.
     pub expiry: ArrayQueue<Expiry>,
     pub allocator_bell: Arc<Doorbell>,
@@ -103,6 +106,7 @@ impl Log {
             writable: ArcSwap::default(),
             snapshots: SegQueue::new(),
             rebuilds: ArrayQueue::new(64),
+            index_generation: AtomicU64::new(0),
             expiry: ArrayQueue::new(1),
             allocator_bell: Doorbell::new()?,
             archivist_bell: Doorbell::new()?,
@@ -157,6 +161,13 @@ impl Log {
         let writable = self.writable.load();
         let found = writable.iter().find(|(open, _)| *open == segment);
         found.unwrap_or_else(|| panic!("{segment:?} is not open for writing")).1.clone()
+    }
+
+    /// Whether the disk is full and half of the reserve is used. The rest is for retention, deletes and restarts,
+    /// without which the disk could never empty.
+    pub fn is_reserve_low(&self) -> bool {
+        self.is_full.load(SeqCst)
+            && self.named_end.get() - self.reserved.get() <= self.geometry.segment_bytes / 8
     }
 
     /// Hands the archivist one shard's share of a segment that is wholly committed.

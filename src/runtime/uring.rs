@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 use io_uring::{IoUring, opcode, types};
-use rustix::fs::{FallocateFlags, SeekFrom};
+use rustix::fs::{Advice, FallocateFlags, SeekFrom};
 use rustix::io::Errno;
 
 use super::buffer;
@@ -109,7 +109,13 @@ impl Disk for UringDisk {
     }
 
     fn open(&self, name: &str) -> Result<File> {
-        self.open_file(name, false)
+        let file = self.open_file(name, false)?;
+        if !self.direct {
+            // A failed sync leaves pages clean that the disk never got, and recovery must not believe them.
+            rustix::fs::fadvise(os(&file), 0, None, Advice::DontNeed)
+                .map_err(|e| DiskError::new("open", name, e))?;
+        }
+        Ok(file)
     }
 
     fn create(&self, name: &str) -> Result<File> {
@@ -143,7 +149,7 @@ impl Disk for UringDisk {
             Err(Errno::OPNOTSUPP) => {
                 // Where space cannot be promised, only writing takes it.
                 let zeros = buffer::zeroed(1 << 20);
-                (0..len)
+                (self.size(file)?.next_multiple_of(buffer::BLOCK_BYTES as u64)..len)
                     .step_by(zeros.len())
                     .try_for_each(|at| self.write(file, at, &zeros[..zeros.len().min((len - at) as usize)]))
             }

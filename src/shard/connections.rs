@@ -20,7 +20,32 @@ const INPUT_BYTES_FREE: usize = 2 << 10;
 /// Answers up to this size are gathered into one write.
 const GATHER_BYTES_MAX: usize = 64 << 10;
 const IDLE_MAX: Duration = Duration::from_secs(120);
-const STALL_MAX: Duration = Duration::from_secs(2);
+/// A transfer has stalled when it moves fewer than this many bytes in that time.
+const STALL: (usize, Duration) = (64 << 10, Duration::from_secs(2));
+
+/// Tells a slow transfer from a stalled one.
+#[derive(Clone, Copy, Debug)]
+pub struct Pace {
+    since: Instant,
+    bytes: usize,
+}
+
+impl Pace {
+    pub fn begin(now: Instant) -> Pace {
+        Pace { since: now, bytes: 0 }
+    }
+
+    pub fn add(&mut self, bytes: usize, now: Instant) {
+        self.bytes += bytes;
+        if self.bytes >= STALL.0 {
+            *self = Pace::begin(now);
+        }
+    }
+
+    fn has_stalled(&self, now: Instant) -> bool {
+        now - self.since >= STALL.1
+    }
+}
 
 /// Why a connection's next frame has to wait. Those behind it wait too, which keeps their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,8 +65,9 @@ pub struct Connection {
     pub topic_refusal: Option<Refusal>,
     pub has_sent_heartbeat: bool,
     pub is_closing: bool,
-    /// Since when the frame in `inbox` has waited for the client rather than for us.
-    pub frame_since: Instant,
+    /// Of the frame in `inbox`, while it waits for the client rather than for us.
+    pub input_pace: Pace,
+    output_pace: Pace,
     pub last_active: Instant,
     /// What `inbox` is charged at.
     charged_bytes: usize,
@@ -53,12 +79,14 @@ pub struct Connection {
 struct Unsent {
     bytes: Vec<u8>,
     sent: usize,
-    since: Instant,
     permit: Permit,
 }
 
 impl Connection {
     pub fn push_output(&mut self, bytes: Vec<u8>, permit: Permit, now: Instant) {
+        if self.outbox.is_empty() {
+            self.output_pace = Pace::begin(now);
+        }
         match self.outbox.back_mut() {
             _ if bytes.is_empty() => {}
             Some(last) if last.bytes.len() + bytes.len() <= GATHER_BYTES_MAX => {
@@ -66,7 +94,7 @@ impl Connection {
                 last.bytes.extend_from_slice(&bytes);
                 last.permit.grow(last.bytes.capacity() - capacity);
             }
-            _ => self.outbox.push_back(Unsent { bytes, sent: 0, since: now, permit }),
+            _ => self.outbox.push_back(Unsent { bytes, sent: 0, permit }),
         }
     }
 }
@@ -101,7 +129,8 @@ impl Connections {
             topic_refusal: None,
             has_sent_heartbeat: false,
             is_closing: false,
-            frame_since: now,
+            input_pace: Pace::begin(now),
+            output_pace: Pace::begin(now),
             last_active: now,
             charged_bytes: 0,
             is_over_budget: false,
@@ -160,7 +189,7 @@ impl Connections {
         let resumed =
             if connection.is_over_budget { usize::from(self.overdraft.is_none()) } else { usize::MAX };
         for id in self.starved.drain(..resumed.min(self.starved.len())) {
-            self.open.entry(id).and_modify(|connection| connection.frame_since = now);
+            self.open.entry(id).and_modify(|connection| connection.input_pace = Pace::begin(now));
             self.overdraft = self.overdraft.or((resumed == 1).then_some(id));
             self.woken.push(id);
         }
@@ -192,6 +221,7 @@ impl Connections {
     pub fn handle_sent(&mut self, id: ConnectionId, bytes: usize, now: Instant) {
         let Some(connection) = self.open.get_mut(&id) else { return };
         connection.last_active = now;
+        connection.output_pace.add(bytes, now);
         connection.outbox[0].sent += bytes;
         if connection.outbox[0].sent == connection.outbox[0].bytes.len() {
             connection.outbox.pop_front();
@@ -218,14 +248,15 @@ impl Connections {
         let input_is_short = self.input_bytes >= self.input_bytes_max;
         let output_is_short = self.pools.is_full(Pool::Output);
         for &id in &self.starved {
-            self.open.entry(id).and_modify(|connection| connection.frame_since = now);
+            self.open.entry(id).and_modify(|connection| connection.input_pace = Pace::begin(now));
         }
         for (&id, connection) in &mut self.open {
             let owes_input = !connection.inbox.is_empty() && connection.blocked.is_none();
-            let cause = if input_is_short && owes_input && now - connection.frame_since >= STALL_MAX {
+            let cause = if input_is_short && owes_input && connection.input_pace.has_stalled(now) {
                 "it stalled in mid-frame while memory is short"
             } else if output_is_short
-                && connection.outbox.front().is_some_and(|first| now - first.since >= STALL_MAX)
+                && !connection.outbox.is_empty()
+                && connection.output_pace.has_stalled(now)
             {
                 "it does not read its answers while memory is short"
             } else if now - connection.last_active >= IDLE_MAX {

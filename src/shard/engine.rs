@@ -112,13 +112,22 @@ impl Engine {
             quiet_shards: AtomicUsize::new(0),
         });
         let shares = state.split(shared.settings.shards).into_iter().enumerate();
-        let shards =
-            shares.map(|(index, state)| new_shard(&shared, Post::new(index, inboxes.clone()), state, now));
+        let shards = shares.zip(Pools::for_shards(shared.settings.shards, &shared.budget)).map(
+            |((index, state), pools)| {
+                new_shard(&shared, Post::new(index, inboxes.clone()), state, pools, now)
+            },
+        );
         Ok(Engine { shards: shards.collect::<Result<_, _>>()?, shared, flush_core, allocator, archivist })
     }
 }
 
-fn new_shard(shared: &Arc<Shared>, mut post: Post, state: State, now: Now) -> Result<Shard, DiskError> {
+fn new_shard(
+    shared: &Arc<Shared>,
+    mut post: Post,
+    state: State,
+    pools: Arc<Pools>,
+    now: Now,
+) -> Result<Shard, DiskError> {
     let (log, budget, bell) = (&shared.log, &shared.budget, &shared.bells[post.shard]);
     let mut journal = Journal::new(shared.clone(), post.shard, log.disk.ring(bell)?, bell.clone().into());
     let desk = &mut Desk { journal: &mut journal, post: &mut post, now: now.instant };
@@ -127,7 +136,7 @@ fn new_shard(shared: &Arc<Shared>, mut post: Post, state: State, now: Now) -> Re
         shared: shared.clone(),
         catalog: shared.catalog.load_full(),
         post,
-        connections: Connections::new(Pools::new(budget), budget.input_bytes),
+        connections: Connections::new(pools, budget.input_bytes),
         intake: Intake::new(shared.clone()),
         applier: Applier::new(shared.clone(), state),
         journal,

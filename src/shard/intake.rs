@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::connections::{Blocked, Connection};
+use super::connections::{Blocked, Connection, Pace};
 use super::peer::{Pool, SMALL_BYTES, Ticket};
 use super::post::Post;
 use super::produce::Gather;
@@ -133,8 +133,9 @@ impl Intake {
     ) {
         connection.blocked = None;
         if connection.inbox.is_empty() {
-            connection.frame_since = now.instant;
+            connection.input_pace = Pace::begin(now.instant);
         }
+        connection.input_pace.add(input.len(), now.instant);
         let mut inbox = std::mem::take(&mut connection.inbox);
         // Only the rest of a broken frame is copied; the frames after it are read where they lie.
         while !inbox.is_empty() {
@@ -182,8 +183,8 @@ impl Intake {
                 connection.blocked = Some(blocked);
                 break;
             }
-            (connection.discard_bytes, connection.frame_since) =
-                (prefix.frame_end - frame.len(), now.instant);
+            connection.discard_bytes = prefix.frame_end - frame.len();
+            connection.input_pace = Pace::begin(now.instant);
             rest = after;
             if self.answers.len() >= SMALL_BYTES {
                 self.flush_answers(connection, now);

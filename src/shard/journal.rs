@@ -103,6 +103,12 @@ impl Journal {
 
     /// Ask before acting on a request that will stage bookkeeping.
     pub fn check_open(&self) -> Result<(), Refusal> {
+        self.check_open_to_free_space()?;
+        if self.shared.log.is_reserve_low() { Err(not_stored("the disk is full")) } else { Ok(()) }
+    }
+
+    /// The same, for what may use the last of the reserve.
+    pub fn check_open_to_free_space(&self) -> Result<(), Refusal> {
         match self.shared.progress.failure() {
             Some(cause) => Err(not_stored(&format!("the log has failed: {cause}"))),
             None if self.bookkeeping.len() > BOOKKEEPING_BYTES_MAX => {
@@ -211,7 +217,7 @@ impl Journal {
             let due = *self.offsets_due.get_or_insert(now.instant + OFFSET_DELAY);
             if hurry || due <= now.instant || self.is_frame_due() {
                 self.offsets_due = None;
-                if self.check_open().is_ok() {
+                if self.check_open_to_free_space().is_ok() {
                     queues.log_offsets(&mut self.bookkeeping);
                 }
             }
@@ -229,7 +235,7 @@ impl Journal {
 
     /// Ends `segment` early, if the log is at rest in it, so that retention can get at its messages.
     pub fn roll(&mut self, segment: Segment) {
-        if self.check_open().is_ok()
+        if self.check_open_to_free_space().is_ok()
             && let Some(origin) = self.shared.log.reserve_rest(segment)
         {
             self.submit(Frame::skip(&self.shared.log.geometry, origin));

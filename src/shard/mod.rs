@@ -26,7 +26,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use applier::Applier;
-use connections::{Blocked, Connections};
+use connections::{Blocked, Connections, Pace};
 pub use engine::{Engine, Shared};
 use intake::Intake;
 use journal::{Journal, Then};
@@ -263,7 +263,7 @@ impl Shard {
 
     fn resume(&mut self, id: ConnectionId, now: Now) {
         if let Some(connection) = self.connections.get_mut(id) {
-            connection.frame_since = now.instant;
+            connection.input_pace = Pace::begin(now.instant);
             self.handle_input(id, &[], now);
             self.connections.wake(id);
         }

@@ -8,6 +8,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use crossbeam_utils::CachePadded;
+
 use super::settings::Budget;
 use crate::state::members::ConnectionId;
 
@@ -17,6 +19,8 @@ pub const SMALL_BYTES: usize = 8 << 10;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pool {
     Sends,
+    /// Pulls that may be held. All shards share this one, since a consumer's pulls all come on one connection.
+    Holds,
     Reads,
     Control,
     Output,
@@ -25,14 +29,25 @@ pub enum Pool {
 /// What all of one shard's connections hold.
 #[derive(Debug)]
 pub struct Pools {
-    held: [AtomicUsize; 4],
-    limits: [usize; 4],
+    held: [Arc<CachePadded<AtomicUsize>>; 5],
+    limits: [usize; 5],
 }
 
 impl Pools {
-    pub fn new(budget: &Budget) -> Arc<Pools> {
-        let limits = [budget.send_bytes, budget.read_bytes, budget.control_bytes, budget.output_bytes];
-        Arc::new(Pools { held: Default::default(), limits })
+    pub fn for_shards(shards: usize, budget: &Budget) -> impl Iterator<Item = Arc<Pools>> + use<> {
+        let limits = [
+            budget.send_bytes,
+            budget.hold_bytes,
+            budget.read_bytes,
+            budget.control_bytes,
+            budget.output_bytes,
+        ];
+        let holds = Arc::default();
+        (0..shards).map(move |_| {
+            let mut pools = Pools { held: Default::default(), limits };
+            pools.held[Pool::Holds as usize] = Arc::clone(&holds);
+            Arc::new(pools)
+        })
     }
 
     pub fn held(&self, pool: Pool) -> usize {
@@ -51,7 +66,7 @@ pub struct Peer {
     pub address: SocketAddr,
     /// Our address, as this client knows it.
     pub store_host: SocketAddr,
-    held: [AtomicUsize; 4],
+    held: [AtomicUsize; 5],
     pools: Arc<Pools>,
 }
 

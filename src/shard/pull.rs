@@ -58,7 +58,14 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
         }
         PullSubscription::Group { version } => (Wanted::OfGroup { version }, 0),
     };
-    let ticket = incoming.ticket(Pool::Reads, size_of::<Read>() + request.group.len() + filter_bytes)?;
+    let bytes = size_of::<Read>() + request.group.len() + filter_bytes;
+    let ticket = if request.hold.is_zero() {
+        incoming.ticket(Pool::Reads, bytes)?
+    } else {
+        // Waiting for a hold to end would keep this connection's heartbeats and sends waiting too.
+        let full = |_| Refusal::system("held pulls fill their share of memory: raise --memory");
+        incoming.ticket(Pool::Holds, bytes).map_err(full)?
+    };
     let pull = Pull {
         group: request.group.into(),
         commit: request.commit,

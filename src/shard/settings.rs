@@ -28,13 +28,13 @@ pub struct Budget {
     /// Frames that have arrived in part, or wait for their turn.
     pub input_bytes: usize,
     pub send_bytes: usize,
-    /// Pulls and other reads, held ones included.
     pub read_bytes: usize,
     pub control_bytes: usize,
     /// Answers that their clients have not taken.
     pub output_bytes: usize,
     pub offsets_max: usize,
-    /// These two are not divided: one shard holds them.
+    /// These three are not divided among the shards.
+    pub hold_bytes: usize,
     pub catalog_bytes: usize,
     pub member_bytes: usize,
 }
@@ -48,10 +48,11 @@ impl Settings {
             input_bytes: share(5),
             // More would only lengthen the queue in front of the disk.
             send_bytes: share(6).min(32 << 20),
-            read_bytes: share(4),
+            read_bytes: share(1),
             control_bytes: share(1),
             output_bytes: share(6),
             offsets_max: share(5) / 128,
+            hold_bytes: whole(4),
             catalog_bytes: whole(20),
             member_bytes: whole(3),
         }

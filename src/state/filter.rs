@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::log::index::{Entry, tag_hash};
+use crate::log::index::{Entry, TAG_UNKNOWN, tag_hash};
 use crate::wire::code::response;
 use crate::wire::message::Message;
 use crate::wire::properties::TAGS;
@@ -41,6 +41,7 @@ impl Filter {
     pub fn may_match(&self, entry: &Entry) -> bool {
         match self {
             Filter::All => true,
+            Filter::Tags(_) if entry.tag_hash == TAG_UNKNOWN => true,
             Filter::Tags(tags) => tags.binary_search_by_key(&entry.tag_hash, |(hash, _)| *hash).is_ok(),
         }
     }

@@ -37,12 +37,19 @@ impl<P> Member<P> {
 pub struct Members<P> {
     groups: HashMap<Name, BTreeMap<ConnectionId, Member<P>>>,
     by_connection: BTreeSet<(ConnectionId, Name)>,
+    /// Groups whose members' subscriptions may differ from the logged ones.
+    unsettled: BTreeSet<Name>,
     weight_bytes: usize,
 }
 
 impl<P> Default for Members<P> {
     fn default() -> Self {
-        Members { groups: HashMap::new(), by_connection: BTreeSet::new(), weight_bytes: 0 }
+        Members {
+            groups: HashMap::new(),
+            by_connection: BTreeSet::new(),
+            unsettled: BTreeSet::new(),
+            weight_bytes: 0,
+        }
     }
 }
 
@@ -69,7 +76,13 @@ impl<P> Members<P> {
 
     /// Returns whether the group must rebalance: the member is new, or reads other topics than before.
     pub fn join(&mut self, group: &Name, connection: ConnectionId, member: Member<P>) -> bool {
+        let was_settled = !self.is_unsettled(group);
         let before = self.leave(group, connection);
+        if was_settled && before.as_ref().is_some_and(|old| old.subscriptions == member.subscriptions) {
+            self.settle(group);
+        } else {
+            self.unsettled.insert(group.clone());
+        }
         let is_same =
             before.is_some_and(|old| old.client_id == member.client_id && old.topics() == member.topics());
         self.weight_bytes += member.weight_bytes();
@@ -83,10 +96,21 @@ impl<P> Members<P> {
         let member = members.remove(&connection)?;
         if members.is_empty() {
             self.groups.remove(group);
+            self.settle(group);
+        } else {
+            self.unsettled.insert(group.clone());
         }
         self.by_connection.remove(&(connection, group.clone()));
         self.weight_bytes -= member.weight_bytes();
         Some(member)
+    }
+
+    pub fn is_unsettled(&self, group: &str) -> bool {
+        self.unsettled.contains(group)
+    }
+
+    pub fn settle(&mut self, group: &str) {
+        self.unsettled.remove(group);
     }
 
     pub fn groups_on(&self, connection: ConnectionId) -> Vec<Name> {

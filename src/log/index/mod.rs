@@ -5,12 +5,14 @@
 
 pub mod file;
 pub(super) mod pages;
+mod rebuild;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 
-use super::record::{KIND_MESSAGE, Record};
-use super::scan::Scanner;
-use super::{Log, LogError, Position, QueueKey, Segment, files};
+pub(super) use rebuild::rebuild;
+
+use super::record::Record;
+use super::{Position, QueueKey, Segment};
 use crate::wire::message::Message;
 use crate::wire::properties::TAGS;
 
@@ -42,6 +44,9 @@ impl Entry {
         self.position + self.len as usize
     }
 }
+
+/// The tag hash of a message that is lost to damage. Every filter must stop at it, and so hear of the damage.
+pub const TAG_UNKNOWN: u32 = u32::MAX;
 
 /// FNV-1a.
 pub fn tag_hash(tag: &[u8]) -> u32 {
@@ -108,26 +113,4 @@ impl Runs {
         self.entries.extend(tail.from(first));
         self.rows.push(file::Row { key, first, count: self.entries.len() as u32 - start, start });
     }
-}
-
-/// Writes a segment's index again, from the segment and from the index before it, if that is retained.
-pub(super) fn rebuild(log: &Log, segment: Segment, before: Option<file::IndexFile>) -> Result<(), LogError> {
-    let earlier = before.iter().flat_map(|index| index.rows());
-    let mut tails: BTreeMap<_, _> = earlier.map(|row| (row.key, Tail::at(row.end()))).collect();
-    let mut scanner = Scanner::new(&*log.disk, log.geometry);
-    let mut position = segment.0;
-    while position < log.geometry.segment_end(segment.0) {
-        let damaged =
-            || LogError::damaged(files::segment(segment), format!("bad frame at position {position}"));
-        let frame = scanner.frame(position)?.ok_or_else(damaged)?;
-        for record in frame.records().filter(|record| record.kind == KIND_MESSAGE) {
-            let (key, offset, entry) = Entry::of(&record).ok_or_else(damaged)?;
-            tails.entry(key).or_insert_with(|| Tail::at(offset)).push(entry);
-        }
-        position = frame.header.end();
-    }
-    let mut runs = Runs::default();
-    tails.into_iter().for_each(|(key, tail)| runs.push(key, &tail, segment));
-    let bytes = file::encode(&log.geometry, segment, &[runs]);
-    Ok(files::publish_bytes(&*log.disk, &files::index(segment), &bytes)?)
 }

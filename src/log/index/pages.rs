@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
@@ -16,12 +17,10 @@ use crate::runtime::disk::{self, File};
 /// Pages are read and cached in groups of this size.
 const GROUP_BYTES: usize = 4 * BLOCK_BYTES;
 
-/// A group of pages in one opening of a file. A rebuilt index is laid out afresh, so pages of two openings
-/// never mix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct GroupId {
     segment: Segment,
-    opening: u64,
+    generation: u64,
     pub at: usize,
 }
 
@@ -37,16 +36,12 @@ pub enum Need {
     Failed(LogError),
 }
 
-struct Opening {
-    number: u64,
-    file: File,
-    size: usize,
-}
-
 pub struct Pages {
     log: Arc<Log>,
-    open: OpenFiles<Opening>,
-    openings: u64,
+    /// With their sizes.
+    open: OpenFiles<(File, usize)>,
+    /// The log's index generation when the open files were opened.
+    generation: u64,
     groups: FxHashMap<GroupId, Bytes>,
     oldest_first: VecDeque<GroupId>,
     groups_max: usize,
@@ -56,7 +51,7 @@ impl Pages {
     pub fn new(log: Arc<Log>, budget_bytes: usize) -> Pages {
         let groups_max = (budget_bytes / (GROUP_BYTES + BLOCK_BYTES)).max(128);
         let (groups, oldest_first) = Default::default();
-        Pages { log, open: OpenFiles::default(), openings: 0, groups, oldest_first, groups_max }
+        Pages { log, open: OpenFiles::default(), generation: 0, groups, oldest_first, groups_max }
     }
 
     /// Appends up to `max` entries from `offset` on, all from one file. It may append some and still fail.
@@ -67,6 +62,12 @@ impl Pages {
         max: usize,
         out: &mut Vec<Entry>,
     ) -> Result<(), Need> {
+        let generation = self.log.index_generation.load(SeqCst);
+        if generation % 2 == 1 {
+            return Err(Need::Rebuild);
+        } else if generation != self.generation {
+            (self.generation, self.open) = (generation, OpenFiles::default());
+        }
         let (start, segment_bytes) = (self.log.start.get(), self.log.geometry.segment_bytes);
         let (mut low, mut high) = (0, (self.log.indexed.get() - start) / segment_bytes);
         while low < high {
@@ -120,27 +121,26 @@ impl Pages {
     }
 
     fn slot<T>(&mut self, segment: Segment, slot: usize, decode: impl FnOnce(&[u8]) -> T) -> Result<T, Need> {
-        let opened = self.open.get_or_open(segment, || {
-            let file = self.log.disk.open(&files::index(segment))?;
-            let size = self.log.disk.size(&file)? as usize / BLOCK_BYTES * BLOCK_BYTES;
-            self.openings += 1;
-            Ok(Opening { number: self.openings, file, size })
-        });
         let at = file::slot_at(slot);
-        let opening = match opened.map_err(LogError::from) {
-            Ok(opening) if at < opening.size => opening,
-            Err(error) if !error.is_missing_file() => return Err(Need::Failed(error)),
-            _ => return Err(self.ask_for_rebuild(segment)),
-        };
-        let group = GroupId { segment, opening: opening.number, at: at - at % GROUP_BYTES };
-        match self.groups.get(&group) {
-            Some(pages) => Ok(decode(&pages[at - group.at..][..SLOT_BYTES])),
-            None => Err(Need::Read {
-                group,
-                file: opening.file.clone(),
-                len: GROUP_BYTES.min(opening.size - group.at),
-            }),
+        let group = GroupId { segment, generation: self.generation, at: at - at % GROUP_BYTES };
+        if let Some(slot) =
+            self.groups.get(&group).and_then(|pages| pages.get(at - group.at..at - group.at + SLOT_BYTES))
+        {
+            return Ok(decode(slot));
         }
+        let disk = &self.log.disk;
+        let opened = self.open.get_or_open(segment, || {
+            let file = disk.open(&files::index(segment))?;
+            disk.size(&file).map(|size| (file, size as usize / BLOCK_BYTES * BLOCK_BYTES))
+        });
+        Err(match opened.cloned().map_err(LogError::from) {
+            _ if self.log.index_generation.load(SeqCst) != self.generation => Need::Rebuild,
+            Ok((file, size)) if at < size => {
+                Need::Read { group, file, len: GROUP_BYTES.min(size - group.at) }
+            }
+            Err(error) if !error.is_missing_file() => Need::Failed(error),
+            _ => self.ask_for_rebuild(segment),
+        })
     }
 
     fn ask_for_rebuild(&mut self, segment: Segment) -> Need {

@@ -21,6 +21,7 @@ use crate::wire::{Refusal, json_body, names};
 /// How much memory a JSON body may take once it is parsed, per byte.
 pub(super) const BODY_EXPANSION: usize = 4;
 const NAME_BYTES_MAX: usize = 255;
+const SUBSCRIPTIONS_MAX: usize = 10_000;
 
 pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
     let fields = &incoming.header.fields;
@@ -52,8 +53,15 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
 
 fn check_heartbeat(heartbeat: Heartbeat) -> Result<Heartbeat, Refusal> {
     names::check_client_id(&heartbeat.client_id)?;
+    let mut groups = BTreeSet::new();
     for consumer in &heartbeat.consumer_data_set {
-        names::check_group(&consumer.group_name)?;
+        if !groups.insert(names::check_group(&consumer.group_name)?) {
+            return Err(Refusal::invalid(format!("the heartbeat names group {} twice", consumer.group_name)));
+        } else if consumer.subscription_data_set.len() > SUBSCRIPTIONS_MAX {
+            return Err(Refusal::invalid(format!(
+                "a consumer subscribes to over {SUBSCRIPTIONS_MAX} topics"
+            )));
+        }
         for subscription in &consumer.subscription_data_set {
             filter::check_length(&subscription.sub_string)?;
             if subscription.topic.len().max(subscription.expression_type.len()) > NAME_BYTES_MAX {
@@ -92,7 +100,8 @@ impl Registrar {
                 &Refusal::new(response::SYSTEM_ERROR, format!("group {group} has no members")),
             );
         }
-        desk.post.succeed(ticket, |answer| answer.json(&json!({ "consumerIdList": ids })));
+        // A consumer goes on to ask for offsets and to pull, and the queues' owners must know its heartbeat by then.
+        self.succeed(ticket, desk, |answer| answer.json(&json!({ "consumerIdList": ids })));
     }
 
     fn join(
@@ -124,7 +133,10 @@ impl Registrar {
         if self.members.join(&name, peer.id, member) {
             self.notify(&name, desk);
         }
-        self.log_subscriptions(&name, desk)?;
+        if self.members.is_unsettled(&name) {
+            self.log_subscriptions(&name, desk)?;
+            self.members.settle(&name);
+        }
         // It must exist now: consumers see it only at a route poll, and tools find groups through it.
         self.create_if_missing(&names::retry_topic(&name), 1, desk)
     }

@@ -139,7 +139,7 @@ impl Registrar {
     /// Logs the intent. The answer need not wait for the queues' seals: the name is free, and ids are not reused.
     pub(super) fn delete_topic(&mut self, ticket: Ticket, name: &str, desk: &mut Desk<'_>) {
         if let Some((id, _)) = self.tentative.topic(name) {
-            if let Err(refusal) = desk.journal.check_open() {
+            if let Err(refusal) = desk.journal.check_open_to_free_space() {
                 return desk.post.refuse(ticket, &refusal);
             }
             self.stage(id, CatalogChange::TopicDeleting(()), desk);

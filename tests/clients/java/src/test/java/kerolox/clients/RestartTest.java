@@ -69,12 +69,12 @@ class RestartTest extends BrokerTest {
         member.join(topic, "before || after");
         acknowledged(producer.send(tagged(topic, "before")));
         member.awaitExactly(List.of("before"));
-        // A subscription joins the log within a second; the next send's answer shows it synced.
-        Await.clockPast(System.currentTimeMillis() + 2000);
-        acknowledged(producer.send(tagged(topic, "other")));
-
         broker.kill();
         broker.start();
+        // The 4.x client gives up on a pull that died with its connection only at its 30 s timeout.
+        if (System.getProperty("client.version").startsWith("4.")) {
+            Await.clockPast(System.currentTimeMillis() + 20_000);
+        }
 
         DefaultMQProducer fresh = clients.producer();
         acknowledged(fresh.send(tagged(topic, "other")));

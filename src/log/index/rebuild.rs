@@ -1,0 +1,58 @@
+//! Writes a segment's index again, from the segment and from the index before it.
+//!
+//! Damage in the segment costs only the damaged messages. Their offsets get entries that no record answers to, or
+//! none, and a read of them fails either way.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::file::{self, IndexFile};
+use super::{Entry, Runs, TAG_UNKNOWN, Tail};
+use crate::log::frame::Frame;
+use crate::log::record::KIND_MESSAGE;
+use crate::log::scan::Scanner;
+use crate::log::{Log, LogError, Segment, files};
+use crate::runtime::buffer::BLOCK_BYTES;
+
+/// `before` is `None` for the first segment that is retained.
+pub(in crate::log) fn rebuild(
+    log: &Log,
+    segment: Segment,
+    before: Option<IndexFile>,
+) -> Result<(), LogError> {
+    let earlier = before.iter().flat_map(|index| index.rows());
+    let mut tails: BTreeMap<_, _> = earlier.map(|row| (row.key, Tail::at(row.end()))).collect();
+    let mut scanner = Scanner::new(&*log.disk, log.geometry);
+    let (mut position, mut first_damage) = (segment.0, None);
+    while position < log.geometry.segment_end(segment.0) {
+        let header = scanner.header(position)?;
+        let bytes =
+            header.map(|header| scanner.bytes(position, header.written_bytes())).transpose()?.flatten();
+        let Some(frame) = header.zip(bytes).map(|(header, bytes)| Frame { header, bytes }) else {
+            first_damage.get_or_insert(position);
+            position = position + BLOCK_BYTES;
+            continue;
+        };
+        let is_intact = frame.is_intact(&log.geometry);
+        first_damage = first_damage.or((!is_intact).then_some(position));
+        let records = frame.records().filter(|record| is_intact || record.is_intact(&log.geometry));
+        for (key, offset, entry) in
+            records.filter(|record| record.kind == KIND_MESSAGE).filter_map(|r| Entry::of(&r))
+        {
+            let tail = tails.entry(key).or_insert_with(|| Tail::at(offset));
+            (tail.end()..offset).for_each(|_| tail.push(Entry { tag_hash: TAG_UNKNOWN, ..entry }));
+            tail.push(entry);
+        }
+        position = frame.header.end();
+    }
+    if let Some(position) = first_damage {
+        tracing::error!(file = files::segment(segment), %position, "a segment is damaged; reads there will fail");
+    }
+    let mut runs = Runs::default();
+    tails.into_iter().for_each(|(key, tail)| runs.push(key, &tail, segment));
+    let bytes = file::encode(&log.geometry, segment, &[runs]);
+    log.index_generation.fetch_add(1, SeqCst);
+    let published = files::publish_bytes(&*log.disk, &files::index(segment), &bytes);
+    log.index_generation.fetch_add(1, SeqCst);
+    Ok(published?)
+}

@@ -1,0 +1,5 @@
+mod command_line;
+mod kills;
+mod name_server;
+mod serving;
+mod starting;

@@ -1,0 +1,32 @@
+mod bad_input;
+mod consuming;
+mod damage;
+mod durability;
+mod groups;
+mod overload;
+mod power_cuts;
+mod retention;
+mod sending;
+
+use std::time::Duration;
+
+use crate::support::history::body;
+use crate::support::link::{Link, Messages, Request};
+use crate::support::simulation::{SimulatedLink, Simulation};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+/// A broker with three shards and the topic `t` of two queues, and a connection to it.
+fn with_topic() -> (Simulation, SimulatedLink) {
+    let simulation = Simulation::started(|_| {});
+    let mut link = simulation.connect();
+    link.ok(&Request::topic("t", 2));
+    (simulation, link)
+}
+
+/// Sends messages of 3,000 bytes to a queue of `t`, one block each, and returns them as a drain would.
+fn fill(link: &mut impl Link, queue: u32, offsets: std::ops::Range<u64>) -> Messages {
+    let messages: Vec<_> = offsets.map(|offset| (offset, body(offset, 3000))).collect();
+    messages.iter().for_each(|(_, body)| _ = link.ok(&Request::send("t", queue, body.clone())));
+    messages
+}

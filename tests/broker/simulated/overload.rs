@@ -1,0 +1,99 @@
+//! Overload slows its source through the socket, and other clients are still served.
+
+use super::{SECOND, fill};
+use crate::support::link::{Link, Request};
+use crate::support::simulation::{SimulatedLink, Simulation};
+
+const MEMORY_BYTES: usize = 4 << 20;
+
+/// One shard, so that all clients share each budget.
+fn with_one_shard() -> (Simulation, SimulatedLink) {
+    let simulation =
+        Simulation::started(|settings| (settings.shards, settings.log.memory_bytes) = (1, MEMORY_BYTES));
+    let mut link = simulation.connect();
+    link.ok(&Request::topic("t", 2));
+    (simulation, link)
+}
+
+#[test]
+fn a_flood_of_sends_waits_in_the_socket_and_none_is_refused() {
+    let (simulation, mut producer) = with_one_shard();
+    let stored = fill(&mut producer, 1, 0..2);
+    simulation.disk().set_faults(|faults| faults.stalled = true);
+    let flood = Request::send("t", 0, vec![1; 1000]).encode().repeat(5000);
+    producer.write(&flood);
+    simulation.advance(3 * SECOND);
+    assert!(flood.len() - producer.pipe().unread_by_broker.len() < MEMORY_BYTES / 8);
+    assert_eq!(simulation.connect().drain("t", 1, 0), stored);
+    simulation.disk().set_faults(|faults| faults.stalled = false);
+    assert!((0..5000).all(|_| producer.read().unwrap().header.code == 0));
+}
+
+#[test]
+fn clients_that_never_read_are_cut_off_when_memory_is_short() {
+    let (simulation, mut link) = with_one_shard();
+    let stored = fill(&mut link, 0, 0..30);
+    let flood = Request::pull("t", 0, 0).encode().repeat(5000);
+    let mut deaf: Vec<_> = (0..12).map(|_| simulation.connect()).collect();
+    for link in &mut deaf {
+        link.pipe().is_reading = false;
+        link.write(&flood);
+    }
+    simulation.advance(SECOND);
+    assert!(deaf.iter().all(|link| link.pipe().unread_by_broker.len() > flood.len() / 2));
+    fill(&mut link, 1, 0..3);
+    assert_eq!(link.drain("t", 0, 0), stored);
+    simulation.advance(20 * SECOND);
+    assert!(deaf.iter().filter(|link| link.pipe().is_closed).count() >= 8);
+}
+
+#[test]
+fn clients_that_stall_in_mid_frame_are_cut_off_when_memory_is_short() {
+    let (simulation, mut link) = with_one_shard();
+    let frame = Request::send("t", 0, vec![1; 30_000]).encode();
+    let mut patient = simulation.connect();
+    patient.write(&frame[..20_000]);
+    simulation.advance(60 * SECOND);
+    patient.write(&frame[20_000..]);
+    assert_eq!(patient.read().unwrap().header.code, 0, "with memory to spare, slowness is no fault");
+
+    let mut stalled: Vec<_> = (0..30).map(|_| simulation.connect()).collect();
+    stalled.iter_mut().for_each(|link| link.write(&frame[..29_000]));
+    simulation.advance(SECOND);
+    let taken: usize = stalled.iter().map(|link| 29_000 - link.pipe().unread_by_broker.len()).sum();
+    assert!(taken < MEMORY_BYTES / 10, "{taken} bytes were buffered");
+    link.ok(&Request::send("t", 0, "small"));
+    assert!(stalled.iter().all(|link| !link.pipe().is_closed), "a small request did not have to wait");
+    link.ok(&Request::send("t", 0, vec![1; 30_000]));
+    assert!(stalled.iter().any(|link| link.pipe().is_closed));
+}
+
+#[test]
+fn large_frames_that_together_pass_the_budget_all_get_through() {
+    let (simulation, _) = with_one_shard();
+    let mut links: Vec<_> = (0..60).map(|_| simulation.connect()).collect();
+    links.iter_mut().for_each(|link| link.write(&Request::send("t", 0, vec![1; 30_000]).encode().repeat(3)));
+    assert!(links.iter_mut().all(|link| (0..3).all(|_| link.read().unwrap().header.code == 0)));
+}
+
+#[test]
+fn the_catalog_has_a_limit_and_deleting_makes_room() {
+    let (simulation, mut link) = with_one_shard();
+    let created =
+        (0..).take_while(|n| link.call(&Request::topic(&format!("t{n}"), 500)).header.code == 0).count();
+    link.refused(&Request::send("new", 0, "m"), 1, "raise --memory");
+    link.ok(&Request::delete_topic(&format!("t{}", created - 1)));
+    simulation.advance(SECOND);
+    link.ok(&Request::send("new", 0, "m"));
+}
+
+#[test]
+fn too_many_held_pulls_are_refused_rather_than_block_their_connection() {
+    let (simulation, mut link) = with_one_shard();
+    link.write(&Request::pull("t", 0, 0).held().encode().repeat(1000));
+    link.write(&Request::send("t", 1, "behind them").numbered(1).encode());
+    simulation.advance(SECOND);
+    let answers: Vec<_> = std::iter::from_fn(|| link.try_read()).map(|answer| answer.header).collect();
+    assert!(answers[0].remark.contains("held pulls"));
+    assert!(answers.iter().any(|header| (header.opaque, header.code) == (1, 0)));
+}

@@ -1,0 +1,206 @@
+//! The verbs of the protocol, over a socket or a simulated connection.
+
+use kerolox::client::Answer;
+use kerolox::wire::code::request;
+use kerolox::wire::command::Command;
+use kerolox::wire::frame::Prefix;
+use kerolox::wire::header::{FLAG_ONEWAY, Header};
+use kerolox::wire::message::Message;
+use kerolox::wire::pull::{FLAG_HOLD, FLAG_SUBSCRIPTION, PullOffsets};
+use kerolox::wire::send::Item;
+use serde_json::{Value, json};
+
+/// Offsets and bodies.
+pub type Messages = Vec<(u64, Vec<u8>)>;
+
+/// A request as a stock client would make it, whose fields a test may then change.
+#[derive(Clone, Debug)]
+pub struct Request {
+    code: i32,
+    opaque: i32,
+    flag: i32,
+    fields: Vec<(&'static str, String)>,
+    body: Vec<u8>,
+}
+
+impl Request {
+    pub fn new(code: i32) -> Request {
+        Request { code, opaque: 0, flag: 0, fields: Vec::new(), body: Vec::new() }
+    }
+
+    pub fn with(self, name: &'static str, value: impl ToString) -> Request {
+        let mut request = self.without(name);
+        request.fields.push((name, value.to_string()));
+        request
+    }
+
+    pub fn without(mut self, name: &str) -> Request {
+        self.fields.retain(|(other, _)| *other != name);
+        self
+    }
+
+    pub fn field_names(&self) -> Vec<&'static str> {
+        self.fields.iter().map(|(name, _)| *name).collect()
+    }
+
+    pub fn body(self, body: impl Into<Vec<u8>>) -> Request {
+        Request { body: body.into(), ..self }
+    }
+
+    pub fn numbered(self, opaque: i32) -> Request {
+        Request { opaque, ..self }
+    }
+
+    pub fn oneway(self) -> Request {
+        Request { flag: FLAG_ONEWAY, ..self }
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        let mut out = Vec::new();
+        let begin = if self.flag == FLAG_ONEWAY { Command::oneway } else { Command::request };
+        let command = begin(&mut out, self.code, self.opaque);
+        self.fields.iter().fold(command, |command, (name, value)| command.text(name, value)).body(&self.body);
+        out
+    }
+
+    pub fn topic(topic: &str, queues: u32) -> Request {
+        let request = Request::new(request::UPDATE_TOPIC).with("topic", topic).with("perm", 6);
+        request.with("readQueueNums", queues).with("writeQueueNums", queues)
+    }
+
+    pub fn delete_topic(topic: &str) -> Request {
+        Request::new(request::DELETE_TOPIC).with("topic", topic)
+    }
+
+    pub fn send(topic: &str, queue: u32, body: impl Into<Vec<u8>>) -> Request {
+        let request = Request::new(request::SEND_SHORT).with("a", "producers").with("b", topic).with("d", 4);
+        request.with("e", queue).with("f", 0).with("g", 1).with("h", 0).body(body)
+    }
+
+    pub fn batch(topic: &str, queue: u32, bodies: &[Vec<u8>]) -> Request {
+        let mut packed = Vec::new();
+        bodies.iter().for_each(|body| Item { user_flag: 0, body, properties: b"" }.pack(&mut packed));
+        Request::send(topic, queue, packed).with("m", true)
+    }
+
+    pub fn tagged(self, tag: &str) -> Request {
+        self.with("i", format!("TAGS\u{1}{tag}\u{2}"))
+    }
+
+    pub fn on_queue(code: i32, topic: &str, queue: u32) -> Request {
+        Request::new(code).with("consumerGroup", "g").with("topic", topic).with("queueId", queue)
+    }
+
+    pub fn pull(topic: &str, queue: u32, offset: u64) -> Request {
+        let request = Request::on_queue(request::PULL, topic, queue).with("queueOffset", offset);
+        request.with("maxMsgNums", 32).with("sysFlag", FLAG_SUBSCRIPTION).with("subscription", "*")
+    }
+
+    pub fn held(self) -> Request {
+        self.with("sysFlag", FLAG_SUBSCRIPTION | FLAG_HOLD).with("suspendTimeoutMillis", 15_000)
+    }
+
+    pub fn commit(topic: &str, queue: u32, offset: u64) -> Request {
+        Request::on_queue(request::COMMIT_OFFSET, topic, queue).with("commitOffset", offset)
+    }
+
+    pub fn heartbeat(client: &str, group: &str, topic: &str, change: impl FnOnce(&mut Value)) -> Request {
+        let mut consumer = json!({
+            "groupName": group, "messageModel": "CLUSTERING", "consumeFromWhere": "CONSUME_FROM_LAST_OFFSET",
+            "subscriptionDataSet": [{ "topic": topic, "subString": "*", "subVersion": 1, "expressionType": "TAG" }],
+        });
+        change(&mut consumer);
+        Request::new(request::HEARTBEAT)
+            .body(json!({ "clientID": client, "consumerDataSet": [consumer] }).to_string())
+    }
+
+    pub fn lock(code: i32, client: &str, group: &str, topic: &str, queue: u32) -> Request {
+        let queues = [json!({ "topic": topic, "brokerName": "broker-a", "queueId": queue })];
+        Request::new(code)
+            .body(json!({ "consumerGroup": group, "clientId": client, "mqSet": queues }).to_string())
+    }
+}
+
+/// A frame with any header at all.
+pub fn raw_frame(encoding: u8, header: &[u8], body: &[u8]) -> Vec<u8> {
+    let length = (4 + header.len() + body.len()) as u32;
+    let header_word = u32::from(encoding) << 24 | header.len() as u32;
+    [&length.to_be_bytes(), &header_word.to_be_bytes(), header, body].concat()
+}
+
+/// Takes a whole frame off the front of `input`.
+pub fn take_frame(input: &mut Vec<u8>) -> Option<Answer> {
+    let prefix = Prefix::decode(input).unwrap().filter(|prefix| input.len() >= prefix.frame_end)?;
+    let mut header = Header::default();
+    header.decode(prefix, input).unwrap();
+    let body = input.drain(..prefix.frame_end).skip(prefix.header_end).collect();
+    Some(Answer { header, body })
+}
+
+pub fn number(answer: &Answer, field: &'static str) -> u64 {
+    answer.header.fields.field(field).number().unwrap_or_else(|_| panic!("no {field} in {:?}", answer.header))
+}
+
+/// The offsets and bodies in a pull's answer.
+pub fn messages(answer: &Answer) -> Messages {
+    let mut rest = &answer.body[..];
+    let all =
+        std::iter::from_fn(|| Message::decode(&mut rest)).map(|m| (m.place().queue_offset, m.body.to_vec()));
+    let all = all.collect();
+    assert!(rest.is_empty(), "a pulled message is malformed");
+    all
+}
+
+pub trait Link {
+    fn write(&mut self, bytes: &[u8]);
+    /// Waits for the next frame. `None` means that the connection has closed.
+    fn read(&mut self) -> Option<Answer>;
+
+    /// Passes over the broker's own requests.
+    fn read_answer(&mut self) -> Option<Answer> {
+        std::iter::from_fn(|| self.read()).find(|frame| frame.header.is_response())
+    }
+
+    fn call(&mut self, request: &Request) -> Answer {
+        self.write(&request.encode());
+        self.read_answer().expect("an answer")
+    }
+
+    #[track_caller]
+    fn ok(&mut self, request: &Request) -> Answer {
+        let answer = self.call(request);
+        assert_eq!(answer.header.code, 0, "{}", answer.header.remark);
+        answer
+    }
+
+    #[track_caller]
+    fn refused(&mut self, request: &Request, code: i32, cause: &str) {
+        let header = self.call(request).header;
+        assert!(header.code == code && header.remark.contains(cause), "{}: {}", header.code, header.remark);
+    }
+
+    /// The offset that a request 14, 30 or 31 returns for group `g`.
+    #[track_caller]
+    fn offset(&mut self, code: i32, topic: &str, queue: u32) -> u64 {
+        number(&self.ok(&Request::on_queue(code, topic, queue)), "offset")
+    }
+
+    /// All that a queue retains from `offset` on.
+    #[track_caller]
+    fn drain(&mut self, topic: &str, queue: u32, offset: u64) -> Messages {
+        self.try_drain(topic, queue, offset).unwrap()
+    }
+
+    fn try_drain(&mut self, topic: &str, queue: u32, mut offset: u64) -> Result<Messages, String> {
+        let mut all = Vec::new();
+        loop {
+            let answer = self.call(&Request::pull(topic, queue, offset).with("maxMsgNums", 200));
+            match answer.header.code {
+                0 | 21 => all.extend(messages(&answer)),
+                19 => return Ok(all),
+                _ => return Err(answer.refusal().to_string()),
+            }
+            offset = PullOffsets::decode(&answer.header.fields).unwrap().next;
+        }
+    }
+}

@@ -1,0 +1,4 @@
+pub mod history;
+pub mod link;
+pub mod process;
+pub mod simulation;

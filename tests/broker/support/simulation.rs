@@ -1,0 +1,238 @@
+//! A broker on a faulty disk and a virtual clock. One seed decides the order in which its parts run.
+
+use std::cell::{RefCell, RefMut};
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kerolox::client::Answer;
+use kerolox::cluster::routes::{LocalBroker, Routes};
+use kerolox::flush::Stage;
+use kerolox::log::{self, LogError};
+use kerolox::runtime::clock::Now;
+use kerolox::runtime::disk::Disk;
+use kerolox::runtime::faulty::FaultyDisk;
+use kerolox::shard::{ConnectionId, Engine, Settings};
+
+use super::link::{Link, take_frame};
+
+pub const SEGMENT_BYTES: usize = 64 << 10;
+const STEP: Duration = Duration::from_micros(200);
+
+#[derive(Clone)]
+pub struct Simulation(Rc<RefCell<World>>);
+
+pub struct World {
+    pub disk: FaultyDisk,
+    /// For the next start.
+    pub settings: Settings,
+    pub now: Now,
+    origin: Instant,
+    pub rng: fastrand::Rng,
+    pub engine: Option<Engine>,
+    pub routes: Option<Arc<Routes>>,
+    pipes: Vec<Rc<RefCell<Pipe>>>,
+}
+
+/// Both directions of a connection.
+pub struct Pipe {
+    shard: usize,
+    id: ConnectionId,
+    pub unread_by_broker: VecDeque<u8>,
+    received: Vec<u8>,
+    pub is_reading: bool,
+    pub is_closed: bool,
+}
+
+impl Simulation {
+    /// Not started yet.
+    pub fn new(seed: u64) -> Simulation {
+        let retention = Duration::from_secs(72 * 3600);
+        let settings = Settings {
+            log: log::Settings {
+                segment_bytes: Some(SEGMENT_BYTES),
+                memory_bytes: 4 << 20,
+                retention,
+                retention_bytes: None,
+            },
+            shards: 3,
+            acknowledge_at: Stage::Committed,
+            auto_create_topics: true,
+            young_queue_age: Duration::from_secs(3600),
+            store_host: None,
+        };
+        let now = Now { instant: Instant::now(), wall_ms: 1_800_000_000_000 };
+        let (disk, rng) = (FaultyDisk::new(seed), fastrand::Rng::with_seed(seed));
+        Simulation(Rc::new(RefCell::new(World {
+            disk,
+            settings,
+            now,
+            origin: now.instant,
+            rng,
+            engine: None,
+            routes: None,
+            pipes: Vec::new(),
+        })))
+    }
+
+    pub fn started(configure: impl FnOnce(&mut Settings)) -> Simulation {
+        let simulation = Simulation::new(1);
+        configure(&mut simulation.world().settings);
+        simulation.start().unwrap();
+        simulation
+    }
+
+    pub fn world(&self) -> RefMut<'_, World> {
+        self.0.borrow_mut()
+    }
+
+    pub fn disk(&self) -> FaultyDisk {
+        self.world().disk.clone()
+    }
+
+    /// The names that end in `suffix`, sorted.
+    pub fn files(&self, suffix: &str) -> Vec<String> {
+        self.disk().list().unwrap().into_iter().filter(|name| name.ends_with(suffix)).collect()
+    }
+
+    pub fn start(&self) -> Result<(), LogError> {
+        let world = &mut *self.world();
+        let local =
+            LocalBroker { cluster: "c".into(), name: "broker-a".into(), address: "127.0.0.1:1".into() };
+        let routes = world.routes.insert(Arc::new(Routes::new(local, 1000))).clone();
+        world.engine =
+            Some(Engine::open(Arc::new(world.disk.clone()), world.settings.clone(), routes, &[], world.now)?);
+        Ok(())
+    }
+
+    pub fn cut_power(&self) {
+        self.kill();
+        self.disk().cut_power();
+    }
+
+    pub fn kill(&self) {
+        let world = &mut *self.world();
+        world.engine = None;
+        world.pipes.drain(..).for_each(|pipe| pipe.borrow_mut().is_closed = true);
+        world.disk.kill();
+    }
+
+    pub fn restart(&self) {
+        self.cut_power();
+        self.start().unwrap();
+    }
+
+    pub fn connect(&self) -> SimulatedLink {
+        let world = &mut *self.world();
+        let shards = &mut world.engine.as_mut().expect("a running broker").shards;
+        let (shard, address) = (world.rng.usize(..shards.len()), "127.0.0.1:1".parse().unwrap());
+        let id = shards[shard].open(address, address, world.now.instant);
+        let (unread_by_broker, received) = Default::default();
+        let pipe = Rc::new(RefCell::new(Pipe {
+            shard,
+            id,
+            unread_by_broker,
+            received,
+            is_reading: true,
+            is_closed: false,
+        }));
+        world.pipes.push(pipe.clone());
+        SimulatedLink { simulation: self.clone(), pipe }
+    }
+
+    pub fn step(&self) {
+        self.world().step(STEP);
+    }
+
+    /// Lets `time` pass, with enough steps in it for whatever falls due.
+    pub fn advance(&self, time: Duration) {
+        let mut world = self.world();
+        (0..4000).for_each(|_| world.step(time / 4000));
+    }
+}
+
+impl World {
+    /// Runs one part of the broker once, or moves some bytes of one connection.
+    fn step(&mut self, time: Duration) {
+        let whole_ms = |instant: Instant| (instant - self.origin).as_millis() as i64;
+        let instant = self.now.instant + time;
+        self.now =
+            Now { instant, wall_ms: self.now.wall_ms + whole_ms(instant) - whole_ms(self.now.instant) };
+        let Some(engine) = self.engine.as_mut().filter(|_| !self.disk.is_dead()) else { return };
+        match self.rng.u8(..20) {
+            0 => _ = engine.allocator.step(instant),
+            1 => _ = engine.archivist.step(self.now),
+            2..5 => engine.flush_core.step(),
+            5..13 => {
+                let index = self.rng.usize(..engine.shards.len());
+                engine.shards[index].turn(self.now);
+                engine.shards[index].drain_woken().for_each(drop);
+            }
+            _ if self.pipes.is_empty() => {}
+            _ => {
+                let index = self.rng.usize(..self.pipes.len());
+                let pipe = self.pipes[index].clone();
+                let pipe = &mut *pipe.borrow_mut();
+                let shard = &mut engine.shards[pipe.shard];
+                while let Some(output) = shard.output(pipe.id).filter(|_| pipe.is_reading) {
+                    let count = self.rng.usize(1..=2 * output.len()).min(output.len());
+                    pipe.received.extend_from_slice(&output[..count]);
+                    shard.handle_sent(pipe.id, count, instant);
+                }
+                pipe.is_closed |= shard.is_closing(pipe.id);
+                if pipe.is_closed {
+                    shard.close(pipe.id, instant);
+                    self.pipes.swap_remove(index);
+                } else if !pipe.unread_by_broker.is_empty() {
+                    let arrived =
+                        self.rng.usize(1..=2 * pipe.unread_by_broker.len()).min(pipe.unread_by_broker.len());
+                    let input: Vec<_> =
+                        pipe.unread_by_broker.drain(..arrived.min(shard.read_allowance(pipe.id))).collect();
+                    if !input.is_empty() {
+                        shard.handle_input(pipe.id, &input, self.now);
+                    }
+                }
+            }
+        }
+    }
+}
+
+pub struct SimulatedLink {
+    simulation: Simulation,
+    pipe: Rc<RefCell<Pipe>>,
+}
+
+impl SimulatedLink {
+    pub fn pipe(&self) -> RefMut<'_, Pipe> {
+        self.pipe.borrow_mut()
+    }
+
+    /// A frame that has arrived already. No time passes.
+    pub fn try_read(&mut self) -> Option<Answer> {
+        take_frame(&mut self.pipe().received)
+    }
+}
+
+impl Link for SimulatedLink {
+    fn write(&mut self, bytes: &[u8]) {
+        self.pipe().unread_by_broker.extend(bytes);
+    }
+
+    fn read(&mut self) -> Option<Answer> {
+        for _ in 0..Duration::from_secs(60).div_duration_f64(STEP) as u64 {
+            let frame = self.try_read();
+            if frame.is_some() || self.pipe().is_closed {
+                return frame;
+            }
+            self.simulation.step();
+        }
+        panic!("no answer within a minute");
+    }
+}
+
+impl Drop for SimulatedLink {
+    fn drop(&mut self) {
+        self.pipe().is_closed = true;
+    }
+}
