@@ -59,7 +59,8 @@ impl Common {
 
 pub fn main() -> ExitCode {
     let matches = Cli::command().get_matches();
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info"));
+    // glommio warns when it cannot lock its IO buffers, which we do not use.
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info,glommio=error"));
     let subscriber =
         tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(io::stderr);
     subscriber.with_ansi(io::stderr().is_terminal()).log_internal_errors(false).init();
