@@ -118,7 +118,8 @@ impl Announcer {
         };
         let (local, tables) = (self.routes.local(), self.routes.tables());
         let topics: Vec<_> = tables.entries().filter(|(_, broker, _)| *broker == local.name).collect();
-        for topics in topics.chunks(TOPICS_PER_REGISTRATION) {
+        // Apache's name server refuses a first registration of one topic. A new broker soon has its system topics.
+        for topics in topics.chunks(TOPICS_PER_REGISTRATION).filter(|_| topics.len() > 1) {
             // Apache's name server skips the topics that it knows unless the version has changed.
             version.counter += 1;
             let topic_config_table = topics
