@@ -57,7 +57,7 @@ pub struct Percentiles {
 /// Creates the topic with `queues` queues if it does not exist. Fails if the queues grow by less than was acknowledged.
 pub async fn run(cluster: &Cluster, workload: Workload, queues: u32) -> anyhow::Result<Report> {
     if cluster.route(&workload.topic).await.is_err_and(|error| error.has_code(response::TOPIC_NOT_EXIST)) {
-        cluster.put_topic(&workload.topic, queues).await?;
+        cluster.put_topic(&workload.topic, queues.into()).await?;
     }
     let queues = cluster.write_queues(&workload.topic).await?;
     let stored_before = stored(cluster, &workload.topic).await?;
@@ -110,7 +110,7 @@ async fn stored(cluster: &Cluster, topic: &str) -> Result<u64, Error> {
         .describe_topic(topic)
         .await?
         .iter()
-        .flat_map(|broker| &broker.queues)
+        .flat_map(|broker| &broker.status.queues)
         .map(|queue| queue.max_offset)
         .sum())
 }

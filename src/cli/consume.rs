@@ -52,7 +52,7 @@ impl Consume {
             }
         };
         for broker in cluster.describe_topic(&self.topic).await? {
-            for range in broker.queues.iter().filter(|range| range.id < broker.read_queues) {
+            for range in broker.status.queues.iter().filter(|range| range.id < broker.status.read_queues) {
                 let (topic, address) = (self.topic.clone(), broker.address.clone());
                 let queue = Queue { topic, broker: broker.broker.clone(), address, id: range.id };
                 let offset = if self.from == From::First { range.min_offset } else { range.max_offset };

@@ -3,7 +3,9 @@
 mod bench;
 mod consume;
 mod print;
+mod resize;
 mod send;
+mod status;
 mod topic;
 
 use std::io::{self, IsTerminal};
@@ -28,7 +30,7 @@ struct Cli {
 enum Command {
     /// Run a broker and its name server
     Serve(Box<Options>),
-    /// Create, list, describe and delete topics
+    /// Create, resize, list, describe and delete topics
     #[command(subcommand)]
     Topic(topic::Command),
     /// Send a message, or one for each line of standard input

@@ -4,7 +4,7 @@ use anyhow::bail;
 use clap::Subcommand;
 use serde_json::json;
 
-use super::{Common, print};
+use super::{Common, print, resize, status};
 use crate::client::Cluster;
 use crate::wire::code::response;
 use crate::wire::names;
@@ -15,11 +15,25 @@ pub enum Command {
     Create {
         name: String,
         /// Queues on each broker. Each member of a consumer group needs one of its own
-        #[arg(long, value_name = "N", default_value_t = 8)]
-        queues: u32,
+        #[arg(long, value_name = "N", default_value_t = 8, allow_negative_numbers = true)]
+        queues: i64,
+        /// Keep each key's order across any resize. The topic then lives on one broker
+        #[arg(long)]
+        ordered: bool,
+        /// The write queues that an ordered topic shows to producers, and so the most queues that it can ever have
+        #[arg(
+            long,
+            value_name = "N",
+            default_value_t = 64,
+            requires = "ordered",
+            allow_negative_numbers = true
+        )]
+        slots: i64,
         #[command(flatten)]
         common: Common,
     },
+    /// Change a live topic's queue count, up or down, without losing a message
+    Resize(resize::Resize),
     /// List the topics
     List {
         /// Include retry, dead-letter and system topics
@@ -28,7 +42,7 @@ pub enum Command {
         #[command(flatten)]
         common: Common,
     },
-    /// Show a topic's queues and their offsets
+    /// Show a topic's queues, its groups, and who holds up its resize
     Describe {
         name: String,
         #[command(flatten)]
@@ -45,9 +59,10 @@ pub enum Command {
 impl Command {
     pub async fn run(self) -> anyhow::Result<()> {
         match self {
-            Command::Create { name, queues, common } => {
-                create(&common.cluster(), &name, queues, common.json).await
+            Command::Create { name, queues, ordered, slots, common } => {
+                create(&common.cluster(), &name, queues, ordered.then_some(slots), common.json).await
             }
+            Command::Resize(command) => command.run().await,
             Command::List { all, common } => list(&common.cluster(), all, common.json).await,
             Command::Describe { name, common } => describe(&common.cluster(), &name, common.json).await,
             Command::Delete { name, common } => {
@@ -62,24 +77,38 @@ impl Command {
 }
 
 /// Running it again is harmless, and finishes a creation that reached only some brokers.
-async fn create(cluster: &Cluster, name: &str, queues: u32, json: bool) -> anyhow::Result<()> {
-    let existing = match cluster.route(name).await {
+async fn create(
+    cluster: &Cluster,
+    name: &str,
+    queues: i64,
+    slots: Option<i64>,
+    json: bool,
+) -> anyhow::Result<()> {
+    let existing = match cluster.describe_topic(name).await {
         Err(error) if error.has_code(response::TOPIC_NOT_EXIST) => Vec::new(),
-        route => route?.queue_datas,
+        brokers => brokers?,
     };
-    if let Some(other) = existing.iter().find(|data| data.queues.read_queue_nums != queues) {
-        bail!("topic {name} exists already, with {}", print::count(other.queues.read_queue_nums, "queue"));
+    for status in existing.iter().map(|broker| &broker.status) {
+        if [status.target_read_queues, status.target_active_queues].map(i64::from) != [queues; 2] {
+            let count = print::count(status.target_read_queues, "queue");
+            bail!("topic {name} exists already, with {count}: change that with `kerolox topic resize`");
+        } else if slots.is_none() && status.slots.is_some() {
+            bail!("topic {name} exists already, and is ordered");
+        }
     }
-    let brokers = cluster.put_topic(name, queues).await?;
+    let brokers = match slots {
+        Some(slots) => cluster.put_ordered_topic(name, queues, slots).await?,
+        None => cluster.put_topic(name, queues).await?,
+    };
     if json {
-        return print::json(&json!({ "topic": name, "queues": queues, "brokers": brokers }));
+        return print::json(&json!({ "topic": name, "queues": queues, "slots": slots, "brokers": brokers }));
     }
     let outcome = if existing.len() == brokers.len() { "exists already" } else { "created" };
-    print::line(format!(
-        "Topic {name} {outcome}, with {} on {}.",
-        print::count(queues, "queue"),
-        brokers.join(", ")
-    ))
+    let (queues, slots) = (
+        print::count(queues as u64, "queue"),
+        slots.map_or(String::new(), |n| format!(", ordered over {n} slots,")),
+    );
+    print::line(format!("Topic {name} {outcome}, with {queues}{slots} on {}.", brokers.join(", ")))
 }
 
 async fn list(cluster: &Cluster, all: bool, json: bool) -> anyhow::Result<()> {
@@ -106,23 +135,12 @@ async fn list(cluster: &Cluster, all: bool, json: bool) -> anyhow::Result<()> {
 
 async fn describe(cluster: &Cluster, name: &str, json: bool) -> anyhow::Result<()> {
     let brokers = cluster.describe_topic(name).await?;
+    let warnings = status::idle_members(&brokers);
     if json {
-        return print::json(&json!({ "topic": name, "brokers": brokers }));
+        return print::json(&json!({ "topic": name, "brokers": brokers, "warnings": warnings }));
     }
-    for broker in brokers {
-        let counts = format!("{} read and {} write queues", broker.read_queues, broker.write_queues);
-        print::line(format!("Topic {name} on {} ({}): {counts}\n", broker.broker, broker.address))?;
-        let rows = broker.queues.iter().map(|queue| {
-            let [id, messages, min, max] = [
-                queue.id.into(),
-                queue.max_offset.saturating_sub(queue.min_offset),
-                queue.min_offset,
-                queue.max_offset,
-            ]
-            .map(|number| number.to_string());
-            [id, messages, min, max, print::time(queue.last_store_ms)]
-        });
-        print::table(["QUEUE", "MESSAGES", "MIN OFFSET", "MAX OFFSET", "LAST MESSAGE"], rows)?;
+    for broker in &brokers {
+        status::print_in_full(name, broker)?;
     }
-    Ok(())
+    warnings.iter().try_for_each(|warning| print::line(format!("\nWarning: {warning}")))
 }

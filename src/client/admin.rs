@@ -1,87 +1,138 @@
-//! Creates, describes and deletes topics.
+//! Creates, resizes, describes and deletes topics.
 
 use serde::Serialize;
 
 use super::cluster::offers;
 use super::{Cluster, Error};
-use crate::wire::admin::{QueueStats, decode_offset_table};
-use crate::wire::code::request;
+use crate::wire::admin::{QueueStats, decode_table};
+use crate::wire::code::{request, response};
+use crate::wire::command::Command;
 use crate::wire::names::AUTO_CREATE_TOPIC;
-use crate::wire::route::{PERM_READ, PERM_WRITE};
+use crate::wire::resize::{Phase, QueueState, QueueStatus, TopicStatus};
+use crate::wire::route::{PERM_READ, PERM_WRITE, Queues};
 
 /// A topic on one broker.
 #[derive(Debug, Serialize)]
 pub struct BrokerTopic {
     pub broker: String,
     pub address: String,
-    pub read_queues: u32,
-    pub write_queues: u32,
-    pub queues: Vec<QueueRange>,
-}
-
-#[derive(Clone, Copy, Debug, Serialize)]
-pub struct QueueRange {
-    pub id: u32,
-    pub min_offset: u64,
-    /// The offset of the next message.
-    pub max_offset: u64,
-    pub last_store_ms: Option<i64>,
+    #[serde(flatten)]
+    pub status: TopicStatus,
 }
 
 impl Cluster {
     /// Gives the topic `queues` queues on every broker, and returns the brokers' names.
-    pub async fn put_topic(&self, topic: &str, queues: u32) -> Result<Vec<String>, Error> {
-        let primaries = self.primaries().await?;
-        for (_, address) in &primaries {
-            let updated = self.call(address, request::UPDATE_TOPIC, |command| {
-                command
-                    .text("topic", topic)
-                    .text("defaultTopic", AUTO_CREATE_TOPIC)
-                    .number("readQueueNums", queues)
-                    .number("writeQueueNums", queues)
-                    .number("perm", PERM_READ | PERM_WRITE)
-                    .text("topicFilterType", "SINGLE_TAG")
-                    .number("topicSysFlag", 0)
-                    .text("order", "false")
-                    .finish();
-            });
-            updated.await?.success()?;
-        }
-        Ok(primaries.into_iter().map(|(name, _)| name).collect())
+    pub async fn put_topic(&self, topic: &str, queues: i64) -> Result<Vec<String>, Error> {
+        let finish = |command: Command<'_>| {
+            command
+                .text("topic", topic)
+                .text("defaultTopic", AUTO_CREATE_TOPIC)
+                .number("readQueueNums", queues)
+                .number("writeQueueNums", queues)
+                .number("perm", PERM_READ | PERM_WRITE)
+                .text("topicFilterType", "SINGLE_TAG")
+                .number("topicSysFlag", 0)
+                .text("order", "false")
+                .finish();
+        };
+        self.call_each(self.primaries().await?, request::UPDATE_TOPIC, finish).await
+    }
+
+    /// Creates an ordered topic on the first broker alone: a second would change the list that keys are hashed into.
+    pub async fn put_ordered_topic(
+        &self,
+        topic: &str,
+        queues: i64,
+        slots: i64,
+    ) -> Result<Vec<String>, Error> {
+        let mut brokers = match self.hosts(topic).await {
+            Err(error) if error.has_code(response::TOPIC_NOT_EXIST) => self.primaries().await?,
+            hosts => hosts?,
+        };
+        brokers.truncate(1);
+        let finish = |command: Command<'_>| {
+            command.text("topic", topic).number("queues", queues).number("slots", slots).finish()
+        };
+        self.call_each(brokers, request::CREATE_ORDERED_TOPIC, finish).await
+    }
+
+    /// Sets the topic's target on each of its brokers.
+    pub async fn resize_topic(&self, topic: &str, queues: i64, force: bool) -> Result<Vec<String>, Error> {
+        let finish = |command: Command<'_>| {
+            command.text("topic", topic).number("queues", queues).number("force", u8::from(force)).finish()
+        };
+        self.call_each(self.hosts(topic).await?, request::RESIZE_TOPIC, finish).await
     }
 
     /// Deletes the topic from its brokers and then from the name servers, and returns the brokers' names.
     pub async fn delete_topic(&self, topic: &str) -> Result<Vec<String>, Error> {
-        let offers = offers(&self.route(topic).await?);
-        let brokers = offers.iter().map(|(_, address, _)| (address, request::DELETE_TOPIC));
-        for (address, code) in
-            brokers.chain(self.name_servers.iter().map(|address| (address, request::DELETE_ROUTE)))
-        {
-            self.call(address, code, |command| command.text("topic", topic).finish()).await?.success()?;
-        }
-        Ok(offers.into_iter().map(|(name, ..)| name).collect())
-    }
-
-    pub async fn describe_topic(&self, topic: &str) -> Result<Vec<BrokerTopic>, Error> {
-        let mut brokers = Vec::new();
-        for (broker, address, offer) in offers(&self.route(topic).await?) {
-            let answer =
-                self.call(&address, request::TOPIC_STATS, |command| command.text("topic", topic).finish());
-            let rows = decode_offset_table::<QueueStats>(&answer.await?.success()?.body);
-            let rows = rows.ok_or_else(|| Error::Malformed(format!("the offsets of topic {topic}")))?;
-            let mut queues: Vec<_> = rows
-                .into_iter()
-                .map(|(queue, stats)| QueueRange {
-                    id: queue.queue_id,
-                    min_offset: stats.min_offset,
-                    max_offset: stats.max_offset,
-                    last_store_ms: Some(stats.last_update_timestamp).filter(|&ms| ms > 0),
-                })
-                .collect();
-            queues.sort_by_key(|queue| queue.id);
-            let (read_queues, write_queues) = (offer.read_queue_nums, offer.write_queue_nums);
-            brokers.push(BrokerTopic { broker, address, read_queues, write_queues, queues });
+        let finish = |command: Command<'_>| command.text("topic", topic).finish();
+        let brokers = self.call_each(self.hosts(topic).await?, request::DELETE_TOPIC, finish).await?;
+        for address in &self.name_servers {
+            self.call(address, request::DELETE_ROUTE, finish).await?.success()?;
         }
         Ok(brokers)
     }
+
+    pub async fn describe_topic(&self, topic: &str) -> Result<Vec<BrokerTopic>, Error> {
+        let finish = |command: Command<'_>| command.text("topic", topic).finish();
+        let mut brokers = Vec::new();
+        for (broker, address, offer) in offers(&self.route(topic).await?) {
+            let status = match self.call(&address, request::TOPIC_STATUS, finish).await?.success() {
+                Err(error) if error.has_code(response::REQUEST_CODE_NOT_SUPPORTED) => {
+                    let stats = self.call(&address, request::TOPIC_STATS, finish).await?.success()?;
+                    stock_status(offer, &stats.body)
+                        .ok_or_else(|| Error::Malformed(format!("the offsets of {topic}")))?
+                }
+                answer => answer?.json()?,
+            };
+            brokers.push(BrokerTopic { broker, address, status });
+        }
+        Ok(brokers)
+    }
+
+    /// The name and address of each broker that has the topic.
+    async fn hosts(&self, topic: &str) -> Result<Vec<(String, String)>, Error> {
+        Ok(offers(&self.route(topic).await?).into_iter().map(|(name, address, _)| (name, address)).collect())
+    }
+
+    /// Returns the brokers' names.
+    async fn call_each(
+        &self,
+        brokers: Vec<(String, String)>,
+        code: i32,
+        finish: impl Fn(Command<'_>),
+    ) -> Result<Vec<String>, Error> {
+        for (_, address) in &brokers {
+            self.call(address, code, &finish).await?.success()?;
+        }
+        Ok(brokers.into_iter().map(|(name, _)| name).collect())
+    }
+}
+
+/// As much of a status as Apache's broker tells. It has no resize under way, ever.
+fn stock_status(offer: Queues, stats: &[u8]) -> Option<TopicStatus> {
+    let (read_queues, write_queues) = (offer.read_queue_nums, offer.write_queue_nums);
+    let rows =
+        decode_table::<QueueStats>(stats, "offsetTable")?.into_iter().map(|(queue, stats)| QueueStatus {
+            id: queue.queue_id,
+            state: if queue.queue_id < write_queues { QueueState::Active } else { QueueState::Idle },
+            min_offset: stats.min_offset,
+            max_offset: stats.max_offset,
+            last_store_ms: Some(stats.last_update_timestamp).filter(|&ms| ms > 0),
+        });
+    let mut queues: Vec<_> = rows.collect();
+    queues.sort_by_key(|queue| queue.id);
+    Some(TopicStatus {
+        phase: Phase::Steady,
+        read_queues,
+        active_queues: write_queues,
+        write_queues,
+        target_read_queues: read_queues,
+        target_active_queues: write_queues,
+        slots: None,
+        queues,
+        groups: Vec::new(),
+        blockers: Vec::new(),
+    })
 }

@@ -6,7 +6,7 @@ mod connection;
 mod consumer;
 mod producer;
 
-pub use admin::{BrokerTopic, QueueRange};
+pub use admin::BrokerTopic;
 pub use cluster::{Cluster, Queue};
 pub use connection::{Answer, Connection};
 pub use consumer::{Pulled, Received};

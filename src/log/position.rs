@@ -43,13 +43,26 @@ impl Segment {
     }
 }
 
-/// Names one life of a topic. Ids start at 1 and are never reused.
+/// Names one life of a topic. Numbers start at 1 and are never reused; the top bit marks an ordered topic.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TopicId(pub u32);
 
 impl TopicId {
     /// In the envelope of a record that belongs to no topic.
     pub const NONE: TopicId = TopicId(0);
+    const ORDERED: u32 = 1 << 31;
+
+    pub fn new(number: u32, is_ordered: bool) -> Option<TopicId> {
+        (number < TopicId::ORDERED).then_some(TopicId(number | if is_ordered { TopicId::ORDERED } else { 0 }))
+    }
+
+    pub fn number(self) -> u32 {
+        self.0 & !TopicId::ORDERED
+    }
+
+    pub fn is_ordered(self) -> bool {
+        self.0 & TopicId::ORDERED != 0
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

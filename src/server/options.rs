@@ -84,6 +84,10 @@ pub struct Options {
     /// A new "last offset" group reads a queue from its start while its first message is younger; 0s for never
     #[arg(long, env = "KEROLOX_YOUNG_QUEUE_AGE", value_name = "TIME", default_value = "1h", value_parser = humantime::parse_duration)]
     pub young_queue_age: Duration,
+
+    /// How long a resize waits for a consumer that does not pull a new queue, does not answer or has vanished
+    #[arg(long, env = "KEROLOX_RESIZE_GRACE", value_name = "TIME", default_value = "2m", value_parser = humantime::parse_duration)]
+    pub resize_grace: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

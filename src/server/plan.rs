@@ -89,6 +89,8 @@ impl Plan {
                 },
                 auto_create_topics: options.auto_create_topics,
                 young_queue_age: options.young_queue_age,
+                resize_grace: options.resize_grace,
+                omitted_rule: None,
                 store_host,
             },
             local: LocalBroker {

@@ -49,6 +49,7 @@ impl Applier {
                 has_messages |= record.kind == KIND_MESSAGE;
                 match self.state.apply(&record) {
                     Ok(Applied::Queue(key)) => reads.stir(Wait::Message(key)),
+                    Ok(Applied::Switch(topic)) => reads.stir_topic(topic),
                     Ok(Applied::Catalog(topic)) => changed_topics.push(topic),
                     Err(error) => panic!("our own record at {} does not apply: {error}", record.position),
                 }

@@ -15,6 +15,7 @@ use super::post::{Inbox, Post, REGISTRAR};
 use super::reads::Reads;
 use super::registrar::{Desk, Registrar};
 use super::settings::{Budget, Settings};
+use super::watch::Watch;
 use crate::cluster::announcer::Announcer;
 use crate::cluster::routes::Routes;
 use crate::flush::{FlushCore, Progress};
@@ -142,6 +143,7 @@ fn new_shard(
         journal,
         reader: Reader::new(log.clone(), log.disk.ring(bell)?, budget.cache),
         reads: Reads::default(),
+        watch: Watch::default(),
         entries: Vec::new(),
         registrar,
         next_second: now.instant,

@@ -73,16 +73,19 @@ impl Incoming<'_> {
 /// The one list of the requests that a broker serves.
 fn dispatch(incoming: &mut Incoming<'_>, gather: &mut Gather) -> Result<(), Declined> {
     match incoming.header.code {
+        _ if incoming.header.is_response() => registrar::resizes::accept_answer(incoming),
         code if send::is_send(code) => gather.accept(incoming),
         request::PULL | request::LITE_PULL => pull::accept(incoming),
         request::QUERY_OFFSET | request::COMMIT_OFFSET | request::MAX_OFFSET | request::MIN_OFFSET => {
             offsets::accept(incoming)
         }
         request::SEARCH_OFFSET | request::EARLIEST_STORE_TIME => search::accept(incoming),
-        request::TOPIC_STATS => survey::accept(incoming),
-        request::UPDATE_TOPIC | request::DELETE_TOPIC | request::TOPIC_CONFIG => {
-            registrar::topics::accept(incoming)
-        }
+        request::TOPIC_STATS | request::TOPIC_STATUS => survey::accept(incoming),
+        request::UPDATE_TOPIC
+        | request::DELETE_TOPIC
+        | request::TOPIC_CONFIG
+        | request::RESIZE_TOPIC
+        | request::CREATE_ORDERED_TOPIC => registrar::topics::accept(incoming),
         request::HEARTBEAT | request::UNREGISTER_CLIENT | request::GROUP_MEMBERS | request::CHECK_FILTER => {
             registrar::groups::accept(incoming)
         }
@@ -213,9 +216,7 @@ impl Intake {
             }
             return Ok(());
         }
-        let outcome = if header.is_response() {
-            Ok(())
-        } else if frame.len() < prefix.frame_end {
+        let outcome = if frame.len() < prefix.frame_end {
             let remark =
                 format!("a body of {} bytes is over the limit of {BODY_BYTES_MAX}", prefix.body_bytes());
             Err(Refusal::illegal_message(remark).into())

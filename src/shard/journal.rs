@@ -12,9 +12,10 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use super::Shared;
-use super::peer::{Permit, Pool, Ticket};
+use super::peer::{Permit, Ticket};
 use super::post::Post;
 use super::produce::{SendBatch, refuse_all};
+use super::reroute::Router;
 use super::seal::{self, Placed};
 use super::settings::DISK_DEADLINE;
 use crate::flush::{Completion, Stage, Unconfirmed};
@@ -57,6 +58,8 @@ pub struct Journal {
     waker: Waker,
     batches: VecDeque<SendBatch>,
     batch_bytes: usize,
+    /// How many of the first batches have been routed by the current catalog.
+    routed_batches: usize,
     /// Unsealed records other than messages.
     bookkeeping: Vec<u8>,
     /// How many bytes of bookkeeping have ever been sealed, and applied.
@@ -83,6 +86,7 @@ impl Journal {
             waker,
             batches: VecDeque::new(),
             batch_bytes: 0,
+            routed_batches: 0,
             bookkeeping: Vec::new(),
             sealed_mark: 0,
             applied_mark: 0,
@@ -99,6 +103,10 @@ impl Journal {
     pub fn push_sends(&mut self, batch: SendBatch) {
         self.batch_bytes += batch.record_bytes();
         self.batches.push_back(batch);
+    }
+
+    pub fn handle_new_catalog(&mut self) {
+        self.routed_batches = 0;
     }
 
     /// Ask before acting on a request that will stage bookkeeping.
@@ -213,6 +221,7 @@ impl Journal {
         }
         let late = not_stored("the disk did not take it in time");
         self.refuse_waiting(&late, post, |batch| batch.deadline <= now.instant);
+        self.route(queues, catalog, post);
         if queues.has_unlogged_offsets() {
             let due = *self.offsets_due.get_or_insert(now.instant + OFFSET_DELAY);
             if hurry || due <= now.instant || self.is_frame_due() {
@@ -225,7 +234,7 @@ impl Journal {
             self.offsets_due = None;
         }
         while self.is_frame_due() {
-            if let Err(no_room) = self.write_frame(queues, catalog, post, now) {
+            if let Err(no_room) = self.write_frame(queues, post, now) {
                 let pause_ms = if no_room == NoRoom::Full { 100 } else { 1 };
                 self.retry_at = Some(now.instant + Duration::from_millis(pause_ms));
                 break;
@@ -251,13 +260,27 @@ impl Journal {
         bytes > 0 && is_due && self.writes.len() < WRITES_MAX
     }
 
-    fn write_frame(
-        &mut self,
-        queues: &mut Queues,
-        catalog: &Catalog,
-        post: &mut Post,
-        now: Now,
-    ) -> Result<(), NoRoom> {
+    fn route(&mut self, queues: &mut Queues, catalog: &Catalog, post: &mut Post) {
+        let omitted = self.shared.settings.omitted_rule;
+        let mut router = Router { catalog, queues, bookkeeping: &mut self.bookkeeping, post, omitted };
+        while let Some(batch) = self.batches.get_mut(self.routed_batches) {
+            self.batch_bytes -= batch.record_bytes();
+            router.route(batch);
+            self.batch_bytes += batch.record_bytes();
+            match self.batches[self.routed_batches]
+                .sends
+                .is_empty()
+                .then(|| self.batches.remove(self.routed_batches))
+            {
+                Some(Some(SendBatch { permit, .. })) => {
+                    router.post.output(&permit.peer().clone(), Vec::new(), Some(permit))
+                }
+                _ => self.routed_batches += 1,
+            }
+        }
+    }
+
+    fn write_frame(&mut self, queues: &mut Queues, post: &mut Post, now: Now) -> Result<(), NoRoom> {
         let (log, bytes_max) = (self.shared.log.clone(), self.shared.record_bytes_max());
         let ends =
             record::iter(&self.bookkeeping, Position(0)).map(|r| r.position.0 as usize + r.bytes.len());
@@ -265,16 +288,10 @@ impl Journal {
         let (mut batch_count, mut bytes) = (0, bookkeeping_bytes);
         while bookkeeping_bytes == self.bookkeeping.len()
             && bytes < FRAME_BYTES_FULL
-            && let Some(batch) = self.batches.get_mut(batch_count)
+            && let Some(more) = self.batches.get(batch_count).map(SendBatch::record_bytes)
+            && bytes + more <= bytes_max
         {
-            self.batch_bytes -= weed(batch, catalog, post);
-            if batch.sends.is_empty() {
-                self.batches.remove(batch_count);
-            } else if bytes + batch.record_bytes() <= bytes_max {
-                (batch_count, bytes) = (batch_count + 1, bytes + batch.record_bytes());
-            } else {
-                break;
-            }
+            (batch_count, bytes) = (batch_count + 1, bytes + more);
         }
 
         let mut place = Err(NoRoom::Wait);
@@ -303,6 +320,7 @@ impl Journal {
         skip.inspect(|&skip| self.submit(Frame::skip(&log.geometry, skip)));
         self.bookkeeping = self.bookkeeping.split_off(bookkeeping_bytes);
         self.batch_bytes -= bytes - bookkeeping_bytes;
+        self.routed_batches -= batch_count;
         self.sealed_mark += bookkeeping_bytes as u64;
         self.submit(frame);
         Ok(())
@@ -319,27 +337,11 @@ impl Journal {
 
     fn refuse_waiting(&mut self, refusal: &Refusal, post: &mut Post, is_meant: impl Fn(&SendBatch) -> bool) {
         while let Some(batch) = self.batches.pop_front_if(|batch| is_meant(batch)) {
+            self.routed_batches = self.routed_batches.saturating_sub(1);
             self.batch_bytes -= batch.record_bytes();
             refuse_all(batch.permit, batch.sends.iter().filter_map(|send| send.opaque), refusal, post);
         }
     }
-}
-
-/// Refuses the sends whose topic was deleted while they waited, and returns the bytes that this frees.
-fn weed(batch: &mut SendBatch, catalog: &Catalog, post: &mut Post) -> usize {
-    let mut served = TopicId::NONE;
-    let mut is_gone = |topic| {
-        let is_served = topic == served || catalog.topic_by_id(topic).is_some();
-        served = if is_served { topic } else { served };
-        !is_served
-    };
-    let gone: Vec<_> = batch.sends.extract_if(.., |send| is_gone(send.key.topic)).collect();
-    if !gone.is_empty() {
-        let refusal = Refusal::new(response::TOPIC_NOT_EXIST, "the topic was deleted");
-        let permit = batch.permit.peer().permit(Pool::Sends, 0);
-        refuse_all(permit, gone.iter().filter_map(|send| send.opaque), &refusal, post);
-    }
-    gone.iter().map(|send| send.records.len()).sum()
 }
 
 fn not_stored(cause: &str) -> Refusal {

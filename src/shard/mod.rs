@@ -16,10 +16,13 @@ mod produce;
 mod pull;
 mod reads;
 mod registrar;
+mod reroute;
 mod seal;
 mod search;
 mod settings;
 mod survey;
+mod sweep;
+mod watch;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -34,8 +37,9 @@ use offsets::Offsets;
 use peer::{Peer, Pool};
 use post::{Hop, Post};
 use reads::{ReadKind, Reads, Sources, Wait};
-use registrar::{Desk, Registrar, Request, Sweep};
+use registrar::{Desk, Registrar, Request};
 pub use settings::Settings;
+use watch::Watch;
 
 use crate::log::index::Entry;
 use crate::log::reader::Reader;
@@ -57,6 +61,7 @@ pub struct Shard {
     journal: Journal,
     reader: Reader,
     reads: Reads,
+    watch: Watch,
     entries: Vec<Entry>,
     registrar: Option<Registrar>,
     next_second: Instant,
@@ -94,7 +99,7 @@ impl Shard {
     }
 
     pub fn handle_input(&mut self, id: ConnectionId, input: &[u8], now: Now) {
-        self.refresh_catalog();
+        self.refresh_catalog(now);
         let Some(connection) = self.connections.get_mut(id) else { return };
         connection.last_active = now.instant;
         self.intake.feed(connection, input, &self.catalog, &mut self.post, now);
@@ -144,12 +149,12 @@ impl Shard {
                 now,
             );
             // After taking the hops, so that we know every topic that their senders knew.
-            self.refresh_catalog();
+            self.refresh_catalog(now);
             if self.reader.poll() {
                 self.reads.stir(Wait::Disk);
             }
-            self.with_reads(now, |reads, sources, post| reads.poll(sources, post));
             hops.into_iter().for_each(|hop| self.handle_hop(hop, now));
+            self.with_reads(now, |reads, sources, post| reads.poll(sources, post));
             while let Some((then, outcome)) = self.journal.pop_barrier(now.instant) {
                 self.handle_barrier(then, outcome, now);
             }
@@ -188,39 +193,37 @@ impl Shard {
         self.connections.close_all();
     }
 
-    fn refresh_catalog(&mut self) {
+    fn refresh_catalog(&mut self, now: Now) {
         if !Arc::ptr_eq(&self.catalog, &self.shared.catalog.load()) {
-            self.catalog = self.shared.catalog.load_full();
+            let before = std::mem::replace(&mut self.catalog, self.shared.catalog.load_full());
+            self.watch.handle_catalog(&before, &self.catalog, &mut self.reads, now.instant);
+            self.journal.handle_new_catalog();
             self.reads.stir(Wait::Subscription);
         }
     }
 
     fn handle_hop(&mut self, hop: Hop, now: Now) {
-        let Shard { shared, catalog, journal, post, applier, .. } = self;
-        let mut offsets = Offsets { shared, catalog, queues: &mut applier.state.queues, journal };
+        let Shard { shared, catalog, journal, post, applier, reads, watch, .. } = self;
+        let queues = &mut applier.state.queues;
+        let mut offsets = Offsets { shared, catalog, queues, journal, turns: &watch.turns, reads };
         match hop {
             Hop::Sends(batch) => journal.push_sends(batch),
             Hop::Offset(request) => offsets.handle(request, post, now),
             Hop::Read(mut read) => {
-                if let ReadKind::Pull(pull) = &mut read.kind
-                    && let Some(offset) = pull.commit.take()
-                {
-                    // The pull is served all the same; the client's periodic commit hears of the trouble.
-                    let _ = offsets.commit(read.key, &pull.group, offset);
+                if let ReadKind::Pull(pull) = &mut read.kind {
+                    let member = read.ticket.peer().id;
+                    // The pull is served all the same; the client's periodic commit hears of any trouble.
+                    let _ = pull
+                        .commit
+                        .take()
+                        .map(|offset| offsets.commit(read.key, &pull.group, offset, member));
+                    watch.handle_pull(catalog, read.key, &pull.group, member, now.instant);
                 }
                 self.with_reads(now, |reads, sources, post| reads.start(read, sources, post));
             }
-            Hop::Survey(survey) => survey.visit(offsets.queues, &shared.routes.local().name, post),
+            Hop::Survey(survey) => survey.visit(queues, watch, shared, post),
             Hop::Sweep(number, sweep) => {
-                let queues = &mut applier.state.queues;
-                match sweep {
-                    Sweep::Seal { topic, queues: count } => queues.log_seals(topic, count, journal.stage()),
-                    Sweep::Floors(floors) => {
-                        queues.log_floors(&floors, journal.stage(), |topic| {
-                            catalog.topic_by_id(topic).is_some()
-                        });
-                    }
-                }
+                sweep.log(queues, catalog, post, journal.stage());
                 journal.after_staged(Then::Swept(number), now.instant);
             }
             Hop::Registrar(request) => {
@@ -273,15 +276,17 @@ impl Shard {
         self.next_second = now.instant + SECOND;
         self.connections.evict(now.instant);
         self.reader.handle_second();
+        self.watch.handle_second(&self.catalog, now.instant);
         self.applier.roll_if_expired(&mut self.journal, now);
         self.with_registrar(now, Registrar::handle_second);
     }
 
     fn with_reads(&mut self, now: Now, act: impl FnOnce(&mut Reads, &mut Sources<'_>, &mut Post)) {
-        let Shard { catalog, applier, reader, entries, .. } = self;
+        let Shard { shared, catalog, applier, reader, watch, entries, .. } = self;
+        let (queues, omitted_rule) = (&applier.state.queues, shared.settings.omitted_rule);
         act(
             &mut self.reads,
-            &mut Sources { catalog, queues: &applier.state.queues, reader, entries, now },
+            &mut Sources { catalog, queues, reader, watch, omitted_rule, entries, now },
             &mut self.post,
         );
     }

@@ -5,9 +5,12 @@ use super::intake::{Declined, Incoming};
 use super::journal::{Journal, Then};
 use super::peer::{Pool, Ticket};
 use super::post::{Hop, Post};
+use super::reads::{Reads, Wait};
 use crate::log::QueueKey;
 use crate::runtime::clock::Now;
-use crate::state::change::Topic;
+use crate::state::members::ConnectionId;
+use crate::state::topic::Topic;
+use crate::state::turns::Turns;
 use crate::state::{Catalog, Name, Queues, start};
 use crate::wire::Refusal;
 use crate::wire::code::{request, response};
@@ -27,9 +30,10 @@ enum Kind {
     Commit { group: Name, offset: u64 },
 }
 
+/// A retired queue is still found, for clients whose route is stale.
 pub fn find_queue(catalog: &Catalog, name: QueueName<'_>) -> Result<QueueKey, Refusal> {
     let (id, topic) = catalog.topic(name.topic).ok_or_else(|| Refusal::no_topic(name.topic))?;
-    if name.queue_id >= topic.read_queues {
+    if name.queue_id >= topic.opened_queues {
         let (queue, count) = (name.queue_id, topic.read_queues);
         return Err(Refusal::invalid(format!(
             "topic {} has {count} queues, so no queue {queue}",
@@ -72,6 +76,8 @@ pub struct Offsets<'a> {
     pub catalog: &'a Catalog,
     pub queues: &'a mut Queues,
     pub journal: &'a mut Journal,
+    pub turns: &'a Turns,
+    pub reads: &'a mut Reads,
 }
 
 impl Offsets<'_> {
@@ -99,7 +105,13 @@ impl Offsets<'_> {
     }
 
     /// Notes an offset, which is durable within a second.
-    pub fn commit(&mut self, key: QueueKey, group: &str, offset: u64) -> Result<(), Refusal> {
+    pub fn commit(
+        &mut self,
+        key: QueueKey,
+        group: &Name,
+        offset: u64,
+        member: ConnectionId,
+    ) -> Result<(), Refusal> {
         served(self.catalog, key)?;
         self.journal.check_open()?;
         let offsets_max = self.shared.budget.offsets_max;
@@ -108,7 +120,11 @@ impl Offsets<'_> {
                 "the limit of {offsets_max} offsets per shard is reached: raise --memory"
             )));
         }
-        self.queues.commit_offset(key, group, offset);
+        let floor = self.queues.get(key).offset(group).filter(|_| self.turns.is_waiting(key, group, member));
+        self.queues.commit_offset(key, group, offset.max(floor.unwrap_or(0)));
+        if key.topic.is_ordered() {
+            self.reads.stir(Wait::Cut(key.topic));
+        }
         Ok(())
     }
 
@@ -116,12 +132,12 @@ impl Offsets<'_> {
         &mut self,
         ticket: Ticket,
         key: QueueKey,
-        group: &str,
+        group: &Name,
         offset: u64,
         post: &mut Post,
         now: Now,
     ) {
-        match (self.commit(key, group, offset), ticket.opaque) {
+        match (self.commit(key, group, offset, ticket.peer().id), ticket.opaque) {
             (Err(refusal), _) => post.refuse(ticket, &refusal),
             (Ok(()), Some(opaque)) if !self.queues.get(key).is_offset_durable(group) => {
                 self.queues.log_offsets(self.journal.stage());

@@ -33,6 +33,8 @@ pub struct SendBatch {
 /// One request: a message, or a client's batch of them.
 pub struct Send {
     pub opaque: Option<i32>,
+    /// The id that the sender named, and the queue that it is mapped to so far.
+    pub asked_queue: u32,
     pub key: QueueKey,
     /// These two point into the batch's `records`.
     pub records: Range<usize>,
@@ -77,9 +79,9 @@ impl Gather {
             return Err(create_topic(&request, incoming));
         };
         self.rotation = self.rotation.wrapping_add(1);
-        // A stale route may name any queue. No client would retry a refusal, and every one accepts another queue.
+        let asked_queue = request.queue_id.unwrap_or(self.rotation);
         let key =
-            QueueKey { topic, queue: request.queue_id.unwrap_or(self.rotation) % settings.write_queues };
+            QueueKey { topic, queue: settings.queue_for(asked_queue, incoming.shared.settings.omitted_rule) };
 
         let owner = incoming.post.owner(key);
         let batch_bytes = BATCH_BYTES.min(incoming.shared.record_bytes_max());
@@ -101,6 +103,7 @@ impl Gather {
         match &outcome {
             Ok(unique_key) => batch.sends.push(Send {
                 opaque: incoming.header.answer_to(),
+                asked_queue,
                 key,
                 records: start..batch.records.len(),
                 unique_key: unique_key.clone(),

@@ -10,17 +10,22 @@ use super::reads::{Read, ReadKind, Sources, Unready, Wait};
 use crate::log::QueueKey;
 use crate::log::index::Entry;
 use crate::log::reader::Miss;
-use crate::state::change::Topic;
 use crate::state::filter::Filter;
+use crate::state::resize::Rule;
+use crate::state::topic::Topic;
+use crate::state::turns::Verdict;
 use crate::state::{Catalog, Name};
 use crate::wire::Refusal;
 use crate::wire::code::response;
 use crate::wire::command::Command;
 use crate::wire::pull::{PullOffsets, PullRequest, PullSubscription};
+use crate::wire::resize::Phase;
 use crate::wire::route::PERM_READ;
 
 /// Every client gives up after 30 s.
 const HOLD_MAX: Duration = Duration::from_secs(25);
+/// In a resize or behind a cut, so that the commits which ride on pulls arrive sooner.
+const HOLD_SHORT: Duration = Duration::from_secs(1);
 /// How long a pull that has overtaken its consumer's heartbeat waits for it.
 const SUBSCRIPTION_WAIT: Duration = Duration::from_secs(3);
 const MESSAGES_MAX: usize = 1024;
@@ -91,7 +96,8 @@ impl Pull {
         sources: &mut Sources<'_>,
     ) -> Result<Vec<u8>, Unready> {
         let now = sources.now.instant;
-        let filter = self.filter(readable(sources.catalog, key)?, sources.catalog, now)?;
+        let topic = readable(sources.catalog, key)?;
+        let filter = self.filter(topic, sources.catalog, now)?;
         let queue = sources.queues.get(key);
         let (min, max) = (queue.floor(), queue.end());
         let answer = |code, next, body_bytes: usize, write_body: &dyn Fn(&mut Vec<u8>)| {
@@ -104,8 +110,9 @@ impl Pull {
             return Ok(answer(response::PULL_OFFSET_MOVED, self.next.clamp(min, max), 0, &|_| {}));
         }
 
-        if self.next < max {
-            let (chosen, scanned_to) = self.choose(ticket, key, &filter, sources)?;
+        let (end, wait) = self.reach(ticket, key, topic, sources);
+        if self.next < end {
+            let (chosen, scanned_to) = self.choose(ticket, key, &filter, end, sources)?;
             let reader = &mut *sources.reader;
             let mut messages = Vec::with_capacity(chosen.len());
             let mut next = scanned_to;
@@ -127,7 +134,7 @@ impl Pull {
                 |out: &mut Vec<u8>| messages.iter().for_each(|m| m.serve(ticket.peer().store_host, out));
             let found = (!messages.is_empty()).then(|| answer(response::SUCCESS, next, body_bytes, &serve));
             if let Some((_, last)) = chosen.last() {
-                reader.read_ahead(key, queue.tail(), last, next..max, |entry| filter.may_match(entry));
+                reader.read_ahead(key, queue.tail(), last, next..end, |entry| filter.may_match(entry));
             }
             self.next = next;
             if let Some(found) = found {
@@ -136,14 +143,50 @@ impl Pull {
         }
 
         // A filtered tail is committed only after an answer, so a pull that meets one on arrival is not held.
-        let may_hold = self.next == max && (self.was_held || self.next == self.asked);
+        let may_hold = self.next >= end && (self.was_held || self.next == self.asked);
         if may_hold && now < self.arrived + self.hold {
             self.was_held = true;
-            return Err(Unready::Until(Wait::Message(key), self.arrived + self.hold));
+            sources.watch.turns.extend(key, &self.group, ticket.peer().id, self.arrived + self.hold);
+            return Err(Unready::Until(wait, self.arrived + self.hold));
         }
         let code =
             if self.next == self.asked { response::PULL_NOT_FOUND } else { response::PULL_RETRY_IMMEDIATELY };
         Ok(answer(code, self.next, 0, &|_| {}))
+    }
+
+    /// How far the pull may read, and what it waits for when it is there. A resize can lower that and shorten the hold.
+    fn reach(
+        &mut self,
+        ticket: &Ticket,
+        key: QueueKey,
+        topic: &Topic,
+        sources: &mut Sources<'_>,
+    ) -> (u64, Wait) {
+        let queue = sources.queues.get(key);
+        let mut reach = (queue.end(), Wait::Message(key));
+        let may_differ = key.topic.is_ordered() || !sources.watch.turns.is_idle();
+        let group = may_differ.then(|| sources.catalog.group(&self.group)).flatten();
+        match group.filter(|group| !group.settings.is_broadcast) {
+            Some(group) if group.settings.takes_locks => {
+                let fence = sources.queues.fence(key, &self.group, topic.read_queues);
+                if let Some(cut) = fence.filter(|_| sources.omitted_rule != Some(Rule::FenceCuts)) {
+                    reach = (cut, Wait::Cut(key.topic));
+                }
+            }
+            // Only members are dealt queues. Whoever picks its own may mean to read one twice.
+            Some(group) if group.subscriptions.contains_key(&topic.name) && !self.hold.is_zero() => {
+                match sources.watch.turns.claim(key, &self.group, ticket.peer().id, sources.now.instant) {
+                    Verdict::Serve => {}
+                    Verdict::CatchUp => self.next = self.next.max(queue.offset(&self.group).unwrap_or(0)),
+                    Verdict::Wait => reach = (0, Wait::Turn),
+                }
+            }
+            _ => {}
+        }
+        if topic.phase() != Phase::Steady || reach.1 != Wait::Message(key) {
+            self.hold = self.hold.min(HOLD_SHORT);
+        }
+        reach
     }
 
     /// The offsets and entries of the messages to serve, all in memory, and the offset after those looked at.
@@ -152,6 +195,7 @@ impl Pull {
         ticket: &Ticket,
         key: QueueKey,
         filter: &Filter,
+        end: u64,
         sources: &mut Sources<'_>,
     ) -> Result<(Vec<(u64, Entry)>, u64), Unready> {
         let (queue, entries) = (sources.queues.get(key), &mut *sources.entries);
@@ -161,7 +205,7 @@ impl Pull {
         }
         let bytes_max = if has_room { self.bytes_max } else { self.bytes_max.min(SMALL_BYTES) };
         let scan = if *filter == Filter::All { self.messages_max as u64 } else { SCAN_MAX };
-        sources.reader.locate(key, queue.tail(), self.next..queue.end().min(self.next + scan), entries)?;
+        sources.reader.locate(key, queue.tail(), self.next..end.min(self.next + scan), entries)?;
 
         let (mut chosen, mut bytes, mut scanned_to) = (Vec::new(), 0, self.next + entries.len() as u64);
         for (offset, entry) in (self.next..).zip(&*entries).filter(|(_, entry)| filter.may_match(entry)) {

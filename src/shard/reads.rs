@@ -12,10 +12,12 @@ use super::post::Post;
 use super::pull::Pull;
 use super::search::Search;
 use super::settings::DISK_DEADLINE;
-use crate::log::QueueKey;
+use super::watch::Watch;
 use crate::log::index::Entry;
 use crate::log::reader::{Miss, Reader};
+use crate::log::{QueueKey, TopicId};
 use crate::runtime::clock::Now;
+use crate::state::resize::Rule;
 use crate::state::{Catalog, Queues};
 use crate::wire::Refusal;
 
@@ -38,6 +40,10 @@ pub enum ReadKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Wait {
     Message(QueueKey),
+    /// For a group's commits to pass a cut of this ordered topic.
+    Cut(TopicId),
+    /// For another member to leave the queue. Only time tells that.
+    Turn,
     Subscription,
     Disk,
     Room,
@@ -75,6 +81,8 @@ pub struct Sources<'a> {
     pub catalog: &'a Catalog,
     pub queues: &'a Queues,
     pub reader: &'a mut Reader,
+    pub watch: &'a mut Watch,
+    pub omitted_rule: Option<Rule>,
     /// Scratch space.
     pub entries: &'a mut Vec<Entry>,
     pub now: Now,
@@ -109,6 +117,12 @@ impl Reads {
         if !self.waiting.is_empty() && self.stirred.last() != Some(&wait) {
             self.stirred.push(wait);
         }
+    }
+
+    /// Stirs the pulls that are held on any queue of a topic.
+    pub fn stir_topic(&mut self, topic: TopicId) {
+        let [first, last] = [0, u32::MAX].map(|queue| Wait::Message(QueueKey { topic, queue }));
+        self.stirred.extend(self.lines.range((first, 0)..=(last, u64::MAX)).map(|(wait, _)| *wait));
     }
 
     pub fn poll(&mut self, sources: &mut Sources<'_>, post: &mut Post) {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use crate::flush::Stage;
 use crate::log::{self, reader::CacheBudget};
+use crate::state::resize::Rule;
 
 /// How long a request may wait for the disk. It outlasts the stalls of a healthy one.
 pub const DISK_DEADLINE: Duration = Duration::from_secs(10);
@@ -17,6 +18,10 @@ pub struct Settings {
     pub acknowledge_at: Stage,
     pub auto_create_topics: bool,
     pub young_queue_age: Duration,
+    /// How long a resize waits for a consumer that does not pull, does not answer or has vanished.
+    pub resize_grace: Duration,
+    /// Only tests set it.
+    pub omitted_rule: Option<Rule>,
     /// The address in message ids. `None` takes the one on which each client reached us.
     pub store_host: Option<SocketAddr>,
 }

@@ -1,53 +1,93 @@
-//! A topic's offsets over all its queues (202). The request visits each shard in turn, and the last one answers.
+//! Gathers the state of all a topic's queues. A survey visits each shard in turn, and the last one delivers it.
 
+use super::Shared;
 use super::intake::{Declined, Incoming};
 use super::peer::{Pool, Ticket};
 use super::post::{Hop, Post};
+use super::registrar::Request;
+use super::watch::Watch;
 use crate::log::{QueueKey, TopicId};
+use crate::state::resize::QueueReport;
+use crate::state::topic::Topic;
 use crate::state::{Name, Queues};
 use crate::wire::Refusal;
 use crate::wire::admin::{QueueStats, encode_offset_table};
+use crate::wire::code::request;
 use crate::wire::heartbeat::MessageQueue;
 
-/// A queue's row in the answer, without the names in it.
-const ROW_BYTES: usize = 160;
+/// A queue's report and its row in the answer, without the names in them.
+const ROW_BYTES: usize = 320;
 
 pub struct Survey {
-    ticket: Ticket,
-    topic: (TopicId, Name),
-    rows: Vec<QueueStats>,
+    pub purpose: Purpose,
+    pub topic: TopicId,
+    pub queues: Vec<QueueReport>,
+    /// How many more offsets the fullest shard can take.
+    pub offset_room: usize,
+}
+
+pub enum Purpose {
+    /// RocketMQ's request for a topic's offsets (202).
+    Stats(Ticket, Name),
+    /// These two go to the registrar.
+    Status(Ticket),
+    Resize,
 }
 
 pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
     let name = incoming.header.fields.field("topic").text()?;
     let (id, topic) = incoming.catalog.topic(name).ok_or_else(|| Refusal::no_topic(name))?;
-    let queues = topic.read_queues as usize;
-    let ticket = incoming.ticket(Pool::Reads, queues * (ROW_BYTES + name.len()))?;
-    let survey =
-        Survey { ticket, topic: (id, topic.name.clone()), rows: vec![QueueStats::default(); queues] };
-    incoming.post.send(0, Hop::Survey(Box::new(survey)));
+    let ticket = incoming.ticket(Pool::Reads, topic.opened_queues as usize * (ROW_BYTES + name.len()))?;
+    let purpose = match incoming.header.code {
+        request::TOPIC_STATS => Purpose::Stats(ticket, topic.name.clone()),
+        _ => Purpose::Status(ticket),
+    };
+    Survey::start(purpose, id, topic, incoming.post);
     Ok(())
 }
 
 impl Survey {
-    pub fn visit(mut self: Box<Self>, queues: &Queues, broker_name: &str, post: &mut Post) {
-        for (queue, row) in (0..).zip(&mut self.rows) {
-            let key = QueueKey { topic: self.topic.0, queue };
+    pub fn start(purpose: Purpose, id: TopicId, topic: &Topic, post: &mut Post) {
+        let count = if let Purpose::Stats(..) = purpose { topic.read_queues } else { topic.opened_queues };
+        let queues = vec![QueueReport::default(); count as usize];
+        post.send(0, Hop::Survey(Box::new(Survey { purpose, topic: id, queues, offset_room: usize::MAX })));
+    }
+
+    pub fn visit(mut self: Box<Self>, queues: &Queues, watch: &Watch, shared: &Shared, post: &mut Post) {
+        self.offset_room =
+            self.offset_room.min(shared.budget.offsets_max.saturating_sub(queues.offset_count()));
+        for (queue, report) in (0..).zip(&mut self.queues) {
+            let key = QueueKey { topic: self.topic, queue };
             if post.owner(key) == post.shard {
                 let queue = queues.get(key);
-                let last_update_timestamp = queue.last_store_ms();
-                *row =
-                    QueueStats { last_update_timestamp, max_offset: queue.end(), min_offset: queue.floor() };
+                (report.floor, report.end, report.last_store_ms) =
+                    (queue.floor(), queue.end(), queue.last_store_ms());
+                if !matches!(self.purpose, Purpose::Stats(..)) {
+                    (report.offsets, report.pulls) = (queue.durable_offsets().collect(), watch.pulls(key));
+                }
             }
         }
         if post.shard + 1 < post.shards() {
             return post.send(post.shard + 1, Hop::Survey(self));
         }
-        let Survey { ticket, topic: (_, topic), rows } = *self;
-        let name =
-            |queue_id| MessageQueue { broker_name: broker_name.into(), queue_id, topic: topic.to_string() };
-        post.succeed(ticket, |answer| {
-            answer.body_with(|out| encode_offset_table(out, (0..).map(name).zip(rows)))
+        let Purpose::Stats(ticket, topic) = self.purpose else {
+            return post.tell_registrar(Request::Surveyed(self));
+        };
+        let rows = (0..).zip(self.queues).map(|(queue_id, report)| {
+            let queue = MessageQueue {
+                broker_name: shared.routes.local().name.clone(),
+                queue_id,
+                topic: topic.to_string(),
+            };
+            (
+                queue,
+                QueueStats {
+                    last_update_timestamp: report.last_store_ms,
+                    max_offset: report.end,
+                    min_offset: report.floor,
+                },
+            )
         });
+        post.succeed(ticket, |answer| answer.body_with(|out| encode_offset_table(out, rows)));
     }
 }

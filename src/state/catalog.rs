@@ -4,18 +4,16 @@
 
 use std::sync::Arc;
 
-use imbl::{HashMap, OrdMap, Vector};
+use imbl::{HashMap, OrdMap, OrdSet, Vector};
 
 use super::Name;
-use super::change::{
-    CatalogChange, Epoch, FORMAT_LEVEL, Group, Lock, Subscription, SubscriptionChange, Topic,
-};
+use super::change::{CatalogChange, Epoch, FORMAT_LEVEL, Group, Lock, Subscription, SubscriptionChange};
 use super::filter::Filter;
+use super::topic::Topic;
 use crate::log::recovery::ApplyError;
 use crate::log::{Position, QueueKey, TopicId};
 use crate::wire::Refusal;
-
-pub const QUEUES_PER_TOPIC_MAX: u32 = 65_536;
+use crate::wire::resize::Phase;
 
 /// Estimates of the memory that an item costs, here and wherever else it leaves a trace.
 const ITEM_BYTES: usize = 512;
@@ -27,7 +25,8 @@ pub struct Catalog {
     ids: HashMap<Name, (TopicId, Arc<Topic>)>,
     topics: OrdMap<TopicId, Arc<Topic>>,
     deleting: OrdMap<TopicId, Arc<Topic>>,
-    last_topic_id: TopicId,
+    resizing: OrdSet<TopicId>,
+    last_topic_number: u32,
     groups: OrdMap<Name, GroupEntry>,
     locks: OrdMap<(QueueKey, Name), Name>,
     epochs: Vector<Epoch>,
@@ -66,8 +65,20 @@ impl Catalog {
         &self.deleting
     }
 
-    pub fn next_topic_id(&self) -> Option<TopicId> {
-        self.last_topic_id.0.checked_add(1).map(TopicId)
+    /// The topics that have not reached their target.
+    pub fn resizing(&self) -> impl Iterator<Item = TopicId> {
+        self.resizing.iter().copied()
+    }
+
+    pub fn next_topic_id(&self, is_ordered: bool) -> Option<TopicId> {
+        TopicId::new(self.last_topic_number + 1, is_ordered)
+    }
+
+    pub fn subscribers(&self, topic: &str) -> impl Iterator<Item = &Group> {
+        self.groups
+            .values()
+            .filter(move |group| group.subscriptions.contains_key(topic))
+            .map(|group| &group.settings)
     }
 
     pub fn group(&self, name: &str) -> Option<&GroupEntry> {
@@ -117,18 +128,24 @@ impl Catalog {
             }
             CatalogChange::Topic(topic) => {
                 let topic = Arc::new(topic);
-                self.last_topic_id = self.last_topic_id.max(id);
+                if topic.phase() == Phase::Steady {
+                    self.resizing.remove(&id)
+                } else {
+                    self.resizing.insert(id)
+                };
+                self.last_topic_number = self.last_topic_number.max(id.number());
                 self.ids.insert(topic.name.clone(), (id, topic.clone()));
                 (topic_weight(&topic), self.topics.insert(id, topic).map_or(0, |old| topic_weight(&old)))
             }
             CatalogChange::TopicDeleting(()) => {
                 let topic = self.topics.remove(&id).ok_or_else(|| unknown("topic"))?;
                 self.ids.remove(&topic.name);
+                self.resizing.remove(&id);
                 self.deleting.insert(id, topic);
                 (0, 0)
             }
             CatalogChange::TopicDeleted(()) => {
-                self.last_topic_id = self.last_topic_id.max(id);
+                self.last_topic_number = self.last_topic_number.max(id.number());
                 (0, self.deleting.remove(&id).map_or(0, |old| topic_weight(&old)))
             }
             CatalogChange::Group(settings) => {
@@ -170,7 +187,7 @@ impl Catalog {
         put(TopicId::NONE, CatalogChange::FormatLevel(self.format_level));
         put(TopicId::NONE, CatalogChange::LogStart(self.log_start));
         self.epochs.iter().for_each(|epoch| put(TopicId::NONE, CatalogChange::Epoch(*epoch)));
-        put(self.last_topic_id, CatalogChange::TopicDeleted(()));
+        put(TopicId(self.last_topic_number), CatalogChange::TopicDeleted(()));
         // These come first, because a served topic may have taken over the name of one.
         for (&id, topic) in &self.deleting {
             put(id, CatalogChange::Topic(Topic::clone(topic)));
@@ -193,7 +210,7 @@ impl Catalog {
 }
 
 fn topic_weight(topic: &Topic) -> usize {
-    ITEM_BYTES + QUEUE_BYTES * topic.read_queues as usize
+    ITEM_BYTES + QUEUE_BYTES * topic.opened_queues.max(topic.target.read_queues) as usize
 }
 
 fn unknown(what: &str) -> ApplyError {

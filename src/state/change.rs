@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Name;
+use super::topic::Topic;
 use crate::log::record::{self, Record};
 use crate::log::recovery::ApplyError;
 use crate::log::{Position, TopicId};
@@ -70,6 +71,10 @@ changes! {
         66 => Seal(QueueMark),
         /// Only in checkpoints, where it stands for all of the queue's messages so far.
         67 => Summary(Summary),
+        /// The end of a queue that a shrink has stopped writing to.
+        68 => Close(QueueMark),
+        /// For all the queues of an ordered topic, which have one owner.
+        69 => Switch(Switch),
     }
 }
 
@@ -82,19 +87,12 @@ pub struct Epoch {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Topic {
-    pub name: Name,
-    pub perm: u8,
-    pub read_queues: u32,
-    /// At least 1, and never more than `read_queues`.
-    pub write_queues: u32,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Group {
     pub name: Name,
     pub is_broadcast: bool,
     pub start: Start,
+    /// It has asked for a queue lock at some time, so it is orderly.
+    pub takes_locks: bool,
 }
 
 /// Where a group asks to begin on a queue for which it has no offset.
@@ -153,6 +151,14 @@ pub struct Summary {
     /// The store times of offset 0 and of the last message.
     pub first_store_ms: i64,
     pub last_store_ms: i64,
+}
+
+/// From here on, sends are mapped onto `active_queues` queues.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Switch {
+    pub active_queues: u32,
+    /// The cut: each queue's end, by id.
+    pub ends: Vec<u64>,
 }
 
 fn encode(out: &mut Vec<u8>, kind: u8, topic: TopicId, payload: &impl Serialize) {

@@ -9,6 +9,8 @@ use crate::wire::heartbeat::Subscription;
 /// Clients send a heartbeat every 30 s.
 pub const SILENCE_MAX: Duration = Duration::from_secs(120);
 
+const VANISHED_MAX: usize = 10_000;
+
 /// Names a connection among all shards.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConnectionId(pub u64);
@@ -37,6 +39,8 @@ impl<P> Member<P> {
 pub struct Members<P> {
     groups: HashMap<Name, BTreeMap<ConnectionId, Member<P>>>,
     by_connection: BTreeSet<(ConnectionId, Name)>,
+    /// When each broadcast member left without a goodbye, by group and client.
+    vanished: BTreeMap<(Name, Name), Instant>,
     /// Groups whose members' subscriptions may differ from the logged ones.
     unsettled: BTreeSet<Name>,
     weight_bytes: usize,
@@ -47,6 +51,7 @@ impl<P> Default for Members<P> {
         Members {
             groups: HashMap::new(),
             by_connection: BTreeSet::new(),
+            vanished: BTreeMap::new(),
             unsettled: BTreeSet::new(),
             weight_bytes: 0,
         }
@@ -85,6 +90,7 @@ impl<P> Members<P> {
         }
         let is_same =
             before.is_some_and(|old| old.client_id == member.client_id && old.topics() == member.topics());
+        self.vanished.remove(&(group.clone(), member.client_id.clone()));
         self.weight_bytes += member.weight_bytes();
         self.by_connection.insert((connection, group.clone()));
         self.groups.entry(group.clone()).or_default().insert(connection, member);
@@ -103,6 +109,22 @@ impl<P> Members<P> {
         self.by_connection.remove(&(connection, group.clone()));
         self.weight_bytes -= member.weight_bytes();
         Some(member)
+    }
+
+    /// Remembers a member that may be back, unless it is here already on another connection.
+    pub fn note_vanished(&mut self, group: &Name, client: Name, now: Instant) {
+        if self.vanished.len() < VANISHED_MAX && self.of(group).all(|member| member.client_id != client) {
+            self.vanished.insert((group.clone(), client), now);
+        }
+    }
+
+    pub fn vanished(&self, group: &Name) -> impl Iterator<Item = &Name> {
+        let from_here = self.vanished.range((group.clone(), Name::default())..);
+        from_here.take_while(move |((other, _), _)| other == group).map(|((_, client), _)| client)
+    }
+
+    pub fn forget_vanished(&mut self, grace: Duration, now: Instant) {
+        self.vanished.retain(|_, at| now - *at < grace);
     }
 
     pub fn is_unsettled(&self, group: &str) -> bool {

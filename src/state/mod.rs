@@ -5,11 +5,15 @@
 
 pub mod catalog;
 pub mod change;
+mod cuts;
 pub mod filter;
 pub mod leases;
 pub mod members;
 pub mod queues;
+pub mod resize;
 pub mod start;
+pub mod topic;
+pub mod turns;
 
 use std::sync::Arc;
 
@@ -38,6 +42,8 @@ pub struct State {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Applied {
     Queue(QueueKey),
+    /// All of an ordered topic's queues.
+    Switch(TopicId),
     Catalog(TopicId),
 }
 
@@ -56,7 +62,7 @@ impl State {
             let (key, offset, entry) = Entry::of(record).ok_or_else(malformed)?;
             self.queues.apply_message(key, offset, entry).map(|()| Applied::Queue(key))
         } else if let Some(change) = QueueChange::decode(record)? {
-            self.queues.apply(record.topic, change).map(Applied::Queue)
+            self.queues.apply(record.topic, change)
         } else {
             let change = CatalogChange::decode(record)?.ok_or_else(unknown)?;
             let catalog = self.catalog.as_mut().expect("only the catalog's owner meets its records");
@@ -87,9 +93,10 @@ impl State {
     }
 }
 
-/// The shard that owns a queue. Nothing on disk depends on it.
+/// The shard that owns a queue. An ordered topic's queues share one, so that a switch is one record.
 pub fn owner(key: QueueKey, shards: usize) -> usize {
-    (key.topic.0 as usize + key.queue as usize) % shards
+    let queue = if key.topic.is_ordered() { 0 } else { key.queue };
+    (key.topic.number() as usize + queue as usize) % shards
 }
 
 impl Replay for State {

@@ -4,8 +4,10 @@
 
 use rustc_hash::FxHashMap;
 
-use super::change::{Offset, QueueChange, QueueMark, Summary};
-use super::{Name, owner};
+use super::change::{Offset, QueueChange, QueueMark, Summary, Switch};
+use super::cuts::Cuts;
+use super::topic::Topic;
+use super::{Applied, Name, owner};
 use crate::log::index::{Entry, Runs, Tail};
 use crate::log::recovery::ApplyError;
 use crate::log::{Position, QueueKey, Segment, TopicId};
@@ -14,6 +16,8 @@ use crate::log::{Position, QueueKey, Segment, TopicId};
 #[derive(Debug, Default)]
 pub struct Queues {
     queues: FxHashMap<QueueKey, Queue>,
+    /// Of the ordered topics that have had a send.
+    cuts: FxHashMap<TopicId, Cuts>,
     /// Offsets that have changed since they were last logged.
     unlogged: Vec<(QueueKey, Name)>,
     offset_count: usize,
@@ -76,6 +80,13 @@ impl Queue {
 
     pub fn offset(&self, group: &str) -> Option<u64> {
         self.find(group).ok().map(|index| self.readers[index].latest)
+    }
+
+    /// For each group, the offset that neither a crash nor a rewind under way can lower.
+    pub fn durable_offsets(&self) -> impl Iterator<Item = (Name, u64)> {
+        self.readers
+            .iter()
+            .map(|reader| (reader.group.clone(), reader.committed.unwrap_or(0).min(reader.latest)))
     }
 
     /// Whether the group's latest offset would survive a crash.
@@ -160,13 +171,36 @@ impl Queues {
     }
 
     /// Appends a seal for each of our queues of a topic that is no longer served.
-    pub fn log_seals(&mut self, topic: TopicId, queue_count: u32, out: &mut Vec<u8>) {
+    pub fn log_seals(&mut self, topic: TopicId, out: &mut Vec<u8>) {
         self.unlogged.retain(|(key, _)| key.topic != topic);
-        for queue in 0..queue_count {
-            if let Some(Queue { next, .. }) = self.queues.get(&QueueKey { topic, queue }) {
-                QueueChange::Seal(QueueMark { queue, offset: next.0 }).encode(topic, out);
-            }
+        let mut ours: Vec<_> = self.queues.iter().filter(|(key, _)| key.topic == topic).collect();
+        ours.sort_unstable_by_key(|(key, _)| **key);
+        for (key, queue) in ours {
+            QueueChange::Seal(QueueMark { queue: key.queue, offset: queue.next.0 }).encode(topic, out);
         }
+    }
+
+    pub fn log_close(&mut self, key: QueueKey, out: &mut Vec<u8>) {
+        QueueChange::Close(QueueMark { queue: key.queue, offset: self.get_mut(key).next.0 })
+            .encode(key.topic, out);
+    }
+
+    /// Appends a switch if an ordered topic's active count is not the one that its last send was mapped with.
+    pub fn log_switch(&mut self, id: TopicId, topic: &Topic, out: &mut Vec<u8>) {
+        if self.cuts.entry(id).or_default().stage(topic.active_queues) {
+            let ends = (0..topic.opened_queues)
+                .map(|queue| self.get_mut(QueueKey { topic: id, queue }).next.0)
+                .collect();
+            QueueChange::Switch(Switch { active_queues: topic.active_queues, ends }).encode(id, out);
+        }
+    }
+
+    /// How far an orderly group may read a queue, if it has not passed every cut of the topic.
+    pub fn fence(&self, key: QueueKey, group: &str, read_queues: u32) -> Option<u64> {
+        self.cuts.get(&key.topic)?.fence(key.queue, read_queues, |queue| {
+            let queue = self.get(QueueKey { queue, ..key });
+            queue.offset(group).unwrap_or(0).max(queue.floor)
+        })
     }
 
     pub(super) fn apply_message(
@@ -186,11 +220,13 @@ impl Queues {
         Ok(())
     }
 
-    pub(super) fn apply(&mut self, topic: TopicId, change: QueueChange) -> Result<QueueKey, ApplyError> {
-        let (QueueChange::Offset(Offset { queue, .. })
-        | QueueChange::Floor(QueueMark { queue, .. })
-        | QueueChange::Seal(QueueMark { queue, .. })
-        | QueueChange::Summary(Summary { queue, .. })) = change;
+    pub(super) fn apply(&mut self, topic: TopicId, change: QueueChange) -> Result<Applied, ApplyError> {
+        let queue = match &change {
+            QueueChange::Offset(Offset { queue, .. }) | QueueChange::Summary(Summary { queue, .. }) => *queue,
+            QueueChange::Floor(mark) | QueueChange::Seal(mark) | QueueChange::Close(mark) => mark.queue,
+            // So the topic has a queue here, whose seal will take the cuts with it.
+            QueueChange::Switch(_) => 0,
+        };
         let key = QueueKey { topic, queue };
         let queue = self.queues.entry(key).or_default();
         match change {
@@ -207,13 +243,20 @@ impl Queues {
                 expect_end(key, queue, mark.offset)?;
                 self.offset_count -= queue.readers.len();
                 self.queues.remove(&key);
+                self.cuts.remove(&topic);
             }
             QueueChange::Summary(Summary { floor, end, first_store_ms, last_store_ms, .. }) => {
                 (queue.floor, queue.tail, queue.next) = (floor.min(end), Tail::at(end), (end, last_store_ms));
                 (queue.first_store_ms, queue.last_store_ms) = (first_store_ms, last_store_ms);
             }
+            QueueChange::Close(mark) => expect_end(key, queue, mark.offset)?,
+            QueueChange::Switch(switch) => {
+                let floor = |queue| self.queues.get(&QueueKey { topic, queue }).map_or(0, Queue::floor);
+                self.cuts.entry(topic).or_default().apply(switch, floor);
+                return Ok(Applied::Switch(topic));
+            }
         }
-        Ok(key)
+        Ok(Applied::Queue(key))
     }
 
     /// Drops the index entries that files now hold.
@@ -247,6 +290,10 @@ impl Queues {
                 }
             }
         }
+        for (&topic, cuts) in &self.cuts {
+            cuts.switches()
+                .for_each(|switch| QueueChange::Switch(switch.clone()).encode(topic, &mut records));
+        }
         (records, runs)
     }
 
@@ -256,6 +303,9 @@ impl Queues {
             let share = &mut shares[owner(key, shards)];
             share.offset_count += queue.readers.len();
             share.queues.insert(key, queue);
+        }
+        for (topic, cuts) in self.cuts {
+            shares[owner(QueueKey { topic, queue: 0 }, shards)].cuts.insert(topic, cuts);
         }
         shares
     }

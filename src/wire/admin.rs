@@ -5,8 +5,6 @@ use serde::{Deserialize, Serialize};
 
 use super::heartbeat::MessageQueue;
 
-const TABLE_START: &[u8] = br#""offsetTable":{"#;
-
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, PartialEq, Eq)]
 #[serde(rename_all = "camelCase")]
 pub struct QueueStats {
@@ -17,8 +15,7 @@ pub struct QueueStats {
 
 /// Appends `{"offsetTable":{{queue}:value,...}}`.
 pub fn encode_offset_table<T: Serialize>(out: &mut Vec<u8>, rows: impl Iterator<Item = (MessageQueue, T)>) {
-    out.push(b'{');
-    out.extend_from_slice(TABLE_START);
+    out.extend_from_slice(br#"{"offsetTable":{"#);
     for (index, (queue, value)) in rows.enumerate() {
         out.extend((index > 0).then_some(b','));
         serde_json::to_writer(&mut *out, &queue).expect("a queue is plain data");
@@ -28,8 +25,10 @@ pub fn encode_offset_table<T: Serialize>(out: &mut Vec<u8>, rows: impl Iterator<
     out.extend_from_slice(b"}}");
 }
 
-pub fn decode_offset_table<T: DeserializeOwned>(body: &[u8]) -> Option<Vec<(MessageQueue, T)>> {
-    let mut rest = &body[memchr::memmem::find(body, TABLE_START)? + TABLE_START.len()..];
+/// Reads the table that `body` holds under `name`.
+pub fn decode_table<T: DeserializeOwned>(body: &[u8], name: &str) -> Option<Vec<(MessageQueue, T)>> {
+    let start = format!("\"{name}\":{{");
+    let mut rest = &body[memchr::memmem::find(body, start.as_bytes())? + start.len()..];
     let mut rows = Vec::new();
     while !rest.starts_with(b"}") {
         let queue = take_value(&mut rest)?;
@@ -66,6 +65,6 @@ mod tests {
         let mut body = Vec::new();
         encode_offset_table(&mut body, (0..2).map(row));
         assert!(body.starts_with(br#"{"offsetTable":{{"brokerName":"b","queueId":0,"topic":"t"}:{"last"#));
-        assert_eq!(decode_offset_table(&body), Some(vec![row(0), row(1)]));
+        assert_eq!(decode_table(&body, "offsetTable"), Some(vec![row(0), row(1)]));
     }
 }

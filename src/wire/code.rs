@@ -26,11 +26,17 @@ pub mod request {
     pub const TOPIC_LIST: i32 = 206;
     pub const DELETE_TOPIC: i32 = 215;
     pub const DELETE_ROUTE: i32 = 216;
+    pub const CONSUMER_STATUS: i32 = 221;
     /// A send whose fields have one-letter names.
     pub const SEND_SHORT: i32 = 310;
     pub const SEND_BATCH: i32 = 320;
     pub const TOPIC_CONFIG: i32 = 351;
     pub const LITE_PULL: i32 = 361;
+
+    // Kerolox's own.
+    pub const RESIZE_TOPIC: i32 = 9001;
+    pub const TOPIC_STATUS: i32 = 9002;
+    pub const CREATE_ORDERED_TOPIC: i32 = 9003;
 }
 
 pub mod response {

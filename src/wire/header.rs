@@ -64,7 +64,7 @@ impl Header {
 
     /// The number to answer under, unless the sender wants no answer.
     pub fn answer_to(&self) -> Option<i32> {
-        (self.flag & FLAG_ONEWAY == 0).then_some(self.opaque)
+        (self.flag & (FLAG_ONEWAY | FLAG_RESPONSE) == 0).then_some(self.opaque)
     }
 
     fn decode_json(&mut self, bytes: &[u8]) -> Result<(), String> {

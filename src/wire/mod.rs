@@ -10,6 +10,7 @@ pub mod message;
 pub mod names;
 pub mod properties;
 pub mod pull;
+pub mod resize;
 pub mod route;
 pub mod send;
 

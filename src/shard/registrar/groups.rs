@@ -92,6 +92,17 @@ impl Registrar {
         }
     }
 
+    /// Ends a membership without a goodbye.
+    pub(super) fn lose(&mut self, group: &Name, connection: ConnectionId, desk: &mut Desk<'_>) {
+        let client = self.members.get(group, connection).map(|member| member.client_id.clone());
+        self.leave(group, connection, desk);
+        if let Some(client) =
+            client.filter(|_| self.tentative.group(group).is_some_and(|it| it.settings.is_broadcast))
+        {
+            self.members.note_vanished(group, client, desk.now);
+        }
+    }
+
     pub(super) fn list_members(&self, ticket: Ticket, group: &str, desk: &mut Desk<'_>) {
         let ids: BTreeSet<_> = self.members.of(group).map(|member| &member.client_id).collect();
         if ids.is_empty() {
@@ -123,8 +134,9 @@ impl Registrar {
             heartbeat::Start::First => Start::First,
             heartbeat::Start::Timestamp => Start::Timestamp,
         };
-        let settings = Group { name: name.clone(), is_broadcast: consumer.is_broadcast, start };
         let known = self.tentative.group(&name).map(|group| &group.settings);
+        let takes_locks = known.is_some_and(|known| known.takes_locks);
+        let settings = Group { name: name.clone(), is_broadcast: consumer.is_broadcast, start, takes_locks };
         // The member that joined last decides, so that members that disagree do not log at every heartbeat.
         if known.is_none() || (known != Some(&settings) && self.members.get(&name, peer.id).is_none()) {
             if known.is_none() { self.check_room(desk) } else { desk.journal.check_open() }?;
@@ -175,7 +187,7 @@ impl Registrar {
     }
 
     /// Tells the members to rebalance. One that is not reading is left to its own timer.
-    fn notify(&self, group: &str, desk: &mut Desk<'_>) {
+    pub(super) fn notify(&self, group: &str, desk: &mut Desk<'_>) {
         for member in self.members.of(group).filter(|member| member.peer.has_room(Pool::Output, true)) {
             let mut notice = Vec::new();
             Command::oneway(&mut notice, request::MEMBERS_CHANGED, 0).text("consumerGroup", group).finish();

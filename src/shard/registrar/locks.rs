@@ -7,16 +7,17 @@ use serde_json::json;
 
 use super::groups::BODY_EXPANSION;
 use super::{Desk, Registrar, Request};
+use crate::log::TopicId;
 use crate::shard::intake::{Declined, Incoming};
 use crate::shard::offsets::find_queue;
 use crate::shard::peer::{Pool, Ticket};
 use crate::state::Name;
-use crate::state::change::{CatalogChange, Lock};
+use crate::state::change::{CatalogChange, Group, Lock};
 use crate::state::leases::LockKey;
 use crate::wire::code::request;
 use crate::wire::heartbeat::{LockRequest, MessageQueue};
 use crate::wire::pull::QueueName;
-use crate::wire::{json_body, names};
+use crate::wire::{Refusal, json_body, names};
 
 pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
     let ticket = incoming.ticket(Pool::Control, BODY_EXPANSION * incoming.body.len())?;
@@ -31,6 +32,9 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
 impl Registrar {
     pub(super) fn lock(&mut self, ticket: Ticket, request: LockRequest, desk: &mut Desk<'_>) {
         let (group, client) = (Name::from(request.consumer_group), Name::from(request.client_id));
+        if let Err(refusal) = self.note_orderly(&group, desk) {
+            return desk.post.refuse(ticket, &refusal);
+        }
         let mut granted = request.mq_set;
         granted.retain(|queue| {
             let Some(key) = self.lock_key(queue, &group) else { return false };
@@ -65,6 +69,19 @@ impl Registrar {
         if desk.journal.check_open().is_ok() {
             self.leases.lapsed(desk.now).iter().for_each(|key| self.set_holder(key, None, desk));
         }
+    }
+
+    /// Heartbeats do not say that a group is orderly; only this does.
+    fn note_orderly(&mut self, name: &Name, desk: &mut Desk<'_>) -> Result<(), Refusal> {
+        let known = self.tentative.group(name).map(|group| group.settings.clone());
+        if known.as_ref().is_some_and(|group| group.takes_locks) {
+            return Ok(());
+        }
+        if known.is_none() { self.check_room(desk) } else { desk.journal.check_open() }?;
+        let start = known.map(|group| group.start).unwrap_or_default();
+        let group = Group { name: name.clone(), is_broadcast: false, start, takes_locks: true };
+        self.stage(TopicId::NONE, CatalogChange::Group(group), desk);
+        Ok(())
     }
 
     fn lock_key(&self, queue: &MessageQueue, group: &Name) -> Option<LockKey> {

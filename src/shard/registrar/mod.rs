@@ -5,6 +5,7 @@
 
 pub mod groups;
 pub mod locks;
+pub mod resizes;
 pub mod topics;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -15,8 +16,10 @@ use super::Shared;
 use super::journal::{Journal, Then};
 use super::peer::{Peer, Permit, Ticket};
 use super::post::{Hop, Post};
+use super::survey::Survey;
+use super::sweep::Sweep;
 use crate::log::archivist::Expiry;
-use crate::log::{Position, QueueKey, TopicId};
+use crate::log::{Position, TopicId};
 use crate::state::change::CatalogChange;
 use crate::state::leases::Leases;
 use crate::state::members::{ConnectionId, Members};
@@ -44,18 +47,14 @@ pub enum Request {
     Unlock(Ticket, LockRequest),
     /// Once from each shard for each sweep.
     Swept(u64),
-}
-
-/// A change that takes a record from the owner of each queue, before the catalog's own.
-#[derive(Clone)]
-pub enum Sweep {
-    Seal { topic: TopicId, queues: u32 },
-    Floors(Arc<[(QueueKey, u64)]>),
+    Surveyed(Box<Survey>),
+    Progress(resizes::Progress),
 }
 
 enum Finish {
     Delete(TopicId),
     Expire(Position),
+    Prepare(TopicId),
 }
 
 /// What the registrar borrows from its shard.
@@ -72,6 +71,7 @@ pub struct Registrar {
     mark: u64,
     members: Members<Arc<Peer>>,
     leases: Leases,
+    resizes: resizes::Resizes,
     /// How many shards each sweep still waits for.
     sweeps: BTreeMap<u64, (usize, Finish)>,
     next_sweep: u64,
@@ -88,6 +88,7 @@ impl Registrar {
             tentative: catalog,
             mark: 0,
             members: Members::default(),
+            resizes: resizes::Resizes::new(desk.now),
             sweeps: BTreeMap::new(),
             next_sweep: 0,
             unannounced: VecDeque::new(),
@@ -95,6 +96,7 @@ impl Registrar {
         for &topic in registrar.tentative.deleting().clone().keys() {
             registrar.seal_topic(topic, desk);
         }
+        registrar.tentative.clone().resizing().for_each(|topic| registrar.begin_phase(topic, desk.now));
         registrar.open_routes(desk);
         registrar
     }
@@ -114,11 +116,13 @@ impl Registrar {
                 self.members
                     .groups_on(connection)
                     .iter()
-                    .for_each(|group| self.leave(group, connection, desk));
+                    .for_each(|group| self.lose(group, connection, desk));
             }
             Request::Lock(ticket, request) => self.lock(ticket, request, desk),
             Request::Unlock(ticket, request) => self.unlock(ticket, request, desk),
             Request::Swept(sweep) => self.handle_swept(sweep, desk),
+            Request::Surveyed(survey) => self.handle_survey(*survey, desk),
+            Request::Progress(progress) => self.handle_progress(progress, desk),
         }
     }
 
@@ -127,6 +131,7 @@ impl Registrar {
         if let Some(Expiry { start, floors }) = self.shared.log.expiry.pop() {
             self.sweep(Sweep::Floors(floors.into()), Finish::Expire(start), desk);
         }
+        self.poll_resizes(desk);
         let announcer = &self.shared.announcer;
         while let Some((_, ticket)) =
             self.unannounced.pop_front_if(|(revision, _)| announcer.has_announced(*revision))
@@ -137,9 +142,11 @@ impl Registrar {
 
     pub fn handle_second(&mut self, desk: &mut Desk<'_>) {
         for (connection, group) in self.members.silent(desk.now) {
-            self.leave(&group, connection, desk);
+            self.lose(&group, connection, desk);
         }
+        self.members.forget_vanished(self.shared.settings.resize_grace, desk.now);
         self.release_lapsed_locks(desk);
+        self.nudge_consumers(desk);
     }
 
     pub fn answer_once_announced(&mut self, ticket: Ticket) {
@@ -149,7 +156,11 @@ impl Registrar {
     fn stage(&mut self, topic: TopicId, change: CatalogChange, desk: &mut Desk<'_>) {
         change.encode(topic, desk.journal.stage());
         self.mark = desk.journal.mark();
+        let is_topic = matches!(change, CatalogChange::Topic(_));
         self.tentative.apply(topic, change).expect("the registrar stages only what applies");
+        if is_topic {
+            self.begin_phase(topic, desk.now);
+        }
     }
 
     /// Ask before staging anything that makes the catalog larger.
@@ -183,6 +194,7 @@ impl Registrar {
         match self.sweeps.remove(&sweep).expect("each shard reports once") {
             (1, Finish::Delete(topic)) => self.stage(topic, CatalogChange::TopicDeleted(()), desk),
             (1, Finish::Expire(start)) => self.stage(TopicId::NONE, CatalogChange::LogStart(start), desk),
+            (1, Finish::Prepare(topic)) => self.handle_prepared(topic),
             (left, finish) => drop(self.sweeps.insert(sweep, (left - 1, finish))),
         }
     }

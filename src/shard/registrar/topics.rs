@@ -1,13 +1,14 @@
-//! Creating, changing, describing and deleting topics (17, 351, 215), and keeping their routes.
+//! Creating, changing and deleting topics (17, 215, 351 and our own 9001 and 9003), and keeping their routes.
 
-use super::{Desk, Finish, Registrar, Request, Sweep};
+use super::{Desk, Finish, Registrar, Request};
 use crate::log::TopicId;
 use crate::shard::intake::{Declined, Incoming};
 use crate::shard::journal::Then;
 use crate::shard::peer::{Permit, Pool, Ticket};
 use crate::shard::post::Hop;
-use crate::state::catalog::QUEUES_PER_TOPIC_MAX;
-use crate::state::change::{CatalogChange, Topic};
+use crate::shard::sweep::Sweep;
+use crate::state::change::CatalogChange;
+use crate::state::topic::{QUEUES_MAX, SLOTS_MAX, Target, Topic};
 use crate::state::{Catalog, Name};
 use crate::wire::code::request;
 use crate::wire::header::Field;
@@ -16,69 +17,113 @@ use crate::wire::{Refusal, names};
 
 /// The most queues that a send can give the topic that it creates.
 const AUTO_CREATE_QUEUES_MAX: u32 = 8;
+const PERM_DEFAULT: u8 = PERM_READ | PERM_WRITE;
 
 pub struct Update {
     name: Name,
-    perm: u8,
-    read_queues: u32,
-    write_queues: u32,
+    target: Target,
+    kind: UpdateKind,
+}
+
+#[derive(Clone, Copy)]
+enum UpdateKind {
+    /// RocketMQ's request, which creates the topic or sets its target.
+    Put {
+        perm: u8,
+    },
+    Resize,
+    CreateOrdered {
+        slots: u32,
+    },
 }
 
 pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
-    let fields = &incoming.header.fields;
-    let name = fields.field("topic").text()?;
-    let request = match incoming.header.code {
+    let field = |name| incoming.header.fields.field(name);
+    let name = field("topic").text()?;
+    let (target, kind) = match incoming.header.code {
         request::TOPIC_CONFIG => {
             let (_, topic) = incoming.catalog.topic(name).ok_or_else(|| Refusal::no_topic(name))?;
-            return incoming.succeed(|answer| answer.json(&TopicConfig::new(name, queues(topic))));
+            return incoming.succeed(|answer| answer.json(&TopicConfig::new(name, topic.offer(None))));
         }
         request::DELETE_TOPIC => {
             let name = names::check_topic(name)?.into();
-            Request::DeleteTopic(incoming.ticket(Pool::Control, 256)?, name)
+            incoming.post.tell_registrar(Request::DeleteTopic(incoming.ticket(Pool::Control, 256)?, name));
+            return Ok(());
+        }
+        request::RESIZE_TOPIC => {
+            let is_forced = field("force").flag_or(false)?;
+            (
+                Target { is_forced, ..Target::of(count(field("queues"), "queues", QUEUES_MAX)?) },
+                UpdateKind::Resize,
+            )
+        }
+        request::CREATE_ORDERED_TOPIC => {
+            let slots = count(field("slots"), "slots", SLOTS_MAX)?;
+            (Target::of(count(field("queues"), "queues", QUEUES_MAX)?), UpdateKind::CreateOrdered { slots })
         }
         _ => {
-            let update = Update {
-                name: names::check_topic(name)?.into(),
-                perm: fields.field("perm").number_or(PERM_READ | PERM_WRITE)?,
-                read_queues: queue_count(fields.field("readQueueNums"))?,
-                write_queues: queue_count(fields.field("writeQueueNums"))?,
-            };
-            if update.perm > PERM_READ | PERM_WRITE | PERM_INHERIT {
+            let read_queues = count(field("readQueueNums"), "queues", QUEUES_MAX)?;
+            let write_queues = count(field("writeQueueNums"), "queues", QUEUES_MAX)?;
+            let perm = field("perm").number_or(PERM_DEFAULT)?;
+            if perm > PERM_DEFAULT | PERM_INHERIT {
                 return Err(Refusal::invalid("field perm takes 2 (write), 4 (read) or 6 (both)").into());
             }
-            Request::UpdateTopic(incoming.ticket(Pool::Control, 256)?, update)
+            // Stock tools send a `force` field of their own, which must never give up messages.
+            (Target { read_queues, write_queues, is_forced: false }, UpdateKind::Put { perm })
         }
     };
-    incoming.post.tell_registrar(request);
+    let update = Update { name: names::check_topic(name)?.into(), target, kind };
+    incoming.post.tell_registrar(Request::UpdateTopic(incoming.ticket(Pool::Control, 256)?, update));
     Ok(())
 }
 
-fn queue_count(field: Field<'_>) -> Result<u32, Refusal> {
+fn count(field: Field<'_>, what: &str, max: u32) -> Result<u32, Refusal> {
     match field.number::<i64>()? {
-        count if (1..=QUEUES_PER_TOPIC_MAX.into()).contains(&count) => Ok(count as u32),
-        count => Err(Refusal::invalid(format!(
-            "a topic takes 1 to {QUEUES_PER_TOPIC_MAX} queues, but {} is {count}",
-            field.name
-        ))),
+        count if (1..=max.into()).contains(&count) => Ok(count as u32),
+        count => {
+            Err(Refusal::invalid(format!("a topic takes 1 to {max} {what}, but {} is {count}", field.name)))
+        }
     }
 }
 
-fn queues(topic: &Topic) -> Queues {
-    Queues {
-        perm: topic.perm,
-        read_queue_nums: topic.read_queues,
-        topic_sys_flag: 0,
-        write_queue_nums: topic.write_queues,
-    }
+/// What the update makes of the topic.
+fn updated(old: Option<&Topic>, Update { name, target, kind }: Update) -> Result<Topic, Refusal> {
+    let slots = match (old, kind) {
+        (None, UpdateKind::Resize) => return Err(Refusal::no_topic(&name)),
+        (Some(old), UpdateKind::CreateOrdered { slots }) if old.slots != Some(slots) => {
+            let kind = old.slots.map_or("is not ordered".into(), |slots| format!("has {slots} slots"));
+            return Err(Refusal::invalid(format!(
+                "topic {name} exists already and {kind}, which cannot change"
+            )));
+        }
+        (_, UpdateKind::CreateOrdered { slots }) => Some(slots),
+        _ => old.and_then(|old| old.slots),
+    };
+    let target = match slots {
+        Some(slots) if target.read_queues > slots => {
+            let remark = format!(
+                "ordered topic {name} has {slots} slots, so it cannot have {} queues",
+                target.read_queues
+            );
+            return Err(Refusal::invalid(remark));
+        }
+        Some(_) => Target { write_queues: target.read_queues, ..target },
+        None => target,
+    };
+    let perm =
+        if let UpdateKind::Put { perm } = kind { perm } else { old.map_or(PERM_DEFAULT, |old| old.perm) };
+    Ok(old
+        .map_or_else(|| Topic::new(name, perm, target, slots), |old| Topic { perm, ..old.retarget(target) }))
 }
 
 impl Registrar {
     /// Publishes the recovered topics, and creates those that clients expect of every broker.
     pub(super) fn open_routes(&mut self, desk: &mut Desk<'_>) {
+        let omitted = self.shared.settings.omitted_rule;
         let mut routes: Vec<_> =
-            self.tentative.topics().map(|(_, t)| (t.name.clone(), Some(queues(t)))).collect();
+            self.tentative.topics().map(|(_, t)| (t.name.clone(), Some(t.offer(omitted)))).collect();
         if self.shared.settings.auto_create_topics {
-            let (perm, count) = (PERM_READ | PERM_WRITE | PERM_INHERIT, AUTO_CREATE_QUEUES_MAX);
+            let (perm, count) = (PERM_DEFAULT | PERM_INHERIT, AUTO_CREATE_QUEUES_MAX);
             let queues = Queues { perm, read_queue_nums: count, topic_sys_flag: 0, write_queue_nums: count };
             routes.push((names::AUTO_CREATE_TOPIC.into(), Some(queues)));
         }
@@ -93,7 +138,9 @@ impl Registrar {
 
     /// Brings the routes of the `changed` topics from one committed catalog to the next.
     pub fn publish_routes(&self, changed: &[TopicId], before: &Catalog, after: &Catalog) {
-        let offer = |catalog: &Catalog, name: &str| catalog.topic(name).map(|(_, topic)| queues(topic));
+        let omitted = self.shared.settings.omitted_rule;
+        let offer =
+            |catalog: &Catalog, name: &str| catalog.topic(name).map(|(_, topic)| topic.offer(omitted));
         let names = changed.iter().filter_map(|&id| after.topic_by_id(id).or(before.topic_by_id(id)));
         let moved = names.filter(|topic| offer(before, &topic.name) != offer(after, &topic.name));
         let routes: Vec<_> = moved.map(|topic| (topic.name.clone(), offer(after, &topic.name))).collect();
@@ -127,13 +174,8 @@ impl Registrar {
         if self.tentative.topic(name).is_some() {
             return Ok(());
         }
-        let update = Update {
-            name: name.into(),
-            perm: PERM_READ | PERM_WRITE,
-            read_queues: queues,
-            write_queues: queues,
-        };
-        self.put_topic(update, desk)
+        let kind = UpdateKind::Put { perm: PERM_DEFAULT };
+        self.put_topic(Update { name: name.into(), target: Target::of(queues), kind }, desk)
     }
 
     /// Logs the intent. The answer need not wait for the queues' seals: the name is free, and ids are not reused.
@@ -150,31 +192,32 @@ impl Registrar {
 
     /// Call once the intent to delete is committed and published.
     pub fn seal_topic(&mut self, topic: TopicId, desk: &mut Desk<'_>) {
-        let queues = self.tentative.deleting()[&topic].read_queues;
-        self.sweep(Sweep::Seal { topic, queues }, Finish::Delete(topic), desk);
+        self.sweep(Sweep::Seal(topic), Finish::Delete(topic), desk);
     }
 
     fn put_topic(&mut self, update: Update, desk: &mut Desk<'_>) -> Result<(), Refusal> {
-        let Update { name, perm, read_queues, write_queues } = update;
-        let old = self.tentative.topic(&name);
-        let old_read_queues = old.map_or(0, |(_, old)| old.read_queues);
-        if read_queues < old_read_queues {
-            let remark =
-                format!("lowering the read count of {name} from {old_read_queues} would strand messages");
-            return Err(Refusal::invalid(remark));
-        }
-        // No message may land where no consumer reads.
-        let topic = Topic { name, perm, read_queues, write_queues: write_queues.min(read_queues) };
-        if old.is_some_and(|(_, old)| **old == topic) {
+        let old = self.tentative.topic(&update.name).map(|(id, topic)| (id, &**topic));
+        let topic = updated(old.map(|(_, old)| old), update)?;
+        if old.is_some_and(|(_, old)| *old == topic) {
             return Ok(());
         }
-        if read_queues > old_read_queues { self.check_room(desk) } else { desk.journal.check_open() }?;
-        let id = old.map(|(id, _)| id).or(self.tentative.next_topic_id());
-        self.stage(
-            id.ok_or_else(|| Refusal::system("every topic id has been used"))?,
-            CatalogChange::Topic(topic),
-            desk,
-        );
+        let grows = old.is_none_or(|(_, old)| topic.target.read_queues > old.opened_queues);
+        if grows { self.check_room(desk) } else { desk.journal.check_open() }?;
+        if topic.slots.is_none()
+            && old.is_some_and(|(_, old)| old.target.active_queues() != topic.target.active_queues())
+        {
+            for group in self.tentative.subscribers(&topic.name).filter(|group| group.takes_locks) {
+                let (topic, group) = (&*topic.name, &*group.name);
+                tracing::warn!(
+                    topic,
+                    group,
+                    "resizing a topic that is not ordered can reorder an orderly group's keys"
+                );
+            }
+        }
+        let id = old.map(|(id, _)| id).or(self.tentative.next_topic_id(topic.slots.is_some()));
+        let id = id.ok_or_else(|| Refusal::system("every topic id has been used"))?;
+        self.stage(id, CatalogChange::Topic(topic), desk);
         Ok(())
     }
 }

@@ -95,3 +95,52 @@ fn an_unreachable_name_server_is_named_and_the_next_one_is_tried() {
         json!([])
     );
 }
+
+#[test]
+fn a_resize_is_followed_described_and_forced() {
+    let directory = tempfile::tempdir().unwrap();
+    let broker = Broker::start(directory.path(), &["--resize-grace", "0s"]);
+    broker.stdout(&["topic", "create", "t", "--queues", "1"]);
+    assert_eq!(
+        broker.stdout(&["topic", "resize", "t", "--queues", "3", "--wait"]),
+        "Topic t has 3 queues.\n"
+    );
+    let mut members = ["a", "b"].map(|client| (broker.connect(), client));
+    for (link, client) in &mut members {
+        link.ok(&Request::heartbeat(client, "g", "t", |_| {}));
+        link.ok(&Request::lock(kerolox::wire::code::request::LOCK_QUEUES, client, "g", "t", 0));
+        link.ok(&Request::send("t", 2, "unread"));
+    }
+
+    let warnings =
+        String::from_utf8(broker.run(&["topic", "resize", "t", "--queues", "1"], b"").stderr).unwrap();
+    assert!(warnings.contains("group g is orderly, but topic t was not created --ordered"), "{warnings}");
+    let described = broker.stdout(&["topic", "describe", "t"]);
+    for part in [
+        "3 read and 1 write queues",
+        "Phase: draining",
+        "group g has 2 messages to go",
+        "2 members for 1 queue",
+    ] {
+        assert!(described.contains(part), "{described}");
+    }
+    let forced = broker.run(&["topic", "resize", "t", "--queues", "1", "--force"], b"");
+    assert!(String::from_utf8(forced.stderr).unwrap().contains("group g gives up 2 messages"));
+    let status = json_of(&broker, &["topic", "describe", "t"])["brokers"][0].take();
+    assert_eq!([&status["phase"], &status["queues"][2]["state"]], ["steady", "retired"]);
+
+    broker.stdout(&["topic", "create", "o", "--ordered", "--slots", "16"]);
+    let faults = [
+        ("t", "0", "1 to 65536"),
+        ("t", "-2", "is -2"),
+        ("o", "17", "16 slots"),
+        ("none", "2", "does not exist"),
+    ];
+    for (topic, queues, cause) in faults {
+        assert!(failure(broker.run(&["topic", "resize", topic, "--queues", queues], b"")).contains(cause));
+    }
+    assert!(
+        failure(broker.run(&["topic", "create", "t", "--queues", "1", "--ordered"], b""))
+            .contains("is not ordered")
+    );
+}

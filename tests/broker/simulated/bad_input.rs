@@ -18,6 +18,8 @@ fn valid_requests() -> Vec<Request> {
         on_queue(request::TOPIC_STATS),
         on_queue(request::GROUP_MEMBERS),
         Request::topic("u", 2),
+        Request::resize("u", 3).with("force", true),
+        Request::ordered_topic("o", 2, 4),
         Request::delete_topic("u"),
         Request::heartbeat("c", "g", "t", |_| {}),
         Request::lock(request::LOCK_QUEUES, "c", "g", "t", 1),

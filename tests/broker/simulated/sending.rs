@@ -63,8 +63,7 @@ fn sends_that_create_their_topic_keep_their_order() {
     sent.iter().for_each(|(_, body)| link.write(&Request::send("new", 3, body.clone()).encode()));
     assert!(sent.iter().all(|_| link.read().unwrap().header.code == 0));
     assert_eq!(link.drain("new", 3, 0), sent);
-    let route = simulation.world().routes.as_ref().unwrap().route("new", [127, 0, 0, 1].into());
-    assert_eq!(route.unwrap().queue_datas[0].queues.write_queue_nums, 4);
+    assert_eq!(simulation.route("new"), (4, 4));
 }
 
 #[test]

@@ -7,6 +7,7 @@ use kerolox::wire::frame::Prefix;
 use kerolox::wire::header::{FLAG_ONEWAY, Header};
 use kerolox::wire::message::Message;
 use kerolox::wire::pull::{FLAG_HOLD, FLAG_SUBSCRIPTION, PullOffsets};
+use kerolox::wire::resize::TopicStatus;
 use kerolox::wire::send::Item;
 use serde_json::{Value, json};
 
@@ -66,6 +67,17 @@ impl Request {
     pub fn topic(topic: &str, queues: u32) -> Request {
         let request = Request::new(request::UPDATE_TOPIC).with("topic", topic).with("perm", 6);
         request.with("readQueueNums", queues).with("writeQueueNums", queues)
+    }
+
+    pub fn ordered_topic(topic: &str, queues: u32, slots: u32) -> Request {
+        Request::new(request::CREATE_ORDERED_TOPIC)
+            .with("topic", topic)
+            .with("queues", queues)
+            .with("slots", slots)
+    }
+
+    pub fn resize(topic: &str, queues: u32) -> Request {
+        Request::new(request::RESIZE_TOPIC).with("topic", topic).with("queues", queues)
     }
 
     pub fn delete_topic(topic: &str) -> Request {
@@ -128,6 +140,16 @@ pub fn raw_frame(encoding: u8, header: &[u8], body: &[u8]) -> Vec<u8> {
     [&length.to_be_bytes(), &header_word.to_be_bytes(), header, body].concat()
 }
 
+/// A consumer's answer to a request 221 about topic `t`.
+pub fn progress(opaque: i32, offsets: impl IntoIterator<Item = (u32, u64)>) -> Vec<u8> {
+    let row =
+        |(queue, offset)| format!(r#"{{"brokerName":"broker-a","queueId":{queue},"topic":"t"}}:{offset}"#);
+    let (rows, mut out) = (offsets.into_iter().map(row).collect::<Vec<_>>().join(","), Vec::new());
+    let body = format!(r#"{{"consumerTable":{{}},"messageQueueTable":{{{rows}}}}}"#);
+    Command::answer(&mut out, 0, opaque).body(body.as_bytes());
+    out
+}
+
 /// Takes a whole frame off the front of `input`.
 pub fn take_frame(input: &mut Vec<u8>) -> Option<Answer> {
     let prefix = Prefix::decode(input).unwrap().filter(|prefix| input.len() >= prefix.frame_end)?;
@@ -183,6 +205,10 @@ pub trait Link {
     #[track_caller]
     fn offset(&mut self, code: i32, topic: &str, queue: u32) -> u64 {
         number(&self.ok(&Request::on_queue(code, topic, queue)), "offset")
+    }
+
+    fn status(&mut self, topic: &str) -> TopicStatus {
+        self.ok(&Request::new(request::TOPIC_STATUS).with("topic", topic)).json().unwrap()
     }
 
     /// All that a queue retains from `offset` on.

@@ -60,6 +60,8 @@ impl Simulation {
             acknowledge_at: Stage::Committed,
             auto_create_topics: true,
             young_queue_age: Duration::from_secs(3600),
+            resize_grace: Duration::from_secs(10),
+            omitted_rule: None,
             store_host: None,
         };
         let now = Now { instant: Instant::now(), wall_ms: 1_800_000_000_000 };
@@ -143,6 +145,19 @@ impl Simulation {
 
     pub fn step(&self) {
         self.world().step(STEP);
+    }
+
+    /// Lets `time` pass in few steps.
+    pub fn tick(&self, time: Duration) {
+        let mut world = self.world();
+        (0..50).for_each(|_| world.step(time / 50));
+    }
+
+    /// The read and write counts in a topic's route.
+    pub fn route(&self, topic: &str) -> (u32, u32) {
+        let route = self.world().routes.as_ref().unwrap().route(topic, [127, 0, 0, 1].into());
+        let queues = route.unwrap().queue_datas[0].queues;
+        (queues.read_queue_nums, queues.write_queue_nums)
     }
 
     /// Lets `time` pass, with enough steps in it for whatever falls due.

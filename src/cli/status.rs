@@ -1,0 +1,106 @@
+//! A topic's status in words.
+
+use std::collections::BTreeMap;
+
+use super::print::{self, count};
+use crate::client::BrokerTopic;
+use crate::wire::resize::{Blocker, Phase, Reason, TopicStatus};
+
+pub fn print_in_full(
+    topic: &str,
+    BrokerTopic { broker, address, status }: &BrokerTopic,
+) -> anyhow::Result<()> {
+    let (read, write, active) = (status.read_queues, status.write_queues, status.active_queues);
+    let counts = match status.slots {
+        Some(slots) => format!("{read} read queues, ordered over {slots} write slots"),
+        None if write != active => format!("{read} read and {write} write queues, mapped onto {active}"),
+        None => format!("{read} read and {write} write queues"),
+    };
+    print::line(format!("Topic {topic} on {broker} ({address}): {counts}\nPhase: {}", phase(status)))?;
+    status.blockers.iter().try_for_each(|found| print::line(format!("  {}", blocker(found))))?;
+    let queues = status.queues.iter().map(|queue| {
+        let numbers = [
+            queue.id.into(),
+            queue.max_offset.saturating_sub(queue.min_offset),
+            queue.min_offset,
+            queue.max_offset,
+        ];
+        let [id, messages, min, max] = numbers.map(|number| number.to_string());
+        [
+            id,
+            format!("{:?}", queue.state).to_lowercase(),
+            messages,
+            min,
+            max,
+            print::time(queue.last_store_ms),
+        ]
+    });
+    print::line("")?;
+    print::table(["QUEUE", "STATE", "MESSAGES", "MIN OFFSET", "MAX OFFSET", "LAST MESSAGE"], queues)?;
+    if status.groups.is_empty() {
+        return Ok(());
+    }
+    let groups = status.groups.iter().map(|group| {
+        let kind = match (group.broadcast, group.orderly) {
+            (true, _) => "broadcast",
+            (_, true) => "orderly",
+            _ => "concurrent",
+        };
+        [group.group.clone(), kind.into(), group.members.to_string()]
+    });
+    print::line("")?;
+    print::table(["GROUP", "KIND", "MEMBERS"], groups)
+}
+
+pub fn phase(status: &TopicStatus) -> String {
+    let (read, target) = (status.read_queues, status.target_read_queues);
+    match status.phase {
+        Phase::Steady => "steady".into(),
+        Phase::Opening => format!("opening, from {read} to {target} queues"),
+        Phase::AwaitingReaders => {
+            format!(
+                "awaiting readers, before writes go from {} to {} queues",
+                status.active_queues, status.target_active_queues
+            )
+        }
+        Phase::Draining => format!("draining, before reads go from {read} to {target} queues"),
+    }
+}
+
+pub fn blocker(blocker: &Blocker) -> String {
+    let (who, messages) = (who(blocker), count(blocker.messages, "message"));
+    match blocker.reason {
+        Reason::NotPulling => format!("{who} has not pulled every new queue"),
+        Reason::Behind => format!("{who} has {messages} to go"),
+        Reason::Offline => format!("{who} is offline, with {messages} to go"),
+        Reason::Silent => format!("{who} has not said how far it is, and has up to {messages} to go"),
+        Reason::Vanished if blocker.messages == 0 => format!("{who} is gone, and may be back"),
+        Reason::Vanished => format!("{who} is gone, and may be back for up to {messages}"),
+        Reason::NoGroup => format!("no group reads this topic, and the retiring queues hold {messages}"),
+        Reason::NoMemory => "the groups' offsets on the new queues would not fit: raise --memory".into(),
+    }
+}
+
+/// A client id is its owner's text, so it is quoted and escaped.
+pub fn who(blocker: &Blocker) -> String {
+    match (&blocker.group, &blocker.member) {
+        (Some(group), Some(member)) => format!("member {member:?} of broadcast group {group}"),
+        (Some(group), None) if blocker.reason == Reason::Vanished => {
+            format!("any earlier member of broadcast group {group}")
+        }
+        (Some(group), None) => format!("group {group}"),
+        (None, _) => "any later group".into(),
+    }
+}
+
+/// A warning for each group that has, or after the resize will have, more members than there are queues.
+pub fn idle_members(brokers: &[BrokerTopic]) -> Vec<String> {
+    let queues: u32 = brokers.iter().map(|broker| broker.status.target_active_queues).sum();
+    let groups = brokers.iter().flat_map(|broker| &broker.status.groups);
+    let crowded = groups.filter(|group| !group.broadcast && group.members > queues as usize);
+    let crowded: BTreeMap<_, _> = crowded.map(|group| (&group.group, group.members)).collect();
+    let warning = |(group, members)| {
+        format!("group {group} has {members} members for {}, so some get no messages", count(queues, "queue"))
+    };
+    crowded.into_iter().map(warning).collect()
+}

@@ -1,0 +1,58 @@
+//! What a queue's owner notes of its pulls while a topic is resized. None of it is logged.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use super::reads::Reads;
+use crate::log::QueueKey;
+use crate::state::members::ConnectionId;
+use crate::state::turns::Turns;
+use crate::state::{Catalog, Name};
+use crate::wire::resize::Phase;
+
+const SIGHTINGS_MAX: usize = 1 << 18;
+
+#[derive(Default)]
+pub struct Watch {
+    pub turns: Turns,
+    /// When each member last pulled each queue that waits for readers.
+    sightings: BTreeMap<(QueueKey, Name, ConnectionId), Instant>,
+}
+
+impl Watch {
+    pub fn handle_catalog(&mut self, before: &Catalog, after: &Catalog, reads: &mut Reads, now: Instant) {
+        before.resizing().chain(after.resizing()).for_each(|topic| self.turns.unsettle(topic, now));
+        // Their held pulls must end sooner than they were going to.
+        after.resizing().for_each(|topic| reads.stir_topic(topic));
+    }
+
+    pub fn handle_pull(
+        &mut self,
+        catalog: &Catalog,
+        key: QueueKey,
+        group: &Name,
+        member: ConnectionId,
+        now: Instant,
+    ) {
+        if awaits_readers(catalog, key) && self.sightings.len() < SIGHTINGS_MAX {
+            self.sightings.insert((key, group.clone(), member), now);
+        }
+    }
+
+    pub fn handle_second(&mut self, catalog: &Catalog, now: Instant) {
+        catalog.resizing().for_each(|topic| self.turns.unsettle(topic, now));
+        self.turns.expire(now);
+        self.sightings.retain(|(key, ..), _| awaits_readers(catalog, *key));
+    }
+
+    pub fn pulls(&self, key: QueueKey) -> Vec<(Name, ConnectionId, Instant)> {
+        let from_here = self.sightings.range((key, Name::default(), ConnectionId(0))..);
+        let ours = from_here.take_while(|((other, ..), _)| *other == key);
+        ours.map(|((_, group, member), at)| (group.clone(), *member, *at)).collect()
+    }
+}
+
+fn awaits_readers(catalog: &Catalog, key: QueueKey) -> bool {
+    let topic = catalog.topic_by_id(key.topic).filter(|topic| topic.phase() == Phase::AwaitingReaders);
+    topic.is_some_and(|topic| topic.changing_queues().contains(&key.queue))
+}

@@ -1,0 +1,231 @@
+//! The resize of one topic: from what the queues' owners and the consumers report, to the next step.
+//!
+//! All that must survive a crash is in the logged [`Topic`]. A [`Resize`] lasts for one phase, and one that is made
+//! anew begins that phase again.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Name;
+use super::members::ConnectionId;
+use super::topic::Topic;
+use crate::wire::resize::{Blocker, Phase, Reason};
+
+/// Only pulls that come this long into the phase show that a queue has a reader. An earlier one may come from a
+/// consumer that has fetched a route without the queue, and is about to drop it on our next rebalance notice.
+const PULLS_COUNT_AFTER: Duration = Duration::from_secs(2);
+
+/// The rules of a resize. Tests leave out one at a time, to show that each is needed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rule {
+    /// A send goes to its queue id modulo the active count.
+    MapSends,
+    /// A queue that opens starts at its end for every known group.
+    SetOffsets,
+    /// Writes rise only once the new queues are pulled.
+    AwaitReaders,
+    /// Reads fall only once the retiring queues are consumed.
+    Drain,
+    /// An ordered topic's write count never changes.
+    FixSlots,
+    /// An orderly group finishes what came before a switch first.
+    FenceCuts,
+}
+
+/// One queue, as its owner sees it.
+#[derive(Clone, Debug, Default)]
+pub struct QueueReport {
+    pub floor: u64,
+    pub end: u64,
+    pub last_store_ms: i64,
+    /// Each group's offset, as far as it is durable.
+    pub offsets: Vec<(Name, u64)>,
+    /// Who has pulled it while it waited for readers, and when last.
+    pub pulls: Vec<(Name, ConnectionId, Instant)>,
+}
+
+/// A group that subscribes to the topic or has an offset in it.
+#[derive(Clone, Debug, Default)]
+pub struct Readers {
+    pub is_broadcast: bool,
+    pub members: Vec<(Name, ConnectionId)>,
+    /// Broadcast members that left without a goodbye within the grace period. `None` is whoever was there before a
+    /// restart.
+    pub vanished: Vec<Option<Name>>,
+}
+
+pub struct Evidence {
+    /// One for each opened queue.
+    pub queues: Vec<QueueReport>,
+    pub groups: BTreeMap<Name, Readers>,
+    /// How many more offsets the fullest shard can take.
+    pub offset_room: usize,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Have the owners set these groups' offsets on the changing queues, then call [`Resize::handle_prepared`].
+    Open(Vec<Name>),
+    /// Have the owners log the ends of the changing queues, then call [`Resize::handle_prepared`].
+    Close,
+    /// Log this. It begins the next phase.
+    Advance(Topic),
+    Wait,
+}
+
+#[derive(Debug)]
+pub struct Resize {
+    pub topic: Arc<Topic>,
+    since: Instant,
+    grace: Duration,
+    omitted: Option<Rule>,
+    is_prepared: bool,
+    /// What each broadcast member last said of its offsets, and when, by group and client.
+    progress: BTreeMap<(Name, Name), (BTreeMap<u32, u64>, Instant)>,
+}
+
+impl Resize {
+    pub fn begin(topic: Arc<Topic>, grace: Duration, omitted: Option<Rule>, now: Instant) -> Resize {
+        Resize { topic, since: now, grace, omitted, is_prepared: false, progress: BTreeMap::new() }
+    }
+
+    pub fn handle_prepared(&mut self) {
+        self.is_prepared = true;
+    }
+
+    /// An answer that leaves out a retiring queue, as a lite pull consumer's does, counts as none.
+    pub fn handle_progress(
+        &mut self,
+        group: Name,
+        client: Name,
+        mut offsets: BTreeMap<u32, u64>,
+        now: Instant,
+    ) {
+        let retiring = self.topic.changing_queues();
+        offsets.retain(|queue, _| retiring.contains(queue));
+        let heard_at = if offsets.len() == retiring.len() { now } else { self.since };
+        self.progress.retain(|_, (_, at)| now - *at < self.grace);
+        self.progress.insert((group, client), (offsets, heard_at));
+    }
+
+    pub fn decide(&self, evidence: &Evidence, now: Instant) -> Step {
+        match self.topic.phase() {
+            Phase::Steady => Step::Wait,
+            Phase::Opening if self.is_prepared => Step::Advance(self.topic.advanced()),
+            Phase::Draining if !self.is_prepared => Step::Close,
+            _ if !self.blockers(evidence, now).is_empty() => Step::Wait,
+            Phase::Opening => {
+                let groups = clustering(evidence).filter(|_| self.omitted != Some(Rule::SetOffsets));
+                Step::Open(groups.map(|(group, _)| group.clone()).collect())
+            }
+            Phase::AwaitingReaders | Phase::Draining => Step::Advance(self.topic.advanced()),
+        }
+    }
+
+    pub fn blockers(&self, evidence: &Evidence, now: Instant) -> Vec<Blocker> {
+        match self.topic.phase() {
+            Phase::Opening
+                if clustering(evidence).count() * self.topic.changing_queues().len()
+                    > evidence.offset_room =>
+            {
+                vec![Blocker { reason: Reason::NoMemory, group: None, member: None, messages: 0 }]
+            }
+            Phase::AwaitingReaders
+                if now - self.since < self.grace && self.omitted != Some(Rule::AwaitReaders) =>
+            {
+                self.not_pulling(evidence)
+            }
+            Phase::Draining if !self.topic.target.is_forced && self.omitted != Some(Rule::Drain) => {
+                self.not_drained(evidence, now)
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// A clustering group would only be late without this wait. A broadcast member would start at the queue's end.
+    fn not_pulling(&self, evidence: &Evidence) -> Vec<Blocker> {
+        let pulls_all = |group: &Name, member: Option<ConnectionId>| {
+            self.changing(evidence).all(|(_, queue)| {
+                queue.pulls.iter().any(|(puller, connection, at)| {
+                    puller == group
+                        && member.is_none_or(|id| id == *connection)
+                        && *at >= self.since + PULLS_COUNT_AFTER
+                })
+            })
+        };
+        let mut blockers = Vec::new();
+        for (group, readers) in &evidence.groups {
+            if readers.is_broadcast {
+                let late =
+                    readers.members.iter().filter(|(_, connection)| !pulls_all(group, Some(*connection)));
+                blockers.extend(late.map(|(client, _)| blocker(Reason::NotPulling, group, Some(client), 0)));
+                blockers.extend(
+                    readers
+                        .vanished
+                        .iter()
+                        .map(|client| blocker(Reason::Vanished, group, client.as_ref(), 0)),
+                );
+            } else if !readers.members.is_empty() && !pulls_all(group, None) {
+                blockers.push(blocker(Reason::NotPulling, group, None, 0));
+            }
+        }
+        blockers
+    }
+
+    fn not_drained(&self, evidence: &Evidence, now: Instant) -> Vec<Blocker> {
+        let unread = |offset_of: &dyn Fn(u32, &QueueReport) -> Option<u64>| -> u64 {
+            let left = |(id, queue): (u32, &QueueReport)| {
+                queue.end.saturating_sub(offset_of(id, queue).unwrap_or(0).max(queue.floor))
+            };
+            self.changing(evidence).map(left).sum()
+        };
+        let mut blockers = Vec::new();
+        for (group, readers) in clustering(evidence) {
+            let messages = unread(&|_, queue| {
+                queue.offsets.iter().find(|(other, _)| other == group).map(|found| found.1)
+            });
+            let reason = if readers.members.is_empty() { Reason::Offline } else { Reason::Behind };
+            blockers.push(blocker(reason, group, None, messages));
+        }
+        for (group, readers) in evidence.groups.iter().filter(|(_, readers)| readers.is_broadcast) {
+            let present = readers.members.iter().map(|(client, _)| (Some(client), true));
+            for (client, is_present) in
+                present.chain(readers.vanished.iter().map(|client| (client.as_ref(), false)))
+            {
+                let progress = client.and_then(|client| self.progress.get(&(group.clone(), client.clone())));
+                let heard_at = progress.map_or(self.since, |(_, at)| *at);
+                let reason = match is_present {
+                    false => Reason::Vanished,
+                    true if heard_at == self.since => Reason::Silent,
+                    true => Reason::Behind,
+                };
+                let is_given_up = is_present && now - heard_at >= self.grace;
+                let messages = if is_given_up { 0 } else { unread(&|id, _| progress?.0.get(&id).copied()) };
+                blockers.push(blocker(reason, group, client, messages));
+            }
+        }
+        if blockers.is_empty() {
+            blockers.push(Blocker {
+                reason: Reason::NoGroup,
+                group: None,
+                member: None,
+                messages: unread(&|_, _| None),
+            });
+        }
+        blockers.retain(|blocker| blocker.messages > 0);
+        blockers
+    }
+
+    fn changing<'a>(&self, evidence: &'a Evidence) -> impl Iterator<Item = (u32, &'a QueueReport)> + use<'a> {
+        self.topic.changing_queues().map(|id| (id, &evidence.queues[id as usize]))
+    }
+}
+
+fn clustering(evidence: &Evidence) -> impl Iterator<Item = (&Name, &Readers)> {
+    evidence.groups.iter().filter(|(_, readers)| !readers.is_broadcast)
+}
+
+fn blocker(reason: Reason, group: &Name, member: Option<&Name>, messages: u64) -> Blocker {
+    Blocker { reason, group: Some(group.to_string()), member: member.map(Name::to_string), messages }
+}

@@ -1,0 +1,167 @@
+//! A topic's queue counts. The phase of a resize follows from them, so logging them logs the resize.
+//!
+//! ```text
+//! 1 <= active_queues <= read_queues <= opened_queues
+//! ```
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::Name;
+use super::resize::Rule;
+use crate::wire::resize::{Phase, QueueState};
+use crate::wire::route::Queues;
+
+pub const QUEUES_MAX: u32 = 65_536;
+pub const SLOTS_MAX: u32 = 1024;
+
+/// Stored data: see [`super::change`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Topic {
+    pub name: Name,
+    pub perm: u8,
+    /// The queues in the route.
+    pub read_queues: u32,
+    /// The queues that receive messages.
+    pub active_queues: u32,
+    /// The queues that were ever in the route. Their offsets live on, for late pulls and for a reopening.
+    pub opened_queues: u32,
+    pub target: Target,
+    /// The write count of an ordered topic, which never changes.
+    pub slots: Option<u32>,
+}
+
+/// The counts that were asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Target {
+    pub read_queues: u32,
+    pub write_queues: u32,
+    /// Retire queues whether or not they are consumed.
+    pub is_forced: bool,
+}
+
+impl Target {
+    pub fn of(queues: u32) -> Target {
+        Target { read_queues: queues, write_queues: queues, is_forced: false }
+    }
+
+    /// No message may land where no consumer reads.
+    pub fn active_queues(&self) -> u32 {
+        self.read_queues.min(self.write_queues)
+    }
+}
+
+impl Topic {
+    pub fn new(name: Name, perm: u8, target: Target, slots: Option<u32>) -> Topic {
+        let Target { read_queues, .. } = target;
+        Topic {
+            name,
+            perm,
+            read_queues,
+            active_queues: target.active_queues(),
+            opened_queues: read_queues,
+            target,
+            slots,
+        }
+    }
+
+    /// A new target replaces the old one in any phase. Only lowering the writes is safe at once.
+    pub fn retarget(&self, target: Target) -> Topic {
+        let target =
+            Target { is_forced: target.is_forced && target.read_queues < self.read_queues, ..target };
+        Topic { target, active_queues: self.active_queues.min(target.active_queues()), ..self.clone() }
+    }
+
+    pub fn phase(&self) -> Phase {
+        if self.read_queues < self.target.read_queues {
+            Phase::Opening
+        } else if self.active_queues < self.target.active_queues() {
+            Phase::AwaitingReaders
+        } else if self.read_queues > self.target.read_queues {
+            Phase::Draining
+        } else {
+            Phase::Steady
+        }
+    }
+
+    /// The queues that the current phase is about.
+    pub fn changing_queues(&self) -> Range<u32> {
+        match self.phase() {
+            Phase::Opening => self.read_queues..self.target.read_queues,
+            Phase::AwaitingReaders => self.active_queues..self.target.active_queues(),
+            Phase::Draining | Phase::Steady => self.target.read_queues..self.read_queues,
+        }
+    }
+
+    /// The topic once its current phase has ended.
+    pub fn advanced(&self) -> Topic {
+        let (topic, target) = (self.clone(), self.target);
+        if self.phase() == Phase::AwaitingReaders {
+            return Topic { active_queues: target.active_queues(), ..topic };
+        }
+        Topic {
+            read_queues: target.read_queues,
+            opened_queues: self.opened_queues.max(target.read_queues),
+            target: Target { is_forced: false, ..target },
+            ..topic
+        }
+    }
+
+    pub fn queue_state(&self, queue: u32) -> QueueState {
+        match queue {
+            _ if queue < self.active_queues => QueueState::Active,
+            _ if queue >= self.read_queues => QueueState::Retired,
+            _ if queue >= self.target.read_queues => QueueState::Draining,
+            _ if queue < self.target.active_queues() => QueueState::Opening,
+            _ => QueueState::Idle,
+        }
+    }
+
+    /// Where a send goes. A stale route may name any queue: no client would retry a refusal, and every one accepts
+    /// another queue in the answer.
+    pub fn queue_for(&self, asked: u32, omitted: Option<Rule>) -> u32 {
+        asked % if omitted == Some(Rule::MapSends) { self.opened_queues } else { self.active_queues }
+    }
+
+    /// What the route says.
+    pub fn offer(&self, omitted: Option<Rule>) -> Queues {
+        let write_queue_nums = match self.slots {
+            Some(slots) if omitted != Some(Rule::FixSlots) => slots,
+            _ if self.active_queues == self.target.active_queues() => self.target.write_queues,
+            _ => self.active_queues,
+        };
+        Queues { perm: self.perm, read_queue_nums: self.read_queues, topic_sys_flag: 0, write_queue_nums }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_run_of_targets_keeps_the_counts_in_order_and_ends_at_the_last() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut topic = Topic::new("t".into(), 6, Target::of(4), None);
+        for _ in 0..2000 {
+            let target =
+                Target { read_queues: rng.u32(1..9), write_queues: rng.u32(1..9), is_forced: rng.bool() };
+            topic = topic.retarget(target);
+            let steps = rng.usize(..4);
+            for _ in 0..steps {
+                assert!((1..=topic.read_queues).contains(&topic.active_queues), "{topic:?}");
+                assert!(topic.read_queues <= topic.opened_queues, "{topic:?}");
+                assert_eq!(topic.changing_queues().is_empty(), topic.phase() == Phase::Steady, "{topic:?}");
+                topic = topic.advanced();
+            }
+            if steps >= 2 {
+                let offer = topic.offer(None);
+                assert_eq!(
+                    (offer.read_queue_nums, offer.write_queue_nums),
+                    (target.read_queues, target.write_queues)
+                );
+                assert!(!topic.target.is_forced);
+            }
+        }
+    }
+}

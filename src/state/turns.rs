@@ -1,0 +1,97 @@
+//! Who may pull a queue while the members of a group disagree about whose it is.
+//!
+//! Each member deals out the queues from its own copy of the route, and the copies are up to 50 s apart. So round a
+//! resize two members often hold one queue, and both would consume all that arrives in it. The broker cannot change
+//! their minds, but it can serve only the member that had the queue, and when that one stops, move the other on to
+//! the group's offset instead of the stale one that it began with.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use super::Name;
+use super::members::ConnectionId;
+use crate::log::{QueueKey, TopicId};
+
+/// Longer than a client takes to fetch a route and act on it.
+pub const UNSETTLED_FOR: Duration = Duration::from_secs(90);
+/// A member that has no pull open for this long has given up the queue, or is too slow to need it.
+const ABSENCE: Duration = Duration::from_secs(1);
+const WAITING_MAX: usize = 8;
+
+#[derive(Debug, Default)]
+pub struct Turns {
+    /// The topics whose routes may differ, and until when.
+    unsettled: HashMap<TopicId, Instant>,
+    turns: HashMap<(QueueKey, Name), Turn>,
+}
+
+#[derive(Debug)]
+struct Turn {
+    holder: ConnectionId,
+    until: Instant,
+    /// Members whose position in the queue is stale, because another has been served meanwhile.
+    waiting: Vec<ConnectionId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Serve,
+    /// Serve it, from the group's offset if that is further on.
+    CatchUp,
+    Wait,
+}
+
+impl Turns {
+    pub fn unsettle(&mut self, topic: TopicId, now: Instant) {
+        self.unsettled.insert(topic, now + UNSETTLED_FOR);
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.unsettled.is_empty() && self.turns.is_empty()
+    }
+
+    pub fn claim(&mut self, key: QueueKey, group: &Name, member: ConnectionId, now: Instant) -> Verdict {
+        let is_unsettled = self.unsettled.contains_key(&key.topic);
+        let turn = match self.turns.get_mut(&(key, group.clone())) {
+            Some(turn) => turn,
+            None => {
+                let first = Turn { holder: member, until: now + ABSENCE, waiting: Vec::new() };
+                self.turns.extend(is_unsettled.then(|| ((key, group.clone()), first)));
+                return Verdict::Serve;
+            }
+        };
+        let had_waited = turn.waiting.extract_if(.., |other| *other == member).count() > 0;
+        if is_unsettled && turn.holder != member {
+            let is_taken = now < turn.until;
+            turn.waiting.drain(..turn.waiting.len().saturating_sub(WAITING_MAX - 1));
+            turn.waiting.push(if is_taken { member } else { std::mem::replace(&mut turn.holder, member) });
+            if is_taken {
+                return Verdict::Wait;
+            }
+        }
+        if is_unsettled {
+            turn.until = now + ABSENCE;
+        }
+        if had_waited { Verdict::CatchUp } else { Verdict::Serve }
+    }
+
+    /// The holder's pull is held until `until`, so it is not absent.
+    pub fn extend(&mut self, key: QueueKey, group: &Name, member: ConnectionId, until: Instant) {
+        if self.unsettled.contains_key(&key.topic)
+            && let Some(turn) = self.turns.get_mut(&(key, group.clone())).filter(|turn| turn.holder == member)
+        {
+            turn.until = until + ABSENCE;
+        }
+    }
+
+    /// Whether the offset that this member commits is the stale one that it began with.
+    pub fn is_waiting(&self, key: QueueKey, group: &Name, member: ConnectionId) -> bool {
+        !self.turns.is_empty()
+            && self.turns.get(&(key, group.clone())).is_some_and(|turn| turn.waiting.contains(&member))
+    }
+
+    pub fn expire(&mut self, now: Instant) {
+        self.unsettled.retain(|_, until| now < *until);
+        self.turns.retain(|_, turn| now < turn.until + 30 * ABSENCE);
+    }
+}

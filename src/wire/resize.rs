@@ -1,0 +1,92 @@
+//! What a Kerolox broker says of a topic and its resize. RocketMQ has no such request.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
+pub struct TopicStatus {
+    pub phase: Phase,
+    pub read_queues: u32,
+    /// The queues that receive messages.
+    pub active_queues: u32,
+    /// As in the route. Sends to any of these are mapped onto the active queues.
+    pub write_queues: u32,
+    pub target_read_queues: u32,
+    pub target_active_queues: u32,
+    /// Set for an ordered topic.
+    pub slots: Option<u32>,
+    /// Every queue that was ever open.
+    pub queues: Vec<QueueStatus>,
+    pub groups: Vec<GroupStatus>,
+    pub blockers: Vec<Blocker>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    Steady,
+    /// Every group is given its offset on the new queues, before they enter the route.
+    Opening,
+    /// The new queues are in the route, and get messages once consumers pull them.
+    AwaitingReaders,
+    /// The last queues get no more messages, and leave the route once they are consumed.
+    Draining,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq)]
+pub struct QueueStatus {
+    pub id: u32,
+    pub state: QueueState,
+    pub min_offset: u64,
+    /// The offset of the next message.
+    pub max_offset: u64,
+    pub last_store_ms: Option<i64>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+pub enum QueueState {
+    Active,
+    /// Read, and about to be written.
+    Opening,
+    /// Read but not written, because the write count was set lower.
+    Idle,
+    Draining,
+    Retired,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
+pub struct GroupStatus {
+    pub group: String,
+    pub members: usize,
+    pub broadcast: bool,
+    /// It has taken queue locks.
+    pub orderly: bool,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
+pub struct Blocker {
+    pub reason: Reason,
+    pub group: Option<String>,
+    /// The client id of a broadcast member.
+    pub member: Option<String>,
+    /// The messages in the retiring queues that it has not consumed, as far as the broker knows.
+    pub messages: u64,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    /// It has not pulled every new queue.
+    NotPulling,
+    Behind,
+    /// A clustering group with no member.
+    Offline,
+    /// A broadcast member that does not say how far it is.
+    Silent,
+    /// A broadcast member that has gone without a goodbye, or may not be back yet after a restart.
+    Vanished,
+    /// The retiring queues hold messages, and no group is known that could consume them.
+    NoGroup,
+    /// The groups' offsets on the new queues would pass the limit on offsets.
+    NoMemory,
+}
