@@ -1,14 +1,19 @@
 //! A shard's executor, sockets and timer, on `glommio`.
 //!
 //! `glommio` leaks a task that is cancelled while suspended, so tasks here are detached and end by themselves.
-//! Other threads never use its wakers, which can wait behind a busy task; they ring a [`Doorbell`].
+//! Other threads do not rely on its wakers, which can wait behind a busy task; they ring a [`Doorbell`].
+//!
+//! When its preemption fires just before it starts on the runnable tasks, `glommio` takes it that there were none,
+//! and sleeps. So its preemption timer is never allowed to fire, and tasks give way by waiting for the doorbell. It
+//! also preempts after a ringful of completions, which only many sockets can bring about: a [`Nudge`] covers that.
 
 use std::future::Future;
 use std::io;
 use std::os::fd::{AsFd, FromRawFd, IntoRawFd};
 use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use futures_lite::{AsyncRead, AsyncWrite};
@@ -18,8 +23,8 @@ use glommio::{LocalExecutorBuilder, Placement};
 
 use super::doorbell::Doorbell;
 
-/// How long busy tasks may run before the executor looks at the other sockets.
-const TIME_SLICE: Duration = Duration::from_millis(1);
+const NEVER: Duration = Duration::from_secs(86_400);
+const RING_DEPTH: usize = 256;
 /// The least that `glommio` takes. File IO has its own rings and buffers, so little memory is ever locked.
 const IO_MEMORY_BYTES: usize = 64 << 10;
 
@@ -29,7 +34,7 @@ impl Executor {
     /// An executor for the calling thread.
     pub fn new() -> io::Result<Executor> {
         let builder = LocalExecutorBuilder::new(Placement::Unbound);
-        let executor = builder.io_memory(IO_MEMORY_BYTES).preempt_timer(TIME_SLICE).make();
+        let executor = builder.io_memory(IO_MEMORY_BYTES).ring_depth(RING_DEPTH).preempt_timer(NEVER).make();
         executor.map(Executor).map_err(|error| io::Error::other(error.to_string()))
     }
 
@@ -100,6 +105,31 @@ impl Alarm {
                 self.0 = poll.is_pending().then_some((deadline, timer));
                 poll
             }
+        }
+    }
+}
+
+/// Lets another thread wake an executor that may have gone to sleep on runnable tasks.
+#[derive(Default)]
+pub struct Nudge {
+    waker: OnceLock<Waker>,
+    /// Each holds a reference to the task, and `glommio` counts those in 16 bits.
+    unseen: AtomicU32,
+}
+
+impl Nudge {
+    /// An executor with fewer sockets than this needs none.
+    pub const SOCKETS: usize = RING_DEPTH / 4;
+
+    /// Call at every poll of one long-lived task.
+    pub fn notice(&self, cx: &Context<'_>) {
+        self.waker.get_or_init(|| cx.waker().clone());
+        self.unseen.store(0, Relaxed);
+    }
+
+    pub fn send(&self) {
+        if self.unseen.fetch_add(1, Relaxed) < 1000 {
+            self.waker.get().inspect(|waker| waker.wake_by_ref());
         }
     }
 }

@@ -22,6 +22,7 @@ use tokio::task::JoinSet;
 use crate::cluster::name_server::NameServer;
 use crate::cluster::routes::Routes;
 use crate::runtime::clock::Now;
+use crate::runtime::executor::Nudge;
 use crate::runtime::host;
 use crate::runtime::uring::UringDisk;
 use crate::shard::driver::Arrivals;
@@ -65,6 +66,7 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
     let slots = Arc::new(Semaphore::new(connections_max));
     let mut tasks = JoinSet::new();
     tasks.spawn(deal_to_shards(broker_port, slots.clone(), shared.clone(), threads.arrivals.clone()));
+    tokio::spawn(nudge_shards(connections_max, slots.clone(), threads.arrivals.clone()));
     name_port.map(|port| tasks.spawn(serve_names(port, slots, routes)));
     http_port.map(|port| tokio::spawn(http::serve(port, shared.clone())));
     tasks.extend(shared.announcer.tasks(&shared.bells[0]));
@@ -85,14 +87,22 @@ async fn deal_to_shards(
     port: TcpListener,
     slots: Arc<Semaphore>,
     shared: Arc<Shared>,
-    arrivals: Vec<Arrivals>,
+    arrivals: Vec<Arc<Arrivals>>,
 ) {
     for (arrivals, bell) in arrivals.iter().zip(&shared.bells).cycle() {
         let (stream, slot) = ports::accept(&port, &slots).await;
         if let Ok(stream) = stream.into_std() {
-            arrivals.push((stream, slot));
+            arrivals.sockets.push((stream, slot));
             bell.ring();
         }
+    }
+}
+
+async fn nudge_shards(connections_max: usize, slots: Arc<Semaphore>, shards: Vec<Arc<Arrivals>>) {
+    loop {
+        let is_crowded = connections_max - slots.available_permits() >= Nudge::SOCKETS;
+        shards.iter().filter(|_| is_crowded).for_each(|shard| shard.nudge.send());
+        tokio::time::sleep(Duration::from_millis(if is_crowded { 20 } else { 500 })).await;
     }
 }
 

@@ -15,7 +15,7 @@ use crate::shard::{Engine, Shared};
 pub struct Threads {
     pub shared: Arc<Shared>,
     /// One for each shard.
-    pub arrivals: Vec<Arrivals>,
+    pub arrivals: Vec<Arc<Arrivals>>,
     shards: Vec<JoinHandle<()>>,
     /// The flush core first, so that the allocator's last mark covers its last sync.
     helpers: Vec<(Arc<AtomicBool>, JoinHandle<()>)>,
@@ -31,7 +31,7 @@ impl Threads {
         let mut threads =
             Threads { shared: shared.clone(), arrivals: Vec::new(), shards: Vec::new(), helpers: Vec::new() };
         for (index, shard) in shards.into_iter().enumerate() {
-            let (arrivals, (report, outcome)) = (Arrivals::default(), mpsc::sync_channel(1));
+            let (arrivals, (report, outcome)) = (Arc::new(Arrivals::default()), mpsc::sync_channel(1));
             threads.arrivals.push(arrivals.clone());
             threads.shards.push(spawn(format!("shard-{index}"), cores.next(), move || {
                 if let Err(error) = driver::run(shard, arrivals, || drop(report.send(Ok(())))) {

@@ -13,38 +13,54 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use crossbeam_queue::SegQueue;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::connections::READ_BYTES_MAX;
 use super::{ConnectionId, Shard};
 use crate::runtime::clock::Now;
-use crate::runtime::executor::{Alarm, Executor, Listener, Socket, spawn};
+use crate::runtime::executor::{Alarm, Executor, Listener, Nudge, Socket, spawn};
 
 /// How long a stop waits for the disk.
 const DRAIN_MAX: Duration = Duration::from_secs(15);
 
-/// Non-blocking sockets for one shard, each with its share of the connection limit. Ring the shard after a push.
-pub type Arrivals = Arc<SegQueue<(TcpStream, OwnedSemaphorePermit)>>;
+/// How the control thread reaches one shard.
+#[derive(Default)]
+pub struct Arrivals {
+    /// Non-blocking sockets, each with its share of the connection limit. Ring the shard after a push.
+    pub sockets: SegQueue<(TcpStream, OwnedSemaphorePermit)>,
+    pub nudge: Nudge,
+}
 
 struct Driver {
     shard: Shard,
     scratch: Vec<u8>,
     /// The tasks of the connections.
     tasks: FxHashMap<ConnectionId, Waker>,
+    /// Those that filled their read. They go on once the executor has looked at the other sockets.
+    yielded: FxHashSet<ConnectionId>,
     turn_task: Waker,
 }
 
 /// Calls `started` once the executor runs, and returns after the shard has been stopped and has drained.
-pub fn run(shard: Shard, arrivals: Arrivals, started: impl FnOnce()) -> io::Result<()> {
+pub fn run(shard: Shard, arrivals: Arc<Arrivals>, started: impl FnOnce()) -> io::Result<()> {
     Executor::new()?.run(async move {
         let listener = Listener::new(shard.shared.bells[shard.post.shard].clone())?;
         let (scratch, turn_task) = (vec![0; READ_BYTES_MAX], Waker::noop().clone());
-        let driver = Rc::new(RefCell::new(Driver { shard, scratch, tasks: FxHashMap::default(), turn_task }));
+        let driver = Rc::new(RefCell::new(Driver {
+            shard,
+            scratch,
+            tasks: FxHashMap::default(),
+            yielded: FxHashSet::default(),
+            turn_task,
+        }));
         let (mut rung, mut alarm, mut give_up_at) = (pin!(listener.rung()), Alarm::default(), None);
         started();
         poll_fn(|cx| {
+            arrivals.nudge.notice(cx);
+            let this = &mut *driver.borrow_mut();
             if rung.as_mut().poll(cx).is_ready() {
+                this.yielded.drain().filter_map(|id| this.tasks.get(&id)).for_each(Waker::wake_by_ref);
                 rung.set(listener.rung());
                 // The new read must be polled once to be started. If it is done already, we go round again.
                 if rung.as_mut().poll(cx).is_ready() {
@@ -53,9 +69,8 @@ pub fn run(shard: Shard, arrivals: Arrivals, started: impl FnOnce()) -> io::Resu
                 }
             }
             let now = Now::read();
-            let this = &mut *driver.borrow_mut();
             this.turn_task.clone_from(cx.waker());
-            while let Some((stream, slot)) = arrivals.pop() {
+            while let Some((stream, slot)) = arrivals.sockets.pop() {
                 if let (Ok(client), Ok(local)) = (stream.peer_addr(), stream.local_addr()) {
                     let id = this.shard.open(client, local, now.instant);
                     this.tasks.insert(id, Waker::noop().clone());
@@ -104,7 +119,7 @@ impl Driver {
         socket: &mut Socket,
     ) -> Poll<io::Result<()>> {
         self.tasks.entry(id).and_modify(|task| task.clone_from(cx.waker()));
-        let (now, mut has_read) = (Now::read(), false);
+        let now = Now::read();
         loop {
             while let Some(output) = self.shard.output(id)
                 && let Poll::Ready(sent) = socket.poll_write(cx, output)?
@@ -117,14 +132,10 @@ impl Driver {
                 return Poll::Ready(Ok(()));
             }
             let allowance = self.shard.read_allowance(id);
-            if allowance == 0 {
+            if allowance == 0 || self.yielded.contains(&id) {
                 return Poll::Pending;
             }
-            if has_read {
-                // One read a time, so that the other connections and the turn come first.
-                cx.waker().wake_by_ref();
-                return Poll::Pending;
-            }
+            // After a short read this makes no system call: it waits for the executor to see the socket readable.
             let Poll::Ready(count) = socket.poll_read(cx, &mut self.scratch[..allowance])? else {
                 return Poll::Pending;
             };
@@ -133,7 +144,10 @@ impl Driver {
             }
             self.shard.handle_input(id, &self.scratch[..count], now);
             self.turn_task.wake_by_ref();
-            has_read = true;
+            if count == allowance {
+                self.yielded.insert(id);
+                self.shard.shared.bells[self.shard.post.shard].ring();
+            }
         }
     }
 }
