@@ -85,13 +85,36 @@
             <rocketmq.serialize.type>${headers}</rocketmq.serialize.type>
             <rocketmq.client.localOffsetStoreDir>${output}/offsets</rocketmq.client.localOffsetStoreDir>
             <rmq.logback.configurationFile>rmq.client.logback.xml</rmq.logback.configurationFile>
-            <!-- The timers that a client takes only from the JVM. `Clients` shortens the others. -->
-            <rocketmq.client.rebalance.waitInterval>500</rocketmq.client.rebalance.waitInterval>
-            <rocketmq.client.rebalance.minInterval>100</rocketmq.client.rebalance.minInterval>
-            <rocketmq.client.rebalance.lockInterval>500</rocketmq.client.rebalance.lockInterval>
           </systemPropertyVariables>
         </configuration>
       </plugin>
     </plugins>
   </build>
+
+  <profiles>
+    <profile>
+      <id>short-timers</id>
+      <activation>
+        <property>
+          <name>default.timers</name>
+          <value>!true</value>
+        </property>
+      </activation>
+      <build>
+        <plugins>
+          <plugin>
+            <artifactId>maven-surefire-plugin</artifactId>
+            <configuration>
+              <systemPropertyVariables>
+                <!-- The timers that a client takes only from the JVM. `Clients` shortens the others. -->
+                <rocketmq.client.rebalance.waitInterval>500</rocketmq.client.rebalance.waitInterval>
+                <rocketmq.client.rebalance.minInterval>100</rocketmq.client.rebalance.minInterval>
+                <rocketmq.client.rebalance.lockInterval>500</rocketmq.client.rebalance.lockInterval>
+              </systemPropertyVariables>
+            </configuration>
+          </plugin>
+        </plugins>
+      </build>
+    </profile>
+  </profiles>
 </project>
