@@ -53,7 +53,7 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
         tracing::warn!("this file system refuses O_DIRECT: writes are buffered, with the same syncs");
     }
     let routes = Arc::new(Routes::new(local, routes_max));
-    let engine = Engine::open(Arc::new(disk), settings, routes.clone(), &name_servers, Now::read())
+    let engine = Engine::open(Arc::new(disk), settings, routes.clone(), &name_servers, Now::read)
         .with_context(|| format!("cannot open the log in {}", options.data_dir.display()))?;
     let threads = Threads::start(engine)?;
     let shared = threads.shared.clone();

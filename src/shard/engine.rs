@@ -89,11 +89,13 @@ impl Engine {
         settings: Settings,
         routes: Arc<Routes>,
         name_servers: &[String],
-        now: Now,
+        clock: impl Fn() -> Now,
     ) -> Result<Engine, LogError> {
         let mut state = State::empty();
         let Opened { log, allocator, mut archivist } =
-            recovery::open(disk.clone(), settings.log, &mut state, now.instant)?;
+            recovery::open(disk.clone(), settings.log, &mut state, clock().instant)?;
+        // Leases and grace periods begin when clients can reach us, however long recovery took.
+        let now = clock();
         let bell = || Doorbell::new().map_err(|cause| DiskError::new("make", "an eventfd", cause));
         let bells = (0..settings.shards).map(|_| bell()).collect::<Result<Vec<_>, _>>()?;
         archivist.report_expiry_to(bells[REGISTRAR].clone());

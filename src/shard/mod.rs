@@ -213,10 +213,8 @@ impl Shard {
                 if let ReadKind::Pull(pull) = &mut read.kind {
                     let member = read.ticket.peer().id;
                     // The pull is served all the same; the client's periodic commit hears of any trouble.
-                    let _ = pull
-                        .commit
-                        .take()
-                        .map(|offset| offsets.commit(read.key, &pull.group, offset, member));
+                    let commit = pull.take_commit(read.key, catalog, offsets.queues);
+                    let _ = commit.map(|offset| offsets.commit(read.key, &pull.group, offset, member));
                     watch.handle_pull(catalog, read.key, &pull.group, member, now.instant);
                 }
                 self.with_reads(now, |reads, sources, post| reads.start(read, sources, post));

@@ -14,12 +14,12 @@ use crate::state::filter::Filter;
 use crate::state::resize::Rule;
 use crate::state::topic::Topic;
 use crate::state::turns::Verdict;
-use crate::state::{Catalog, Name};
+use crate::state::{Catalog, Name, Queues};
 use crate::wire::Refusal;
 use crate::wire::code::response;
 use crate::wire::command::Command;
 use crate::wire::pull::{PullOffsets, PullRequest, PullSubscription};
-use crate::wire::resize::Phase;
+use crate::wire::resize::{Phase, QueueState};
 use crate::wire::route::PERM_READ;
 
 /// Every client gives up after 30 s.
@@ -37,7 +37,7 @@ const SCAN_MAX: u64 = 4096;
 pub struct Pull {
     pub group: Name,
     /// Taken when the pull arrives. Applied on a wake-up, it would rewind later commits.
-    pub commit: Option<u64>,
+    commit: Option<u64>,
     filter: Wanted,
     asked: u64,
     /// Moves on while the pull is held and only other tags arrive.
@@ -89,6 +89,18 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
 }
 
 impl Pull {
+    /// The offset to commit on arrival. A group that began at the end of a retiring queue may never commit one by
+    /// itself, so there its first pull says where it began.
+    pub fn take_commit(&mut self, key: QueueKey, catalog: &Catalog, queues: &Queues) -> Option<u64> {
+        self.commit.take().or_else(|| {
+            let topic = catalog
+                .topic_by_id(key.topic)
+                .filter(|it| it.queue_state(key.queue) == QueueState::Draining)?;
+            let group = catalog.group(&self.group).filter(|group| !group.settings.is_broadcast)?;
+            (group.subscriptions.contains_key(&topic.name) && queues.get(key).offset(&self.group).is_none())
+                .then_some(self.asked)
+        })
+    }
     pub fn attempt(
         &mut self,
         ticket: &Ticket,
@@ -142,6 +154,9 @@ impl Pull {
             }
         }
 
+        if self.next == max && topic.queue_state(key.queue) == QueueState::Draining {
+            self.skim(key, topic, &filter, sources);
+        }
         // A filtered tail is committed only after an answer, so a pull that meets one on arrival is not held.
         let may_hold = self.next >= end && (self.was_held || self.next == self.asked);
         if may_hold && now < self.arrived + self.hold {
@@ -175,9 +190,16 @@ impl Pull {
             }
             // Only members are dealt queues. Whoever picks its own may mean to read one twice.
             Some(group) if group.subscriptions.contains_key(&topic.name) && !self.hold.is_zero() => {
-                match sources.watch.turns.claim(key, &self.group, ticket.peer().id, sources.now.instant) {
+                let offset = queue.offset(&self.group).unwrap_or(0);
+                match sources.watch.turns.claim(
+                    key,
+                    &self.group,
+                    ticket.peer().id,
+                    offset,
+                    sources.now.instant,
+                ) {
                     Verdict::Serve => {}
-                    Verdict::CatchUp => self.next = self.next.max(queue.offset(&self.group).unwrap_or(0)),
+                    Verdict::CatchUp => self.next = self.next.max(offset),
                     Verdict::Wait => reach = (0, Wait::Turn),
                 }
             }
@@ -187,6 +209,27 @@ impl Pull {
             self.hold = self.hold.min(HOLD_SHORT);
         }
         reach
+    }
+
+    /// Finds what a group at the end of a retiring queue has not committed only because there was nothing in it for
+    /// the group. A lite pull consumer commits no further than the last message that it got.
+    fn skim(&self, key: QueueKey, topic: &Topic, filter: &Filter, sources: &mut Sources<'_>) {
+        let subscribed = sources.catalog.subscription(&self.group, &topic.name);
+        let queue = sources.queues.get(key);
+        if let Some(offset) = queue
+            .offset(&self.group)
+            .filter(|_| subscribed.is_some_and(|it| it.filter.as_ref() == Ok(filter)))
+        {
+            let from = sources.watch.reached(key, &self.group, offset).max(queue.floor());
+            if sources
+                .reader
+                .locate(key, queue.tail(), from..queue.end().min(from + SCAN_MAX), sources.entries)
+                .is_ok()
+            {
+                let unwanted = sources.entries.iter().take_while(|entry| !filter.may_match(entry)).count();
+                sources.watch.note_unwanted(key, &self.group, offset..from + unwanted as u64);
+            }
+        }
     }
 
     /// The offsets and entries of the messages to serve, all in memory, and the offset after those looked at.

@@ -63,7 +63,10 @@ impl Survey {
                 (report.floor, report.end, report.last_store_ms) =
                     (queue.floor(), queue.end(), queue.last_store_ms());
                 if !matches!(self.purpose, Purpose::Stats(..)) {
-                    (report.offsets, report.pulls) = (queue.durable_offsets().collect(), watch.pulls(key));
+                    let reached = queue
+                        .durable_offsets()
+                        .map(|(group, offset)| (group.clone(), watch.reached(key, &group, offset)));
+                    (report.offsets, report.pulls) = (reached.collect(), watch.pulls(key));
                 }
             }
         }

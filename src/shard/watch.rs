@@ -1,6 +1,7 @@
 //! What a queue's owner notes of its pulls while a topic is resized. None of it is logged.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Instant;
 
 use super::reads::Reads;
@@ -17,6 +18,8 @@ pub struct Watch {
     pub turns: Turns,
     /// When each member last pulled each queue that waits for readers.
     sightings: BTreeMap<(QueueKey, Name, ConnectionId), Instant>,
+    /// In each retiring queue, the offsets from a group's own on that hold nothing for it.
+    unwanted: BTreeMap<(QueueKey, Name), Range<u64>>,
 }
 
 impl Watch {
@@ -42,7 +45,22 @@ impl Watch {
     pub fn handle_second(&mut self, catalog: &Catalog, now: Instant) {
         catalog.resizing().for_each(|topic| self.turns.unsettle(topic, now));
         self.turns.expire(now);
+        self.unwanted.retain(|(key, _), _| catalog.resizing().any(|topic| topic == key.topic));
         self.sightings.retain(|(key, ..), _| awaits_readers(catalog, *key));
+    }
+
+    pub fn note_unwanted(&mut self, key: QueueKey, group: &Name, offsets: Range<u64>) {
+        if !offsets.is_empty() {
+            self.unwanted.insert((key, group.clone()), offsets);
+        }
+    }
+
+    /// How far a group with this offset has got in effect.
+    pub fn reached(&self, key: QueueKey, group: &Name, offset: u64) -> u64 {
+        self.unwanted
+            .get(&(key, group.clone()))
+            .filter(|run| run.contains(&offset))
+            .map_or(offset, |run| run.end)
     }
 
     pub fn pulls(&self, key: QueueKey) -> Vec<(Name, ConnectionId, Instant)> {

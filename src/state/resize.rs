@@ -39,10 +39,16 @@ pub struct QueueReport {
     pub floor: u64,
     pub end: u64,
     pub last_store_ms: i64,
-    /// Each group's offset, as far as it is durable.
+    /// How far each group has durably got, sorted by group.
     pub offsets: Vec<(Name, u64)>,
     /// Who has pulled it while it waited for readers, and when last.
     pub pulls: Vec<(Name, ConnectionId, Instant)>,
+}
+
+impl QueueReport {
+    fn offset(&self, group: &Name) -> Option<u64> {
+        self.offsets.binary_search_by(|(other, _)| other.cmp(group)).ok().map(|index| self.offsets[index].1)
+    }
 }
 
 /// A group that subscribes to the topic or has an offset in it.
@@ -59,7 +65,7 @@ pub struct Evidence {
     /// One for each opened queue.
     pub queues: Vec<QueueReport>,
     pub groups: BTreeMap<Name, Readers>,
-    /// How many more offsets the fullest shard can take.
+    /// How many more offsets the topic's shards can take.
     pub offset_room: usize,
 }
 
@@ -81,8 +87,17 @@ pub struct Resize {
     grace: Duration,
     omitted: Option<Rule>,
     is_prepared: bool,
-    /// What each broadcast member last said of its offsets, and when, by group and client.
-    progress: BTreeMap<(Name, Name), (BTreeMap<u32, u64>, Instant)>,
+    /// Of the broadcast members, by group and client.
+    progress: BTreeMap<(Name, Name), Progress>,
+}
+
+#[derive(Debug)]
+struct Progress {
+    /// Empty until it has answered.
+    offsets: BTreeMap<u32, u64>,
+    /// When it last answered, or else was first asked.
+    heard_at: Instant,
+    asked_at: Instant,
 }
 
 impl Resize {
@@ -94,19 +109,21 @@ impl Resize {
         self.is_prepared = true;
     }
 
-    /// An answer that leaves out a retiring queue, as a lite pull consumer's does, counts as none.
-    pub fn handle_progress(
-        &mut self,
-        group: Name,
-        client: Name,
-        mut offsets: BTreeMap<u32, u64>,
-        now: Instant,
-    ) {
-        let retiring = self.topic.changing_queues();
-        offsets.retain(|queue, _| retiring.contains(queue));
-        let heard_at = if offsets.len() == retiring.len() { now } else { self.since };
-        self.progress.retain(|_, (_, at)| now - *at < self.grace);
-        self.progress.insert((group, client), (offsets, heard_at));
+    pub fn handle_asked(&mut self, group: Name, client: Name, now: Instant) {
+        let first = Progress { offsets: BTreeMap::new(), heard_at: now, asked_at: now };
+        self.progress.entry((group, client)).or_insert(first).asked_at = now;
+    }
+
+    /// An answer that names no queue, as a lite pull consumer's does, counts as none.
+    pub fn handle_progress(&mut self, group: Name, client: Name, offsets: BTreeMap<u32, u64>, now: Instant) {
+        if let Some(progress) = self.progress.get_mut(&(group, client)).filter(|_| !offsets.is_empty()) {
+            (progress.offsets, progress.heard_at) = (offsets, now);
+        }
+    }
+
+    /// Call once a second, before asking.
+    pub fn forget_departed(&mut self, now: Instant) {
+        self.progress.retain(|_, progress| now - progress.asked_at < self.grace.max(PULLS_COUNT_AFTER));
     }
 
     pub fn decide(&self, evidence: &Evidence, now: Instant) -> Step {
@@ -125,10 +142,7 @@ impl Resize {
 
     pub fn blockers(&self, evidence: &Evidence, now: Instant) -> Vec<Blocker> {
         match self.topic.phase() {
-            Phase::Opening
-                if clustering(evidence).count() * self.topic.changing_queues().len()
-                    > evidence.offset_room =>
-            {
+            Phase::Opening if self.new_offsets(evidence) > evidence.offset_room => {
                 vec![Blocker { reason: Reason::NoMemory, group: None, member: None, messages: 0 }]
             }
             Phase::AwaitingReaders
@@ -141,6 +155,12 @@ impl Resize {
             }
             _ => Vec::new(),
         }
+    }
+
+    fn new_offsets(&self, evidence: &Evidence) -> usize {
+        let (opening, groups) = (self.topic.changing_queues(), clustering(evidence).count());
+        let held = |id: u32| evidence.queues.get(id as usize).map_or(0, |queue| queue.offsets.len());
+        opening.map(|id| groups.saturating_sub(held(id))).sum()
     }
 
     /// A clustering group would only be late without this wait. A broadcast member would start at the queue's end.
@@ -182,9 +202,7 @@ impl Resize {
         };
         let mut blockers = Vec::new();
         for (group, readers) in clustering(evidence) {
-            let messages = unread(&|_, queue| {
-                queue.offsets.iter().find(|(other, _)| other == group).map(|found| found.1)
-            });
+            let messages = unread(&|_, queue| queue.offset(group));
             let reason = if readers.members.is_empty() { Reason::Offline } else { Reason::Behind };
             blockers.push(blocker(reason, group, None, messages));
         }
@@ -194,14 +212,15 @@ impl Resize {
                 present.chain(readers.vanished.iter().map(|client| (client.as_ref(), false)))
             {
                 let progress = client.and_then(|client| self.progress.get(&(group.clone(), client.clone())));
-                let heard_at = progress.map_or(self.since, |(_, at)| *at);
+
                 let reason = match is_present {
                     false => Reason::Vanished,
-                    true if heard_at == self.since => Reason::Silent,
+                    true if progress.is_none_or(|progress| progress.offsets.is_empty()) => Reason::Silent,
                     true => Reason::Behind,
                 };
-                let is_given_up = is_present && now - heard_at >= self.grace;
-                let messages = if is_given_up { 0 } else { unread(&|id, _| progress?.0.get(&id).copied()) };
+                let is_given_up = is_present && progress.is_some_and(|it| now - it.heard_at >= self.grace);
+                let messages =
+                    if is_given_up { 0 } else { unread(&|id, _| progress?.offsets.get(&id).copied()) };
                 blockers.push(blocker(reason, group, client, messages));
             }
         }

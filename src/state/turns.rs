@@ -17,6 +17,8 @@ pub const UNSETTLED_FOR: Duration = Duration::from_secs(90);
 /// A member that has no pull open for this long has given up the queue, or is too slow to need it.
 const ABSENCE: Duration = Duration::from_secs(1);
 const WAITING_MAX: usize = 8;
+/// Past this, further queues are served to whoever asks.
+const TURNS_MAX: usize = 1 << 16;
 
 #[derive(Debug, Default)]
 pub struct Turns {
@@ -29,14 +31,14 @@ pub struct Turns {
 struct Turn {
     holder: ConnectionId,
     until: Instant,
-    /// Members whose position in the queue is stale, because another has been served meanwhile.
-    waiting: Vec<ConnectionId>,
+    /// Members that another is served instead of, each with the group's offset when that began.
+    waiting: Vec<(ConnectionId, u64)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Serve,
-    /// Serve it, from the group's offset if that is further on.
+    /// The group has moved on while it waited: serve it from the group's offset.
     CatchUp,
     Wait,
 }
@@ -50,29 +52,40 @@ impl Turns {
         self.unsettled.is_empty() && self.turns.is_empty()
     }
 
-    pub fn claim(&mut self, key: QueueKey, group: &Name, member: ConnectionId, now: Instant) -> Verdict {
+    /// `offset` is the group's on this queue.
+    pub fn claim(
+        &mut self,
+        key: QueueKey,
+        group: &Name,
+        member: ConnectionId,
+        offset: u64,
+        now: Instant,
+    ) -> Verdict {
         let is_unsettled = self.unsettled.contains_key(&key.topic);
-        let turn = match self.turns.get_mut(&(key, group.clone())) {
-            Some(turn) => turn,
-            None => {
-                let first = Turn { holder: member, until: now + ABSENCE, waiting: Vec::new() };
-                self.turns.extend(is_unsettled.then(|| ((key, group.clone()), first)));
-                return Verdict::Serve;
+        let Some(turn) = self.turns.get_mut(&(key, group.clone())) else {
+            if is_unsettled && self.turns.len() < TURNS_MAX {
+                self.turns.insert(
+                    (key, group.clone()),
+                    Turn { holder: member, until: now + ABSENCE, waiting: Vec::new() },
+                );
             }
+            return Verdict::Serve;
         };
-        let had_waited = turn.waiting.extract_if(.., |other| *other == member).count() > 0;
+        let waited_from =
+            turn.waiting.extract_if(.., |(other, _)| *other == member).last().map(|(_, from)| from);
         if is_unsettled && turn.holder != member {
-            let is_taken = now < turn.until;
             turn.waiting.drain(..turn.waiting.len().saturating_sub(WAITING_MAX - 1));
-            turn.waiting.push(if is_taken { member } else { std::mem::replace(&mut turn.holder, member) });
-            if is_taken {
+            if now < turn.until {
+                turn.waiting.push((member, waited_from.unwrap_or(offset)));
                 return Verdict::Wait;
             }
+            turn.waiting.push((std::mem::replace(&mut turn.holder, member), offset));
         }
         if is_unsettled {
             turn.until = now + ABSENCE;
         }
-        if had_waited { Verdict::CatchUp } else { Verdict::Serve }
+        // If nobody has consumed meanwhile, a position below the group's is one that the member chose.
+        if waited_from.is_some_and(|from| from < offset) { Verdict::CatchUp } else { Verdict::Serve }
     }
 
     /// The holder's pull is held until `until`, so it is not absent.
@@ -87,7 +100,10 @@ impl Turns {
     /// Whether the offset that this member commits is the stale one that it began with.
     pub fn is_waiting(&self, key: QueueKey, group: &Name, member: ConnectionId) -> bool {
         !self.turns.is_empty()
-            && self.turns.get(&(key, group.clone())).is_some_and(|turn| turn.waiting.contains(&member))
+            && self
+                .turns
+                .get(&(key, group.clone()))
+                .is_some_and(|turn| turn.waiting.iter().any(|(other, _)| *other == member))
     }
 
     pub fn expire(&mut self, now: Instant) {

@@ -74,7 +74,8 @@ impl Registrar {
     /// Heartbeats do not say that a group is orderly; only this does.
     fn note_orderly(&mut self, name: &Name, desk: &mut Desk<'_>) -> Result<(), Refusal> {
         let known = self.tentative.group(name).map(|group| group.settings.clone());
-        if known.as_ref().is_some_and(|group| group.takes_locks) {
+        // Older Java clients take locks for a broadcast group too, but it commits nothing that could pass a cut.
+        if known.as_ref().is_some_and(|group| group.takes_locks || group.is_broadcast) {
             return Ok(());
         }
         if known.is_none() { self.check_room(desk) } else { desk.journal.check_open() }?;

@@ -120,7 +120,10 @@ impl Registrar {
         let (now, resizes) = (desk.now, &mut self.resizes);
         resizes.questions.retain(|question| now - question.asked < ANSWER_WITHIN);
         resizes.settling.retain(|_, until| now < *until);
-        resizes.jobs.values_mut().for_each(|job| job.is_due = true);
+        for job in resizes.jobs.values_mut() {
+            job.is_due = true;
+            job.resize.forget_departed(now);
+        }
         let topics: BTreeSet<_> = resizes.settling.keys().chain(resizes.jobs.keys()).copied().collect();
         for id in topics {
             let Some(topic) = self.tentative.topic_by_id(id).cloned() else { continue };
@@ -171,6 +174,7 @@ impl Registrar {
             return;
         };
         queues.resize_with(topic.opened_queues as usize, QueueReport::default);
+        let offset_room = offset_room * if id.is_ordered() { 1 } else { desk.post.shards() };
         let evidence = Evidence { groups: self.readers(&topic.name, &queues, desk.now), queues, offset_room };
         if let Purpose::Status(ticket) = purpose {
             let status = self.status(id, &topic, &evidence, desk.now);
@@ -204,8 +208,14 @@ impl Registrar {
     }
 
     fn ask_progress(&mut self, id: TopicId, topic: &str, group: &Name, desk: &mut Desk<'_>) {
-        for member in self.members.of(group).filter(|member| member.peer.has_room(Pool::Output, true)) {
+        for member in self.members.of(group) {
             let resizes = &mut self.resizes;
+            if let Some(job) = resizes.jobs.get_mut(&id) {
+                job.resize.handle_asked(group.clone(), member.client_id.clone(), desk.now);
+            }
+            if !member.peer.has_room(Pool::Output, true) {
+                continue;
+            }
             resizes.next_question = resizes.next_question.wrapping_add(1);
             let (number, client, mut frame) = (resizes.next_question, member.client_id.clone(), Vec::new());
             Command::request(&mut frame, request::CONSUMER_STATUS, number)

@@ -104,7 +104,9 @@ impl Simulation {
             LocalBroker { cluster: "c".into(), name: "broker-a".into(), address: "127.0.0.1:1".into() };
         let routes = world.routes.insert(Arc::new(Routes::new(local, 1000))).clone();
         world.engine =
-            Some(Engine::open(Arc::new(world.disk.clone()), world.settings.clone(), routes, &[], world.now)?);
+            Some(Engine::open(Arc::new(world.disk.clone()), world.settings.clone(), routes, &[], || {
+                world.now
+            })?);
         Ok(())
     }
 

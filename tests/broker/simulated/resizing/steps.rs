@@ -93,7 +93,9 @@ fn a_broadcast_member_that_answers_is_waited_for_and_one_that_does_not_only_for_
     drop(gone);
     report(&simulation, &mut slow, 2, &[(1, 4)]);
     assert_eq!(blockers(&mut link), [(Reason::Behind, 1), (Reason::Silent, 5), (Reason::Vanished, 5)]);
-    report(&simulation, &mut slow, 20, &[(1, 4)]);
+    report(&simulation, &mut slow, 20, &[(0, 0)]);
+    assert_eq!(blockers(&mut link), [(Reason::Behind, 5)], "it answers, though not yet for this queue");
+    report(&simulation, &mut slow, 2, &[(1, 4)]);
     assert_eq!(blockers(&mut link), [(Reason::Behind, 1)]);
     report(&simulation, &mut slow, 2, &[(1, 5)]);
     assert_eq!(simulation.route("t"), (1, 1));
@@ -198,4 +200,44 @@ fn a_topic_can_be_deleted_at_any_moment_of_its_resize() {
         simulation.restart();
         simulation.connect().refused(&Request::resize("o", 1), 17, "does not exist");
     }
+}
+
+#[test]
+fn a_lite_pull_group_drains_a_queue_whose_end_it_will_never_commit() {
+    let (simulation, mut link) = with_topic();
+    link.ok(&Request::heartbeat("c", "g", "t", |it| it["subscriptionDataSet"][0]["subString"] = "a".into()));
+    link.ok(&Request::heartbeat("c", "late", "t", |_| {}));
+    ["a", "b", "a", "b", "b"].iter().for_each(|tag| _ = link.ok(&Request::send("t", 1, "m").tagged(tag)));
+    link.ok(&Request::resize("t", 1));
+    link.call(&Request::pull("t", 1, 5).with("consumerGroup", "late"));
+    for (committed, expected) in [(1, vec![(Reason::Behind, 3)]), (3, vec![])] {
+        link.ok(&Request::commit("t", 1, committed));
+        link.call(&Request::pull("t", 1, 5).with("subscription", "a"));
+        simulation.advance(3 * SECOND);
+        assert_eq!(blockers(&mut link), expected);
+    }
+    assert_eq!(simulation.route("t"), (1, 1));
+}
+
+#[test]
+fn a_broadcast_group_that_takes_locks_stays_a_broadcast_group() {
+    let (simulation, mut link) = with_topic();
+    broadcast_member(&simulation, "a").ok(&Request::lock(LOCK_QUEUES, "a", "b", "t", 0));
+    assert_eq!(
+        link.status("t").groups.iter().map(|it| (it.broadcast, it.orderly)).collect::<Vec<_>>(),
+        [(true, false)]
+    );
+}
+
+#[test]
+fn a_member_that_seeks_back_while_it_waits_for_its_turn_is_obeyed() {
+    let (simulation, mut old) = with_topic();
+    old.ok(&Request::heartbeat("old", "g", "t", |_| {}));
+    let stored = fill(&mut old, 1, 0..3);
+    old.ok(&Request::commit("t", 1, 3));
+    old.ok(&Request::resize("t", 4));
+    old.call(&Request::pull("t", 1, 3).held());
+    let mut new = simulation.connect();
+    let answers = [(); 3].map(|()| new.call(&Request::pull("t", 1, 0).held()));
+    assert_eq!(messages(answers.iter().find(|answer| answer.header.code != 19).unwrap()), stored);
 }
