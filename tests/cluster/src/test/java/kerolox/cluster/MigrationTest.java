@@ -1,0 +1,175 @@
+package kerolox.cluster;
+
+import static java.util.stream.Collectors.toMap;
+import static java.util.stream.Collectors.toSet;
+import static org.apache.rocketmq.remoting.protocol.heartbeat.MessageModel.BROADCASTING;
+import static org.apache.rocketmq.remoting.protocol.heartbeat.MessageModel.CLUSTERING;
+import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertTrue;
+
+import java.util.List;
+import java.util.Map;
+import java.util.Set;
+import kerolox.cluster.fixture.Apache;
+import kerolox.cluster.fixture.Await;
+import kerolox.cluster.fixture.Clients;
+import kerolox.cluster.fixture.Command;
+import kerolox.cluster.fixture.Load;
+import kerolox.cluster.fixture.Ports;
+import kerolox.cluster.fixture.Server;
+import kerolox.cluster.fixture.Subscriber;
+import kerolox.cluster.history.History;
+import kerolox.cluster.history.Send;
+import org.apache.rocketmq.common.TopicConfig;
+import org.apache.rocketmq.remoting.protocol.route.QueueData;
+import org.apache.rocketmq.tools.admin.DefaultMQAdminExt;
+import org.apache.rocketmq.tools.command.broker.BrokerConsumeStatsSubCommand;
+import org.apache.rocketmq.tools.command.topic.DeleteTopicSubCommand;
+import org.apache.rocketmq.tools.command.topic.UpdateTopicSubCommand;
+import org.junit.jupiter.api.AfterAll;
+import org.junit.jupiter.api.BeforeAll;
+import org.junit.jupiter.api.Test;
+
+/** Kerolox beside Apache RocketMQ. The numbered steps are those of docs/migrating.md. */
+class MigrationTest {
+    private static final String TOPIC = "orders";
+    private static final String OURS = "kerolox-a";
+    private static final String THEIRS = Apache.BROKER_NAME;
+    private static final int QUEUES = 4;
+    private static final int READ = 4;
+    private static final int READ_WRITE = 6;
+
+    private static Apache apache;
+
+    private final History history = new History();
+
+    @BeforeAll
+    static void startApache() throws Exception {
+        apache = new Apache("apache");
+        apache.start();
+    }
+
+    @AfterAll
+    static void stopApache() {
+        apache.close();
+    }
+
+    @Test
+    void aLiveTopicMovesToKeroloxWithNoLoss() throws Exception {
+        try (var kerolox = new Server("migration");
+             var clients = new Clients(apache.namesrv(), TOPIC, history)) {
+            var admin = clients.admin();
+            apache.neverShedLoad(admin);
+            updateTopic("-c " + Apache.CLUSTER, READ_WRITE);
+            awaitRoute(admin, Map.of(THEIRS, READ_WRITE));
+            List<Subscriber> live =
+                List.of(clients.subscriber("billing", CLUSTERING), clients.subscriber("cache", BROADCASTING));
+            awaitQueues(live, QUEUES);
+            Load load = clients.load(Clients.PATIENT);
+            load.awaitProgress();
+
+            // Step 1.
+            String listen = Ports.loopback();
+            kerolox.start(serve(kerolox, listen, Ports.loopback()).with("--namesrv", apache.namesrv(),
+                "--auto-create-topics", "false", "--young-queue-age", "72h"), "kerolox ready");
+
+            // Step 2.
+            updateTopic("-b " + listen, READ);
+            awaitRoute(admin, Map.of(THEIRS, READ_WRITE, OURS, READ));
+            awaitQueues(live, 2 * QUEUES);
+
+            // Step 3.
+            updateTopic("-b " + listen, READ_WRITE);
+            awaitWritesTo(load, Set.of(THEIRS, OURS));
+
+            // Step 4.
+            updateTopic("-c " + Apache.CLUSTER, READ);
+            awaitWritesTo(load, Set.of(OURS));
+
+            // Step 5, with a group that has been offline all along.
+            Subscriber late = clients.subscriber("audit", CLUSTERING);
+            late.awaitAcknowledged();
+            awaitDrained("billing", "audit");
+            live.get(1).awaitAcknowledged();
+
+            // Step 6.
+            apache.mqadmin(new DeleteTopicSubCommand(), "-c %s -t %s", Apache.CLUSTER, TOPIC);
+            awaitRoute(admin, Map.of(OURS, READ_WRITE));
+            awaitQueues(live, QUEUES);
+            awaitWritesTo(load, Set.of(OURS));
+
+            load.stop();
+            history.assertNoSendFailed();
+            for (Subscriber subscriber : List.of(live.get(0), live.get(1), late)) {
+                subscriber.awaitAcknowledged();
+            }
+        }
+    }
+
+    @Test
+    void apachesBrokerIsRoutedByOurNameServer() throws Exception {
+        String namesrv = Ports.loopback();
+        try (var kerolox = new Server("namesrv");
+             var guest = new Apache("apache-guest");
+             var clients = new Clients(namesrv, TOPIC, history)) {
+            kerolox.start(serve(kerolox, Ports.loopback(), namesrv), "kerolox ready");
+            guest.startBroker(namesrv);
+            var admin = clients.admin();
+            guest.neverShedLoad(admin);
+            admin.createAndUpdateTopicConfig(guest.broker(), new TopicConfig(TOPIC, QUEUES, QUEUES));
+            awaitRoute(admin, Map.of(THEIRS, READ_WRITE));
+
+            Subscriber subscriber = clients.subscriber("billing", CLUSTERING);
+            subscriber.awaitQueues(QUEUES);
+            Load load = clients.load(Clients.PATIENT);
+            awaitWritesTo(load, Set.of(THEIRS));
+            load.stop();
+            history.assertNoSendFailed();
+            subscriber.awaitAcknowledged();
+        }
+    }
+
+    private static Command serve(Server server, String listen, String namesrv) {
+        return Command.kerolox("serve", "--data-dir", server.home().resolve("data").toString(),
+            "--listen", listen, "--namesrv-listen", namesrv, "--http-listen", "off",
+            "--cluster-name", "kerolox", "--broker-name", OURS,
+            "--segment-size", "16MiB", "--memory", "256MiB");
+    }
+
+    private static void updateTopic(String where, int perm) throws Exception {
+        apache.mqadmin(new UpdateTopicSubCommand(), "%s -t %s -r %d -w %d -p %d",
+            where, TOPIC, QUEUES, QUEUES, perm);
+    }
+
+    private static void awaitRoute(DefaultMQAdminExt admin, Map<String, Integer> perms) throws Exception {
+        Await.passes(() -> assertEquals(perms, admin.examineTopicRouteInfo(TOPIC).getQueueDatas().stream()
+            .collect(toMap(QueueData::getBrokerName, QueueData::getPerm))));
+    }
+
+    private static void awaitQueues(List<Subscriber> subscribers, int count) throws Exception {
+        for (Subscriber subscriber : subscribers) {
+            subscriber.awaitQueues(count);
+        }
+    }
+
+    private void awaitWritesTo(Load load, Set<String> brokers) throws Exception {
+        Await.passes(() -> {
+            int earlier = history.acknowledged().size();
+            load.awaitProgress();
+            var recent = history.acknowledged().stream().skip(earlier).map(Send::place);
+            assertEquals(brokers, recent.map(place -> place.broker()).collect(toSet()));
+        });
+    }
+
+    /** The table has a row for each queue of each group, which begins with the topic and the group. */
+    private static void awaitDrained(String... groups) throws Exception {
+        Await.passes(() -> {
+            String table = apache.mqadmin(new BrokerConsumeStatsSubCommand(), "-b %s", apache.broker());
+            for (String group : groups) {
+                var rows = table.lines().filter(row -> row.matches(TOPIC + " +" + group + " .*"));
+                assertEquals(QUEUES, rows.count(), table);
+            }
+            assertTrue(table.lines().anyMatch("Diff Total: 0"::equals), table);
+        });
+    }
+}
