@@ -104,8 +104,15 @@ fn index_lookup(criterion: &mut Criterion) {
         retention: Duration::MAX,
         retention_bytes: None,
     };
-    let log =
-        recovery::open(Arc::new(disk.clone()), settings, &mut State::empty(), Instant::now()).unwrap().log;
+    let log = recovery::open(
+        Arc::new(disk.clone()),
+        settings,
+        recovery::Role::Standalone,
+        &mut State::empty(),
+        Instant::now(),
+    )
+    .unwrap()
+    .log;
     let key = |queue| QueueKey { topic: TopicId(1), queue };
     let mut tail = Tail::default();
     for segment in (0..16).map(|number| Segment(Position(number << 20))) {

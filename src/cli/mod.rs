@@ -1,6 +1,7 @@
 //! The command line: parse, call, print.
 
 mod bench;
+mod cluster;
 mod consume;
 mod print;
 mod resize;
@@ -33,6 +34,9 @@ enum Command {
     /// Create, resize, list, describe and delete topics
     #[command(subcommand)]
     Topic(topic::Command),
+    /// Show a cluster, move a primary, replace a voter
+    #[command(subcommand)]
+    Cluster(cluster::Command),
     /// Send a message, or one for each line of standard input
     Send(send::Send),
     /// Print a topic's messages, without joining a group
@@ -61,8 +65,9 @@ impl Common {
 
 pub fn main() -> ExitCode {
     let matches = Cli::command().get_matches();
-    // glommio warns when it cannot lock its IO buffers, which we do not use.
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info,glommio=error"));
+    // glommio warns of IO buffers that we do not use, and openraft of every message to a node that is down.
+    let filter = EnvFilter::try_from_default_env()
+        .unwrap_or_else(|_| EnvFilter::new("info,glommio=error,openraft=off"));
     let subscriber =
         tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(io::stderr);
     subscriber.with_ansi(io::stderr().is_terminal()).log_internal_errors(false).init();
@@ -93,6 +98,7 @@ async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
             crate::server::serve(Options::resolve(matches)?).await
         }
         Command::Topic(command) => command.run().await,
+        Command::Cluster(command) => command.run().await,
         Command::Send(command) => command.run().await,
         Command::Consume(command) => command.run().await,
         Command::Bench(command) => command.run().await,

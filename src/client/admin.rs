@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::cluster::offers;
-use super::{Cluster, Error};
+use super::{Answer, Cluster, Error};
 use crate::wire::admin::{QueueStats, decode_table};
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
@@ -96,17 +96,43 @@ impl Cluster {
         Ok(offers(&self.route(topic).await?).into_iter().map(|(name, address, _)| (name, address)).collect())
     }
 
-    /// Returns the brokers' names.
+    /// Tries every broker, whatever becomes of the others, and returns their names.
     async fn call_each(
         &self,
         brokers: Vec<(String, String)>,
         code: i32,
         finish: impl Fn(Command<'_>),
     ) -> Result<Vec<String>, Error> {
-        for (_, address) in &brokers {
-            self.call(address, code, &finish).await?.success()?;
+        let (mut done, mut failed) = (Vec::new(), Vec::new());
+        for (name, address) in brokers {
+            match self.call(&address, code, &finish).await.and_then(Answer::success) {
+                Ok(_) => done.push(name),
+                Err(error) => failed.push((name, error)),
+            }
         }
-        Ok(brokers.into_iter().map(|(name, _)| name).collect())
+        // A group with no primary is in no route, but may well have the topic.
+        let groups = self.status().await.map(|status| status.groups).unwrap_or_default();
+        let routed = self.primaries().await.unwrap_or_default();
+        let down = groups.into_iter().filter(|group| routed.iter().all(|(name, _)| *name != group.broker));
+        let down: Vec<_> =
+            down.filter(|group| failed.iter().all(|(name, _)| *name != group.broker)).collect();
+        if code != request::CREATE_ORDERED_TOPIC {
+            failed.extend(
+                down.into_iter().map(|group| (group.broker, Error::NoBroker("it has no primary".into()))),
+            );
+        }
+        match (done.is_empty(), failed.len()) {
+            (_, 0) => Ok(done),
+            (true, _) => Err(failed.swap_remove(0).1),
+            (false, _) => {
+                let failed = failed
+                    .iter()
+                    .map(|(name, error)| format!("{name} ({error})"))
+                    .collect::<Vec<_>>()
+                    .join(", ");
+                Err(Error::Partial { done: done.join(", "), failed })
+            }
+        }
     }
 }
 

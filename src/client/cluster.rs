@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tokio::sync::Mutex;
 
 use super::{Answer, Connection, Error};
+use crate::wire::cluster::ClusterStatus;
 use crate::wire::code::request;
 use crate::wire::command::Command;
 use crate::wire::route::{
@@ -70,6 +71,24 @@ impl Cluster {
             return Err(Error::NoBroker("no broker is registered with the name server".into()));
         }
         Ok(found)
+    }
+
+    pub async fn status(&self) -> Result<ClusterStatus, Error> {
+        self.ask_name_server(request::CLUSTER_STATUS, |command| command.finish()).await?.json()
+    }
+
+    pub async fn hand_over(&self, broker: &str) -> Result<ClusterStatus, Error> {
+        self.ask_name_server(request::HAND_OVER, |command| command.text("brokerName", broker).finish())
+            .await?
+            .json()
+    }
+
+    pub async fn replace_voter(&self, old: &str, new: &str) -> Result<ClusterStatus, Error> {
+        self.ask_name_server(request::REPLACE_VOTER, |command| {
+            command.text("old", old).text("new", new).finish()
+        })
+        .await?
+        .json()
     }
 
     pub async fn read_queues(&self, topic: &str) -> Result<Vec<Queue>, Error> {

@@ -28,6 +28,8 @@ pub enum Error {
     Malformed(String),
     #[error("{0}")]
     NoBroker(String),
+    #[error("done on {done}, but not on {failed}: run the command again to finish it")]
+    Partial { done: String, failed: String },
 }
 
 impl Error {

@@ -1,13 +1,14 @@
-//! Keeps this broker registered with outside name servers, Apache's included.
+//! Keeps this broker registered with the other nodes' name servers and with outside ones, Apache's included.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use super::routes::Routes;
+use super::routes::{Routes, Tenure};
 use crate::client::{Connection, Error};
 use crate::runtime::clock::Now;
 use crate::runtime::doorbell::Doorbell;
@@ -15,7 +16,7 @@ use crate::wire::code::request;
 use crate::wire::route::{DataVersion, PRIMARY_ID, RegistrationBody, TopicConfig, TopicTable};
 
 const INTERVAL: Duration = Duration::from_secs(30);
-const RETRY: Duration = Duration::from_secs(2);
+const RETRY: Duration = Duration::from_millis(500);
 /// Well inside a client's 3 s, because an answer to a topic's creation waits for it.
 const ATTEMPT_MAX: Duration = Duration::from_secs(1);
 /// Keeps a registration under the frame limit. Name servers add each one to what they have.
@@ -26,13 +27,13 @@ pub struct Announcer {
     /// Counts changes to the local broker's routes.
     revision: watch::Sender<u64>,
     /// Each name server, and the last revision that nobody need wait for it to get.
-    name_servers: Vec<(String, AtomicU64)>,
+    name_servers: ArcSwap<Vec<(String, Arc<AtomicU64>)>>,
+    tenure: Tenure,
 }
 
 impl Announcer {
-    pub fn new(routes: Arc<Routes>, name_servers: &[String]) -> Announcer {
-        let name_servers = name_servers.iter().map(|address| (address.clone(), AtomicU64::new(0))).collect();
-        Announcer { routes, revision: watch::Sender::new(0), name_servers }
+    pub fn new(routes: Arc<Routes>, tenure: Tenure) -> Announcer {
+        Announcer { routes, revision: watch::Sender::new(0), name_servers: ArcSwap::default(), tenure }
     }
 
     /// Call after the local routes have changed.
@@ -46,24 +47,31 @@ impl Announcer {
 
     /// Whether every name server has got `revision`, or has failed to.
     pub fn has_announced(&self, revision: u64) -> bool {
-        self.name_servers.iter().all(|(_, done)| done.load(SeqCst) >= revision)
+        self.name_servers.load().iter().all(|(_, done)| done.load(SeqCst) >= revision)
     }
 
-    /// Call once the tasks are gone, so that no answer waits for them.
-    pub fn give_up(&self) {
-        self.name_servers.iter().for_each(|(_, done)| done.store(u64::MAX, SeqCst));
+    pub fn tenure(&self) -> Tenure {
+        self.tenure
     }
 
-    /// One task for each name server. They ring `bell` after each attempt; dropping one unregisters us there.
-    pub fn tasks(
+    /// The task for a name server that is new to us. It rings `bell` after each attempt, and dropping it
+    /// unregisters us there. Only the control thread calls this.
+    pub fn add(
         self: &Arc<Self>,
+        address: &str,
         bell: &Arc<Doorbell>,
-    ) -> impl Iterator<Item = impl Future<Output = ()> + use<>> {
-        (0..self.name_servers.len()).map(|index| self.clone().keep_registered(index, bell.clone()))
+    ) -> Option<impl Future<Output = ()> + use<>> {
+        let known = self.name_servers.load();
+        known.iter().all(|(other, _)| other != address).then(|| {
+            let done = Arc::new(AtomicU64::new(0));
+            self.name_servers
+                .store(Arc::new(known.iter().cloned().chain([(address.to_owned(), done.clone())]).collect()));
+            self.clone().keep_registered(address.to_owned(), done, bell.clone())
+        })
     }
 
-    async fn keep_registered(self: Arc<Self>, index: usize, bell: Arc<Doorbell>) {
-        let (address, done) = &self.name_servers[index];
+    async fn keep_registered(self: Arc<Self>, address: String, done: Arc<AtomicU64>, bell: Arc<Doorbell>) {
+        let address = &*address;
         let mut revisions = self.revision.subscribe();
         let (mut connection, mut was_failing) = (None, false);
         let mut version = DataVersion { timestamp: Now::read().wall_ms, ..Default::default() };
@@ -117,14 +125,15 @@ impl Announcer {
             None => Connection::open(address).await?,
         };
         let (local, tables) = (self.routes.local(), self.routes.tables());
-        let topics: Vec<_> = tables.entries().filter(|(_, broker, _)| *broker == local.name).collect();
+        let topics: Vec<_> = tables.local_topics().collect();
+        let is_complete = topics.len() <= TOPICS_PER_REGISTRATION;
         // Apache's name server refuses a first registration of one topic. A new broker soon has its system topics.
         for topics in topics.chunks(TOPICS_PER_REGISTRATION).filter(|_| topics.len() > 1) {
             // Apache's name server skips the topics that it knows unless the version has changed.
             version.counter += 1;
             let topic_config_table = topics
                 .iter()
-                .map(|&(name, _, queues)| (name.to_owned(), TopicConfig::new(name, queues)))
+                .map(|&(name, queues)| (name.to_owned(), TopicConfig::new(name, queues)))
                 .collect();
             let table = TopicTable { data_version: *version, topic_config_table };
             let body =
@@ -138,6 +147,9 @@ impl Announcer {
                     .number("brokerId", PRIMARY_ID)
                     .text("compressed", "false")
                     .number("bodyCrc32", 0)
+                    .number("keroloxLogId", self.tenure.log_id)
+                    .number("keroloxEpoch", self.tenure.epoch)
+                    .number("keroloxComplete", u8::from(is_complete))
                     .json(&body);
             });
             registered.await?.success()?;

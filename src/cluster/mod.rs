@@ -1,5 +1,7 @@
-//! The name server, and this broker's registration with others. All of it runs on the control thread.
+//! The name server, this broker's registration with others, and the controller. All of it runs on the control thread.
 
 pub mod announcer;
+pub mod controller;
+pub mod elector;
 pub mod name_server;
 pub mod routes;

@@ -10,7 +10,8 @@ use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
-use super::routes::{Registration, Routes};
+use super::controller::Controller;
+use super::routes::{Registration, Routes, Tenure};
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 use crate::wire::frame::{FRAME_BYTES_MAX, Prefix};
@@ -30,13 +31,15 @@ const VERSION_QUOTED_IDS: i32 = 401;
 
 pub struct NameServer {
     routes: Arc<Routes>,
+    /// `None` on a standalone broker.
+    controller: Option<Arc<Controller>>,
     /// Bytes of large requests and answers, over all connections.
     allowance: Semaphore,
 }
 
 impl NameServer {
-    pub fn new(routes: Arc<Routes>) -> NameServer {
-        NameServer { routes, allowance: Semaphore::new(FRAME_BYTES_MAX + FREE_BYTES) }
+    pub fn new(routes: Arc<Routes>, controller: Option<Arc<Controller>>) -> NameServer {
+        NameServer { routes, controller, allowance: Semaphore::new(FRAME_BYTES_MAX + FREE_BYTES) }
     }
 
     /// Serves a connection until it ends, and then drops the brokers that registered through it.
@@ -58,7 +61,8 @@ impl NameServer {
                     Ok(()) if header.is_response() => {}
                     Ok(()) => {
                         let body = &frame[prefix.header_end..];
-                        if let Err(refusal) = self.handle(&header, body, connection, reached_on, &mut answer)
+                        if let Err(refusal) =
+                            self.handle(&header, body, connection, reached_on, &mut answer).await
                         {
                             Command::refusal(&mut answer, &refusal, header.opaque);
                         }
@@ -74,6 +78,10 @@ impl NameServer {
             }
             let _held = self.draw(answer.len().saturating_sub(FREE_BYTES))?;
             timeout(TRANSFER_MAX, stream.write_all(&answer)).await??;
+            // A stock client tries another name server only when its connection ends.
+            if self.controller.as_ref().is_some_and(|controller| controller.is_cut_off()) {
+                break;
+            }
         }
         Ok(())
     }
@@ -99,7 +107,7 @@ impl NameServer {
         drawn.map_err(|_| io::Error::other("too many large frames are in transit"))
     }
 
-    fn handle(
+    async fn handle(
         &self,
         header: &Header,
         body: &[u8],
@@ -150,6 +158,19 @@ impl NameServer {
                 routes.delete_topic(fields.field("topic").text()?, cluster);
                 success(out).finish();
             }
+            request::CLUSTER_STATUS | request::HAND_OVER | request::REPLACE_VOTER => {
+                let standalone =
+                    || Refusal::new(response::REQUEST_CODE_NOT_SUPPORTED, "this broker is not in a cluster");
+                let controller = self.controller.as_ref().ok_or_else(standalone)?;
+                if header.code == request::HAND_OVER {
+                    controller.hand_over(fields.field("brokerName").text()?).await?;
+                } else if header.code == request::REPLACE_VOTER {
+                    controller
+                        .replace_voter(fields.field("old").text()?, fields.field("new").text()?)
+                        .await?;
+                }
+                success(out).json(&controller.status());
+            }
             other => return Err(Refusal::unsupported(other)),
         }
         Ok(())
@@ -176,11 +197,19 @@ fn decode_registration(fields: &Fields, body: &[u8], connection: u64) -> Result<
     let topics = body.topic_config_serialize_wrapper.topic_config_table.into_values();
     let topics = topics.map(|config| Ok((short("a topic's name", &config.topic_name)?, config.queues())));
     let liveness_ms = fields.field("heartbeatTimeoutMillis").number_or(LIVENESS_MS_DEFAULT)?;
+    let (log_id, epoch) = (fields.field("keroloxLogId"), fields.field("keroloxEpoch"));
+    let tenure = if log_id.value.is_some() {
+        Some(Tenure { log_id: log_id.number()?, epoch: epoch.number()? })
+    } else {
+        None
+    };
     Ok(Registration {
         cluster: name("clusterName")?,
         name: name("brokerName")?,
         id: fields.field("brokerId").number()?,
         address: name("brokerAddr")?,
+        tenure,
+        is_complete: fields.field("keroloxComplete").flag_or(false)?,
         topics: topics.collect::<Result<_, Refusal>>()?,
         connection,
         expires: Instant::now() + Duration::from_millis(liveness_ms.into()),

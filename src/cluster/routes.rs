@@ -11,8 +11,8 @@ use std::time::Instant;
 use arc_swap::ArcSwap;
 use imbl::{OrdMap, OrdSet};
 
-use crate::wire::Refusal;
 use crate::wire::route::{BrokerData, ClusterInfo, PRIMARY_ID, QueueData, Queues, Route};
+use crate::wire::{Refusal, excerpt};
 
 const ADDRESSES_MAX: usize = 1024;
 
@@ -27,6 +27,13 @@ pub struct LocalBroker {
     pub address: String,
 }
 
+/// Which log a Kerolox primary serves, and in which epoch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tenure {
+    pub log_id: u64,
+    pub epoch: u64,
+}
+
 /// A broker's claim, good until `expires` or until its connection closes.
 #[derive(Clone, Debug)]
 pub struct Registration {
@@ -34,8 +41,11 @@ pub struct Registration {
     pub name: String,
     pub id: u64,
     pub address: String,
-    /// These are added or updated. Topics that it leaves out stay.
+    /// Apache's brokers have none.
+    pub tenure: Option<Tenure>,
+    /// These are added or updated. Topics that it leaves out stay, unless it is complete.
     pub topics: Vec<(String, Queues)>,
+    pub is_complete: bool,
     pub connection: u64,
     pub expires: Instant,
 }
@@ -53,8 +63,12 @@ pub struct Tables {
     topics: OrdMap<(Name, Name), Queues>,
     brokers: OrdMap<Name, BrokerData>,
     clusters: OrdSet<(Name, Name)>,
-    /// By address. The local broker has no entry: it lives as long as the tables.
+    /// By address. The local broker has no entry: it is there from its opening to its closing.
     live: OrdMap<String, Liveness>,
+    tenures: OrdMap<Name, Tenure>,
+    /// The local broker's topics. They are among `topics` too while it is open.
+    local_topics: OrdMap<Name, Queues>,
+    is_local_open: bool,
 }
 
 pub struct Routes {
@@ -65,9 +79,7 @@ pub struct Routes {
 
 impl Routes {
     pub fn new(local: LocalBroker, entries_max: usize) -> Routes {
-        let mut tables = Tables::default();
-        tables.add_address(&local.cluster, &local.name, PRIMARY_ID, &local.address);
-        Routes { tables: ArcSwap::from_pointee(tables), local, entries_max }
+        Routes { tables: ArcSwap::default(), local, entries_max }
     }
 
     pub fn local(&self) -> &LocalBroker {
@@ -78,51 +90,112 @@ impl Routes {
         self.tables.load_full()
     }
 
+    /// Routes to the local broker, in place of an earlier primary of its group.
+    pub fn open_local(&self, tenure: Tenure) {
+        let LocalBroker { cluster, name, address } = &self.local;
+        self.change(|tables| {
+            if tables.tenures.get(&**name).is_none_or(|other| other.epoch <= tenure.epoch) {
+                tables.remove_broker(name);
+                tables.add_address(cluster, name, PRIMARY_ID, address);
+                tables.topics.extend(
+                    tables
+                        .local_topics
+                        .iter()
+                        .map(|(topic, queues)| ((topic.clone(), Name::from(&**name)), *queues)),
+                );
+                tables.tenures.insert((**name).into(), tenure);
+                tables.is_local_open = true;
+            }
+        });
+    }
+
+    pub fn close_local(&self) {
+        self.change(|tables| {
+            tables.local_topics.clear();
+            if std::mem::take(&mut tables.is_local_open) {
+                tables.remove_broker(&self.local.name);
+            }
+        });
+    }
+
     /// Sets or removes topics of the local broker.
     pub fn update_local(&self, topics: &[(Name, Option<Queues>)]) {
         let broker = Name::from(&*self.local.name);
         self.change(|tables| {
             for (topic, queues) in topics {
-                let key = (topic.clone(), broker.clone());
-                match queues {
-                    Some(queues) => tables.topics.insert(key, *queues),
-                    None => tables.topics.remove(&key),
-                };
+                tables.local_topics.remove(topic);
+                tables.local_topics.extend(queues.map(|queues| (topic.clone(), queues)));
+                if tables.is_local_open {
+                    let key = (topic.clone(), broker.clone());
+                    tables.topics.remove(&key);
+                    tables.topics.extend(queues.map(|queues| (key, queues)));
+                }
             }
         });
     }
 
     pub fn register(&self, registration: &Registration) -> Result<(), Refusal> {
-        let Registration { cluster, name, id, address, topics, connection, expires } = registration;
-        match (*name == self.local.name, *address == self.local.address) {
-            (false, false) => {}
-            (true, true) => return Ok(()),
-            _ => {
-                return Err(Refusal::system(format!(
-                    "{name} at {address} clashes with this name server's own broker"
-                )));
-            }
-        }
-        let broker = Name::from(&**name);
-        let mut is_over_limit = false;
+        let mut outcome = Ok(());
         self.tables.rcu(|before| {
             let mut tables = Tables::clone(before);
-            if tables.live.get(address).is_some_and(|old| old.broker != broker) {
-                tables.remove_address(address);
-            }
-            tables.add_address(cluster, name, *id, address);
-            let liveness = Liveness { broker: broker.clone(), connection: *connection, expires: *expires };
-            tables.live.insert(address.clone(), liveness);
-            for (topic, queues) in topics.iter().filter(|_| *id == PRIMARY_ID) {
-                tables.topics.insert((Name::from(&**topic), broker.clone()), *queues);
-            }
-            is_over_limit = tables.live.len() > ADDRESSES_MAX
-                || tables.topics.len() > self.entries_max.max(before.topics.len());
-            if is_over_limit { before.clone() } else { Arc::new(tables) }
+            outcome = self.admit(&mut tables, registration, self.entries_max.max(before.topics.len()));
+            if outcome.is_ok() { Arc::new(tables) } else { before.clone() }
         });
-        if is_over_limit {
-            let limits = format!("{ADDRESSES_MAX} broker addresses and {} routes", self.entries_max);
-            return Err(Refusal::system(format!("the name server is at its limit of {limits}")));
+        outcome
+    }
+
+    fn admit(
+        &self,
+        tables: &mut Tables,
+        registration: &Registration,
+        entries_max: usize,
+    ) -> Result<(), Refusal> {
+        let Registration { cluster, name, id, address, tenure, topics, is_complete, connection, expires } =
+            registration;
+        let (broker, held) = (Name::from(&**name), tables.tenures.get(&**name).copied());
+        let refuse = |cause: String| {
+            Err(Refusal::system(format!("{} at {} {cause}", excerpt(name), excerpt(address))))
+        };
+        let is_successor = match (held, *tenure) {
+            (Some(held), Some(new)) if held.log_id != new.log_id => {
+                return refuse("has another log than the broker of that name".into());
+            }
+            (Some(held), Some(new)) if new.epoch < held.epoch => {
+                return refuse(format!("has been succeeded, in epoch {}", held.epoch));
+            }
+            (Some(held), Some(new)) => new.epoch > held.epoch,
+            (Some(_), None) => return refuse("clashes with a Kerolox broker of that name".into()),
+            (None, _) => false,
+        };
+        if tables.is_local_open && *name == self.local.name && !is_successor {
+            // Its own registration, if it was given this name server as an outside one.
+            return if *address == self.local.address {
+                Ok(())
+            } else {
+                refuse("clashes with this name server's own broker".into())
+            };
+        }
+        if is_successor || *is_complete {
+            tables.is_local_open &= *name != self.local.name;
+            tables.remove_broker(name);
+        }
+        if tables.live.get(address).is_some_and(|old| old.broker != broker) {
+            tables.remove_address(address);
+        }
+        tables.add_address(cluster, name, *id, address);
+        tables.live.insert(
+            address.clone(),
+            Liveness { broker: broker.clone(), connection: *connection, expires: *expires },
+        );
+        tables.tenures.extend(tenure.map(|tenure| (broker.clone(), tenure)));
+        for (topic, queues) in topics.iter().filter(|_| *id == PRIMARY_ID) {
+            tables.topics.insert((Name::from(&**topic), broker.clone()), *queues);
+        }
+        if tables.live.len() > ADDRESSES_MAX || tables.topics.len() > entries_max {
+            return refuse(format!(
+                "passes the limit of {ADDRESSES_MAX} broker addresses and {} routes",
+                self.entries_max
+            ));
         }
         Ok(())
     }
@@ -143,7 +216,7 @@ impl Routes {
     pub fn delete_topic(&self, topic: &str, cluster: Option<&str>) {
         self.change(|tables| {
             let is_meant = |broker: &Name| {
-                **broker != self.local.name
+                !(tables.is_local_open && **broker == self.local.name)
                     && cluster.is_none_or(|cluster| tables.brokers[broker].cluster == cluster)
             };
             let brokers: Vec<_> =
@@ -214,6 +287,10 @@ impl Tables {
         self.topics.iter().map(|((topic, broker), queues)| (&**topic, &**broker, *queues))
     }
 
+    pub fn local_topics(&self) -> impl Iterator<Item = (&str, Queues)> {
+        self.local_topics.iter().map(|(topic, queues)| (&**topic, *queues))
+    }
+
     /// The address of a broker's primary.
     pub fn primary(&self, broker: &str) -> Option<&str> {
         self.brokers.get(broker)?.broker_addrs.get(&PRIMARY_ID).map(String::as_str)
@@ -248,11 +325,17 @@ impl Tables {
         let broker = &mut self.brokers[&name];
         broker.broker_addrs.retain(|_, other| other != address);
         if broker.broker_addrs.is_empty() {
-            self.clusters.remove(&(Name::from(&*broker.cluster), name.clone()));
-            self.brokers.remove(&name);
-            for key in self.topics.clone().keys().filter(|(_, broker)| *broker == name) {
-                self.topics.remove(key);
-            }
+            self.remove_broker(&name);
+        }
+    }
+
+    fn remove_broker(&mut self, name: &str) {
+        let Some(broker) = self.brokers.remove(name) else { return };
+        self.clusters.remove(&(broker.cluster.into(), name.into()));
+        self.tenures.remove(name);
+        broker.broker_addrs.values().for_each(|address| _ = self.live.remove(address));
+        for key in self.topics.clone().keys().filter(|(_, broker)| **broker == *name) {
+            self.topics.remove(key);
         }
     }
 }
@@ -268,10 +351,12 @@ mod tests {
     const TOPICS: usize = 20;
 
     fn routes() -> Routes {
-        Routes::new(
+        let routes = Routes::new(
             LocalBroker { cluster: "c".into(), name: "local".into(), address: "0.0.0.0:7".into() },
             100,
-        )
+        );
+        routes.open_local(Tenure { log_id: 1, epoch: 5 });
+        routes
     }
 
     fn queues(count: u32) -> Queues {
@@ -286,6 +371,8 @@ mod tests {
             id: PRIMARY_ID,
             address: format!("host-{broker}:{generation}"),
             topics: (0..TOPICS).map(|topic| (format!("t{topic}"), queues(generation))).collect(),
+            tenure: None,
+            is_complete: false,
             connection: broker,
             expires: Instant::now() + Duration::from_secs(120),
         }
@@ -364,6 +451,27 @@ mod tests {
             brokers.iter().map(|broker| &*broker.broker_addrs[&0]).collect::<Vec<_>>(),
             ["127.0.0.9:7"]
         );
+    }
+
+    #[test]
+    fn the_highest_epoch_wins_and_a_second_log_is_refused() {
+        let routes = routes();
+        routes.update_local(&[("gone".into(), Some(queues(2)))]);
+        let claim = |log_id, epoch: u32| {
+            let tenure = Some(Tenure { log_id, epoch: epoch.into() });
+            routes
+                .register(&Registration { name: "local".into(), tenure, ..registration(1, epoch) })
+                .map_err(|it| it.remark)
+        };
+        assert!(
+            claim(1, 4).unwrap_err().contains("succeeded")
+                && claim(2, 9).unwrap_err().contains("another log")
+        );
+        assert_eq!([claim(1, 7).is_ok(), claim(1, 6).is_ok()], [true, false]);
+        routes.update_local(&[("t0".into(), None)]);
+        routes.close_local();
+        assert_eq!(routes.route("gone", HERE), None);
+        assert_eq!(routes.route("t0", HERE).unwrap().broker_datas[0].broker_addrs[&0], "host-1:7");
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! How far the log has got, and the future with which a shard waits for it to get further.
 
-use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
 use std::time::Instant;
@@ -8,19 +8,22 @@ use std::time::Instant;
 use atomic_waker::AtomicWaker;
 use crossbeam_queue::SegQueue;
 
-use crate::log::{Position, SharedPosition};
+use crate::log::frame::Frame;
+use crate::log::{Log, Position, SharedPosition};
 use crate::runtime::doorbell::Doorbell;
 
 /// Shared between the shards and the flush core.
 pub struct Progress {
     /// Every write below has completed.
     pub(super) written: SharedPosition,
-    /// Everything below is synced on every required copy. Consumers see nothing beyond.
-    pub(super) committed: SharedPosition,
+    log: Arc<Log>,
+    /// Everything below is committed, on at least as many copies as a send needs.
+    pub(super) copied: SharedPosition,
+    pub(super) is_short_of_copies: AtomicBool,
     /// Why nothing more will be committed.
-    failure: OnceLock<String>,
+    failure: OnceLock<Failure>,
     /// Writes that have completed, in any order. The log's window bounds their number.
-    pub(super) finished: SegQueue<Range<Position>>,
+    pub(super) finished: SegQueue<Frame>,
     /// One for each shard.
     pub(super) watchers: Box<[Watcher]>,
     pub bell: Arc<Doorbell>,
@@ -28,7 +31,7 @@ pub struct Progress {
 
 pub(super) struct Watcher {
     /// Set while the shard has a completion pending, by the stage that it waits for.
-    pub wakers: [AtomicWaker; 2],
+    pub wakers: [AtomicWaker; 3],
     /// For what concerns even an idle shard: a segment that is full, or a failure.
     pub bell: Arc<Doorbell>,
 }
@@ -37,59 +40,81 @@ pub(super) struct Watcher {
 pub enum Stage {
     Written,
     Committed,
+    Copied,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Failure {
+    #[error("the log has failed: {0}")]
+    Disk(String),
+    #[error("this node is no longer the primary")]
+    Deposed,
 }
 
 impl Progress {
-    pub fn new(end: Position, shard_bells: &[Arc<Doorbell>], bell: Arc<Doorbell>) -> Progress {
+    pub fn new(log: Arc<Log>, shard_bells: &[Arc<Doorbell>], bell: Arc<Doorbell>) -> Progress {
         let watcher = |bell: &Arc<Doorbell>| Watcher { wakers: Default::default(), bell: bell.clone() };
         let progress = Progress {
             written: SharedPosition::default(),
-            committed: SharedPosition::default(),
+            log,
+            copied: SharedPosition::default(),
+            is_short_of_copies: AtomicBool::new(false),
             failure: OnceLock::new(),
             finished: SegQueue::new(),
             watchers: shard_bells.iter().map(watcher).collect(),
             bell,
         };
-        progress.written.raise(end);
-        progress.committed.raise(end);
+        progress.written.raise(progress.log.durable.get());
         progress
     }
 
     pub fn reached(&self, stage: Stage) -> Position {
         match stage {
             Stage::Written => self.written.get(),
-            Stage::Committed => self.committed.get(),
+            Stage::Committed => self.log.committed.get(),
+            Stage::Copied => self.copied.get(),
         }
     }
 
-    pub fn failure(&self) -> Option<&str> {
-        self.failure.get().map(String::as_str)
+    pub fn failure(&self) -> Option<&Failure> {
+        self.failure.get()
     }
 
-    pub fn report_written(&self, range: Range<Position>) {
-        self.finished.push(range);
+    pub fn is_short_of_copies(&self) -> bool {
+        self.is_short_of_copies.load(SeqCst)
+    }
+
+    pub fn report_written(&self, frame: Frame) {
+        self.finished.push(frame);
         self.bell.ring();
     }
 
     /// Stops the log for good. After a failed write or sync the disk's state is unknown, so a retry proves nothing.
     pub fn report_failure(&self, cause: String) {
-        if self.failure.set(cause).is_ok() {
-            tracing::error!(
-                cause = self.failure(),
-                "the log has failed: no write is acknowledged until a restart"
-            );
-            self.watchers.iter().for_each(|watcher| watcher.bell.ring());
+        if self.failure().is_none() {
+            tracing::error!(cause, "the log has failed: no write is acknowledged until a restart");
         }
+        self.fail(Failure::Disk(cause));
+    }
+
+    /// Fails what is pending at once. It could never have committed.
+    pub fn depose(&self) {
+        self.fail(Failure::Deposed);
+    }
+
+    fn fail(&self, failure: Failure) {
+        self.failure.get_or_init(|| failure);
+        self.watchers.iter().for_each(|watcher| watcher.bell.ring());
     }
 }
 
 /// The outcome is unknown: the frame has its place, and may or may not survive.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unconfirmed {
-    #[error("the disk did not confirm the write in time")]
+    #[error("the disk or a replica did not confirm the write in time")]
     Deadline,
-    #[error("the log has failed: {0}")]
-    Failed(String),
+    #[error(transparent)]
+    Failed(Failure),
 }
 
 /// A future that resolves when the log has passed a frame, or fails at its deadline. A deadline cancels no write.
@@ -112,7 +137,7 @@ impl Completion {
         if progress.reached(self.stage) >= self.end {
             Poll::Ready(Ok(()))
         } else if let Some(cause) = progress.failure() {
-            Poll::Ready(Err(Unconfirmed::Failed(cause.to_owned())))
+            Poll::Ready(Err(Unconfirmed::Failed(cause.clone())))
         } else if self.deadline.is_some_and(|deadline| deadline <= now) {
             Poll::Ready(Err(Unconfirmed::Deadline))
         } else {

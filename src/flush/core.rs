@@ -2,33 +2,60 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
 
+use super::replication::Replication;
 use super::{Progress, Stage};
+use crate::log::frame::Frame;
 use crate::log::{Log, Position};
 use crate::runtime::disk::{Op, Ring};
+
+/// Replicas that are back within this time cost sends only a wait.
+const SHORTAGE_TOLERATED: Duration = Duration::from_secs(2);
+const SYNC_TICKET: u64 = 0;
 
 pub struct FlushCore {
     log: Arc<Log>,
     progress: Arc<Progress>,
     ring: Box<dyn Ring>,
-    /// Completed writes that lie beyond one still in flight: the end of each, by its start.
-    early: BTreeMap<Position, Position>,
+    /// Completed writes that lie beyond one still in flight.
+    early: BTreeMap<Position, Frame>,
     /// What the syncs in flight will make durable, and how many of them are left.
     syncing: Option<(Position, usize)>,
+    /// `None` for a standalone broker.
+    pub replication: Option<Replication>,
+    short_of_copies_since: Option<Instant>,
 }
 
 impl FlushCore {
     /// `ring` rings the bell of `progress`.
-    pub fn new(log: Arc<Log>, progress: Arc<Progress>, ring: Box<dyn Ring>) -> FlushCore {
-        FlushCore { log, progress, ring, early: BTreeMap::new(), syncing: None }
+    pub fn new(
+        log: Arc<Log>,
+        progress: Arc<Progress>,
+        ring: Box<dyn Ring>,
+        replication: Option<Replication>,
+    ) -> FlushCore {
+        FlushCore {
+            log,
+            progress,
+            ring,
+            early: BTreeMap::new(),
+            syncing: None,
+            replication,
+            short_of_copies_since: None,
+        }
     }
 
-    /// Does all that can be done now. Call it whenever the bell has rung.
-    pub fn step(&mut self) {
+    /// Does all that can be done now. Call it whenever the bell has rung or a link has moved.
+    pub fn step(&mut self, now: Instant) {
         while let Some(completion) = self.ring.poll_completion() {
-            match completion.result {
-                Ok(_) => self.handle_synced(),
-                Err(error) => self.progress.report_failure(error.to_string()),
+            match (completion.ticket, completion.result, &mut self.replication) {
+                (ticket, result, Some(replication)) if ticket != SYNC_TICKET => {
+                    replication.handle_read(ticket, result, now)
+                }
+                (_, Ok(_), _) => self.handle_synced(),
+                (_, Err(error), _) => self.progress.report_failure(error.to_string()),
             }
         }
         if self.progress.failure().is_some() {
@@ -39,22 +66,29 @@ impl FlushCore {
         if self.syncing.is_none() && written > durable {
             let mut count = 0;
             for segment in self.log.geometry.segments(durable, written) {
-                self.ring.submit(0, &self.log.writable(segment), Op::Sync);
+                self.ring.submit(SYNC_TICKET, &self.log.writable(segment), Op::Sync);
                 count += 1;
             }
             self.syncing = Some((written, count));
         }
+        if let Some(replication) = &mut self.replication {
+            replication.step(written, &mut *self.ring, now);
+        }
+        self.commit(now);
     }
 
     /// Moves over the writes that have completed with no gap before them.
     fn advance_written(&mut self) -> Position {
-        while let Some(range) = self.progress.finished.pop() {
-            self.early.insert(range.start, range.end);
+        while let Some(frame) = self.progress.finished.pop() {
+            self.early.insert(frame.position(), frame);
         }
         let before = self.progress.written.get();
         let mut written = before;
-        while let Some(end) = self.early.remove(&written) {
-            written = end;
+        while let Some(frame) = self.early.remove(&written) {
+            written = frame.header.end();
+            if let Some(replication) = &mut self.replication {
+                replication.handle_written(frame);
+            }
         }
         if written > before {
             self.progress.written.raise(written);
@@ -64,16 +98,35 @@ impl FlushCore {
     }
 
     fn handle_synced(&mut self) {
-        let (target, left) = self.syncing.take().expect("a sync is in flight");
-        if left > 1 || self.progress.failure().is_some() {
-            self.syncing = Some((target, left - 1));
-            return;
+        match self.syncing.take().expect("a sync is in flight") {
+            (target, 1) if self.progress.failure().is_none() => self.log.durable.raise(target),
+            (target, left) => self.syncing = Some((target, left - 1)),
         }
-        let fills_a_segment = target >= self.log.geometry.segment_end(self.log.durable.get());
-        self.log.durable.raise(target);
-        self.progress.committed.raise(target);
-        self.wake(Stage::Committed);
-        if fills_a_segment {
+    }
+
+    fn commit(&mut self, now: Instant) {
+        let (before, durable) = (self.log.committed.get(), self.log.durable.get());
+        let committed = self
+            .replication
+            .as_ref()
+            .map_or(durable, |group| group.synced_elsewhere().min(durable))
+            .max(before);
+        let has_enough_copies = self.replication.as_ref().is_none_or(Replication::has_enough_copies);
+        if committed > before {
+            self.log.committed.raise(committed);
+            self.wake(Stage::Committed);
+        }
+        if has_enough_copies && committed > self.progress.copied.get() {
+            self.progress.copied.raise(committed);
+            self.wake(Stage::Copied);
+        }
+        self.short_of_copies_since = self.short_of_copies_since.or(Some(now)).filter(|_| !has_enough_copies);
+        let is_short = self.short_of_copies_since.is_some_and(|since| now - since >= SHORTAGE_TOLERATED);
+        let has_changed = is_short != self.progress.is_short_of_copies();
+        if has_changed {
+            self.progress.is_short_of_copies.store(is_short, SeqCst);
+        }
+        if has_changed || committed >= self.log.geometry.segment_end(before) {
             self.progress.watchers.iter().for_each(|watcher| watcher.bell.ring());
         }
     }

@@ -1,7 +1,15 @@
-//! Group commit: one sync for all that the shards have written, and the futures that wait for it.
+//! Group commit and replication: one sync for all that the shards have written, the same frames synced on the
+//! replicas meanwhile, and the futures that wait for both.
+//!
+//! Neither end of a replication link touches a socket or reads a clock.
 
 mod completion;
 mod core;
+mod feed;
+pub mod group;
+pub mod link;
+pub mod replica;
+pub mod replication;
 
-pub use self::completion::{Completion, Progress, Stage, Unconfirmed};
+pub use self::completion::{Completion, Failure, Progress, Stage, Unconfirmed};
 pub use self::core::FlushCore;

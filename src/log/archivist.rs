@@ -48,6 +48,8 @@ pub struct Archivist {
     checkpoints: Vec<Position>,
     suspect_indexes: BTreeSet<Segment>,
     unrebuildable: BTreeMap<Segment, Instant>,
+    /// Until this is committed, the log's start may come from a record that will be truncated.
+    pub(super) replayed_to: Position,
     /// The start that was last proposed.
     proposed: Position,
     /// The oldest segment's newest store time, so that waiting for it to age costs no IO.
@@ -65,6 +67,7 @@ impl Archivist {
             checkpoints,
             suspect_indexes: BTreeSet::new(),
             unrebuildable: BTreeMap::new(),
+            replayed_to: Position(0),
             proposed: Position(0),
             oldest: None,
             is_failing: false,
@@ -87,7 +90,9 @@ impl Archivist {
         self.propose_expiry(now);
         // The log is kept from the older checkpoint on. The log's own beginning serves as the first of them.
         let older = self.checkpoints.iter().rev().nth(CHECKPOINTS_KEPT - 1).copied().unwrap_or_default();
-        self.log.reclaimable.raise(older.min(self.log.start.get()));
+        if self.log.committed.get() >= self.replayed_to {
+            self.log.reclaimable.raise(older.min(self.log.start.get()));
+        }
         if is_busy { Duration::ZERO } else { TICK }
     }
 
@@ -108,7 +113,8 @@ impl Archivist {
         let (disk, geometry) = (&*self.log.disk, &self.log.geometry);
         let segment = Segment(self.log.indexed.get());
         let position = segment.0 + geometry.segment_bytes;
-        if self.shares.get(&position).is_some_and(|shares| shares.len() == shares[0].shares) {
+        let is_committed = position <= self.log.committed.get();
+        if is_committed && self.shares.get(&position).is_some_and(|shares| shares.len() == shares[0].shares) {
             let (mut records, mut runs, mut epoch) = (Vec::new(), Vec::new(), 0);
             for share in self.shares.remove(&position).into_iter().flatten() {
                 records.extend((share.state)());

@@ -22,8 +22,11 @@ impl Checkpoint {
     }
 
     pub fn read(disk: &dyn Disk, geometry: &Geometry, position: Position) -> Result<Checkpoint, LogError> {
+        Checkpoint::decode(files::read_all(disk, &files::checkpoint(position))?, geometry, position)
+    }
+
+    pub fn decode(bytes: Bytes, geometry: &Geometry, position: Position) -> Result<Checkpoint, LogError> {
         let name = files::checkpoint(position);
-        let bytes = files::read_all(disk, &name)?;
         let mut payload = files::unwrap(&name, MAGIC, &bytes)?;
         let [log_id, written_for, epoch] = files::take_numbers(&name, &mut payload)?;
         if (log_id, written_for) != (geometry.log_id, position.0) {

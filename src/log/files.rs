@@ -12,6 +12,9 @@ use crate::runtime::disk::{self, Disk, File};
 
 pub const IDENTITY: &str = "identity";
 pub const MARK: &str = "mark";
+pub const INTENT: &str = "intent";
+/// The controller's, which writes it whatever the log is doing.
+pub const RAFT: &str = "raft";
 const SEGMENT: &str = ".log";
 const INDEX: &str = ".index";
 const CHECKPOINT: &str = ".checkpoint";
@@ -58,7 +61,11 @@ impl Listing {
             segments: numbered(SEGMENT).map(Segment).collect(),
             indexes: numbered(INDEX).map(Segment).collect(),
             checkpoints: numbered(CHECKPOINT).collect(),
-            drafts: names.iter().filter(|name| name.ends_with(DRAFT)).cloned().collect(),
+            drafts: names
+                .iter()
+                .filter(|name| name.ends_with(DRAFT) && !name.starts_with(RAFT))
+                .cloned()
+                .collect(),
         })
     }
 }
@@ -81,6 +88,19 @@ pub(super) fn publish(
 
 pub(super) fn publish_bytes(disk: &dyn Disk, name: &str, bytes: &[u8]) -> disk::Result<()> {
     publish(disk, name, |file| disk.write(file, 0, bytes))
+}
+
+/// Replaces a small file, durably and in one step.
+pub fn store(disk: &dyn Disk, name: &str, magic: &[u8; 4], payload: &[u8]) -> disk::Result<()> {
+    publish_bytes(disk, name, &wrap(magic, &[payload]))
+}
+
+/// A small file's payload, if the file exists.
+pub fn load(disk: &dyn Disk, name: &str, magic: &[u8; 4]) -> Result<Option<Bytes>, LogError> {
+    match read_all(disk, name).map_err(LogError::from) {
+        Err(error) if error.is_missing_file() => Ok(None),
+        bytes => bytes.and_then(|bytes| Ok(Some(bytes.slice_ref(unwrap(name, magic, &bytes)?)))),
+    }
 }
 
 pub(super) fn remove_if_present(disk: &dyn Disk, name: &str) -> disk::Result<()> {

@@ -110,14 +110,17 @@ impl Frame {
         record::iter(&self.bytes[HEADER_BYTES..][..self.header.record_bytes], self.position() + HEADER_BYTES)
     }
 
-    /// Whether every record is there, intact, and the one that was written with this header.
+    /// Whether every record is there, intact, and the one that was written with this header. The padding counts
+    /// too, or a write that was torn only there would leave copies of the log that differ.
     pub fn is_intact(&self, geometry: &Geometry) -> bool {
         let (mut digest, mut intact_bytes) = (crc32fast::Hasher::new(), 0);
         for record in self.records().take_while(|record| record.is_intact(geometry)) {
             digest.update(&record.bytes[..4]);
             intact_bytes += record.bytes.len();
         }
-        intact_bytes == self.header.record_bytes && digest.finalize() == self.header.digest
+        let is_padded =
+            self.bytes[HEADER_BYTES + self.header.record_bytes..].iter().fold(0, |any, byte| any | byte) == 0;
+        is_padded && intact_bytes == self.header.record_bytes && digest.finalize() == self.header.digest
     }
 }
 
@@ -203,7 +206,7 @@ mod tests {
     fn any_flipped_bit_is_noticed() {
         let frame = frame([b"one", b"two"]);
         assert!(is_accepted(frame.bytes.to_vec(), &GEOMETRY, ORIGIN.position));
-        for bit in 0..8 * (HEADER_BYTES + frame.header.record_bytes) {
+        for bit in 0..8 * frame.bytes.len() {
             let mut bytes = frame.bytes.to_vec();
             bytes[bit / 8] ^= 1 << (bit % 8);
             assert!(!is_accepted(bytes, &GEOMETRY, ORIGIN.position), "bit {bit}");

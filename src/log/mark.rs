@@ -79,6 +79,10 @@ impl Mark {
         Ok(Mark { file, last })
     }
 
+    pub fn node(&self) -> u64 {
+        self.last.node_id
+    }
+
     pub fn durable(&self) -> Position {
         self.last.durable
     }

@@ -16,10 +16,11 @@ mod position;
 pub mod reader;
 pub mod record;
 pub mod recovery;
+pub mod repair;
 mod scan;
 mod shared;
 
-pub use position::{Geometry, Position, QueueKey, Segment, TopicId};
+pub use position::{Epoch, Geometry, Position, QueueKey, Segment, TopicId};
 pub use shared::{Log, NoRoom, Place, Purpose, Settings, SharedPosition};
 
 use crate::runtime::disk::DiskError;
@@ -40,7 +41,7 @@ pub enum LogError {
 }
 
 impl LogError {
-    fn damaged(file: impl Into<String>, cause: impl Into<String>) -> LogError {
+    pub fn damaged(file: impl Into<String>, cause: impl Into<String>) -> LogError {
         LogError::Damaged { file: file.into(), cause: cause.into() }
     }
 

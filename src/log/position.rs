@@ -5,9 +5,17 @@ use std::ops::{Add, Sub};
 
 use serde::{Deserialize, Serialize};
 
+use crate::runtime::buffer::BLOCK_BYTES;
+
 /// Counts bytes from the start of the log. A message's position is the protocol's physical offset.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Position(pub u64);
+
+impl Position {
+    pub fn is_on_a_block(self) -> bool {
+        self.0.is_multiple_of(BLOCK_BYTES as u64)
+    }
+}
 
 impl Add<usize> for Position {
     type Output = Position;
@@ -71,6 +79,15 @@ pub struct QueueKey {
     pub queue: u32,
 }
 
+/// One writer's run of frames. It is stored data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Epoch {
+    pub number: u64,
+    pub nonce: u64,
+    /// The position of its first frame.
+    pub start: Position,
+}
+
 /// What is fixed when a log is created.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Geometry {
@@ -79,6 +96,10 @@ pub struct Geometry {
 }
 
 impl Geometry {
+    pub fn is_sound(&self) -> bool {
+        (8 * BLOCK_BYTES..=1 << 30).contains(&self.segment_bytes)
+            && self.segment_bytes.is_multiple_of(BLOCK_BYTES)
+    }
     /// 8 MiB, except in the tiny segments of simulations.
     pub fn frame_bytes_max(&self) -> usize {
         (self.segment_bytes / 2).min(8 << 20)

@@ -7,6 +7,8 @@
 //! |---|---|
 //! | nobody | A torn tail. Frames in the window beyond it were never acknowledged: they are saved, then zeroed |
 //! | the local mark, a later frame or a later checkpoint | Damage. The start stops and no segment is changed |
+//!
+//! In a group a frame's word does not count, since it speaks of its writer's disk and not of ours.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -20,7 +22,7 @@ use super::frame::{Builder, Frame, Header, Origin};
 use super::mark::{Mark, Slot};
 use super::record::{self, Record};
 use super::scan::Scanner;
-use super::{Geometry, Log, LogError, Position, Segment, Settings, identity};
+use super::{Epoch, Geometry, Log, LogError, Position, Segment, Settings, identity, repair};
 use crate::runtime::buffer::{self, BLOCK_BYTES};
 use crate::runtime::disk::{Disk, DiskError};
 
@@ -32,6 +34,9 @@ pub trait Replay {
     /// The whole state, when every record of `segment` has been applied and none after.
     fn snapshot(&mut self, log: &Log, segment: Segment) -> Snapshot;
     fn log_start(&self) -> Position;
+    fn epochs(&self) -> Vec<Epoch>;
+    /// The epoch that a record opens, if it is of that kind.
+    fn epoch_in(&self, record: &Record<'_>) -> Option<Epoch>;
     /// The unsealed records, at most a block of them, with which an epoch begins.
     fn open_epoch(&self, number: u64, position: Position) -> Vec<u8>;
 }
@@ -44,7 +49,19 @@ pub enum ApplyError {
     Invalid(String),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// All that it has is committed, and it takes the next epoch.
+    Standalone,
+    Primary {
+        epoch: u64,
+    },
+    /// It opens no epoch.
+    Replica,
+}
+
 pub struct Opened {
+    pub node: u64,
     pub log: Arc<Log>,
     pub allocator: Allocator,
     pub archivist: Archivist,
@@ -54,9 +71,11 @@ pub struct Opened {
 pub fn open(
     disk: Arc<dyn Disk>,
     settings: Settings,
+    role: Role,
     state: &mut dyn Replay,
     now: Instant,
 ) -> Result<Opened, LogError> {
+    repair::finish(&*disk)?;
     let listing = Listing::read(&*disk)?;
     let geometry = identity::open(&*disk, &listing, &settings)?;
     let marked = Slot::read(&*disk, &geometry)?;
@@ -77,12 +96,14 @@ pub fn open(
             .map_err(|error| blame(files::checkpoint(checkpoint.position), &record, error))?;
     }
     log.indexed.raise(checkpoint.position);
+    log.committed.raise(checkpoint.position);
     log.epoch.store(checkpoint.epoch, SeqCst);
     let kept = listing.checkpoints.iter().copied().filter(|&position| position <= checkpoint.position);
     let mut replay = Replayer {
         archivist: Archivist::new(log.clone(), kept.collect()),
         log: &log,
         state,
+        role,
         end: checkpoint.position,
     };
     drop(checkpoint.records);
@@ -91,27 +112,35 @@ pub fn open(
     let gap = replay.end;
     let beyond = frames_beyond(&log, gap, &listing)?;
     let vouched = [marked.map(|slot| slot.durable), listing.checkpoints.last().copied()];
-    judge(
-        &geometry,
-        gap,
-        vouched.into_iter().flatten().chain(beyond.iter().map(|frame| frame.origin.durable)),
-    )?;
+    let by_frames = beyond.iter().filter(|_| role == Role::Standalone).map(|frame| frame.origin.durable);
+    judge(&geometry, gap, vouched.into_iter().flatten().chain(by_frames))?;
     let epochs = beyond.iter().map(|frame| frame.origin.epoch).chain(marked.map(|slot| slot.epoch));
-    let epoch = 1 + epochs.fold(log.epoch(), u64::max);
+    let epoch = match role {
+        Role::Standalone => 1 + epochs.fold(log.epoch(), u64::max),
+        Role::Primary { epoch } if epoch > log.epoch() => epoch,
+        Role::Primary { epoch } => {
+            return Err(LogError::Unfit(format!("epoch {epoch} is not after this log's {}", log.epoch())));
+        }
+        Role::Replica => log.epoch(),
+    };
     cut(&log, gap, epoch, &beyond)?;
 
     log.reserved.raise(gap);
     log.durable.raise(gap);
     log.named_end.raise(geometry.segment(gap).0);
     let mark = Mark::open(&*log.disk, &geometry, marked)?;
+    let node = mark.node();
     let mut allocator = Allocator::new(log.clone(), mark, listing.segments.clone(), now);
     // On a full disk, the current segment is enough to start with.
     allocator.provide().or_else(|error| if log.named_end.get() > gap { Ok(()) } else { Err(error) })?;
-    replay.open_epoch(epoch)?;
+    if role != Role::Replica {
+        replay.open_epoch(epoch)?;
+    }
     allocator.mark(now)?;
 
     let Replayer { mut archivist, state, .. } = replay;
     log.start.raise(state.log_start());
+    archivist.replayed_to = gap;
     for segment in geometry.segments(log.start.get(), checkpoint.position) {
         if listing.segments.binary_search(&segment).is_err() {
             tracing::error!(
@@ -126,7 +155,7 @@ pub fn open(
         files::remove_if_present(&*log.disk, &files::index(orphan))?;
     }
     tracing::info!(epoch, end = gap.0, replayed_bytes = gap - checkpoint.position, "opened the log");
-    Ok(Opened { log, allocator, archivist })
+    Ok(Opened { node, log, allocator, archivist })
 }
 
 /// The newest intact checkpoint, or an empty one if the log is there from its beginning.
@@ -152,6 +181,7 @@ struct Replayer<'a> {
     log: &'a Log,
     state: &'a mut dyn Replay,
     archivist: Archivist,
+    role: Role,
     end: Position,
 }
 
@@ -172,14 +202,13 @@ impl Replayer<'_> {
     }
 
     fn apply(&mut self, frame: &Frame) -> Result<(), LogError> {
-        let segment = self.log.geometry.segment(frame.position());
-        for record in frame.records() {
-            self.state.apply(&record).map_err(|error| blame(files::segment(segment), &record, error))?;
-        }
+        apply(self.log, self.state, frame)?;
         self.log.epoch.store(frame.header.origin.epoch, SeqCst);
         self.end = frame.header.end();
-        if self.end == self.log.geometry.segment_end(segment.0) {
-            self.log.archive(self.state.snapshot(self.log, segment));
+        if self.role == Role::Standalone {
+            self.log.committed.raise(self.end);
+        }
+        if self.log.geometry.segment(self.end).0 == self.end {
             self.archivist.archive();
         }
         Ok(())
@@ -201,6 +230,18 @@ impl Replayer<'_> {
         log.durable.raise(frame.header.end());
         self.apply(&frame)
     }
+}
+
+/// Applies a frame to the whole state, and hands the archivist a snapshot if it ends its segment.
+pub fn apply(log: &Log, state: &mut dyn Replay, frame: &Frame) -> Result<(), LogError> {
+    let segment = log.geometry.segment(frame.position());
+    for record in frame.records() {
+        state.apply(&record).map_err(|error| blame(files::segment(segment), &record, error))?;
+    }
+    if frame.header.end() == log.geometry.segment_end(segment.0) {
+        log.archive(Snapshot { epoch: frame.header.origin.epoch, ..state.snapshot(log, segment) });
+    }
+    Ok(())
 }
 
 fn blame(file: String, record: &Record<'_>, error: ApplyError) -> LogError {

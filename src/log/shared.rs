@@ -1,7 +1,7 @@
 //! What the log's threads share: positions that each have one writer, and the reservation that has many.
 //!
 //! ```text
-//! reclaimable <= start <= indexed <= durable <= reserved, and writes end at or below limit <= named_end
+//! reclaimable <= start <= indexed <= committed <= durable <= reserved, and writes end at or below limit <= named_end
 //! ```
 
 use std::io;
@@ -14,7 +14,7 @@ use crossbeam_queue::{ArrayQueue, SegQueue};
 use crossbeam_utils::CachePadded;
 
 use super::archivist::{Expiry, Snapshot};
-use super::frame::Origin;
+use super::frame::{Header, Origin};
 use super::{Geometry, Position, Segment};
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::{Disk, File};
@@ -38,6 +38,9 @@ pub struct Log {
     pub(super) reserved: SharedPosition,
     /// Everything below is synced on this node. The flush core moves it.
     pub durable: SharedPosition,
+    /// Everything below is synced on every required copy. Consumers see nothing beyond, and no checkpoint stands
+    /// beyond. In a group it starts as a lower bound.
+    pub committed: SharedPosition,
     /// The first position that retention has not given up. The apply of a logged record moves it.
     pub start: SharedPosition,
     /// Everything below has an index file and lies behind a checkpoint.
@@ -97,6 +100,7 @@ impl Log {
             epoch: AtomicU64::new(0),
             reserved: SharedPosition::default(),
             durable: SharedPosition::default(),
+            committed: SharedPosition::default(),
             start: SharedPosition::default(),
             indexed: SharedPosition::default(),
             reclaimable: SharedPosition::default(),
@@ -126,7 +130,7 @@ impl Log {
             let position = if start + span <= segment_end { start } else { segment_end };
             let end = position + span;
             self.check_room(end, purpose)?;
-            if position - durable >= self.geometry.window_bytes() {
+            if position - self.committed.get() >= self.geometry.window_bytes() {
                 return Err(NoRoom::Wait);
             }
             if self.reserved.advance(start, end) {
@@ -140,6 +144,25 @@ impl Log {
                 });
             }
         }
+    }
+
+    pub fn has_unsynced_writes(&self) -> bool {
+        self.reserved.get() > self.durable.get()
+    }
+
+    /// On a replica: takes the place of the primary's next frame, if there is room for it yet.
+    pub fn admit(&self, frame: &Header) -> bool {
+        let position = frame.origin.position;
+        let is_in_window = position - self.durable.get() < self.geometry.window_bytes();
+        let is_archived = self.committed.get() - self.indexed.get() <= self.unindexed_bytes_max();
+        let has_room = is_in_window && is_archived && position + frame.written_bytes() <= self.limit.get();
+        has_room.then(|| self.reserved.raise(frame.end())).is_some()
+    }
+
+    /// On a replica: everything up to this frame's end is synced.
+    pub fn handle_copied(&self, last: &Header) {
+        self.epoch.store(last.origin.epoch, SeqCst);
+        self.durable.raise(last.end());
     }
 
     /// Takes the rest of `segment` for a skip frame, if the log is at rest in it and the next one is ready.
@@ -176,10 +199,15 @@ impl Log {
         self.archivist_bell.ring();
     }
 
+    /// Bounds the index entries in memory.
+    fn unindexed_bytes_max(&self) -> usize {
+        (2 * self.geometry.segment_bytes).max(self.settings.memory_bytes / 3)
+    }
+
     fn check_room(&self, end: Position, purpose: Purpose) -> Result<(), NoRoom> {
         let segment_bytes = self.geometry.segment_bytes;
         let (reserve_bytes, unindexed_bytes_max) = match purpose {
-            Purpose::Messages => (segment_bytes / 4, (2 * segment_bytes).max(self.settings.memory_bytes / 3)),
+            Purpose::Messages => (segment_bytes / 4, self.unindexed_bytes_max()),
             Purpose::Bookkeeping => (0, usize::MAX),
         };
         if end + reserve_bytes > self.named_end.get() && self.is_full.load(SeqCst) {

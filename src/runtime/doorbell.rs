@@ -42,6 +42,16 @@ impl Doorbell {
         }
     }
 
+    /// The same, and also until one of `others` is ready. They are left with their events.
+    pub fn wait_with<'a>(&'a self, others: &mut Vec<PollFd<'a>>, timeout: Duration) {
+        others.push(PollFd::new(&self.eventfd, PollFlags::IN));
+        // An interruption is an early return.
+        let _ = poll(others, Timespec::try_from(timeout).ok().as_ref());
+        if others.pop().is_some_and(|own| !own.revents().is_empty()) {
+            self.wait(None);
+        }
+    }
+
     /// Call after the eventfd has been read. A swap, so that what a silent ringer published is seen.
     pub(super) fn reset(&self) {
         self.rung.swap(false, Ordering::SeqCst);

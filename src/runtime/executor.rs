@@ -9,7 +9,7 @@
 
 use std::future::Future;
 use std::io;
-use std::os::fd::{AsFd, FromRawFd, IntoRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd};
 use std::pin::Pin;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -56,6 +56,12 @@ impl Socket {
     pub fn adopt(stream: std::net::TcpStream) -> Socket {
         // SAFETY: `into_raw_fd` gives up ownership of an open socket, which passes to the new stream.
         Socket(unsafe { glommio::net::TcpStream::from_raw_fd(stream.into_raw_fd()) })
+    }
+
+    /// Takes the socket off this executor.
+    pub fn release(self) -> io::Result<std::net::TcpStream> {
+        // SAFETY: `self` keeps the descriptor open for as long as it is borrowed here.
+        unsafe { BorrowedFd::borrow_raw(self.0.as_raw_fd()) }.try_clone_to_owned().map(Into::into)
     }
 
     pub fn poll_read(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {

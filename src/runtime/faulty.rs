@@ -87,6 +87,10 @@ impl FaultyDisk {
         self.platter().faults.calls_until_death == Some(0)
     }
 
+    pub fn is_stalled(&self) -> bool {
+        self.platter().faults.stalled
+    }
+
     /// Changes whenever the disk is written to.
     pub fn write_clock(&self) -> u64 {
         self.platter().clock

@@ -12,16 +12,16 @@ use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
+use super::clients::{Clients, Destination};
 use super::ports::accept;
-use crate::shard::Shared;
 
 const CONNECTIONS_MAX: usize = 64;
 const HEAD_BYTES_MAX: usize = 16 << 10;
 const HEAD_WAIT: Duration = Duration::from_secs(10);
 
-pub async fn serve(listener: TcpListener, shared: Arc<Shared>) {
+pub async fn serve(listener: TcpListener, clients: Arc<Clients>) {
     let routes =
-        Router::new().route("/healthz", get(health)).route("/readyz", get(readiness)).with_state(shared);
+        Router::new().route("/healthz", get(health)).route("/readyz", get(readiness)).with_state(clients);
     let slots = Arc::new(Semaphore::new(CONNECTIONS_MAX));
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_WAIT).max_buf_size(HEAD_BYTES_MAX);
@@ -34,16 +34,19 @@ pub async fn serve(listener: TcpListener, shared: Arc<Shared>) {
 }
 
 /// Fails only when a restart is the remedy.
-async fn health(State(shared): State<Arc<Shared>>) -> (StatusCode, String) {
-    match shared.progress.failure() {
-        Some(cause) => (StatusCode::SERVICE_UNAVAILABLE, format!("the log has failed: {cause}\n")),
-        None => (StatusCode::OK, "ok\n".into()),
+async fn health(State(clients): State<Arc<Clients>>) -> (StatusCode, String) {
+    match &*clients.destination.borrow() {
+        Destination::Shards(shared, _) if let Some(cause) = shared.progress.failure() => {
+            (StatusCode::SERVICE_UNAVAILABLE, format!("{cause}\n"))
+        }
+        _ => (StatusCode::OK, "ok\n".into()),
     }
 }
 
-async fn readiness(State(shared): State<Arc<Shared>>) -> (StatusCode, String) {
-    if shared.is_stopping() {
-        return (StatusCode::SERVICE_UNAVAILABLE, "stopping\n".into());
+/// Whether a client that connects here is served, by this node or through it.
+async fn readiness(State(clients): State<Arc<Clients>>) -> (StatusCode, String) {
+    if matches!(*clients.destination.borrow(), Destination::Nowhere) {
+        return (StatusCode::SERVICE_UNAVAILABLE, "no primary serves through this node\n".into());
     }
-    health(State(shared)).await
+    health(State(clients)).await
 }

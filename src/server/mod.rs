@@ -1,34 +1,55 @@
-//! `kerolox serve`: checks the machine, opens the log, starts the threads and is the control thread.
+//! `kerolox serve`: checks the machine, opens the ports and the log, and is the control thread.
 
+mod clients;
+mod follower;
 mod http;
+mod links;
+mod member;
 pub mod options;
 mod plan;
 mod ports;
+mod primary;
+mod relay;
 mod threads;
 
 use std::io::Write;
+use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::bail;
+use clients::Clients;
+use member::Member;
 use options::Options;
 use plan::Plan;
-use threads::Threads;
+use primary::Primary;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::Semaphore;
-use tokio::task::JoinSet;
+use tokio::sync::{Semaphore, watch};
 
+use crate::cluster::controller::Controller;
+use crate::cluster::elector::Report;
 use crate::cluster::name_server::NameServer;
 use crate::cluster::routes::Routes;
-use crate::runtime::clock::Now;
-use crate::runtime::executor::Nudge;
+use crate::log::{files, random_id};
+use crate::runtime::disk::Disk;
 use crate::runtime::host;
 use crate::runtime::uring::UringDisk;
-use crate::shard::driver::Arrivals;
-use crate::shard::{Engine, Shared};
+use crate::shard::Settings;
 
 const LIVENESS_SCAN: Duration = Duration::from_secs(5);
+
+/// What lasts as long as the process, through every role that it has.
+struct Node {
+    disk: Arc<dyn Disk>,
+    data_dir: PathBuf,
+    settings: Settings,
+    routes: Arc<Routes>,
+    /// The outside ones.
+    name_servers: Vec<String>,
+    clients: Arc<Clients>,
+}
 
 /// Serves until SIGTERM or SIGINT.
 pub async fn serve(options: Options) -> anyhow::Result<()> {
@@ -40,74 +61,101 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
     }));
     host::tune_allocator();
     host::check_io_uring()?;
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut stopping = watch_signals()?;
 
+    let bind =
+        |address: Option<SocketAddr>, flag| address.map(|address| ports::bind(address, flag)).transpose();
     let broker_port = ports::bind(options.listen, "--listen")?;
-    let name_port =
-        options.namesrv_listen.0.map(|address| ports::bind(address, "--namesrv-listen")).transpose()?;
-    let http_port = options.http_listen.0.map(|address| ports::bind(address, "--http-listen")).transpose()?;
-    let Plan { settings, local, name_servers, connections_max, routes_max } =
-        Plan::new(&options, broker_port.local_addr()?)?;
+    let name_port = bind(options.namesrv_listen.0, "--namesrv-listen")?;
+    let http_port = bind(options.http_listen.0, "--http-listen")?;
+    let peer_port = bind(options.peers.as_ref().map(|_| options.peer_listen()), "--peer-listen")?;
+    let bound = |port: &Option<TcpListener>| port.as_ref().and_then(|port| port.local_addr().ok());
+    let (broker, namesrv, http) = (broker_port.local_addr()?, bound(&name_port), bound(&http_port));
+    let Plan { settings, local, name_servers, membership, connections_max, routes_max } =
+        Plan::new(&options, broker, namesrv)?;
+
     let disk = UringDisk::open(&options.data_dir)?;
     if !disk.is_direct() {
         tracing::warn!("this file system refuses O_DIRECT: writes are buffered, with the same syncs");
     }
-    let routes = Arc::new(Routes::new(local, routes_max));
-    let engine = Engine::open(Arc::new(disk), settings, routes.clone(), &name_servers, Now::read)
-        .with_context(|| format!("cannot open the log in {}", options.data_dir.display()))?;
-    let threads = Threads::start(engine)?;
-    let shared = threads.shared.clone();
-
-    let address = |port: Option<&TcpListener>| {
-        port.and_then(|port| port.local_addr().ok()).map_or("off".into(), |a| a.to_string())
-    };
-    let (broker, namesrv, http) =
-        (address(Some(&broker_port)), address(name_port.as_ref()), address(http_port.as_ref()));
-    let slots = Arc::new(Semaphore::new(connections_max));
-    let mut tasks = JoinSet::new();
-    tasks.spawn(deal_to_shards(broker_port, slots.clone(), shared.clone(), threads.arrivals.clone()));
-    tokio::spawn(nudge_shards(connections_max, slots.clone(), threads.arrivals.clone()));
-    name_port.map(|port| tasks.spawn(serve_names(port, slots, routes)));
-    http_port.map(|port| tokio::spawn(http::serve(port, shared.clone())));
-    tasks.extend(shared.announcer.tasks(&shared.bells[0]));
-    // Nobody may be listening, and that is no reason to stop.
-    let _ = writeln!(std::io::stdout(), "kerolox ready broker={broker} namesrv={namesrv} http={http}");
-
-    tokio::select! {
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+    if membership.is_none() && disk.list()?.iter().any(|name| name == files::RAFT) {
+        bail!(
+            "{} belongs to a cluster: add --peers and --peer-listen. To leave the cluster for good, delete the file `{}` in it",
+            options.data_dir.display(),
+            files::RAFT
+        );
     }
-    tracing::info!("stopping");
-    tasks.shutdown().await;
-    shared.announcer.give_up();
-    tokio::task::spawn_blocking(|| threads.stop()).await?
-}
-
-async fn deal_to_shards(
-    port: TcpListener,
-    slots: Arc<Semaphore>,
-    shared: Arc<Shared>,
-    arrivals: Vec<Arc<Arrivals>>,
-) {
-    for (arrivals, bell) in arrivals.iter().zip(&shared.bells).cycle() {
-        let (stream, slot) = ports::accept(&port, &slots).await;
-        if let Ok(stream) = stream.into_std() {
-            arrivals.sockets.push((stream, slot));
-            bell.ring();
+    let (routes, clients) = (Arc::new(Routes::new(local.clone(), routes_max)), Clients::new(&local.address));
+    let node = Arc::new(Node {
+        disk: Arc::new(disk),
+        data_dir: options.data_dir,
+        settings,
+        routes,
+        name_servers,
+        clients,
+    });
+    let controller = match &membership {
+        Some(membership) => {
+            let report = Report {
+                address: membership.address.clone(),
+                incarnation: random_id(),
+                group: (!membership.is_witness).then_some(local.name),
+                client_address: local.address,
+                name_server: membership.name_server.clone(),
+                ..Report::default()
+            };
+            Some(
+                Controller::start(&local.cluster, membership.peers.clone(), report, node.disk.clone())
+                    .await?,
+            )
         }
+        None => None,
+    };
+
+    let slots = Arc::new(Semaphore::new(connections_max));
+    let name_server = NameServer::new(node.routes.clone(), controller.clone());
+    let open_ports = || {
+        tokio::spawn(node.clients.clone().accept(broker_port, slots.clone()));
+        tokio::spawn(node.clients.clone().nudge_shards(slots.clone(), connections_max));
+        name_port.map(|port| tokio::spawn(serve_names(port, slots, name_server, node.routes.clone())));
+        http_port.map(|port| tokio::spawn(http::serve(port, node.clients.clone())));
+        let [namesrv, http] =
+            [namesrv, http].map(|address| address.map_or("off".into(), |it| it.to_string()));
+        // Nobody may be listening, and that is no reason to stop.
+        let _ = writeln!(std::io::stdout(), "kerolox ready broker={broker} namesrv={namesrv} http={http}");
+    };
+    if let Some(((membership, controller), port)) = membership.zip(controller).zip(peer_port) {
+        let member = Member::new(node.clone(), controller.clone(), membership, port, stopping);
+        return tokio::select! {
+            ended = member.run(open_ports) => ended,
+            failure = controller.run() => Err(failure),
+        };
     }
+    let mut primary = Primary::start(&node, None).await?;
+    primary.serve();
+    open_ports();
+    stopping.wait_for(Option::is_some).await?;
+    primary.stop().await.1
 }
 
-async fn nudge_shards(connections_max: usize, slots: Arc<Semaphore>, shards: Vec<Arc<Arrivals>>) {
-    loop {
-        let is_crowded = connections_max - slots.available_permits() >= Nudge::SOCKETS;
-        shards.iter().filter(|_| is_crowded).for_each(|shard| shard.nudge.send());
-        tokio::time::sleep(Duration::from_millis(if is_crowded { 20 } else { 500 })).await;
-    }
+/// Holds the time of the first SIGTERM or SIGINT.
+fn watch_signals() -> anyhow::Result<watch::Receiver<Option<Instant>>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (stop, stopping) = watch::channel(None);
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        tracing::info!("stopping");
+        stop.send_replace(Some(Instant::now()));
+        stop.closed().await;
+    });
+    Ok(stopping)
 }
 
-async fn serve_names(port: TcpListener, slots: Arc<Semaphore>, routes: Arc<Routes>) {
-    let name_server = Arc::new(NameServer::new(routes.clone()));
+async fn serve_names(port: TcpListener, slots: Arc<Semaphore>, name_server: NameServer, routes: Arc<Routes>) {
+    let name_server = Arc::new(name_server);
     let mut scan = tokio::time::interval(LIVENESS_SCAN);
     for connection in 0.. {
         tokio::select! {

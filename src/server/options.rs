@@ -77,6 +77,26 @@ pub struct Options {
     #[arg(long, env = "KEROLOX_RETENTION_SIZE", value_name = "SIZE", value_parser = retention_size)]
     pub retention_size: Option<u64>,
 
+    /// The port for the other nodes of a cluster; on a voter it is one of --peers [default: 127.0.0.1:10912]
+    #[arg(long, env = "KEROLOX_PEER_LISTEN", value_name = "ADDR", value_parser = resolve)]
+    pub peer_listen: Option<SocketAddr>,
+
+    /// The peer ports of the cluster's voters, usually three
+    #[arg(long, env = "KEROLOX_PEERS", value_name = "ADDR,...", value_parser = addresses)]
+    pub peers: Option<Addresses>,
+
+    /// In a cluster, the fewest copies on which a send is synced before its answer
+    #[arg(long, env = "KEROLOX_MIN_IN_SYNC", value_name = "N", default_value = "2", value_parser = RangedU64ValueParser::<usize>::new().range(1..=9))]
+    pub min_in_sync: usize,
+
+    /// Vote, and hold no messages
+    #[arg(long, env = "KEROLOX_WITNESS", value_name = "true|false", default_value = "false", num_args = 0..=1, default_missing_value = "true", action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    pub witness: bool,
+
+    /// How long a node that is told to stop goes on relaying for clients that still use its address
+    #[arg(long, env = "KEROLOX_RELAY_GRACE", value_name = "TIME", default_value = "35s", value_parser = humantime::parse_duration)]
+    pub relay_grace: Duration,
+
     /// Whether a send to a topic that does not exist creates it
     #[arg(long, env = "KEROLOX_AUTO_CREATE_TOPICS", value_name = "true|false", default_value = "true", action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     pub auto_create_topics: bool,
@@ -106,6 +126,9 @@ pub struct Port(pub Option<SocketAddr>);
 pub struct Addresses(pub Vec<String>);
 
 impl Options {
+    pub fn peer_listen(&self) -> SocketAddr {
+        self.peer_listen.unwrap_or(([127, 0, 0, 1], 10912).into())
+    }
     /// Fills in from the config file whatever `matches` has from neither a flag nor a variable.
     pub fn resolve(matches: &ArgMatches) -> anyhow::Result<Options> {
         let options = Options::from_arg_matches(matches)?;
@@ -158,7 +181,7 @@ fn read_config(path: &Path) -> anyhow::Result<Vec<OsString>> {
         }
         let plain = |value: &toml::Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
         let text = match &value {
-            toml::Value::Array(items) if flag == "namesrv" => {
+            toml::Value::Array(items) if matches!(&*flag, "namesrv" | "peers") => {
                 items.iter().map(plain).collect::<Vec<_>>().join(",")
             }
             toml::Value::Array(_) | toml::Value::Table(_) => bail!("key {key} takes a single value"),

@@ -1,6 +1,8 @@
 //! Fits the options to this machine.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use anyhow::{anyhow, bail};
 use bytesize::{GIB, MIB};
@@ -21,14 +23,71 @@ pub struct Plan {
     pub settings: shard::Settings,
     pub local: LocalBroker,
     pub name_servers: Vec<String>,
+    /// `None` for a standalone broker.
+    pub membership: Option<Membership>,
     /// On the broker's port and the name server's together.
     pub connections_max: usize,
     pub routes_max: usize,
 }
 
+pub struct Membership {
+    /// Our peer port and our name server, as the other nodes reach them.
+    pub address: String,
+    pub name_server: Option<String>,
+    pub peers: Vec<String>,
+    pub min_in_sync: usize,
+    pub is_witness: bool,
+    pub relay_grace: Duration,
+}
+
+impl Membership {
+    fn new(
+        options: &Options,
+        advertised: SocketAddr,
+        name_port: Option<SocketAddr>,
+    ) -> anyhow::Result<Option<Membership>> {
+        let Some(peers) = &options.peers else {
+            if options.peer_listen.is_some() || options.witness {
+                bail!("--peer-listen and --witness are for a cluster: add --peers");
+            }
+            return Ok(None);
+        };
+        let resolve = |peer: &String| {
+            options::resolve(peer).map_err(|cause| anyhow!("cannot resolve the peer {peer}: {cause}"))
+        };
+        let peers: BTreeSet<_> =
+            peers.0.iter().map(|peer| Ok(resolve(peer)?.to_string())).collect::<anyhow::Result<_>>()?;
+        if advertised.ip().is_unspecified() {
+            bail!("the other nodes cannot hand out the address {advertised}: add --advertise HOST:PORT");
+        }
+        let reachable = |port: SocketAddr| {
+            SocketAddr::new(if port.ip().is_unspecified() { advertised.ip() } else { port.ip() }, port.port())
+                .to_string()
+        };
+        let address = reachable(options.peer_listen());
+        if peers.is_empty() {
+            bail!("--peers names no address");
+        } else if !peers.contains(&address) {
+            tracing::info!(address, "this node is not among --peers, so it does not vote");
+        }
+        Ok(Some(Membership {
+            address,
+            name_server: name_port.map(reachable),
+            peers: peers.into_iter().collect(),
+            min_in_sync: options.min_in_sync,
+            is_witness: options.witness,
+            relay_grace: options.relay_grace,
+        }))
+    }
+}
+
 impl Plan {
-    /// `listening` is the broker's bound address.
-    pub fn new(options: &Options, listening: SocketAddr) -> anyhow::Result<Plan> {
+    /// `listening` is the broker's bound address, and `name_port` the name server's.
+    pub fn new(
+        options: &Options,
+        listening: SocketAddr,
+        name_port: Option<SocketAddr>,
+    ) -> anyhow::Result<Plan> {
         let cgroup = host::cgroup_memory_bytes();
         let memory = options.memory.unwrap_or(cgroup.map_or(GIB, |limit| GIB.min(limit / 4 * 3)));
         if memory < MEMORY_BYTES_MIN {
@@ -54,7 +113,7 @@ impl Plan {
                 "an outside name server cannot hand out the address {listening}: add --advertise HOST:PORT"
             );
         }
-        if options.namesrv_listen.0.is_none() && name_servers.is_empty() {
+        if options.namesrv_listen.0.is_none() && name_servers.is_empty() && options.peers.is_none() {
             tracing::warn!("with --namesrv-listen off and no --namesrv, clients cannot find this broker");
         }
         let resolve = |address| {
@@ -83,7 +142,7 @@ impl Plan {
                 log,
                 shards,
                 acknowledge_at: if options.durability == Durability::Sync {
-                    Stage::Committed
+                    Stage::Copied
                 } else {
                     Stage::Written
                 },
@@ -99,7 +158,10 @@ impl Plan {
                 address: options.advertise.clone().unwrap_or(listening.to_string()),
             },
             name_servers,
-            connections_max: (memory_bytes / CONNECTION_BYTES).min((descriptors - own_descriptors) as usize),
+            membership: Membership::new(options, store_host.unwrap_or(listening), name_port)?,
+            // A relayed connection takes two descriptors.
+            connections_max: (memory_bytes / CONNECTION_BYTES)
+                .min((descriptors - own_descriptors) as usize >> u8::from(options.peers.is_some())),
             routes_max: memory_bytes / ROUTE_BYTES,
         })
     }

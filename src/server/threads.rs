@@ -1,12 +1,16 @@
 //! Gives each part of the engine a thread, and stops them in the order that loses nothing.
 
+use std::net::TcpStream;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use anyhow::{Context, anyhow, bail};
+use crossbeam_queue::SegQueue;
 
+use super::links::Feeds;
+use crate::flush::Failure;
 use crate::runtime::clock::Now;
 use crate::runtime::host::{Core, MEMLOCK_REMEDY};
 use crate::shard::driver::{self, Arrivals};
@@ -16,6 +20,8 @@ pub struct Threads {
     pub shared: Arc<Shared>,
     /// One for each shard.
     pub arrivals: Vec<Arc<Arrivals>>,
+    /// Replicas' sockets, for the flush core. Ring it after a push.
+    pub feeds: Arc<SegQueue<TcpStream>>,
     shards: Vec<JoinHandle<()>>,
     /// The flush core first, so that the allocator's last mark covers its last sync.
     helpers: Vec<(Arc<AtomicBool>, JoinHandle<()>)>,
@@ -28,8 +34,13 @@ impl Threads {
         // Pinning two threads to one core would do more harm than pinning none.
         let mut cores =
             Some(Core::exclusive()).filter(|cores| cores.len() > shards.len()).into_iter().flatten();
-        let mut threads =
-            Threads { shared: shared.clone(), arrivals: Vec::new(), shards: Vec::new(), helpers: Vec::new() };
+        let mut threads = Threads {
+            shared: shared.clone(),
+            arrivals: Vec::new(),
+            feeds: Arc::default(),
+            shards: Vec::new(),
+            helpers: Vec::new(),
+        };
         for (index, shard) in shards.into_iter().enumerate() {
             let (arrivals, (report, outcome)) = (Arc::new(Arrivals::default()), mpsc::sync_channel(1));
             threads.arrivals.push(arrivals.clone());
@@ -46,9 +57,13 @@ impl Threads {
         }
 
         let (log, bell) = (shared.log.clone(), shared.progress.bell.clone());
+        let (mut feeds, sockets) = (Feeds::default(), threads.feeds.clone());
         threads.add_helper("flush", cores.next(), move |is_last| {
-            flush_core.step();
-            (!is_last).then(|| bell.wait(None));
+            if is_last {
+                flush_core.step(Instant::now())
+            } else {
+                feeds.turn(&mut flush_core, &sockets, &bell)
+            }
         })?;
         let bell = log.allocator_bell.clone();
         threads.add_helper("allocator", None, move |is_last| {
@@ -77,7 +92,7 @@ impl Threads {
                 .for_each(|bell| bell.ring());
             join(thread)?;
         }
-        if let Some(cause) = self.shared.progress.failure() {
+        if let Some(Failure::Disk(cause)) = self.shared.progress.failure() {
             bail!("the log had failed: {cause}");
         }
         Ok(())

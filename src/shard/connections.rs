@@ -65,6 +65,8 @@ pub struct Connection {
     pub topic_refusal: Option<Refusal>,
     pub has_sent_heartbeat: bool,
     pub is_closing: bool,
+    /// It is closing only because the shard stops.
+    is_departing: bool,
     /// Of the frame in `inbox`, while it waits for the client rather than for us.
     pub input_pace: Pace,
     output_pace: Pace,
@@ -96,6 +98,13 @@ impl Connection {
             }
             _ => self.outbox.push_back(Unsent { bytes, sent: 0, permit }),
         }
+    }
+
+    /// The input that was not handled and the output that was not sent, if another broker could go on from there.
+    pub fn take_leftovers(&mut self) -> Option<(Vec<u8>, Vec<u8>)> {
+        let output =
+            self.outbox.drain(..).flat_map(|unsent| unsent.bytes.into_iter().skip(unsent.sent)).collect();
+        (self.is_departing && self.discard_bytes == 0).then(|| (std::mem::take(&mut self.inbox), output))
     }
 }
 
@@ -129,6 +138,7 @@ impl Connections {
             topic_refusal: None,
             has_sent_heartbeat: false,
             is_closing: false,
+            is_departing: false,
             input_pace: Pace::begin(now),
             output_pace: Pace::begin(now),
             last_active: now,
@@ -238,6 +248,7 @@ impl Connections {
 
     pub fn close_all(&mut self) {
         for (&id, connection) in &mut self.open {
+            connection.is_departing |= !connection.is_closing;
             connection.is_closing = true;
             self.woken.push(id);
         }

@@ -24,11 +24,24 @@ use crate::runtime::executor::{Alarm, Executor, Listener, Nudge, Socket, spawn};
 /// How long a stop waits for the disk.
 const DRAIN_MAX: Duration = Duration::from_secs(15);
 
+/// A connection between one owner and the next.
+pub struct Client {
+    /// Non-blocking.
+    pub stream: TcpStream,
+    /// Its share of the connection limit.
+    pub slot: OwnedSemaphorePermit,
+    /// What was read from it and not handled, and what was meant for it and not sent.
+    pub input: Vec<u8>,
+    pub output: Vec<u8>,
+}
+
 /// How the control thread reaches one shard.
 #[derive(Default)]
 pub struct Arrivals {
-    /// Non-blocking sockets, each with its share of the connection limit. Ring the shard after a push.
-    pub sockets: SegQueue<(TcpStream, OwnedSemaphorePermit)>,
+    /// Ring the shard after a push.
+    pub sockets: SegQueue<Client>,
+    /// The connections that were open when the shard stopped.
+    pub departures: SegQueue<Client>,
     pub nudge: Nudge,
 }
 
@@ -70,11 +83,14 @@ pub fn run(shard: Shard, arrivals: Arc<Arrivals>, started: impl FnOnce()) -> io:
             }
             let now = Now::read();
             this.turn_task.clone_from(cx.waker());
-            while let Some((stream, slot)) = arrivals.sockets.pop() {
+            while !this.shard.shared.is_stopping()
+                && let Some(Client { stream, slot, input, .. }) = arrivals.sockets.pop()
+            {
                 if let (Ok(client), Ok(local)) = (stream.peer_addr(), stream.local_addr()) {
                     let id = this.shard.open(client, local, now.instant);
                     this.tasks.insert(id, Waker::noop().clone());
-                    spawn(converse(driver.clone(), id, Socket::adopt(stream), slot));
+                    this.shard.handle_input(id, &input, now);
+                    spawn(converse(driver.clone(), id, Socket::adopt(stream), slot, arrivals.clone()));
                 }
             }
             this.shard.turn(now);
@@ -88,7 +104,10 @@ pub fn run(shard: Shard, arrivals: Arc<Arrivals>, started: impl FnOnce()) -> io:
             if is_over && this.tasks.is_empty() {
                 return Poll::Ready(Ok(()));
             }
-            if alarm.poll_by(cx, this.shard.poll_deadline()).is_ready() {
+            // Another shard's last answer may be all that this one waits for.
+            let deadline =
+                give_up_at.map_or(this.shard.poll_deadline(), |_| now.instant + Duration::from_millis(5));
+            if alarm.poll_by(cx, deadline).is_ready() {
                 cx.waker().wake_by_ref();
             }
             Poll::Pending
@@ -101,13 +120,18 @@ async fn converse(
     driver: Rc<RefCell<Driver>>,
     id: ConnectionId,
     mut socket: Socket,
-    _slot: OwnedSemaphorePermit,
+    slot: OwnedSemaphorePermit,
+    arrivals: Arc<Arrivals>,
 ) {
     // An error ends a connection just as a close does, and needs no more attention.
-    let _ = poll_fn(|cx| driver.borrow_mut().poll_connection(cx, id, &mut socket)).await;
+    let ended = poll_fn(|cx| driver.borrow_mut().poll_connection(cx, id, &mut socket)).await;
     let driver = &mut *driver.borrow_mut();
     driver.tasks.remove(&id);
-    driver.shard.close(id, Instant::now());
+    if let Some((input, output)) = driver.shard.close(id, Instant::now())
+        && let Ok(stream) = ended.and_then(|()| socket.release())
+    {
+        arrivals.departures.push(Client { stream, slot, input, output });
+    }
     driver.turn_task.wake_by_ref();
 }
 

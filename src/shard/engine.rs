@@ -17,13 +17,14 @@ use super::registrar::{Desk, Registrar};
 use super::settings::{Budget, Settings};
 use super::watch::Watch;
 use crate::cluster::announcer::Announcer;
-use crate::cluster::routes::Routes;
+use crate::cluster::routes::{Routes, Tenure};
+use crate::flush::replication::{Exchange, Replication};
 use crate::flush::{FlushCore, Progress};
 use crate::log::allocator::Allocator;
 use crate::log::archivist::Archivist;
 use crate::log::reader::Reader;
-use crate::log::recovery::{self, Opened};
-use crate::log::{Log, LogError, frame};
+use crate::log::recovery::{self, Opened, Replay, Role};
+use crate::log::{Log, LogError, Position, frame};
 use crate::runtime::clock::Now;
 use crate::runtime::disk::{Disk, DiskError};
 use crate::runtime::doorbell::Doorbell;
@@ -41,11 +42,19 @@ pub struct Shared {
     pub announcer: Arc<Announcer>,
     /// One for each shard; the registrar's is the first.
     pub bells: Vec<Arc<Doorbell>>,
+    /// The end of the frame that opened this epoch.
+    opened_end: Position,
     is_stopping: AtomicBool,
     quiet_shards: AtomicUsize,
 }
 
 impl Shared {
+    /// Whether all that recovery found is committed. No client may be let in before: it could be shown messages
+    /// that another primary will not have.
+    pub fn is_established(&self) -> bool {
+        self.log.committed.get() >= self.opened_end
+    }
+
     /// Makes the shards stop reading and finish what they have accepted.
     pub fn stop(&self) {
         self.is_stopping.store(true, SeqCst);
@@ -88,27 +97,35 @@ impl Engine {
         disk: Arc<dyn Disk>,
         settings: Settings,
         routes: Arc<Routes>,
-        name_servers: &[String],
+        group: Option<Arc<Exchange>>,
         clock: impl Fn() -> Now,
     ) -> Result<Engine, LogError> {
         let mut state = State::empty();
-        let Opened { log, allocator, mut archivist } =
-            recovery::open(disk.clone(), settings.log, &mut state, clock().instant)?;
+        let role = group
+            .as_ref()
+            .map_or(Role::Standalone, |group| Role::Primary { epoch: group.assignment.load().epoch });
+        let Opened { log, allocator, mut archivist, .. } =
+            recovery::open(disk.clone(), settings.log, role, &mut state, clock().instant)?;
         // Leases and grace periods begin when clients can reach us, however long recovery took.
         let now = clock();
         let bell = || Doorbell::new().map_err(|cause| DiskError::new("make", "an eventfd", cause));
         let bells = (0..settings.shards).map(|_| bell()).collect::<Result<Vec<_>, _>>()?;
         archivist.report_expiry_to(bells[REGISTRAR].clone());
-        let progress = Arc::new(Progress::new(log.durable.get(), &bells, bell()?));
-        let flush_core = FlushCore::new(log.clone(), progress.clone(), disk.ring(&progress.bell)?);
+        let progress = Arc::new(Progress::new(log.clone(), &bells, bell()?));
+        let replication =
+            group.map(|group| Replication::new(log.clone(), group, state.epochs(), now.instant));
+        let flush_core =
+            FlushCore::new(log.clone(), progress.clone(), disk.ring(&progress.bell)?, replication);
         let inboxes: Arc<[Inbox]> = bells.iter().cloned().map(Inbox::new).collect();
+        let tenure = Tenure { log_id: log.geometry.log_id, epoch: log.epoch() };
         let shared = Arc::new(Shared {
             budget: settings.budget(),
+            opened_end: log.durable.get(),
             settings,
             log,
             progress,
             catalog: ArcSwap::from_pointee(state.catalog.clone().unwrap_or_default()),
-            announcer: Arc::new(Announcer::new(routes.clone(), name_servers)),
+            announcer: Arc::new(Announcer::new(routes.clone(), tenure)),
             routes,
             bells,
             is_stopping: AtomicBool::new(false),

@@ -70,8 +70,8 @@ pub struct Journal {
     patient_barriers: VecDeque<(u64, Then)>,
     offsets_due: Option<Instant>,
     retry_at: Option<Instant>,
-    /// The ends of the frames being written, by position.
-    writes: FxHashMap<u64, Position>,
+    /// The frames being written, by position.
+    writes: FxHashMap<u64, Frame>,
     /// Frames that are not applied yet, with the mark that each reaches.
     frames: VecDeque<(Frame, u64)>,
     unanswered: VecDeque<(Completion, Vec<Placed>)>,
@@ -118,7 +118,7 @@ impl Journal {
     /// The same, for what may use the last of the reserve.
     pub fn check_open_to_free_space(&self) -> Result<(), Refusal> {
         match self.shared.progress.failure() {
-            Some(cause) => Err(not_stored(&format!("the log has failed: {cause}"))),
+            Some(cause) => Err(not_stored(&cause.to_string())),
             None if self.bookkeeping.len() > BOOKKEEPING_BYTES_MAX => {
                 Err(not_stored("the disk is full or stalled"))
             }
@@ -165,9 +165,9 @@ impl Journal {
         while !self.writes.is_empty()
             && let Some(completion) = self.ring.poll_completion()
         {
-            let end = self.writes.remove(&completion.ticket).expect("a write for each ticket");
+            let frame = self.writes.remove(&completion.ticket).expect("a write for each ticket");
             match completion.result {
-                Ok(_) => progress.report_written(Position(completion.ticket)..end),
+                Ok(_) => progress.report_written(frame),
                 Err(error) => progress.report_failure(error.to_string()),
             }
         }
@@ -204,7 +204,7 @@ impl Journal {
         let &(mark, deadline, _) = self.barriers.front()?;
         let outcome = match self.shared.progress.failure() {
             _ if self.has_applied(mark) => Ok(()),
-            Some(cause) => Err(unknown(&Unconfirmed::Failed(cause.to_owned()))),
+            Some(cause) => Err(unknown(&Unconfirmed::Failed(cause.clone()))),
             None if deadline <= now => Err(unknown(&Unconfirmed::Deadline)),
             None => return None,
         };
@@ -219,7 +219,10 @@ impl Journal {
             self.offsets_due = None;
             return self.refuse_waiting(&refusal, post, |_| true);
         }
-        let late = not_stored("the disk did not take it in time");
+        if self.shared.progress.is_short_of_copies() {
+            self.refuse_waiting(&not_stored("fewer copies are in sync than --min-in-sync"), post, |_| true);
+        }
+        let late = not_stored("the disk or a replica did not take it in time");
         self.refuse_waiting(&late, post, |batch| batch.deadline <= now.instant);
         self.route(queues, catalog, post);
         if queues.has_unlogged_offsets() {
@@ -255,7 +258,7 @@ impl Journal {
     /// synced, and whatever arrives meanwhile makes the next.
     fn is_frame_due(&self) -> bool {
         let bytes = self.batch_bytes + self.bookkeeping.len();
-        let is_early = self.frames.len() >= 2 && self.shared.settings.acknowledge_at == Stage::Committed;
+        let is_early = self.frames.len() >= 2 && self.shared.settings.acknowledge_at != Stage::Written;
         let is_due = bytes >= FRAME_BYTES_EAGER || (self.writes.is_empty() && !is_early);
         bytes > 0 && is_due && self.writes.len() < WRITES_MAX
     }
@@ -331,7 +334,7 @@ impl Journal {
         let segment = log.geometry.segment(position);
         let write = Op::Write { at: segment.offset_of(position), data: frame.bytes.clone() };
         self.ring.submit(position.0, &log.writable(segment), write);
-        self.writes.insert(position.0, frame.header.end());
+        self.writes.insert(position.0, frame.clone());
         self.frames.push_back((frame, self.sealed_mark));
     }
 

@@ -66,7 +66,7 @@ pub struct Shard {
     registrar: Option<Registrar>,
     next_second: Instant,
     opened_connections: u64,
-    /// While stopping: every write from this shard's connections has been answered.
+    /// While stopping: every request from this shard's connections has been answered.
     is_quiet: bool,
 }
 
@@ -82,11 +82,14 @@ impl Shard {
         id
     }
 
-    pub fn close(&mut self, id: ConnectionId, now: Instant) {
+    /// After [`Shard::close_all`], returns the input that was not handled and the output that was not sent.
+    pub fn close(&mut self, id: ConnectionId, now: Instant) -> Option<(Vec<u8>, Vec<u8>)> {
+        let leftovers = self.connections.get_mut(id)?.take_leftovers();
         // Go clients never unregister, so this is how they leave their groups.
         if self.connections.close(id, now).is_some_and(|connection| connection.has_sent_heartbeat) {
             self.post.tell_registrar(Request::Closed(id));
         }
+        leftovers
     }
 
     pub fn is_closing(&self, id: ConnectionId) -> bool {
@@ -155,6 +158,10 @@ impl Shard {
             }
             hops.into_iter().for_each(|hop| self.handle_hop(hop, now));
             self.with_reads(now, |reads, sources, post| reads.poll(sources, post));
+            if self.shared.is_stopping() {
+                self.reads
+                    .refuse_all(&Refusal::system("the broker is stopping or handing over"), &mut self.post);
+            }
             while let Some((then, outcome)) = self.journal.pop_barrier(now.instant) {
                 self.handle_barrier(then, outcome, now);
             }
@@ -174,12 +181,14 @@ impl Shard {
 
     /// After [`Shared::stop`]: whether everything that was accepted has been written and answered.
     ///
-    /// A shard is quiet once its own connections wait for no write. When all are, no more writes can arrive.
+    /// A shard is quiet once its own connections wait for no answer. When all are, no more writes can arrive.
     pub fn is_drained(&mut self) -> bool {
         let pools = &self.connections.pools;
         if !self.is_quiet
             && self.shared.is_stopping()
-            && pools.held(Pool::Sends) + pools.held(Pool::Control) == 0
+            && [Pool::Sends, Pool::Holds, Pool::Reads, Pool::Control]
+                .iter()
+                .all(|&pool| pools.held(pool) == 0)
         {
             self.is_quiet = true;
             self.shared.report_quiet();

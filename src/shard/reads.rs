@@ -147,6 +147,14 @@ impl Reads {
         }
     }
 
+    /// A client that gets no answer would wait 30 s before it pulls again.
+    pub fn refuse_all(&mut self, refusal: &Refusal, post: &mut Post) {
+        std::mem::take(self)
+            .waiting
+            .into_values()
+            .for_each(|waiting| post.refuse(waiting.read.ticket, refusal));
+    }
+
     pub fn poll_deadline(&self) -> Option<Instant> {
         self.deadlines.first().map(|(until, _)| *until).into_iter().chain(self.retry_at).min()
     }

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use imbl::{HashMap, OrdMap, OrdSet, Vector};
 
 use super::Name;
-use super::change::{CatalogChange, Epoch, FORMAT_LEVEL, Group, Lock, Subscription, SubscriptionChange};
+use super::change::{CatalogChange, FORMAT_LEVEL, Group, Lock, Subscription, SubscriptionChange};
 use super::filter::Filter;
 use super::topic::Topic;
 use crate::log::recovery::ApplyError;
-use crate::log::{Position, QueueKey, TopicId};
+use crate::log::{Epoch, Position, QueueKey, TopicId};
 use crate::wire::Refusal;
 use crate::wire::resize::Phase;
 
@@ -92,6 +92,11 @@ impl Catalog {
     /// The holder of each lock, by queue and group.
     pub fn locks(&self) -> &OrdMap<(QueueKey, Name), Name> {
         &self.locks
+    }
+
+    /// Those that reach into the retained log, oldest first.
+    pub fn epochs(&self) -> Vec<Epoch> {
+        self.epochs.iter().copied().collect()
     }
 
     pub fn format_level(&self) -> u32 {

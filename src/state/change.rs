@@ -11,7 +11,7 @@ use super::Name;
 use super::topic::Topic;
 use crate::log::record::{self, Record};
 use crate::log::recovery::ApplyError;
-use crate::log::{Position, TopicId};
+use crate::log::{Epoch, Position, TopicId};
 
 /// The highest level whose kinds this release knows.
 pub const FORMAT_LEVEL: u32 = 1;
@@ -76,14 +76,6 @@ changes! {
         /// For all the queues of an ordered topic, which have one owner.
         69 => Switch(Switch),
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Epoch {
-    pub number: u64,
-    pub nonce: u64,
-    /// The position of its first frame.
-    pub start: Position,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

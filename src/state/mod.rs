@@ -18,14 +18,14 @@ pub mod turns;
 use std::sync::Arc;
 
 pub use catalog::Catalog;
-use change::{CatalogChange, Epoch, QueueChange};
+use change::{CatalogChange, QueueChange};
 pub use queues::Queues;
 
 use crate::log::archivist::Snapshot;
 use crate::log::index::Entry;
 use crate::log::record::{self, KIND_MESSAGE, Record};
 use crate::log::recovery::{ApplyError, Replay};
-use crate::log::{Log, Position, QueueKey, Segment, TopicId, random_id};
+use crate::log::{Epoch, Log, Position, QueueKey, Segment, TopicId, random_id};
 
 /// Of a topic, a group or a client.
 pub type Name = Arc<str>;
@@ -110,6 +110,18 @@ impl Replay for State {
 
     fn log_start(&self) -> Position {
         self.catalog.as_ref().map_or(Position(0), Catalog::log_start)
+    }
+
+    fn epochs(&self) -> Vec<Epoch> {
+        self.catalog.as_ref().map(Catalog::epochs).unwrap_or_default()
+    }
+
+    fn epoch_in(&self, record: &Record<'_>) -> Option<Epoch> {
+        if let Ok(Some(CatalogChange::Epoch(epoch))) = CatalogChange::decode(record) {
+            Some(epoch)
+        } else {
+            None
+        }
     }
 
     fn open_epoch(&self, number: u64, start: Position) -> Vec<u8> {

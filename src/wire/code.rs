@@ -37,6 +37,9 @@ pub mod request {
     pub const RESIZE_TOPIC: i32 = 9001;
     pub const TOPIC_STATUS: i32 = 9002;
     pub const CREATE_ORDERED_TOPIC: i32 = 9003;
+    pub const CLUSTER_STATUS: i32 = 9004;
+    pub const HAND_OVER: i32 = 9005;
+    pub const REPLACE_VOTER: i32 = 9006;
 }
 
 pub mod response {

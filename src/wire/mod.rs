@@ -1,6 +1,7 @@
 //! The RocketMQ remoting protocol, as bytes in and bytes out. Nothing here does IO.
 
 pub mod admin;
+pub mod cluster;
 pub mod code;
 pub mod command;
 pub mod frame;

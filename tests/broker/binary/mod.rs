@@ -1,3 +1,4 @@
+mod cluster;
 mod command_line;
 mod kills;
 mod name_server;

@@ -5,6 +5,7 @@ mod durability;
 mod groups;
 mod overload;
 mod power_cuts;
+mod replication;
 mod resizing;
 mod retention;
 mod sending;

@@ -1,4 +1,5 @@
 pub mod history;
 pub mod link;
+pub mod load;
 pub mod process;
 pub mod simulation;

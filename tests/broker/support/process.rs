@@ -49,6 +49,7 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 
 pub struct Broker {
     child: Child,
+    log: tempfile::NamedTempFile,
     pub address: String,
     pub name_server: String,
     pub http: String,
@@ -60,17 +61,16 @@ impl Broker {
     }
 
     pub fn spawn(mut command: Command) -> Broker {
-        let mut log = tempfile::tempfile().unwrap();
-        let mut child = command.stdout(Stdio::piped()).stderr(log.try_clone().unwrap()).spawn().unwrap();
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let mut child = command.stdout(Stdio::piped()).stderr(log.reopen().unwrap()).spawn().unwrap();
         let mut line = String::new();
         BufReader::new(child.stdout.take().unwrap()).read_line(&mut line).unwrap();
         if !line.starts_with("kerolox ready") {
-            std::io::Seek::rewind(&mut log).unwrap();
             panic!("the broker did not start: {}", std::io::read_to_string(log).unwrap());
         }
         let port =
             |name| line.split_whitespace().find_map(|word| word.strip_prefix(name)).unwrap().to_owned();
-        Broker { child, address: port("broker="), name_server: port("namesrv="), http: port("http=") }
+        Broker { child, log, address: port("broker="), name_server: port("namesrv="), http: port("http=") }
     }
 
     pub fn connect(&self) -> Socket {
@@ -96,6 +96,15 @@ impl Broker {
         String::from_utf8(output.stdout).unwrap()
     }
 
+    pub fn has_exited_cleanly(&mut self) -> bool {
+        self.child.try_wait().unwrap().inspect(|status| assert!(status.success(), "{}", self.log())).is_some()
+    }
+
+    /// Its standard error so far.
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(&self.log).unwrap()
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
@@ -111,6 +120,9 @@ impl Broker {
 impl Drop for Broker {
     fn drop(&mut self) {
         let _ = (self.child.kill(), self.child.wait());
+        if std::thread::panicking() {
+            eprintln!("{} logged:\n{}", self.address, self.log());
+        }
     }
 }
 

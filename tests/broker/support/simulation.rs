@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use kerolox::client::Answer;
 use kerolox::cluster::routes::{LocalBroker, Routes};
 use kerolox::flush::Stage;
+use kerolox::flush::replication::Exchange;
 use kerolox::log::{self, LogError};
 use kerolox::runtime::clock::Now;
 use kerolox::runtime::disk::Disk;
@@ -57,7 +58,7 @@ impl Simulation {
                 retention_bytes: None,
             },
             shards: 3,
-            acknowledge_at: Stage::Committed,
+            acknowledge_at: Stage::Copied,
             auto_create_topics: true,
             young_queue_age: Duration::from_secs(3600),
             resize_grace: Duration::from_secs(10),
@@ -99,14 +100,18 @@ impl Simulation {
     }
 
     pub fn start(&self) -> Result<(), LogError> {
+        self.start_in(None)
+    }
+
+    pub fn start_in(&self, group: Option<Arc<Exchange>>) -> Result<(), LogError> {
         let world = &mut *self.world();
         let local =
             LocalBroker { cluster: "c".into(), name: "broker-a".into(), address: "127.0.0.1:1".into() };
         let routes = world.routes.insert(Arc::new(Routes::new(local, 1000))).clone();
-        world.engine =
-            Some(Engine::open(Arc::new(world.disk.clone()), world.settings.clone(), routes, &[], || {
-                world.now
-            })?);
+        let (disk, settings) = (Arc::new(world.disk.clone()), world.settings.clone());
+        let engine = Engine::open(disk, settings, routes.clone(), group, || world.now)?;
+        routes.open_local(engine.shared.announcer.tenure());
+        world.engine = Some(engine);
         Ok(())
     }
 
@@ -150,9 +155,17 @@ impl Simulation {
     }
 
     /// Lets `time` pass in few steps.
-    pub fn tick(&self, time: Duration) {
+    pub fn tick(&self, time: Duration, steps: u32) {
         let mut world = self.world();
-        (0..50).for_each(|_| world.step(time / 50));
+        (0..steps).for_each(|_| world.step(time / steps));
+    }
+
+    /// Lets `time` pass with the process frozen.
+    pub fn freeze(&self, time: Duration) {
+        let world = &mut *self.world();
+        let engine = world.engine.take();
+        world.step(time);
+        world.engine = engine;
     }
 
     /// The read and write counts in a topic's route.
@@ -180,7 +193,7 @@ impl World {
         match self.rng.u8(..20) {
             0 => _ = engine.allocator.step(instant),
             1 => _ = engine.archivist.step(self.now),
-            2..5 => engine.flush_core.step(),
+            2..5 => engine.flush_core.step(instant),
             5..13 => {
                 let index = self.rng.usize(..engine.shards.len());
                 engine.shards[index].turn(self.now);

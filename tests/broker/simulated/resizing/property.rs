@@ -160,7 +160,7 @@ impl Run {
     }
 
     fn tick(&mut self) -> Result<(), Fault> {
-        self.simulation.tick(TICK);
+        self.simulation.tick(TICK, 50);
         for producer in &mut self.producers {
             while let Some(answer) = producer.link.try_read() {
                 if answer.header.code != 0 {

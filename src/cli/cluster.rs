@@ -1,0 +1,80 @@
+//! `kerolox cluster`.
+
+use bytesize::ByteSize;
+use clap::Subcommand;
+
+use super::{Common, print};
+use crate::server::options::resolve;
+use crate::wire::cluster::{ClusterStatus, GroupStatus, Role};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show the groups with their roles, epochs, in-sync sets and lag
+    Status {
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Move a group's primary role to an in-sync replica, without failing a send
+    Handover {
+        broker_name: String,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Make a running node a voter in place of another
+    ReplaceVoter {
+        /// The peer address of the voter that goes
+        #[arg(value_parser = resolve)]
+        old: std::net::SocketAddr,
+        /// The peer address of the node that takes its place
+        #[arg(value_parser = resolve)]
+        new: std::net::SocketAddr,
+        #[command(flatten)]
+        common: Common,
+    },
+}
+
+impl Command {
+    /// Each ends by showing the status.
+    pub async fn run(self) -> anyhow::Result<()> {
+        let (status, common) = match self {
+            Command::Status { common } => (common.cluster().status().await?, common),
+            Command::Handover { broker_name, common } => {
+                (common.cluster().hand_over(&broker_name).await?, common)
+            }
+            Command::ReplaceVoter { old, new, common } => {
+                (common.cluster().replace_voter(&old.to_string(), &new.to_string()).await?, common)
+            }
+        };
+        if common.json { print::json(&status) } else { print_status(&status) }
+    }
+}
+
+fn print_status(ClusterStatus { controller, groups }: &ClusterStatus) -> anyhow::Result<()> {
+    match (&controller.leader, controller.voters.join(", ")) {
+        (_, voters) if voters.is_empty() => {
+            print::line("Controller: waiting until all of --peers are up together")
+        }
+        (Some(leader), voters) => print::line(format!("Controller: led by {leader}; voters {voters}")),
+        (None, voters) => print::line(format!("Controller: NO QUORUM; voters {voters}")),
+    }?;
+    for GroupStatus { broker, epoch, writable, members } in groups {
+        print::line(format!(
+            "\n{broker}: epoch {epoch}, {}",
+            if *writable { "writable" } else { "NOT WRITABLE" }
+        ))?;
+        let yes = |is: bool| if is { "yes" } else { "no" }.to_owned();
+        let rows = members.iter().map(|it| {
+            let role = if it.role == Role::Primary { "primary" } else { "replica" };
+            [
+                it.peer.clone(),
+                it.address.clone(),
+                role.into(),
+                yes(it.alive),
+                yes(it.in_sync),
+                ByteSize(it.lag_bytes).to_string(),
+            ]
+        });
+        print::table(["PEER", "CLIENTS", "ROLE", "ALIVE", "IN SYNC", "LAG"], rows)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,320 @@
+//! The controller: `openraft` keeps the groups' assignments, and the leader changes them as the [`Elector`] says.
+//!
+//! Every node runs one, voter or not. It reports to all voters ten times a second, and learns the cluster's state
+//! from their answers. An answer can be stale but never wrong, and versions only rise.
+
+mod operations;
+pub mod peer;
+mod store;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use openraft::{BasicNode, Config, Raft, ServerState, SnapshotPolicy};
+use peer::{Caller, Network, Request};
+use serde::{Deserialize, Serialize};
+use store::{Store, Types};
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+use tokio::sync::{Notify, watch};
+use tokio::time::timeout;
+
+use super::elector::{Elector, Groups, Report};
+use crate::runtime::disk::Disk;
+
+const REPORT_INTERVAL: Duration = Duration::from_millis(100);
+/// An answer that takes longer is lost, and the connection is made anew.
+const ANSWER_MAX: Duration = Duration::from_secs(6);
+const IDLE_MAX: Duration = Duration::from_secs(30);
+const TICK: Duration = Duration::from_millis(50);
+/// A voter that has not heard from a leader for this long would welcome an election.
+const LEADER_SILENCE: Duration = Duration::from_millis(400);
+const WRITE_MAX: Duration = Duration::from_secs(2);
+
+/// The cluster, as one voter knows it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct View {
+    pub groups: Groups,
+    /// Each node's last report, and whether it is alive.
+    pub nodes: Vec<(Report, bool)>,
+    pub voters: Vec<String>,
+    /// Only if it is heard from.
+    pub leader: Option<String>,
+}
+
+impl View {
+    pub fn node(&self, address: &str) -> Option<&Report> {
+        self.nodes.iter().map(|(report, _)| report).find(|report| report.address == address)
+    }
+}
+
+struct Knowledge {
+    elector: Elector,
+    /// When a leader last appended here.
+    appended_at: Option<Instant>,
+    /// When each voter last answered, and whether it heard from a leader then.
+    answers: BTreeMap<String, (Instant, bool)>,
+    /// When the view last came from the leader itself.
+    led_at: Option<Instant>,
+}
+
+pub struct Controller {
+    cluster: String,
+    address: String,
+    /// The voters that the cluster was founded with.
+    peers: Vec<String>,
+    raft: Raft<Types>,
+    store: Store,
+    knowledge: Mutex<Knowledge>,
+    /// This node's. A change that should not wait for the next interval is sent with `send_modify`.
+    pub report: watch::Sender<Report>,
+    pub view: watch::Sender<View>,
+    /// The last epoch that an operator has asked this node to give up.
+    pub resignation: watch::Sender<u64>,
+    has_news: Notify,
+}
+
+impl Controller {
+    pub async fn start(
+        cluster: &str,
+        peers: Vec<String>,
+        mut report: Report,
+        disk: Arc<dyn Disk>,
+    ) -> anyhow::Result<Arc<Controller>> {
+        let store = Store::open(disk)?;
+        let config = Config {
+            cluster_name: cluster.to_owned(),
+            heartbeat_interval: 100,
+            election_timeout_min: 200,
+            election_timeout_max: 400,
+            install_snapshot_timeout: 2000,
+            snapshot_policy: SnapshotPolicy::LogsSinceLast(32),
+            snapshot_max_chunk_size: 256 << 10,
+            max_in_snapshot_log_to_keep: 8,
+            max_payload_entries: 32,
+            enable_elect: false,
+            ..Config::default()
+        };
+        let network = Network { cluster: cluster.to_owned() };
+        let raft =
+            Raft::new(store.raft_id(), Arc::new(config.validate()?), network, store.clone(), store.clone())
+                .await?;
+        (report.raft_id, report.has_raft_log) = (store.raft_id(), raft.is_initialized().await?);
+        let knowledge = Knowledge {
+            elector: Elector::new(None, Instant::now()),
+            appended_at: None,
+            answers: BTreeMap::new(),
+            led_at: None,
+        };
+        Ok(Arc::new(Controller {
+            cluster: cluster.to_owned(),
+            address: report.address.clone(),
+            peers,
+            raft,
+            store,
+            knowledge: Mutex::new(knowledge),
+            report: watch::Sender::new(report),
+            view: watch::Sender::default(),
+            resignation: watch::Sender::new(0),
+            has_news: Notify::new(),
+        }))
+    }
+
+    /// Returns only if Raft has stopped, which takes a failed write.
+    pub async fn run(self: Arc<Self>) -> anyhow::Error {
+        let mut reported_to = BTreeSet::new();
+        tokio::spawn(self.clone().lead());
+        loop {
+            let metrics = self.raft.metrics().borrow().clone();
+            if let Err(fatal) = metrics.running_state {
+                return anyhow::anyhow!("the controller has failed: {fatal}");
+            }
+            let voters = self.voters();
+            let heard_of = self.view.borrow().voters.clone();
+            for voter in self.peers.iter().chain(&voters).chain(&heard_of) {
+                if reported_to.insert(voter.clone()) {
+                    tokio::spawn(self.clone().report_to(voter.clone()));
+                }
+            }
+            self.report.send_if_modified(|report| {
+                !std::mem::replace(&mut report.has_raft_log, !voters.is_empty()) && !voters.is_empty()
+            });
+            self.knowledge().elector.tick(Instant::now());
+            self.raft.runtime_config().elect(self.would_win(&voters));
+            tokio::time::sleep(TICK).await;
+        }
+    }
+
+    /// Answers a peer's requests, after its greeting.
+    pub async fn serve(self: &Arc<Self>, mut stream: TcpStream, connection: u64) -> io::Result<()> {
+        let served = async {
+            while timeout(IDLE_MAX, stream.peek(&mut [0])).await?? > 0 {
+                let request = timeout(ANSWER_MAX, peer::read(&mut stream)).await??;
+                let answer = self.answer(request, connection).await;
+                timeout(ANSWER_MAX, stream.write_all(&answer)).await??;
+            }
+            Ok(())
+        };
+        let served = served.await;
+        self.knowledge().elector.handle_closed(connection, Instant::now());
+        served
+    }
+
+    async fn answer(self: &Arc<Self>, request: Request, connection: u64) -> Vec<u8> {
+        fn encode<T: Serialize>(answer: Result<T, impl ToString>) -> Vec<u8> {
+            peer::encode(&answer.map_err(|error| error.to_string()))
+        }
+        match request {
+            Request::Report(report) => {
+                self.knowledge().elector.handle_report(*report, connection, Instant::now());
+                self.has_news.notify_one();
+                encode(Ok::<_, String>(self.own_view()))
+            }
+            Request::Append(id, _) | Request::Vote(id, _) | Request::Snapshot(id, _)
+                if id != self.store.raft_id() =>
+            {
+                encode(Err::<(), _>("another node has this address now"))
+            }
+            Request::Append(_, request) => {
+                let answer = self.raft.append_entries(request).await;
+                if answer.as_ref().is_ok_and(|answer| answer.is_success() || answer.is_conflict()) {
+                    self.knowledge().appended_at = Some(Instant::now());
+                }
+                encode(answer)
+            }
+            Request::Vote(_, request) => encode(self.raft.vote(request).await),
+            Request::Snapshot(_, request) => encode(self.raft.install_snapshot(request).await),
+            Request::Resign(epoch) => encode(self.accept_resignation(epoch)),
+            Request::ReplaceVoter { old, new } => encode(self.replace_voter_here(&old, &new).await),
+        }
+    }
+
+    fn knowledge(&self) -> MutexGuard<'_, Knowledge> {
+        self.knowledge.lock().expect("no holder panics")
+    }
+
+    /// By Raft id.
+    fn voter_ids(&self) -> BTreeMap<u64, String> {
+        let membership = self.raft.metrics().borrow().membership_config.clone();
+        let address = |id| Some((id, membership.membership().get_node(&id)?.addr.clone()));
+        membership.voter_ids().filter_map(address).collect()
+    }
+
+    fn voters(&self) -> Vec<String> {
+        self.voter_ids().into_values().collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    fn is_leader(&self) -> bool {
+        self.raft.metrics().borrow().state == ServerState::Leader
+    }
+
+    /// The leader, if it has a quorum as far as we can tell.
+    fn heard_leader(&self) -> Option<String> {
+        let metrics = self.raft.metrics().borrow().clone();
+        let is_heard = match metrics.state {
+            ServerState::Leader => {
+                metrics.millis_since_quorum_ack.is_some_and(|ms| ms < 1000) || self.voters().len() == 1
+            }
+            _ => self.knowledge().appended_at.is_some_and(|at| at.elapsed() < LEADER_SILENCE),
+        };
+        let leader = metrics.membership_config.membership().get_node(&metrics.current_leader?)?;
+        is_heard.then(|| leader.addr.clone())
+    }
+
+    /// A vote in advance. Without it, a node that is cut off would raise its term and depose the leader on its return.
+    fn would_win(&self, voters: &[String]) -> bool {
+        let answers = &self.knowledge().answers;
+        let is_willing = |voter: &&String| {
+            answers.get(*voter).is_some_and(|(at, is_led)| !is_led && at.elapsed() < LEADER_SILENCE)
+        };
+        2 * voters.iter().filter(is_willing).count() > voters.len()
+    }
+
+    fn own_view(&self) -> View {
+        let leader = self.heard_leader();
+        let nodes = self
+            .knowledge()
+            .elector
+            .nodes(Instant::now())
+            .map(|(report, is_alive)| (report.clone(), is_alive))
+            .collect();
+        View { groups: self.store.groups(), nodes, voters: self.voters(), leader }
+    }
+
+    async fn report_to(self: Arc<Self>, voter: String) {
+        let (mut caller, mut reports) = (Caller::new(&self.cluster, &voter), self.report.subscribe());
+        loop {
+            let report = Box::new(reports.borrow_and_update().clone());
+            // A decision that we wait for is worth asking for more often.
+            let interval = if report.proposal.is_some() || report.is_leaving {
+                REPORT_INTERVAL / 4
+            } else {
+                REPORT_INTERVAL
+            };
+            if let Ok(Ok(view)) = timeout(ANSWER_MAX, caller.call::<View>(&Request::Report(report))).await {
+                self.learn(&voter, view);
+            }
+            let _ = timeout(interval, reports.changed()).await;
+        }
+    }
+
+    fn learn(&self, voter: &str, View { groups, nodes, voters, leader }: View) {
+        let (now, knowledge) = (Instant::now(), &mut *self.knowledge());
+        knowledge.answers.insert(voter.to_owned(), (now, leader.is_some()));
+        let is_from_leader = leader.as_deref() == Some(voter);
+        knowledge.led_at = if is_from_leader {
+            Some(now)
+        } else {
+            knowledge.led_at.filter(|at| now - *at < 2 * LEADER_SILENCE)
+        };
+        let is_best = is_from_leader || (knowledge.led_at.is_none() && !voters.is_empty());
+        self.view.send_modify(|view| {
+            view.groups.merge(groups);
+            if is_best {
+                (view.nodes, view.voters, view.leader) = (nodes, voters, leader);
+            }
+        });
+    }
+
+    /// Founds the cluster, and makes the decisions whenever this node is the leader.
+    async fn lead(self: Arc<Self>) {
+        loop {
+            let _ = timeout(REPORT_INTERVAL, self.has_news.notified()).await;
+            let (voters, now) = (self.voters(), Instant::now());
+            if voters.is_empty() {
+                self.found_if_first(now).await;
+            } else if self.is_leader() {
+                let puts = self.knowledge().elector.decide(&self.store.groups(), &voters, now);
+                for put in puts {
+                    let (group, epoch, primary) =
+                        (put.group.clone(), put.assignment.epoch, put.assignment.primary.address.clone());
+                    let is_election =
+                        self.store.groups().0.get(&group).is_none_or(|current| current.epoch < epoch);
+                    // A write that fails or is late is decided afresh, and its version makes a repeat harmless.
+                    let written = timeout(WRITE_MAX, self.raft.client_write(put)).await;
+                    if is_election && written.is_ok_and(|written| written.is_ok_and(|written| written.data)) {
+                        tracing::info!(group, epoch, primary, "elected a primary");
+                    }
+                }
+                self.readmit_wiped_voter(now).await;
+            }
+        }
+    }
+
+    /// Only the first of the peers founds, and only when none of them has a past.
+    async fn found_if_first(&self, now: Instant) {
+        let fresh = |peer: &String| {
+            let raft_id =
+                self.knowledge().elector.alive(peer, now).filter(|report| !report.has_raft_log)?.raft_id;
+            Some((raft_id, BasicNode::new(peer)))
+        };
+        if self.peers.iter().min() == Some(&self.address)
+            && let Some(members) = self.peers.iter().map(fresh).collect::<Option<BTreeMap<_, _>>>()
+            && self.raft.initialize(members).await.is_ok()
+        {
+            tracing::info!(voters = ?self.peers, "founded the cluster");
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! What an operator asks of a cluster: its status, a handover, and another voter.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use openraft::{BasicNode, ChangeMembers};
+use tokio::time::timeout;
+
+use super::peer::{Caller, Request};
+use super::{Controller, View};
+use crate::flush::group::Assignment;
+use crate::wire::cluster::{ClusterStatus, ControllerStatus, GroupStatus, MemberStatus, Role};
+use crate::wire::{Refusal, excerpt};
+
+const OPERATION_MAX: Duration = Duration::from_secs(20);
+/// Elections wait for this, so it is short. It is tried again.
+const READMISSION_MAX: Duration = Duration::from_secs(1);
+
+impl Controller {
+    pub fn status(&self) -> ClusterStatus {
+        let view = self.view.borrow();
+        let names: BTreeSet<_> =
+            view.groups.0.keys().chain(view.nodes.iter().filter_map(|(it, _)| it.group.as_ref())).collect();
+        let groups =
+            names.into_iter().map(|name| group_status(&view, name, view.groups.0.get(name))).collect();
+        ClusterStatus {
+            controller: ControllerStatus { leader: view.leader.clone(), voters: view.voters.clone() },
+            groups,
+        }
+    }
+
+    /// Whether this node is a primary that can reach neither its replicas nor a leader, and so may have a successor.
+    pub fn is_cut_off(&self) -> bool {
+        let report = self.report.borrow();
+        report.serving > 0 && !report.is_writable && self.view.borrow().leader.is_none()
+    }
+
+    /// Returns once another member serves the group.
+    pub async fn hand_over(&self, group: &str) -> Result<(), Refusal> {
+        let current = self.view.borrow().groups.0.get(group).cloned();
+        let current = current
+            .ok_or_else(|| Refusal::invalid(format!("the cluster has no broker {}", excerpt(group))))?;
+        let done = async {
+            Caller::new(&self.cluster, &current.primary.address)
+                .call::<()>(&Request::Resign(current.epoch))
+                .await?;
+            let is_served = |view: &View| {
+                view.nodes
+                    .iter()
+                    .any(|(it, _)| it.group.as_deref() == Some(group) && it.serving > current.epoch)
+            };
+            self.view.subscribe().wait_for(is_served).await.map(drop).map_err(std::io::Error::other)
+        };
+        finish("the handover", done).await
+    }
+
+    pub async fn replace_voter(&self, old: &str, new: &str) -> Result<(), Refusal> {
+        let leader = self
+            .view
+            .borrow()
+            .leader
+            .clone()
+            .ok_or_else(|| Refusal::system("the controller has no quorum"))?;
+        let request = Request::ReplaceVoter { old: old.to_owned(), new: new.to_owned() };
+        finish("the replacement", Caller::new(&self.cluster, &leader).call::<()>(&request)).await
+    }
+
+    /// Why this node, the primary of `epoch`, could not be succeeded just now.
+    pub fn check_successor(&self, epoch: u64) -> Result<(), String> {
+        let (view, report) = (self.view.borrow(), self.report.borrow());
+        let current =
+            report.group.as_ref().and_then(|group| view.groups.0.get(group)).filter(|it| it.epoch == epoch);
+        let current =
+            current.filter(|_| report.serving == epoch).ok_or("this node is no longer the primary")?;
+        let is_ready = |address: &str| {
+            view.nodes.iter().any(|(it, is_alive)| *is_alive && it.address == address && !it.is_leaving)
+        };
+        if view.leader.is_none() {
+            Err("the controller has no quorum".into())
+        } else if !current
+            .in_sync
+            .iter()
+            .any(|member| *member != current.primary && is_ready(&member.address))
+        {
+            Err("no replica is in sync".into())
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn accept_resignation(&self, epoch: u64) -> Result<(), String> {
+        self.check_successor(epoch).map(|()| _ = self.resignation.send_replace(epoch))
+    }
+
+    pub(super) async fn replace_voter_here(&self, old: &str, new: &str) -> Result<(), String> {
+        let mut voters = self.voter_ids();
+        let new_id = self.knowledge().elector.alive(new, Instant::now()).map(|report| report.raft_id);
+        let new_id =
+            new_id.ok_or_else(|| format!("no node at {} is running with these --peers", excerpt(new)))?;
+        let has_old = voters.iter().any(|(&id, address)| address == old && id != new_id);
+        match (has_old, voters.contains_key(&new_id)) {
+            (false, true) => return Ok(()),
+            (false, false) => return Err(format!("{} is no voter", excerpt(old))),
+            (true, _) => voters.retain(|_, address| address != old),
+        }
+        self.raft.add_learner(new_id, BasicNode::new(new), true).await.map_err(|error| error.to_string())?;
+        let ids = voters.into_keys().chain([new_id]).collect();
+        self.raft
+            .change_membership(ChangeMembers::ReplaceAllVoters(ids), false)
+            .await
+            .map_err(|error| error.to_string())?;
+        tracing::info!(old, new, "replaced a voter");
+        Ok(())
+    }
+
+    /// A voter that has lost its disk comes back under another id, and takes its old self's place.
+    pub(super) async fn readmit_wiped_voter(&self, now: Instant) {
+        let is_wiped = |(id, address): &(u64, String)| {
+            self.knowledge().elector.alive(address, now).is_some_and(|it| it.raft_id != *id)
+        };
+        if let Some((_, address)) = self.voter_ids().into_iter().find(is_wiped) {
+            let _ = timeout(READMISSION_MAX, self.replace_voter_here(&address, &address)).await;
+        }
+    }
+}
+
+async fn finish(what: &str, done: impl Future<Output = std::io::Result<()>>) -> Result<(), Refusal> {
+    let done = timeout(OPERATION_MAX, done)
+        .await
+        .map_err(|_| Refusal::system(format!("{what} has not finished in time")))?;
+    done.map_err(|error| Refusal::system(format!("{what} is not possible: {error}")))
+}
+
+fn group_status(view: &View, name: &str, current: Option<&Assignment>) -> GroupStatus {
+    let primary = current.and_then(|current| view.node(&current.primary.address));
+    let end = primary.and_then(|primary| primary.log).map(|log| log.end).unwrap_or_default();
+    let nodes = view.nodes.iter().filter(|(report, _)| report.group.as_deref() == Some(name));
+    let members = nodes.map(|(report, is_alive)| MemberStatus {
+        peer: report.address.clone(),
+        address: report.client_address.clone(),
+        role: if current.is_some_and(|it| it.primary.incarnation == report.incarnation) {
+            Role::Primary
+        } else {
+            Role::Replica
+        },
+        in_sync: current
+            .is_some_and(|it| it.in_sync.iter().any(|member| member.incarnation == report.incarnation)),
+        alive: *is_alive,
+        lag_bytes: (end - report.log.map(|log| log.end).unwrap_or_default()) as u64,
+    });
+    let members: Vec<_> = members.collect();
+    let epoch = current.map_or(0, |current| current.epoch);
+    let is_led = members.iter().any(|member| member.role == Role::Primary && member.alive);
+    let writable = is_led && primary.is_some_and(|primary| primary.serving == epoch && primary.is_writable);
+    GroupStatus { broker: name.to_owned(), epoch, writable, members }
+}

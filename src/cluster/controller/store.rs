@@ -1,0 +1,347 @@
+//! `openraft`'s storage: one small file that is replaced whole, and synced, before any change is reported done.
+//!
+//! The log is compacted often and changes only with a group's membership, so the file stays small. Its payload is
+//! [`Saved`] in the `postcard` encoding: our own types, so that it does not change with the library's.
+// The library fixes the type of these errors.
+#![allow(clippy::result_large_err)]
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Debug;
+use std::io::Cursor;
+use std::ops::RangeBounds;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use openraft::storage::{LogFlushed, RaftLogStorage, RaftStateMachine};
+use openraft::{
+    BasicNode, CommittedLeaderId, Entry, EntryPayload, LogId, LogState, Membership, RaftLogReader,
+    RaftSnapshotBuilder, Snapshot, SnapshotMeta, StorageError, StorageIOError, StoredMembership, Vote,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::elector::{Groups, Put};
+use crate::log::files::{self, RAFT};
+use crate::log::{LogError, random_id};
+use crate::runtime::disk::Disk;
+
+const MAGIC: &[u8; 4] = b"KRXR";
+
+openraft::declare_raft_types!(pub Types: D = Put, R = bool);
+
+type Stored<T> = Result<T, StorageError<u64>>;
+/// Term, leader and index.
+type Id = (u64, u64, u64);
+/// The voters of each joint configuration, and every node's address.
+type Members = (Vec<BTreeSet<u64>>, BTreeMap<u64, String>);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Saved {
+    /// Random, so that a node that has lost this file is a stranger and not a voter with amnesia.
+    raft_id: u64,
+    /// Term, candidate, and whether it won.
+    vote: Option<(u64, u64, bool)>,
+    purged: Option<Id>,
+    entries: BTreeMap<u64, (Id, Payload)>,
+    snapshot: Option<(String, Machine)>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+enum Payload {
+    Blank,
+    Put(Put),
+    Members(Members),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+struct Machine {
+    applied: Option<Id>,
+    members: (Option<Id>, Members),
+    groups: Groups,
+}
+
+#[derive(Clone)]
+pub struct Store {
+    disk: Arc<dyn Disk>,
+    /// Held from a change until its sync, so that changes reach the disk in order.
+    writing: Arc<tokio::sync::Mutex<()>>,
+    state: Arc<Mutex<(Saved, Machine)>>,
+}
+
+impl Store {
+    pub fn open(disk: Arc<dyn Disk>) -> Result<Store, LogError> {
+        let saved = match files::load(&*disk, RAFT, MAGIC)? {
+            Some(payload) => {
+                postcard::from_bytes(&payload).map_err(|error| LogError::damaged(RAFT, error.to_string()))?
+            }
+            None => Saved {
+                raft_id: random_id(),
+                vote: None,
+                purged: None,
+                entries: BTreeMap::new(),
+                snapshot: None,
+            },
+        };
+        // After a kill, what we have read may not be durable yet.
+        files::store(&*disk, RAFT, MAGIC, &encode(&saved))?;
+        let machine = saved.snapshot.clone().map(|(_, machine)| machine).unwrap_or_default();
+        Ok(Store { disk, writing: Arc::default(), state: Arc::new(Mutex::new((saved, machine))) })
+    }
+
+    pub fn raft_id(&self) -> u64 {
+        self.state().0.raft_id
+    }
+
+    /// Committed, though perhaps not the latest.
+    pub fn groups(&self) -> Groups {
+        self.state().1.groups.clone()
+    }
+
+    fn state(&self) -> MutexGuard<'_, (Saved, Machine)> {
+        self.state.lock().expect("no holder panics")
+    }
+
+    async fn save(&self, change: impl FnOnce(&mut Saved)) -> Stored<()> {
+        let _writing = self.writing.lock().await;
+        let (disk, mut saved) = (self.disk.clone(), self.state().0.clone());
+        change(&mut saved);
+        let payload = encode(&saved);
+        let written = tokio::task::spawn_blocking(move || files::store(&*disk, RAFT, MAGIC, &payload)).await;
+        written
+            .map_err(|error| StorageIOError::write(&error))?
+            .map_err(|error| StorageIOError::write(&error))?;
+        self.state().0 = saved;
+        Ok(())
+    }
+}
+
+fn encode(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("plain data")
+}
+
+fn id_of(id: LogId<u64>) -> Id {
+    (id.leader_id.term, id.leader_id.node_id, id.index)
+}
+
+fn log_id((term, leader, index): Id) -> LogId<u64> {
+    LogId::new(CommittedLeaderId::new(term, leader), index)
+}
+
+fn members_of(membership: &Membership<u64, BasicNode>) -> Members {
+    (
+        membership.get_joint_config().clone(),
+        membership.nodes().map(|(id, node)| (*id, node.addr.clone())).collect(),
+    )
+}
+
+fn membership((voters, nodes): Members) -> Membership<u64, BasicNode> {
+    Membership::new(
+        voters,
+        nodes.into_iter().map(|(id, address)| (id, BasicNode::new(address))).collect::<BTreeMap<_, _>>(),
+    )
+}
+
+impl Machine {
+    fn membership(&self) -> StoredMembership<u64, BasicNode> {
+        StoredMembership::new(self.members.0.map(log_id), membership(self.members.1.clone()))
+    }
+
+    fn snapshot(&self, snapshot_id: String) -> Snapshot<Types> {
+        let meta = SnapshotMeta {
+            last_log_id: self.applied.map(log_id),
+            last_membership: self.membership(),
+            snapshot_id,
+        };
+        Snapshot { meta, snapshot: Box::new(Cursor::new(encode(&self.groups))) }
+    }
+}
+
+impl RaftLogReader<Types> for Store {
+    async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
+        &mut self,
+        range: R,
+    ) -> Stored<Vec<Entry<Types>>> {
+        let entry = |(id, payload): (Id, Payload)| {
+            let payload = match payload {
+                Payload::Blank => EntryPayload::Blank,
+                Payload::Put(put) => EntryPayload::Normal(put),
+                Payload::Members(members) => EntryPayload::Membership(membership(members)),
+            };
+            Entry { log_id: log_id(id), payload }
+        };
+        Ok(self
+            .state()
+            .0
+            .entries
+            .iter()
+            .filter(|(index, _)| range.contains(*index))
+            .map(|(_, it)| entry(it.clone()))
+            .collect())
+    }
+}
+
+impl RaftLogStorage<Types> for Store {
+    type LogReader = Store;
+
+    async fn get_log_state(&mut self) -> Stored<LogState<Types>> {
+        let (saved, _) = &*self.state();
+        let last = saved.entries.values().next_back().map(|(id, _)| *id).or(saved.purged);
+        Ok(LogState { last_purged_log_id: saved.purged.map(log_id), last_log_id: last.map(log_id) })
+    }
+
+    async fn get_log_reader(&mut self) -> Store {
+        self.clone()
+    }
+
+    async fn save_vote(&mut self, vote: &Vote<u64>) -> Stored<()> {
+        self.save(|saved| saved.vote = Some((vote.leader_id.term, vote.leader_id.node_id, vote.committed)))
+            .await
+    }
+
+    async fn read_vote(&mut self) -> Stored<Option<Vote<u64>>> {
+        Ok(self.state().0.vote.map(|(term, node, committed)| Vote { committed, ..Vote::new(term, node) }))
+    }
+
+    async fn append<I>(&mut self, entries: I, callback: LogFlushed<Types>) -> Stored<()>
+    where
+        I: IntoIterator<Item = Entry<Types>> + Send,
+    {
+        let stored = |entry: Entry<Types>| {
+            let payload = match entry.payload {
+                EntryPayload::Blank => Payload::Blank,
+                EntryPayload::Normal(put) => Payload::Put(put),
+                EntryPayload::Membership(membership) => Payload::Members(members_of(&membership)),
+            };
+            (entry.log_id.index, (id_of(entry.log_id), payload))
+        };
+        self.save(|saved| saved.entries.extend(entries.into_iter().map(stored))).await?;
+        callback.log_io_completed(Ok(()));
+        Ok(())
+    }
+
+    async fn truncate(&mut self, from: LogId<u64>) -> Stored<()> {
+        self.save(|saved| saved.entries.retain(|&index, _| index < from.index)).await
+    }
+
+    async fn purge(&mut self, up_to: LogId<u64>) -> Stored<()> {
+        self.save(|saved| {
+            saved.purged = Some(id_of(up_to));
+            saved.entries.retain(|&index, _| index > up_to.index);
+        })
+        .await
+    }
+}
+
+impl RaftSnapshotBuilder<Types> for Store {
+    async fn build_snapshot(&mut self) -> Stored<Snapshot<Types>> {
+        let (id, machine) = (format!("{:016x}", random_id()), self.state().1.clone());
+        let snapshot = machine.snapshot(id.clone());
+        self.save(|saved| {
+            // One may have been installed meanwhile.
+            if saved.snapshot.as_ref().is_none_or(|(_, held)| held.applied <= machine.applied) {
+                saved.snapshot = Some((id, machine));
+            }
+        })
+        .await?;
+        Ok(snapshot)
+    }
+}
+
+impl RaftStateMachine<Types> for Store {
+    type SnapshotBuilder = Store;
+
+    async fn applied_state(&mut self) -> Stored<(Option<LogId<u64>>, StoredMembership<u64, BasicNode>)> {
+        let (_, machine) = &*self.state();
+        Ok((machine.applied.map(log_id), machine.membership()))
+    }
+
+    async fn apply<I>(&mut self, entries: I) -> Stored<Vec<bool>>
+    where
+        I: IntoIterator<Item = Entry<Types>> + Send,
+    {
+        let (_, machine) = &mut *self.state();
+        let apply = |entry: Entry<Types>| {
+            machine.applied = Some(id_of(entry.log_id));
+            match entry.payload {
+                EntryPayload::Normal(put) => return machine.groups.apply(put),
+                EntryPayload::Membership(membership) => {
+                    machine.members = (machine.applied, members_of(&membership))
+                }
+                EntryPayload::Blank => {}
+            }
+            true
+        };
+        Ok(entries.into_iter().map(apply).collect())
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Store {
+        self.clone()
+    }
+
+    async fn begin_receiving_snapshot(&mut self) -> Stored<Box<Cursor<Vec<u8>>>> {
+        Ok(Box::default())
+    }
+
+    async fn install_snapshot(
+        &mut self,
+        meta: &SnapshotMeta<u64, BasicNode>,
+        data: Box<Cursor<Vec<u8>>>,
+    ) -> Stored<()> {
+        let machine = Machine {
+            applied: meta.last_log_id.map(id_of),
+            members: (
+                meta.last_membership.log_id().map(id_of),
+                members_of(meta.last_membership.membership()),
+            ),
+            groups: postcard::from_bytes(data.get_ref())
+                .map_err(|error| StorageIOError::read_snapshot(None, &error))?,
+        };
+        self.save(|saved| saved.snapshot = Some((meta.snapshot_id.clone(), machine.clone()))).await?;
+        self.state().1 = machine;
+        Ok(())
+    }
+
+    async fn get_current_snapshot(&mut self) -> Stored<Option<Snapshot<Types>>> {
+        Ok(self.state().0.snapshot.as_ref().map(|(id, machine)| machine.snapshot(id.clone())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use openraft::testing::{StoreBuilder, Suite};
+
+    use super::*;
+    use crate::runtime::faulty::FaultyDisk;
+
+    struct OnTheFaultyDisk;
+
+    impl StoreBuilder<Types, Store, Store> for OnTheFaultyDisk {
+        async fn build(&self) -> Stored<((), Store, Store)> {
+            let store = Store::open(Arc::new(FaultyDisk::new(0))).unwrap();
+            Ok(((), store.clone(), store))
+        }
+    }
+
+    #[test]
+    fn it_passes_the_librarys_own_suite() {
+        Suite::test_all(OnTheFaultyDisk).unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_power_cut_at_any_call_keeps_the_id_and_every_vote_that_was_reported_saved() {
+        for calls in 0..40 {
+            let disk = FaultyDisk::new(calls);
+            let mut store = Store::open(Arc::new(disk.clone())).unwrap();
+            disk.set_faults(|faults| faults.calls_until_death = Some(calls));
+            let mut term = 0;
+            while store.save_vote(&Vote::new(term + 1, 7)).await.is_ok() {
+                term += 1;
+            }
+            disk.cut_power();
+            let mut reopened = Store::open(Arc::new(disk)).unwrap();
+            let found = reopened.read_vote().await.unwrap().map_or(0, |vote| vote.leader_id.term);
+            assert!(
+                (term..=term + 1).contains(&found) && reopened.raft_id() == store.raft_id(),
+                "{calls} calls"
+            );
+        }
+    }
+}

@@ -1,0 +1,332 @@
+//! The primary's end of one link: works out what the replica lacks, and streams that.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::group::{Guard, Member};
+use super::link::{Item, Link, LinkFault, Message};
+use crate::log::frame::{Frame, Header};
+use crate::log::{Epoch, Log, Position, files};
+use crate::runtime::disk::{self, Op, Ring};
+
+/// A replica that owes an acknowledgement for this long has failed. It outlasts the stalls of a healthy disk.
+pub const SILENCE_MAX: Duration = Duration::from_secs(5);
+/// Reopening a log after a truncation or a seed takes a recovery.
+const FOLLOW_WITHIN: Duration = Duration::from_secs(60);
+const HEARTBEAT: Duration = Duration::from_millis(500);
+const CHUNK_BYTES: usize = 1 << 20;
+const OUTPUT_BYTES_MAX: usize = 4 << 20;
+/// Beside live traffic, a replica gains on the log by this much a second.
+const CATCH_UP_BYTES_PER_SECOND: f64 = (64 << 20) as f64;
+
+/// What the feeds share.
+pub(super) struct Source<'a> {
+    pub log: &'a Log,
+    pub epochs: &'a [Epoch],
+    /// The last frames that were written, with no gap up to `written`.
+    pub recent: &'a VecDeque<Frame>,
+    pub written: Position,
+    pub omitted: Option<Guard>,
+    pub now: Instant,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    /// For a `Follow`.
+    Waiting,
+    /// Its checkpoint comes first.
+    Seeding {
+        end: Position,
+        has_checkpoint: bool,
+    },
+    Streaming,
+}
+
+pub(super) struct Feed {
+    pub link: Link,
+    pub member: Option<Member>,
+    /// Commits wait for it although it is in no set yet, so that it can draw level.
+    pub is_joining: bool,
+    /// It is to be closed, once it has had the chance to say why.
+    pub is_dropped: bool,
+    /// It was dropped for owing an answer, so connecting again will not keep it in the set.
+    pub is_silent: bool,
+    stage: Stage,
+    sent: Position,
+    synced: Position,
+    /// When it last owed nothing, or paid some of what it owed.
+    heard_at: Instant,
+    acknowledged_at: Option<Instant>,
+    told: (Position, Instant),
+    is_reading: bool,
+    /// The size of the next frame, if the last read was too short for it.
+    next_frame_bytes: usize,
+    /// The written position when it last read from disk, and when it may again.
+    pace: (Position, Instant),
+}
+
+impl Feed {
+    pub fn new(now: Instant) -> Feed {
+        let start = Position(0);
+        Feed {
+            link: Link::default(),
+            member: None,
+            is_joining: false,
+            is_dropped: false,
+            is_silent: false,
+            stage: Stage::Waiting,
+            sent: start,
+            synced: start,
+            heard_at: now,
+            acknowledged_at: None,
+            told: (start, now),
+            is_reading: false,
+            next_frame_bytes: 0,
+            pace: (start, now),
+        }
+    }
+
+    /// How much of our log the replica has synced.
+    pub fn synced(&self) -> Option<Position> {
+        (self.stage == Stage::Streaming && !self.is_dropped).then_some(self.synced)
+    }
+
+    /// The first position that it still needs.
+    pub fn sent(&self) -> Option<Position> {
+        self.synced().map(|_| self.sent)
+    }
+
+    /// Whether it is acknowledging briskly. Commits wait for no newcomer that is not.
+    pub fn is_keeping_up(&self, now: Instant) -> bool {
+        self.acknowledged_at.is_some_and(|at| now - at < HEARTBEAT)
+    }
+
+    pub fn is_paced(&self, now: Instant) -> bool {
+        now < self.pace.1
+    }
+
+    pub fn drop_for(&mut self, fault: &LinkFault) {
+        if !std::mem::replace(&mut self.is_dropped, true) {
+            tracing::warn!(replica = self.member.as_ref().map(|member| &member.address), %fault, "dropping a replica's link");
+            self.link.send(&Message::Refuse(fault.0.clone()));
+        }
+    }
+
+    pub fn receive(&mut self, source: &Source<'_>) -> Result<(), LinkFault> {
+        while let Some(item) = self.link.receive()? {
+            match (item, self.stage) {
+                (Item::Message(Message::Follow { member, epoch, log_id, epochs, end }), Stage::Waiting) => {
+                    self.member = Some(member);
+                    if epoch != source.log.epoch() {
+                        return Err(LinkFault(format!(
+                            "it follows epoch {epoch}, and this is {}",
+                            source.log.epoch()
+                        )));
+                    }
+                    self.follow(log_id, &epochs, end, source)?;
+                }
+                (Item::Message(Message::Synced(position)), Stage::Streaming) => {
+                    if position > self.sent || position < self.synced {
+                        let (from, to) = (self.synced, self.sent);
+                        return Err(LinkFault(format!(
+                            "it acknowledged {position}, outside the {from} to {to} that it was sent"
+                        )));
+                    }
+                    (self.synced, self.acknowledged_at) = (position, Some(source.now));
+                }
+                _ => return Err(LinkFault("it sent something out of turn".into())),
+            }
+            self.heard_at = source.now;
+        }
+        let patience = match self.stage {
+            Stage::Streaming if self.synced == self.sent => {
+                self.heard_at = source.now;
+                return Ok(());
+            }
+            Stage::Streaming => SILENCE_MAX,
+            Stage::Waiting if self.member.is_none() => SILENCE_MAX,
+            _ => FOLLOW_WITHIN,
+        };
+        if source.now - self.heard_at >= patience {
+            self.is_silent = true;
+            return Err(LinkFault(format!("it has been silent for {} s", patience.as_secs())));
+        }
+        Ok(())
+    }
+
+    fn follow(
+        &mut self,
+        log_id: u64,
+        epochs: &[Epoch],
+        end: Position,
+        source: &Source<'_>,
+    ) -> Result<(), LinkFault> {
+        let log = source.log;
+        let is_ours = log_id == log.geometry.log_id;
+        if !is_ours && end > Position(0) {
+            return Err(LinkFault(format!(
+                "it holds log {log_id:016x}, and this group's is {:016x}",
+                log.geometry.log_id
+            )));
+        }
+        let shared = match source.omitted {
+            Some(Guard::TruncateByEpoch) => end.min(source.written),
+            _ => shared_end((source.epochs, source.written), (epochs, end)),
+        };
+        let start = log.start.get();
+        if !is_ours || shared < start {
+            let end = log.indexed.get();
+            self.link.send(&Message::Seed { geometry: log.geometry, start, end });
+            (self.stage, self.sent) = (Stage::Seeding { end, has_checkpoint: end == Position(0) }, start);
+        } else if shared < end {
+            self.link.send(&Message::Truncate(shared));
+        } else {
+            (self.stage, self.sent, self.synced) = (Stage::Streaming, end, end);
+        }
+        Ok(())
+    }
+
+    /// Queues as much as the link has room for. What is no longer in memory is read under `ticket`.
+    pub fn send(&mut self, source: &Source<'_>, ring: &mut dyn Ring, ticket: u64) -> Result<(), LinkFault> {
+        let (log, now) = (source.log, source.now);
+        let failed = |error: disk::DiskError| LinkFault(error.to_string());
+        let committed = log.committed.get();
+        let has_news = committed > self.told.0 && self.sent < source.written;
+        if self.stage == Stage::Streaming && (has_news || now - self.told.1 >= HEARTBEAT) && self.has_room() {
+            self.link.send(&Message::Committed(committed));
+            self.told = (committed, now);
+        }
+        while !self.is_reading && self.has_room() {
+            let end = match self.stage {
+                Stage::Waiting => break,
+                Stage::Seeding { end, has_checkpoint: false } => {
+                    let file = log.disk.open(&files::checkpoint(end)).map_err(failed)?;
+                    ring.submit(
+                        ticket,
+                        &file,
+                        Op::Read { at: 0, len: log.disk.size(&file).map_err(failed)? as usize },
+                    );
+                    self.is_reading = true;
+                    break;
+                }
+                Stage::Seeding { end, .. } if self.sent < log.start.get().min(end) => {
+                    self.sent = log.start.get().min(end);
+                    self.link.send(&Message::SkipTo(self.sent));
+                    continue;
+                }
+                Stage::Seeding { end, .. } if self.sent == end => {
+                    self.link.send(&Message::SeedEnd);
+                    self.stage = Stage::Waiting;
+                    break;
+                }
+                Stage::Seeding { end, .. } => end,
+                Stage::Streaming if self.sent < log.start.get() => {
+                    return Err(LinkFault("retention has overtaken it".into()));
+                }
+                Stage::Streaming => source.written,
+            };
+            if let Ok(index) = source.recent.binary_search_by_key(&self.sent, Frame::position) {
+                self.send_frame(source.recent[index].clone());
+            } else if self.sent < end && !self.is_paced(now) {
+                let segment = log.geometry.segment(self.sent);
+                let len = CHUNK_BYTES
+                    .max(self.next_frame_bytes)
+                    .min(end.min(log.geometry.segment_end(self.sent)) - self.sent);
+                let file = log.disk.open(&files::segment(segment)).map_err(failed)?;
+                ring.submit(ticket, &file, Op::Read { at: segment.offset_of(self.sent), len });
+                let grown = source.written - self.pace.0;
+                let gained = if grown == 0 { 0 } else { len.saturating_sub(grown) };
+                self.pace = (
+                    source.written,
+                    now + Duration::from_secs_f64(gained as f64 / CATCH_UP_BYTES_PER_SECOND),
+                );
+                self.is_reading = true;
+            } else {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn handle_read(
+        &mut self,
+        result: disk::Result<Bytes>,
+        log: &Log,
+        now: Instant,
+    ) -> Result<(), LinkFault> {
+        self.is_reading = false;
+        let mut bytes = result.map_err(|error| LinkFault(error.to_string()))?;
+        if let Stage::Seeding { has_checkpoint, .. } = &mut self.stage {
+            // A seed is not acknowledged. That the link had room for more is the sign of life.
+            self.heard_at = now;
+            if !std::mem::replace(has_checkpoint, true) {
+                bytes
+                    .chunks(CHUNK_BYTES)
+                    .for_each(|chunk| self.link.send(&Message::Checkpoint(chunk.to_vec())));
+                return Ok(());
+            }
+        }
+        self.next_frame_bytes = 0;
+        while !bytes.is_empty() {
+            let damaged = || {
+                LinkFault(format!(
+                    "the primary's {} is damaged or has expired at position {}",
+                    files::segment(log.geometry.segment(self.sent)),
+                    self.sent
+                ))
+            };
+            let header = Header::decode(&bytes, &log.geometry, self.sent).ok_or_else(damaged)?;
+            if header.written_bytes() > bytes.len() {
+                self.next_frame_bytes = header.written_bytes();
+                break;
+            }
+            let whole = bytes.split_to(header.span.min(bytes.len()));
+            let frame = Frame { header, bytes: whole.slice(..header.written_bytes()) };
+            if !frame.is_intact(&log.geometry) {
+                return Err(damaged());
+            }
+            self.send_frame(frame);
+        }
+        Ok(())
+    }
+
+    fn send_frame(&mut self, frame: Frame) {
+        self.sent = frame.header.end();
+        self.link.send_frame(frame.bytes);
+    }
+
+    fn has_room(&self) -> bool {
+        self.link.output_bytes() < OUTPUT_BYTES_MAX
+    }
+}
+
+/// Where two logs, each given by its epochs and its end, stop being the same. An epoch has one writer, so they
+/// agree up to where the first of them leaves the last epoch that both have.
+fn shared_end(ours: (&[Epoch], Position), theirs: (&[Epoch], Position)) -> Position {
+    let end_of = |(epochs, end): (&[Epoch], Position), epoch: &Epoch| {
+        let index = epochs.iter().position(|other| other == epoch)?;
+        Some(epochs.get(index + 1).map_or(end, |next| next.start))
+    };
+    let shared = |epoch| Some(end_of(ours, epoch)?.min(end_of(theirs, epoch)?));
+    ours.0.iter().rev().find_map(shared).unwrap_or_default().min(theirs.1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn logs_part_where_the_first_leaves_their_last_common_epoch() {
+        let epoch = |number, nonce, start| Epoch { number, nonce, start: Position(start) };
+        let ours = [epoch(1, 7, 0), epoch(3, 7, 50), epoch(5, 7, 51)];
+        let shared = |theirs: &[Epoch], end| shared_end((&ours, Position(90)), (theirs, Position(end))).0;
+        assert_eq!(shared(&ours, 70), 70);
+        assert_eq!(shared(&ours[..1], 40), 40);
+        assert_eq!(shared(&ours[..1], 60), 50);
+        assert_eq!(shared(&[ours[0], epoch(2, 7, 30), epoch(4, 7, 55)], 80), 30);
+        assert_eq!(shared(&[ours[0], epoch(3, 8, 50)], 60), 50, "the same number with another nonce");
+        assert_eq!(shared(&[epoch(2, 7, 0)], 10), 0);
+    }
+}

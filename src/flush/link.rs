@@ -1,0 +1,132 @@
+//! The bytes between a primary and a replica.
+//!
+//! ```text
+//! u32 length of the rest | u8 0 | a frame, exactly as it lies in the log
+//! u32 length of the rest | u8 1 | a message in the postcard encoding | u32 its checksum
+//! ```
+
+use std::collections::VecDeque;
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use serde::{Deserialize, Serialize};
+
+use super::group::Member;
+use crate::log::frame::{Frame, Header};
+use crate::log::{Epoch, FORMAT_VERSION, Geometry, Position};
+
+const ITEM_BYTES_MAX: usize = (8 << 20) + 1;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Message {
+    /// From the replica, first of all and again after a truncation or a seed. `epoch` is the one that it means to
+    /// follow, and all up to `end` is synced.
+    Follow {
+        member: Member,
+        epoch: u64,
+        log_id: u64,
+        epochs: Vec<Epoch>,
+        end: Position,
+    },
+    /// From the replica.
+    Synced(Position),
+    // The rest are from the primary. Frames follow a `Follow` that needs neither of the next two.
+    Truncate(Position),
+    /// Start afresh: here come the checkpoint at `end` and the frames from `start` up to it.
+    Seed {
+        geometry: Geometry,
+        start: Position,
+        end: Position,
+    },
+    Checkpoint(Vec<u8>),
+    /// Retention has overtaken the seed, whose frames go on from here.
+    SkipTo(Position),
+    SeedEnd,
+    /// Also the heartbeat.
+    Committed(Position),
+    Refuse(String),
+}
+
+pub enum Item {
+    /// Not checked yet: see [`check_frame`].
+    Frame(Bytes),
+    Message(Message),
+}
+
+/// The cause for which a link is dropped.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct LinkFault(pub String);
+
+/// One end's buffers. The driver moves the bytes.
+#[derive(Debug, Default)]
+pub struct Link {
+    pub input: BytesMut,
+    output: VecDeque<Bytes>,
+    output_bytes: usize,
+}
+
+impl Link {
+    pub fn receive(&mut self) -> Result<Option<Item>, LinkFault> {
+        let Some(length) = self.input.first_chunk().map(|length| u32::from_be_bytes(*length) as usize) else {
+            return Ok(None);
+        };
+        if !(5..=ITEM_BYTES_MAX).contains(&length) {
+            return Err(LinkFault(format!("an item of {length} bytes on the link")));
+        } else if self.input.len() < 4 + length {
+            return Ok(None);
+        }
+        let mut item = self.input.split_to(4 + length).freeze().slice(4..);
+        let kind = item.get_u8();
+        if kind == 0 {
+            return Ok(Some(Item::Frame(item)));
+        }
+        let (message, checksum) = item.split_at(item.len() - 4);
+        let message = (kind == 1 && crc32fast::hash(message).to_be_bytes() == checksum)
+            .then(|| postcard::from_bytes(message).ok());
+        message
+            .flatten()
+            .map(|message| Some(Item::Message(message)))
+            .ok_or_else(|| LinkFault("a damaged message on the link".into()))
+    }
+
+    pub fn send(&mut self, message: &Message) {
+        let mut payload = postcard::to_stdvec(message).expect("a message is plain data");
+        payload.put_u32(crc32fast::hash(&payload));
+        self.push(1, payload.into());
+    }
+
+    pub fn send_frame(&mut self, frame: Bytes) {
+        self.push(0, frame);
+    }
+
+    pub fn output(&self) -> impl Iterator<Item = &[u8]> {
+        self.output.iter().map(|bytes| &bytes[..])
+    }
+
+    pub fn output_bytes(&self) -> usize {
+        self.output_bytes
+    }
+
+    pub fn handle_sent(&mut self, mut count: usize) {
+        self.output_bytes -= count;
+        while let Some(sent) = self.output.pop_front_if(|bytes| bytes.len() <= count) {
+            count -= sent.len();
+        }
+        self.output.front_mut().into_iter().for_each(|bytes| bytes.advance(count));
+    }
+
+    fn push(&mut self, kind: u8, payload: Bytes) {
+        let prefix = [&(1 + payload.len() as u32).to_be_bytes()[..], &[kind]].concat();
+        self.output_bytes += prefix.len() + payload.len();
+        self.output.extend([prefix.into(), payload]);
+    }
+}
+
+/// The frame, if every byte of it is right for this log and this position.
+pub fn check_frame(bytes: Bytes, geometry: &Geometry, position: Position) -> Result<Frame, LinkFault> {
+    let header = Header::decode(&bytes, geometry, position).filter(|header| header.version == FORMAT_VERSION);
+    let frame =
+        header.filter(|header| header.written_bytes() == bytes.len()).map(|header| Frame { header, bytes });
+    let frame = frame.filter(|frame| frame.is_intact(geometry));
+    frame.ok_or_else(|| LinkFault(format!("a damaged frame on the link, for position {position}")))
+}

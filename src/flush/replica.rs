@@ -1,0 +1,288 @@
+//! A replica: writes the primary's frames where the primary wrote them, syncs, acknowledges, and applies them once
+//! they are committed. Its state serves only its checkpoints; a promotion opens the log anew.
+//!
+//! Its calls block on the disk. While one batch of frames is synced, the next gathers in the socket.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use super::group::{Guard, LogStatus, Member};
+use super::link::{Item, Link, LinkFault, Message, check_frame};
+use crate::log::allocator::Allocator;
+use crate::log::archivist::Archivist;
+use crate::log::frame::Frame;
+use crate::log::recovery::{self, Replay, Role};
+use crate::log::repair::{self, Seed};
+use crate::log::{Log, LogError, Position, Settings};
+use crate::runtime::disk::{Disk, DiskError};
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReplicaError {
+    /// Connect again.
+    #[error(transparent)]
+    Link(#[from] LinkFault),
+    /// The replica is of no further use.
+    #[error(transparent)]
+    Log(#[from] LogError),
+}
+
+impl From<DiskError> for ReplicaError {
+    fn from(error: DiskError) -> ReplicaError {
+        ReplicaError::Log(error.into())
+    }
+}
+
+#[derive(Clone)]
+pub struct Setup {
+    pub disk: Arc<dyn Disk>,
+    pub settings: Settings,
+    pub empty_state: fn() -> Box<dyn Replay + Send>,
+    pub address: String,
+    pub incarnation: u64,
+    pub omitted: Option<Guard>,
+}
+
+struct Open {
+    log: Arc<Log>,
+    node: u64,
+    allocator: Allocator,
+    state: Box<dyn Replay + Send>,
+    /// Synced, and not yet known to be committed. The primary's window bounds them.
+    unapplied: VecDeque<Frame>,
+}
+
+pub struct Replica {
+    setup: Setup,
+    /// One of these two, between calls.
+    open: Option<Open>,
+    seed: Option<Seed>,
+    /// Another thread steps it, so that indexing never delays an acknowledgement.
+    pub archivist: Arc<Mutex<Option<Archivist>>>,
+    pub link: Link,
+    /// The epoch whose primary is at the other end.
+    epoch: u64,
+    /// Checked and not yet written, up to `next`.
+    arrived: Vec<Frame>,
+    next: Position,
+    committed: Position,
+}
+
+impl Replica {
+    pub fn open(setup: Setup, now: Instant) -> Result<Replica, LogError> {
+        let (archivist, link, arrived, next, committed) = Default::default();
+        let mut replica =
+            Replica { setup, open: None, seed: None, archivist, link, epoch: 0, arrived, next, committed };
+        replica.reopen(now)?;
+        Ok(replica)
+    }
+
+    /// `None` while it is being seeded.
+    pub fn status(&self) -> Option<LogStatus> {
+        let Open { log, node, .. } = self.open.as_ref()?;
+        Some(LogStatus {
+            node: *node,
+            log_id: log.geometry.log_id,
+            epoch: log.epoch(),
+            end: log.durable.get(),
+        })
+    }
+
+    /// Forgets the old link, and all that came by it and is not written. Call it when a link ends too.
+    pub fn reset_link(&mut self, now: Instant) -> Result<(), LogError> {
+        (self.link, self.committed) = Default::default();
+        self.arrived.clear();
+        match &self.open {
+            Some(open) => self.next = open.log.durable.get(),
+            None => self.reopen(now)?,
+        }
+        Ok(())
+    }
+
+    /// Begins a fresh link to the primary of `epoch`.
+    pub fn follow(&mut self, epoch: u64) {
+        self.epoch = epoch;
+        if let Some(Open { log, node, state, unapplied, .. }) = &self.open {
+            let member = Member {
+                address: self.setup.address.clone(),
+                node: *node,
+                incarnation: self.setup.incarnation,
+            };
+            let mut epochs = state.epochs();
+            epochs.extend(
+                unapplied.iter().flat_map(Frame::records).filter_map(|record| state.epoch_in(&record)),
+            );
+            self.link.send(&Message::Follow {
+                member,
+                epoch,
+                log_id: log.geometry.log_id,
+                epochs,
+                end: log.durable.get(),
+            });
+        }
+    }
+
+    /// Whether to read more from the socket. Frames that wait for disk space hold the rest back.
+    pub fn wants_input(&self) -> bool {
+        self.arrived.is_empty()
+    }
+
+    /// Handles all the link's input, and looks after the log. Call it now and then even with no link.
+    pub fn step(&mut self, now: Instant) -> Result<(), ReplicaError> {
+        while let Some(item) = self.link.receive()? {
+            match item {
+                Item::Frame(bytes) => self.receive_frame(bytes)?,
+                Item::Message(message) => self.receive(message, now)?,
+            }
+        }
+        if let Some(seed) = &mut self.seed {
+            seed.write(&std::mem::take(&mut self.arrived))?;
+        }
+        while self.write()? {}
+        let Some(open) = &mut self.open else { return Ok(()) };
+        open.apply(self.committed)?;
+        open.allocator.step(now);
+        Ok(())
+    }
+
+    /// Writes the mark a last time.
+    pub fn close(mut self, now: Instant) -> Result<(), DiskError> {
+        self.set_archivist(None);
+        self.open.as_mut().map_or(Ok(()), |open| open.allocator.mark(now))
+    }
+
+    fn receive_frame(&mut self, bytes: bytes::Bytes) -> Result<(), LinkFault> {
+        let geometry =
+            self.open.as_ref().map(|open| open.log.geometry).or(self.seed.as_ref().map(|seed| seed.geometry));
+        let frame = check_frame(bytes, &geometry.expect("a replica is open or being seeded"), self.next)?;
+        let before = self
+            .arrived
+            .last()
+            .map(|last| last.header.origin.epoch)
+            .or(self.status().map(|status| status.epoch));
+        if !(before.unwrap_or(0)..=self.epoch).contains(&frame.header.origin.epoch) {
+            return Err(LinkFault(format!("a frame of epoch {} out of order", frame.header.origin.epoch)));
+        }
+        self.next = frame.header.end();
+        self.arrived.push(frame);
+        Ok(())
+    }
+
+    fn receive(&mut self, message: Message, now: Instant) -> Result<(), ReplicaError> {
+        match (message, &self.open, &mut self.seed) {
+            // After a restart we may hear of an old primary first. What it lacks is not for it to take away.
+            (_, Some(open), _) if open.log.epoch() > self.epoch => {
+                let (theirs, ours) = (self.epoch, open.log.epoch());
+                return Err(LinkFault(format!(
+                    "the primary of epoch {theirs} is behind our log's epoch {ours}"
+                ))
+                .into());
+            }
+            (Message::Committed(position), ..) => self.committed = position,
+            (Message::Truncate(at), Some(open), _) if self.arrived.is_empty() => {
+                let (committed, end) = (open.log.committed.get(), open.log.durable.get());
+                if !(committed..end).contains(&at) || !at.is_on_a_block() {
+                    return Err(LinkFault(format!(
+                        "asked to truncate at {at}, though up to {committed} of {end} is committed"
+                    ))
+                    .into());
+                }
+                self.shut();
+                repair::intend_truncation(&*self.setup.disk, at, end)?;
+                self.reopen(now)?;
+                self.follow(self.epoch);
+            }
+            (Message::Seed { geometry, start, end }, Some(_), _) if self.arrived.is_empty() => {
+                if !geometry.is_sound() || geometry.segment(start).0 != start {
+                    return Err(LinkFault("the primary's log has an impossible shape".into()).into());
+                }
+                geometry
+                    .check_fit(&self.setup.settings)
+                    .map_err(|error| LinkFault(format!("cannot copy the group's log: {error}")))?;
+                tracing::info!(bytes = end - start, "copying the primary's log");
+                self.shut();
+                (self.seed, self.next) = (Some(Seed::begin(self.setup.disk.clone(), geometry, end)?), start);
+            }
+            (Message::Checkpoint(chunk), _, Some(seed))
+                if seed.checkpoint.len() < self.setup.settings.memory_bytes =>
+            {
+                seed.checkpoint.extend(chunk);
+            }
+            (Message::SkipTo(position), _, Some(seed))
+                if position > self.next && seed.geometry.segment(position).0 == position =>
+            {
+                seed.write(&std::mem::take(&mut self.arrived))?;
+                self.next = position;
+            }
+            (Message::SeedEnd, _, Some(seed)) if self.next == seed.end => {
+                seed.check_checkpoint().map_err(|error| LinkFault(format!("the primary's {error}")))?;
+                seed.write(&std::mem::take(&mut self.arrived))?;
+                self.seed.take().map_or(Ok(()), Seed::finish)?;
+                self.reopen(now)?;
+                self.follow(self.epoch);
+            }
+            (Message::Refuse(cause), ..) => {
+                return Err(LinkFault(format!("the primary refuses us: {cause}")).into());
+            }
+            _ => return Err(LinkFault("the primary sent something out of turn".into()).into()),
+        }
+        Ok(())
+    }
+
+    /// Writes, syncs and acknowledges as many frames as there is room for, and tells whether there were any.
+    fn write(&mut self) -> Result<bool, DiskError> {
+        let Some(Open { log, unapplied, .. }) = &mut self.open else { return Ok(false) };
+        let count = self.arrived.iter().take_while(|frame| log.admit(&frame.header)).count();
+        let Some(last) = self.arrived[..count].last().map(|frame| frame.header) else { return Ok(false) };
+        for file in repair::write_frames(&*log.disk, &log.geometry, &self.arrived[..count], |segment| {
+            Ok(log.writable(segment))
+        })? {
+            if self.setup.omitted != Some(Guard::SyncOnReplica) {
+                log.disk.sync(&file)?;
+            }
+        }
+        log.handle_copied(&last);
+        unapplied.extend(self.arrived.drain(..count));
+        self.link.send(&Message::Synced(last.end()));
+        Ok(true)
+    }
+
+    fn shut(&mut self) {
+        self.set_archivist(None);
+        (self.open, self.seed) = (None, None);
+    }
+
+    fn reopen(&mut self, now: Instant) -> Result<(), LogError> {
+        self.shut();
+        let mut state = (self.setup.empty_state)();
+        let opened =
+            recovery::open(self.setup.disk.clone(), self.setup.settings, Role::Replica, &mut *state, now)?;
+        self.next = opened.log.durable.get();
+        self.set_archivist(Some(opened.archivist));
+        self.open = Some(Open {
+            log: opened.log,
+            node: opened.node,
+            allocator: opened.allocator,
+            state,
+            unapplied: VecDeque::new(),
+        });
+        Ok(())
+    }
+
+    /// Waits for a step that is under way.
+    fn set_archivist(&self, archivist: Option<Archivist>) {
+        *self.archivist.lock().expect("no holder panics") = archivist;
+    }
+}
+
+impl Open {
+    fn apply(&mut self, committed: Position) -> Result<(), LogError> {
+        let committed = committed.min(self.log.durable.get());
+        while let Some(frame) = self.unapplied.pop_front_if(|frame| frame.header.end() <= committed) {
+            recovery::apply(&self.log, &mut *self.state, &frame)?;
+        }
+        self.log.committed.raise(committed);
+        self.log.start.raise(self.state.log_start());
+        Ok(())
+    }
+}

@@ -1,0 +1,236 @@
+//! The primary's side of a group: feeds the replicas, says how far all required copies have got, and asks the
+//! controller to change the in-sync set when a replica fails or has caught up.
+//!
+//! Until the controller has decided on a change, nobody knows which set will elect the next primary, so commits
+//! wait for both. That is also what fences a deposed primary: its successor is in its set, and has stopped answering.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arc_swap::{ArcSwap, ArcSwapOption};
+use bytes::Bytes;
+
+use super::feed::{Feed, Source};
+use super::group::{Assignment, Guard, Member, Proposal};
+use super::link::{Link, LinkFault};
+use crate::log::frame::Frame;
+use crate::log::{Epoch, Log, Position};
+use crate::runtime::disk::{self, Ring};
+
+const FEEDS_MAX: usize = 16;
+/// How long a new primary waits for an in-sync member to connect, before it goes on without.
+const CONNECT_WITHIN: Duration = Duration::from_millis(1500);
+
+/// A link that is back within this time changes no set, so it needs no controller.
+const RECONNECT_WITHIN: Duration = Duration::from_millis(300);
+
+/// Between the primary and its control thread, which rings the flush core after a new assignment.
+pub struct Exchange {
+    pub assignment: ArcSwap<Assignment>,
+    pub proposal: ArcSwapOption<Proposal>,
+    pub min_in_sync: usize,
+    pub omitted: Option<Guard>,
+}
+
+impl Exchange {
+    pub fn new(assignment: Assignment, min_in_sync: usize, omitted: Option<Guard>) -> Arc<Exchange> {
+        Arc::new(Exchange {
+            assignment: ArcSwap::from_pointee(assignment),
+            proposal: Default::default(),
+            min_in_sync,
+            omitted,
+        })
+    }
+}
+
+pub struct Replication {
+    log: Arc<Log>,
+    exchange: Arc<Exchange>,
+    assignment: Arc<Assignment>,
+    proposal: Option<Arc<Proposal>>,
+    epochs: Vec<Epoch>,
+    /// The end of the frame that opened this epoch.
+    opened: Position,
+    /// Until when each member of the set may be without a link.
+    excused: BTreeMap<Member, Instant>,
+    /// By number, which is also the ticket of their reads. 0 is the flush core's own.
+    feeds: BTreeMap<u64, Feed>,
+    next_feed: u64,
+    recent: VecDeque<Frame>,
+}
+
+impl Replication {
+    pub fn new(log: Arc<Log>, exchange: Arc<Exchange>, epochs: Vec<Epoch>, now: Instant) -> Replication {
+        Replication {
+            assignment: exchange.assignment.load_full(),
+            opened: log.durable.get(),
+            excused: exchange
+                .assignment
+                .load()
+                .in_sync
+                .iter()
+                .map(|member| (member.clone(), now + CONNECT_WITHIN))
+                .collect(),
+            log,
+            exchange,
+            proposal: None,
+            epochs,
+
+            feeds: BTreeMap::new(),
+            next_feed: 0,
+            recent: VecDeque::new(),
+        }
+    }
+
+    /// Takes on a replica's connection, if there is room.
+    pub fn open_link(&mut self, now: Instant) -> Option<u64> {
+        self.next_feed += 1;
+        (self.feeds.len() < FEEDS_MAX)
+            .then(|| self.feeds.insert(self.next_feed, Feed::new(now)))
+            .map(|_| self.next_feed)
+    }
+
+    /// The link, and whether to close it after one more try at sending.
+    pub fn link(&mut self, number: u64) -> Option<(&mut Link, bool)> {
+        self.feeds.get_mut(&number).map(|feed| (&mut feed.link, feed.is_dropped))
+    }
+
+    pub fn close_link(&mut self, number: u64) {
+        self.feeds.remove(&number);
+    }
+
+    /// How long the flush core may rest if nothing happens.
+    pub fn rest(&self, now: Instant) -> Duration {
+        Duration::from_millis(if self.feeds.values().any(|feed| feed.is_paced(now)) { 2 } else { 100 })
+    }
+
+    /// Frames come in the log's order.
+    pub(super) fn handle_written(&mut self, frame: Frame) {
+        self.recent.push_back(frame);
+    }
+
+    pub(super) fn handle_read(&mut self, ticket: u64, result: disk::Result<Bytes>, now: Instant) {
+        if let Some(feed) = self.feeds.get_mut(&ticket)
+            && let Err(fault) = feed.handle_read(result, &self.log, now)
+        {
+            feed.drop_for(&fault);
+        }
+    }
+
+    pub(super) fn step(&mut self, written: Position, ring: &mut dyn Ring, now: Instant) {
+        let Replication { log, epochs, recent, feeds, .. } = self;
+        let source = Source { log, epochs, recent, written, omitted: self.exchange.omitted, now };
+        for (&number, feed) in feeds.iter_mut().filter(|(_, feed)| !feed.is_dropped) {
+            if let Err(fault) = feed.receive(&source).and_then(|()| feed.send(&source, ring, number)) {
+                feed.drop_for(&fault);
+            }
+        }
+        // Whoever is in sync is within the window. The others can read from disk.
+        let needed = feeds.values().filter_map(Feed::sent).min().unwrap_or(written);
+        let is_stale = |frame: &mut Frame| {
+            frame.position() < needed || written - frame.header.end() > log.geometry.window_bytes()
+        };
+        while recent.pop_front_if(is_stale).is_some() {}
+        self.drop_superseded_links();
+        self.review_set(now);
+    }
+
+    /// How far every required replica has synced.
+    pub(super) fn synced_elsewhere(&self) -> Position {
+        let everything = Position(u64::MAX);
+        let required: Vec<_> = match (self.exchange.omitted, &self.proposal) {
+            (Some(Guard::AwaitReplicas), _) => return everything,
+            (Some(Guard::AwaitBothSets), Some(proposal)) => proposal.in_sync.iter().collect(),
+            (_, proposal) => {
+                self.assignment.in_sync.iter().chain(proposal.iter().flat_map(|it| &it.in_sync)).collect()
+            }
+        };
+        let replicas = required.into_iter().filter(|member| **member != self.assignment.primary);
+        let joining = self.feeds.values().filter(|feed| feed.is_joining).filter_map(Feed::synced);
+        replicas
+            .map(|member| self.synced(member).unwrap_or_default())
+            .chain(joining)
+            .min()
+            .unwrap_or(everything)
+    }
+
+    /// Whether whichever set the controller ends up with is large enough for sends.
+    pub(super) fn has_enough_copies(&self) -> bool {
+        let proposed = self.proposal.as_ref().map_or(usize::MAX, |proposal| proposal.in_sync.len());
+        self.assignment.in_sync.len().min(proposed) >= self.exchange.min_in_sync
+    }
+
+    fn synced(&self, member: &Member) -> Option<Position> {
+        self.feeds.values().filter(|feed| feed.member.as_ref() == Some(member)).find_map(Feed::synced)
+    }
+
+    /// A node that has connected again has given up its earlier link, though we may not have heard.
+    fn drop_superseded_links(&mut self) {
+        let mut seen = Vec::new();
+        for feed in self.feeds.values_mut().rev().filter(|feed| !feed.is_dropped) {
+            match feed.member.as_ref().map(|member| member.node) {
+                Some(node) if seen.contains(&node) => {
+                    feed.drop_for(&LinkFault("it has connected again".into()))
+                }
+                node => seen.extend(node),
+            }
+        }
+    }
+
+    fn review_set(&mut self, now: Instant) {
+        let latest = self.exchange.assignment.load_full();
+        if latest.version > self.assignment.version && latest.epoch == self.assignment.epoch {
+            let in_sync: Vec<_> = latest.in_sync.iter().map(|member| &member.address).collect();
+            tracing::info!(?in_sync, "the in-sync set has changed");
+            self.excused.retain(|member, _| latest.in_sync.contains(member));
+            (self.assignment, self.proposal) = (latest, None);
+            self.exchange.proposal.store(None);
+        }
+        let silent =
+            self.feeds.values().filter(|feed| feed.is_silent).filter_map(|feed| feed.member.as_ref());
+        silent.for_each(|member| _ = self.excused.remove(member));
+        if self.proposal.is_some() {
+            return;
+        }
+        let (current, committed) = (&self.assignment, self.log.committed.get());
+        // Until this epoch is committed, the committed position is only a lower bound.
+        let complete = committed.max(self.opened);
+        let mut in_sync = Vec::new();
+        for feed in self.feeds.values_mut().filter(|feed| !feed.is_dropped) {
+            let Some(member) = feed.member.clone().filter(|member| member.node != current.primary.node)
+            else {
+                continue;
+            };
+            let (is_in, synced) = (current.in_sync.contains(&member), feed.synced());
+            feed.is_joining = !is_in
+                && feed.is_keeping_up(now)
+                && synced.is_some_and(|synced| complete - synced <= self.log.geometry.frame_bytes_max());
+            // One that acknowledges nothing is level only because commits have been waiting for it.
+            let is_level = synced >= Some(complete) && (feed.is_keeping_up(now) || synced == feed.sent());
+            if is_in {
+                self.excused.insert(member.clone(), now + RECONNECT_WITHIN);
+            } else if !is_in && is_level {
+                in_sync.push(member);
+            }
+        }
+        let stays = |member: &&Member| {
+            **member == current.primary || self.excused.get(member).is_some_and(|until| now < *until)
+        };
+        in_sync.extend(current.in_sync.iter().filter(stays).cloned());
+        in_sync.sort_unstable();
+
+        // No send is acknowledged while the set is too small, so a floor that is stated then covers them all.
+        let must_state_floor = in_sync.len() < self.exchange.min_in_sync
+            && current.floor < self.opened
+            && committed >= self.opened;
+        if in_sync != current.in_sync || must_state_floor {
+            self.proposal = Some(Arc::new(Proposal {
+                version: current.version,
+                in_sync,
+                floor: committed.max(current.floor),
+            }));
+            self.exchange.proposal.store(self.proposal.clone());
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! The two ways in which a replica's log changes other than by appending: its tail is truncated, or all of it is
+//! replaced by a copy of the primary's.
+//!
+//! Either records its intent first. A start that finds one finishes a truncation and empties an unfinished copy, so
+//! old bytes never come back. The payload is `u64 kind (0 copy, 1 truncation) | u64 new end | u64 old end`.
+
+use std::sync::Arc;
+
+use super::checkpoint::Checkpoint;
+use super::files::{self, INTENT, Listing};
+use super::frame::Frame;
+use super::mark::{Mark, Slot};
+use super::{Geometry, LogError, Position, Segment, identity};
+use crate::runtime::buffer;
+use crate::runtime::disk::{self, Disk, File};
+
+const MAGIC: &[u8; 4] = b"KRXN";
+const ZERO_BYTES: usize = 1 << 20;
+
+/// Takes effect when the log is next opened. Nothing may use the log in between.
+pub fn intend_truncation(disk: &dyn Disk, at: Position, end: Position) -> disk::Result<()> {
+    files::store(disk, INTENT, MAGIC, &files::numbers([1, at.0, end.0]))
+}
+
+pub(super) fn finish(disk: &dyn Disk) -> Result<(), LogError> {
+    let Some(payload) = files::load(disk, INTENT, MAGIC)? else { return Ok(()) };
+    disk.sync_names()?;
+    match files::take_numbers(INTENT, &mut &payload[..])? {
+        [0, _, _] => empty(disk)?,
+        [_, at, end] => truncate(disk, &identity::read(disk)?, Position(at), Position(end))?,
+    }
+    disk.remove(INTENT)?;
+    Ok(disk.sync_names()?)
+}
+
+fn empty(disk: &dyn Disk) -> disk::Result<()> {
+    let Listing { segments, indexes, checkpoints, .. } = Listing::read(disk)?;
+    let numbered = segments.into_iter().map(files::segment).chain(indexes.into_iter().map(files::index));
+    let all = numbered
+        .chain(checkpoints.into_iter().map(files::checkpoint))
+        .chain([files::IDENTITY.into(), files::MARK.into()]);
+    all.into_iter().try_for_each(|name| files::remove_if_present(disk, &name))?;
+    disk.sync_names()
+}
+
+fn truncate(disk: &dyn Disk, geometry: &Geometry, at: Position, end: Position) -> Result<(), LogError> {
+    let mut mark = Mark::open(disk, geometry, Slot::read(disk, geometry)?)?;
+    // Both slots, or damage to one would bring the other's claim back.
+    (0..2).try_for_each(|_| mark.advance(disk, 0, at.min(mark.durable())))?;
+    let zeros = buffer::zeroed(ZERO_BYTES);
+    for segment in geometry.segments(at, end) {
+        let file = disk.open(&files::segment(segment))?;
+        let (mut position, stop) = (at.max(segment.0), end.min(geometry.segment_end(segment.0)));
+        while position < stop {
+            let len = ZERO_BYTES.min(stop - position);
+            disk.write(&file, segment.offset_of(position), &zeros[..len])?;
+            position = position + len;
+        }
+        disk.sync(&file)?;
+    }
+    tracing::warn!(at = at.0, bytes = end - at, "truncated a tail that the group never committed");
+    Ok(())
+}
+
+/// Writes frames that follow one another, with one call for each segment that they touch, and returns those files.
+pub fn write_frames(
+    disk: &dyn Disk,
+    geometry: &Geometry,
+    frames: &[Frame],
+    mut file_of: impl FnMut(Segment) -> disk::Result<File>,
+) -> disk::Result<Vec<File>> {
+    let runs = frames.chunk_by(|a, b| geometry.segment(a.position()) == geometry.segment(b.position()));
+    let write = |run: &[Frame]| {
+        let mut bytes = buffer::aligned(run.iter().map(|frame| frame.bytes.len()).sum());
+        run.iter().for_each(|frame| bytes.extend_from_slice(&frame.bytes));
+        let segment = geometry.segment(run[0].position());
+        let file = file_of(segment)?;
+        disk.write(&file, segment.offset_of(run[0].position()), &bytes).map(|()| file)
+    };
+    runs.map(write).collect()
+}
+
+/// A copy of the primary's log up to one of its checkpoints, in the making.
+pub struct Seed {
+    disk: Arc<dyn Disk>,
+    pub geometry: Geometry,
+    /// Where the checkpoint stands, and its file as far as it has arrived.
+    pub end: Position,
+    pub checkpoint: Vec<u8>,
+    current: Option<(Segment, File)>,
+}
+
+impl Seed {
+    /// Empties the directory. The node that comes of it has a new id.
+    pub fn begin(disk: Arc<dyn Disk>, geometry: Geometry, end: Position) -> disk::Result<Seed> {
+        files::store(&*disk, INTENT, MAGIC, &files::numbers([0; 3]))?;
+        empty(&*disk)?;
+        Ok(Seed { disk, geometry, end, checkpoint: Vec::new(), current: None })
+    }
+
+    pub fn write(&mut self, frames: &[Frame]) -> disk::Result<()> {
+        let (disk, current) = (&*self.disk, &mut self.current);
+        let files = write_frames(disk, &self.geometry, frames, |segment| {
+            if let Some((_, file)) = current.as_ref().filter(|(open, _)| *open == segment) {
+                return Ok(file.clone());
+            }
+            let file = disk.create(&files::segment(segment))?;
+            disk.allocate(&file, self.geometry.segment_bytes as u64)?;
+            Ok(current.insert((segment, file)).1.clone())
+        })?;
+        files.iter().try_for_each(|file| disk.sync(file))
+    }
+
+    pub fn check_checkpoint(&self) -> Result<(), LogError> {
+        if self.end == Position(0) {
+            Ok(())
+        } else {
+            Checkpoint::decode(self.checkpoint.clone().into(), &self.geometry, self.end).map(drop)
+        }
+    }
+
+    pub fn finish(self) -> disk::Result<()> {
+        let disk = &*self.disk;
+        if self.end > Position(0) {
+            let mut bytes = buffer::zeroed(buffer::round_up(self.checkpoint.len()));
+            bytes[..self.checkpoint.len()].copy_from_slice(&self.checkpoint);
+            files::publish_bytes(disk, &files::checkpoint(self.end), &bytes)?;
+        }
+        Mark::open(disk, &self.geometry, None)?;
+        identity::write(disk, &self.geometry)?;
+        disk.remove(INTENT)?;
+        disk.sync_names()
+    }
+}

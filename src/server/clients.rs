@@ -1,0 +1,125 @@
+//! Where a client's connection goes: to a shard, or on to the primary.
+//!
+//! Stock clients find a new primary only at their next route poll. Until then their frames are relayed as they are,
+//! including those of a connection that was being served here when the role moved.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{sleep, timeout};
+
+use super::ports;
+use super::relay::relay;
+use crate::runtime::executor::Nudge;
+use crate::shard::Shared;
+use crate::shard::driver::{Arrivals, Client};
+
+/// A connection that has no primary to go to for this long is closed.
+const WAIT_MAX: Duration = Duration::from_secs(10);
+const RETRY: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Default)]
+pub enum Destination {
+    #[default]
+    Nowhere,
+    Shards(Arc<Shared>, Vec<Arc<Arrivals>>),
+    /// The address of a primary that is known to serve, so that no connection goes round in a circle.
+    Relay(String),
+}
+
+pub struct Clients {
+    pub destination: watch::Sender<Destination>,
+    /// How many connections wait for a primary or are relayed.
+    pub passing: watch::Sender<usize>,
+    next_shard: AtomicUsize,
+    own_address: String,
+}
+
+impl Clients {
+    pub fn new(own_address: &str) -> Arc<Clients> {
+        Arc::new(Clients {
+            destination: watch::Sender::default(),
+            passing: watch::Sender::new(0),
+            next_shard: AtomicUsize::new(0),
+            own_address: own_address.to_owned(),
+        })
+    }
+
+    pub async fn accept(self: Arc<Self>, port: TcpListener, slots: Arc<Semaphore>) {
+        loop {
+            let (stream, slot) = ports::accept(&port, &slots).await;
+            if let Ok(stream) = stream.into_std() {
+                self.deliver(Client { stream, slot, input: Vec::new(), output: Vec::new() });
+            }
+        }
+    }
+
+    pub fn deliver(self: &Arc<Self>, client: Client) {
+        let clients = self.clone();
+        clients.passing.send_modify(|count| *count += 1);
+        tokio::spawn(async move {
+            if let Err(error) = clients.pass_on(client).await {
+                tracing::debug!(%error, "closed a connection on its way to the primary");
+            }
+            clients.passing.send_modify(|count| *count -= 1);
+        });
+    }
+
+    /// Wakes the shards now and then while there are many connections: see [`Nudge`].
+    pub async fn nudge_shards(self: Arc<Self>, slots: Arc<Semaphore>, connections_max: usize) {
+        loop {
+            let is_crowded = connections_max - slots.available_permits() >= Nudge::SOCKETS;
+            if is_crowded && let Destination::Shards(_, shards) = &*self.destination.borrow() {
+                shards.iter().for_each(|shard| shard.nudge.send());
+            }
+            sleep(Duration::from_millis(if is_crowded { 20 } else { 500 })).await;
+        }
+    }
+
+    async fn pass_on(&self, Client { stream, slot, input, output }: Client) -> io::Result<()> {
+        let mut stream = TcpStream::from_std(stream)?;
+        timeout(WAIT_MAX, stream.write_all(&output)).await??;
+        let mut destinations = self.destination.subscribe();
+        let find = async {
+            loop {
+                let destination = destinations.borrow_and_update().clone();
+                match destination {
+                    Destination::Shards(shared, shards) => return Ok((shared, shards)),
+                    Destination::Relay(address) => {
+                        if let Ok(Ok(primary)) = timeout(10 * RETRY, TcpStream::connect(&address)).await {
+                            return Err((primary, address));
+                        }
+                    }
+                    Destination::Nowhere => {}
+                }
+                let _ = timeout(RETRY, destinations.changed()).await;
+            }
+        };
+        match timeout(WAIT_MAX, find).await? {
+            Ok((shared, shards)) => {
+                let index = self.next_shard.fetch_add(1, Relaxed) % shards.len();
+                shards[index].sockets.push(Client {
+                    stream: stream.into_std()?,
+                    slot,
+                    input,
+                    output: Vec::new(),
+                });
+                shared.bells[index].ring();
+                Ok(())
+            }
+            Err(first) => {
+                let primary_now = || match &*self.destination.borrow() {
+                    Destination::Nowhere => None,
+                    Destination::Shards(..) => Some(self.own_address.clone()),
+                    Destination::Relay(address) => Some(address.clone()),
+                };
+                relay(stream, input, first, primary_now).await
+            }
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Runs a [`Replica`] on a thread of its own, connected to whichever primary it is told to follow.
+
+use std::io::Write;
+use std::net::{SocketAddr, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::anyhow;
+use arc_swap::ArcSwapOption;
+use rustix::event::{PollFd, PollFlags};
+
+use super::links;
+use crate::flush::group::LogStatus;
+use crate::flush::link::LinkFault;
+use crate::flush::replica::{Replica, ReplicaError, Setup};
+use crate::log::archivist::Archivist;
+use crate::runtime::clock::Now;
+use crate::runtime::doorbell::Doorbell;
+
+const CONNECT_MAX: Duration = Duration::from_millis(300);
+/// The primary speaks twice a second.
+const SILENCE_MAX: Duration = Duration::from_secs(6);
+const TICK: Duration = Duration::from_millis(50);
+const BATCH_BYTES: usize = 4 << 20;
+
+/// Between the replica's thread and the control thread.
+struct Exchange {
+    /// The primary's peer port and epoch.
+    target: ArcSwapOption<(SocketAddr, u64)>,
+    status: ArcSwapOption<LogStatus>,
+    is_stopping: AtomicBool,
+    bell: Arc<Doorbell>,
+}
+
+pub struct Follower {
+    exchange: Arc<Exchange>,
+    thread: JoinHandle<anyhow::Result<()>>,
+}
+
+impl Follower {
+    /// Blocks while the log is opened. `greeting` starts each connection.
+    pub fn start(setup: Setup, greeting: Vec<u8>) -> anyhow::Result<Follower> {
+        let replica = Replica::open(setup, Instant::now())?;
+        let (target, status) = (ArcSwapOption::empty(), ArcSwapOption::from_pointee(replica.status()));
+        let exchange = Arc::new(Exchange {
+            target,
+            status,
+            is_stopping: AtomicBool::new(false),
+            bell: Doorbell::new()?,
+        });
+        let shared = exchange.clone();
+        let thread = thread::Builder::new().name("replica".into()).spawn(move || {
+            let archivist = replica.archivist.clone();
+            thread::scope(|scope| {
+                let archiving = thread::Builder::new()
+                    .name("archivist".into())
+                    .spawn_scoped(scope, || archive(&archivist, &shared))?;
+                let followed = follow(replica, &shared, &greeting);
+                shared.is_stopping.store(true, SeqCst);
+                archiving.thread().unpark();
+                followed
+            })
+        })?;
+        Ok(Follower { exchange, thread })
+    }
+
+    pub fn follow(&self, target: Option<(SocketAddr, u64)>) {
+        if self.exchange.target.load().as_deref() != target.as_ref() {
+            self.exchange.target.store(target.map(Arc::new));
+            self.exchange.bell.ring();
+        }
+    }
+
+    pub fn status(&self) -> Option<LogStatus> {
+        self.exchange.status.load().as_deref().copied()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.thread.is_finished()
+    }
+
+    /// Blocks. When it returns, the old primary gets no further acknowledgement from this node.
+    pub fn stop(self) -> anyhow::Result<()> {
+        self.exchange.is_stopping.store(true, SeqCst);
+        self.exchange.bell.ring();
+        self.thread.join().map_err(|_| anyhow!("a thread panicked"))?
+    }
+}
+
+fn archive(archivist: &Mutex<Option<Archivist>>, exchange: &Exchange) {
+    while !exchange.is_stopping.load(SeqCst) {
+        let rest =
+            archivist.lock().ok().and_then(|mut archivist| Some(archivist.as_mut()?.step(Now::read())));
+        // Even when it is busy, the replica must get its turn at the lock.
+        thread::park_timeout(rest.unwrap_or(TICK).clamp(Duration::from_millis(1), TICK));
+    }
+}
+
+fn follow(mut replica: Replica, exchange: &Exchange, greeting: &[u8]) -> anyhow::Result<()> {
+    let mut last_fault = None;
+    while !exchange.is_stopping.load(SeqCst) {
+        let target = exchange.target.load().as_deref().copied();
+        let socket = target.and_then(|(address, _)| connect(address, greeting).ok());
+        if let Some((socket, target)) = socket.zip(target) {
+            replica.follow(target.1);
+            let connected_at = Instant::now();
+            match converse(&mut replica, socket, target, exchange) {
+                Err(ReplicaError::Link(fault)) if last_fault.as_ref() != Some(&fault) => {
+                    tracing::warn!(primary = %target.0, %fault, "the link to the primary has ended");
+                    last_fault = Some(fault);
+                }
+                // The same again would only fill both logs.
+                Err(ReplicaError::Link(_)) => exchange.bell.wait(Some(20 * TICK)),
+                Ok(()) => last_fault = None,
+                Err(ReplicaError::Log(error)) => return Err(error.into()),
+            }
+            last_fault.take_if(|_| connected_at.elapsed() > 2 * SILENCE_MAX);
+            replica.reset_link(Instant::now())?;
+        }
+        replica.step(Instant::now())?;
+        exchange.status.store(replica.status().map(Arc::new));
+        if exchange.target.load().as_deref() == target.as_ref() && !exchange.is_stopping.load(SeqCst) {
+            exchange.bell.wait(Some(TICK));
+        }
+    }
+    Ok(replica.close(Instant::now())?)
+}
+
+fn connect(address: SocketAddr, greeting: &[u8]) -> std::io::Result<TcpStream> {
+    let mut socket = TcpStream::connect_timeout(&address, CONNECT_MAX)?;
+    socket.set_nodelay(true)?;
+    socket.write_all(greeting)?;
+    socket.set_nonblocking(true).map(|()| socket)
+}
+
+/// Returns when there is another primary to follow, or at a stop.
+fn converse(
+    replica: &mut Replica,
+    mut socket: TcpStream,
+    target: (SocketAddr, u64),
+    exchange: &Exchange,
+) -> Result<(), ReplicaError> {
+    let broken = |error: std::io::Error| LinkFault(error.to_string());
+    let mut heard_at = Instant::now();
+    while !exchange.is_stopping.load(SeqCst) && exchange.target.load().as_deref() == Some(&target) {
+        links::send(&mut socket, &mut replica.link).map_err(broken)?;
+        let is_reading = replica.wants_input();
+        let mut sockets = is_reading.then(|| PollFd::new(&socket, PollFlags::IN)).into_iter().collect();
+        exchange.bell.wait_with(&mut sockets, if is_reading { TICK } else { TICK / 25 });
+        if is_reading && links::receive(&mut socket, &mut replica.link, BATCH_BYTES).map_err(broken)? > 0 {
+            heard_at = Instant::now();
+        } else if heard_at.elapsed() >= SILENCE_MAX {
+            let cause = if is_reading {
+                "the primary has fallen silent"
+            } else {
+                "our disk has no room for its frames"
+            };
+            return Err(LinkFault(cause.into()).into());
+        }
+        replica.step(Instant::now())?;
+        exchange.status.store(replica.status().map(Arc::new));
+    }
+    Ok(())
+}

@@ -1,0 +1,44 @@
+//! What a Kerolox name server says of its cluster. RocketMQ has no such request.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct ClusterStatus {
+    pub controller: ControllerStatus,
+    pub groups: Vec<GroupStatus>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct ControllerStatus {
+    /// `None` without a quorum.
+    pub leader: Option<String>,
+    pub voters: Vec<String>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct GroupStatus {
+    pub broker: String,
+    /// 0 until the group has had a primary.
+    pub epoch: u64,
+    pub writable: bool,
+    pub members: Vec<MemberStatus>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct MemberStatus {
+    pub peer: String,
+    /// For clients.
+    pub address: String,
+    pub role: Role,
+    pub in_sync: bool,
+    pub alive: bool,
+    /// From reports that are up to a tenth of a second apart.
+    pub lag_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Primary,
+    Replica,
+}

@@ -1,0 +1,226 @@
+//! Clusters of real processes. Each test has a loopback address of its own, since peers must know their ports.
+
+use std::io::Write;
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
+
+use kerolox::wire::cluster::{ClusterStatus, Role};
+use kerolox::wire::code::request::QUERY_OFFSET;
+use rustix::process::Signal;
+use tempfile::TempDir;
+
+use crate::support::link::{Link, Request};
+use crate::support::process::{Broker, Socket, eventually, failure};
+
+struct Nodes {
+    host: String,
+    directories: [TempDir; 4],
+    running: [Option<Broker>; 4],
+}
+
+impl Nodes {
+    fn new() -> Nodes {
+        static TESTS: AtomicU8 = AtomicU8::new(1);
+        let [.., high, low] = std::process::id().to_be_bytes();
+        let host = format!("127.{}.{low}.{}", high | 1, TESTS.fetch_add(1, SeqCst));
+        Nodes {
+            host,
+            directories: [(); 4].map(|()| tempfile::tempdir().unwrap()),
+            running: Default::default(),
+        }
+    }
+
+    /// Three voters of one group, all in sync.
+    fn formed() -> Nodes {
+        let mut nodes = Nodes::new();
+        (0..3).for_each(|index| nodes.start(index, &[]));
+        nodes.await_in_sync(3);
+        nodes
+    }
+
+    fn peer(&self, index: usize) -> String {
+        format!("{}:{}", self.host, 20_020 + index)
+    }
+
+    fn start(&mut self, index: usize, more: &[&str]) {
+        let [broker, names] = [20_000, 20_010].map(|base| format!("{}:{}", self.host, base + index));
+        let (peer, peers) = (self.peer(index), [0, 1, 2].map(|index| self.peer(index)).join(","));
+        let args = [
+            "--listen",
+            &broker,
+            "--namesrv-listen",
+            &names,
+            "--peer-listen",
+            &peer,
+            "--peers",
+            &peers,
+            "--shards",
+            "2",
+        ];
+        self.running[index] = Some(Broker::start(self.directories[index].path(), &[&args, more].concat()));
+    }
+
+    fn node(&self, index: usize) -> &Broker {
+        self.running[index].as_ref().unwrap()
+    }
+
+    fn status(&self, index: usize) -> ClusterStatus {
+        serde_json::from_str(&self.node(index).stdout(&["cluster", "status", "--json"])).unwrap()
+    }
+
+    /// Waits until every running node agrees on a primary with this many live copies, and returns its index.
+    fn await_in_sync(&self, count: usize) -> usize {
+        let running: Vec<_> = (0..4).filter(|&index| self.running[index].is_some()).collect();
+        let primary_of = |index| {
+            let group = self.status(index).groups.into_iter().next().filter(|group| group.writable)?;
+            let members = group
+                .members
+                .iter()
+                .filter(|it| it.in_sync && it.alive && running.iter().any(|&i| self.peer(i) == it.peer));
+            let primary = members
+                .clone()
+                .find(|member| member.role == Role::Primary)
+                .filter(|_| members.count() == count)?;
+            (0..4).find(|&index| self.peer(index) == primary.peer)
+        };
+        let mut found = None;
+        eventually("the group is in sync", || {
+            found = primary_of(running[0]);
+            found.is_some() && running.iter().all(|&index| primary_of(index) == found)
+        });
+        found.unwrap()
+    }
+}
+
+#[test]
+fn a_killed_primary_is_succeeded_with_all_it_acknowledged_and_comes_back_from_an_empty_disk() {
+    let mut nodes = Nodes::formed();
+    let mut stored = Vec::new();
+    for round in 0..3 {
+        let primary = nodes.await_in_sync(3);
+        // Through a replica, which relays.
+        let mut link = nodes.node((primary + 1) % 3).connect();
+        for offset in 5 * round..5 * round + 5 {
+            stored.push((offset, vec![offset as u8; 1 << 20]));
+            link.ok(&Request::send("t", 0, stored[offset as usize].1.clone()));
+        }
+        link.ok(&Request::commit("t", 0, round));
+        nodes.running[primary] = None;
+        let successor = nodes.node(nodes.await_in_sync(2));
+        let mut link = successor.connect();
+        assert!(link.drain("t", 0, 0) == stored && link.offset(QUERY_OFFSET, "t", 0) == round);
+        for node in nodes.running.iter().flatten() {
+            let describe = || node.run(&["topic", "describe", "t"], b"").stdout;
+            eventually("every name server routes to the successor", || {
+                String::from_utf8(describe()).unwrap().contains(&successor.address)
+            });
+        }
+        if round == 1 {
+            nodes.directories[primary] = tempfile::tempdir().unwrap();
+        }
+        nodes.start(primary, &[]);
+    }
+}
+
+#[test]
+fn a_handover_and_a_sigterm_fail_no_send_on_a_connection_that_stays() {
+    let mut nodes = Nodes::formed();
+    let first = nodes.await_in_sync(3);
+    let (mut link, is_done) = (nodes.node(first).connect(), AtomicBool::new(false));
+    let count = std::thread::scope(|scope| {
+        let sender = scope.spawn(|| {
+            let mut count = 0u64;
+            while !is_done.load(SeqCst) {
+                (count..count + 20)
+                    .for_each(|number| link.write(&Request::send("t", 0, number.to_be_bytes()).encode()));
+                (0..20)
+                    .map(|_| link.read().unwrap().header)
+                    .for_each(|header| assert_eq!(header.code, 0, "{}", header.remark));
+                count += 20;
+            }
+            count
+        });
+        let moved = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            nodes.node(first).stdout(&["cluster", "handover", "broker-a"]);
+            let second = nodes.await_in_sync(3);
+            nodes.node(second).signal(Signal::TERM);
+            eventually("the role has moved on", || {
+                nodes.status(first).groups[0].epoch > 2 && nodes.status(first).groups[0].writable
+            });
+            second
+        }));
+        is_done.store(true, SeqCst);
+        (sender.join().unwrap(), moved.unwrap())
+    });
+    let (count, second) = count;
+    assert_ne!(first, second);
+    assert!(
+        link.drain("t", 0, 0)
+            == (0..count).map(|number| (number, number.to_be_bytes().to_vec())).collect::<Vec<_>>()
+    );
+    drop(link);
+    eventually("it has no client left to relay for", || {
+        nodes.running[second].as_mut().unwrap().has_exited_cleanly()
+    });
+}
+
+#[test]
+fn a_standalone_broker_founds_a_group_with_a_witness_and_a_voter_is_replaced() {
+    let mut nodes = Nodes::new();
+    Broker::start(nodes.directories[1].path(), &[]).connect().ok(&Request::send("t", 0, "from before"));
+    let roles: [&[&str]; 4] = [&[], &[], &["--witness"], &["--witness"]];
+    (0..4).for_each(|index| nodes.start(index, &[roles[index], &["--min-in-sync", "1"]].concat()));
+    assert_eq!(nodes.await_in_sync(2), 1);
+    nodes.running[2] = None;
+    let replace = || nodes.node(0).run(&["cluster", "replace-voter", &nodes.peer(2), &nodes.peer(3)], b"");
+    eventually("the voter is replaced", || replace().status.success());
+    eventually("that is known", || {
+        nodes.status(0).controller.voters == [0, 1, 3].map(|index| nodes.peer(index))
+    });
+
+    nodes.running[1] = None;
+    assert_eq!(nodes.await_in_sync(1), 0, "the new voter made the quorum");
+    assert_eq!(nodes.node(0).connect().drain("t", 0, 0), [(0, b"from before".to_vec())]);
+    assert!(
+        failure(nodes.node(0).run(&["cluster", "handover", "broker-a"], b""))
+            .contains("no replica is in sync")
+    );
+    let alone =
+        crate::support::process::serve(crate::support::process::kerolox(), nodes.directories[1].path(), &[])
+            .output();
+    assert!(failure(alone.unwrap()).contains("belongs to a cluster"));
+}
+
+#[test]
+fn a_change_to_a_topic_reports_the_group_that_it_missed_and_finishes_when_run_again() {
+    let mut nodes = Nodes::new();
+    let flags = |name| ["--broker-name", name, "--min-in-sync", "1", "--resize-grace", "0s"];
+    ["a", "b", "c"].into_iter().enumerate().for_each(|(index, name)| nodes.start(index, &flags(name)));
+    let create = ["topic", "create", "t", "--queues", "2"];
+    eventually("all three have it", || {
+        String::from_utf8(nodes.node(0).run(&create, b"").stdout).unwrap().contains("a, b, c")
+    });
+    nodes.running[2] = None;
+    let resize = ["topic", "resize", "t", "--queues", "3", "--wait"];
+    eventually("the group that is down is named", || {
+        let output = nodes.node(0).run(&resize, b"");
+        assert!(!output.status.success());
+        String::from_utf8(output.stderr).unwrap().contains("done on a, b, but not on c")
+    });
+    nodes.start(2, &flags("c"));
+    eventually("it is finished", || nodes.node(0).run(&resize, b"").status.success());
+    assert_eq!(
+        nodes.node(0).stdout(&["topic", "describe", "t"]).matches("3 read and 3 write queues").count(),
+        3
+    );
+}
+
+#[test]
+fn a_peer_of_another_cluster_or_protocol_is_refused_with_the_cause() {
+    let mut nodes = Nodes::formed();
+    nodes.start(3, &["--cluster-name", "other"]);
+    eventually("the cluster is named", || nodes.node(0).log().contains("it is in cluster \"other\""));
+    nodes.running[3] = None;
+    Socket::to(&nodes.peer(0)).stream.write_all(b"KRXP\0\0\0\x09").unwrap();
+    eventually("the version is named", || nodes.node(0).log().contains("it speaks peer protocol 9"));
+    assert_eq!(nodes.status(nodes.await_in_sync(3)).groups[0].members.len(), 3);
+}

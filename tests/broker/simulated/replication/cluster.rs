@@ -1,0 +1,425 @@
+//! Three nodes and a controller on one virtual clock, over a network that delays and loses.
+//!
+//! The primary, the replica and the elector are the product's. Raft is not simulated: the controller is a register
+//! that can be down, and whose writes land late.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kerolox::cluster::elector::{Elector, Groups, Put, Report};
+use kerolox::flush::group::{Assignment, Guard, LogStatus};
+use kerolox::flush::link::Link;
+use kerolox::flush::replica::{Replica, ReplicaError, Setup};
+use kerolox::flush::replication::Exchange;
+use kerolox::log::files;
+use kerolox::log::frame::Header;
+use kerolox::log::{Log, Position};
+use kerolox::runtime::disk::Disk;
+use kerolox::runtime::faulty::FaultyDisk;
+use kerolox::state::State;
+
+use crate::support::simulation::Simulation;
+
+pub const TICK: Duration = Duration::from_millis(10);
+/// Its index among the parties of the network.
+pub const CONTROLLER: usize = 3;
+
+pub enum Role {
+    Down,
+    Replica(Box<Replica>, Option<Wire>),
+    Primary(Arc<Exchange>),
+}
+
+/// A replica's connection to a primary, with the bytes that are under way.
+pub struct Wire {
+    primary: usize,
+    epoch: u64,
+    feed: u64,
+    pub down: VecDeque<u8>,
+    pub up: VecDeque<u8>,
+}
+
+pub struct Node {
+    pub simulation: Simulation,
+    pub role: Role,
+    pub is_frozen: bool,
+    pub report: Report,
+    /// What it has heard from the controller.
+    pub groups: Groups,
+}
+
+enum Packet {
+    Report(usize, Box<Report>),
+    Closed(u64),
+    Put(Put),
+    Groups(usize, Groups),
+}
+
+pub struct Cluster {
+    pub nodes: [Node; 3],
+    pub rng: fastrand::Rng,
+    /// By sender and receiver.
+    pub is_cut: [[bool; 4]; 4],
+    pub is_controller_down: bool,
+    pub delay_ticks_max: u64,
+    /// Why links were dropped, as the replicas saw it.
+    pub link_faults: Vec<String>,
+    omitted: Option<Guard>,
+    elector: Elector,
+    groups: Groups,
+    past: Vec<Groups>,
+    packets: Vec<(u64, Packet)>,
+    ticks: u64,
+}
+
+impl Cluster {
+    /// No node is started yet.
+    pub fn new(seed: u64, omitted: Option<Guard>) -> Cluster {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let nodes = [0, 1, 2].map(|index: usize| {
+            let report = Report { address: index.to_string(), group: Some("g".into()), ..Report::default() };
+            Node {
+                simulation: Simulation::new(rng.u64(..)),
+                role: Role::Down,
+                is_frozen: false,
+                report,
+                groups: Groups::default(),
+            }
+        });
+        let elector = Elector::new(omitted, nodes[0].simulation.world().now.instant);
+        let (is_cut, link_faults, groups, past, packets) = Default::default();
+        Cluster {
+            nodes,
+            rng,
+            is_cut,
+            is_controller_down: false,
+            delay_ticks_max: 3,
+            link_faults,
+            omitted,
+            elector,
+            groups,
+            past,
+            packets,
+            ticks: 0,
+        }
+    }
+
+    pub fn assignment(&self) -> Option<&Assignment> {
+        self.groups.0.get("g")
+    }
+
+    /// The nodes that take clients. Two may think that they should.
+    pub fn serving(&self) -> impl Iterator<Item = usize> {
+        (0..3).filter(|&index| self.nodes[index].report.serving > 0)
+    }
+
+    pub fn start(&mut self, index: usize) -> Result<(), String> {
+        let node = &mut self.nodes[index];
+        if matches!(node.role, Role::Down) {
+            node.report = Report {
+                incarnation: self.rng.u64(..),
+                address: index.to_string(),
+                group: Some("g".into()),
+                ..Report::default()
+            };
+            // The first voter that answers may be far behind.
+            node.groups = self.rng.choice(&self.past).cloned().unwrap_or_default();
+            self.become_replica(index)?;
+        }
+        Ok(())
+    }
+
+    /// With `power`, what was not synced is at risk too.
+    pub fn crash(&mut self, index: usize, power: bool) {
+        self.hang_up(index);
+        let node = &mut self.nodes[index];
+        (node.role, node.is_frozen, node.report.serving) = (Role::Down, false, 0);
+        let incarnation = node.report.incarnation;
+        if power {
+            node.simulation.cut_power()
+        } else {
+            node.simulation.kill()
+        }
+        (!power).then(|| self.post(index, CONTROLLER, Packet::Closed(incarnation)));
+    }
+
+    pub fn wipe(&mut self, index: usize) {
+        self.crash(index, false);
+        self.nodes[index].simulation.world().disk = FaultyDisk::new(self.rng.u64(..));
+    }
+
+    /// Starts and heals everything, and waits until all three are in sync under a primary that serves.
+    pub fn settle(&mut self) -> Result<usize, String> {
+        (self.is_cut, self.is_controller_down, self.delay_ticks_max) = (Default::default(), false, 3);
+        let mut steady_ticks = 0;
+        for _ in 0..9000 {
+            for index in 0..3 {
+                self.nodes[index].is_frozen = false;
+                self.nodes[index]
+                    .simulation
+                    .disk()
+                    .set_faults(|faults| (faults.stalled, faults.calls_until_death) = (false, None));
+                self.start(index)?;
+            }
+            self.tick()?;
+            let is_current =
+                |incarnation| self.nodes.iter().any(|node| node.report.incarnation == incarnation);
+            let whole = self
+                .assignment()
+                .filter(|it| it.in_sync.iter().filter(|member| is_current(member.incarnation)).count() == 3);
+            let primary = whole
+                .and_then(|it| self.serving().find(|&index| self.nodes[index].report.serving == it.epoch));
+            let is_level = |primary: usize| {
+                self.nodes
+                    .iter()
+                    .all(|node| node.report.log.map(|log| log.end) == Some(self.log(primary).committed.get()))
+            };
+            steady_ticks = if primary.is_some_and(is_level) { steady_ticks + 1 } else { 0 };
+            if let Some(primary) = primary.filter(|_| steady_ticks > 200) {
+                return Ok(primary);
+            }
+        }
+        Err(format!("the group has not healed: {:?}; {:?}", self.assignment(), self.link_faults.last()))
+    }
+
+    pub fn log(&self, primary: usize) -> Arc<Log> {
+        self.nodes[primary].simulation.world().engine.as_ref().unwrap().shared.log.clone()
+    }
+
+    /// Compares every frame that the primary retains with the replicas' bytes.
+    pub fn compare_logs(&self, primary: usize) -> Result<(), String> {
+        let log = self.log(primary);
+        let read = |disk: &dyn Disk, position: Position, len| {
+            let segment = log.geometry.segment(position);
+            disk.open(&files::segment(segment))
+                .and_then(|file| disk.read(&file, segment.offset_of(position), len))
+                .ok()
+        };
+        let mut position = log.start.get();
+        while position < log.committed.get() {
+            let header = read(&*log.disk, position, 4096)
+                .and_then(|block| Header::decode(&block, &log.geometry, position));
+            let header = header.ok_or_else(|| format!("the primary has no frame at {position}"))?;
+            let copies = self
+                .nodes
+                .each_ref()
+                .map(|node| read(&node.simulation.disk(), position, header.written_bytes()));
+            if copies.iter().any(|copy| *copy != copies[primary]) {
+                return Err(format!("the logs differ at {position}"));
+            }
+            position = header.end();
+        }
+        Ok(())
+    }
+
+    pub fn tick(&mut self) -> Result<(), String> {
+        self.ticks += 1;
+        for index in 0..3 {
+            let node = &self.nodes[index];
+            if node.is_frozen || matches!(node.role, Role::Down) {
+                node.simulation.freeze(TICK);
+                continue;
+            }
+            node.simulation.tick(TICK, 20);
+            let outcome = self.follow(index).and_then(|()| self.obey(index));
+            if self.nodes[index].simulation.disk().is_dead() {
+                self.crash(index, true);
+            } else if outcome.map(|()| self.rng.u8(..8) == 0)? {
+                self.post(
+                    index,
+                    CONTROLLER,
+                    Packet::Report(index, Box::new(self.nodes[index].report.clone())),
+                );
+            }
+        }
+        self.control();
+        Ok(())
+    }
+
+    fn post(&mut self, from: usize, to: usize, packet: Packet) {
+        if !self.is_cut[from][to] {
+            self.packets.push((self.ticks + self.rng.u64(..=self.delay_ticks_max), packet));
+        }
+    }
+
+    fn control(&mut self) {
+        let now = self.nodes[0].simulation.world().now.instant;
+        for (_, packet) in self.packets.extract_if(.., |(due, _)| *due <= self.ticks).collect::<Vec<_>>() {
+            match packet {
+                Packet::Groups(index, groups) => self.nodes[index].groups.merge(groups),
+                _ if self.is_controller_down => {}
+                Packet::Report(index, report) => {
+                    self.elector.handle_report((*report).clone(), report.incarnation, now);
+                    self.post(CONTROLLER, index, Packet::Groups(index, self.groups.clone()));
+                }
+                Packet::Closed(incarnation) => self.elector.handle_closed(incarnation, now),
+                Packet::Put(put) => self.past.extend(self.groups.apply(put).then(|| self.groups.clone())),
+            }
+        }
+        if !self.is_controller_down && self.ticks.is_multiple_of(5) {
+            self.elector.tick(now);
+            for put in self.elector.decide(&self.groups, &["0", "1", "2"].map(String::from), now) {
+                self.post(CONTROLLER, CONTROLLER, Packet::Put(put));
+            }
+        }
+    }
+
+    /// Changes role as the last assignment that the node has heard of says.
+    fn obey(&mut self, index: usize) -> Result<(), String> {
+        let Node { simulation, role, report, groups, .. } = &mut self.nodes[index];
+        let current = groups.0.get("g").filter(|current| current.epoch > report.resigned).cloned();
+        match (role, current) {
+            (Role::Replica(replica, _), current) => {
+                report.log = replica.status();
+                let is_us = |it: &Assignment| it.primary.incarnation == report.incarnation;
+                match current.filter(is_us) {
+                    Some(current) if Some(current.primary.node) == report.log.map(|log| log.node) => {
+                        let (simulation, exchange) =
+                            (simulation.clone(), Exchange::new(current, 2, self.omitted));
+                        self.hang_up(index);
+                        self.nodes[index].role = Role::Primary(exchange.clone());
+                        simulation.world().settings.shards = self.rng.usize(1..=3);
+                        simulation.start_in(Some(exchange)).map_err(|error| error.to_string())?;
+                    }
+                    Some(stale) => report.resigned = stale.epoch,
+                    None => {}
+                }
+            }
+            (Role::Primary(exchange), Some(current)) if current.epoch == exchange.assignment.load().epoch => {
+                let shared = simulation.world().engine.as_ref().unwrap().shared.clone();
+                let (node, log_id, epoch) = (current.primary.node, current.log_id, current.epoch);
+                report.log = Some(LogStatus { node, log_id, epoch, end: shared.log.durable.get() });
+                report.proposal = exchange.proposal.load().as_deref().cloned();
+                report.serving = if shared.is_established() || self.omitted == Some(Guard::ServeCommitted) {
+                    epoch
+                } else {
+                    0
+                };
+                exchange.assignment.store(Arc::new(current));
+            }
+            (Role::Primary(exchange), _) => {
+                (report.resigned, report.serving, report.proposal) =
+                    (exchange.assignment.load().epoch, 0, None);
+                simulation.world().engine.as_ref().unwrap().shared.progress.depose();
+                (0..100).for_each(|_| simulation.tick(Duration::ZERO, 1));
+                simulation.kill();
+                self.become_replica(index)?;
+            }
+            (Role::Down, _) => {}
+        }
+        Ok(())
+    }
+
+    fn become_replica(&mut self, index: usize) -> Result<(), String> {
+        let Node { simulation, role, report, .. } = &mut self.nodes[index];
+        let world = simulation.world();
+        let setup = Setup {
+            disk: Arc::new(world.disk.clone()),
+            settings: world.settings.log,
+            empty_state: || Box::new(State::empty()),
+            address: report.address.clone(),
+            incarnation: report.incarnation,
+            omitted: self.omitted,
+        };
+        *role = Role::Down;
+        *role = Role::Replica(
+            Box::new(Replica::open(setup, world.now.instant).map_err(|error| error.to_string())?),
+            None,
+        );
+        Ok(())
+    }
+
+    /// Uses the primary's end of a wire, if that is still there. The flag says that it is being dropped.
+    fn at_primary<T>(&self, wire: &Wire, act: impl FnOnce(&mut Link, bool) -> T) -> Option<T> {
+        let mut world = self.nodes[wire.primary].simulation.world();
+        let engine = world.engine.as_mut().filter(|engine| engine.shared.log.epoch() == wire.epoch)?;
+        engine
+            .flush_core
+            .replication
+            .as_mut()?
+            .link(wire.feed)
+            .map(|(link, is_dropped)| act(link, is_dropped))
+    }
+
+    fn hang_up(&mut self, index: usize) {
+        if let Role::Replica(_, wire) = &mut self.nodes[index].role
+            && let Some(wire) = wire.take()
+            && self.at_primary(&wire, |_, is_dropped| is_dropped || !self.is_cut[index][wire.primary])
+                == Some(true)
+        {
+            let mut world = self.nodes[wire.primary].simulation.world();
+            world.engine.as_mut().unwrap().flush_core.replication.as_mut().unwrap().close_link(wire.feed);
+        }
+    }
+
+    /// Connects a replica to the primary that it has heard of, moves some bytes each way, and steps it.
+    fn follow(&mut self, index: usize) -> Result<(), String> {
+        let (mut replica, mut wire) = match std::mem::replace(&mut self.nodes[index].role, Role::Down) {
+            Role::Replica(replica, wire) => (replica, wire),
+            other => {
+                self.nodes[index].role = other;
+                return Ok(());
+            }
+        };
+        let now = self.nodes[index].simulation.world().now;
+        let is_stalled = self.nodes[index].simulation.disk().is_stalled();
+        let current = self.nodes[index].groups.0.get("g");
+        let target = current
+            .map(|it| (it.primary.address.parse::<usize>().unwrap(), it.epoch))
+            .filter(|(primary, _)| *primary != index);
+        let mut is_open = wire.as_ref().is_none_or(|wire| Some((wire.primary, wire.epoch)) == target);
+        if let Some((primary, epoch)) = target.filter(|(primary, _)| {
+            wire.is_none() && !self.is_cut[index][*primary] && !self.is_cut[*primary][index]
+        }) {
+            let world = &mut *self.nodes[primary].simulation.world();
+            let engine = world.engine.as_mut().filter(|engine| engine.shared.log.epoch() == epoch);
+            if let Some(feed) =
+                engine.and_then(|engine| engine.flush_core.replication.as_mut()?.open_link(world.now.instant))
+            {
+                wire = Some(Wire { primary, epoch, feed, down: VecDeque::new(), up: VecDeque::new() });
+                replica.follow(epoch);
+            }
+        } else if let Some(wire) = &mut wire {
+            let (can_send, can_hear) = (!self.is_cut[index][wire.primary], !self.is_cut[wire.primary][index]);
+            let arriving = wire.down.len().min(self.rng.usize(..60_000));
+            replica
+                .link
+                .input
+                .extend(wire.down.drain(..if can_hear && replica.wants_input() { arriving } else { 0 }));
+            let up: Vec<_> = wire.up.drain(..if can_send { wire.up.len() } else { 0 }).collect();
+            wire.up.extend(take_output(&mut replica.link));
+            let has_room = wire.down.len() < 100_000;
+            let down = self.at_primary(wire, |link, is_dropped| {
+                link.input.extend(up);
+                (has_room.then(|| take_output(link)), is_dropped)
+            });
+            let has_ended = down.as_ref().is_none_or(|(_, is_dropped)| *is_dropped);
+            wire.down.extend(down.and_then(|(bytes, _)| bytes).unwrap_or_default());
+            is_open &= !(has_ended && can_hear && wire.down.is_empty());
+        }
+        let stepped = if is_stalled { Ok(()) } else { replica.step(now.instant) };
+        if self.rng.u8(..4) == 0
+            && let Some(archivist) = &mut *replica.archivist.lock().unwrap()
+        {
+            archivist.step(now);
+        }
+        let outcome = match stepped {
+            Ok(()) if is_open => Ok(false),
+            Err(ReplicaError::Log(error)) => Err(error),
+            ended => {
+                self.link_faults.extend(ended.err().map(|fault| fault.to_string()));
+                replica.reset_link(now.instant).map(|()| true)
+            }
+        };
+        self.nodes[index].role = Role::Replica(replica, wire);
+        outcome.map_err(|error| error.to_string())?.then(|| self.hang_up(index));
+        Ok(())
+    }
+}
+
+fn take_output(link: &mut Link) -> Vec<u8> {
+    let bytes = link.output().collect::<Vec<_>>().concat();
+    link.handle_sent(bytes.len());
+    bytes
+}
