@@ -86,7 +86,8 @@ pub fn open(
     }
     // A killed broker may have left names unsynced, and from here on we rely on what we see.
     disk.sync_names()?;
-    listing.drafts.iter().try_for_each(|draft| disk.remove(draft))?;
+    // Listed again, because writing the identity uses up a draft that an earlier start left.
+    Listing::read(&*disk)?.drafts.iter().try_for_each(|draft| disk.remove(draft))?;
 
     let log = Arc::new(Log::new(disk, geometry, settings).map_err(|e| DiskError::new("open", "the log", e))?);
     let checkpoint = load_checkpoint(&log, &listing)?;
