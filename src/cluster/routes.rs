@@ -251,7 +251,7 @@ impl Routes {
 
     fn as_seen_from(&self, broker: &BrokerData, reached_on: IpAddr) -> BrokerData {
         let mut broker = broker.clone();
-        if broker.broker_name == self.local.name
+        if broker.broker_addrs.get(&PRIMARY_ID) == Some(&self.local.address)
             && let Ok(listener) = self.local.address.parse::<SocketAddr>()
             && listener.ip().is_unspecified()
         {
