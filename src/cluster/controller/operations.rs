@@ -32,7 +32,9 @@ impl Controller {
     /// Whether this node is a primary that can reach neither its replicas nor a leader, and so may have a successor.
     pub fn is_cut_off(&self) -> bool {
         let report = self.report.borrow();
-        report.serving > 0 && !report.is_writable && self.view.borrow().leader.is_none()
+        // While a change of the set is undecided, commits still wait for the replica that it would drop.
+        let is_stuck = !report.is_writable || report.proposal.is_some();
+        report.serving > 0 && is_stuck && self.view.borrow().leader.is_none()
     }
 
     /// Returns once another member serves the group.
