@@ -44,6 +44,8 @@ pub struct Shared {
     pub bells: Vec<Arc<Doorbell>>,
     /// The end of the frame that opened this epoch.
     opened_end: Position,
+    /// Another node may have taken over without our knowing. Only a commit proves that none has.
+    pub(super) is_in_group: bool,
     is_stopping: AtomicBool,
     quiet_shards: AtomicUsize,
 }
@@ -121,6 +123,7 @@ impl Engine {
         let shared = Arc::new(Shared {
             budget: settings.budget(),
             opened_end: log.durable.get(),
+            is_in_group: matches!(role, Role::Primary { .. }),
             settings,
             log,
             progress,

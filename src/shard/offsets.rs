@@ -139,7 +139,12 @@ impl Offsets<'_> {
     ) {
         match (self.commit(key, group, offset, ticket.peer().id), ticket.opaque) {
             (Err(refusal), _) => post.refuse(ticket, &refusal),
-            (Ok(()), Some(opaque)) if !self.queues.get(key).is_offset_durable(group) => {
+            (Ok(()), Some(opaque))
+                if self.shared.is_in_group || !self.queues.get(key).is_offset_durable(group) =>
+            {
+                if self.shared.is_in_group {
+                    self.queues.restate_offset(key, group);
+                }
                 self.queues.log_offsets(self.journal.stage());
                 let mut answer = Vec::new();
                 Command::answer(&mut answer, response::SUCCESS, opaque).finish();

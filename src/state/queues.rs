@@ -135,8 +135,15 @@ impl Queues {
         let queue = self.queues.entry(key).or_default();
         let offset = offset.min(queue.end());
         let reader = queue.reader(group, &mut self.offset_count);
-        if std::mem::replace(&mut reader.latest, offset) != offset && !reader.is_unlogged {
-            reader.is_unlogged = true;
+        if std::mem::replace(&mut reader.latest, offset) != offset {
+            self.restate_offset(key, group);
+        }
+    }
+
+    /// Has an offset that was just committed logged, even if it has not changed.
+    pub fn restate_offset(&mut self, key: QueueKey, group: &str) {
+        let reader = self.queues.entry(key).or_default().reader(group, &mut self.offset_count);
+        if !std::mem::replace(&mut reader.is_unlogged, true) {
             self.unlogged.push((key, reader.group.clone()));
         }
     }

@@ -47,6 +47,9 @@ impl Registrar {
             self.leases.renew(key, desk.now);
             true
         });
+        if !granted.is_empty() {
+            self.prove_lead(desk);
+        }
         self.succeed(ticket, desk, |answer| answer.json(&json!({ "lockOKMQSet": granted })));
     }
 

@@ -163,6 +163,18 @@ impl Registrar {
         }
     }
 
+    /// Call before answering a request for a change, which may have changed nothing only because our state is stale.
+    /// In a group this gives the answer a record to wait for, which a deposed primary cannot commit.
+    fn prove_lead(&mut self, desk: &mut Desk<'_>) {
+        if !self.shared.is_in_group {
+            return;
+        }
+        if desk.journal.stage().is_empty() && !self.shared.log.is_reserve_low() {
+            CatalogChange::LogStart(self.tentative.log_start()).encode(TopicId::NONE, desk.journal.stage());
+        }
+        self.mark = desk.journal.mark();
+    }
+
     /// Ask before staging anything that makes the catalog larger.
     fn check_room(&self, desk: &Desk<'_>) -> Result<(), Refusal> {
         if self.tentative.weight_bytes() >= self.shared.budget.catalog_bytes {

@@ -152,7 +152,10 @@ impl Registrar {
 
     pub(super) fn update_topic(&mut self, ticket: Ticket, update: Update, desk: &mut Desk<'_>) {
         match self.put_topic(update, desk) {
-            Ok(()) => desk.journal.after_staged(Then::Announce(ticket), desk.now),
+            Ok(()) => {
+                self.prove_lead(desk);
+                desk.journal.after_staged(Then::Announce(ticket), desk.now);
+            }
             Err(refusal) => desk.post.refuse(ticket, &refusal),
         }
     }
@@ -187,6 +190,7 @@ impl Registrar {
             self.stage(id, CatalogChange::TopicDeleting(()), desk);
             desk.journal.after_staged(Then::Seal(id), desk.now);
         }
+        self.prove_lead(desk);
         desk.journal.after_staged(Then::Announce(ticket), desk.now);
     }
 

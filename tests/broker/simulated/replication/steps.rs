@@ -2,7 +2,7 @@
 
 use kerolox::flush::link::{Link as PeerLink, Message};
 use kerolox::log::Position;
-use kerolox::wire::code::request::{QUERY_OFFSET, TOPIC_CONFIG};
+use kerolox::wire::code::request::{LOCK_QUEUES, QUERY_OFFSET, TOPIC_CONFIG};
 
 use super::cluster::{CONTROLLER, Cluster, Role, Wire};
 use crate::simulated::fill;
@@ -179,4 +179,21 @@ fn a_restarted_node_that_hears_of_the_old_primary_first_keeps_its_newer_log() {
     assert!(cluster.link_faults.last().unwrap().contains("is behind our log"));
     let primary = cluster.settle().unwrap();
     assert_eq!(cluster.nodes[primary].simulation.connect().drain("t", 0, 0), [(0, b"newer".to_vec())]);
+}
+
+#[test]
+fn a_deposed_primary_does_not_confirm_what_its_stale_state_says_is_done_already() {
+    let lock = || Request::lock(LOCK_QUEUES, "client", "group", "t", 0);
+    // The commit is beyond the end of the queue as this node knows it, so it would be cut back to the stored offset.
+    for request in [Request::commit("t", 0, 1), Request::topic("t", 2), Request::delete_topic("new"), lock()]
+    {
+        let (mut cluster, old, mut link) = formed();
+        for _ in 0..2 {
+            assert_eq!(call(&mut cluster, &mut link, &request, 1), Some(0));
+        }
+        (0..4).for_each(|other| (cluster.is_cut[old][other], cluster.is_cut[other][old]) = (true, true));
+        (0..800).for_each(|_| cluster.tick().unwrap());
+        assert_eq!(cluster.serving().count(), 2);
+        assert_eq!(call(&mut cluster, &mut link, &request, 11), Some(1));
+    }
 }
