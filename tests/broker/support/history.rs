@@ -49,7 +49,7 @@ struct Sent {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Outcome {
+pub enum Outcome {
     Unknown,
     Stored,
     NotStored,
@@ -76,6 +76,11 @@ impl History {
         self.sends.len() as u64 - 1
     }
 
+    pub fn conclude(&mut self, id: u64, outcome: Outcome) {
+        self.sends[id as usize].outcome = outcome;
+        self.acknowledged += u64::from(outcome == Outcome::Stored);
+    }
+
     pub fn handle_send_answer(&mut self, topic: &str, ids: &[u64], answer: &Answer) {
         let outcome = match answer.header.code {
             0 => Outcome::Stored,
@@ -83,9 +88,8 @@ impl History {
             13 | 14 | 17 => Outcome::NotStored,
             code => panic!("a send got code {code}: {}", answer.header.remark),
         };
-        ids.iter().for_each(|&id| self.sends[id as usize].outcome = outcome);
+        ids.iter().for_each(|&id| self.conclude(id, outcome));
         if outcome == Outcome::Stored {
-            self.acknowledged += ids.len() as u64;
             let queue = (topic.to_owned(), number(answer, "queueId") as u32);
             let offset_ids = answer.header.fields.field("msgId").text().unwrap().split(',');
             for ((&id, offset), offset_id) in ids.iter().zip(number(answer, "queueOffset")..).zip(offset_ids)
@@ -129,7 +133,7 @@ impl History {
         }
     }
 
-    fn read(&mut self, queue: &QueueName, offset: u64, found: &[u8]) -> Option<u64> {
+    pub fn read(&mut self, queue: &QueueName, offset: u64, found: &[u8]) -> Option<u64> {
         let id = found.first_chunk().map(|id| u64::from_be_bytes(*id));
         let id = id.filter(|&id| id < self.sends.len() as u64 && found == body(id, found.len()));
         match id {

@@ -66,7 +66,9 @@ class FaultTest {
             subscriber.awaitAcknowledged();
             subscriber.stop();
 
-            history.assertSound(clients.reader("final").readAll());
+            var remaining = clients.reader("final").readAll();
+            history.export(TOPIC, remaining);
+            history.assertSound(remaining);
             long end = Frames.awaitIdentical(group);
             System.out.printf("%d rounds, seed %d: sends %s; the logs are identical up to their end at %d%n",
                 ROUNDS, SEED, history.tally(), end);

@@ -62,6 +62,20 @@ public final class History {
         assertEquals(List.of(), failed, "sends: " + tally());
     }
 
+    /** Writes it for the checker of the simulation, which knows one broker group. */
+    public void export(String name, List<Sighting> remaining) throws IOException {
+        var lines = Stream.of(
+            sends.stream().map(send -> event(send.outcome().name(), send.body(), send.place())),
+            sightings.stream().map(seen -> event("READ", seen.body(), seen.place())),
+            remaining.stream().map(seen -> event("HELD", seen.body(), seen.place())));
+        Path file = Path.of(System.getProperty("run.dir"), name + ".events");
+        Files.write(file, lines.flatMap(part -> part).toList());
+    }
+
+    private static String event(String kind, String body, Place place) {
+        return kind + " " + body + (place == null ? "" : " " + place.queue() + " " + place.offset());
+    }
+
     /** Writes it to the run's directory, an event on each line. */
     public void save(String name) throws IOException {
         var lines = Stream.of(sends, polls, sightings).flatMap(Collection::stream).map(Object::toString);
