@@ -31,6 +31,7 @@ fn draft() -> Draft<'static> {
         born_ms: 1,
         born_host: ([127, 0, 0, 1], 1).into(),
         reconsume_times: 0,
+        prepared_offset: 0,
         body: BODY,
         properties: b"UNIQ_KEY\x017F00000100002A9F0000000000001040\x02WAIT\x01true\x02TAGS\x01a\x02",
     }
@@ -59,8 +60,14 @@ fn codec(criterion: &mut Criterion) {
         });
     });
     let store_host = draft().born_host;
-    let receipt =
-        Receipt { store_host, queue_id: 3, queue_offset: 9, physical_offsets: &[4096], unique_key: Some(ID) };
+    let receipt = Receipt {
+        recall_handle: None,
+        store_host,
+        queue_id: 3,
+        queue_offset: 9,
+        physical_offsets: &[4096],
+        unique_key: Some(ID),
+    };
     criterion.bench_function("codec/encode a receipt", |bencher| {
         bencher.iter(|| {
             out.clear();

@@ -3,6 +3,7 @@
 mod bench;
 mod cluster;
 mod consume;
+mod group;
 mod print;
 mod resize;
 mod send;
@@ -34,6 +35,9 @@ enum Command {
     /// Create, resize, list, describe and delete topics
     #[command(subcommand)]
     Topic(topic::Command),
+    /// List, describe, reset and delete consumer groups
+    #[command(subcommand)]
+    Group(group::Command),
     /// Show a cluster, move a primary, replace a voter
     #[command(subcommand)]
     Cluster(cluster::Command),
@@ -86,6 +90,9 @@ pub fn main() -> ExitCode {
         Some(error) if error.has_code(response::TOPIC_NOT_EXIST) => {
             eprintln!("See the topics with `kerolox topic list`, or create one with `kerolox topic create`.");
         }
+        Some(error) if error.has_code(response::GROUP_NOT_EXIST) => {
+            eprintln!("See the groups with `kerolox group list`.");
+        }
         _ => {}
     }
     ExitCode::FAILURE
@@ -98,6 +105,7 @@ async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
             crate::server::serve(Options::resolve(matches)?).await
         }
         Command::Topic(command) => command.run().await,
+        Command::Group(command) => command.run().await,
         Command::Cluster(command) => command.run().await,
         Command::Send(command) => command.run().await,
         Command::Consume(command) => command.run().await,

@@ -50,3 +50,10 @@ pub fn count(number: impl Into<u64>, noun: &str) -> String {
     let number = number.into();
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
+
+/// Someone else's text, with nothing left in it that a terminal would act on.
+pub fn escaped(text: &str) -> String {
+    text.chars()
+        .flat_map(|it| if "'\"\\".contains(it) { vec![it] } else { it.escape_debug().collect() })
+        .collect()
+}

@@ -92,12 +92,12 @@ impl Cluster {
     }
 
     /// The name and address of each broker that has the topic.
-    async fn hosts(&self, topic: &str) -> Result<Vec<(String, String)>, Error> {
+    pub(super) async fn hosts(&self, topic: &str) -> Result<Vec<(String, String)>, Error> {
         Ok(offers(&self.route(topic).await?).into_iter().map(|(name, address, _)| (name, address)).collect())
     }
 
     /// Tries every broker, whatever becomes of the others, and returns their names.
-    async fn call_each(
+    pub(super) async fn call_each(
         &self,
         brokers: Vec<(String, String)>,
         code: i32,

@@ -4,12 +4,14 @@ mod admin;
 mod cluster;
 mod connection;
 mod consumer;
+mod groups;
 mod producer;
 
 pub use admin::BrokerTopic;
 pub use cluster::{Cluster, Queue};
 pub use connection::{Answer, Connection};
 pub use consumer::{Pulled, Received};
+pub use groups::{BrokerGroup, ResetTo};
 pub use producer::{Outgoing, Sent};
 
 use crate::wire::Refusal;

@@ -5,3 +5,4 @@ pub mod controller;
 pub mod elector;
 pub mod name_server;
 pub mod routes;
+mod values;

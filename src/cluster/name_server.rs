@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
 use super::controller::Controller;
 use super::routes::{Registration, Routes, Tenure};
+use super::values::Values;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 use crate::wire::frame::{FRAME_BYTES_MAX, Prefix};
@@ -35,11 +36,13 @@ pub struct NameServer {
     controller: Option<Arc<Controller>>,
     /// Bytes of large requests and answers, over all connections.
     allowance: Semaphore,
+    values: Mutex<Values>,
 }
 
 impl NameServer {
     pub fn new(routes: Arc<Routes>, controller: Option<Arc<Controller>>) -> NameServer {
-        NameServer { routes, controller, allowance: Semaphore::new(FRAME_BYTES_MAX + FREE_BYTES) }
+        let allowance = Semaphore::new(FRAME_BYTES_MAX + FREE_BYTES);
+        NameServer { routes, controller, allowance, values: Mutex::default() }
     }
 
     /// Serves a connection until it ends, and then drops the brokers that registered through it.
@@ -135,11 +138,25 @@ impl NameServer {
                     serde_json::to_string(&routes.cluster_info(reached_on)).expect("a cluster is plain data");
                 success(out).body(unquote_broker_ids(&json).as_bytes());
             }
-            request::TOPIC_LIST => {
-                let mut topic_list: Vec<_> =
-                    routes.tables().entries().map(|(topic, ..)| topic.to_owned()).collect();
-                topic_list.dedup();
-                success(out).json(&TopicList { topic_list });
+            request::TOPIC_LIST | request::CLUSTER_TOPICS => {
+                let cluster =
+                    (header.code == request::CLUSTER_TOPICS).then(|| fields.field("cluster").text());
+                success(out)
+                    .json(&TopicList { topic_list: routes.tables().topic_names(cluster.transpose()?) });
+            }
+            request::ROUTED_SYSTEM_TOPICS => {
+                // RocketMQ has a topic for each cluster and broker. Tools ask the broker at this address for the rest.
+                let info = routes.cluster_info(reached_on);
+                let names: Vec<_> =
+                    info.cluster_addr_table.keys().chain(info.broker_addr_table.keys()).collect();
+                let address = info.broker_addr_table.values().find_map(|it| it.broker_addrs.get(&PRIMARY_ID));
+                success(out).json(&serde_json::json!({ "topicList": names, "brokerAddr": address }));
+            }
+            request::PUT_VALUE | request::GET_VALUE | request::DELETE_VALUE => {
+                match self.values.lock().await.handle(header.code, fields)? {
+                    Some(value) => success(out).text("value", &value).finish(),
+                    None => success(out).finish(),
+                }
             }
             request::REGISTER_BROKER => {
                 let registration = decode_registration(fields, body, connection)?;

@@ -11,7 +11,10 @@ use std::time::Instant;
 use arc_swap::ArcSwap;
 use imbl::{OrdMap, OrdSet};
 
-use crate::wire::route::{BrokerData, ClusterInfo, PRIMARY_ID, QueueData, Queues, Route};
+use crate::wire::names::{RETRY_PREFIX, check_group};
+use crate::wire::route::{
+    BrokerData, ClusterInfo, PERM_READ, PERM_WRITE, PRIMARY_ID, QueueData, Queues, Route,
+};
 use crate::wire::{Refusal, excerpt};
 
 const ADDRESSES_MAX: usize = 1024;
@@ -230,8 +233,20 @@ impl Routes {
     /// `reached_on` is our end of the asking client's connection.
     pub fn route(&self, topic: &str, reached_on: IpAddr) -> Option<Route> {
         let tables = self.tables.load();
-        let mut route = Route::default();
-        for (broker, queues) in tables.offers(topic) {
+        let (mut route, mut offers) = (Route::default(), tables.offers(topic).collect::<Vec<_>>());
+        // A consumer looks its retry topic up just before the heartbeat that creates it, and then not for 30 s.
+        if offers.is_empty()
+            && topic.strip_prefix(RETRY_PREFIX).is_some_and(|group| check_group(group).is_ok())
+        {
+            let queues = Queues {
+                perm: PERM_READ | PERM_WRITE,
+                read_queue_nums: 1,
+                topic_sys_flag: 0,
+                write_queue_nums: 1,
+            };
+            offers.extend(tables.tenures.keys().map(|broker| (broker, queues)));
+        }
+        for (broker, queues) in offers {
             route.broker_datas.push(self.as_seen_from(&tables.brokers[broker], reached_on));
             route.queue_datas.push(QueueData { broker_name: broker.to_string(), queues });
         }
@@ -285,6 +300,16 @@ impl Tables {
     /// Every topic and broker name, sorted.
     pub fn entries(&self) -> impl Iterator<Item = (&str, &str, Queues)> {
         self.topics.iter().map(|((topic, broker), queues)| (&**topic, &**broker, *queues))
+    }
+
+    /// Sorted, of all brokers or of those in one cluster.
+    pub fn topic_names(&self, cluster: Option<&str>) -> Vec<String> {
+        let entries = self
+            .entries()
+            .filter(|(_, broker, _)| cluster.is_none_or(|it| self.brokers[*broker].cluster == it));
+        let mut names: Vec<_> = entries.map(|(topic, ..)| topic.to_owned()).collect();
+        names.dedup();
+        names
     }
 
     pub fn local_topics(&self) -> impl Iterator<Item = (&str, Queues)> {

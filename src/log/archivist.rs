@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
@@ -117,7 +118,11 @@ impl Archivist {
         if is_committed && self.shares.get(&position).is_some_and(|shares| shares.len() == shares[0].shares) {
             let (mut records, mut runs, mut epoch) = (Vec::new(), Vec::new(), 0);
             for share in self.shares.remove(&position).into_iter().flatten() {
-                records.extend((share.state)());
+                // The first share can be large, and is not copied.
+                match (share.state)() {
+                    first if records.is_empty() => records = first,
+                    more => records.extend(more),
+                }
                 runs.push(share.runs);
                 epoch = share.epoch;
             }
@@ -177,7 +182,13 @@ impl Archivist {
         let Some(bell) = self.expiry_bell.clone().filter(|_| start >= self.proposed) else { return };
         let mut last = None;
         for segment in log.geometry.segments(start, log.indexed.get()).take(EXPIRY_SEGMENTS_MAX) {
-            let bytes_from_here = (log.durable.get() - segment.0) as u64;
+            // Pending messages are written again one segment at a time, so that a full disk gains room as it goes.
+            if last.is_some() && log.first_pending.load(SeqCst) < log.geometry.segment_end(segment.0).0 {
+                break;
+            }
+            // If they counted, a log that they fill would copy them for ever.
+            let allowance = 2 * log.pending_bytes.load(SeqCst);
+            let bytes_from_here = ((log.durable.get() - segment.0) as u64).saturating_sub(allowance);
             let is_surplus = log.settings.retention_bytes.is_some_and(|max| bytes_from_here > max);
             let newest_ms = match self.oldest {
                 Some((oldest, newest_ms)) if oldest == segment => Ok(newest_ms),

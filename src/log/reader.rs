@@ -7,14 +7,16 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytes::Buf;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::cache::{Extents, OpenFiles};
 use super::frame::Frame;
+use super::index::keys::Search;
 use super::index::pages::{GroupId, Need, Pages};
 use super::index::{Entry, Tail};
-use super::record::{KIND_MESSAGE, Record};
-use super::{Log, LogError, Position, QueueKey, files};
+use super::record::{ENVELOPE_BYTES, Record};
+use super::{Log, LogError, Position, QueueKey, Segment, files};
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::{File, Op, RING_DEPTH, Ring};
 use crate::wire::message::Message;
@@ -129,17 +131,49 @@ impl Reader {
             }
             let miss = match self.pages.locate(key, next, wanted, out) {
                 Ok(()) => continue,
-                Err(Need::Read { group, file, len }) => {
-                    if !self.in_flight.values().any(|(read, _)| *read == Read::Index(group)) {
-                        self.start(Read::Index(group), &file, group.at as u64, len);
-                    }
-                    Miss::Pending
-                }
-                Err(Need::Rebuild) => Miss::Pending,
-                Err(Need::Failed(error)) => Miss::Failed(error.to_string()),
+                Err(need) => self.meet(need),
             };
             return if out.is_empty() { Err(miss) } else { Ok(()) };
         }
+    }
+
+    /// See [`Pages::find`].
+    pub fn find(&mut self, segment: Segment, search: &Search) -> Result<Vec<Position>, Miss> {
+        self.pages.find(segment, search).map_err(|need| self.meet(need))
+    }
+
+    /// See [`Pages::oldest_ms`].
+    pub fn oldest_ms(&mut self, segment: Segment) -> Result<Option<i64>, Miss> {
+        self.pages.oldest_ms(segment).map_err(|need| self.meet(need))
+    }
+
+    /// The record at any position, if one is there that is committed, retained and intact.
+    pub fn record(&mut self, position: Position) -> Result<Option<Record<'_>>, Miss> {
+        let Some(envelope) = self.stretch(position, ENVELOPE_BYTES) else { return Ok(None) };
+        self.load(&[envelope])?;
+        let len = self.cached(&envelope).map_or(0, |bytes| (&bytes[4..]).get_u32() as usize);
+        let Some(whole) = self.stretch(position, len) else { return Ok(None) };
+        self.load(&[whole])?;
+        let record = self.cached(&whole).and_then(|bytes| Record::decode(bytes, position));
+        Ok(record.filter(|record| record.is_intact(&self.log.geometry)))
+    }
+
+    /// Starts to read records that [`Reader::record`] will be asked for, given their positions and rough lengths.
+    pub fn prefetch(&mut self, records: impl Iterator<Item = (Position, usize)>) {
+        let missing = records.filter_map(|(position, len)| {
+            self.stretch(position, ENVELOPE_BYTES).filter(|envelope| !self.is_cached(envelope))?;
+            self.stretch(position, len.min(self.readable_end(position) - position))
+        });
+        let mut entries: Vec<_> = missing.collect();
+        entries.sort_unstable_by_key(|entry| entry.position);
+        // A failure is met again, and reported, by the read that needs the record.
+        let _ = self.fetch(&entries);
+    }
+
+    /// Lets the newest frames make way for something else that needs their memory.
+    pub fn set_tail_budget(&mut self, bytes: usize) {
+        self.tail.budget_bytes = bytes;
+        self.tail.trim();
     }
 
     /// Starts to read the messages of `entries` that are not in memory, and says how many of the first ones are.
@@ -168,16 +202,16 @@ impl Reader {
         };
         let message = Message::decode(&mut record.payload())?;
         let place = message.place();
-        let is_the_one = record.kind == KIND_MESSAGE
+        let is_the_one = record.is_queued()
             && (record.topic, place.queue_id, place.queue_offset) == (key.topic, key.queue, offset);
         is_the_one.then_some(message)
     }
 
-    /// Says what is wrong where [`Reader::message`] found none, and forgets the bad bytes.
-    pub fn damage_at(&mut self, entry: &Entry) -> LogError {
-        self.backlog.discard(entry.position);
-        let file = files::segment(self.log.geometry.segment(entry.position));
-        LogError::damaged(file, format!("the record at position {} is not intact", entry.position))
+    /// Says what is wrong where a record should have been found, and forgets the bad bytes.
+    pub fn damage_at(&mut self, position: Position) -> LogError {
+        self.backlog.discard(position);
+        let file = files::segment(self.log.geometry.segment(position));
+        LogError::damaged(file, format!("the record at position {position} is not intact"))
     }
 
     /// If `last` came from disk, starts to read the `wanted` messages among those at `offsets`, which follow it.
@@ -209,10 +243,38 @@ impl Reader {
         }
     }
 
+    /// Starts what a search of the index files needs.
+    fn meet(&mut self, need: Need) -> Miss {
+        match need {
+            Need::Read { group, file, len } => {
+                if !self.in_flight.values().any(|(read, _)| *read == Read::Index(group)) {
+                    self.start(Read::Index(group), &file, group.at as u64, len);
+                }
+                Miss::Pending
+            }
+            Need::Rebuild => Miss::Pending,
+            Need::Failed(error) => Miss::Failed(error.to_string()),
+        }
+    }
+
+    /// An entry for `len` bytes that no index vouches for, if a record could lie there.
+    fn stretch(&self, position: Position, len: usize) -> Option<Entry> {
+        let fits = (self.log.start.get()..self.log.committed.get()).contains(&position)
+            && (ENVELOPE_BYTES..=self.log.geometry.frame_bytes_max()).contains(&len)
+            && position + len <= self.readable_end(position);
+        fits.then_some(Entry { position, len: len as u32, tag_hash: 0, store_ms: 0 })
+    }
+
+    fn readable_end(&self, position: Position) -> Position {
+        self.log.committed.get().min(self.log.geometry.segment_end(position))
+    }
+
+    fn cached(&self, entry: &Entry) -> Option<&[u8]> {
+        [&self.tail, &self.backlog].iter().find_map(|cache| cache.get(entry.position, entry.len as usize))
+    }
+
     fn is_cached(&self, entry: &Entry) -> bool {
-        [&self.tail, &self.backlog]
-            .iter()
-            .any(|cache| cache.get(entry.position, entry.len as usize).is_some())
+        self.cached(entry).is_some()
     }
 
     fn is_being_read(&self, entry: &Entry) -> bool {
@@ -233,7 +295,7 @@ impl Reader {
                         && end - range.start <= READ_BYTES_MAX.min(self.backlog.budget_bytes / 4)
                         && end <= geometry.segment_end(range.start) =>
                 {
-                    range.end = end;
+                    range.end = range.end.max(end);
                 }
                 _ => ranges.push(start..end),
             }

@@ -9,10 +9,17 @@
 use bytes::{Buf, BufMut};
 
 use super::{Geometry, Position, TopicId};
+use crate::wire::message::{Draft, Message};
 
 pub const ENVELOPE_BYTES: usize = 16;
-/// The one kind that this layer reads, in order to index it. The payload is the message's wire form.
+/// This layer reads four kinds, in order to index them. Each payload is a message's wire form.
 pub const KIND_MESSAGE: u8 = 1;
+/// A message that was pending, followed by its id: one record both delivers it and ends its wait.
+pub const KIND_RELEASE: u8 = 32;
+/// Pending messages, each followed by its due time. They are in no queue. The id of one is its physical offset,
+/// which stays that of its first record when it is written again.
+pub const KIND_TIMER: u8 = 33;
+pub const KIND_HALF: u8 = 34;
 /// The version of every kind so far.
 pub const VERSION: u8 = 1;
 
@@ -39,6 +46,24 @@ impl<'a> Record<'a> {
         &self.bytes[ENVELOPE_BYTES..]
     }
 
+    /// Whether it holds a message that has an offset in a queue.
+    pub fn is_queued(&self) -> bool {
+        matches!(self.kind, KIND_MESSAGE | KIND_RELEASE)
+    }
+
+    pub fn is_pending(&self) -> bool {
+        matches!(self.kind, KIND_TIMER | KIND_HALF)
+    }
+
+    pub fn message(&self) -> Option<Message<'a>> {
+        (self.is_queued() || self.is_pending()).then(|| Message::decode(&mut self.payload())).flatten()
+    }
+
+    /// The id or the due time that follows a message.
+    pub fn trailer(&self) -> Option<u64> {
+        self.payload().last_chunk().copied().map(u64::from_be_bytes)
+    }
+
     pub fn is_intact(&self, geometry: &Geometry) -> bool {
         self.bytes[..4] == geometry.checksum(self.position, &self.bytes[4..]).to_be_bytes()
     }
@@ -52,6 +77,14 @@ pub fn build(out: &mut Vec<u8>, kind: u8, topic: TopicId, write: impl FnOnce(&mu
     write(out);
     let length = (out.len() - start) as u32;
     (&mut out[start + 4..]).put_u32(length);
+}
+
+/// Appends an unsealed record of a message whose place is blank. Every kind but [`KIND_MESSAGE`] has a trailer.
+pub fn build_message(out: &mut Vec<u8>, kind: u8, topic: TopicId, message: &Draft<'_>, trailer: Option<u64>) {
+    build(out, kind, topic, |out| {
+        message.encode(out);
+        trailer.inspect(|&trailer| out.put_u64(trailer));
+    });
 }
 
 /// Fills in the checksum, and returns it.

@@ -64,6 +64,9 @@ pub struct Log {
     pub(super) index_generation: AtomicU64,
     /// What retention wants to give up next, for the shard that logs it.
     pub expiry: ArrayQueue<Expiry>,
+    /// The pending messages, which retention must write again: about how many bytes, and where the first lies.
+    pub(super) pending_bytes: AtomicU64,
+    pub(super) first_pending: AtomicU64,
     pub allocator_bell: Arc<Doorbell>,
     pub archivist_bell: Arc<Doorbell>,
 }
@@ -112,6 +115,8 @@ impl Log {
             rebuilds: ArrayQueue::new(64),
             index_generation: AtomicU64::new(0),
             expiry: ArrayQueue::new(1),
+            pending_bytes: AtomicU64::new(0),
+            first_pending: AtomicU64::new(u64::MAX),
             allocator_bell: Doorbell::new()?,
             archivist_bell: Doorbell::new()?,
         })
@@ -191,6 +196,20 @@ impl Log {
     pub fn is_reserve_low(&self) -> bool {
         self.is_full.load(SeqCst)
             && self.named_end.get() - self.reserved.get() <= self.geometry.segment_bytes / 8
+    }
+
+    /// Whether `bytes` of pending messages may be written again now. They count as bookkeeping, so that a full disk
+    /// can empty, but they leave the last of the reserve alone and do not outrun the archivist.
+    pub fn has_room_to_carry(&self, bytes: usize) -> bool {
+        let (segment_bytes, reserved) = (self.geometry.segment_bytes, self.reserved.get());
+        // Twice, because a frame that does not fit in its segment skips up to its own length.
+        let has_space = self.named_end.get() - reserved > segment_bytes / 8 + 2 * bytes;
+        has_space && reserved - self.indexed.get() <= self.unindexed_bytes_max()
+    }
+
+    pub fn report_pending(&self, bytes: u64, first: Option<Position>) {
+        self.pending_bytes.store(bytes, SeqCst);
+        self.first_pending.store(first.map_or(u64::MAX, |first| first.0), SeqCst);
     }
 
     /// Hands the archivist one shard's share of a segment that is wholly committed.

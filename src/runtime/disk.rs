@@ -23,6 +23,7 @@ pub trait Disk: Send + Sync {
     /// Makes all earlier creations, renames and removals durable.
     fn sync_names(&self) -> Result<()>;
     fn free_bytes(&self) -> Result<u64>;
+    fn total_bytes(&self) -> Result<u64>;
 
     fn size(&self, file: &File) -> Result<u64>;
     /// Gives the file `len` bytes of space, which read as zeros.

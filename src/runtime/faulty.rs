@@ -286,6 +286,10 @@ impl Disk for FaultyDisk {
         Ok(self.call("measure", ".")?.free_bytes())
     }
 
+    fn total_bytes(&self) -> Result<u64> {
+        Ok(self.call("measure", ".")?.faults.capacity_bytes.unwrap_or(u64::MAX))
+    }
+
     fn size(&self, file: &File) -> Result<u64> {
         Ok(self.call("measure", file.name())?.inode(file).current.len() as u64)
     }

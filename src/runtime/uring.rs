@@ -140,6 +140,13 @@ impl Disk for UringDisk {
         Ok(if stats.f_blocks == 0 { u64::MAX } else { stats.f_bavail.saturating_mul(stats.f_frsize) })
     }
 
+    fn total_bytes(&self) -> Result<u64> {
+        let stats = rustix::fs::fstatvfs(&self.directory).map_err(|e| self.directory_error("measure", e))?;
+        // As `df` has it: without the blocks that only root may use.
+        let blocks = stats.f_blocks.saturating_sub(stats.f_bfree) + stats.f_bavail;
+        Ok(if stats.f_blocks == 0 { u64::MAX } else { blocks.saturating_mul(stats.f_frsize) })
+    }
+
     fn size(&self, file: &File) -> Result<u64> {
         os(file).metadata().map(|meta| meta.len()).map_err(|e| DiskError::new("measure", file.name(), e))
     }

@@ -108,6 +108,10 @@ pub struct Options {
     /// How long a resize waits for a consumer that does not pull a new queue, does not answer or has vanished
     #[arg(long, env = "KEROLOX_RESIZE_GRACE", value_name = "TIME", default_value = "2m", value_parser = humantime::parse_duration)]
     pub resize_grace: Duration,
+
+    /// How often a producer is asked about a transaction that has no verdict
+    #[arg(long, env = "KEROLOX_TRANSACTION_CHECK_INTERVAL", value_name = "TIME", default_value = "30s", value_parser = check_interval)]
+    pub transaction_check_interval: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -252,4 +256,9 @@ fn retention_size(text: &str) -> Result<u64, String> {
 fn retention(text: &str) -> Result<Duration, String> {
     let time = humantime::parse_duration(text).map_err(|error| error.to_string())?;
     if time < Duration::from_secs(1) { Err("expected 1s or more, such as 72h".into()) } else { Ok(time) }
+}
+
+fn check_interval(text: &str) -> Result<Duration, String> {
+    let time = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    if (1..=86_400).contains(&time.as_secs()) { Ok(time) } else { Err("expected 1s to 24h".into()) }
 }

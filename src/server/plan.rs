@@ -149,6 +149,7 @@ impl Plan {
                 auto_create_topics: options.auto_create_topics,
                 young_queue_age: options.young_queue_age,
                 resize_grace: options.resize_grace,
+                check_interval: options.transaction_check_interval,
                 omitted_rule: None,
                 store_host,
             },

@@ -3,15 +3,27 @@
 use std::sync::Arc;
 
 use super::Shared;
+use super::activity::Activity;
 use super::journal::Journal;
+use super::keeper::{Keeper, News};
+use super::post::Post;
 use super::reads::{Reads, Wait};
 use super::registrar::Registrar;
 use crate::flush::Stage;
 use crate::log::reader::Reader;
-use crate::log::record::KIND_MESSAGE;
 use crate::log::{Position, Segment, TopicId};
 use crate::runtime::clock::Now;
 use crate::state::{Applied, State};
+
+/// Those on the shard who hear of what is applied.
+pub struct Audience<'a> {
+    pub reader: &'a mut Reader,
+    pub reads: &'a mut Reads,
+    pub activity: &'a mut Activity,
+    pub post: &'a mut Post,
+    pub registrar: Option<&'a Registrar>,
+    pub keeper: Option<&'a mut Keeper>,
+}
 
 pub struct Applier {
     shared: Arc<Shared>,
@@ -31,41 +43,50 @@ impl Applier {
         Applier { shared, state, segment, oldest_ms, forgotten: Position(0) }
     }
 
-    pub fn apply_committed(
-        &mut self,
-        journal: &mut Journal,
-        reader: &mut Reader,
-        reads: &mut Reads,
-        registrar: Option<&Registrar>,
-        now: Now,
-    ) {
+    pub fn apply_committed(&mut self, journal: &mut Journal, audience: Audience<'_>, now: Now) {
+        let Audience { reader, reads, activity, post, registrar, mut keeper } = audience;
         // Read first: every frame of ours below it is then sure to be applied by the loop.
         let committed = self.shared.progress.reached(Stage::Committed);
-        let mut changed_topics = Vec::new();
+        let (mut changed_topics, mut released) = (Vec::new(), Vec::new());
         while let Some(frame) = journal.pop_committed(now.instant) {
-            self.pass(frame.position());
-            let mut has_messages = false;
+            self.pass(frame.position(), keeper.as_deref_mut());
+            // The last topic that got messages, and how many in a row.
+            let (mut run, mut has_pending) = ((TopicId::NONE, 0), false);
             for record in frame.records() {
-                has_messages |= record.kind == KIND_MESSAGE;
                 match self.state.apply(&record) {
+                    Ok(Applied::Message(key, id)) => {
+                        reads.stir(Wait::Message(key));
+                        released.extend(id.map(|id| (id, record.position)));
+                        if run.0 != key.topic {
+                            activity.handle_stored(std::mem::replace(&mut run, (key.topic, 0)));
+                        }
+                        run.1 += 1;
+                    }
                     Ok(Applied::Queue(key)) => reads.stir(Wait::Message(key)),
+                    Ok(Applied::Pending) => has_pending |= record.is_pending(),
                     Ok(Applied::Switch(topic)) => reads.stir_topic(topic),
                     Ok(Applied::Catalog(topic)) => changed_topics.push(topic),
                     Err(error) => panic!("our own record at {} does not apply: {error}", record.position),
                 }
             }
-            if has_messages {
+            activity.handle_stored(run);
+            if run.1 > 0 {
                 self.oldest_ms.get_or_insert(now.wall_ms);
+            }
+            if run.1 > 0 || has_pending {
                 reader.keep(frame);
             }
         }
-        self.pass(committed);
+        self.pass(committed, keeper);
+        if !released.is_empty() {
+            post.tell_keeper(News::Released(released));
+        }
         if let Some(registrar) = registrar.filter(|_| !changed_topics.is_empty()) {
             self.publish_catalog(registrar, &changed_topics);
         }
         let indexed = self.shared.log.indexed.get();
         if std::mem::replace(&mut self.forgotten, indexed) < indexed {
-            self.state.queues.forget(indexed);
+            self.state.forget(indexed);
         }
     }
 
@@ -78,10 +99,14 @@ impl Applier {
     }
 
     /// Call when every frame of ours below `position` has been applied, and all below it is committed.
-    fn pass(&mut self, position: Position) {
+    fn pass(&mut self, position: Position, mut keeper: Option<&mut Keeper>) {
         let log = &self.shared.log;
         while log.geometry.segment_end(self.segment.0) <= position {
-            log.archive(self.state.snapshot(log, self.segment, self.shared.settings.shards));
+            let snapshot = self.state.snapshot(log, self.segment, self.shared.settings.shards);
+            match &mut keeper {
+                Some(keeper) => keeper.archive(snapshot, self.state.pending_mut()),
+                None => log.archive(snapshot),
+            }
             self.segment = Segment(log.geometry.segment_end(self.segment.0));
             self.oldest_ms = None;
         }

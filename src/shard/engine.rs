@@ -1,16 +1,18 @@
 //! Recovers a log and builds every part of a broker round it, without starting a thread.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 
 use arc_swap::ArcSwap;
 
 use super::Shard;
+use super::activity::Activity;
 use super::applier::Applier;
 use super::connections::Connections;
 use super::intake::Intake;
 use super::journal::Journal;
-use super::peer::Pools;
+use super::keeper::Keeper;
+use super::peer::{Peer, Pools};
 use super::post::{Inbox, Post, REGISTRAR};
 use super::reads::Reads;
 use super::registrar::{Desk, Registrar};
@@ -28,7 +30,10 @@ use crate::log::{Log, LogError, Position, frame};
 use crate::runtime::clock::Now;
 use crate::runtime::disk::{Disk, DiskError};
 use crate::runtime::doorbell::Doorbell;
-use crate::state::{Catalog, State};
+use crate::state::{Catalog, Queues, State, pending};
+use crate::wire::Refusal;
+use crate::wire::code::response;
+use crate::wire::schedule::Schedule;
 
 /// What all shards see. None of it takes a lock on the message path.
 pub struct Shared {
@@ -46,6 +51,10 @@ pub struct Shared {
     opened_end: Position,
     /// Another node may have taken over without our knowing. Only a commit proves that none has.
     pub(super) is_in_group: bool,
+    /// Pays for what the broker sends and reads for itself.
+    pub(super) own_peer: Arc<Peer>,
+    /// Timers and half messages, as the keeper last counted them.
+    pub(super) pending_counts: [AtomicUsize; 2],
     is_stopping: AtomicBool,
     quiet_shards: AtomicUsize,
 }
@@ -82,6 +91,45 @@ impl Shared {
     /// The most that one frame holds.
     pub(super) fn record_bytes_max(&self) -> usize {
         self.log.geometry.frame_bytes_max() - frame::HEADER_BYTES
+    }
+
+    /// A shard's cache of its newest frames, less its part of what the pending messages take.
+    pub(super) fn tail_bytes(&self) -> usize {
+        let pending: usize = self.pending_counts.iter().map(|count| count.load(Relaxed)).sum();
+        self.budget.cache.tail_bytes.saturating_sub(pending * pending::ITEM_BYTES / self.settings.shards)
+    }
+
+    pub(super) fn check_fits_frame(&self, record_bytes: usize) -> Result<(), Refusal> {
+        if record_bytes > self.record_bytes_max() {
+            let max = self.log.geometry.frame_bytes_max();
+            return Err(Refusal::illegal_message(format!(
+                "stored, this would take {record_bytes} bytes; the limit is {max}"
+            )));
+        }
+        Ok(())
+    }
+
+    /// The sends that are in flight when the limit is reached still pass.
+    pub(super) fn check_pending_room(&self, schedule: Schedule) -> Result<(), Refusal> {
+        let kind = usize::from(matches!(schedule, Schedule::Half(_)));
+        let (max, what) =
+            (self.budget.pending_max[kind], ["timers and delayed messages", "half messages"][kind]);
+        if self.pending_counts[kind].load(Relaxed) >= max {
+            let remark = format!("not stored: the limit of {max} pending {what} is reached: raise --memory");
+            return Err(Refusal::new(response::SERVICE_NOT_AVAILABLE, remark));
+        }
+        Ok(())
+    }
+
+    /// Whether a shard's queues can take this many more offsets.
+    pub(super) fn check_offset_room(&self, queues: &Queues, new: usize) -> Result<(), Refusal> {
+        let max = self.budget.offsets_max;
+        if new > 0 && queues.offset_count() + new > max {
+            return Err(Refusal::system(format!(
+                "the limit of {max} offsets per shard is reached: raise --memory"
+            )));
+        }
+        Ok(())
     }
 }
 
@@ -122,6 +170,8 @@ impl Engine {
         let tenure = Tenure { log_id: log.geometry.log_id, epoch: log.epoch() };
         let shared = Arc::new(Shared {
             budget: settings.budget(),
+            own_peer: Peer::own(&settings.budget()),
+            pending_counts: state.pending_mut().tables().map(|table| AtomicUsize::new(table.count())),
             opened_end: log.durable.get(),
             is_in_group: matches!(role, Role::Primary { .. }),
             settings,
@@ -155,6 +205,7 @@ fn new_shard(
     let mut journal = Journal::new(shared.clone(), post.shard, log.disk.ring(bell)?, bell.clone().into());
     let desk = &mut Desk { journal: &mut journal, post: &mut post, now: now.instant };
     let registrar = state.catalog.clone().map(|catalog| Registrar::new(shared.clone(), catalog, desk));
+    let keeper = state.pending.as_ref().map(|pending| Keeper::new(shared.clone(), pending, now.instant));
     Ok(Shard {
         shared: shared.clone(),
         catalog: shared.catalog.load_full(),
@@ -167,7 +218,9 @@ fn new_shard(
         reads: Reads::default(),
         watch: Watch::default(),
         entries: Vec::new(),
+        activity: Activity::new(budget.offsets_max),
         registrar,
+        keeper,
         next_second: now.instant,
         opened_connections: 0,
         is_quiet: false,

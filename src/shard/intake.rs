@@ -6,7 +6,9 @@ use super::connections::{Blocked, Connection, Pace};
 use super::peer::{Pool, SMALL_BYTES, Ticket};
 use super::post::Post;
 use super::produce::Gather;
-use super::{Shared, offsets, pull, registrar, search, survey};
+use super::{
+    Shared, configs, fetch, keeper, lookup, offsets, pull, registrar, reply, retry, search, survey, tour,
+};
 use crate::runtime::clock::Now;
 use crate::state::Catalog;
 use crate::wire::code::{request, response};
@@ -55,7 +57,9 @@ impl Incoming<'_> {
     /// Answers at once.
     pub fn succeed(&mut self, finish: impl FnOnce(Command<'_>)) -> Result<(), Declined> {
         if let Some(opaque) = self.header.answer_to() {
+            let start = self.answers.len();
             finish(Command::answer(self.answers, response::SUCCESS, opaque));
+            Command::refuse_if_too_long(self.answers, start, opaque);
         }
         Ok(())
     }
@@ -73,25 +77,40 @@ impl Incoming<'_> {
 /// The one list of the requests that a broker serves.
 fn dispatch(incoming: &mut Incoming<'_>, gather: &mut Gather) -> Result<(), Declined> {
     match incoming.header.code {
-        _ if incoming.header.is_response() => registrar::resizes::accept_answer(incoming),
+        _ if incoming.header.is_response() => registrar::questions::accept_answer(incoming),
         code if send::is_send(code) => gather.accept(incoming),
         request::PULL | request::LITE_PULL => pull::accept(incoming),
         request::QUERY_OFFSET | request::COMMIT_OFFSET | request::MAX_OFFSET | request::MIN_OFFSET => {
             offsets::accept(incoming)
         }
-        request::SEARCH_OFFSET | request::EARLIEST_STORE_TIME => search::accept(incoming),
-        request::TOPIC_STATS | request::TOPIC_STATUS => survey::accept(incoming),
+        request::SEND_BACK => retry::accept(incoming),
+        request::REPLY | request::REPLY_SHORT => reply::accept(incoming, gather),
+        request::END_TRANSACTION | request::RECALL => keeper::verdicts::accept(incoming),
+        request::FIND_BY_KEY => lookup::accept(incoming),
+        request::FIND_BY_POSITION | request::CONSUME_DIRECTLY => fetch::accept(incoming),
+        request::SEARCH_OFFSET | request::EARLIEST_STORE_TIME | request::BROKER_STATUS => {
+            search::accept(incoming)
+        }
+        request::TOPIC_STATS | request::TOPIC_GROUPS | request::TOPIC_STATUS => survey::accept(incoming),
+        request::GROUP_PROGRESS | request::GROUP_STATUS | request::RESET_OFFSETS => tour::accept(incoming),
+        request::TOPIC_CONFIG
+        | request::ALL_TOPIC_CONFIGS
+        | request::GROUP_CONFIG
+        | request::ALL_GROUP_CONFIGS
+        | request::BROKER_CONFIG
+        | request::SYSTEM_TOPICS => configs::accept(incoming),
         request::UPDATE_TOPIC
         | request::DELETE_TOPIC
-        | request::TOPIC_CONFIG
         | request::RESIZE_TOPIC
         | request::CREATE_ORDERED_TOPIC => registrar::topics::accept(incoming),
         request::HEARTBEAT | request::UNREGISTER_CLIENT | request::GROUP_MEMBERS | request::CHECK_FILTER => {
             registrar::groups::accept(incoming)
         }
         request::LOCK_QUEUES | request::UNLOCK_QUEUES => registrar::locks::accept(incoming),
-        // Go takes any answer to this for success, and would drop the message. A timeout makes it keep it.
-        request::SEND_BACK if incoming.header.is_from_go => Ok(()),
+        request::UPDATE_GROUP | request::DELETE_GROUP => registrar::rules::accept(incoming),
+        request::CONSUMER_CONNECTIONS | request::PRODUCER_CONNECTIONS => registrar::reports::accept(incoming),
+        request::RUNNING_INFO => registrar::questions::accept(incoming),
+        request::RATES => registrar::figures::accept(incoming),
         other => Err(Refusal::unsupported(other).into()),
     }
 }

@@ -12,9 +12,9 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use super::Shared;
+use super::batch::{SendBatch, refuse_all, refuse_unplaced};
 use super::peer::{Permit, Ticket};
 use super::post::Post;
-use super::produce::{SendBatch, refuse_all};
 use super::reroute::Router;
 use super::seal::{self, Placed};
 use super::settings::DISK_DEADLINE;
@@ -32,8 +32,8 @@ const FRAME_BYTES_EAGER: usize = 128 << 10;
 /// No more sends are added beyond this size.
 const FRAME_BYTES_FULL: usize = 1 << 20;
 const WRITES_MAX: usize = RING_DEPTH / 4;
-/// Past this, requests that would stage more are refused.
-const BOOKKEEPING_BYTES_MAX: usize = 4 << 20;
+/// Past this, requests that would stage more are refused. It has room for the largest pending message.
+const BOOKKEEPING_BYTES_MAX: usize = 6 << 20;
 /// How long a changed offset waits for a frame to ride in. With the sync, it is durable within a second.
 const OFFSET_DELAY: Duration = Duration::from_millis(900);
 
@@ -60,7 +60,7 @@ pub struct Journal {
     batch_bytes: usize,
     /// How many of the first batches have been routed by the current catalog.
     routed_batches: usize,
-    /// Unsealed records other than messages.
+    /// Unsealed records that need no offset in a queue, and whose owner has acted on them.
     bookkeeping: Vec<u8>,
     /// How many bytes of bookkeeping have ever been sealed, and applied.
     sealed_mark: u64,
@@ -138,6 +138,11 @@ impl Journal {
 
     pub fn has_applied(&self, mark: u64) -> bool {
         self.applied_mark >= mark
+    }
+
+    /// Whether `position` lies in a frame of ours that has not been applied yet.
+    pub fn is_unapplied(&self, position: Position) -> bool {
+        self.frames.iter().any(|(frame, _)| (frame.position()..frame.header.end()).contains(&position))
     }
 
     /// What a client waits for has a deadline; the steps of a sweep wait as long as it takes.
@@ -314,7 +319,8 @@ impl Journal {
         builder.push_all(&self.bookkeeping[..bookkeeping_bytes]);
         let batches: Vec<_> = self.batches.drain(..batch_count).collect();
         let deadline = batches.iter().map(|batch| batch.deadline).min();
-        let placed = seal::place(batches, &mut builder, queues, now.wall_ms);
+        let placed =
+            seal::place(batches, &mut builder, queues, &self.shared.routes.local().name, now.wall_ms);
         let frame = builder.finish();
         if !placed.is_empty() {
             let (end, stage) = (frame.header.end(), self.shared.settings.acknowledge_at);
@@ -342,7 +348,7 @@ impl Journal {
         while let Some(batch) = self.batches.pop_front_if(|batch| is_meant(batch)) {
             self.routed_batches = self.routed_batches.saturating_sub(1);
             self.batch_bytes -= batch.record_bytes();
-            refuse_all(batch.permit, batch.sends.iter().filter_map(|send| send.opaque), refusal, post);
+            refuse_unplaced(batch.permit, &batch.sends, refusal, post);
         }
     }
 }

@@ -3,12 +3,18 @@
 //! [`Shard`] touches no socket and reads no clock. A driver feeds it bytes, calls [`Shard::turn`] and takes its
 //! output: [`driver`] on a real executor, or a simulation on a faulty disk.
 
+mod activity;
 mod applier;
+mod batch;
+mod configs;
 mod connections;
 pub mod driver;
 mod engine;
+mod fetch;
 mod intake;
 mod journal;
+mod keeper;
+mod lookup;
 mod offsets;
 mod peer;
 mod post;
@@ -16,23 +22,28 @@ mod produce;
 mod pull;
 mod reads;
 mod registrar;
+mod reply;
 mod reroute;
+mod retry;
 mod seal;
 mod search;
 mod settings;
 mod survey;
 mod sweep;
+mod tour;
 mod watch;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use applier::Applier;
+use activity::Activity;
+use applier::{Applier, Audience};
 use connections::{Blocked, Connections, Pace};
 pub use engine::{Engine, Shared};
 use intake::Intake;
 use journal::{Journal, Then};
+use keeper::Keeper;
 use offsets::Offsets;
 use peer::{Peer, Pool};
 use post::{Hop, Post};
@@ -63,7 +74,10 @@ pub struct Shard {
     reads: Reads,
     watch: Watch,
     entries: Vec<Entry>,
+    activity: Activity,
+    /// These two on the first shard only.
     registrar: Option<Registrar>,
+    keeper: Option<Keeper>,
     next_second: Instant,
     opened_connections: u64,
     /// While stopping: every request from this shard's connections has been answered.
@@ -129,10 +143,14 @@ impl Shard {
 
     /// When the next turn is due if nothing else happens.
     pub fn poll_deadline(&self) -> Instant {
-        [self.journal.poll_deadline(), self.reads.poll_deadline()]
-            .into_iter()
-            .flatten()
-            .fold(self.next_second, Ord::min)
+        [
+            self.journal.poll_deadline(),
+            self.reads.poll_deadline(),
+            self.keeper.as_ref().and_then(Keeper::poll_deadline),
+        ]
+        .into_iter()
+        .flatten()
+        .fold(self.next_second, Ord::min)
     }
 
     /// Does all that can be done now. Call it after input, after the doorbell has rung, and at the deadline.
@@ -144,13 +162,17 @@ impl Shard {
             // Answers only leave at the end of this round, so none is seen before its message can be pulled.
             self.journal.poll_sends(&mut self.post, now.instant);
             let hops = self.post.receive();
-            self.applier.apply_committed(
-                &mut self.journal,
-                &mut self.reader,
-                &mut self.reads,
-                self.registrar.as_ref(),
-                now,
-            );
+            let Shard { reader, reads, activity, post, registrar, keeper, .. } = self;
+            let audience = Audience {
+                reader,
+                reads,
+                activity,
+                post,
+                registrar: registrar.as_ref(),
+                keeper: keeper.as_mut(),
+            };
+            // After taking the hops, so that the keeper hears of no release beyond a segment that it has not passed.
+            self.applier.apply_committed(&mut self.journal, audience, now);
             // After taking the hops, so that we know every topic that their senders knew.
             self.refresh_catalog(now);
             if self.reader.poll() {
@@ -165,6 +187,7 @@ impl Shard {
             while let Some((then, outcome)) = self.journal.pop_barrier(now.instant) {
                 self.handle_barrier(then, outcome, now);
             }
+            self.with_keeper(now, Keeper::poll);
             self.with_registrar(now, Registrar::poll);
             while !self.shared.is_stopping()
                 && let Some(id) = self.connections.next_with_room()
@@ -207,35 +230,37 @@ impl Shard {
             let before = std::mem::replace(&mut self.catalog, self.shared.catalog.load_full());
             self.watch.handle_catalog(&before, &self.catalog, &mut self.reads, now.instant);
             self.journal.handle_new_catalog();
-            self.reads.stir(Wait::Subscription);
+            self.reads.stir(Wait::Catalog);
         }
     }
 
     fn handle_hop(&mut self, hop: Hop, now: Now) {
-        let Shard { shared, catalog, journal, post, applier, reads, watch, .. } = self;
+        let Shard { shared, catalog, journal, post, applier, reads, watch, activity, .. } = self;
         let queues = &mut applier.state.queues;
-        let mut offsets = Offsets { shared, catalog, queues, journal, turns: &watch.turns, reads };
+        let mut offsets = Offsets { shared, catalog, queues, journal, turns: &watch.turns, activity, reads };
         match hop {
             Hop::Sends(batch) => journal.push_sends(batch),
             Hop::Offset(request) => offsets.handle(request, post, now),
             Hop::Read(mut read) => {
-                if let ReadKind::Pull(pull) = &mut read.kind {
+                if let ReadKind::Pull(key, pull) = &mut read.kind {
                     let member = read.ticket.peer().id;
+                    offsets.activity.handle_pull(*key, &pull.group, member, pull.asked, now.instant);
                     // The pull is served all the same; the client's periodic commit hears of any trouble.
-                    let commit = pull.take_commit(read.key, catalog, offsets.queues);
-                    let _ = commit.map(|offset| offsets.commit(read.key, &pull.group, offset, member));
-                    watch.handle_pull(catalog, read.key, &pull.group, member, now.instant);
+                    let commit = pull.take_commit(*key, catalog, offsets.queues);
+                    let _ = commit.map(|offset| offsets.commit(*key, &pull.group, offset, member));
+                    watch.handle_pull(catalog, *key, &pull.group, member, now.instant);
                 }
                 self.with_reads(now, |reads, sources, post| reads.start(read, sources, post));
             }
             Hop::Survey(survey) => survey.visit(queues, watch, shared, post),
             Hop::Sweep(number, sweep) => {
-                sweep.log(queues, catalog, post, journal.stage());
+                sweep.log(&mut offsets, post, now.instant);
                 journal.after_staged(Then::Swept(number), now.instant);
             }
             Hop::Registrar(request) => {
                 self.with_registrar(now, |registrar, desk| registrar.handle(*request, desk))
             }
+            Hop::Keeper(news) => self.with_keeper(now, |keeper, _, desk| keeper.handle(*news, desk)),
             Hop::Output { bytes, unsent, request: _released } => {
                 let id = unsent.peer().id;
                 if let Some(connection) = self.connections.get_mut(id).filter(|_| !bytes.is_empty()) {
@@ -285,17 +310,31 @@ impl Shard {
         self.reader.handle_second();
         self.watch.handle_second(&self.catalog, now.instant);
         self.applier.roll_if_expired(&mut self.journal, now);
-        self.with_registrar(now, Registrar::handle_second);
+        let counts = self.activity.handle_second(now.instant);
+        if !counts.is_empty() {
+            self.post.tell_registrar(Request::Counted(counts));
+        }
+        self.reader.set_tail_budget(self.shared.tail_bytes());
+        self.with_keeper(now, |keeper, _, desk| keeper.handle_second(desk.pending));
+        self.with_registrar(now, |registrar, desk| registrar.handle_second(now.wall_ms, desk));
     }
 
     fn with_reads(&mut self, now: Now, act: impl FnOnce(&mut Reads, &mut Sources<'_>, &mut Post)) {
-        let Shard { shared, catalog, applier, reader, watch, entries, .. } = self;
-        let (queues, omitted_rule) = (&applier.state.queues, shared.settings.omitted_rule);
+        let Shard { shared, catalog, applier, reader, watch, activity, entries, .. } = self;
+        let (queues, keys) = (&applier.state.queues, &applier.state.keys);
         act(
             &mut self.reads,
-            &mut Sources { catalog, queues, reader, watch, omitted_rule, entries, now },
+            &mut Sources { shared, catalog, queues, keys, reader, watch, activity, entries, now },
             &mut self.post,
         );
+    }
+
+    fn with_keeper(&mut self, now: Now, act: impl FnOnce(&mut Keeper, &mut Reader, &mut keeper::Desk<'_>)) {
+        let Shard { catalog, applier, journal, post, reader, .. } = self;
+        if let Some((keeper, registrar)) = self.keeper.as_mut().zip(self.registrar.as_ref()) {
+            let (pending, producers) = (applier.state.pending_mut(), &registrar.producers);
+            act(keeper, reader, &mut keeper::Desk { pending, catalog, producers, journal, post, now });
+        }
     }
 
     fn with_registrar(&mut self, now: Now, act: impl FnOnce(&mut Registrar, &mut Desk<'_>)) {

@@ -1,6 +1,7 @@
 //! A queue's ends (30, 31), and a group's offset in it (14, 15).
 
 use super::Shared;
+use super::activity::Activity;
 use super::intake::{Declined, Incoming};
 use super::journal::{Journal, Then};
 use super::peer::{Pool, Ticket};
@@ -77,6 +78,7 @@ pub struct Offsets<'a> {
     pub queues: &'a mut Queues,
     pub journal: &'a mut Journal,
     pub turns: &'a Turns,
+    pub activity: &'a mut Activity,
     pub reads: &'a mut Reads,
 }
 
@@ -114,11 +116,10 @@ impl Offsets<'_> {
     ) -> Result<(), Refusal> {
         served(self.catalog, key)?;
         self.journal.check_open()?;
-        let offsets_max = self.shared.budget.offsets_max;
-        if self.queues.offset_count() >= offsets_max && self.queues.get(key).offset(group).is_none() {
-            return Err(Refusal::system(format!(
-                "the limit of {offsets_max} offsets per shard is reached: raise --memory"
-            )));
+        self.shared
+            .check_offset_room(self.queues, usize::from(self.queues.get(key).offset(group).is_none()))?;
+        if self.activity.reset(key, group).is_some_and(|reset| reset != offset) {
+            return Err(Refusal::system("the offset has been reset, and no pull has taken that up yet"));
         }
         let floor = self.queues.get(key).offset(group).filter(|_| self.turns.is_waiting(key, group, member));
         self.queues.commit_offset(key, group, offset.max(floor.unwrap_or(0)));

@@ -81,6 +81,12 @@ impl Peer {
         Peer { id, shard, address, store_host, held: Default::default(), pools }
     }
 
+    /// The broker as its own client, on the first shard and with pools of its own. No connection has its id.
+    pub fn own(budget: &Budget) -> Arc<Peer> {
+        let (nowhere, pools) = (([0, 0, 0, 0], 0).into(), Pools::for_shards(1, budget).next());
+        Arc::new(Peer::new(ConnectionId(0), 0, nowhere, nowhere, pools.expect("one was asked for")))
+    }
+
     /// Whether one more item may start. It may overshoot the limit, so that no item is too large ever to start.
     pub fn has_room(&self, pool: Pool, is_small: bool) -> bool {
         let (own, all) = (self.held[pool as usize].load(Relaxed), self.pools.held(pool));

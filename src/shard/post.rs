@@ -1,15 +1,17 @@
 //! The hop: what shards tell each other, in batches.
 //!
-//! An inbox is never full. A hop either carries a permit, or is one of the few that the registrar has under way.
+//! An inbox is never full. A hop carries a permit, follows from one that did, or is one of the few that the registrar
+//! has under way.
 
 use std::sync::Arc;
 
 use crossbeam_queue::SegQueue;
 
+use super::batch::SendBatch;
+use super::keeper::News;
 use super::offsets::OffsetRequest;
 use super::peer::{Peer, Permit, Pool, Ticket};
-use super::produce::SendBatch;
-use super::reads::Read;
+use super::reads::{Read, ReadKind};
 use super::registrar;
 use super::survey::Survey;
 use super::sweep::Sweep;
@@ -22,6 +24,8 @@ use crate::wire::command::Command;
 
 /// The shard that writes the catalog.
 pub const REGISTRAR: usize = 0;
+/// The shard that owns the pending messages.
+pub const KEEPER: usize = REGISTRAR;
 
 pub enum Hop {
     // To the owner of a queue.
@@ -31,8 +35,9 @@ pub enum Hop {
     // To each shard.
     Survey(Box<Survey>),
     Sweep(u64, Sweep),
-    // To the registrar.
+    // To the first shard.
     Registrar(Box<registrar::Request>),
+    Keeper(Box<News>),
     // To the shard of a connection. Dropping `request` there lets the connection go on.
     Output {
         bytes: Vec<u8>,
@@ -82,6 +87,14 @@ impl Post {
         self.send(REGISTRAR, Hop::Registrar(Box::new(request)));
     }
 
+    pub fn tell_keeper(&mut self, news: News) {
+        self.send(KEEPER, Hop::Keeper(Box::new(news)));
+    }
+
+    pub fn read_on(&mut self, shard: usize, ticket: Ticket, kind: ReadKind) {
+        self.send(shard, Hop::Read(Box::new(Read { ticket, kind })));
+    }
+
     /// Sends encoded frames to a client, and with them the permit of the request that they answer.
     pub fn output(&mut self, peer: &Arc<Peer>, bytes: Vec<u8>, request: Option<Permit>) {
         let unsent = peer.permit(Pool::Output, bytes.capacity());
@@ -91,7 +104,10 @@ impl Post {
     /// `encode` gets a buffer and the request's number, unless the request was oneway.
     pub fn answer_with(&mut self, ticket: Ticket, encode: impl FnOnce(&mut Vec<u8>, i32)) {
         let mut bytes = Vec::new();
-        ticket.opaque.inspect(|&opaque| encode(&mut bytes, opaque));
+        if let Some(opaque) = ticket.opaque {
+            encode(&mut bytes, opaque);
+            Command::refuse_if_too_long(&mut bytes, 0, opaque);
+        }
         self.output(&ticket.peer().clone(), bytes, Some(ticket.permit));
     }
 

@@ -1,58 +1,26 @@
 //! Sends, on the connection's shard: checks them, encodes their records and gathers them for each owner.
 
 use std::ops::Range;
-use std::time::Instant;
 
+use super::batch::{Errand, SEND_BYTES, Send, SendBatch};
 use super::connections::Blocked;
 use super::intake::{Declined, Incoming};
-use super::peer::{Permit, Pool};
+use super::keeper::RELEASE_GROWTH_BYTES;
+use super::peer::Pool;
 use super::post::{Hop, Post};
 use super::registrar::Request;
+use super::retry;
 use super::settings::DISK_DEADLINE;
-use crate::log::record::{self, ENVELOPE_BYTES, KIND_MESSAGE};
-use crate::log::{QueueKey, TopicId, frame, random_id};
-use crate::wire::command::Command;
+use crate::log::record::{self, ENVELOPE_BYTES};
+use crate::log::{QueueKey, TopicId, random_id};
 use crate::wire::message::{Draft, push_hex};
-use crate::wire::send::{self, SendRequest};
+use crate::wire::route::PERM_WRITE;
+use crate::wire::schedule::Schedule;
+use crate::wire::send::{self, Inspection, SendRequest};
 use crate::wire::{Refusal, names, properties};
 
 /// A batch is closed at this size, so that frames can be filled evenly.
 const BATCH_BYTES: usize = 128 << 10;
-/// A send's bookkeeping and its answer.
-const SEND_BYTES: usize = 384;
-
-/// Sends from one connection to the queues of one shard, in the order sent. They go into one frame.
-pub struct SendBatch {
-    pub permit: Permit,
-    pub deadline: Instant,
-    /// Unsealed records whose place is blank.
-    pub records: Vec<u8>,
-    pub sends: Vec<Send>,
-}
-
-/// One request: a message, or a client's batch of them.
-pub struct Send {
-    pub opaque: Option<i32>,
-    /// The id that the sender named, and the queue that it is mapped to so far.
-    pub asked_queue: u32,
-    pub key: QueueKey,
-    /// These two point into the batch's `records`.
-    pub records: Range<usize>,
-    pub unique_key: Option<Range<usize>>,
-}
-
-impl SendBatch {
-    pub fn record_bytes(&self) -> usize {
-        self.sends.iter().map(|send| send.records.len()).sum()
-    }
-}
-
-/// Answers every one of `opaques` with the same error.
-pub fn refuse_all(permit: Permit, opaques: impl Iterator<Item = i32>, refusal: &Refusal, post: &mut Post) {
-    let mut answers = Vec::new();
-    opaques.for_each(|opaque| Command::refusal(&mut answers, refusal, opaque));
-    post.output(&permit.peer().clone(), answers, Some(permit));
-}
 
 /// The batches that the connection being read has open, by owner.
 pub struct Gather {
@@ -62,7 +30,7 @@ pub struct Gather {
     /// The last unique key that we made up: a random half and a counter.
     unique_key: u128,
     /// Spreads the sends that leave the queue to us.
-    rotation: u32,
+    rotation: u16,
 }
 
 impl Gather {
@@ -73,17 +41,30 @@ impl Gather {
 
     pub fn accept(&mut self, incoming: &mut Incoming<'_>) -> Result<(), Declined> {
         incoming.check_room(Pool::Sends, incoming.body.len())?;
-        let request = SendRequest::decode(incoming.header, incoming.body)?;
-        let bytes_max = self.measure(&request, incoming)?;
+        let mut request = SendRequest::decode(incoming.header, incoming.body)?;
+        let dead_letter_topic = retry::divert(&request, incoming.catalog);
+        request.topic = dead_letter_topic.as_deref().unwrap_or(request.topic);
+        let mut found = send::inspect(if request.is_batch { &[] } else { request.single.properties });
+        let schedule = schedule(&request, found, incoming)?;
+        self.rotation = self.rotation.wrapping_add(1);
+        let asked_queue = request.queue_id.unwrap_or(self.rotation.into());
+        let stamped = schedule.map(|it| it.stamp(request.single.properties, request.topic, asked_queue));
+        if let Some(stamped) = &stamped {
+            (request.single.properties, found) = (stamped, send::inspect(stamped));
+        }
+        let bytes_max = measure(&request, schedule.is_some(), incoming)?;
         let Some((topic, settings)) = incoming.catalog.topic(request.topic) else {
             return Err(create_topic(&request, incoming));
         };
-        self.rotation = self.rotation.wrapping_add(1);
-        let asked_queue = request.queue_id.unwrap_or(self.rotation);
+        if settings.perm & PERM_WRITE == 0 {
+            // The bit only keeps producers away, as in RocketMQ, except from the broker's own topics.
+            names::check_topic(request.topic)?;
+        }
         let key =
             QueueKey { topic, queue: settings.queue_for(asked_queue, incoming.shared.settings.omitted_rule) };
 
-        let owner = incoming.post.owner(key);
+        let errand = Errand::of(schedule);
+        let owner = errand.owner(key, incoming.post);
         let batch_bytes = BATCH_BYTES.min(incoming.shared.record_bytes_max());
         if let Some(full) = self.batches[owner].take_if(|batch| batch.records.len() + bytes_max > batch_bytes)
         {
@@ -99,10 +80,16 @@ impl Gather {
         if start + bytes_max > capacity {
             batch.records.reserve_exact(bytes_max.max((4 * start).min(batch_bytes - start)));
         }
-        let outcome = self.encode(&request, topic, incoming, &mut batch.records);
+        let outcome = if request.is_batch {
+            encode_batch(&request, topic, incoming, &mut batch.records).map(|()| None)
+        } else {
+            self.encode_single(&request, found, (topic, errand), incoming, &mut batch.records).map(Some)
+        };
         match &outcome {
             Ok(unique_key) => batch.sends.push(Send {
                 opaque: incoming.header.answer_to(),
+                hides_failure: false,
+                errand,
                 asked_queue,
                 key,
                 records: start..batch.records.len(),
@@ -115,79 +102,115 @@ impl Gather {
         outcome.map(drop).map_err(Declined::Refused)
     }
 
+    /// Takes the open batches, each with its owner.
+    pub fn drain(&mut self) -> impl Iterator<Item = (usize, SendBatch)> {
+        self.batches.iter_mut().enumerate().filter_map(|(owner, batch)| Some((owner, batch.take()?)))
+    }
+
     pub fn flush(&mut self, post: &mut Post) {
-        for (owner, batch) in self.batches.iter_mut().enumerate() {
-            batch.take().into_iter().for_each(|batch| post.send(owner, Hop::Sends(batch)));
-        }
+        self.drain().for_each(|(owner, batch)| post.send(owner, Hop::Sends(batch)));
     }
 
-    /// The most that the request's records can take, which must fit in one frame.
-    fn measure(&self, request: &SendRequest<'_>, incoming: &Incoming<'_>) -> Result<usize, Refusal> {
-        let added = if request.is_batch { 0 } else { 64 + incoming.shared.routes.local().cluster.len() };
-        let blank = draft(request, incoming).encoded_bytes() + ENVELOPE_BYTES + added;
-        let mut bytes = 0;
-        for item in request.items() {
-            let item = item?;
-            bytes += blank + item.body.len() + item.properties.len();
-        }
-        if bytes > incoming.shared.record_bytes_max() {
-            let max = frame::span_for(incoming.shared.record_bytes_max());
-            return Err(Refusal::illegal_message(format!(
-                "stored, this would take {bytes} bytes; the limit is {max}"
-            )));
-        }
-        Ok(bytes)
-    }
-
-    /// Appends the request's records, and returns where a single message's unique key lies among them.
-    fn encode(
+    /// Appends the message's record, and returns where its unique key lies in `out`.
+    fn encode_single(
         &mut self,
         request: &SendRequest<'_>,
-        topic: TopicId,
+        found: Inspection<'_>,
+        (topic, errand): (TopicId, Errand),
         incoming: &Incoming<'_>,
         out: &mut Vec<u8>,
-    ) -> Result<Option<Range<usize>>, Refusal> {
-        let mut unique_key = None;
-        for item in request.items() {
-            let item = item?;
-            let found = send::inspect(item.properties)?;
-            self.properties.clear();
-            self.properties.extend_from_slice(item.properties);
-            // Where the key ends within the properties, and its length.
-            let mut key = found
-                .unique_key
-                .map(|key| (key.as_ptr_range().end.addr() - item.properties.as_ptr().addr(), key.len()));
-            if !request.is_batch {
-                if key.is_none() {
-                    self.unique_key += 1;
-                    let mut text = Vec::new();
-                    push_hex(&mut text, &self.unique_key.to_be_bytes());
-                    properties::push(&mut self.properties, properties::UNIQUE_KEY, &text);
-                    key = Some((self.properties.len() - 1, text.len()));
-                }
-                let cluster = incoming.shared.routes.local().cluster.as_bytes();
-                if found.cluster != Some(cluster) {
-                    properties::push(&mut self.properties, properties::CLUSTER, cluster);
-                }
+    ) -> Result<Range<usize>, Refusal> {
+        let item = request.single;
+        self.properties.clear();
+        self.properties.extend_from_slice(item.properties);
+        // Where the key ends within the properties, and its length.
+        let (key_end, key_bytes) = match found.unique_key {
+            Some(key) => (key.as_ptr_range().end.addr() - item.properties.as_ptr().addr(), key.len()),
+            None => {
+                self.unique_key += 1;
+                let mut text = Vec::new();
+                push_hex(&mut text, &self.unique_key.to_be_bytes());
+                properties::push(&mut self.properties, properties::UNIQUE_KEY, &text);
+                (self.properties.len() - 1, text.len())
             }
-            if self.properties.len() > properties::BYTES_MAX {
-                let (bytes, max) = (self.properties.len(), properties::BYTES_MAX);
-                return Err(Refusal::illegal_message(format!(
-                    "properties of {bytes} bytes are over the limit of {max}"
-                )));
-            }
-            let message = Draft {
-                user_flag: item.user_flag,
-                body: item.body,
-                properties: &self.properties,
-                ..draft(request, incoming)
-            };
-            record::build(out, KIND_MESSAGE, topic, |out| message.encode(out));
-            let properties_at = out.len() - self.properties.len();
-            unique_key = key.map(|(end, len)| properties_at + end - len..properties_at + end);
+        };
+        let cluster = incoming.shared.routes.local().cluster.as_bytes();
+        if found.cluster != Some(cluster) {
+            properties::push(&mut self.properties, properties::CLUSTER, cluster);
         }
-        Ok(unique_key.filter(|_| !request.is_batch))
+        let growth = if errand == Errand::Deliver { 0 } else { RELEASE_GROWTH_BYTES };
+        properties::check_length(&self.properties, properties::BYTES_MAX - growth)?;
+        let message = Draft {
+            user_flag: item.user_flag,
+            body: item.body,
+            properties: &self.properties,
+            ..draft(request, incoming)
+        };
+        let (kind, trailer) = errand.kind_and_trailer();
+        record::build_message(out, kind, topic, &message, trailer);
+        let key_end = out.len() - trailer.map_or(0, |_| size_of::<u64>()) - self.properties.len() + key_end;
+        Ok(key_end - key_bytes..key_end)
     }
+}
+
+/// How a single message waits, if it does and there is room for it.
+fn schedule(
+    request: &SendRequest<'_>,
+    found: Inspection<'_>,
+    incoming: &Incoming<'_>,
+) -> Result<Option<Schedule>, Refusal> {
+    let properties = request.single.properties;
+    let schedule =
+        if found.may_wait { Schedule::of(request.topic, properties, incoming.now.wall_ms)? } else { None };
+    if request.is_prepared
+        && !matches!(schedule, Some(Schedule::Half(_)))
+        && !names::is_group_topic(request.topic)
+    {
+        return Err(Refusal::illegal_message(
+            "sysFlag says half message, but the property TRAN_MSG does not",
+        ));
+    }
+    schedule.map(|schedule| incoming.shared.check_pending_room(schedule).map(|()| schedule)).transpose()
+}
+
+/// The most that the request's records can take, which must fit in one frame.
+fn measure(request: &SendRequest<'_>, waits: bool, incoming: &Incoming<'_>) -> Result<usize, Refusal> {
+    let added = if request.is_batch { 0 } else { 64 + incoming.shared.routes.local().cluster.len() };
+    let blank = draft(request, incoming).encoded_bytes() + ENVELOPE_BYTES + added;
+    let mut bytes = if waits { RELEASE_GROWTH_BYTES } else { 0 };
+    for item in request.items() {
+        let item = item?;
+        bytes += blank + item.body.len() + item.properties.len();
+    }
+    incoming.shared.check_fits_frame(bytes).map(|()| bytes)
+}
+
+fn encode_batch(
+    request: &SendRequest<'_>,
+    topic: TopicId,
+    incoming: &Incoming<'_>,
+    out: &mut Vec<u8>,
+) -> Result<(), Refusal> {
+    request.items().try_for_each(|item| {
+        let send::Item { user_flag, body, properties } = check_batch_item(request, item?, incoming)?;
+        let message = Draft { user_flag, body, properties, ..draft(request, incoming) };
+        record::build_message(out, record::KIND_MESSAGE, topic, &message, None);
+        Ok(())
+    })
+}
+
+/// Delivering such a message at once would be too soon.
+fn check_batch_item<'a>(
+    request: &SendRequest<'_>,
+    item: send::Item<'a>,
+    incoming: &Incoming<'_>,
+) -> Result<send::Item<'a>, Refusal> {
+    if send::inspect(item.properties).may_wait
+        && Schedule::of(request.topic, item.properties, incoming.now.wall_ms)?.is_some()
+    {
+        return Err(Refusal::illegal_message("a message in a batch cannot be delayed or transactional"));
+    }
+    properties::check_length(item.properties, properties::BYTES_MAX).map(|()| item)
 }
 
 /// What all the messages of a request share.
@@ -199,6 +222,7 @@ fn draft<'a>(request: &SendRequest<'a>, incoming: &Incoming<'_>) -> Draft<'a> {
         born_ms: request.born_ms,
         born_host: incoming.connection.peer.address,
         reconsume_times: request.reconsume_times,
+        prepared_offset: 0,
         body: &[],
         properties: &[],
     }
@@ -207,11 +231,14 @@ fn draft<'a>(request: &SendRequest<'a>, incoming: &Incoming<'_>) -> Draft<'a> {
 /// Holds the connection while the registrar creates the topic, so that no later send overtakes this one.
 fn create_topic(request: &SendRequest<'_>, incoming: &mut Incoming<'_>) -> Declined {
     let refusal = names::check_topic(request.topic).err().or(incoming.connection.topic_refusal.take());
-    let refusal = refusal
-        .or_else(|| request.items().find_map(|item| item.and_then(|i| send::inspect(i.properties)).err()));
-    match refusal {
+    let mut items = request.items().filter(|_| request.is_batch);
+    match refusal
+        .or_else(|| items.find_map(|item| item.and_then(|it| check_batch_item(request, it, incoming)).err()))
+    {
         Some(refusal) => refusal.into(),
-        None if !incoming.shared.settings.auto_create_topics => Refusal::no_topic(request.topic).into(),
+        None if !incoming.shared.settings.auto_create_topics && !names::is_group_topic(request.topic) => {
+            Refusal::no_topic(request.topic).into()
+        }
         None => {
             let permit = incoming.connection.peer.permit(Pool::Control, SEND_BYTES);
             let (name, queues) = (request.topic.into(), request.queues_if_new);

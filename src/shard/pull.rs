@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::intake::{Declined, Incoming};
 use super::offsets::find_queue;
 use super::peer::{Pool, SMALL_BYTES, Ticket};
-use super::post::Hop;
+
 use super::reads::{Read, ReadKind, Sources, Unready, Wait};
 use crate::log::QueueKey;
 use crate::log::index::Entry;
@@ -18,6 +18,7 @@ use crate::state::{Catalog, Name, Queues};
 use crate::wire::Refusal;
 use crate::wire::code::response;
 use crate::wire::command::Command;
+use crate::wire::message::Message;
 use crate::wire::pull::{PullOffsets, PullRequest, PullSubscription};
 use crate::wire::resize::{Phase, QueueState};
 use crate::wire::route::PERM_READ;
@@ -33,13 +34,15 @@ const MESSAGES_MAX: usize = 1024;
 const BYTES_MAX: usize = 1 << 20;
 /// Index entries that one pull looks at for a tag.
 const SCAN_MAX: u64 = 4096;
+/// Keeps a costly SQL92 filter from holding up its shard for more than a few milliseconds and one message.
+const EFFORT_MAX: usize = 16 << 20;
 
 pub struct Pull {
     pub group: Name,
     /// Taken when the pull arrives. Applied on a wake-up, it would rewind later commits.
     commit: Option<u64>,
     filter: Wanted,
-    asked: u64,
+    pub asked: u64,
     /// Moves on while the pull is held and only other tags arrive.
     next: u64,
     messages_max: usize,
@@ -59,7 +62,7 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
     let key = find_queue(incoming.catalog, request.queue)?;
     let (filter, filter_bytes) = match request.subscription {
         PullSubscription::Own { kind, expression } => {
-            (Wanted::Known(Filter::parse(kind, expression)?), 16 * expression.len())
+            (Wanted::Known(Filter::parse(kind, expression)?), Filter::weight_bytes(kind, expression))
         }
         PullSubscription::Group { version } => (Wanted::OfGroup { version }, 0),
     };
@@ -83,8 +86,7 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
         hold: request.hold.min(HOLD_MAX),
         was_held: false,
     };
-    let read = Box::new(Read { ticket, key, kind: ReadKind::Pull(pull) });
-    incoming.post.send(incoming.post.owner(key), Hop::Read(read));
+    incoming.post.read_on(incoming.post.owner(key), ticket, ReadKind::Pull(key, pull));
     Ok(())
 }
 
@@ -101,6 +103,7 @@ impl Pull {
                 .then_some(self.asked)
         })
     }
+
     pub fn attempt(
         &mut self,
         ticket: &Ticket,
@@ -108,7 +111,7 @@ impl Pull {
         sources: &mut Sources<'_>,
     ) -> Result<Vec<u8>, Unready> {
         let now = sources.now.instant;
-        let topic = readable(sources.catalog, key)?;
+        let topic = readable(sources.catalog, key, &self.group)?;
         let filter = self.filter(topic, sources.catalog, now)?;
         let queue = sources.queues.get(key);
         let (min, max) = (queue.floor(), queue.end());
@@ -118,8 +121,9 @@ impl Pull {
             PullOffsets { next, min, max }.encode(command).body_with(write_body);
             out
         };
-        if !(min..=max).contains(&self.next) {
-            return Ok(answer(response::PULL_OFFSET_MOVED, self.next.clamp(min, max), 0, &|_| {}));
+        let reset = sources.activity.tell_reset(key, &self.group, now);
+        if let Some(next) = reset.or(Some(self.next).filter(|next| !(min..=max).contains(next))) {
+            return Ok(answer(response::PULL_OFFSET_MOVED, next.clamp(min, max), 0, &|_| {}));
         }
 
         let (end, wait) = self.reach(ticket, key, topic, sources);
@@ -127,24 +131,28 @@ impl Pull {
             let (chosen, scanned_to) = self.choose(ticket, key, &filter, end, sources)?;
             let reader = &mut *sources.reader;
             let mut messages = Vec::with_capacity(chosen.len());
-            let mut next = scanned_to;
+            let (mut next, mut effort) = (scanned_to, 0);
             for (index, &(offset, entry)) in chosen.iter().enumerate() {
                 match reader.message(key, offset, &entry) {
-                    Some(message) => messages.extend(filter.matches(&message).then_some(message)),
-                    None if index == 0 => {
-                        return Err(Miss::Failed(reader.damage_at(&entry).to_string()).into());
+                    Some(message) if messages.len() < self.messages_max && effort < EFFORT_MAX => {
+                        effort += filter.effort(&message);
+                        messages.extend(filter.matches(&message).then_some(message));
                     }
-                    // What lies before the damage is served. The next pull starts on it, and hears of it.
-                    None => {
+                    None if index == 0 => {
+                        return Err(Miss::Failed(reader.damage_at(entry.position).to_string()).into());
+                    }
+                    // What lies before any damage is served. The next pull starts on it, and hears of it.
+                    _ => {
                         next = offset;
                         break;
                     }
                 }
             }
-            let body_bytes = chosen.iter().map(|(_, entry)| entry.len as usize).sum();
+            let body_bytes = messages.iter().map(Message::served_bytes_max).sum();
             let serve =
                 |out: &mut Vec<u8>| messages.iter().for_each(|m| m.serve(ticket.peer().store_host, out));
             let found = (!messages.is_empty()).then(|| answer(response::SUCCESS, next, body_bytes, &serve));
+            sources.activity.handle_served(key, &self.group, next, messages.len());
             if let Some((_, last)) = chosen.last() {
                 reader.read_ahead(key, queue.tail(), last, next..end, |entry| filter.may_match(entry));
             }
@@ -184,7 +192,9 @@ impl Pull {
         match group.filter(|group| !group.settings.is_broadcast) {
             Some(group) if group.settings.takes_locks => {
                 let fence = sources.queues.fence(key, &self.group, topic.read_queues);
-                if let Some(cut) = fence.filter(|_| sources.omitted_rule != Some(Rule::FenceCuts)) {
+                if let Some(cut) =
+                    fence.filter(|_| sources.shared.settings.omitted_rule != Some(Rule::FenceCuts))
+                {
                     reach = (cut, Wait::Cut(key.topic));
                 }
             }
@@ -226,7 +236,21 @@ impl Pull {
                 .locate(key, queue.tail(), from..queue.end().min(from + SCAN_MAX), sources.entries)
                 .is_ok()
             {
-                let unwanted = sources.entries.iter().take_while(|entry| !filter.may_match(entry)).count();
+                let (reader, entries) = (&mut *sources.reader, &*sources.entries);
+                // What is not in memory yet will be by a later pull.
+                let ready = if filter.reads_all() { reader.load(entries).unwrap_or(0) } else { 0 };
+                let mut effort = 0;
+                let mut fails = |message: Message<'_>| {
+                    let is_affordable = effort < EFFORT_MAX;
+                    effort += filter.effort(&message);
+                    is_affordable && !filter.matches(&message)
+                };
+                let is_unwanted = |(offset, entry): &(u64, &Entry)| {
+                    !filter.may_match(entry)
+                        || (*offset < from + ready as u64
+                            && reader.message(key, *offset, entry).is_some_and(&mut fails))
+                };
+                let unwanted = (from..).zip(entries).take_while(is_unwanted).count();
                 sources.watch.note_unwanted(key, &self.group, offset..from + unwanted as u64);
             }
         }
@@ -247,6 +271,7 @@ impl Pull {
             return Err(Unready::Stuck(Wait::Room));
         }
         let bytes_max = if has_room { self.bytes_max } else { self.bytes_max.min(SMALL_BYTES) };
+        let chosen_max = if filter.reads_all() { MESSAGES_MAX } else { self.messages_max };
         let scan = if *filter == Filter::All { self.messages_max as u64 } else { SCAN_MAX };
         sources.reader.locate(key, queue.tail(), self.next..end.min(self.next + scan), entries)?;
 
@@ -255,7 +280,7 @@ impl Pull {
             bytes += entry.len as usize;
             if chosen.is_empty() && bytes > SMALL_BYTES && !has_room {
                 return Err(Unready::Stuck(Wait::Room));
-            } else if chosen.len() == self.messages_max || (bytes > bytes_max && !chosen.is_empty()) {
+            } else if chosen.len() == chosen_max || (bytes > bytes_max && !chosen.is_empty()) {
                 scanned_to = offset;
                 break;
             }
@@ -280,17 +305,22 @@ impl Pull {
             None => (response::SUBSCRIPTION_NOT_EXIST, "no subscription"),
         };
         if now < self.arrived + SUBSCRIPTION_WAIT {
-            return Err(Unready::Until(Wait::Subscription, self.arrived + SUBSCRIPTION_WAIT));
+            return Err(Unready::Until(Wait::Catalog, self.arrived + SUBSCRIPTION_WAIT));
         }
         Err(Refusal::new(code, format!("group {} has sent {fault} to topic {}", self.group, topic.name))
             .into())
     }
 }
 
-fn readable(catalog: &Catalog, key: QueueKey) -> Result<&Topic, Refusal> {
+fn readable<'a>(catalog: &'a Catalog, key: QueueKey, group: &str) -> Result<&'a Topic, Refusal> {
     let topic = super::offsets::served(catalog, key)?;
     if topic.perm & PERM_READ == 0 {
         return Err(Refusal::new(response::NO_PERMISSION, format!("topic {} is not readable", topic.name)));
     }
-    Ok(topic)
+    let rule = match catalog.group(group) {
+        Some(group) if !group.rules.may_consume => "consumeEnable",
+        Some(group) if group.settings.is_broadcast && !group.rules.may_broadcast => "consumeBroadcastEnable",
+        _ => return Ok(topic),
+    };
+    Err(Refusal::new(response::NO_PERMISSION, format!("group {group} has {rule} switched off")))
 }

@@ -7,17 +7,24 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
+use super::Shared;
+use super::activity::Activity;
+use super::fetch::Fetch;
+use super::lookup::Lookup;
 use super::peer::Ticket;
-use super::post::Post;
+use super::post::{Hop, Post};
 use super::pull::Pull;
+use super::registrar::Request;
+use super::retry::SendBack;
 use super::search::Search;
 use super::settings::DISK_DEADLINE;
+use super::tour::Tour;
 use super::watch::Watch;
 use crate::log::index::Entry;
+use crate::log::index::keys::Keys;
 use crate::log::reader::{Miss, Reader};
 use crate::log::{QueueKey, TopicId};
 use crate::runtime::clock::Now;
-use crate::state::resize::Rule;
 use crate::state::{Catalog, Queues};
 use crate::wire::Refusal;
 
@@ -28,13 +35,25 @@ const RETRY: Duration = Duration::from_millis(5);
 
 pub struct Read {
     pub ticket: Ticket,
-    pub key: QueueKey,
     pub kind: ReadKind,
 }
 
 pub enum ReadKind {
-    Pull(Pull),
+    Pull(QueueKey, Pull),
     Search(Search),
+    Fetch(Fetch),
+    Lookup(Lookup),
+    SendBack(SendBack),
+    Tour(Tour),
+}
+
+/// How a read ends well.
+pub enum Done {
+    Answer(Vec<u8>),
+    /// The registrar takes over, with the ticket.
+    ToRegistrar(Box<dyn FnOnce(Ticket) -> Request>),
+    /// It has become a send, which will be answered.
+    Passed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,7 +63,8 @@ pub enum Wait {
     Cut(TopicId),
     /// For another member to leave the queue. Only time tells that.
     Turn,
-    Subscription,
+    /// For a subscription or a topic.
+    Catalog,
     Disk,
     Room,
 }
@@ -55,6 +75,8 @@ pub enum Unready {
     Until(Wait, Instant),
     /// This fails after [`DISK_DEADLINE`].
     Stuck(Wait),
+    /// It goes on at this shard.
+    Elsewhere(usize),
     Refused(Refusal),
 }
 
@@ -78,11 +100,13 @@ impl From<Miss> for Unready {
 
 /// What a read may use.
 pub struct Sources<'a> {
+    pub shared: &'a Shared,
     pub catalog: &'a Catalog,
     pub queues: &'a Queues,
+    pub keys: &'a Keys,
     pub reader: &'a mut Reader,
     pub watch: &'a mut Watch,
-    pub omitted_rule: Option<Rule>,
+    pub activity: &'a mut Activity,
     /// Scratch space.
     pub entries: &'a mut Vec<Entry>,
     pub now: Now,
@@ -177,14 +201,26 @@ impl Reads {
         post: &mut Post,
     ) -> Option<Wait> {
         let now = sources.now.instant;
-        let Read { ticket, key, kind } = &mut *read;
+        let Read { ticket, kind } = &mut *read;
         let outcome = match kind {
-            ReadKind::Pull(pull) => pull.attempt(ticket, *key, sources),
-            ReadKind::Search(search) => search.attempt(ticket, *key, sources),
+            ReadKind::Pull(key, pull) => pull.attempt(ticket, *key, sources).map(Done::Answer),
+            ReadKind::Search(search) => search.attempt(ticket, sources, post),
+            ReadKind::Fetch(fetch) => fetch.attempt(ticket, sources),
+            ReadKind::Lookup(lookup) => lookup.attempt(ticket, sources, post),
+            ReadKind::SendBack(send_back) => send_back.attempt(ticket, sources, post),
+            ReadKind::Tour(tour) => tour.attempt(ticket, sources, post),
         };
         let (wait, until) = match outcome {
-            Ok(answer) => {
-                post.answer_with(read.ticket, |out, _| *out = answer);
+            Ok(done) => {
+                match done {
+                    Done::Answer(answer) => post.answer_with(read.ticket, |out, _| *out = answer),
+                    Done::ToRegistrar(request) => post.tell_registrar(request(read.ticket)),
+                    Done::Passed => post.answer_with(read.ticket, |_, _| {}),
+                }
+                return None;
+            }
+            Err(Unready::Elsewhere(shard)) => {
+                post.send(shard, Hop::Read(read));
                 return None;
             }
             Err(Unready::Until(wait, until)) => (wait, until),

@@ -1,9 +1,9 @@
 //! The owner's last look at sends before they get a place, since the topic may have changed after they left their
 //! connection. From the moment that an owner knows of a lower active count or of a deletion, it obeys it.
 
+use super::batch::{Errand, Send, SendBatch, refuse_unplaced};
 use super::peer::Pool;
 use super::post::{Hop, Post};
-use super::produce::{Send, SendBatch, refuse_all};
 use crate::log::{QueueKey, TopicId};
 use crate::state::resize::Rule;
 use crate::state::{Catalog, Queues};
@@ -26,7 +26,9 @@ impl Router<'_> {
         let mut last = (TopicId::NONE, None);
         let is_elsewhere = |send: &mut Send| {
             let id = send.key.topic;
-            if last.0 != id {
+            if let Errand::Wait(_) = send.errand {
+                return catalog.topic_by_id(id).is_none();
+            } else if last.0 != id {
                 last = (id, catalog.topic_by_id(id));
                 if let Some(topic) = last.1.filter(|_| id.is_ordered()) {
                     queues.log_switch(id, topic, bookkeeping);
@@ -44,7 +46,7 @@ impl Router<'_> {
             let permit = batch.permit.peer().permit(Pool::Sends, send.records.len());
             if catalog.topic_by_id(send.key.topic).is_none() {
                 let refusal = Refusal::new(response::TOPIC_NOT_EXIST, "the topic was deleted");
-                refuse_all(permit, send.opaque.into_iter(), &refusal, post);
+                refuse_unplaced(permit, &[send], &refusal, post);
                 continue;
             }
             let (start, records) = (send.records.start, batch.records[send.records].to_vec());

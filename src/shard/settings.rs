@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use crate::flush::Stage;
 use crate::log::{self, reader::CacheBudget};
+use crate::state::meters::METER_BYTES;
+use crate::state::pending;
 use crate::state::resize::Rule;
 
 /// How long a request may wait for the disk. It outlasts the stalls of a healthy one.
@@ -20,6 +22,8 @@ pub struct Settings {
     pub young_queue_age: Duration,
     /// How long a resize waits for a consumer that does not pull, does not answer or has vanished.
     pub resize_grace: Duration,
+    /// Between two checks of a transaction.
+    pub check_interval: Duration,
     /// Only tests set it.
     pub omitted_rule: Option<Rule>,
     /// The address in message ids. `None` takes the one on which each client reached us.
@@ -38,10 +42,14 @@ pub struct Budget {
     /// Answers that their clients have not taken.
     pub output_bytes: usize,
     pub offsets_max: usize,
-    /// These three are not divided among the shards.
+    /// The rest are not divided among the shards.
     pub hold_bytes: usize,
     pub catalog_bytes: usize,
     pub member_bytes: usize,
+    pub producer_bytes: usize,
+    pub meters_max: usize,
+    /// Timers and half messages. What they take comes out of the cache of the newest frames.
+    pub pending_max: [usize; 2],
 }
 
 impl Settings {
@@ -60,6 +68,9 @@ impl Settings {
             hold_bytes: whole(4),
             catalog_bytes: whole(20),
             member_bytes: whole(3),
+            producer_bytes: whole(2),
+            meters_max: whole(1) / METER_BYTES,
+            pending_max: [whole(12) / pending::ITEM_BYTES, whole(1) / pending::ITEM_BYTES],
         }
     }
 }

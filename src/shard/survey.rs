@@ -1,4 +1,4 @@
-//! Gathers the state of all a topic's queues. A survey visits each shard in turn, and the last one delivers it.
+//! Gathers the state of all a topic's queues. A survey visits each shard in turn, and ends at the registrar.
 
 use super::Shared;
 use super::intake::{Declined, Incoming};
@@ -7,13 +7,12 @@ use super::post::{Hop, Post};
 use super::registrar::Request;
 use super::watch::Watch;
 use crate::log::{QueueKey, TopicId};
+use crate::state::Queues;
 use crate::state::resize::QueueReport;
 use crate::state::topic::Topic;
-use crate::state::{Name, Queues};
 use crate::wire::Refusal;
-use crate::wire::admin::{QueueStats, encode_offset_table};
+
 use crate::wire::code::request;
-use crate::wire::heartbeat::MessageQueue;
 
 /// A queue's report and its row in the answer, without the names in them.
 const ROW_BYTES: usize = 320;
@@ -27,9 +26,9 @@ pub struct Survey {
 }
 
 pub enum Purpose {
-    /// RocketMQ's request for a topic's offsets (202).
-    Stats(Ticket, Name),
-    /// These two go to the registrar.
+    /// RocketMQ's requests for a topic's offsets (202) and for its groups (300).
+    Stats(Ticket),
+    Groups(Ticket),
     Status(Ticket),
     Resize,
 }
@@ -39,7 +38,8 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
     let (id, topic) = incoming.catalog.topic(name).ok_or_else(|| Refusal::no_topic(name))?;
     let ticket = incoming.ticket(Pool::Reads, topic.opened_queues as usize * (ROW_BYTES + name.len()))?;
     let purpose = match incoming.header.code {
-        request::TOPIC_STATS => Purpose::Stats(ticket, topic.name.clone()),
+        request::TOPIC_STATS => Purpose::Stats(ticket),
+        request::TOPIC_GROUPS => Purpose::Groups(ticket),
         _ => Purpose::Status(ticket),
     };
     Survey::start(purpose, id, topic, incoming.post);
@@ -73,24 +73,6 @@ impl Survey {
         if post.shard + 1 < post.shards() {
             return post.send(post.shard + 1, Hop::Survey(self));
         }
-        let Purpose::Stats(ticket, topic) = self.purpose else {
-            return post.tell_registrar(Request::Surveyed(self));
-        };
-        let rows = (0..).zip(self.queues).map(|(queue_id, report)| {
-            let queue = MessageQueue {
-                broker_name: shared.routes.local().name.clone(),
-                queue_id,
-                topic: topic.to_string(),
-            };
-            (
-                queue,
-                QueueStats {
-                    last_update_timestamp: report.last_store_ms,
-                    max_offset: report.end,
-                    min_offset: report.floor,
-                },
-            )
-        });
-        post.succeed(ticket, |answer| answer.body_with(|out| encode_offset_table(out, rows)));
+        post.tell_registrar(Request::Surveyed(self));
     }
 }

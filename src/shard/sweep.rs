@@ -2,10 +2,13 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
+use super::offsets::Offsets;
 use super::post::Post;
+use super::reads::Wait;
 use crate::log::{QueueKey, TopicId};
-use crate::state::{Catalog, Name, Queues};
+use crate::state::Name;
 
 #[derive(Clone)]
 pub enum Sweep {
@@ -23,15 +26,20 @@ pub enum Sweep {
         topic: TopicId,
         queues: Range<u32>,
     },
+    /// An operator sets these offsets of a group.
+    Reset(Name, Arc<[(QueueKey, u64)]>),
+    /// All of a group's offsets go.
+    Forget(Name),
 }
 
 impl Sweep {
-    /// Appends this shard's records. Apart from the seals, none is for a topic that is being deleted.
-    pub fn log(&self, own: &mut Queues, catalog: &Catalog, post: &Post, out: &mut Vec<u8>) {
-        let is_served = |topic| catalog.topic_by_id(topic).is_some();
+    /// Stages this shard's records. Apart from the seals, none is for a topic that is being deleted.
+    pub fn log(&self, offsets: &mut Offsets<'_>, post: &Post, now: Instant) {
+        let Offsets { catalog, queues: own, journal, activity, reads, .. } = offsets;
+        let (out, is_served) = (journal.stage(), |topic| catalog.topic_by_id(topic).is_some());
+        let is_ours = |key: &QueueKey| post.owner(*key) == post.shard && is_served(key.topic);
         let ours = |topic, queues: &Range<u32>| {
-            let keys = queues.clone().map(move |queue| QueueKey { topic, queue });
-            keys.filter(|key| post.owner(*key) == post.shard && is_served(key.topic))
+            queues.clone().map(move |queue| QueueKey { topic, queue }).filter(is_ours)
         };
         match self {
             Sweep::Seal(topic) => own.log_seals(*topic, out),
@@ -43,6 +51,16 @@ impl Sweep {
                 own.log_offsets(out);
             }
             Sweep::Close { topic, queues } => ours(*topic, queues).for_each(|key| own.log_close(key, out)),
+            Sweep::Reset(group, offsets) => {
+                for &(key, offset) in offsets.iter().filter(|(key, _)| is_ours(key)) {
+                    own.commit_offset(key, group, offset);
+                    own.restate_offset(key, group);
+                    activity.handle_reset(key, group, offset, now);
+                    [Wait::Message(key), Wait::Cut(key.topic)].into_iter().for_each(|wait| reads.stir(wait));
+                }
+                own.log_offsets(out);
+            }
+            Sweep::Forget(group) => own.log_forgetting(group, out, is_served),
         }
     }
 }

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use imbl::{HashMap, OrdMap, OrdSet, Vector};
 
 use super::Name;
-use super::change::{CatalogChange, FORMAT_LEVEL, Group, Lock, Subscription, SubscriptionChange};
+use super::change::{
+    CatalogChange, FORMAT_LEVEL, Group, GroupRules, Lock, Subscription, SubscriptionChange, TopicLabels,
+};
 use super::filter::Filter;
 use super::topic::Topic;
 use crate::log::recovery::ApplyError;
@@ -26,6 +28,7 @@ pub struct Catalog {
     topics: OrdMap<TopicId, Arc<Topic>>,
     deleting: OrdMap<TopicId, Arc<Topic>>,
     resizing: OrdSet<TopicId>,
+    labels: OrdMap<TopicId, TopicLabels>,
     last_topic_number: u32,
     groups: OrdMap<Name, GroupEntry>,
     locks: OrdMap<(QueueKey, Name), Name>,
@@ -38,6 +41,7 @@ pub struct Catalog {
 #[derive(Clone, Debug)]
 pub struct GroupEntry {
     pub settings: Group,
+    pub rules: GroupRules,
     pub subscriptions: Arc<OrdMap<Name, Arc<Subscribed>>>,
 }
 
@@ -83,6 +87,19 @@ impl Catalog {
 
     pub fn group(&self, name: &str) -> Option<&GroupEntry> {
         self.groups.get(name)
+    }
+
+    pub fn groups(&self) -> impl Iterator<Item = &GroupEntry> {
+        self.groups.values()
+    }
+
+    /// How often a group's message is retried, unless its consumer says otherwise.
+    pub fn retries_max(&self, group: &str) -> i32 {
+        self.group(group).map_or(GroupRules::RETRIES_DEFAULT, |group| group.rules.retries_max)
+    }
+
+    pub fn labels(&self, id: TopicId) -> TopicLabels {
+        self.labels.get(&id).cloned().unwrap_or_default()
     }
 
     pub fn subscription(&self, group: &str, topic: &str) -> Option<&Arc<Subscribed>> {
@@ -146,6 +163,7 @@ impl Catalog {
                 let topic = self.topics.remove(&id).ok_or_else(|| unknown("topic"))?;
                 self.ids.remove(&topic.name);
                 self.resizing.remove(&id);
+                self.labels.remove(&id);
                 self.deleting.insert(id, topic);
                 (0, 0)
             }
@@ -153,11 +171,31 @@ impl Catalog {
                 self.last_topic_number = self.last_topic_number.max(id.number());
                 (0, self.deleting.remove(&id).map_or(0, |old| topic_weight(&old)))
             }
-            CatalogChange::Group(settings) => {
+            CatalogChange::TopicLabels(labels) => {
+                self.labels.insert(id, labels);
+                (0, 0)
+            }
+            CatalogChange::Group(settings) => match self.groups.get_mut(&settings.name) {
+                Some(known) => {
+                    known.settings = settings;
+                    (0, 0)
+                }
+                None => {
+                    let (name, subscriptions) = (settings.name.clone(), Arc::default());
+                    let rules = GroupRules::default_for(name.clone());
+                    self.groups.insert(name, GroupEntry { settings, rules, subscriptions });
+                    (2 * ITEM_BYTES, 0)
+                }
+            },
+            CatalogChange::GroupRules(rules) => {
+                self.groups.get_mut(&rules.group).ok_or_else(|| unknown("group"))?.rules = rules.clone();
+                (0, 0)
+            }
+            CatalogChange::GroupDeleted(name) => {
+                let group = self.groups.remove(&name).ok_or_else(|| unknown("group"))?;
                 let subscriptions =
-                    self.group(&settings.name).map(|old| old.subscriptions.clone()).unwrap_or_default();
-                let old = self.groups.insert(settings.name.clone(), GroupEntry { settings, subscriptions });
-                (2 * ITEM_BYTES, old.map_or(0, |_| 2 * ITEM_BYTES))
+                    group.subscriptions.values().map(|it| subscription_weight(&it.subscription));
+                (0, 2 * ITEM_BYTES + subscriptions.sum::<usize>())
             }
             CatalogChange::Subscription(change) => self.apply_subscription(change)?,
             CatalogChange::Lock(Lock { queue, group, holder }) => {
@@ -177,11 +215,12 @@ impl Catalog {
     fn apply_subscription(&mut self, change: SubscriptionChange) -> Result<(usize, usize), ApplyError> {
         let group = self.groups.get_mut(&change.group).ok_or_else(|| unknown("group"))?;
         let subscriptions = Arc::make_mut(&mut group.subscriptions);
-        let weight = |subscription: &Subscription| ITEM_BYTES + 8 * subscription.expression.len();
-        let removed = subscriptions.remove(&change.topic).map_or(0, |old| weight(&old.subscription));
+
+        let removed =
+            subscriptions.remove(&change.topic).map_or(0, |old| subscription_weight(&old.subscription));
         let Some(subscription) = change.subscription else { return Ok((0, removed)) };
         let (added, filter) =
-            (weight(&subscription), Filter::parse(&subscription.kind, &subscription.expression));
+            (subscription_weight(&subscription), Filter::parse(&subscription.kind, &subscription.expression));
         subscriptions.insert(change.topic, Arc::new(Subscribed { subscription, filter }));
         Ok((added, removed))
     }
@@ -199,8 +238,10 @@ impl Catalog {
             put(id, CatalogChange::TopicDeleting(()));
         }
         self.topics().for_each(|(id, topic)| put(id, CatalogChange::Topic(Topic::clone(topic))));
+        self.labels.iter().for_each(|(&id, labels)| put(id, CatalogChange::TopicLabels(labels.clone())));
         for (group, entry) in &self.groups {
             put(TopicId::NONE, CatalogChange::Group(entry.settings.clone()));
+            put(TopicId::NONE, CatalogChange::GroupRules(entry.rules.clone()));
             for (topic, subscribed) in entry.subscriptions.iter() {
                 let subscription = Some(subscribed.subscription.clone());
                 let change = SubscriptionChange { group: group.clone(), topic: topic.clone(), subscription };
@@ -212,6 +253,10 @@ impl Catalog {
             put(key.topic, CatalogChange::Lock(lock));
         }
     }
+}
+
+fn subscription_weight(subscription: &Subscription) -> usize {
+    ITEM_BYTES + Filter::weight_bytes(&subscription.kind, &subscription.expression)
 }
 
 fn topic_weight(topic: &Topic) -> usize {

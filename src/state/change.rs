@@ -1,4 +1,4 @@
-//! Every kind of record other than a message. Records state outcomes, never requests.
+//! Every kind of record that holds no message. Records state outcomes, never requests.
 //!
 //! A payload is its fields in order, in the `postcard` encoding, and the envelope names the topic. All of this is
 //! stored data: a kind's number, fields and meaning never change. What is new gets a new kind, and a higher
@@ -58,6 +58,10 @@ changes! {
         8 => Group(Group),
         9 => Subscription(SubscriptionChange),
         10 => Lock(Lock),
+        11 => GroupRules(GroupRules),
+        /// Its settings, rules and subscriptions go. Its offsets have records of their own.
+        12 => GroupDeleted(Name),
+        13 => TopicLabels(TopicLabels),
     }
 }
 
@@ -75,6 +79,19 @@ changes! {
         68 => Close(QueueMark),
         /// For all the queues of an ordered topic, which have one owner.
         69 => Switch(Switch),
+        70 => OffsetDeleted(OffsetDeleted),
+    }
+}
+
+changes! {
+    /// The records that the pending messages' keeper owns, apart from those messages themselves.
+    PendingChange {
+        /// The message with this id was recalled or rolled back, or its topic is gone.
+        35 => Dropped(Position),
+        36 => Checked(Checked),
+        /// These two are only in checkpoints.
+        37 => Timers(Vec<Listed>),
+        38 => Halves(Vec<Listed>),
     }
 }
 
@@ -85,6 +102,46 @@ pub struct Group {
     pub start: Start,
     /// It has asked for a queue lock at some time, so it is orderly.
     pub takes_locks: bool,
+}
+
+/// What an operator has set for a group.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GroupRules {
+    pub group: Name,
+    pub may_consume: bool,
+    pub may_broadcast: bool,
+    /// Its members hear of each other's coming and going.
+    pub is_notified: bool,
+    pub retries_max: i32,
+    /// For the retry topic, when that is created.
+    pub retry_queues: u32,
+    /// These two are kept only for tools to read back.
+    pub is_orderly: bool,
+    pub starts_at_min: bool,
+}
+
+impl GroupRules {
+    pub const RETRIES_DEFAULT: i32 = 16;
+
+    pub fn default_for(group: Name) -> GroupRules {
+        GroupRules {
+            group,
+            may_consume: true,
+            may_broadcast: true,
+            is_notified: true,
+            retries_max: GroupRules::RETRIES_DEFAULT,
+            retry_queues: 1,
+            is_orderly: false,
+            starts_at_min: true,
+        }
+    }
+}
+
+/// What tools have said of a topic, for them to read back. It changes nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TopicLabels {
+    pub order: bool,
+    pub message_type: Option<Name>,
 }
 
 /// Where a group asks to begin on a queue for which it has no offset.
@@ -129,6 +186,12 @@ pub struct Offset {
     pub offset: u64,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OffsetDeleted {
+    pub queue: u32,
+    pub group: Name,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QueueMark {
     pub queue: u32,
@@ -151,6 +214,27 @@ pub struct Switch {
     pub active_queues: u32,
     /// The cut: each queue's end, by id.
     pub ends: Vec<u64>,
+}
+
+/// A producer has been asked about a half message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Checked {
+    pub id: Position,
+    /// How often in all, and when it is asked next.
+    pub checks: u8,
+    pub due_ms: i64,
+}
+
+/// A pending message in a list that is sorted by id. The steps count from the one before, or from 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Listed {
+    pub id_step: u64,
+    pub due_step_ms: i64,
+    /// From its id to the position of its latest record.
+    pub moved_bytes: u64,
+    /// That record's length, in units of 256 bytes, rounded up.
+    pub size: u16,
+    pub checks: u8,
 }
 
 fn encode(out: &mut Vec<u8>, kind: u8, topic: TopicId, payload: &impl Serialize) {

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use super::sql::Selector;
 use crate::log::index::{Entry, TAG_UNKNOWN, tag_hash};
 use crate::wire::code::response;
 use crate::wire::message::Message;
-use crate::wire::properties::TAGS;
+use crate::wire::properties::{self, TAGS};
 use crate::wire::{Refusal, excerpt};
 
 pub const EXPRESSION_BYTES_MAX: usize = 16 << 10;
@@ -15,12 +16,21 @@ pub enum Filter {
     All,
     /// Sorted by hash. The hashes are our own: the `codeSet` of Go and C++ clients is wrong.
     Tags(Arc<[(u32, Box<str>)]>),
+    /// With the length of its text.
+    Sql(Selector, usize),
 }
 
 impl Filter {
     pub fn parse(kind: &str, expression: &str) -> Result<Filter, Refusal> {
         check_length(expression)?;
-        if !matches!(kind, "" | "TAG") {
+        if kind == "SQL92" {
+            let malformed = |error| {
+                Refusal::new(response::SUBSCRIPTION_PARSE_FAILED, format!("bad SQL92 filter: {error}"))
+            };
+            return Selector::parse(expression)
+                .map(|selector| Filter::Sql(selector, expression.len()))
+                .map_err(malformed);
+        } else if !matches!(kind, "" | "TAG") {
             return Err(Refusal::system(format!("filters of type {} are not supported", excerpt(kind))));
         }
         if matches!(expression.trim(), "" | "*") {
@@ -37,10 +47,25 @@ impl Filter {
         Ok(Filter::Tags(tags.into()))
     }
 
+    /// The most memory that the parsed filter can take.
+    pub fn weight_bytes(kind: &str, expression: &str) -> usize {
+        expression.len() * if kind == "SQL92" { 32 } else { 16 }
+    }
+
+    /// Whether the index is no help, so that every message must be read.
+    pub fn reads_all(&self) -> bool {
+        matches!(self, Filter::Sql(..))
+    }
+
+    /// The most that [`Filter::matches`] can take, in steps of about a fifth of a nanosecond.
+    pub fn effort(&self, message: &Message<'_>) -> usize {
+        if let Filter::Sql(_, bytes) = self { bytes * message.properties.len() } else { 0 }
+    }
+
     /// False rules the message out without reading it.
     pub fn may_match(&self, entry: &Entry) -> bool {
         match self {
-            Filter::All => true,
+            Filter::All | Filter::Sql(..) => true,
             Filter::Tags(_) if entry.tag_hash == TAG_UNKNOWN => true,
             Filter::Tags(tags) => tags.binary_search_by_key(&entry.tag_hash, |(hash, _)| *hash).is_ok(),
         }
@@ -49,6 +74,7 @@ impl Filter {
     pub fn matches(&self, message: &Message<'_>) -> bool {
         match self {
             Filter::All => true,
+            Filter::Sql(selector, _) => selector.matches(properties::iter(message.properties)),
             Filter::Tags(tags) => message.property(TAGS).is_some_and(|tag| {
                 let wanted = (tag_hash(tag), tag);
                 tags.binary_search_by(|(hash, text)| (*hash, text.as_bytes()).cmp(&wanted)).is_ok()

@@ -1,9 +1,11 @@
 //! Which clients are in which consumer group. It is not logged: clients repeat it in every heartbeat.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
 use std::time::{Duration, Instant};
 
 use super::Name;
+use crate::wire::header::Language;
 use crate::wire::heartbeat::Subscription;
 
 /// Clients send a heartbeat every 30 s.
@@ -15,12 +17,23 @@ const VANISHED_MAX: usize = 10_000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConnectionId(pub u64);
 
+/// What a client is written in, and the release that it announces.
+#[derive(Clone, Copy, Debug)]
+pub struct Software {
+    pub language: Language,
+    pub version: i32,
+}
+
 /// `P` is a way to reach the member.
 #[derive(Debug)]
 pub struct Member<P> {
     pub peer: P,
     pub client_id: Name,
+    pub software: Software,
+    /// The application pulls, rather than being called.
+    pub is_active: bool,
     pub subscriptions: Vec<Subscription>,
+    pub joined: Instant,
     pub last_seen: Instant,
 }
 
@@ -37,7 +50,7 @@ impl<P> Member<P> {
 
 #[derive(Debug)]
 pub struct Members<P> {
-    groups: HashMap<Name, BTreeMap<ConnectionId, Member<P>>>,
+    groups: BTreeMap<Name, BTreeMap<ConnectionId, Member<P>>>,
     by_connection: BTreeSet<(ConnectionId, Name)>,
     /// When each broadcast member left without a goodbye, by group and client.
     vanished: BTreeMap<(Name, Name), Instant>,
@@ -49,7 +62,7 @@ pub struct Members<P> {
 impl<P> Default for Members<P> {
     fn default() -> Self {
         Members {
-            groups: HashMap::new(),
+            groups: BTreeMap::new(),
             by_connection: BTreeSet::new(),
             vanished: BTreeMap::new(),
             unsettled: BTreeSet::new(),
@@ -61,6 +74,11 @@ impl<P> Default for Members<P> {
 impl<P> Members<P> {
     pub fn of(&self, group: &str) -> impl Iterator<Item = &Member<P>> {
         self.groups.get(group).into_iter().flat_map(BTreeMap::values)
+    }
+
+    /// The groups that have members, from the one after `name` on.
+    pub fn groups_after(&self, name: &str) -> impl Iterator<Item = &Name> {
+        self.groups.range::<str, _>((Bound::Excluded(name), Bound::Unbounded)).map(|(name, _)| name)
     }
 
     pub fn get(&self, group: &str, connection: ConnectionId) -> Option<&Member<P>> {
@@ -129,6 +147,13 @@ impl<P> Members<P> {
 
     pub fn is_unsettled(&self, group: &str) -> bool {
         self.unsettled.contains(group)
+    }
+
+    /// Call when the group's logged subscriptions have gone.
+    pub fn unsettle(&mut self, group: &Name) {
+        if self.groups.contains_key(group) {
+            self.unsettled.insert(group.clone());
+        }
     }
 
     pub fn settle(&mut self, group: &str) {

@@ -1,16 +1,22 @@
 //! The broker's state, and the one `apply` that builds it from committed records.
 //!
-//! Nothing here does IO or reads a clock. Every record has one owner: the [`Catalog`], or a single queue among
-//! the [`Queues`]. Only the owner writes it, so a shard sees its own records in the log's order.
+//! Nothing here does IO or reads a clock. Every record has one owner: the [`Catalog`], the [`Pending`] messages,
+//! or a single queue among the [`Queues`]. Only the owner writes it, so a shard sees its own records in the log's
+//! order. A release is its queue's, and the pending messages' keeper is told of it.
 
 pub mod catalog;
 pub mod change;
 mod cuts;
+pub mod faults;
 pub mod filter;
 pub mod leases;
 pub mod members;
+pub mod meters;
+pub mod pending;
+pub mod producers;
 pub mod queues;
 pub mod resize;
+mod sql;
 pub mod start;
 pub mod topic;
 pub mod turns;
@@ -18,12 +24,14 @@ pub mod turns;
 use std::sync::Arc;
 
 pub use catalog::Catalog;
-use change::{CatalogChange, QueueChange};
+use change::{CatalogChange, PendingChange, QueueChange};
+pub use pending::Pending;
 pub use queues::Queues;
 
 use crate::log::archivist::Snapshot;
 use crate::log::index::Entry;
-use crate::log::record::{self, KIND_MESSAGE, Record};
+use crate::log::index::keys::Keys;
+use crate::log::record::{self, KIND_RELEASE, Record};
 use crate::log::recovery::{ApplyError, Replay};
 use crate::log::{Epoch, Log, Position, QueueKey, Segment, TopicId, random_id};
 
@@ -33,15 +41,20 @@ pub type Name = Arc<str>;
 /// What one shard owns, or in recovery all there is.
 #[derive(Debug)]
 pub struct State {
-    /// Only on the one shard that writes it.
+    /// These two only on the one shard that writes them.
     pub catalog: Option<Catalog>,
+    pub pending: Option<Pending>,
     pub queues: Queues,
+    pub keys: Keys,
 }
 
 /// What a record changed, for those who wait on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Applied {
+    /// With its id, if it was pending.
+    Message(QueueKey, Option<Position>),
     Queue(QueueKey),
+    Pending,
     /// All of an ordered topic's queues.
     Switch(TopicId),
     Catalog(TopicId),
@@ -49,7 +62,8 @@ pub enum Applied {
 
 impl State {
     pub fn empty() -> State {
-        State { catalog: Some(Catalog::default()), queues: Queues::default() }
+        let (catalog, pending, queues, keys) = Default::default();
+        State { catalog: Some(catalog), pending: Some(pending), queues, keys }
     }
 
     pub fn apply(&mut self, record: &Record<'_>) -> Result<Applied, ApplyError> {
@@ -57,10 +71,18 @@ impl State {
             || ApplyError::Unknown(format!("record kind {}, version {}", record.kind, record.version));
         if record.version != record::VERSION {
             Err(unknown())
-        } else if record.kind == KIND_MESSAGE {
-            let malformed = || ApplyError::Invalid("a message is malformed".into());
-            let (key, offset, entry) = Entry::of(record).ok_or_else(malformed)?;
-            self.queues.apply_message(key, offset, entry).map(|()| Applied::Queue(key))
+        } else if record.is_queued() {
+            let (key, offset, entry) = Entry::of(record, &mut self.keys).ok_or_else(malformed)?;
+            self.queues.apply_message(key, offset, entry)?;
+            let id = (record.kind == KIND_RELEASE).then(|| record.trailer().map(Position)).flatten();
+            if let Some((id, pending)) = id.zip(self.pending.as_mut()) {
+                pending.remove(id);
+            }
+            Ok(Applied::Message(key, id))
+        } else if record.is_pending() {
+            self.pending_mut().apply_message(record).map(|()| Applied::Pending)
+        } else if let Some(change) = PendingChange::decode(record)? {
+            self.pending_mut().apply(change).map(|()| Applied::Pending)
         } else if let Some(change) = QueueChange::decode(record)? {
             self.queues.apply(record.topic, change)
         } else {
@@ -70,10 +92,23 @@ impl State {
         }
     }
 
-    /// This share of the state, when every record of `segment` has been applied and none after.
+    pub fn pending_mut(&mut self) -> &mut Pending {
+        self.pending.as_mut().expect("only the keeper's shard meets the pending messages")
+    }
+
+    /// Drops the index entries that files now hold.
+    pub fn forget(&mut self, indexed: Position) {
+        self.queues.forget(indexed);
+        self.keys.forget(indexed);
+    }
+
+    /// This share of the state, when every record of `segment` has been applied and none after. The pending messages
+    /// are left to [`Pending::freeze`].
     pub fn snapshot(&mut self, log: &Log, segment: Segment, shares: usize) -> Snapshot {
-        self.queues.forget(log.indexed.get());
-        let (mut records, runs) = self.queues.snapshot(segment);
+        self.forget(log.indexed.get());
+        let (mut records, mut runs) = self.queues.snapshot(segment);
+        self.keys.seal(segment, &mut runs);
+        runs.newest_pending_ms = self.pending.as_mut().map_or(0, Pending::take_newest_ms);
         let catalog = self.catalog.clone();
         let state = Box::new(move || {
             catalog.inspect(|catalog| catalog.snapshot(&mut records));
@@ -82,15 +117,21 @@ impl State {
         Snapshot { boundary: log.geometry.segment_end(segment.0), shares, epoch: log.epoch(), state, runs }
     }
 
-    /// Deals the state out to `shards` owners. The first gets the catalog.
+    /// Deals the state out to `shards` owners. The first gets all that no queue owns.
     pub fn split(self, shards: usize) -> Vec<State> {
-        let mut catalog = self.catalog;
-        self.queues
-            .split(shards)
-            .into_iter()
-            .map(|queues| State { catalog: catalog.take(), queues })
-            .collect()
+        let State { mut catalog, mut pending, queues, mut keys } = self;
+        let share = |queues| State {
+            catalog: catalog.take(),
+            pending: pending.take(),
+            queues,
+            keys: std::mem::take(&mut keys),
+        };
+        queues.split(shards).into_iter().map(share).collect()
     }
+}
+
+fn malformed() -> ApplyError {
+    ApplyError::Invalid("a message is malformed".into())
 }
 
 /// The shard that owns a queue. An ordered topic's queues share one, so that a switch is one record.
@@ -105,7 +146,8 @@ impl Replay for State {
     }
 
     fn snapshot(&mut self, log: &Log, segment: Segment) -> Snapshot {
-        State::snapshot(self, log, segment, 1)
+        let snapshot = State::snapshot(self, log, segment, 1);
+        self.pending_mut().freeze().add_to(snapshot)
     }
 
     fn log_start(&self) -> Position {

@@ -4,7 +4,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::change::{Offset, QueueChange, QueueMark, Summary, Switch};
+use super::change::{Offset, OffsetDeleted, QueueChange, QueueMark, Summary, Switch};
 use super::cuts::Cuts;
 use super::topic::Topic;
 use super::{Applied, Name, owner};
@@ -163,6 +163,22 @@ impl Queues {
         }
     }
 
+    /// Our queues on which a group has an offset.
+    pub fn read_by<'a>(&'a self, group: &'a str) -> impl Iterator<Item = QueueKey> {
+        self.queues.iter().filter(|(_, queue)| queue.find(group).is_ok()).map(|(key, _)| *key)
+    }
+
+    /// Appends the records that delete a group's offsets on our queues of the topics that are served.
+    pub fn log_forgetting(&mut self, group: &Name, out: &mut Vec<u8>, is_served: impl Fn(TopicId) -> bool) {
+        self.log_offsets(out);
+        let mut keys: Vec<_> = self.read_by(group).filter(|key| is_served(key.topic)).collect();
+        keys.sort_unstable();
+        for key in keys {
+            let deleted = OffsetDeleted { queue: key.queue, group: group.clone() };
+            QueueChange::OffsetDeleted(deleted).encode(key.topic, out);
+        }
+    }
+
     /// Appends a record for each of our queues whose floor rises.
     pub fn log_floors(
         &self,
@@ -230,6 +246,7 @@ impl Queues {
     pub(super) fn apply(&mut self, topic: TopicId, change: QueueChange) -> Result<Applied, ApplyError> {
         let queue = match &change {
             QueueChange::Offset(Offset { queue, .. }) | QueueChange::Summary(Summary { queue, .. }) => *queue,
+            QueueChange::OffsetDeleted(deleted) => deleted.queue,
             QueueChange::Floor(mark) | QueueChange::Seal(mark) | QueueChange::Close(mark) => mark.queue,
             // So the topic has a queue here, whose seal will take the cuts with it.
             QueueChange::Switch(_) => 0,
@@ -245,6 +262,17 @@ impl Queues {
                     None => reader.latest = offset,
                 }
             }
+            QueueChange::OffsetDeleted(OffsetDeleted { group, .. }) => match queue.find(&group) {
+                // The group has committed again since, and that record is still to come.
+                Ok(index) if queue.readers[index].is_unlogged || queue.readers[index].unapplied > 0 => {
+                    queue.readers[index].committed = None;
+                }
+                Ok(index) => {
+                    queue.readers.remove(index);
+                    self.offset_count -= 1;
+                }
+                Err(_) => {}
+            },
             QueueChange::Floor(mark) => queue.floor = mark.offset.clamp(queue.floor, queue.end()),
             QueueChange::Seal(mark) => {
                 expect_end(key, queue, mark.offset)?;

@@ -13,8 +13,22 @@ pub struct QueueStats {
     pub min_offset: u64,
 }
 
-/// Appends `{"offsetTable":{{queue}:value,...}}`.
-pub fn encode_offset_table<T: Serialize>(out: &mut Vec<u8>, rows: impl Iterator<Item = (MessageQueue, T)>) {
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, PartialEq, Eq)]
+#[serde(rename_all = "camelCase", default)]
+pub struct QueueProgress {
+    pub broker_offset: u64,
+    pub consumer_offset: u64,
+    /// When the last message that the group has consumed was stored, or 0.
+    pub last_timestamp: i64,
+    pub pull_offset: u64,
+}
+
+/// Appends `{"offsetTable":{{queue}:value,...}}`, with a named rate after the table if there is one.
+pub fn encode_offset_table<T: Serialize>(
+    out: &mut Vec<u8>,
+    rows: impl Iterator<Item = (MessageQueue, T)>,
+    rate: Option<(&'static str, f64)>,
+) {
     out.extend_from_slice(br#"{"offsetTable":{"#);
     for (index, (queue, value)) in rows.enumerate() {
         out.extend((index > 0).then_some(b','));
@@ -22,7 +36,9 @@ pub fn encode_offset_table<T: Serialize>(out: &mut Vec<u8>, rows: impl Iterator<
         out.push(b':');
         serde_json::to_writer(&mut *out, &value).expect("a row is plain data");
     }
-    out.extend_from_slice(b"}}");
+    out.push(b'}');
+    out.extend(rate.map_or(String::new(), |(name, rate)| format!(r#","{name}":{rate:.2}"#)).bytes());
+    out.push(b'}');
 }
 
 /// Reads the table that `body` holds under `name`.
@@ -63,7 +79,7 @@ mod tests {
             (queue, QueueStats { last_update_timestamp: 1, max_offset: 3, min_offset: 2 })
         };
         let mut body = Vec::new();
-        encode_offset_table(&mut body, (0..2).map(row));
+        encode_offset_table(&mut body, (0..2).map(row), Some(("topicPutTps", 0.5)));
         assert!(body.starts_with(br#"{"offsetTable":{{"brokerName":"b","queueId":0,"topic":"t"}:{"last"#));
         assert_eq!(decode_table(&body, "offsetTable"), Some(vec![row(0), row(1)]));
     }

@@ -1,7 +1,7 @@
 //! Encodes a request or an answer, always with a JSON header: C++ clients read nothing else.
 
 use super::Refusal;
-use super::frame::PREFIX_BYTES;
+use super::frame::{FRAME_BYTES_MAX, PREFIX_BYTES};
 use super::header::{FLAG_ONEWAY, FLAG_RESPONSE};
 
 /// The release that we announce, 5.3.3. No client needs a later one to use a feature.
@@ -29,6 +29,17 @@ impl<'a> Command<'a> {
 
     pub fn refusal(out: &'a mut Vec<u8>, refusal: &Refusal, opaque: i32) {
         Command::begin(out, refusal.code, opaque, FLAG_RESPONSE, Some(&refusal.remark)).finish();
+    }
+
+    /// Puts a refusal in place of the answer from `start` on, if a client would drop the connection over it.
+    pub fn refuse_if_too_long(out: &mut Vec<u8>, start: usize, opaque: i32) {
+        if out.len() - start > FRAME_BYTES_MAX {
+            out.truncate(start);
+            out.shrink_to_fit();
+            let remark =
+                format!("the answer would be longer than a frame's {FRAME_BYTES_MAX} bytes: ask for less");
+            Command::refusal(out, &Refusal::system(remark), opaque);
+        }
     }
 
     fn begin(out: &'a mut Vec<u8>, code: i32, opaque: i32, flag: i32, remark: Option<&str>) -> Command<'a> {

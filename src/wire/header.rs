@@ -12,7 +12,34 @@ use super::{Refusal, excerpt, take_array, take_counted, take_i32};
 pub const FLAG_RESPONSE: i32 = 1;
 pub const FLAG_ONEWAY: i32 = 2;
 const FIELDS_MAX: usize = 128;
-const LANGUAGE_GO: u8 = 9;
+
+/// A client's language, by its number in a binary header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Language(u8);
+
+impl Language {
+    pub const CPP: Language = Language(1);
+    pub const GO: Language = Language(9);
+    const OTHER: Language = Language(7);
+    /// Those that the 4.x tools can read.
+    const NAMES: [&str; 12] =
+        ["JAVA", "CPP", "DOTNET", "PYTHON", "DELPHI", "ERLANG", "RUBY", "OTHER", "HTTP", "GO", "PHP", "OMS"];
+
+    pub fn name(self) -> &'static str {
+        Language::NAMES.get(usize::from(self.0)).unwrap_or(&"OTHER")
+    }
+
+    fn named(name: &str) -> Language {
+        let number = Language::NAMES.iter().position(|known| *known == name);
+        number.map_or(Language::OTHER, |number| Language(number as u8))
+    }
+}
+
+impl Default for Language {
+    fn default() -> Language {
+        Language::OTHER
+    }
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct Header {
@@ -20,8 +47,7 @@ pub struct Header {
     pub version: i32,
     pub opaque: i32,
     pub flag: i32,
-    /// The one language whose habits change an answer.
-    pub is_from_go: bool,
+    pub language: Language,
     pub remark: String,
     pub fields: Fields,
 }
@@ -37,7 +63,7 @@ pub struct HeaderError {
 impl Header {
     /// Replaces `self` with the header of `frame`, which holds at least `prefix.header_end` bytes.
     pub fn decode(&mut self, prefix: Prefix, frame: &[u8]) -> Result<(), HeaderError> {
-        (self.code, self.version, self.opaque, self.flag, self.is_from_go) = (0, 0, 0, 0, false);
+        (self.code, self.version, self.opaque, self.flag, self.language) = (0, 0, 0, 0, Language::OTHER);
         self.remark.clear();
         self.fields.text.clear();
         self.fields.ends.clear();
@@ -76,7 +102,7 @@ impl Header {
     fn decode_binary(&mut self, mut input: &[u8]) -> Option<()> {
         let input = &mut input;
         self.code = i16::from_be_bytes(take_array(input)?).into();
-        self.is_from_go = take_array(input)? == [LANGUAGE_GO];
+        self.language = Language(u8::from_be_bytes(take_array(input)?));
         self.version = i16::from_be_bytes(take_array(input)?).into();
         self.opaque = take_i32(input)?;
         self.flag = take_i32(input)?;
@@ -196,7 +222,7 @@ impl<'de> Visitor<'de> for JsonHeader<'_> {
                 Key::Language => {
                     let start = header.remark.len();
                     map.next_value_seed(Scalar(&mut header.remark))?;
-                    header.is_from_go = header.remark[start..] == *"GO";
+                    header.language = Language::named(&header.remark[start..]);
                     header.remark.truncate(start);
                 }
                 Key::Other => drop(map.next_value::<IgnoredAny>()?),
@@ -319,7 +345,7 @@ mod tests {
     fn a_binary_header_decodes_and_every_shorter_one_fails() {
         let bytes = b"\x00\x0b\x09\x01\x3d\0\0\0\x05\0\0\0\x02\0\0\0\x02hi\0\0\0\x09\0\x01k\0\0\0\x02vv";
         let header = decode(Encoding::Binary, bytes).unwrap();
-        assert_eq!((header.code, header.version, header.opaque, header.is_from_go), (11, 317, 5, true));
+        assert_eq!((header.code, header.version, header.opaque, header.language), (11, 317, 5, Language::GO));
         assert_eq!((header.answer_to(), header.fields.field("k").value), (None, Some("vv")));
         assert_eq!(header.remark, "hi");
         assert!((0..bytes.len()).all(|len| decode(Encoding::Binary, &bytes[..len]).is_err()));

@@ -1,4 +1,4 @@
-//! The JSON bodies that consumers send: heartbeats, queue locks and filter checks.
+//! The JSON bodies that clients send: heartbeats, queue locks and filter checks.
 //!
 //! C++ clients send enums as numbers and `subVersion` as a string, and leave out what is empty; Go sends null
 //! for it. `codeSet` is wrong in both, so it is never read.
@@ -15,6 +15,14 @@ pub struct Heartbeat {
     pub client_id: String,
     #[serde(default, deserialize_with = "or_default")]
     pub consumer_data_set: Vec<Consumer>,
+    #[serde(default, deserialize_with = "or_default")]
+    pub producer_data_set: Vec<Producer>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Producer {
+    pub group_name: String,
 }
 
 #[derive(Debug, Deserialize)]
@@ -23,6 +31,9 @@ pub struct Consumer {
     pub group_name: String,
     #[serde(default, rename = "messageModel", deserialize_with = "is_broadcast")]
     pub is_broadcast: bool,
+    /// The application pulls, rather than being called.
+    #[serde(default, rename = "consumeType", deserialize_with = "is_active")]
+    pub is_active: bool,
     #[serde(default, deserialize_with = "start")]
     pub consume_from_where: Start,
     #[serde(default, deserialize_with = "or_default")]
@@ -86,6 +97,10 @@ fn scalar<'de, D: Deserializer<'de>>(json: D) -> Result<String, D::Error> {
 fn is_broadcast<'de, D: Deserializer<'de>>(json: D) -> Result<bool, D::Error> {
     // Go spells it BroadCasting.
     scalar(json).map(|model| model == "0" || model.eq_ignore_ascii_case("BROADCASTING"))
+}
+
+fn is_active<'de, D: Deserializer<'de>>(json: D) -> Result<bool, D::Error> {
+    scalar(json).map(|kind| kind == "0" || kind == "CONSUME_ACTIVELY")
 }
 
 fn start<'de, D: Deserializer<'de>>(json: D) -> Result<Start, D::Error> {

@@ -20,6 +20,8 @@ pub const FLAG_COMPRESSED: i32 = 0x1;
 pub const FLAG_MULTI_TAGS: i32 = 0x2;
 pub const TRANSACTION_MASK: i32 = 0xC;
 pub const TRANSACTION_PREPARED: i32 = 0x4;
+pub const TRANSACTION_COMMIT: i32 = 0x8;
+pub const TRANSACTION_ROLLBACK: i32 = 0xC;
 pub const CODEC_MASK: i32 = 0x700;
 pub const CODEC_ZLIB: i32 = 0x300;
 const FLAG_BORN_HOST_V6: i32 = 0x10;
@@ -29,7 +31,11 @@ const MAGIC: u32 = 0xDAA3_20A7;
 /// Only 5.x Java clients read it, so it is used only where the topic's length needs it.
 const MAGIC_LONG_TOPIC: u32 = 0xDAA3_20AB;
 
+/// 5.x consumers trace only the messages that have this property. It is the same for all, so it is not stored.
+const REGION: &[u8] = b"\x02MSG_REGION\x01DefaultRegion\x02";
+
 const QUEUE_ID_AT: usize = 12;
+const USER_FLAG_AT: usize = 16;
 const QUEUE_OFFSET_AT: usize = 20;
 const PHYSICAL_OFFSET_AT: usize = 28;
 const SYSTEM_FLAG_AT: usize = 36;
@@ -39,7 +45,7 @@ const BORN_HOST_AT: usize = 48;
 const FIXED_BYTES: usize = 91;
 
 /// A message that has no place in a queue yet.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Draft<'a> {
     pub topic: &'a str,
     pub user_flag: i32,
@@ -47,6 +53,8 @@ pub struct Draft<'a> {
     pub born_ms: i64,
     pub born_host: SocketAddr,
     pub reconsume_times: i32,
+    /// The physical offset of the half message that this one commits, or 0.
+    pub prepared_offset: u64,
     pub body: &'a [u8],
     pub properties: &'a [u8],
 }
@@ -72,7 +80,7 @@ impl Draft<'_> {
         put_host(out, self.born_host);
         out.put_slice(&[0; 16]);
         out.put_i32(self.reconsume_times);
-        out.put_i64(0);
+        out.put_u64(self.prepared_offset);
         out.put_u32(self.body.len() as u32);
         out.put_slice(self.body);
         out.put_uint(self.topic.len() as u64, if self.has_long_topic() { 2 } else { 1 });
@@ -119,8 +127,7 @@ impl<'a> Message<'a> {
         let size = u32::from_be_bytes(*input.first_chunk()?) as usize;
         let bytes = take(input, size).filter(|bytes| bytes.len() >= FIXED_BYTES)?;
         let system_flag = i32::from_be_bytes(array(bytes, SYSTEM_FLAG_AT));
-        let store_host_bytes = if system_flag & FLAG_STORE_HOST_V6 == 0 { 8 } else { 20 };
-        let rest = &mut bytes.get(store_time_at(system_flag) + 8 + store_host_bytes + 12..)?;
+        let rest = &mut bytes.get(store_time_at(system_flag) + 8 + store_host_bytes(system_flag) + 12..)?;
         let body = take_counted::<4>(rest)?;
         let topic = match u32::from_be_bytes(array(bytes, 4)) {
             MAGIC => take_counted::<1>(rest)?,
@@ -140,12 +147,43 @@ impl<'a> Message<'a> {
         }
     }
 
+    pub fn served_bytes_max(&self) -> usize {
+        self.bytes.len() + 12 + REGION.len()
+    }
+
     pub fn system_flag(&self) -> i32 {
         i32::from_be_bytes(array(self.bytes, SYSTEM_FLAG_AT))
     }
 
     pub fn born_ms(&self) -> i64 {
         i64::from_be_bytes(array(self.bytes, BORN_TIME_AT))
+    }
+
+    /// The message as it was before it had a place, to make a copy from.
+    pub fn draft(&self) -> Draft<'a> {
+        let flag = self.system_flag();
+        let port_at = store_time_at(flag) - 4;
+        let ip = match flag & FLAG_BORN_HOST_V6 {
+            0 => IpAddr::from(array::<4>(self.bytes, BORN_HOST_AT)),
+            _ => IpAddr::from(array::<16>(self.bytes, BORN_HOST_AT)),
+        };
+        let times_at = store_time_at(flag) + 8 + store_host_bytes(flag);
+        Draft {
+            topic: str::from_utf8(self.topic).unwrap_or_default(),
+            user_flag: i32::from_be_bytes(array(self.bytes, USER_FLAG_AT)),
+            system_flag: flag & !(FLAG_BORN_HOST_V6 | FLAG_STORE_HOST_V6),
+            born_ms: self.born_ms(),
+            born_host: SocketAddr::new(ip, u16::from_be_bytes(array(self.bytes, port_at + 2))),
+            reconsume_times: i32::from_be_bytes(array(self.bytes, times_at)),
+            prepared_offset: u64::from_be_bytes(array(self.bytes, times_at + 4)),
+            body: self.body,
+            properties: self.properties,
+        }
+    }
+
+    /// A property as text. It is empty if it is missing or not UTF-8.
+    pub fn text(&self, name: &[u8]) -> &'a str {
+        self.property(name).and_then(|value| str::from_utf8(value).ok()).unwrap_or_default()
     }
 
     pub fn property(&self, name: &[u8]) -> Option<&'a [u8]> {
@@ -159,9 +197,15 @@ impl<'a> Message<'a> {
         out.put_slice(&self.bytes[..store_host_at]);
         put_host(out, store_host);
         out.put_slice(&self.bytes[store_host_at + 8..]);
+        let region = &REGION[usize::from(self.properties.last().is_none_or(|&last| last == 2))..];
+        if let Ok(length) = i16::try_from(self.properties.len() + region.len()) {
+            let length_at = out.len() - self.properties.len() - 2;
+            (&mut out[length_at..]).put_i16(length);
+            out.put_slice(region);
+        }
+        let size = (out.len() - start) as u32;
+        (&mut out[start..]).put_u32(size);
         if store_host.is_ipv6() {
-            let size = (out.len() - start) as u32;
-            (&mut out[start..]).put_u32(size);
             (&mut out[start + SYSTEM_FLAG_AT..]).put_i32(self.system_flag() | FLAG_STORE_HOST_V6);
         }
     }
@@ -175,6 +219,19 @@ pub fn push_offset_id(out: &mut Vec<u8>, store_host: SocketAddr, physical_offset
     rest.put_u64(physical_offset);
     let unused = rest.len();
     push_hex(out, &raw[..raw.len() - unused]);
+}
+
+/// The store host and the physical offset in an offset message id.
+pub fn decode_offset_id(id: &str) -> Option<(SocketAddr, u64)> {
+    let (host, offset) = id.split_at_checked(id.len().checked_sub(16)?)?;
+    let (ip, port) = host.split_at_checked(host.len().checked_sub(8)?)?;
+    let ip = match ip.len() {
+        _ if !id.bytes().all(|byte| byte.is_ascii_hexdigit()) => return None,
+        8 => IpAddr::from(u32::from_str_radix(ip, 16).ok()?.to_be_bytes()),
+        32 => IpAddr::from(u128::from_str_radix(ip, 16).ok()?.to_be_bytes()),
+        _ => return None,
+    };
+    Some((SocketAddr::new(ip, u16::from_str_radix(port, 16).ok()?), u64::from_str_radix(offset, 16).ok()?))
 }
 
 pub fn push_hex(out: &mut Vec<u8>, bytes: &[u8]) {
@@ -194,6 +251,10 @@ fn put_host(out: &mut impl BufMut, host: SocketAddr) {
 
 fn store_time_at(system_flag: i32) -> usize {
     BORN_HOST_AT + if system_flag & FLAG_BORN_HOST_V6 == 0 { 8 } else { 20 }
+}
+
+fn store_host_bytes(system_flag: i32) -> usize {
+    if system_flag & FLAG_STORE_HOST_V6 == 0 { 8 } else { 20 }
 }
 
 fn array<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
@@ -216,7 +277,8 @@ mod tests {
                 system_flag: 0,
                 born_ms: 2,
                 born_host: hosts[case % 2],
-                reconsume_times: 0,
+                reconsume_times: 9,
+                prepared_offset: 8,
                 body: b"body",
                 properties: b"TAGS\x01a",
             };
@@ -226,7 +288,8 @@ mod tests {
             place(&mut stored, at);
             Message::decode(&mut &stored[..]).unwrap().serve(hosts[case / 2 % 2], &mut served);
             let message = Message::decode(&mut &served[..]).unwrap();
-            assert_eq!((message.place(), message.born_ms()), (at, 2));
+            let properties = b"TAGS\x01a\x02MSG_REGION\x01DefaultRegion\x02";
+            assert_eq!((message.place(), message.draft()), (at, Draft { properties, ..draft }));
             assert_eq!((message.body, message.topic), (&b"body"[..], topic.as_bytes()));
             assert_eq!(message.property(b"TAGS"), Some(&b"a"[..]));
             assert!((0..served.len()).all(|len| Message::decode(&mut &served[..len]).is_none()));
@@ -238,5 +301,8 @@ mod tests {
         let mut id = Vec::new();
         push_offset_id(&mut id, "127.0.0.1:10911".parse().unwrap(), 0x1040);
         assert_eq!(id, b"7F00000100002A9F0000000000001040");
+        let decoded = decode_offset_id("7F00000100002A9F0000000000001040");
+        assert_eq!(decoded, Some(("127.0.0.1:10911".parse().unwrap(), 0x1040)));
+        assert_eq!(decode_offset_id("7F00000100002A9F000000000000104é"), None);
     }
 }

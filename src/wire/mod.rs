@@ -5,6 +5,7 @@ pub mod cluster;
 pub mod code;
 pub mod command;
 pub mod frame;
+pub mod group;
 pub mod header;
 pub mod heartbeat;
 pub mod message;
@@ -13,6 +14,7 @@ pub mod properties;
 pub mod pull;
 pub mod resize;
 pub mod route;
+pub mod schedule;
 pub mod send;
 
 use serde::de::DeserializeOwned;

@@ -5,6 +5,8 @@ use super::{Refusal, excerpt};
 /// Producers ask for this topic's route when their own has none, and so find a broker that will create it.
 pub const AUTO_CREATE_TOPIC: &str = "TBW102";
 pub const TRACE_TOPIC: &str = "RMQ_SYS_TRACE_TOPIC";
+/// Takes the half messages that never got a verdict.
+pub const UNDECIDED_TOPIC: &str = "TRANS_CHECK_MAX_TIME_TOPIC";
 pub const RETRY_PREFIX: &str = "%RETRY%";
 pub const DEAD_LETTER_PREFIX: &str = "%DLQ%";
 
@@ -15,18 +17,22 @@ const GROUP_BYTES_MAX: usize = GROUP_TOPIC_BYTES_MAX - RETRY_PREFIX.len();
 const CLIENT_ID_BYTES_MAX: usize = 512;
 
 /// Topics in which RocketMQ keeps its own bookkeeping. Tools give them a meaning, so users cannot have them.
-const RESERVED_TOPICS: [&str; 7] = [
+pub const RESERVED_TOPICS: [&str; 7] = [
     AUTO_CREATE_TOPIC,
     "SCHEDULE_TOPIC_XXXX",
     "RMQ_SYS_TRANS_HALF_TOPIC",
     "RMQ_SYS_TRANS_OP_HALF_TOPIC",
-    "TRANS_CHECK_MAX_TIME_TOPIC",
+    UNDECIDED_TOPIC,
     "SELF_TEST_TOPIC",
     "OFFSET_MOVED_EVENT",
 ];
 
 pub fn retry_topic(group: &str) -> String {
     format!("{RETRY_PREFIX}{group}")
+}
+
+pub fn dead_letter_topic(group: &str) -> String {
+    format!("{DEAD_LETTER_PREFIX}{group}")
 }
 
 pub fn reply_topic(cluster: &str) -> String {

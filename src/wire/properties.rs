@@ -1,11 +1,29 @@
 //! A message's properties: `name 0x01 value 0x02`, repeated, the last 0x02 optional.
 
+use super::Refusal;
+
 pub const BYTES_MAX: usize = i16::MAX as usize;
 
 pub const TAGS: &[u8] = b"TAGS";
 pub const KEYS: &[u8] = b"KEYS";
 pub const UNIQUE_KEY: &[u8] = b"UNIQ_KEY";
 pub const CLUSTER: &[u8] = b"CLUSTER";
+pub const DELAY: &[u8] = b"DELAY";
+pub const TIMER_DELAY_SECONDS: &[u8] = b"TIMER_DELAY_SEC";
+pub const TIMER_DELAY_MS: &[u8] = b"TIMER_DELAY_MS";
+pub const TIMER_DELIVER_MS: &[u8] = b"TIMER_DELIVER_MS";
+/// A timer's due time, which the broker adds. A copy that has it is not timed again.
+pub const TIMER_DUE_MS: &[u8] = b"TIMER_OUT_MS";
+pub const IS_HALF: &[u8] = b"TRAN_MSG";
+pub const PRODUCER_GROUP: &[u8] = b"PGROUP";
+pub const CHECK_AFTER_SECONDS: &[u8] = b"CHECK_IMMUNITY_TIME_IN_SECONDS";
+pub const CHECK_COUNT: &[u8] = b"TRANSACTION_CHECK_TIMES";
+pub const REAL_TOPIC: &[u8] = b"REAL_TOPIC";
+pub const REAL_QUEUE: &[u8] = b"REAL_QID";
+pub const RETRY_TOPIC: &[u8] = b"RETRY_TOPIC";
+pub const ORIGIN_ID: &[u8] = b"ORIGIN_MESSAGE_ID";
+pub const REPLY_TO: &[u8] = b"REPLY_TO_CLIENT";
+pub const REPLY_PUSH_MS: &[u8] = b"PUSH_REPLY_TIME";
 
 /// The pairs in order. Like the clients, it passes over an item with no name or no value.
 pub fn iter(mut properties: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
@@ -34,6 +52,28 @@ pub fn push(properties: &mut Vec<u8>, name: &[u8], value: &[u8]) {
     }
     for part in [name, &[1], value, &[2]] {
         properties.extend_from_slice(part);
+    }
+}
+
+/// A copy that lacks the pairs with these names.
+pub fn without(properties: &[u8], names: &[&[u8]]) -> Vec<u8> {
+    let mut kept = Vec::with_capacity(properties.len() + 128);
+    for (name, value) in iter(properties).filter(|(name, _)| !names.contains(name)) {
+        push(&mut kept, name, value);
+    }
+    kept
+}
+
+pub fn push_number(properties: &mut Vec<u8>, name: &[u8], value: impl itoa::Integer) {
+    push(properties, name, itoa::Buffer::new().format(value).as_bytes());
+}
+
+pub fn check_length(properties: &[u8], bytes_max: usize) -> Result<(), Refusal> {
+    match properties.len() {
+        bytes if bytes > bytes_max => Err(Refusal::illegal_message(format!(
+            "properties of {bytes} bytes are over the limit of {bytes_max}"
+        ))),
+        _ => Ok(()),
     }
 }
 

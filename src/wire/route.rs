@@ -10,6 +10,8 @@ pub const PERM_READ: u8 = 4;
 pub const PERM_WRITE: u8 = 2;
 pub const PERM_INHERIT: u8 = 1;
 pub const PRIMARY_ID: u64 = 0;
+/// The one attribute that a topic can have here.
+pub const MESSAGE_TYPE: &str = "message.type";
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq, Eq)]
 #[serde(rename_all = "camelCase")]
@@ -72,13 +74,23 @@ pub struct TopicConfig {
     pub topic_sys_flag: i32,
     #[serde(default)]
     pub order: bool,
+    #[serde(skip_deserializing, skip_serializing_if = "BTreeMap::is_empty")]
+    pub attributes: BTreeMap<&'static str, String>,
 }
 
 impl TopicConfig {
     pub fn new(name: &str, queues: Queues) -> TopicConfig {
         let Queues { perm, read_queue_nums, topic_sys_flag, write_queue_nums } = queues;
-        let topic_name = name.to_owned();
-        TopicConfig { topic_name, perm, read_queue_nums, write_queue_nums, topic_sys_flag, order: false }
+        let (topic_name, attributes) = (name.to_owned(), BTreeMap::new());
+        TopicConfig {
+            topic_name,
+            perm,
+            read_queue_nums,
+            write_queue_nums,
+            topic_sys_flag,
+            order: false,
+            attributes,
+        }
     }
 
     pub fn queues(&self) -> Queues {

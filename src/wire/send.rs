@@ -8,8 +8,8 @@ use super::header::{Field, Header};
 use super::message::{self, CODEC_MASK, CODEC_ZLIB, FLAG_COMPRESSED, FLAG_MULTI_TAGS};
 use super::{Refusal, properties, take, take_counted, take_i32};
 
-/// The fields that we read, by their long names. In the short form they are `b` to `j`, then `m`.
-const FIELDS: [&str; 10] = [
+/// The fields that we read, by their long names. In the short form they are `b` to `j`, then `l` and `m`.
+const FIELDS: [&str; 11] = [
     "topic",
     "defaultTopic",
     "defaultTopicQueueNums",
@@ -19,6 +19,7 @@ const FIELDS: [&str; 10] = [
     "flag",
     "properties",
     "reconsumeTimes",
+    "maxReconsumeTimes",
     "batch",
 ];
 
@@ -36,8 +37,13 @@ pub struct SendRequest<'a> {
     pub system_flag: i32,
     pub born_ms: i64,
     pub reconsume_times: i32,
+    /// For a send to a retry topic. `None` takes the group's.
+    pub retries_max: Option<i32>,
+    /// The sender takes it for a half message.
+    pub is_prepared: bool,
     pub is_batch: bool,
-    single: Item<'a>,
+    /// The message, or a batch's packed ones.
+    pub single: Item<'a>,
 }
 
 /// What differs between the messages of a batch.
@@ -54,7 +60,7 @@ impl<'a> SendRequest<'a> {
         for (key, value) in header.fields.iter() {
             let index = match key.as_bytes() {
                 [letter @ b'b'..=b'j'] => Some(usize::from(letter - b'b')),
-                [b'm'] => Some(FIELDS.len() - 1),
+                [letter @ b'l'..=b'm'] => Some(usize::from(letter - b'c')),
                 [_] => None,
                 _ => FIELDS.iter().position(|name| *name == key),
             };
@@ -62,16 +68,25 @@ impl<'a> SendRequest<'a> {
                 fields[index].value = Some(value);
             }
         }
-        let [topic, _, queues, queue_id, system_flag, born, flag, properties, reconsume_times, batch] =
-            fields;
+        let [
+            topic,
+            _,
+            queues,
+            queue_id,
+            system_flag,
+            born,
+            flag,
+            properties,
+            reconsume_times,
+            retries,
+            batch,
+        ] = fields;
         let system_flag: i32 = system_flag.number()?;
         if system_flag & CODEC_MASK > CODEC_ZLIB {
             // A Java consumer would drop this message and all that follow it in the same answer.
             return Err(Refusal::illegal_message("sysFlag names an unknown compression"));
         }
-        if system_flag & message::TRANSACTION_MASK == message::TRANSACTION_PREPARED {
-            return Err(unsupported("transactional"));
-        }
+
         Ok(SendRequest {
             topic: topic.text()?,
             queues_if_new: queues.number_or(4)?,
@@ -79,6 +94,8 @@ impl<'a> SendRequest<'a> {
             system_flag: system_flag & (FLAG_COMPRESSED | FLAG_MULTI_TAGS | CODEC_MASK),
             born_ms: born.number()?,
             reconsume_times: reconsume_times.number_or::<u16>(0)?.into(),
+            retries_max: retries.value.map(|_| retries.number()).transpose()?,
+            is_prepared: system_flag & message::TRANSACTION_MASK == message::TRANSACTION_PREPARED,
             is_batch: batch.flag_or(false)?,
             single: Item {
                 user_flag: flag.number()?,
@@ -135,30 +152,29 @@ impl Item<'_> {
 }
 
 /// What the broker needs to know of a message's properties before it stores them.
-#[derive(Debug, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Inspection<'a> {
     pub unique_key: Option<&'a [u8]>,
     pub cluster: Option<&'a [u8]>,
+    /// It may ask for something other than delivery now: see [`super::schedule`].
+    pub may_wait: bool,
 }
 
-/// Refuses properties that ask for something other than delivery now, rather than deliver too soon.
-pub fn inspect(properties: &[u8]) -> Result<Inspection<'_>, Refusal> {
+pub fn inspect(properties: &[u8]) -> Inspection<'_> {
     let mut found = Inspection::default();
     for (name, value) in properties::iter(properties) {
         match name {
             properties::UNIQUE_KEY => found.unique_key = Some(value),
             properties::CLUSTER => found.cluster = Some(value),
-            b"DELAY" if value != b"0" => return Err(unsupported("delayed")),
-            b"TIMER_DELAY_SEC" | b"TIMER_DELAY_MS" | b"TIMER_DELIVER_MS" => return Err(unsupported("timed")),
-            b"TRAN_MSG" if value.eq_ignore_ascii_case(b"true") => return Err(unsupported("transactional")),
+            properties::DELAY
+            | properties::TIMER_DELAY_SECONDS
+            | properties::TIMER_DELAY_MS
+            | properties::TIMER_DELIVER_MS
+            | properties::IS_HALF => found.may_wait = true,
             _ => {}
         }
     }
-    Ok(found)
-}
-
-fn unsupported(kind: &str) -> Refusal {
-    Refusal::illegal_message(format!("{kind} messages are not supported"))
+    found
 }
 
 /// The answer to a send that is stored.
@@ -169,11 +185,12 @@ pub struct Receipt<'a> {
     pub queue_offset: u64,
     pub physical_offsets: &'a [u64],
     pub unique_key: Option<&'a str>,
+    pub recall_handle: Option<&'a str>,
 }
 
 impl Receipt<'_> {
     pub fn encode(&self, opaque: i32, out: &mut Vec<u8>) {
-        let answer = Command::answer(out, response::SUCCESS, opaque)
+        let mut answer = Command::answer(out, response::SUCCESS, opaque)
             .plain("msgId", |out| {
                 for (index, &position) in self.physical_offsets.iter().enumerate() {
                     out.extend((index > 0).then_some(b','));
@@ -184,6 +201,9 @@ impl Receipt<'_> {
             .number("queueOffset", self.queue_offset)
             .plain("MSG_REGION", |out| out.extend_from_slice(b"DefaultRegion"))
             .plain("TRACE_ON", |out| out.extend_from_slice(b"true"));
+        if let Some(handle) = self.recall_handle {
+            answer = answer.text("recallHandle", handle);
+        }
         match self.unique_key {
             Some(key) => answer.text("transactionId", key).finish(),
             None => answer.finish(),

@@ -2,22 +2,29 @@
 //!
 //! ```text
 //! page     u32 checksum | "KRXI" | u16 version | 6 zero bytes | 170 slots
-//! slot 0   u32 rows | u32 entries | i64 newest store time
+//! slot 0   u32 rows | u32 entries | i64 newest store time | u32 keys | u32 ms from the oldest entry to that time
 //! row      u32 topic id | u32 queue id | u64 first offset | u32 entries | u32 slot of the first entry
 //! entry    u64 position | u32 length | u32 tag hash | i64 store time
+//! keys     three times u32 hash | u32 offset in the segment
 //! ```
 //! Rows follow slot 0, sorted by topic and queue. Every queue that has retained messages in this segment *or an
 //! earlier one* has a row, so a binary search over the files finds any offset, and files never need merging.
+//! The entries come next, and then the keys, sorted.
+
+use std::ops::RangeInclusive;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
-use super::{Entry, Runs};
-use crate::log::{FORMAT_VERSION, Geometry, Log, LogError, Position, QueueKey, Segment, TopicId, files};
+use super::{Entry, Runs, keys};
+use crate::log::{Geometry, Log, LogError, Position, QueueKey, Segment, TopicId, files};
 use crate::runtime::buffer::{self, BLOCK_BYTES};
 
 const MAGIC: &[u8; 4] = b"KRXI";
+/// A file of any other version is rebuilt.
+const VERSION: u16 = 2;
 const PAGE_HEADER_BYTES: usize = 16;
 pub(super) const SLOT_BYTES: usize = 24;
+pub(super) const KEYS_PER_SLOT: usize = SLOT_BYTES / 8;
 const SLOTS_PER_PAGE: usize = (BLOCK_BYTES - PAGE_HEADER_BYTES) / SLOT_BYTES;
 
 /// One queue's run of entries.
@@ -40,8 +47,26 @@ impl Row {
     }
 }
 
-pub(super) fn decode_row_count(mut slot_zero: &[u8]) -> usize {
-    slot_zero.get_u32() as usize
+/// Slot 0.
+pub(super) struct Head {
+    pub rows: usize,
+    pub entries: usize,
+    pub keys: usize,
+    /// Every queued message was stored within these.
+    pub times: RangeInclusive<i64>,
+}
+
+impl Head {
+    pub fn decode(mut slot: &[u8]) -> Head {
+        let (rows, entries, newest_ms) = (slot.get_u32() as usize, slot.get_u32() as usize, slot.get_i64());
+        let (keys, span_ms) = (slot.get_u32() as usize, slot.get_u32());
+        let oldest_ms = if span_ms == u32::MAX { i64::MIN } else { newest_ms - i64::from(span_ms) };
+        Head { rows, entries, keys, times: oldest_ms..=newest_ms }
+    }
+
+    pub fn first_key_slot(&self) -> usize {
+        1 + self.rows + self.entries
+    }
 }
 
 pub(super) fn decode_entry(mut slot: &[u8]) -> Entry {
@@ -64,12 +89,18 @@ pub fn encode(geometry: &Geometry, segment: Segment, shares: &[Runs]) -> BytesMu
     rows.sort_unstable_by_key(|(row, _)| row.key);
     let entries = || shares.iter().flat_map(|runs| &runs.entries);
     let entry_count = entries().count();
-    let mut file = buffer::zeroed((1 + rows.len() + entry_count).div_ceil(SLOTS_PER_PAGE) * BLOCK_BYTES);
+    let keys = keys::sorted(segment, shares.iter().map(|runs| &runs.keys[..]));
+    let slots = 1 + rows.len() + entry_count + keys.len().div_ceil(KEYS_PER_SLOT);
+    let mut file = buffer::zeroed(slots.div_ceil(SLOTS_PER_PAGE) * BLOCK_BYTES);
+    let times = || entries().map(|entry| entry.store_ms);
+    let newest_ms = times().chain(shares.iter().map(|runs| runs.newest_pending_ms)).max().unwrap_or(0);
 
     let mut out = &mut file[slot_at(0)..];
     out.put_u32(rows.len() as u32);
     out.put_u32(entry_count as u32);
-    out.put_i64(entries().map(|entry| entry.store_ms).max().unwrap_or(0));
+    out.put_i64(newest_ms);
+    out.put_u32(keys.len() as u32);
+    out.put_u32(u32::try_from(newest_ms - times().min().unwrap_or(newest_ms)).unwrap_or(u32::MAX));
     let mut next_slot = 1 + rows.len();
     for (index, (row, runs)) in rows.iter().enumerate() {
         let mut out = &mut file[slot_at(1 + index)..];
@@ -87,9 +118,13 @@ pub fn encode(geometry: &Geometry, segment: Segment, shares: &[Runs]) -> BytesMu
             next_slot += 1;
         }
     }
+    for (slot, keys) in (next_slot..).zip(keys.chunks(KEYS_PER_SLOT)) {
+        let mut out = &mut file[slot_at(slot)..];
+        keys.iter().for_each(|&key| out.put_u64(key));
+    }
     for (number, page) in file.chunks_mut(BLOCK_BYTES).enumerate() {
         page[4..8].copy_from_slice(MAGIC);
-        page[8..10].copy_from_slice(&FORMAT_VERSION.to_be_bytes());
+        page[8..10].copy_from_slice(&VERSION.to_be_bytes());
         let checksum = geometry.checksum(segment.0 + number, &page[4..]);
         page[..4].copy_from_slice(&checksum.to_be_bytes());
     }
@@ -99,7 +134,7 @@ pub fn encode(geometry: &Geometry, segment: Segment, shares: &[Runs]) -> BytesMu
 /// Checks the pages that were read from byte `at` of a segment's index.
 pub(super) fn check(geometry: &Geometry, segment: Segment, at: usize, pages: &[u8]) -> Result<(), LogError> {
     let is_intact = |(number, page): (usize, &[u8])| {
-        page[8..10] == FORMAT_VERSION.to_be_bytes()
+        page[8..10] == VERSION.to_be_bytes()
             && page[..4] == geometry.checksum(segment.0 + number, &page[4..]).to_be_bytes()
     };
     if pages.is_empty() || !(at / BLOCK_BYTES..).zip(pages.chunks(BLOCK_BYTES)).all(is_intact) {
@@ -115,8 +150,8 @@ impl IndexFile {
     pub fn read(log: &Log, segment: Segment) -> Result<IndexFile, LogError> {
         let bytes = files::read_all(&*log.disk, &files::index(segment))?;
         check(&log.geometry, segment, 0, &bytes)?;
-        let mut counts = &bytes[slot_at(0)..];
-        if slot_at(counts.get_u32() as usize + counts.get_u32() as usize) >= bytes.len() {
+        let head = Head::decode(&bytes[slot_at(0)..]);
+        if slot_at(head.first_key_slot() + head.keys.div_ceil(KEYS_PER_SLOT) - 1) >= bytes.len() {
             return Err(LogError::damaged(files::index(segment), "it is cut short"));
         }
         Ok(IndexFile(bytes))
@@ -126,10 +161,10 @@ impl IndexFile {
     pub fn read_newest_ms(log: &Log, segment: Segment) -> Result<i64, LogError> {
         let page = log.disk.read(&log.disk.open(&files::index(segment))?, 0, BLOCK_BYTES)?;
         check(&log.geometry, segment, 0, &page)?;
-        Ok((&page[slot_at(0) + 8..]).get_i64())
+        Ok(*Head::decode(&page[slot_at(0)..]).times.end())
     }
 
     pub fn rows(&self) -> impl Iterator<Item = Row> {
-        (1..=decode_row_count(&self.0[slot_at(0)..])).map(|slot| Row::decode(&self.0[slot_at(slot)..]))
+        (1..=Head::decode(&self.0[slot_at(0)..]).rows).map(|slot| Row::decode(&self.0[slot_at(slot)..]))
     }
 }

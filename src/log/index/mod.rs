@@ -1,20 +1,22 @@
-//! From a queue offset to a message's position, tag and time.
+//! From a queue offset to a message's position, tag and time, and from a key to positions.
 //!
 //! The newest entries are in memory, in each queue's [`Tail`]. When a segment is full, its entries become one
 //! immutable [`file`], which is derived from the log and rebuilt from it when it is missing or damaged.
 
 pub mod file;
+pub mod keys;
 pub(super) mod pages;
 mod rebuild;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
+use keys::Keys;
 pub(super) use rebuild::rebuild;
 
 use super::record::Record;
 use super::{Position, QueueKey, Segment};
-use crate::wire::message::Message;
-use crate::wire::properties::TAGS;
+use crate::wire::properties::{self, KEYS, TAGS, UNIQUE_KEY};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry {
@@ -27,14 +29,23 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// The queue, offset and entry of a message's record.
-    pub fn of(record: &Record<'_>) -> Option<(QueueKey, u64, Entry)> {
-        let message = Message::decode(&mut record.payload())?;
-        let place = message.place();
+    /// The queue, offset and entry of a queued message's record. Its keys are added to `keys`.
+    pub fn of(record: &Record<'_>, keys: &mut Keys) -> Option<(QueueKey, u64, Entry)> {
+        let message = record.message()?;
+        let (place, mut tag, mut unique_key, mut words) = (message.place(), None, None, None);
+        for (name, value) in properties::iter(message.properties) {
+            match name {
+                TAGS => tag = Some(value),
+                UNIQUE_KEY => unique_key = Some(value),
+                KEYS => words = Some(value),
+                _ => {}
+            }
+        }
+        keys.push(record, unique_key, words);
         let entry = Entry {
             position: record.position,
             len: record.bytes.len() as u32,
-            tag_hash: message.property(TAGS).map_or(0, tag_hash),
+            tag_hash: tag.map_or(0, tag_hash),
             store_ms: place.store_ms,
         };
         Some((QueueKey { topic: record.topic, queue: place.queue_id }, place.queue_offset, entry))
@@ -104,6 +115,9 @@ impl Tail {
 pub struct Runs {
     rows: Vec<file::Row>,
     entries: Vec<Entry>,
+    keys: Arc<Vec<u64>>,
+    /// When the last pending message was written. It counts for the segment's age.
+    pub newest_pending_ms: i64,
 }
 
 impl Runs {

@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use rustc_hash::FxHashMap;
 
 use super::Entry;
-use super::file::{self, Row, SLOT_BYTES};
+use super::file::{self, Head, KEYS_PER_SLOT, Row, SLOT_BYTES};
+use super::keys::{self, Search};
 use crate::log::cache::OpenFiles;
-use crate::log::{Log, LogError, QueueKey, Segment, files};
+use crate::log::{Log, LogError, Position, QueueKey, Segment, files};
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::{self, File};
 
@@ -62,12 +63,7 @@ impl Pages {
         max: usize,
         out: &mut Vec<Entry>,
     ) -> Result<(), Need> {
-        let generation = self.log.index_generation.load(SeqCst);
-        if generation % 2 == 1 {
-            return Err(Need::Rebuild);
-        } else if generation != self.generation {
-            (self.generation, self.open) = (generation, OpenFiles::default());
-        }
+        self.follow_generation()?;
         let (start, segment_bytes) = (self.log.start.get(), self.log.geometry.segment_bytes);
         let (mut low, mut high) = (0, (self.log.indexed.get() - start) / segment_bytes);
         while low < high {
@@ -88,6 +84,37 @@ impl Pages {
         Err(Need::Failed(LogError::damaged("the index", format!("it has no entry for offset {offset}"))))
     }
 
+    /// The newest positions in an indexed segment that the search may be after: [`keys::ROUND`] for each hash at most.
+    pub fn find(&mut self, segment: Segment, search: &Search) -> Result<Vec<Position>, Need> {
+        self.follow_generation()?;
+        let (head, mut found) = (self.slot(segment, 0, Head::decode)?, Vec::new());
+        if head.times.end() < search.times.start() || search.times.end() < head.times.start() {
+            return Ok(found);
+        }
+        let mut key_at = |index: usize| {
+            let (slot, at) = (head.first_key_slot() + index / KEYS_PER_SLOT, index % KEYS_PER_SLOT * 8);
+            self.slot(segment, slot, |slot| (&slot[at..]).get_u64())
+        };
+        for hash in search.hashes {
+            let bound = u64::from(hash) << 32 | segment.offset_of(search.before);
+            let end = keys::count_below(bound, head.keys, &mut key_at)?;
+            for index in (end.saturating_sub(keys::ROUND)..end).rev() {
+                match key_at(index)? {
+                    key if key >> 32 == u64::from(hash) => found.push(segment.0 + key as u32 as usize),
+                    _ => break,
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    /// When an indexed segment's first message was stored, if it has one.
+    pub fn oldest_ms(&mut self, segment: Segment) -> Result<Option<i64>, Need> {
+        self.follow_generation()?;
+        let Head { entries, times, .. } = self.slot(segment, 0, Head::decode)?;
+        Ok((entries > 0).then(|| *times.start().max(&(times.end() - i64::from(u32::MAX)))))
+    }
+
     pub fn handle_read(&mut self, group: GroupId, result: disk::Result<Bytes>) {
         match result {
             Ok(pages) if file::check(&self.log.geometry, group.segment, group.at, &pages).is_ok() => {
@@ -106,8 +133,18 @@ impl Pages {
         self.open.close_below(self.log.start.get());
     }
 
+    fn follow_generation(&mut self) -> Result<(), Need> {
+        let generation = self.log.index_generation.load(SeqCst);
+        if generation % 2 == 1 {
+            return Err(Need::Rebuild);
+        } else if generation != self.generation {
+            (self.generation, self.open) = (generation, OpenFiles::default());
+        }
+        Ok(())
+    }
+
     fn row(&mut self, segment: Segment, key: QueueKey) -> Result<Option<Row>, Need> {
-        let (mut low, mut high) = (1, 1 + self.slot(segment, 0, file::decode_row_count)?);
+        let (mut low, mut high) = (1, 1 + self.slot(segment, 0, Head::decode)?.rows);
         while low < high {
             let middle = low.midpoint(high);
             let row = self.slot(segment, middle, Row::decode)?;

@@ -7,9 +7,10 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::file::{self, IndexFile};
+use super::keys::Keys;
 use super::{Entry, Runs, TAG_UNKNOWN, Tail};
 use crate::log::frame::Frame;
-use crate::log::record::KIND_MESSAGE;
+
 use crate::log::scan::Scanner;
 use crate::log::{Log, LogError, Segment, files};
 use crate::runtime::buffer::BLOCK_BYTES;
@@ -24,6 +25,7 @@ pub(in crate::log) fn rebuild(
     let mut tails: BTreeMap<_, _> = earlier.map(|row| (row.key, Tail::at(row.end()))).collect();
     let mut scanner = Scanner::new(&*log.disk, log.geometry);
     let (mut position, mut first_damage) = (segment.0, None);
+    let (mut runs, mut keys) = (Runs::default(), Keys::default());
     while position < log.geometry.segment_end(segment.0) {
         let header = scanner.header(position)?;
         let bytes =
@@ -35,10 +37,12 @@ pub(in crate::log) fn rebuild(
         };
         let is_intact = frame.is_intact(&log.geometry);
         first_damage = first_damage.or((!is_intact).then_some(position));
-        let records = frame.records().filter(|record| is_intact || record.is_intact(&log.geometry));
-        for (key, offset, entry) in
-            records.filter(|record| record.kind == KIND_MESSAGE).filter_map(|r| Entry::of(&r))
-        {
+        for record in frame.records().filter(|record| is_intact || record.is_intact(&log.geometry)) {
+            if let Some(pending) = record.message().filter(|_| record.is_pending()) {
+                runs.newest_pending_ms = runs.newest_pending_ms.max(pending.place().store_ms);
+                continue;
+            }
+            let Some((key, offset, entry)) = Entry::of(&record, &mut keys) else { continue };
             let tail = tails.entry(key).or_insert_with(|| Tail::at(offset));
             (tail.end()..offset).for_each(|_| tail.push(Entry { tag_hash: TAG_UNKNOWN, ..entry }));
             tail.push(entry);
@@ -48,7 +52,7 @@ pub(in crate::log) fn rebuild(
     if let Some(position) = first_damage {
         tracing::error!(file = files::segment(segment), %position, "a segment is damaged; reads there will fail");
     }
-    let mut runs = Runs::default();
+    keys.seal(segment, &mut runs);
     tails.into_iter().for_each(|(key, tail)| runs.push(key, &tail, segment));
     let bytes = file::encode(&log.geometry, segment, &[runs]);
     log.index_generation.fetch_add(1, SeqCst);

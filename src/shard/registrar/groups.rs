@@ -1,4 +1,4 @@
-//! Consumer groups: heartbeats, members, subscriptions and rebalance notices (34, 35, 38, 40, 46).
+//! Heartbeats, and consumer groups' members, subscriptions and rebalance notices (34, 35, 38, 40, 46).
 
 use std::collections::BTreeSet;
 
@@ -11,7 +11,8 @@ use crate::shard::peer::{Pool, Ticket};
 use crate::state::Name;
 use crate::state::change::{CatalogChange, Group, Start, Subscription, SubscriptionChange};
 use crate::state::filter::{self, Filter};
-use crate::state::members::{ConnectionId, Member};
+use crate::state::members::{ConnectionId, Member, Software};
+use crate::state::producers::Producer;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 use crate::wire::heartbeat::{self, Consumer, FilterCheck, Heartbeat};
@@ -29,17 +30,19 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
     let request = match incoming.header.code {
         request::HEARTBEAT => {
             let heartbeat = check_heartbeat(json_body("heartbeat", incoming.body)?)?;
-            if heartbeat.consumer_data_set.is_empty() {
-                return incoming.succeed(|answer| answer.finish());
-            }
             incoming.connection.has_sent_heartbeat = true;
-            Request::Heartbeat(ticket, heartbeat)
+            let software = Software { language: incoming.header.language, version: incoming.header.version };
+            Request::Heartbeat(ticket, heartbeat, software)
         }
-        // C++ sends an empty name for the kind of group that it does not mean.
-        request::UNREGISTER_CLIENT if fields.field("consumerGroup").value.is_none_or(str::is_empty) => {
-            return incoming.succeed(|answer| answer.finish());
+        request::UNREGISTER_CLIENT => {
+            // C++ sends an empty name for the kind of group that it does not mean.
+            let group = |field| {
+                fields.field(field).value.filter(|name| !name.is_empty()).map(names::check_group).transpose()
+            };
+            let (consumers, producers) =
+                (group("consumerGroup")?.map(Name::from), group("producerGroup")?.map(Name::from));
+            Request::Unregister { ticket, consumers, producers }
         }
-        request::UNREGISTER_CLIENT => Request::Unregister(ticket, consumer_group(fields)?.into()),
         request::GROUP_MEMBERS => Request::ListMembers(ticket, consumer_group(fields)?.into()),
         _ => {
             let FilterCheck { subscription_data } = json_body("filter check", incoming.body)?;
@@ -75,13 +78,40 @@ fn check_heartbeat(heartbeat: Heartbeat) -> Result<Heartbeat, Refusal> {
 }
 
 impl Registrar {
-    pub(super) fn heartbeat(&mut self, ticket: Ticket, heartbeat: Heartbeat, desk: &mut Desk<'_>) {
-        let client_id = Name::from(heartbeat.client_id);
+    pub(super) fn heartbeat(
+        &mut self,
+        ticket: Ticket,
+        heartbeat: Heartbeat,
+        software: Software,
+        desk: &mut Desk<'_>,
+    ) {
+        let (peer, client_id) = (ticket.peer(), Name::from(heartbeat.client_id));
+        // A send never checks its group's name, so a bad one only keeps the producer from being asked.
+        let groups =
+            heartbeat.producer_data_set.iter().filter_map(|it| names::check_group(&it.group_name).ok());
+        let groups = groups.map(Name::from).collect();
+        let producer = Producer {
+            peer: peer.clone(),
+            client_id: client_id.clone(),
+            software,
+            groups,
+            last_seen: desk.now,
+        };
+        let is_listed = self.producers.put(peer.id, producer, self.shared.budget.producer_bytes);
+        let listed = if is_listed {
+            Ok(())
+        } else {
+            Err(Refusal::system("producers fill their share of memory: raise --memory"))
+        };
+        let has_consumers = !heartbeat.consumer_data_set.is_empty();
         // One group's trouble does not cost the client its place in the others.
-        let outcomes =
-            heartbeat.consumer_data_set.into_iter().map(|group| self.join(&ticket, &client_id, group, desk));
-        match outcomes.fold(Ok(()), Result::and) {
-            Ok(()) => self.succeed(ticket, desk, |answer| answer.finish()),
+        let outcomes = heartbeat
+            .consumer_data_set
+            .into_iter()
+            .map(|group| self.join(&ticket, (&client_id, software), group, desk));
+        match outcomes.fold(listed, Result::and) {
+            Ok(()) if has_consumers => self.succeed(ticket, desk, |answer| answer.finish()),
+            Ok(()) => desk.post.succeed(ticket, |answer| answer.finish()),
             Err(refusal) => desk.post.refuse(ticket, &refusal),
         }
     }
@@ -118,14 +148,20 @@ impl Registrar {
     fn join(
         &mut self,
         ticket: &Ticket,
-        client_id: &Name,
+        (client_id, software): (&Name, Software),
         consumer: Consumer,
         desk: &mut Desk<'_>,
     ) -> Result<(), Refusal> {
         let (peer, name) = (ticket.peer(), Name::from(consumer.group_name));
-        let subscriptions = consumer.subscription_data_set;
-        let member =
-            Member { peer: peer.clone(), client_id: client_id.clone(), subscriptions, last_seen: desk.now };
+        let member = Member {
+            peer: peer.clone(),
+            client_id: client_id.clone(),
+            software,
+            is_active: consumer.is_active,
+            subscriptions: consumer.subscription_data_set,
+            joined: self.members.get(&name, peer.id).map_or(desk.now, |before| before.joined),
+            last_seen: desk.now,
+        };
         if !self.members.has_room(&name, peer.id, &member, self.shared.budget.member_bytes) {
             return Err(Refusal::system("group members fill their share of memory: raise --memory"));
         }
@@ -150,7 +186,8 @@ impl Registrar {
             self.members.settle(&name);
         }
         // It must exist now: consumers see it only at a route poll, and tools find groups through it.
-        self.create_if_missing(&names::retry_topic(&name), 1, desk)
+        let queues = self.tentative.group(&name).map_or(1, |group| group.rules.retry_queues);
+        self.create_if_missing(&names::retry_topic(&name), queues, desk)
     }
 
     /// Makes the group's logged subscriptions those of its members.
@@ -188,7 +225,10 @@ impl Registrar {
 
     /// Tells the members to rebalance. One that is not reading is left to its own timer.
     pub(super) fn notify(&self, group: &str, desk: &mut Desk<'_>) {
-        for member in self.members.of(group).filter(|member| member.peer.has_room(Pool::Output, true)) {
+        let is_notified = self.tentative.group(group).is_none_or(|group| group.rules.is_notified);
+        for member in
+            self.members.of(group).filter(|member| is_notified && member.peer.has_room(Pool::Output, true))
+        {
             let mut notice = Vec::new();
             Command::oneway(&mut notice, request::MEMBERS_CHANGED, 0).text("consumerGroup", group).finish();
             desk.post.output(&member.peer, notice, None);

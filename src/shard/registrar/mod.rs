@@ -1,11 +1,15 @@
-//! The one writer of the catalog, which also keeps track of group members and leases. It lives on the first shard.
+//! The one writer of the catalog, which also keeps track of clients, leases and rates. It lives on the first shard.
 //!
 //! It decides on a tentative catalog, which has every staged record applied already, and answers once those
 //! records have committed. Only then do the other shards and the name servers hear of them.
 
+pub mod figures;
 pub mod groups;
 pub mod locks;
-pub mod resizes;
+pub mod questions;
+pub mod reports;
+mod resizes;
+pub mod rules;
 pub mod topics;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -18,11 +22,14 @@ use super::peer::{Peer, Permit, Ticket};
 use super::post::{Hop, Post};
 use super::survey::Survey;
 use super::sweep::Sweep;
+use super::tour::Tour;
 use crate::log::archivist::Expiry;
 use crate::log::{Position, TopicId};
-use crate::state::change::CatalogChange;
+use crate::state::change::{CatalogChange, GroupRules};
 use crate::state::leases::Leases;
-use crate::state::members::{ConnectionId, Members};
+use crate::state::members::{ConnectionId, Members, Software};
+use crate::state::meters::{Flow, Meters};
+use crate::state::producers::Producers;
 use crate::state::{Catalog, Name};
 use crate::wire::Refusal;
 use crate::wire::code::response;
@@ -38,8 +45,14 @@ pub enum Request {
         name: Name,
         queues: u32,
     },
-    Heartbeat(Ticket, Heartbeat),
-    Unregister(Ticket, Name),
+    /// For a dead letter or the like. Whoever needs it watches the catalog.
+    CreateOwnTopic(Name),
+    Heartbeat(Ticket, Heartbeat, Software),
+    Unregister {
+        ticket: Ticket,
+        consumers: Option<Name>,
+        producers: Option<Name>,
+    },
     ListMembers(Ticket, Name),
     /// Once for each connection that has sent a heartbeat.
     Closed(ConnectionId),
@@ -48,13 +61,32 @@ pub enum Request {
     /// Once from each shard for each sweep.
     Swept(u64),
     Surveyed(Box<Survey>),
-    Progress(resizes::Progress),
+    Toured(Ticket, Tour),
+    UpdateGroup(Ticket, GroupRules),
+    DeleteGroup {
+        ticket: Ticket,
+        group: Name,
+        with_offsets: bool,
+    },
+    Consumers(Ticket, Name),
+    Producers(Ticket, Name),
+    Ask(questions::Ask),
+    Answered(questions::Answer),
+    /// With the store time of the oldest message.
+    Status(Ticket, Option<i64>),
+    Rates(Ticket, Flow),
+    /// Once a second from each shard that has had traffic.
+    Counted(Vec<(Flow, u64)>),
+    /// From the keeper, once no pending message lies below the new start.
+    Expire(Expiry),
 }
 
 enum Finish {
     Delete(TopicId),
     Expire(Position),
     Prepare(TopicId),
+    DeleteGroup(Ticket, Name),
+    Answer(Ticket, Vec<u8>),
 }
 
 /// What the registrar borrows from its shard.
@@ -70,6 +102,12 @@ pub struct Registrar {
     /// The journal's mark after the last record staged here.
     mark: u64,
     members: Members<Arc<Peer>>,
+    pub producers: Producers<Arc<Peer>>,
+    questions: questions::Questions,
+    /// Groups that are told to rebalance every second, and until when.
+    nudged: BTreeMap<Name, Instant>,
+    patrol: reports::Patrol,
+    meters: Meters,
     leases: Leases,
     resizes: resizes::Resizes,
     /// How many shards each sweep still waits for.
@@ -83,11 +121,16 @@ impl Registrar {
     /// Takes up what an earlier run left unfinished.
     pub fn new(shared: Arc<Shared>, catalog: Catalog, desk: &mut Desk<'_>) -> Registrar {
         let mut registrar = Registrar {
+            meters: Meters::new(shared.budget.meters_max, desk.now),
             shared,
             leases: Leases::begin(&catalog, desk.now),
             tentative: catalog,
             mark: 0,
             members: Members::default(),
+            producers: Producers::default(),
+            questions: questions::Questions::default(),
+            nudged: BTreeMap::new(),
+            patrol: reports::Patrol::new(desk.now),
             resizes: resizes::Resizes::new(desk.now),
             sweeps: BTreeMap::new(),
             next_sweep: 0,
@@ -106,13 +149,19 @@ impl Registrar {
             Request::UpdateTopic(ticket, update) => self.update_topic(ticket, update, desk),
             Request::DeleteTopic(ticket, name) => self.delete_topic(ticket, &name, desk),
             Request::EnsureTopic { permit, name, queues } => self.ensure_topic(permit, name, queues, desk),
-            Request::Heartbeat(ticket, heartbeat) => self.heartbeat(ticket, heartbeat, desk),
-            Request::Unregister(ticket, group) => {
-                self.leave(&group, ticket.peer().id, desk);
+            Request::CreateOwnTopic(name) => self.create_own_topic(&name, desk),
+            Request::Heartbeat(ticket, heartbeat, software) => {
+                self.heartbeat(ticket, heartbeat, software, desk)
+            }
+            Request::Unregister { ticket, consumers, producers } => {
+                consumers.inspect(|group| self.leave(group, ticket.peer().id, desk));
+                producers.inspect(|group| self.producers.leave(group, ticket.peer().id));
                 desk.post.succeed(ticket, |answer| answer.finish());
             }
             Request::ListMembers(ticket, group) => self.list_members(ticket, &group, desk),
             Request::Closed(connection) => {
+                self.producers.remove(connection);
+                self.questions.give_up(Some(connection), "the client has gone", desk.post);
                 self.members
                     .groups_on(connection)
                     .iter()
@@ -122,14 +171,30 @@ impl Registrar {
             Request::Unlock(ticket, request) => self.unlock(ticket, request, desk),
             Request::Swept(sweep) => self.handle_swept(sweep, desk),
             Request::Surveyed(survey) => self.handle_survey(*survey, desk),
-            Request::Progress(progress) => self.handle_progress(progress, desk),
+            Request::Toured(ticket, tour) => self.handle_tour(ticket, tour, desk),
+            Request::UpdateGroup(ticket, rules) => self.update_group(ticket, rules, desk),
+            Request::DeleteGroup { ticket, group, with_offsets } => {
+                self.delete_group(ticket, group, with_offsets, desk)
+            }
+            Request::Consumers(ticket, group) => self.list_consumers(ticket, &group, desk),
+            Request::Producers(ticket, group) => self.list_producers(ticket, &group, desk),
+            Request::Ask(ask) => self.ask(ask, desk),
+            Request::Answered(answer) => self.handle_answer(answer, desk),
+            Request::Status(ticket, oldest_ms) => self.report_status(ticket, oldest_ms, desk),
+            Request::Rates(ticket, flow) => self.report_rates(ticket, &flow, desk),
+            Request::Counted(counts) => {
+                counts.into_iter().for_each(|(flow, count)| self.meters.add(flow, count, desk.now))
+            }
+            Request::Expire(Expiry { start, floors }) => {
+                self.sweep(Sweep::Floors(floors.into()), Finish::Expire(start), desk)
+            }
         }
     }
 
     /// Looks at what other threads have left for it.
     pub fn poll(&mut self, desk: &mut Desk<'_>) {
-        if let Some(Expiry { start, floors }) = self.shared.log.expiry.pop() {
-            self.sweep(Sweep::Floors(floors.into()), Finish::Expire(start), desk);
+        if self.shared.is_stopping() {
+            self.questions.give_up(None, "the broker is stopping or handing over", desk.post);
         }
         self.poll_resizes(desk);
         let announcer = &self.shared.announcer;
@@ -140,13 +205,19 @@ impl Registrar {
         }
     }
 
-    pub fn handle_second(&mut self, desk: &mut Desk<'_>) {
+    pub fn handle_second(&mut self, wall_ms: i64, desk: &mut Desk<'_>) {
         for (connection, group) in self.members.silent(desk.now) {
             self.lose(&group, connection, desk);
         }
         self.members.forget_vanished(self.shared.settings.resize_grace, desk.now);
         self.release_lapsed_locks(desk);
         self.nudge_consumers(desk);
+        self.nudged.retain(|_, until| desk.now < *until);
+        self.nudged.keys().for_each(|group| self.notify(group, desk));
+        self.producers.drop_silent(desk.now);
+        self.questions.expire(desk);
+        self.meters.handle_second(wall_ms, desk.now);
+        self.patrol(desk);
     }
 
     pub fn answer_once_announced(&mut self, ticket: Ticket) {
@@ -207,6 +278,8 @@ impl Registrar {
             (1, Finish::Delete(topic)) => self.stage(topic, CatalogChange::TopicDeleted(()), desk),
             (1, Finish::Expire(start)) => self.stage(TopicId::NONE, CatalogChange::LogStart(start), desk),
             (1, Finish::Prepare(topic)) => self.handle_prepared(topic),
+            (1, Finish::DeleteGroup(ticket, group)) => self.delete_group(ticket, group, false, desk),
+            (1, Finish::Answer(ticket, answer)) => desk.post.answer_with(ticket, |out, _| *out = answer),
             (left, finish) => drop(self.sweeps.insert(sweep, (left - 1, finish))),
         }
     }

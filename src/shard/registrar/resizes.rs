@@ -1,13 +1,12 @@
 //! Drives each topic's [`Resize`]: surveys the queues once a second, asks the consumers, and takes the next step.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Desk, Finish, Registrar, Request};
+use super::questions;
+use super::{Desk, Finish, Registrar};
 use crate::log::TopicId;
-use crate::shard::intake::{Declined, Incoming};
-use crate::shard::peer::{Permit, Pool};
 use crate::shard::survey::{Purpose, Survey};
 use crate::shard::sweep::Sweep;
 use crate::state::Name;
@@ -19,21 +18,17 @@ use crate::wire::Refusal;
 use crate::wire::admin::decode_table;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
-use crate::wire::heartbeat::MessageQueue;
+
 use crate::wire::resize::{GroupStatus, Phase, QueueStatus, TopicStatus};
 
 /// After a start, every client that is alive has sent a heartbeat within this time.
 const RETURN_WITHIN: Duration = Duration::from_secs(40);
-const ANSWER_WITHIN: Duration = Duration::from_secs(10);
 
 pub struct Resizes {
     started: Instant,
     jobs: BTreeMap<TopicId, Job>,
     /// Topics whose consumers may not have their last route yet, and until when.
     settling: BTreeMap<TopicId, Instant>,
-    /// The requests 221 that may yet be answered, oldest first.
-    questions: VecDeque<Question>,
-    next_question: i32,
 }
 
 struct Job {
@@ -45,41 +40,10 @@ struct Job {
     awaited: Option<Arc<Topic>>,
 }
 
-struct Question {
-    number: i32,
-    asked: Instant,
-    topic: TopicId,
-    group: Name,
-    client: Name,
-}
-
-/// A consumer's answer to a request 221.
-pub struct Progress {
-    permit: Permit,
-    number: i32,
-    offsets: Vec<(MessageQueue, u64)>,
-}
-
 impl Resizes {
     pub fn new(now: Instant) -> Resizes {
-        let (jobs, settling, questions) = Default::default();
-        Resizes { started: now, jobs, settling, questions, next_question: 0 }
+        Resizes { started: now, jobs: BTreeMap::new(), settling: BTreeMap::new() }
     }
-}
-
-/// Takes an answer from a client. Request 221 is the only one that wants any, and one that is no use counts as none.
-pub fn accept_answer(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
-    if incoming.header.code == response::SUCCESS && incoming.connection.has_sent_heartbeat {
-        let permit = incoming.ticket(Pool::Control, 2 * incoming.body.len())?.permit;
-        if let Some(offsets) = decode_table(incoming.body, "messageQueueTable") {
-            incoming.post.tell_registrar(Request::Progress(Progress {
-                permit,
-                number: incoming.header.opaque,
-                offsets,
-            }));
-        }
-    }
-    Ok(())
 }
 
 impl Registrar {
@@ -118,7 +82,7 @@ impl Registrar {
     /// Asks broadcast members how far they are, and hurries the groups that gain by it.
     pub(super) fn nudge_consumers(&mut self, desk: &mut Desk<'_>) {
         let (now, resizes) = (desk.now, &mut self.resizes);
-        resizes.questions.retain(|question| now - question.asked < ANSWER_WITHIN);
+
         resizes.settling.retain(|_, until| now < *until);
         for job in resizes.jobs.values_mut() {
             job.is_due = true;
@@ -140,30 +104,34 @@ impl Registrar {
         }
     }
 
+    /// Takes a member's answer to a request 221. One that is no use counts as none.
     pub(super) fn handle_progress(
         &mut self,
-        Progress { permit, number, offsets }: Progress,
-        desk: &mut Desk<'_>,
+        id: TopicId,
+        group: Name,
+        client: Name,
+        body: &[u8],
+        now: Instant,
     ) {
-        let is_meant = |question: &&Question| {
-            let member = self.members.get(&question.group, permit.peer().id);
-            question.number == number && member.is_some_and(|member| member.client_id == question.client)
-        };
-        if let Some(Question { topic, group, client, .. }) = self.resizes.questions.iter().find(is_meant)
-            && let Some(job) = self.resizes.jobs.get_mut(topic)
+        if let Some((job, offsets)) =
+            self.resizes.jobs.get_mut(&id).zip(decode_table(body, "messageQueueTable"))
         {
             let broker = &self.shared.routes.local().name;
             let ours = offsets
                 .iter()
                 .filter(|(queue, _)| queue.broker_name == *broker && *queue.topic == *job.resize.topic.name);
             let offsets = ours.map(|(queue, offset)| (queue.queue_id, *offset)).collect();
-            job.resize.handle_progress(group.clone(), client.clone(), offsets, desk.now);
+            job.resize.handle_progress(group, client, offsets, now);
         }
-        desk.post.output(&permit.peer().clone(), Vec::new(), Some(permit));
     }
 
     pub(super) fn handle_survey(&mut self, survey: Survey, desk: &mut Desk<'_>) {
         let Survey { purpose, topic: id, mut queues, offset_room } = survey;
+        let purpose = match purpose {
+            Purpose::Stats(ticket) => return self.report_topic(ticket, id, &queues, desk),
+            Purpose::Groups(ticket) => return self.report_groups(ticket, id, &queues, desk),
+            own => own,
+        };
         let Some(topic) = self.tentative.topic_by_id(id).cloned() else {
             match purpose {
                 Purpose::Status(ticket) => desk
@@ -209,27 +177,12 @@ impl Registrar {
 
     fn ask_progress(&mut self, id: TopicId, topic: &str, group: &Name, desk: &mut Desk<'_>) {
         for member in self.members.of(group) {
-            let resizes = &mut self.resizes;
-            if let Some(job) = resizes.jobs.get_mut(&id) {
+            if let Some(job) = self.resizes.jobs.get_mut(&id) {
                 job.resize.handle_asked(group.clone(), member.client_id.clone(), desk.now);
             }
-            if !member.peer.has_room(Pool::Output, true) {
-                continue;
-            }
-            resizes.next_question = resizes.next_question.wrapping_add(1);
-            let (number, client, mut frame) = (resizes.next_question, member.client_id.clone(), Vec::new());
-            Command::request(&mut frame, request::CONSUMER_STATUS, number)
-                .text("topic", topic)
-                .text("group", group)
-                .finish();
-            desk.post.output(&member.peer, frame, None);
-            resizes.questions.push_back(Question {
-                number,
-                asked: desk.now,
-                topic: id,
-                group: group.clone(),
-                client,
-            });
+            let purpose = questions::Purpose::Progress(id, group.clone(), member.client_id.clone());
+            let write = |command: Command<'_>| command.text("topic", topic).text("group", group).finish();
+            self.questions.ask(&member.peer, request::CONSUMER_STATUS, write, purpose, desk);
         }
     }
 

@@ -1,4 +1,4 @@
-//! Creating, changing and deleting topics (17, 215, 351 and our own 9001 and 9003), and keeping their routes.
+//! Creating, changing and deleting topics (17, 215 and our own 9001 and 9003), and keeping their routes.
 
 use super::{Desk, Finish, Registrar, Request};
 use crate::log::TopicId;
@@ -7,13 +7,13 @@ use crate::shard::journal::Then;
 use crate::shard::peer::{Permit, Pool, Ticket};
 use crate::shard::post::Hop;
 use crate::shard::sweep::Sweep;
-use crate::state::change::CatalogChange;
+use crate::state::change::{CatalogChange, TopicLabels};
 use crate::state::topic::{QUEUES_MAX, SLOTS_MAX, Target, Topic};
 use crate::state::{Catalog, Name};
 use crate::wire::code::request;
 use crate::wire::header::Field;
-use crate::wire::route::{PERM_INHERIT, PERM_READ, PERM_WRITE, Queues, TopicConfig};
-use crate::wire::{Refusal, names};
+use crate::wire::route::{MESSAGE_TYPE, PERM_INHERIT, PERM_READ, PERM_WRITE, Queues};
+use crate::wire::{Refusal, excerpt, names};
 
 /// The most queues that a send can give the topic that it creates.
 const AUTO_CREATE_QUEUES_MAX: u32 = 8;
@@ -23,6 +23,8 @@ pub struct Update {
     name: Name,
     target: Target,
     kind: UpdateKind,
+    /// With no message type, the old one stays; an empty one takes it away.
+    labels: Option<TopicLabels>,
 }
 
 #[derive(Clone, Copy)]
@@ -41,10 +43,6 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
     let field = |name| incoming.header.fields.field(name);
     let name = field("topic").text()?;
     let (target, kind) = match incoming.header.code {
-        request::TOPIC_CONFIG => {
-            let (_, topic) = incoming.catalog.topic(name).ok_or_else(|| Refusal::no_topic(name))?;
-            return incoming.succeed(|answer| answer.json(&TopicConfig::new(name, topic.offer(None))));
-        }
         request::DELETE_TOPIC => {
             let name = names::check_topic(name)?.into();
             incoming.post.tell_registrar(Request::DeleteTopic(incoming.ticket(Pool::Control, 256)?, name));
@@ -72,7 +70,14 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
             (Target { read_queues, write_queues, is_forced: false }, UpdateKind::Put { perm })
         }
     };
-    let update = Update { name: names::check_topic(name)?.into(), target, kind };
+    let labels = match kind {
+        UpdateKind::Put { .. } => Some(TopicLabels {
+            order: field("order").flag_or(false)?,
+            message_type: message_type(field("attributes"))?,
+        }),
+        _ => None,
+    };
+    let update = Update { name: names::check_topic(name)?.into(), target, kind, labels };
     incoming.post.tell_registrar(Request::UpdateTopic(incoming.ticket(Pool::Control, 256)?, update));
     Ok(())
 }
@@ -86,8 +91,27 @@ fn count(field: Field<'_>, what: &str, max: u32) -> Result<u32, Refusal> {
     }
 }
 
+/// From `+key=value,-key`. Any topic takes any kind of message, but other attributes would promise what is not done.
+fn message_type(attributes: Field<'_>) -> Result<Option<Name>, Refusal> {
+    let mut found = None;
+    for change in attributes.value.unwrap_or("").split(',').filter(|change| !change.is_empty()) {
+        match change.strip_prefix('+').and_then(|added| added.split_once('=')) {
+            Some((
+                MESSAGE_TYPE,
+                kind @ ("NORMAL" | "FIFO" | "DELAY" | "TRANSACTION" | "MIXED" | "UNSPECIFIED"),
+            )) => {
+                found = Some(kind.into());
+            }
+            Some(("cleanup.policy", "DELETE") | ("queue.type", "SimpleCQ")) => {}
+            None if change.strip_prefix('-') == Some(MESSAGE_TYPE) => found = Some(Name::default()),
+            _ => return Err(Refusal::invalid(format!("the attribute {} is not supported", excerpt(change)))),
+        }
+    }
+    Ok(found)
+}
+
 /// What the update makes of the topic.
-fn updated(old: Option<&Topic>, Update { name, target, kind }: Update) -> Result<Topic, Refusal> {
+fn updated(old: Option<&Topic>, Update { name, target, kind, .. }: Update) -> Result<Topic, Refusal> {
     let slots = match (old, kind) {
         (None, UpdateKind::Resize) => return Err(Refusal::no_topic(&name)),
         (Some(old), UpdateKind::CreateOrdered { slots }) if old.slots != Some(slots) => {
@@ -130,9 +154,7 @@ impl Registrar {
         self.shared.routes.update_local(&routes);
         self.shared.announcer.announce();
         for name in [names::TRACE_TOPIC, &names::reply_topic(&self.shared.routes.local().cluster)] {
-            if let Err(refusal) = self.create_if_missing(name, 1, desk) {
-                tracing::warn!(topic = name, %refusal, "cannot create a system topic");
-            }
+            self.create_own_topic(name, desk);
         }
     }
 
@@ -150,8 +172,12 @@ impl Registrar {
         }
     }
 
-    pub(super) fn update_topic(&mut self, ticket: Ticket, update: Update, desk: &mut Desk<'_>) {
-        match self.put_topic(update, desk) {
+    pub(super) fn update_topic(&mut self, ticket: Ticket, mut update: Update, desk: &mut Desk<'_>) {
+        let (name, labels) = (update.name.clone(), update.labels.take());
+        match self
+            .put_topic(update, desk)
+            .and_then(|()| labels.map_or(Ok(()), |labels| self.label(&name, labels, desk)))
+        {
             Ok(()) => {
                 self.prove_lead(desk);
                 desk.journal.after_staged(Then::Announce(ticket), desk.now);
@@ -168,6 +194,12 @@ impl Registrar {
         }
     }
 
+    pub(super) fn create_own_topic(&mut self, name: &str, desk: &mut Desk<'_>) {
+        if let Err(refusal) = self.create_if_missing(name, 1, desk) {
+            tracing::warn!(topic = name, %refusal, "cannot create a system topic");
+        }
+    }
+
     pub(super) fn create_if_missing(
         &mut self,
         name: &str,
@@ -177,8 +209,9 @@ impl Registrar {
         if self.tentative.topic(name).is_some() {
             return Ok(());
         }
-        let kind = UpdateKind::Put { perm: PERM_DEFAULT };
-        self.put_topic(Update { name: name.into(), target: Target::of(queues), kind }, desk)
+        let kind =
+            UpdateKind::Put { perm: if name == names::UNDECIDED_TOPIC { PERM_READ } else { PERM_DEFAULT } };
+        self.put_topic(Update { name: name.into(), target: Target::of(queues), kind, labels: None }, desk)
     }
 
     /// Logs the intent. The answer need not wait for the queues' seals: the name is free, and ids are not reused.
@@ -197,6 +230,18 @@ impl Registrar {
     /// Call once the intent to delete is committed and published.
     pub fn seal_topic(&mut self, topic: TopicId, desk: &mut Desk<'_>) {
         self.sweep(Sweep::Seal(topic), Finish::Delete(topic), desk);
+    }
+
+    fn label(&mut self, name: &str, labels: TopicLabels, desk: &mut Desk<'_>) -> Result<(), Refusal> {
+        let (id, _) = self.tentative.topic(name).ok_or_else(|| Refusal::no_topic(name))?;
+        let old = self.tentative.labels(id);
+        let message_type = labels.message_type.or(old.message_type.clone()).filter(|kind| !kind.is_empty());
+        let labels = TopicLabels { message_type, ..labels };
+        if labels != old {
+            desk.journal.check_open()?;
+            self.stage(id, CatalogChange::TopicLabels(labels), desk);
+        }
+        Ok(())
     }
 
     fn put_topic(&mut self, update: Update, desk: &mut Desk<'_>) -> Result<(), Refusal> {

@@ -1,7 +1,10 @@
 mod cluster;
 mod command_line;
+mod groups;
 mod kills;
 mod name_server;
+mod nodes;
 mod recorded;
 mod serving;
 mod starting;
+mod timers;

@@ -1,9 +1,13 @@
 mod bad_input;
 mod consuming;
+mod cpp;
 mod damage;
 mod durability;
 mod groups;
+mod lookups;
+mod operating;
 mod overload;
+mod pending;
 mod power_cuts;
 mod replication;
 mod resizing;

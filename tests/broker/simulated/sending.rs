@@ -1,9 +1,8 @@
-use kerolox::wire::code::request::{self, MAX_OFFSET, QUERY_OFFSET};
+use kerolox::wire::code::request::{MAX_OFFSET, QUERY_OFFSET};
 use kerolox::wire::message::Message;
-use kerolox::wire::send::Item;
 
 use super::{SECOND, fill, with_topic};
-use crate::support::link::{Link, Request, number, raw_frame};
+use crate::support::link::{Link, Request, number};
 use crate::support::simulation::Simulation;
 
 #[test]
@@ -29,30 +28,6 @@ fn a_message_comes_back_as_it_was_sent_under_the_id_that_was_answered() {
     let field = |name| sent.header.fields.field(name).text().unwrap();
     assert_eq!(field("msgId"), format!("7F00000100000001{:016X}", message.place().physical_offset));
     assert_eq!(Some(field("transactionId").as_bytes()), message.property(b"UNIQ_KEY"));
-}
-
-#[test]
-fn the_wire_habits_of_cpp_and_go_are_taken() {
-    let (_simulation, mut link) = with_topic();
-    let mut packed = Vec::new();
-    [b"one", b"two"]
-        .iter()
-        .for_each(|body| Item { user_flag: 0, body: *body, properties: b"" }.pack(&mut packed));
-    let headers = [
-        r#"{"code":310,"extFields":{"b":"t","e":0,"f":0,"g":"1","h":0,"m":"true"},"language":"CPP","opaque":1}"#,
-        r#"{"code":10,"extFields":{"topic":"t","queueId":0,"sysFlag":0,"bornTimestamp":"1","flag":0,"batch":"1"}}"#,
-    ];
-    for (header, first_offset) in headers.iter().zip([0, 2]) {
-        link.write(&raw_frame(0, format!("{header}\n").as_bytes(), &packed));
-        let answer = link.read().unwrap();
-        assert_eq!(number(&answer, "queueOffset"), first_offset);
-        assert_eq!(answer.header.fields.field("msgId").text().unwrap().split(',').count(), 2);
-    }
-    assert_eq!(link.drain("t", 0, 2), [(2, b"one".to_vec()), (3, b"two".to_vec())]);
-
-    // Go would take any answer to a send-back for success, and drop the message.
-    link.write(&raw_frame(0, br#"{"code":36,"language":"GO","opaque":9}"#, b""));
-    assert_eq!(link.call(&Request::new(request::SEND_BACK).numbered(10)).header.opaque, 10);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use kerolox::wire::code::request;
 use kerolox::wire::command::Command;
 use kerolox::wire::frame::Prefix;
 use kerolox::wire::header::{FLAG_ONEWAY, Header};
-use kerolox::wire::message::Message;
+use kerolox::wire::message::{Message, decode_offset_id};
 use kerolox::wire::pull::{FLAG_HOLD, FLAG_SUBSCRIPTION, PullOffsets};
 use kerolox::wire::resize::TopicStatus;
 use kerolox::wire::send::Item;
@@ -46,6 +46,10 @@ impl Request {
 
     pub fn body(self, body: impl Into<Vec<u8>>) -> Request {
         Request { body: body.into(), ..self }
+    }
+
+    pub fn as_code(&self, code: i32) -> Request {
+        Request { code, ..self.clone() }
     }
 
     pub fn numbered(self, opaque: i32) -> Request {
@@ -96,7 +100,60 @@ impl Request {
     }
 
     pub fn tagged(self, tag: &str) -> Request {
-        self.with("i", format!("TAGS\u{1}{tag}\u{2}"))
+        self.property("TAGS", tag)
+    }
+
+    /// Adds a property to a send.
+    pub fn property(self, name: &str, value: impl std::fmt::Display) -> Request {
+        let before = self.fields.iter().find(|(field, _)| *field == "i").map_or("", |(_, text)| text);
+        let properties = format!("{before}{name}\u{1}{value}\u{2}");
+        self.with("i", properties)
+    }
+
+    pub fn after_ms(self, ms: u64) -> Request {
+        self.property("TIMER_DELAY_MS", ms)
+    }
+
+    pub fn half(self) -> Request {
+        self.property("TRAN_MSG", true).property("PGROUP", "producers").with("f", 4)
+    }
+
+    /// 8 commits and 12 rolls back.
+    pub fn verdict(position: u64, outcome: i32) -> Request {
+        let request = Request::new(request::END_TRANSACTION).with("producerGroup", "producers");
+        request
+            .with("commitLogOffset", position)
+            .with("tranStateTableOffset", position)
+            .with("commitOrRollback", outcome)
+    }
+
+    pub fn recall(topic: &str, receipt: &Answer) -> Request {
+        let handle = receipt.header.fields.field("recallHandle").text().unwrap();
+        Request::new(request::RECALL).with("topic", topic).with("recallHandle", handle)
+    }
+
+    pub fn send_back(position: u64) -> Request {
+        Request::new(request::SEND_BACK).with("offset", position).with("group", "g")
+    }
+
+    pub fn find(topic: &str, key: &str) -> Request {
+        Request::new(request::FIND_BY_KEY).with("topic", topic).with("key", key)
+    }
+
+    pub fn reset(topic: &str, time_ms: i64) -> Request {
+        Request::new(request::RESET_OFFSETS)
+            .with("topic", topic)
+            .with("group", "g")
+            .with("timestamp", time_ms)
+    }
+
+    pub fn producer_heartbeat(client: &str) -> Request {
+        let body = json!({ "clientID": client, "producerDataSet": [{ "groupName": "producers" }] });
+        Request::new(request::HEARTBEAT).body(body.to_string())
+    }
+
+    pub fn sql(self, expression: &str) -> Request {
+        self.with("expressionType", "SQL92").with("subscription", expression)
     }
 
     pub fn on_queue(code: i32, topic: &str, queue: u32) -> Request {
@@ -163,14 +220,25 @@ pub fn number(answer: &Answer, field: &'static str) -> u64 {
     answer.header.fields.field(field).number().unwrap_or_else(|_| panic!("no {field} in {:?}", answer.header))
 }
 
-/// The offsets and bodies in a pull's answer.
-pub fn messages(answer: &Answer) -> Messages {
+/// The physical offset in a send's answer.
+pub fn position(receipt: &Answer) -> u64 {
+    decode_offset_id(receipt.header.fields.field("msgId").text().unwrap()).unwrap().1
+}
+
+pub fn decoded(answer: &Answer) -> Vec<Message<'_>> {
     let mut rest = &answer.body[..];
-    let all =
-        std::iter::from_fn(|| Message::decode(&mut rest)).map(|m| (m.place().queue_offset, m.body.to_vec()));
-    let all = all.collect();
+    let all = std::iter::from_fn(|| Message::decode(&mut rest)).collect();
     assert!(rest.is_empty(), "a pulled message is malformed");
     all
+}
+
+/// The offsets and bodies in a pull's answer.
+pub fn messages(answer: &Answer) -> Messages {
+    decoded(answer).iter().map(|message| (message.place().queue_offset, message.body.to_vec())).collect()
+}
+
+pub fn bodies(messages: Messages) -> Vec<String> {
+    messages.into_iter().map(|(_, body)| String::from_utf8(body).unwrap()).collect()
 }
 
 pub trait Link {
@@ -209,6 +277,12 @@ pub trait Link {
 
     fn status(&mut self, topic: &str) -> TopicStatus {
         self.ok(&Request::new(request::TOPIC_STATUS).with("topic", topic)).json().unwrap()
+    }
+
+    /// One of the broker's status table.
+    fn figure(&mut self, key: &str) -> String {
+        let status: Value = self.ok(&Request::new(request::BROKER_STATUS)).json().unwrap();
+        status["table"][key].as_str().unwrap().to_owned()
     }
 
     /// All that a queue retains from `offset` on.

@@ -62,6 +62,7 @@ impl Simulation {
             auto_create_topics: true,
             young_queue_age: Duration::from_secs(3600),
             resize_grace: Duration::from_secs(10),
+            check_interval: Duration::from_secs(30),
             omitted_rule: None,
             store_host: None,
         };
@@ -236,6 +237,14 @@ pub struct SimulatedLink {
 impl SimulatedLink {
     pub fn pipe(&self) -> RefMut<'_, Pipe> {
         self.pipe.borrow_mut()
+    }
+
+    /// Waits for the next frame, and returns its bytes without taking it.
+    pub fn read_raw(&mut self) -> Vec<u8> {
+        while take_frame(&mut self.pipe().received.clone()).is_none() {
+            self.simulation.step();
+        }
+        self.pipe().received.clone()
     }
 
     /// A frame that has arrived already. No time passes.

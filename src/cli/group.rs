@@ -1,0 +1,175 @@
+//! `kerolox group`.
+
+use std::collections::BTreeSet;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::bail;
+use clap::Subcommand;
+use serde_json::json;
+
+use super::{Common, print};
+use crate::client::{BrokerGroup, ResetTo};
+use crate::wire::code::response;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List the groups, with their members and lag
+    List {
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Show a group's members, its lag and owner on each queue, and what is wrong with it
+    Describe {
+        name: String,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Move a group's offsets on a topic, whether it is online or not
+    Reset {
+        name: String,
+        #[arg(long)]
+        topic: String,
+        /// first, last, a time in UTC such as 2026-01-31T12:00:00Z, or an age such as 2h
+        #[arg(long, value_name = "WHERE", value_parser = destination)]
+        to: ResetTo,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Delete a group that has no members, with its offsets, retries and dead letters
+    Delete {
+        name: String,
+        #[command(flatten)]
+        common: Common,
+    },
+}
+
+impl Command {
+    pub async fn run(self) -> anyhow::Result<()> {
+        match self {
+            Command::List { common } => list(&common).await,
+            Command::Describe { name, common } => {
+                let brokers = common.cluster().describe_group(&name).await?;
+                if common.json {
+                    return print::json(&json!({ "group": name, "brokers": brokers }));
+                }
+                describe(&name, &brokers)
+            }
+            Command::Reset { name, topic, to, common } => {
+                let offsets = common.cluster().reset_group(&name, &topic, to).await?.into_iter();
+                if common.json {
+                    let queues = offsets.map(|(it, offset)| json!({ "broker": it.broker_name, "queue": it.queue_id, "offset": offset }));
+                    return print::json(
+                        &json!({ "group": name, "topic": topic, "queues": queues.collect::<Vec<_>>() }),
+                    );
+                }
+                let rows =
+                    offsets.map(|(it, offset)| [it.broker_name, it.queue_id.to_string(), offset.to_string()]);
+                print::table(["BROKER", "QUEUE", "NEW OFFSET"], rows)
+            }
+            Command::Delete { name, common } => {
+                let cluster = common.cluster();
+                if let members @ 1.. = member_count(&cluster.describe_group(&name).await?) {
+                    bail!("group {name} has {}: stop them first", print::count(members, "member"));
+                }
+                let brokers = cluster.delete_group(&name).await?;
+                if common.json {
+                    return print::json(&json!({ "group": name, "brokers": brokers }));
+                }
+                print::line(format!("Deleted group {name} from {}.", brokers.join(", ")))
+            }
+        }
+    }
+}
+
+async fn list(common: &Common) -> anyhow::Result<()> {
+    let (cluster, mut rows) = (common.cluster(), Vec::new());
+    for name in cluster.groups().await? {
+        let brokers = match cluster.describe_group(&name).await {
+            Err(error) if error.has_code(response::GROUP_NOT_EXIST) => continue,
+            brokers => brokers?,
+        };
+        let faults: BTreeSet<_> =
+            brokers.iter().flat_map(|it| &it.report.faults).map(|fault| fault.kind).collect();
+        rows.push((name, kind(&brokers), member_count(&brokers), lag(&brokers), faults));
+    }
+    if common.json {
+        let row = |(group, kind, members, lag, faults)| json!({ "group": group, "kind": kind, "members": members, "lag": lag, "faults": faults });
+        return print::json(&rows.into_iter().map(row).collect::<Vec<_>>());
+    }
+    let rows = rows.into_iter().map(|(name, kind, members, lag, faults)| {
+        [name, kind.into(), members.to_string(), lag.to_string(), faults.len().to_string()]
+    });
+    print::table(["GROUP", "KIND", "MEMBERS", "LAG", "FAULTS"], rows)
+}
+
+/// Client ids and filters are their owners' text, so they are escaped.
+fn describe(name: &str, brokers: &[BrokerGroup]) -> anyhow::Result<()> {
+    let (members, lag) = (member_count(brokers), print::count(lag(brokers), "message"));
+    print::line(format!(
+        "Group {name}: {}, {}, {lag} behind",
+        kind(brokers),
+        print::count(members, "member")
+    ))?;
+    let faults: BTreeSet<_> =
+        brokers.iter().flat_map(|it| &it.report.faults).map(|fault| &fault.detail).collect();
+    faults.iter().try_for_each(|detail| print::line(format!("Warning: {detail}")))?;
+    let most = brokers.iter().map(|it| &it.report.members).max_by_key(|members| members.len());
+    if let Some(members) = most.filter(|members| !members.is_empty()) {
+        let rows = members.iter().map(|member| {
+            let wishes = member.subscriptions.iter().map(|(topic, filter)| format!("{topic} ({filter})"));
+            let wishes = print::escaped(&wishes.collect::<Vec<_>>().join(", "));
+            [print::escaped(&member.client_id), member.address.clone(), member.language.clone(), wishes]
+        });
+        print::line("")?;
+        print::table(["MEMBER", "ADDRESS", "LANGUAGE", "SUBSCRIPTIONS"], rows)?;
+    }
+    let rows = brokers
+        .iter()
+        .flat_map(|it| it.report.queues.iter().map(move |queue| (&it.broker, queue)))
+        .map(|(broker, it)| {
+            let [offset, owner] =
+                [it.offset.map(|offset| offset.to_string()), it.owner.as_deref().map(print::escaped)]
+                    .map(|known| known.unwrap_or_else(|| "-".into()));
+            [
+                it.topic.clone(),
+                broker.clone(),
+                it.queue.to_string(),
+                offset,
+                it.max_offset.to_string(),
+                it.lag.to_string(),
+                owner,
+            ]
+        });
+    print::line("")?;
+    print::table(["TOPIC", "BROKER", "QUEUE", "OFFSET", "MAX OFFSET", "LAG", "OWNER"], rows)
+}
+
+fn kind(brokers: &[BrokerGroup]) -> &'static str {
+    match brokers.iter().map(|it| (it.report.broadcast, it.report.orderly)).max() {
+        Some((true, _)) => "broadcast",
+        Some((_, true)) => "orderly",
+        _ => "concurrent",
+    }
+}
+
+/// A member has a connection to each broker.
+fn member_count(brokers: &[BrokerGroup]) -> u64 {
+    brokers.iter().map(|it| it.report.members.len() as u64).max().unwrap_or(0)
+}
+
+fn lag(brokers: &[BrokerGroup]) -> u64 {
+    brokers.iter().flat_map(|it| &it.report.queues).map(|queue| queue.lag).sum()
+}
+
+fn destination(text: &str) -> Result<ResetTo, String> {
+    let by_age =
+        || Some(SystemTime::now().checked_sub(humantime::parse_duration(text).ok()?).unwrap_or(UNIX_EPOCH));
+    let time = match text {
+        "last" => return Ok(ResetTo::End),
+        "first" => Some(UNIX_EPOCH),
+        _ => humantime::parse_rfc3339_weak(text).ok().or_else(by_age),
+    };
+    let time =
+        time.ok_or("expected first, last, a time such as 2026-01-31T12:00:00Z, or an age such as 2h")?;
+    Ok(ResetTo::Time(time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64))
+}

@@ -1,0 +1,73 @@
+//! One message by its physical offset: for a tool (33), or for a consumer that a tool wants to try on it (309).
+
+use super::intake::{Declined, Incoming};
+use super::peer::{Pool, Ticket};
+use super::reads::{Done, Read, ReadKind, Sources, Unready, Wait};
+use super::registrar::Request;
+use super::registrar::questions::{Addressee, Ask, Purpose};
+use crate::log::Position;
+use crate::wire::Refusal;
+use crate::wire::code::{request, response};
+use crate::wire::command::Command;
+use crate::wire::message::{decode_offset_id, push_offset_id};
+
+pub struct Fetch {
+    position: Position,
+    consumer: Option<Addressee>,
+}
+
+pub fn no_message(position: Position) -> Refusal {
+    Refusal::system(format!("no message is stored at physical offset {position}"))
+}
+
+pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
+    let fields = &incoming.header.fields;
+    let fetch = if incoming.header.code == request::FIND_BY_POSITION {
+        Fetch { position: Position(fields.field("offset").number()?), consumer: None }
+    } else {
+        let (_, offset) = decode_offset_id(fields.field("msgId").text()?)
+            .ok_or_else(|| Refusal::invalid("field msgId is not an offset message id"))?;
+        Fetch { position: Position(offset), consumer: Some(Addressee::member(fields)?) }
+    };
+    let ticket = incoming.ticket(Pool::Reads, size_of::<Read>() + 1024)?;
+    incoming.post.read_on(incoming.post.shard, ticket, ReadKind::Fetch(fetch));
+    Ok(())
+}
+
+impl Fetch {
+    pub fn attempt(&mut self, ticket: &mut Ticket, sources: &mut Sources<'_>) -> Result<Done, Unready> {
+        let peer = ticket.peer().clone();
+        if !peer.has_room(Pool::Output, false) {
+            return Err(Unready::Stuck(Wait::Room));
+        }
+        let record = sources
+            .reader
+            .record(self.position)?
+            .filter(|it| sources.catalog.topic_by_id(it.topic).is_some());
+        let message = record.and_then(|record| record.message()).ok_or_else(|| no_message(self.position))?;
+        let (mut out, serve) = (Vec::new(), |out: &mut Vec<u8>| message.serve(peer.store_host, out));
+        let Some(Addressee::Member(group, client)) = self.consumer.take() else {
+            Command::answer(&mut out, response::SUCCESS, ticket.opaque.unwrap_or(0)).body_with(serve);
+            return Ok(Done::Answer(out));
+        };
+        serve(&mut out);
+        // Until the registrar has passed it on, the message counts as an unread answer of the tool.
+        let unsent = peer.permit(Pool::Output, out.capacity());
+        let (to, position, broker) = (
+            Addressee::Member(group.clone(), client.clone()),
+            self.position,
+            sources.shared.routes.local().name.clone(),
+        );
+        let write = Box::new(move |command: Command<'_>| {
+            command
+                .text("consumerGroup", &group)
+                .text("clientId", &client)
+                .text("brokerName", &broker)
+                .plain("msgId", |id| push_offset_id(id, unsent.peer().store_host, position.0))
+                .body(&out);
+        });
+        Ok(Done::ToRegistrar(Box::new(|ticket| {
+            Request::Ask(Ask { to, code: request::CONSUME_DIRECTLY, write, purpose: Purpose::Relay(ticket) })
+        })))
+    }
+}

@@ -1,0 +1,128 @@
+//! What happens at a due time: a timer is released, and a half message's producer is asked for its verdict (39).
+
+use super::{Desk, Found, JOBS_MAX, Job, Keeper, Unread};
+use crate::log::record::KIND_TIMER;
+use crate::log::{Position, TopicId};
+use crate::shard::peer::{Peer, Pool};
+use crate::shard::registrar::Request;
+use crate::state::change::{Checked, PendingChange};
+use crate::state::pending::Stage;
+use crate::wire::code::request;
+use crate::wire::command::Command;
+use crate::wire::message::{self, Draft, Message, TRANSACTION_PREPARED, push_offset_id};
+use crate::wire::names::UNDECIDED_TOPIC;
+use crate::wire::properties::{self, CHECK_COUNT, IS_HALF, PRODUCER_GROUP, UNIQUE_KEY};
+
+const CHECKS_MAX: u8 = 15;
+const UNREADABLE_PAUSE_MS: i64 = 60_000;
+const SHORT_PAUSE_MS: i64 = 200;
+
+impl Keeper {
+    pub(super) fn line_up_due(&mut self, desk: &mut Desk<'_>) {
+        let mut tables = [&mut desk.pending.timers, &mut desk.pending.halves];
+        while desk.now.instant >= self.paused_until && self.jobs.len() < JOBS_MAX {
+            let earliest = tables.iter_mut().min_by_key(|table| table.next_due_ms().unwrap_or(i64::MAX));
+            let Some(id) = earliest.and_then(|table| table.take_due(desk.now.wall_ms)) else { break };
+            self.jobs.push_back((id, Job::Due));
+        }
+    }
+
+    pub(super) fn handle_due(&mut self, id: Position, found: Result<Found<'_>, Unread>, desk: &mut Desk<'_>) {
+        let found = match found {
+            // A verdict that the log refused has put it back meanwhile.
+            Ok(found) if found.item.stage != Stage::Taken => return,
+            Ok(found) => found,
+            Err(Unread::Damaged(cause) | Unread::Failed(cause)) => {
+                tracing::error!(cause, "cannot read a pending message that is due; trying again in a minute");
+                return postpone(id, UNREADABLE_PAUSE_MS, desk);
+            }
+        };
+        match desk.catalog.topic_by_id(found.record.topic) {
+            None => Keeper::drop_message(id, desk),
+            Some(topic) if found.record.kind == KIND_TIMER => {
+                self.release(&found, &found.message.draft(), (found.record.topic, topic), None, desk);
+            }
+            Some(_) => self.check(&found, desk),
+        }
+    }
+
+    /// Only a check that a producer has been sent counts, so an outage of its producers costs no transaction.
+    fn check(&mut self, found: &Found<'_>, desk: &mut Desk<'_>) {
+        let (Found { item, record, message }, settings) = (found, &self.shared.settings);
+        let interval_ms = settings.check_interval.as_millis() as i64;
+        let producers: Vec<_> = desk.producers.of(message.text(PRODUCER_GROUP)).map(|it| &it.peer).collect();
+        let first_due_ms = record.trailer().unwrap_or(0) as i64;
+        if item.checks >= CHECKS_MAX
+            || (producers.is_empty() && desk.now.has_aged(first_due_ms, settings.log.retention))
+        {
+            return self.set_aside(found, desk);
+        }
+        // Another producer each time, in case only one of them knows.
+        let mut in_turn = producers
+            .iter()
+            .cycle()
+            .skip(item.id.0 as usize % 251 + usize::from(item.checks))
+            .take(producers.len());
+        let Some(producer) = in_turn.find(|peer| peer.has_room(Pool::Output, false)) else {
+            return postpone(item.id, if producers.is_empty() { interval_ms } else { SHORT_PAUSE_MS }, desk);
+        };
+        let checked =
+            Checked { id: item.id, checks: item.checks + 1, due_ms: desk.now.wall_ms + interval_ms };
+        desk.post.output(
+            producer,
+            encode_check(message, checked.checks, producer, &self.shared.routes.local().name),
+            None,
+        );
+        PendingChange::Checked(checked).encode(TopicId::NONE, desk.journal.stage());
+    }
+
+    /// Moves a half message that never got a verdict to where an operator can find it.
+    fn set_aside(&mut self, found: &Found<'_>, desk: &mut Desk<'_>) {
+        let Some((id, topic)) = desk.catalog.topic(UNDECIDED_TOPIC) else {
+            desk.post.tell_registrar(Request::CreateOwnTopic(UNDECIDED_TOPIC.into()));
+            return postpone(found.item.id, 5 * SHORT_PAUSE_MS, desk);
+        };
+        let (half, key) = (found.message.draft(), found.message.text(UNIQUE_KEY));
+        tracing::warn!(
+            topic = half.topic,
+            ?key,
+            "moving a transaction that got no verdict to {UNDECIDED_TOPIC}"
+        );
+        let properties = properties::without(half.properties, &[IS_HALF]);
+        self.release(
+            found,
+            &Draft { topic: UNDECIDED_TOPIC, properties: &properties, ..half },
+            (id, topic),
+            None,
+            desk,
+        );
+    }
+}
+
+/// It is not logged, so after a restart the message is due at once.
+fn postpone(id: Position, ms: i64, desk: &mut Desk<'_>) {
+    let due_ms = desk.now.wall_ms + ms;
+    desk.pending.update(id, |item| (item.due_ms, item.stage) = (due_ms, Stage::Waiting));
+}
+
+fn encode_check(half: &Message<'_>, checks: u8, producer: &Peer, broker: &str) -> Vec<u8> {
+    let (place, draft, key) = (half.place(), half.draft(), half.text(UNIQUE_KEY));
+    let mut properties = properties::without(half.properties, &[CHECK_COUNT]);
+    properties::push_number(&mut properties, CHECK_COUNT, checks);
+    let (mut copy, mut out) = (Vec::new(), Vec::new());
+    Draft { system_flag: draft.system_flag | TRANSACTION_PREPARED, properties: &properties, ..draft }
+        .encode(&mut copy);
+    message::place(&mut copy, place);
+    Command::oneway(&mut out, request::CHECK_TRANSACTION, 0)
+        .number("tranStateTableOffset", place.queue_offset)
+        .number("commitLogOffset", place.physical_offset)
+        .text("msgId", key)
+        .text("transactionId", key)
+        .plain("offsetMsgId", |id| push_offset_id(id, producer.store_host, place.physical_offset))
+        .text("topic", draft.topic)
+        .text("bname", broker)
+        .body_with(|out| {
+            Message::decode(&mut &copy[..]).expect("it was just encoded").serve(producer.store_host, out)
+        });
+    out
+}

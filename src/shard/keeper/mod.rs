@@ -1,0 +1,270 @@
+//! The one owner of the pending messages: timers and half messages. It lives on the first shard.
+//!
+//! All that it does starts by reading a message back, so its work is one line of jobs, done in order: a timer or a
+//! check that is due, a client's verdict, or a message that retention needs written again. Whatever decides a message
+//! first marks it, so nothing can decide it a second time.
+//!
+//! A release is written by the shard that owns the message's queue by then, which tells the keeper once it has
+//! committed. A checkpoint must not list a message that was released before it, so the keeper holds back its shard's
+//! share until it has heard of every release that was under way when the segment ended.
+
+mod carry;
+mod due;
+pub mod verdicts;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Shared;
+use super::batch::{Errand, Send, SendBatch};
+use super::journal::Journal;
+use super::peer::{Peer, Pool, Ticket};
+use super::post::Post;
+use crate::log::archivist::Snapshot;
+use crate::log::reader::{Miss, Reader};
+use crate::log::record::{self, Record};
+use crate::log::{Position, TopicId};
+use crate::runtime::clock::Now;
+use crate::state::change::PendingChange;
+use crate::state::pending::{Frozen, Item, Stage};
+use crate::state::producers::Producers;
+use crate::state::topic::Topic;
+use crate::state::{Catalog, Pending};
+use crate::wire::Refusal;
+use crate::wire::message::{Draft, Message};
+
+/// The most by which a pending message's record, or its properties, can grow on release or in a check.
+pub const RELEASE_GROWTH_BYTES: usize = 64;
+/// How many due or expiring messages are lined up at a time.
+const JOBS_MAX: usize = 256;
+const PREFETCH_BYTES: usize = 2 << 20;
+/// After the log has refused a release.
+const PAUSE: Duration = Duration::from_secs(1);
+
+pub enum News {
+    Verdict(Ticket, verdicts::Verdict),
+    /// Releases that have committed: each one's id and position.
+    Released(Vec<(Position, Position)>),
+    Unplaced(Position, Refusal),
+}
+
+enum Job {
+    Due,
+    Verdict(Ticket, verdicts::Verdict),
+    Carry,
+}
+
+/// What the keeper borrows from its shard.
+pub struct Desk<'a> {
+    pub pending: &'a mut Pending,
+    pub catalog: &'a Catalog,
+    pub producers: &'a Producers<Arc<Peer>>,
+    pub journal: &'a mut Journal,
+    pub post: &'a mut Post,
+    pub now: Now,
+}
+
+/// A pending message that has been read back.
+struct Found<'a> {
+    item: Item,
+    record: Record<'a>,
+    message: Message<'a>,
+}
+
+/// Why it has not.
+enum Unread {
+    Damaged(String),
+    Failed(String),
+}
+
+pub struct Keeper {
+    shared: Arc<Shared>,
+    jobs: VecDeque<(Position, Job)>,
+    /// Releases whose outcome is not known yet, and who waits to hear it.
+    releasing: FxHashMap<Position, Option<Ticket>>,
+    /// Shares of checkpoints, oldest first, each with the releases that it waits for.
+    shares: VecDeque<(Snapshot, Frozen, FxHashSet<Position>)>,
+    carry: carry::Carry,
+    paused_until: Instant,
+    wake_at: Option<Instant>,
+}
+
+impl Keeper {
+    pub fn new(shared: Arc<Shared>, pending: &Pending, now: Instant) -> Keeper {
+        let (jobs, releasing, shares) = Default::default();
+        let keeper = Keeper {
+            shared,
+            jobs,
+            releasing,
+            shares,
+            carry: carry::Carry::new(now),
+            paused_until: now,
+            wake_at: None,
+        };
+        keeper.handle_second(pending);
+        keeper
+    }
+
+    pub fn handle(&mut self, news: News, desk: &mut Desk<'_>) {
+        match news {
+            News::Verdict(ticket, verdict) => {
+                self.jobs.push_back((verdict.id, Job::Verdict(ticket, verdict)))
+            }
+            News::Released(releases) => {
+                for (id, position) in releases {
+                    desk.pending.remove(id);
+                    if let Some(ticket) = self.settle(id, Some(position)) {
+                        desk.post.succeed(ticket, |answer| answer.finish());
+                    }
+                }
+            }
+            News::Unplaced(id, refusal) => {
+                self.put_back(id, desk);
+                self.settle(id, None).into_iter().for_each(|ticket| desk.post.refuse(ticket, &refusal));
+            }
+        }
+    }
+
+    /// Takes this shard's share of a checkpoint, which lacks the pending messages.
+    pub fn archive(&mut self, snapshot: Snapshot, pending: &Pending) {
+        self.shares.push_back((snapshot, pending.freeze(), self.releasing.keys().copied().collect()));
+        self.hand_in_shares();
+    }
+
+    pub fn poll(&mut self, reader: &mut Reader, desk: &mut Desk<'_>) {
+        let is_working = !self.shared.is_stopping() && self.shared.progress.failure().is_none();
+        if is_working {
+            self.line_up_due(desk);
+            self.line_up_expiring(desk);
+        } else if let Some(failure) = self.shared.progress.failure() {
+            let unknown = Refusal::system(format!("outcome unknown: {failure}"));
+            self.releasing
+                .values_mut()
+                .filter_map(Option::take)
+                .for_each(|ticket| desk.post.refuse(ticket, &unknown));
+        }
+        while self.work(reader, desk) {}
+        for (count, table) in self.shared.pending_counts.iter().zip(desk.pending.tables()) {
+            if count.load(Relaxed) != table.count() {
+                count.store(table.count(), Relaxed);
+            }
+        }
+        // A job that waits is woken by what it waits for. Even when more is due, the sockets get a turn first.
+        let due_ms = desk.pending.tables().iter().filter_map(|table| table.next_due_ms()).min();
+        self.wake_at = due_ms.filter(|_| is_working && self.jobs.is_empty()).map(|due_ms| {
+            let wait = Duration::from_millis((due_ms - desk.now.wall_ms).max(0) as u64 + 1);
+            self.paused_until.max(desk.now.instant + wait)
+        });
+    }
+
+    pub fn poll_deadline(&self) -> Option<Instant> {
+        self.wake_at
+    }
+
+    /// Tells retention what it has to reckon with.
+    pub fn handle_second(&self, pending: &Pending) {
+        let tables = pending.tables();
+        let first = tables.iter().filter_map(|table| table.first_position()).min();
+        self.shared.log.report_pending(tables.iter().map(|table| table.bytes()).sum(), first);
+    }
+
+    /// Does the first job, and tells whether it could.
+    fn work(&mut self, reader: &mut Reader, desk: &mut Desk<'_>) -> bool {
+        let Some(&(id, _)) = self.jobs.front() else { return false };
+        if let Err(refusal) = desk.journal.check_open() {
+            match self.jobs.pop_front().map(|(_, job)| job) {
+                Some(Job::Verdict(ticket, _)) => desk.post.refuse(ticket, &refusal),
+                Some(Job::Due) if desk.pending.get(id).is_some_and(|item| item.stage == Stage::Taken) => {
+                    self.put_back(id, desk)
+                }
+                _ => {}
+            }
+            return true;
+        } else if desk.journal.is_unapplied(id) || !self.shared.own_peer.has_room(Pool::Sends, false) {
+            // With async durability a verdict can be here before its half message has committed.
+            return false;
+        }
+        let item = desk.pending.get(id).filter(|item| item.stage != Stage::Decided);
+        let found = match item.map(|item| (item, reader.record(item.position))) {
+            None => None,
+            Some((_, Err(Miss::Pending))) => {
+                let items = self.jobs.iter().take(JOBS_MAX).filter_map(|(id, _)| desk.pending.get(*id));
+                reader.prefetch(within(PREFETCH_BYTES, items).map(|item| (item.position, item.bytes)));
+                return false;
+            }
+            Some((_, Err(Miss::Failed(cause)))) => Some(Err(Unread::Failed(cause))),
+            Some((item, Ok(record))) => {
+                Some(match record.and_then(|record| Some((record, record.message()?))) {
+                    Some((record, message)) => Ok(Found { item, record, message }),
+                    None => Err(Unread::Damaged(reader.damage_at(item.position).to_string())),
+                })
+            }
+        };
+        match (self.jobs.pop_front().map(|(_, job)| job), found) {
+            (Some(Job::Verdict(ticket, verdict)), found) => self.judge(ticket, &verdict, found, desk),
+            (Some(Job::Due), Some(found)) => self.handle_due(id, found, desk),
+            (Some(Job::Carry), Some(found)) => self.carry(id, found, desk),
+            _ => {}
+        }
+        true
+    }
+
+    /// Sends `message` to the queue of `to` that its sender's choice is mapped to now.
+    fn release(
+        &mut self,
+        found: &Found<'_>,
+        message: &Draft<'_>,
+        to: (TopicId, &Topic),
+        ticket: Option<Ticket>,
+        desk: &mut Desk<'_>,
+    ) {
+        let (id, mut records) = (found.item.id, Vec::new());
+        let (kind, trailer) = Errand::Release(id).kind_and_trailer();
+        record::build_message(&mut records, kind, to.0, message, trailer);
+        let send = Send::own(Errand::Release(id), to, found.message.place().queue_id);
+        SendBatch::post_alone(send, records, &self.shared.own_peer, desk.post, desk.now.instant);
+        desk.pending.update(id, |item| item.stage = Stage::Decided);
+        self.releasing.insert(id, ticket);
+    }
+
+    /// Ends a message's wait without delivering it.
+    fn drop_message(id: Position, desk: &mut Desk<'_>) {
+        PendingChange::Dropped(id).encode(TopicId::NONE, desk.journal.stage());
+        desk.pending.update(id, |item| item.stage = Stage::Decided);
+    }
+
+    /// The log has no room for what was to become of it.
+    fn put_back(&mut self, id: Position, desk: &mut Desk<'_>) {
+        desk.pending.update(id, |item| item.stage = Stage::Waiting);
+        self.paused_until = desk.now.instant + PAUSE;
+    }
+
+    /// Notes where a release has committed, or that it never will, and returns whom to tell.
+    fn settle(&mut self, id: Position, position: Option<Position>) -> Option<Ticket> {
+        for (snapshot, frozen, awaited) in &mut self.shares {
+            if awaited.remove(&id) && position.is_some_and(|position| position < snapshot.boundary) {
+                frozen.omit(id);
+            }
+        }
+        self.hand_in_shares();
+        self.releasing.remove(&id).flatten()
+    }
+
+    fn hand_in_shares(&mut self) {
+        while let Some((snapshot, frozen, _)) = self.shares.pop_front_if(|(.., awaited)| awaited.is_empty()) {
+            self.shared.log.archive(frozen.add_to(snapshot));
+        }
+    }
+}
+
+/// The first item, and those after it that fit in `bytes_max` with it.
+fn within(bytes_max: usize, items: impl Iterator<Item = Item>) -> impl Iterator<Item = Item> {
+    items.scan(0, move |bytes, item| {
+        let before = std::mem::replace(bytes, *bytes + item.bytes);
+        (before == 0 || *bytes <= bytes_max).then_some(item)
+    })
+}

@@ -1,0 +1,132 @@
+//! A client's word on a pending message: the end of a transaction (37), or the recall of a timer (370).
+//!
+//! Either names its message by id alone, so it counts only if the message itself bears out the rest of the request.
+
+use super::{Desk, Found, Keeper, News, Unread};
+use crate::log::Position;
+use crate::log::record::{KIND_HALF, KIND_TIMER};
+use crate::shard::intake::{Declined, Incoming};
+use crate::shard::journal::Then;
+use crate::shard::peer::{Pool, Ticket};
+use crate::state::Name;
+use crate::wire::code::{request, response};
+use crate::wire::command::Command;
+use crate::wire::message::{Draft, TRANSACTION_COMMIT, TRANSACTION_ROLLBACK};
+use crate::wire::properties::{self, IS_HALF, PRODUCER_GROUP, REAL_QUEUE, REAL_TOPIC, UNIQUE_KEY};
+use crate::wire::schedule::{recall_handle, recalled_id};
+use crate::wire::{Refusal, names};
+
+pub struct Verdict {
+    pub id: Position,
+    kind: Kind,
+}
+
+enum Kind {
+    /// A producer that does not know yet sends neither a commit nor a rollback.
+    End {
+        group: Name,
+        state_offset: u64,
+        outcome: i32,
+    },
+    Recall {
+        topic: Name,
+        handle: Box<str>,
+    },
+}
+
+pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
+    let field = |name| incoming.header.fields.field(name);
+    let (verdict, bytes) = if incoming.header.code == request::RECALL {
+        let (topic, handle) =
+            (names::check_topic(field("topic").text()?)?.into(), field("recallHandle").text()?);
+        let id = Position(recalled_id(handle).ok_or_else(bad_handle)?);
+        (Verdict { id, kind: Kind::Recall { topic, handle: handle.into() } }, handle.len())
+    } else {
+        let outcome = field("commitOrRollback").number()?;
+        if !matches!(outcome, 0 | TRANSACTION_COMMIT | TRANSACTION_ROLLBACK) {
+            return Err(Refusal::invalid("field commitOrRollback takes 8, 12 or 0").into());
+        }
+        let group = names::check_group(field("producerGroup").text()?)?.into();
+        let kind = Kind::End { group, state_offset: field("tranStateTableOffset").number()?, outcome };
+        (Verdict { id: Position(field("commitLogOffset").number()?), kind }, 0)
+    };
+    let ticket = incoming.ticket(Pool::Reads, 256 + bytes)?;
+    incoming.post.tell_keeper(News::Verdict(ticket, verdict));
+    Ok(())
+}
+
+impl Keeper {
+    /// `found` is `None` if no such message is pending, or another verdict came first.
+    pub(super) fn judge(
+        &mut self,
+        ticket: Ticket,
+        verdict: &Verdict,
+        found: Option<Result<Found<'_>, Unread>>,
+        desk: &mut Desk<'_>,
+    ) {
+        let found = match self.verify(verdict, found) {
+            Ok(found) => found,
+            Err(refusal) => return desk.post.refuse(ticket, &refusal),
+        };
+        match (&verdict.kind, desk.catalog.topic_by_id(found.record.topic)) {
+            (Kind::End { outcome: 0, .. }, _) => desk.post.succeed(ticket, |answer| answer.finish()),
+            (Kind::End { outcome: TRANSACTION_COMMIT, .. }, None) => {
+                Keeper::drop_message(verdict.id, desk);
+                desk.post.refuse(ticket, &Refusal::new(response::TOPIC_NOT_EXIST, "the topic was deleted"));
+            }
+            (Kind::End { outcome: TRANSACTION_COMMIT, .. }, Some(topic)) => {
+                let half = found.message.draft();
+                let properties = properties::without(half.properties, &[IS_HALF, REAL_TOPIC, REAL_QUEUE]);
+                let system_flag = half.system_flag | TRANSACTION_COMMIT;
+                let committed =
+                    Draft { system_flag, prepared_offset: verdict.id.0, properties: &properties, ..half };
+                self.release(&found, &committed, (found.record.topic, topic), Some(ticket), desk);
+            }
+            _ => {
+                Keeper::drop_message(verdict.id, desk);
+                let mut answer = Vec::new();
+                Command::answer(&mut answer, response::SUCCESS, ticket.opaque.unwrap_or(0))
+                    .text("msgId", found.message.text(UNIQUE_KEY))
+                    .finish();
+                desk.journal.after_staged(Then::Answer(ticket, answer), desk.now.instant);
+            }
+        }
+    }
+
+    fn verify<'a>(
+        &self,
+        verdict: &Verdict,
+        found: Option<Result<Found<'a>, Unread>>,
+    ) -> Result<Found<'a>, Refusal> {
+        let (id, illegal) = (verdict.id, |remark| Refusal::new(response::ILLEGAL_OPERATION, remark));
+        let found = found
+            .transpose()
+            .map_err(|(Unread::Damaged(cause) | Unread::Failed(cause))| Refusal::system(cause))?;
+        match &verdict.kind {
+            Kind::End { group, state_offset, .. } => match found.filter(|it| it.record.kind == KIND_HALF) {
+                None => Err(illegal(format!("no half message awaits a verdict at physical offset {id}"))),
+                Some(found) if found.message.text(PRODUCER_GROUP) != &**group => {
+                    Err(illegal(format!("the half message at physical offset {id} is not of group {group}")))
+                }
+                Some(found) if found.message.place().queue_offset != *state_offset => Err(illegal(format!(
+                    "the half message at physical offset {id} has another tranStateTableOffset"
+                ))),
+                Some(found) => Ok(found),
+            },
+            Kind::Recall { topic, handle } => {
+                let is_meant = |Found { record, message, .. }: &Found<'_>| {
+                    let (broker, due_ms) = (&self.shared.routes.local().name, record.trailer().unwrap_or(0));
+                    record.kind == KIND_TIMER
+                        && message.topic == topic.as_bytes()
+                        && **handle == recall_handle(topic, broker, due_ms, message.text(UNIQUE_KEY), id.0)
+                };
+                found.filter(is_meant).ok_or_else(bad_handle)
+            }
+        }
+    }
+}
+
+fn bad_handle() -> Refusal {
+    let remark = "the recall handle names no pending timer of this topic: it is false, or the timer has fired or was recalled";
+    Refusal::new(response::ILLEGAL_OPERATION, remark)
+}

@@ -1,0 +1,161 @@
+//! Messages by key or by unique key (12), newest first.
+//!
+//! The newest keys are in the memory of whichever shard stored the message, so a lookup visits each shard for them.
+//! The last one reads the candidates, and then goes through the index files from the newest on.
+
+use super::intake::{Declined, Incoming};
+use super::peer::{Pool, Ticket};
+use super::post::Post;
+use super::reads::{Done, Read, ReadKind, Sources, Unready, Wait};
+use crate::log::index::keys::{self, ROUND, Search};
+use crate::log::reader::Miss;
+use crate::log::{Position, TopicId};
+use crate::wire::code::response;
+use crate::wire::command::Command;
+use crate::wire::message::Message;
+use crate::wire::properties::{self, KEYS, UNIQUE_KEY};
+use crate::wire::{Refusal, excerpt};
+
+const MESSAGES_MAX: usize = 64;
+/// No further message is added beyond this.
+const BYTES_MAX: usize = 4 << 20;
+
+pub struct Lookup {
+    topic: TopicId,
+    key: Box<str>,
+    is_unique: bool,
+    search: Search,
+    step: Step,
+    /// Oldest first.
+    candidates: Vec<Position>,
+    wanted: usize,
+    found: Vec<u8>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Step {
+    /// From one shard to the next.
+    Gather,
+    /// The last round was full, so there may be more in memory.
+    ReadAndGather,
+    ReadAndSearchFiles,
+}
+
+pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
+    let field = |name| incoming.header.fields.field(name);
+    let (name, key, index) = (field("topic").text()?, field("key").text()?, field("indexType").value);
+    if !matches!(index, None | Some("" | "K" | "U"))
+        || field("lastKey").value.is_some_and(|key| !key.is_empty())
+    {
+        let remark = "a lookup goes by key or unique key, and has one page";
+        return Err(Refusal::new(response::REQUEST_CODE_NOT_SUPPORTED, remark).into());
+    }
+    let wanted = field("maxNum").number_or(MESSAGES_MAX)?.min(MESSAGES_MAX);
+    if wanted == 0 || !(1..=properties::BYTES_MAX).contains(&key.len()) {
+        return Err(Refusal::invalid(
+            "a lookup takes a key that a message could have, and a maxNum of 1 or more",
+        )
+        .into());
+    }
+    let times = field("beginTimestamp").number_or(0)?..=field("endTimestamp").number_or(i64::MAX)?;
+    let (topic, _) = incoming.catalog.topic(name).ok_or_else(|| Refusal::no_topic(name))?;
+    let lookup = Lookup {
+        topic,
+        key: key.into(),
+        is_unique: field("_UNIQUE_KEY_QUERY").flag_or(false)? || index == Some("U"),
+        search: Search::new(topic, key.as_bytes(), times, incoming.shared.log.committed.get()),
+        step: Step::Gather,
+        candidates: Vec::new(),
+        wanted,
+        found: Vec::new(),
+    };
+    let ticket = incoming.ticket(Pool::Reads, size_of::<Read>() + key.len() + 16 * ROUND)?;
+    incoming.post.read_on(0, ticket, ReadKind::Lookup(lookup));
+    Ok(())
+}
+
+impl Lookup {
+    pub fn attempt(
+        &mut self,
+        ticket: &mut Ticket,
+        sources: &mut Sources<'_>,
+        post: &Post,
+    ) -> Result<Done, Unready> {
+        let log = &sources.shared.log;
+        if self.step == Step::Gather {
+            let is_full = self.add(sources.keys.find(&self.search));
+            if post.shard + 1 < post.shards() {
+                return Err(Unready::Elsewhere(post.shard + 1));
+            }
+            // A shard may have forgotten what lies below this since we were there, but no more.
+            let indexed = log.indexed.get();
+            self.candidates.retain(|&position| position >= indexed);
+            (self.step, self.search.before) = match self.candidates.first().filter(|_| is_full) {
+                Some(&oldest) => (Step::ReadAndGather, oldest),
+                None => (Step::ReadAndSearchFiles, self.search.before.min(indexed)),
+            };
+        }
+        while self.read_candidates(ticket, sources)? {
+            if self.step == Step::ReadAndGather {
+                self.step = Step::Gather;
+                return Err(Unready::Elsewhere(0));
+            } else if self.search.before <= log.start.get() {
+                break;
+            }
+            let segment = log.geometry.segment(Position(self.search.before.0 - 1));
+            let is_full = self.add(sources.reader.find(segment, &self.search)?);
+            self.search.before = if is_full { self.candidates[0] } else { segment.0 };
+        }
+        if self.found.is_empty() {
+            let remark = format!("no message in that time has the key {}", excerpt(&self.key));
+            return Err(Refusal::new(response::QUERY_NOT_FOUND, remark).into());
+        }
+        let mut out = Vec::with_capacity(256 + self.found.len());
+        Command::answer(&mut out, response::SUCCESS, ticket.opaque.unwrap_or(0))
+            .number("indexLastUpdateTimestamp", sources.now.wall_ms)
+            .number("indexLastUpdatePhyoffset", log.committed.get().0)
+            .body(&self.found);
+        Ok(Done::Answer(out))
+    }
+
+    /// Keeps the newest of a round, and tells whether there may be older ones.
+    fn add(&mut self, more: Vec<Position>) -> bool {
+        let is_full = self.candidates.len().max(more.len()) >= ROUND;
+        self.candidates.extend(more);
+        self.candidates.sort_unstable();
+        self.candidates.dedup();
+        self.candidates.drain(..self.candidates.len().saturating_sub(ROUND));
+        is_full || self.candidates.len() == ROUND
+    }
+
+    /// Returns whether more messages are wanted.
+    fn read_candidates(&mut self, ticket: &mut Ticket, sources: &mut Sources<'_>) -> Result<bool, Unready> {
+        while let Some(&position) = self.candidates.last().filter(|_| self.wanted > 0) {
+            if self.found.is_empty() && !ticket.peer().has_room(Pool::Output, false) {
+                return Err(Unready::Stuck(Wait::Room));
+            }
+            match sources.reader.record(position)?.and_then(|record| Some((record.topic, record.message()?)))
+            {
+                Some((topic, message)) if topic == self.topic && self.is_wanted(&message) => {
+                    let capacity = self.found.capacity();
+                    message.serve(ticket.peer().store_host, &mut self.found);
+                    ticket.permit.grow(self.found.capacity() - capacity);
+                    self.wanted = if self.found.len() < BYTES_MAX { self.wanted - 1 } else { 0 };
+                }
+                None if position >= sources.shared.log.start.get() => {
+                    return Err(Miss::Failed(sources.reader.damage_at(position).to_string()).into());
+                }
+                _ => {}
+            }
+            self.candidates.pop();
+        }
+        Ok(self.wanted > 0)
+    }
+
+    fn is_wanted(&self, message: &Message<'_>) -> bool {
+        let key = self.key.as_bytes();
+        let has_key = || keys::words(message.property(KEYS).unwrap_or_default()).any(|word| word == key);
+        self.search.times.contains(&message.place().store_ms)
+            && (message.property(UNIQUE_KEY) == Some(key) || (!self.is_unique && has_key()))
+    }
+}

@@ -1,0 +1,155 @@
+//! Retries and dead letters: a send-back (36), and the check of a send to a retry topic.
+
+use std::time::{Duration, Instant};
+
+use super::batch::{Errand, Send, SendBatch};
+use super::fetch::no_message;
+use super::intake::{Declined, Incoming};
+use super::peer::{Pool, Ticket};
+use super::post::Post;
+use super::reads::{Done, Read, ReadKind, Sources, Unready, Wait};
+use super::registrar::Request;
+use crate::log::{Position, record};
+use crate::state::{Catalog, Name};
+use crate::wire::header::Language;
+use crate::wire::message::{Draft, Message, push_offset_id};
+use crate::wire::properties::{self, DELAY, ORIGIN_ID, RETRY_TOPIC};
+use crate::wire::schedule::Schedule;
+use crate::wire::send::SendRequest;
+use crate::wire::{Refusal, names};
+
+/// The level of a first retry, 10 s. Each further one takes the next.
+const FIRST_LEVEL: i64 = 3;
+/// Within a client's own 5 s.
+const TOPIC_WAIT: Duration = Duration::from_secs(3);
+
+/// The dead-letter topic, if this is a retry that is out of attempts.
+///
+/// Orderly consumers retry by themselves and come here only at the end, and 4.x ones do not count the last attempt.
+pub fn divert(request: &SendRequest<'_>, catalog: &Catalog) -> Option<String> {
+    let group = request.topic.strip_prefix(names::RETRY_PREFIX)?;
+    let holds_a_lock = || {
+        catalog.group(group).is_some_and(|group| group.settings.takes_locks)
+            && catalog.locks().keys().any(|(_, holder)| **holder == *group)
+    };
+    (request.reconsume_times > retries_max(request.retries_max, group, catalog) || holds_a_lock())
+        .then(|| names::dead_letter_topic(group))
+}
+
+fn retries_max(asked: Option<i32>, group: &str, catalog: &Catalog) -> i32 {
+    asked.filter(|&max| max >= 0).unwrap_or_else(|| catalog.retries_max(group))
+}
+
+pub struct SendBack {
+    position: Position,
+    group: Name,
+    /// 0 leaves it to us, and less asks for a dead letter.
+    level: i64,
+    retries_max: i32,
+    opaque: Option<i32>,
+    hides_failure: bool,
+    /// Set once the registrar has been asked for the copy's topic.
+    topic_wait_ends: Option<Instant>,
+}
+
+pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
+    // Go takes any answer for success, and would drop the message. A timeout makes it keep it.
+    let hides_failure = incoming.header.language == Language::GO;
+    let field = |name| incoming.header.fields.field(name);
+    let decode = || {
+        let group = names::check_group(field("group").text()?)?;
+        Ok(SendBack {
+            position: Position(field("offset").number()?),
+            group: group.into(),
+            level: field("delayLevel").number_or(0)?,
+            retries_max: retries_max(
+                Some(field("maxReconsumeTimes").number_or(-1)?),
+                group,
+                incoming.catalog,
+            ),
+            opaque: incoming.header.answer_to(),
+            hides_failure,
+            topic_wait_ends: None,
+        })
+    };
+    let send_back = match decode() {
+        Err(_) if hides_failure => return Ok(()),
+        decoded => decoded.map_err(Declined::Refused)?,
+    };
+    let mut ticket = incoming.ticket(Pool::Reads, size_of::<Read>())?;
+    ticket.opaque.take_if(|_| hides_failure);
+    incoming.post.read_on(incoming.post.shard, ticket, ReadKind::SendBack(send_back));
+    Ok(())
+}
+
+impl SendBack {
+    pub fn attempt(
+        &mut self,
+        ticket: &Ticket,
+        sources: &mut Sources<'_>,
+        post: &mut Post,
+    ) -> Result<Done, Unready> {
+        if !ticket.peer().has_room(Pool::Sends, false) {
+            return Err(Unready::Stuck(Wait::Room));
+        }
+        let (now, record) = (sources.now, sources.reader.record(self.position)?);
+        let message = record
+            .filter(|it| it.is_queued())
+            .and_then(|it| it.message())
+            .ok_or_else(|| no_message(self.position))?;
+        let attempts = message.draft().reconsume_times;
+        let level = (attempts < self.retries_max && self.level >= 0)
+            .then(|| if self.level == 0 { FIRST_LEVEL + i64::from(attempts) } else { self.level });
+        let name =
+            level.map_or_else(|| names::dead_letter_topic(&self.group), |_| names::retry_topic(&self.group));
+        let Some((id, topic)) = sources.catalog.topic(&name) else {
+            let until = *self.topic_wait_ends.get_or_insert_with(|| {
+                post.tell_registrar(Request::CreateOwnTopic(name.as_str().into()));
+                now.instant + TOPIC_WAIT
+            });
+            let late = Refusal::system(format!("topic {name} could not be created"));
+            return Err(if now.instant < until { Unready::Until(Wait::Catalog, until) } else { late.into() });
+        };
+
+        let queue = message.place().queue_offset as u32 % topic.active_queues;
+        let mut properties = copy_properties(&message, ticket);
+        let schedule = level.map(|level| Schedule::level(level, now.wall_ms));
+        if let Some((level, schedule)) = level.zip(schedule) {
+            sources.shared.check_pending_room(schedule)?;
+            properties::push_number(&mut properties, DELAY, level);
+            properties = schedule.stamp(&properties, &name, queue);
+        }
+        properties::check_length(&properties, properties::BYTES_MAX)?;
+        let copy = Draft {
+            topic: &name,
+            reconsume_times: attempts.saturating_add(1),
+            properties: &properties,
+            ..message.draft()
+        };
+        let (errand, mut records) = (Errand::of(schedule), Vec::new());
+        let (kind, trailer) = errand.kind_and_trailer();
+        record::build_message(&mut records, kind, id, &copy, trailer);
+        sources.shared.check_fits_frame(records.len())?;
+        let send = Send {
+            opaque: self.opaque,
+            hides_failure: self.hides_failure,
+            ..Send::own(errand, (id, topic), queue)
+        };
+        SendBatch::post_alone(send, records, ticket.peer(), post, now.instant);
+        Ok(Done::Passed)
+    }
+}
+
+/// With where the message first was, by which clients restore its topic.
+fn copy_properties(message: &Message<'_>, ticket: &Ticket) -> Vec<u8> {
+    let mut copy = properties::without(message.properties, &[DELAY]);
+    if message.property(RETRY_TOPIC).is_none() {
+        properties::push(&mut copy, RETRY_TOPIC, message.topic);
+    }
+    if message.property(ORIGIN_ID).is_none() {
+        let mut id = Vec::new();
+        push_offset_id(&mut id, ticket.peer().store_host, message.place().physical_offset);
+        properties::push(&mut copy, ORIGIN_ID, &id);
+    }
+    copy
+}

@@ -1,0 +1,225 @@
+//! How far one group is on each of its queues (208 and our own 9007), and where a reset puts it (222).
+//!
+//! A tour visits each shard in turn, waiting there for the index if it must, and ends at the registrar.
+
+use std::collections::BTreeSet;
+
+use super::activity::LastPull;
+use super::intake::{Declined, Incoming};
+use super::peer::{Pool, Ticket};
+use super::post::Post;
+use super::reads::{Done, Read, ReadKind, Sources, Unready};
+use super::registrar::Request;
+use super::search::{Boundary, store_ms};
+use crate::log::{QueueKey, TopicId};
+use crate::state::{Catalog, Name};
+use crate::wire::code::request;
+use crate::wire::header::Fields;
+use crate::wire::pull::consumer_group;
+use crate::wire::{Refusal, names};
+
+/// A row, and its part of the answer.
+const ROW_BYTES: usize = 384;
+
+pub struct Tour {
+    pub group: Name,
+    pub purpose: Purpose,
+    topics: BTreeSet<TopicId>,
+    /// The shards are visited twice, first for the topics on which the group has offsets.
+    pub finds_topics: bool,
+    is_finding: bool,
+    pub rows: Vec<Row>,
+    /// On the shard in hand: the rows before this one are complete.
+    next_row: Option<usize>,
+    boundary: Option<Boundary>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Progress,
+    Status,
+    /// The registrar's own look for faults.
+    Patrol,
+    Reset {
+        to: Destination,
+        queue: Option<u32>,
+        may_skip: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Destination {
+    Time(i64),
+    End,
+    Offset(u64),
+}
+
+pub struct Row {
+    pub key: QueueKey,
+    pub floor: u64,
+    pub end: u64,
+    pub offset: Option<u64>,
+    pub pull: Option<LastPull>,
+    /// It is certain that nobody pulls it.
+    pub is_unpulled: bool,
+    /// For request 208: when the last message that the group consumed was stored, or 0.
+    pub consumed_ms: i64,
+    /// For a reset.
+    pub new_offset: u64,
+}
+
+impl Row {
+    /// What is retained of the group's place.
+    pub fn reached(&self) -> u64 {
+        self.offset.unwrap_or(0).clamp(self.floor, self.end)
+    }
+}
+
+pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
+    let (fields, catalog) = (&incoming.header.fields, incoming.catalog);
+    let find = |name| catalog.topic(name).map(|(id, _)| id).ok_or_else(|| Refusal::no_topic(name));
+    let tour = match incoming.header.code {
+        request::RESET_OFFSETS => {
+            let group = names::check_group(fields.field("group").text()?)?;
+            Tour::new(group.into(), decode_reset(fields)?, [find(fields.field("topic").text()?)?].into())
+        }
+        code => {
+            let purpose = if code == request::GROUP_PROGRESS { Purpose::Progress } else { Purpose::Status };
+            let named = ["topic", "topicList"].into_iter().filter_map(|name| fields.field(name).value);
+            let mut named = named.flat_map(|list| list.split(';')).filter(|name| !name.is_empty()).peekable();
+            match (consumer_group(fields)?.into(), named.peek()) {
+                (group, None) => {
+                    Tour { finds_topics: true, is_finding: true, ..Tour::subscribed(group, purpose, catalog) }
+                }
+                // A topic may live on other brokers only.
+                (group, Some(_)) => {
+                    Tour::new(group, purpose, named.filter_map(|name| find(name).ok()).collect())
+                }
+            }
+        }
+    };
+    let ticket = incoming.ticket(Pool::Reads, size_of::<Read>() + 16 * tour.topics.len())?;
+    incoming.post.read_on(0, ticket, ReadKind::Tour(tour));
+    Ok(())
+}
+
+fn decode_reset(fields: &Fields) -> Result<Purpose, Refusal> {
+    let queue = u32::try_from(fields.field("queueId").number_or(-1i32)?).ok();
+    let offset = u64::try_from(fields.field("offset").number_or(-1i64)?).ok().filter(|_| queue.is_some());
+    let to = match (offset, fields.field("timestamp").number()?) {
+        (Some(offset), _) => Destination::Offset(offset),
+        (None, -1) => Destination::End,
+        (None, time_ms) => Destination::Time(time_ms),
+    };
+    // Tools that name a queue never set the flag.
+    Ok(Purpose::Reset { to, queue, may_skip: fields.field("isForce").flag_or(true)? || queue.is_some() })
+}
+
+impl Tour {
+    fn new(group: Name, purpose: Purpose, topics: BTreeSet<TopicId>) -> Tour {
+        Tour {
+            group,
+            purpose,
+            topics,
+            finds_topics: false,
+            is_finding: false,
+            rows: Vec::new(),
+            next_row: None,
+            boundary: None,
+        }
+    }
+
+    /// Of the topics that the group subscribes to. A broadcast group has no place in any.
+    pub fn subscribed(group: Name, purpose: Purpose, catalog: &Catalog) -> Tour {
+        let known = catalog.group(&group).filter(|group| !group.settings.is_broadcast);
+        let names = known.iter().flat_map(|group| group.subscriptions.keys());
+        let topics = names.filter_map(|name| catalog.topic(name)).map(|(id, _)| id).collect();
+        Tour::new(group, purpose, topics)
+    }
+
+    pub fn attempt(
+        &mut self,
+        ticket: &mut Ticket,
+        sources: &mut Sources<'_>,
+        post: &Post,
+    ) -> Result<Done, Unready> {
+        let next_shard = (post.shard + 1) % post.shards();
+        if self.is_finding {
+            self.topics.extend(sources.queues.read_by(&self.group).map(|key| key.topic));
+            self.is_finding = next_shard > 0;
+            return Err(Unready::Elsewhere(next_shard));
+        }
+        let first_row = match self.next_row {
+            Some(row) => row,
+            None => self.add_rows(ticket, sources, post)?,
+        };
+        for index in first_row..self.rows.len() {
+            self.next_row = Some(index);
+            self.complete(index, sources)?;
+        }
+        self.next_row = None;
+        if next_shard > 0 {
+            return Err(Unready::Elsewhere(next_shard));
+        }
+        let mut tour = std::mem::replace(self, Tour::new(Name::default(), self.purpose, BTreeSet::new()));
+        tour.rows.sort_unstable_by_key(|row| row.key);
+        Ok(Done::ToRegistrar(Box::new(|ticket| Request::Toured(ticket, tour))))
+    }
+
+    /// Adds this shard's queues, and returns the index of the first.
+    fn add_rows(
+        &mut self,
+        ticket: &mut Ticket,
+        sources: &Sources<'_>,
+        post: &Post,
+    ) -> Result<usize, Refusal> {
+        let (first, only) =
+            (self.rows.len(), if let Purpose::Reset { queue, .. } = self.purpose { queue } else { None });
+        for &topic in &self.topics {
+            let queues = 0..sources.catalog.topic_by_id(topic).map_or(0, |topic| topic.read_queues);
+            let keys = queues
+                .filter(|&queue| only.is_none_or(|only| only == queue))
+                .map(|queue| QueueKey { topic, queue });
+            self.rows.extend(keys.filter(|&key| post.owner(key) == post.shard).map(|key| {
+                let (queue, pull) = (sources.queues.get(key), sources.activity.last_pull(key, &self.group));
+                let (floor, end, offset) = (queue.floor(), queue.end(), queue.offset(&self.group));
+                let is_unpulled = pull.is_none() && !sources.activity.is_full();
+                Row { key, floor, end, offset, pull, is_unpulled, consumed_ms: 0, new_offset: 0 }
+            }));
+        }
+        ticket.permit.grow((self.rows.len() - first) * ROW_BYTES);
+        if let Purpose::Reset { .. } = self.purpose {
+            let new = self.rows[first..].iter().filter(|row| row.offset.is_none()).count();
+            sources.shared.check_offset_room(sources.queues, new)?;
+        }
+        Ok(first)
+    }
+
+    fn complete(&mut self, index: usize, sources: &mut Sources<'_>) -> Result<(), Unready> {
+        let row = &mut self.rows[index];
+        let queue = sources.queues.get(row.key);
+        match self.purpose {
+            Purpose::Progress if (queue.floor() + 1..=queue.end()).contains(&row.reached()) => {
+                row.consumed_ms = store_ms(row.key, row.reached() - 1, sources)?;
+            }
+            Purpose::Reset { to, may_skip, .. } => {
+                let offset = match to {
+                    Destination::End => row.end,
+                    Destination::Time(time_ms) => {
+                        self.boundary.get_or_insert(Boundary::new(time_ms, false)).find(row.key, sources)?
+                    }
+                    Destination::Offset(offset) if (row.floor..=row.end).contains(&offset) => offset,
+                    Destination::Offset(offset) => {
+                        let remark =
+                            format!("offset {offset} is outside the queue's {} to {}", row.floor, row.end);
+                        return Err(Refusal::invalid(remark).into());
+                    }
+                };
+                (row.new_offset, self.boundary) =
+                    (if may_skip { offset } else { offset.min(row.reached()) }, None);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,61 @@
+//! Mistakes in a consumer group that cost it messages, and that RocketMQ passes over in silence.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::members::Member;
+use crate::wire::excerpt;
+use crate::wire::group::{Fault, FaultKind};
+
+/// The first case of each kind among a group's members.
+pub fn among<'a, P: 'a>(members: impl Iterator<Item = &'a Member<P>>) -> Vec<Fault> {
+    let members: Vec<_> = members.collect();
+    let mut ids = BTreeSet::new();
+    let twin = members.iter().find(|member| !ids.insert(&member.client_id)).map(|member| Fault {
+        kind: FaultKind::SharedClientId,
+        detail: format!(
+            "two members have the client id {}, so both take the same queues: give each its own instance name",
+            excerpt(&member.client_id)
+        ),
+    });
+    let mut differences = members.iter().skip(1).filter_map(|other| difference(members[0], other));
+    differences.next().into_iter().chain(twin).collect()
+}
+
+/// `queues` holds a topic, a queue id and its lag.
+pub fn unpulled(queues: &[(&str, u32, u64)]) -> Option<Fault> {
+    let (topic, queue, _) = queues.first()?;
+    let others = if queues.len() > 1 { format!(" and {} more", queues.len() - 1) } else { String::new() };
+    let backlog: u64 = queues.iter().map(|(.., lag)| lag).sum();
+    let detail =
+        format!("no member pulls queue {queue} of topic {topic}{others}, with a backlog of {backlog}");
+    Some(Fault { kind: FaultKind::UnpulledBacklog, detail })
+}
+
+fn difference<P>(one: &Member<P>, other: &Member<P>) -> Option<Fault> {
+    let (ours, theirs) = (wishes(one), wishes(other));
+    let topic = ours.keys().chain(theirs.keys()).find(|&topic| ours.get(topic) != theirs.get(topic))?;
+    let wish = |wish: Option<&Vec<&str>>| wish.map_or("nothing".into(), |words| excerpt(&words.join(" || ")));
+    let detail = format!(
+        "of topic {}, member {} wants {} and member {} wants {}, so messages are skipped or left waiting",
+        excerpt(topic),
+        excerpt(&one.client_id),
+        wish(ours.get(topic)),
+        excerpt(&other.client_id),
+        wish(theirs.get(topic)),
+    );
+    Some(Fault { kind: FaultKind::DifferentSubscriptions, detail })
+}
+
+/// By topic: the tags in order, or an expression.
+fn wishes<P>(member: &Member<P>) -> BTreeMap<&str, Vec<&str>> {
+    let wishes = member.subscriptions.iter().map(|subscription| {
+        let mut words: Vec<_> = match subscription.sub_string.trim() {
+            "" => vec!["*"],
+            expression if subscription.expression_type == "SQL92" => vec![expression],
+            tags => tags.split("||").map(str::trim).collect(),
+        };
+        words.sort_unstable();
+        (&*subscription.topic, words)
+    });
+    wishes.collect()
+}

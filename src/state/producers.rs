@@ -1,0 +1,94 @@
+//! Which connections have producers, for transaction checks and replies. It is not logged: heartbeats repeat it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use super::Name;
+use super::members::{ConnectionId, SILENCE_MAX, Software};
+
+/// All the producers of one client. `P` is a way to reach it.
+#[derive(Debug)]
+pub struct Producer<P> {
+    pub peer: P,
+    pub client_id: Name,
+    pub software: Software,
+    pub groups: Vec<Name>,
+    pub last_seen: Instant,
+}
+
+impl<P> Producer<P> {
+    fn weight_bytes(&self) -> usize {
+        256 + self.client_id.len() + self.groups.iter().map(|group| 96 + group.len()).sum::<usize>()
+    }
+}
+
+#[derive(Debug)]
+pub struct Producers<P> {
+    by_connection: BTreeMap<ConnectionId, Producer<P>>,
+    by_group: BTreeSet<(Name, ConnectionId)>,
+    by_client: BTreeSet<(Name, ConnectionId)>,
+    weight_bytes: usize,
+}
+
+impl<P> Default for Producers<P> {
+    fn default() -> Self {
+        let (by_connection, by_group, by_client) = Default::default();
+        Producers { by_connection, by_group, by_client, weight_bytes: 0 }
+    }
+}
+
+impl<P> Producers<P> {
+    pub fn of(&self, group: &str) -> impl Iterator<Item = &Producer<P>> {
+        self.under(&self.by_group, group)
+    }
+
+    /// A client that has reconnected may still be listed on its old connection too.
+    pub fn named(&self, client_id: &str) -> Option<&Producer<P>> {
+        self.under(&self.by_client, client_id).max_by_key(|producer| producer.last_seen)
+    }
+
+    /// Replaces what the connection has said before. False if the table would grow past `bytes_max`.
+    pub fn put(&mut self, connection: ConnectionId, producer: Producer<P>, bytes_max: usize) -> bool {
+        self.remove(connection);
+        if producer.groups.is_empty() || self.weight_bytes + producer.weight_bytes() > bytes_max {
+            return producer.groups.is_empty();
+        }
+        self.weight_bytes += producer.weight_bytes();
+        self.by_group.extend(producer.groups.iter().map(|group| (group.clone(), connection)));
+        self.by_client.insert((producer.client_id.clone(), connection));
+        self.by_connection.insert(connection, producer);
+        true
+    }
+
+    pub fn leave(&mut self, group: &str, connection: ConnectionId) {
+        if let Some(mut producer) = self.remove(connection) {
+            producer.groups.retain(|other| **other != *group);
+            self.put(connection, producer, usize::MAX);
+        }
+    }
+
+    pub fn remove(&mut self, connection: ConnectionId) -> Option<Producer<P>> {
+        let producer = self.by_connection.remove(&connection)?;
+        self.weight_bytes -= producer.weight_bytes();
+        producer.groups.iter().for_each(|group| _ = self.by_group.remove(&(group.clone(), connection)));
+        self.by_client.remove(&(producer.client_id.clone(), connection));
+        Some(producer)
+    }
+
+    pub fn drop_silent(&mut self, now: Instant) {
+        let silent =
+            self.by_connection.iter().filter(|(_, producer)| now - producer.last_seen >= SILENCE_MAX);
+        for connection in silent.map(|(connection, _)| *connection).collect::<Vec<_>>() {
+            self.remove(connection);
+        }
+    }
+
+    fn under<'a>(
+        &'a self,
+        index: &'a BTreeSet<(Name, ConnectionId)>,
+        name: &str,
+    ) -> impl Iterator<Item = &'a Producer<P>> + use<'a, P> {
+        let [first, last] = [0, u64::MAX].map(|id| (Name::from(name), ConnectionId(id)));
+        index.range(first..=last).map(|(_, connection)| &self.by_connection[connection])
+    }
+}

@@ -1,0 +1,80 @@
+//! A consumer group's configuration as RocketMQ's tools know it, and the status that only a Kerolox broker gives.
+
+use serde::{Deserialize, Serialize};
+
+/// The body of requests 200 and 352, and a row of 201.
+#[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
+#[serde(rename_all = "camelCase", default)]
+pub struct GroupConfig {
+    pub group_name: String,
+    pub consume_enable: bool,
+    pub consume_broadcast_enable: bool,
+    pub consume_from_min_enable: bool,
+    pub consume_message_orderly: bool,
+    pub notify_consumer_ids_changed_enable: bool,
+    pub retry_max_times: i32,
+    pub retry_queue_nums: i32,
+}
+
+impl Default for GroupConfig {
+    fn default() -> GroupConfig {
+        GroupConfig {
+            group_name: String::new(),
+            consume_enable: true,
+            consume_broadcast_enable: true,
+            consume_from_min_enable: true,
+            consume_message_orderly: false,
+            notify_consumer_ids_changed_enable: true,
+            retry_max_times: 16,
+            retry_queue_nums: 1,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq, Eq)]
+pub struct GroupReport {
+    pub broadcast: bool,
+    /// It has taken queue locks.
+    pub orderly: bool,
+    pub members: Vec<MemberReport>,
+    pub queues: Vec<QueueReport>,
+    pub faults: Vec<Fault>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
+pub struct MemberReport {
+    pub client_id: String,
+    pub address: String,
+    pub language: String,
+    /// Each topic with its filter.
+    pub subscriptions: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
+pub struct QueueReport {
+    pub topic: String,
+    pub queue: u32,
+    /// `None` until the group has committed one.
+    pub offset: Option<u64>,
+    pub max_offset: u64,
+    /// The retained messages from the group's offset on, wanted or not.
+    pub lag: u64,
+    /// The client id of the member that pulled it last.
+    pub owner: Option<String>,
+}
+
+/// Something that costs a group messages or time, and that its clients do not notice.
+#[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
+pub struct Fault {
+    pub kind: FaultKind,
+    /// For people. Clients' own text in it is quoted and escaped.
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq, PartialOrd, Ord)]
+#[serde(rename_all = "snake_case")]
+pub enum FaultKind {
+    DifferentSubscriptions,
+    SharedClientId,
+    UnpulledBacklog,
+}

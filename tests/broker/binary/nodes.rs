@@ -1,0 +1,88 @@
+//! A cluster of real processes. Each has a loopback address of its own, since peers must know their ports.
+
+use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
+
+use kerolox::wire::cluster::{ClusterStatus, Role};
+use tempfile::TempDir;
+
+use crate::support::process::{Broker, eventually};
+
+pub struct Nodes {
+    pub host: String,
+    pub directories: [TempDir; 4],
+    pub running: [Option<Broker>; 4],
+}
+
+impl Nodes {
+    pub fn new() -> Nodes {
+        static TESTS: AtomicU8 = AtomicU8::new(1);
+        let [.., high, low] = std::process::id().to_be_bytes();
+        let host = format!("127.{}.{low}.{}", high | 1, TESTS.fetch_add(1, SeqCst));
+        Nodes {
+            host,
+            directories: [(); 4].map(|()| tempfile::tempdir().unwrap()),
+            running: Default::default(),
+        }
+    }
+
+    /// Three voters of one group, all in sync.
+    pub fn formed() -> Nodes {
+        let mut nodes = Nodes::new();
+        (0..3).for_each(|index| nodes.start(index, &[]));
+        nodes.await_in_sync(3);
+        nodes
+    }
+
+    pub fn peer(&self, index: usize) -> String {
+        format!("{}:{}", self.host, 20_020 + index)
+    }
+
+    pub fn start(&mut self, index: usize, more: &[&str]) {
+        let [broker, names] = [20_000, 20_010].map(|base| format!("{}:{}", self.host, base + index));
+        let (peer, peers) = (self.peer(index), [0, 1, 2].map(|index| self.peer(index)).join(","));
+        let args = [
+            "--listen",
+            &broker,
+            "--namesrv-listen",
+            &names,
+            "--peer-listen",
+            &peer,
+            "--peers",
+            &peers,
+            "--shards",
+            "2",
+        ];
+        self.running[index] = Some(Broker::start(self.directories[index].path(), &[&args, more].concat()));
+    }
+
+    pub fn node(&self, index: usize) -> &Broker {
+        self.running[index].as_ref().unwrap()
+    }
+
+    pub fn status(&self, index: usize) -> ClusterStatus {
+        serde_json::from_str(&self.node(index).stdout(&["cluster", "status", "--json"])).unwrap()
+    }
+
+    /// Waits until every running node agrees on a primary with this many live copies, and returns its index.
+    pub fn await_in_sync(&self, count: usize) -> usize {
+        let running: Vec<_> = (0..4).filter(|&index| self.running[index].is_some()).collect();
+        let primary_of = |index| {
+            let group = self.status(index).groups.into_iter().next().filter(|group| group.writable)?;
+            let members = group
+                .members
+                .iter()
+                .filter(|it| it.in_sync && it.alive && running.iter().any(|&i| self.peer(i) == it.peer));
+            let primary = members
+                .clone()
+                .find(|member| member.role == Role::Primary)
+                .filter(|_| members.count() == count)?;
+            (0..4).find(|&index| self.peer(index) == primary.peer)
+        };
+        let mut found = None;
+        eventually("the group is in sync", || {
+            found = primary_of(running[0]);
+            found.is_some() && running.iter().all(|&index| primary_of(index) == found)
+        });
+        found.unwrap()
+    }
+}

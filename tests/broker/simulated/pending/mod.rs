@@ -1,0 +1,4 @@
+mod property;
+mod retries;
+mod timers;
+mod transactions;
