@@ -198,12 +198,12 @@ impl Log {
             && self.named_end.get() - self.reserved.get() <= self.geometry.segment_bytes / 8
     }
 
-    /// Whether `bytes` of pending messages may be written again now. They count as bookkeeping, so that a full disk
-    /// can empty, but they leave the last of the reserve alone and do not outrun the archivist.
+    /// Whether `bytes` of pending messages may be written again now. They may use most of the reserve, so that a full
+    /// disk can empty, but leave room for retention's own records, and do not outrun the archivist.
     pub fn has_room_to_carry(&self, bytes: usize) -> bool {
         let (segment_bytes, reserved) = (self.geometry.segment_bytes, self.reserved.get());
         // Twice, because a frame that does not fit in its segment skips up to its own length.
-        let has_space = self.named_end.get() - reserved > segment_bytes / 8 + 2 * bytes;
+        let has_space = self.named_end.get() - reserved > segment_bytes / 32 + 2 * bytes;
         has_space && reserved - self.indexed.get() <= self.unindexed_bytes_max()
     }
 

@@ -25,7 +25,7 @@ pub struct LastPull {
 /// An offset that an operator has set, and that the queue's consumer would commit over if it did not hear of it.
 struct Reset {
     offset: u64,
-    /// Who had the queue then.
+    /// Who had the queue then, or else pulled it first since. The next field speaks of this member.
     member: Option<ConnectionId>,
     is_told: bool,
     until: Instant,
@@ -57,7 +57,8 @@ impl Activity {
     ) {
         let key = (key, group.clone());
         // A member that has taken the queue since starts from the new offset by itself.
-        let knows = |reset: &Reset| reset.is_told || (reset.offset == offset && reset.member != Some(member));
+        let knows =
+            |reset: &Reset| if reset.member == Some(member) { reset.is_told } else { reset.offset == offset };
         if self.resets.get(&key).is_some_and(knows) {
             self.resets.remove(&key);
         }
@@ -102,10 +103,18 @@ impl Activity {
     }
 
     /// The same, for a pull that is about to be sent there.
-    pub fn tell_reset(&mut self, key: QueueKey, group: &Name, now: Instant) -> Option<u64> {
+    pub fn tell_reset(
+        &mut self,
+        key: QueueKey,
+        group: &Name,
+        member: ConnectionId,
+        now: Instant,
+    ) -> Option<u64> {
         let reset =
             (!self.resets.is_empty()).then(|| self.resets.get_mut(&(key, group.clone()))).flatten()?;
-        (reset.is_told, reset.until) = (true, now + RESET_LASTS);
+        if *reset.member.get_or_insert(member) == member {
+            (reset.is_told, reset.until) = (true, now + RESET_LASTS);
+        }
         Some(reset.offset)
     }
 

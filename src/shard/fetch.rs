@@ -35,7 +35,7 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
 }
 
 impl Fetch {
-    pub fn attempt(&mut self, ticket: &mut Ticket, sources: &mut Sources<'_>) -> Result<Done, Unready> {
+    pub fn attempt(&mut self, ticket: &Ticket, sources: &mut Sources<'_>) -> Result<Done, Unready> {
         let peer = ticket.peer().clone();
         if !peer.has_room(Pool::Output, false) {
             return Err(Unready::Stuck(Wait::Room));

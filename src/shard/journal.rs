@@ -353,11 +353,11 @@ impl Journal {
     }
 }
 
-fn not_stored(cause: &str) -> Refusal {
+pub fn not_stored(cause: &str) -> Refusal {
     Refusal::new(response::SERVICE_NOT_AVAILABLE, format!("not stored: {cause}"))
 }
 
 /// Never codes 10 to 12, which Java and Go clients take for success.
-fn unknown(cause: &Unconfirmed) -> Refusal {
+pub fn unknown(cause: &Unconfirmed) -> Refusal {
     Refusal::system(format!("outcome unknown: {cause}"))
 }

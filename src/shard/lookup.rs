@@ -4,7 +4,7 @@
 //! The last one reads the candidates, and then goes through the index files from the newest on.
 
 use super::intake::{Declined, Incoming};
-use super::peer::{Pool, Ticket};
+use super::peer::{Permit, Pool, Ticket};
 use super::post::Post;
 use super::reads::{Done, Read, ReadKind, Sources, Unready, Wait};
 use crate::log::index::keys::{self, ROUND, Search};
@@ -19,6 +19,9 @@ use crate::wire::{Refusal, excerpt};
 const MESSAGES_MAX: usize = 64;
 /// No further message is added beyond this.
 const BYTES_MAX: usize = 4 << 20;
+/// A lookup lets the shard do something else after so many candidates, and gives up after so many.
+const PAUSE_AFTER: usize = 4096;
+const CANDIDATES_MAX: usize = 1 << 18;
 
 pub struct Lookup {
     topic: TopicId,
@@ -29,7 +32,10 @@ pub struct Lookup {
     /// Oldest first.
     candidates: Vec<Position>,
     wanted: usize,
+    examined: usize,
+    /// It counts as an unread answer from the first message on.
     found: Vec<u8>,
+    unsent: Permit,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -67,7 +73,9 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
         step: Step::Gather,
         candidates: Vec::new(),
         wanted,
+        examined: 0,
         found: Vec::new(),
+        unsent: incoming.connection.peer.permit(Pool::Output, 0),
     };
     let ticket = incoming.ticket(Pool::Reads, size_of::<Read>() + key.len() + 16 * ROUND)?;
     incoming.post.read_on(0, ticket, ReadKind::Lookup(lookup));
@@ -77,7 +85,7 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
 impl Lookup {
     pub fn attempt(
         &mut self,
-        ticket: &mut Ticket,
+        ticket: &Ticket,
         sources: &mut Sources<'_>,
         post: &Post,
     ) -> Result<Done, Unready> {
@@ -120,18 +128,17 @@ impl Lookup {
 
     /// Keeps the newest of a round, and tells whether there may be older ones.
     fn add(&mut self, more: Vec<Position>) -> bool {
-        let is_full = self.candidates.len().max(more.len()) >= ROUND;
         self.candidates.extend(more);
         self.candidates.sort_unstable();
         self.candidates.dedup();
         self.candidates.drain(..self.candidates.len().saturating_sub(ROUND));
-        is_full || self.candidates.len() == ROUND
+        self.candidates.len() == ROUND
     }
 
     /// Returns whether more messages are wanted.
-    fn read_candidates(&mut self, ticket: &mut Ticket, sources: &mut Sources<'_>) -> Result<bool, Unready> {
+    fn read_candidates(&mut self, ticket: &Ticket, sources: &mut Sources<'_>) -> Result<bool, Unready> {
         while let Some(&position) = self.candidates.last().filter(|_| self.wanted > 0) {
-            if self.found.is_empty() && !ticket.peer().has_room(Pool::Output, false) {
+            if !ticket.peer().has_room(Pool::Output, false) {
                 return Err(Unready::Stuck(Wait::Room));
             }
             match sources.reader.record(position)?.and_then(|record| Some((record.topic, record.message()?)))
@@ -139,7 +146,7 @@ impl Lookup {
                 Some((topic, message)) if topic == self.topic && self.is_wanted(&message) => {
                     let capacity = self.found.capacity();
                     message.serve(ticket.peer().store_host, &mut self.found);
-                    ticket.permit.grow(self.found.capacity() - capacity);
+                    self.unsent.grow(self.found.capacity() - capacity);
                     self.wanted = if self.found.len() < BYTES_MAX { self.wanted - 1 } else { 0 };
                 }
                 None if position >= sources.shared.log.start.get() => {
@@ -148,6 +155,15 @@ impl Lookup {
                 _ => {}
             }
             self.candidates.pop();
+            self.examined += 1;
+            if self.examined == CANDIDATES_MAX {
+                let remark = format!(
+                    "{CANDIDATES_MAX} messages with this key lie outside the time that was asked for"
+                );
+                return Err(Refusal::system(remark).into());
+            } else if self.examined.is_multiple_of(PAUSE_AFTER) {
+                return Err(Unready::Stuck(Wait::Disk));
+            }
         }
         Ok(self.wanted > 0)
     }

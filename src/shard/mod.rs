@@ -315,7 +315,7 @@ impl Shard {
             self.post.tell_registrar(Request::Counted(counts));
         }
         self.reader.set_tail_budget(self.shared.tail_bytes());
-        self.with_keeper(now, |keeper, _, desk| keeper.handle_second(desk.pending));
+        self.with_keeper(now, |keeper, _, desk| keeper.handle_second(desk));
         self.with_registrar(now, |registrar, desk| registrar.handle_second(now.wall_ms, desk));
     }
 

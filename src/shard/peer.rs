@@ -114,6 +114,12 @@ impl Permit {
         &self.peer
     }
 
+    /// Whether other permits have grown to several times the pool's limit since they were admitted.
+    pub fn is_crowded(&self) -> bool {
+        let pools = &self.peer.pools;
+        pools.held(self.pool).saturating_sub(self.bytes) >= 4 * pools.limits[self.pool as usize]
+    }
+
     pub fn grow(&mut self, bytes: usize) {
         self.bytes += bytes;
         self.peer.held[self.pool as usize].fetch_add(bytes, Relaxed);

@@ -121,7 +121,7 @@ impl Pull {
             PullOffsets { next, min, max }.encode(command).body_with(write_body);
             out
         };
-        let reset = sources.activity.tell_reset(key, &self.group, now);
+        let reset = sources.activity.tell_reset(key, &self.group, ticket.peer().id, now);
         if let Some(next) = reset.or(Some(self.next).filter(|next| !(min..=max).contains(next))) {
             return Ok(answer(response::PULL_OFFSET_MOVED, next.clamp(min, max), 0, &|_| {}));
         }

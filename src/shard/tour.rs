@@ -175,6 +175,10 @@ impl Tour {
     ) -> Result<usize, Refusal> {
         let (first, only) =
             (self.rows.len(), if let Purpose::Reset { queue, .. } = self.purpose { queue } else { None });
+        // A tour's size is not known when it is admitted.
+        if ticket.permit.is_crowded() {
+            return Err(Refusal::system("too many requests about large groups are under way: ask again"));
+        }
         for &topic in &self.topics {
             let queues = 0..sources.catalog.topic_by_id(topic).map_or(0, |topic| topic.read_queues);
             let keys = queues

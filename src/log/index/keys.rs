@@ -72,11 +72,24 @@ impl Keys {
     /// The newest [`ROUND`] positions that the search may be after.
     pub fn find(&self, search: &Search) -> Vec<Position> {
         let sealed = self.sealed.iter().map(|(start, keys)| (*start, &keys[..]));
-        let newest_first = sealed.chain([(self.open.0, &self.open.1[..])]).rev().flat_map(|(base, keys)| {
-            let hits = keys.iter().rev().filter(|&&key| search.hashes.contains(&((key >> 32) as u32)));
-            hits.map(move |&key| base + distance(base, key) as usize)
-        });
-        newest_first.filter(|&position| position < search.before).take(ROUND).collect()
+        let mut found = Vec::new();
+        for (base, keys) in sealed.chain([(self.open.0, &self.open.1[..])]).rev() {
+            let position = |key: &u64| base + distance(base, *key) as usize;
+            let earlier = &keys[..keys.partition_point(|key| position(key) < search.before)];
+            for hit in earlier
+                .iter()
+                .rev()
+                .filter(|&&key| search.hashes.contains(&((key >> 32) as u32)))
+                .map(position)
+            {
+                // A message may have a key twice.
+                found.extend((found.last() != Some(&hit)).then_some(hit));
+                if found.len() == ROUND {
+                    return found;
+                }
+            }
+        }
+        found
     }
 }
 
@@ -90,6 +103,7 @@ pub(super) fn sorted<'a>(segment: Segment, shares: impl Iterator<Item = &'a [u64
     let mut keys: Vec<_> =
         shares.flatten().map(|&key| key >> 32 << 32 | u64::from(distance(segment.0, key))).collect();
     keys.sort_unstable();
+    keys.dedup();
     keys
 }
 

@@ -6,6 +6,7 @@ use crate::log::{Position, TopicId};
 use crate::shard::peer::{Peer, Pool};
 use crate::shard::registrar::Request;
 use crate::state::change::{Checked, PendingChange};
+use crate::state::members::SILENCE_MAX;
 use crate::state::pending::Stage;
 use crate::wire::code::request;
 use crate::wire::command::Command;
@@ -52,9 +53,11 @@ impl Keeper {
         let interval_ms = settings.check_interval.as_millis() as i64;
         let producers: Vec<_> = desk.producers.of(message.text(PRODUCER_GROUP)).map(|it| &it.peer).collect();
         let first_due_ms = record.trailer().unwrap_or(0) as i64;
-        if item.checks >= CHECKS_MAX
-            || (producers.is_empty() && desk.now.has_aged(first_due_ms, settings.log.retention))
-        {
+        // After a start, no producer is known until its heartbeat.
+        let is_abandoned = producers.is_empty()
+            && desk.now.has_aged(first_due_ms, settings.log.retention)
+            && desk.now.instant - self.started >= SILENCE_MAX;
+        if item.checks >= CHECKS_MAX || is_abandoned {
             return self.set_aside(found, desk);
         }
         // Another producer each time, in case only one of them knows.

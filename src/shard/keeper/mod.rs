@@ -21,9 +21,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Shared;
 use super::batch::{Errand, Send, SendBatch};
-use super::journal::Journal;
+use super::journal::{Journal, not_stored, unknown};
 use super::peer::{Peer, Pool, Ticket};
 use super::post::Post;
+use crate::flush::Unconfirmed;
 use crate::log::archivist::Snapshot;
 use crate::log::reader::{Miss, Reader};
 use crate::log::record::{self, Record};
@@ -84,11 +85,12 @@ enum Unread {
 pub struct Keeper {
     shared: Arc<Shared>,
     jobs: VecDeque<(Position, Job)>,
-    /// Releases whose outcome is not known yet, and who waits to hear it.
-    releasing: FxHashMap<Position, Option<Ticket>>,
+    /// Releases whose outcome is not known yet, and who waits to hear it until when.
+    releasing: FxHashMap<Position, Option<(Ticket, Instant)>>,
     /// Shares of checkpoints, oldest first, each with the releases that it waits for.
     shares: VecDeque<(Snapshot, Frozen, FxHashSet<Position>)>,
     carry: carry::Carry,
+    started: Instant,
     paused_until: Instant,
     wake_at: Option<Instant>,
 }
@@ -102,10 +104,11 @@ impl Keeper {
             releasing,
             shares,
             carry: carry::Carry::new(now),
+            started: now,
             paused_until: now,
             wake_at: None,
         };
-        keeper.handle_second(pending);
+        keeper.report(pending);
         keeper
     }
 
@@ -136,16 +139,15 @@ impl Keeper {
     }
 
     pub fn poll(&mut self, reader: &mut Reader, desk: &mut Desk<'_>) {
-        let is_working = !self.shared.is_stopping() && self.shared.progress.failure().is_none();
+        // A new primary can read nothing beyond its checkpoint until its epoch has committed.
+        let is_working = self.shared.is_established()
+            && !self.shared.is_stopping()
+            && self.shared.progress.failure().is_none();
         if is_working {
             self.line_up_due(desk);
             self.line_up_expiring(desk);
         } else if let Some(failure) = self.shared.progress.failure() {
-            let unknown = Refusal::system(format!("outcome unknown: {failure}"));
-            self.releasing
-                .values_mut()
-                .filter_map(Option::take)
-                .for_each(|ticket| desk.post.refuse(ticket, &unknown));
+            self.refuse_releasing(&Unconfirmed::Failed(failure.clone()), None, desk.post);
         }
         while self.work(reader, desk) {}
         for (count, table) in self.shared.pending_counts.iter().zip(desk.pending.tables()) {
@@ -165,8 +167,28 @@ impl Keeper {
         self.wake_at
     }
 
+    pub fn handle_second(&mut self, desk: &mut Desk<'_>) {
+        self.report(desk.pending);
+        self.refuse_releasing(&Unconfirmed::Deadline, Some(desk.now.instant), desk.post);
+        for (id, job) in std::mem::take(&mut self.jobs) {
+            match job {
+                Job::Verdict(ticket, verdict) if verdict.deadline <= desk.now.instant => {
+                    desk.post.refuse(ticket, &not_stored("the disk or a replica did not take it in time"));
+                }
+                job => self.jobs.push_back((id, job)),
+            }
+        }
+    }
+
+    /// Answers those who wait for a release: all of them, or those whose deadline has come by `now`. It goes on.
+    fn refuse_releasing(&mut self, cause: &Unconfirmed, now: Option<Instant>, post: &mut Post) {
+        let is_late = |(_, deadline): &mut (Ticket, Instant)| now.is_none_or(|now| *deadline <= now);
+        let late = self.releasing.values_mut().filter_map(|waiting| waiting.take_if(is_late));
+        late.for_each(|(ticket, _)| post.refuse(ticket, &unknown(cause)));
+    }
+
     /// Tells retention what it has to reckon with.
-    pub fn handle_second(&self, pending: &Pending) {
+    fn report(&self, pending: &Pending) {
         let tables = pending.tables();
         let first = tables.iter().filter_map(|table| table.first_position()).min();
         self.shared.log.report_pending(tables.iter().map(|table| table.bytes()).sum(), first);
@@ -174,8 +196,13 @@ impl Keeper {
 
     /// Does the first job, and tells whether it could.
     fn work(&mut self, reader: &mut Reader, desk: &mut Desk<'_>) -> bool {
-        let Some(&(id, _)) = self.jobs.front() else { return false };
-        if let Err(refusal) = desk.journal.check_open() {
+        let Some(&(id, ref job)) = self.jobs.front() else { return false };
+        let is_open = if let Job::Carry = job {
+            desk.journal.check_open_to_free_space()
+        } else {
+            desk.journal.check_open()
+        };
+        if let Err(refusal) = is_open {
             match self.jobs.pop_front().map(|(_, job)| job) {
                 Some(Job::Verdict(ticket, _)) => desk.post.refuse(ticket, &refusal),
                 Some(Job::Due) if desk.pending.get(id).is_some_and(|item| item.stage == Stage::Taken) => {
@@ -219,7 +246,7 @@ impl Keeper {
         found: &Found<'_>,
         message: &Draft<'_>,
         to: (TopicId, &Topic),
-        ticket: Option<Ticket>,
+        ticket: Option<(Ticket, Instant)>,
         desk: &mut Desk<'_>,
     ) {
         let (id, mut records) = (found.item.id, Vec::new());
@@ -251,7 +278,7 @@ impl Keeper {
             }
         }
         self.hand_in_shares();
-        self.releasing.remove(&id).flatten()
+        self.releasing.remove(&id).flatten().map(|(ticket, _)| ticket)
     }
 
     fn hand_in_shares(&mut self) {

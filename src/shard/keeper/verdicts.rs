@@ -2,12 +2,15 @@
 //!
 //! Either names its message by id alone, so it counts only if the message itself bears out the rest of the request.
 
+use std::time::Instant;
+
 use super::{Desk, Found, Keeper, News, Unread};
 use crate::log::Position;
 use crate::log::record::{KIND_HALF, KIND_TIMER};
 use crate::shard::intake::{Declined, Incoming};
 use crate::shard::journal::Then;
 use crate::shard::peer::{Pool, Ticket};
+use crate::shard::settings::DISK_DEADLINE;
 use crate::state::Name;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
@@ -18,6 +21,7 @@ use crate::wire::{Refusal, names};
 
 pub struct Verdict {
     pub id: Position,
+    pub deadline: Instant,
     kind: Kind,
 }
 
@@ -36,11 +40,12 @@ enum Kind {
 
 pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
     let field = |name| incoming.header.fields.field(name);
+    let deadline = incoming.now.instant + DISK_DEADLINE;
     let (verdict, bytes) = if incoming.header.code == request::RECALL {
         let (topic, handle) =
             (names::check_topic(field("topic").text()?)?.into(), field("recallHandle").text()?);
         let id = Position(recalled_id(handle).ok_or_else(bad_handle)?);
-        (Verdict { id, kind: Kind::Recall { topic, handle: handle.into() } }, handle.len())
+        (Verdict { id, deadline, kind: Kind::Recall { topic, handle: handle.into() } }, handle.len())
     } else {
         let outcome = field("commitOrRollback").number()?;
         if !matches!(outcome, 0 | TRANSACTION_COMMIT | TRANSACTION_ROLLBACK) {
@@ -48,7 +53,7 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
         }
         let group = names::check_group(field("producerGroup").text()?)?.into();
         let kind = Kind::End { group, state_offset: field("tranStateTableOffset").number()?, outcome };
-        (Verdict { id: Position(field("commitLogOffset").number()?), kind }, 0)
+        (Verdict { id: Position(field("commitLogOffset").number()?), deadline, kind }, 0)
     };
     let ticket = incoming.ticket(Pool::Reads, 256 + bytes)?;
     incoming.post.tell_keeper(News::Verdict(ticket, verdict));
@@ -80,7 +85,13 @@ impl Keeper {
                 let system_flag = half.system_flag | TRANSACTION_COMMIT;
                 let committed =
                     Draft { system_flag, prepared_offset: verdict.id.0, properties: &properties, ..half };
-                self.release(&found, &committed, (found.record.topic, topic), Some(ticket), desk);
+                self.release(
+                    &found,
+                    &committed,
+                    (found.record.topic, topic),
+                    Some((ticket, verdict.deadline)),
+                    desk,
+                );
             }
             _ => {
                 Keeper::drop_message(verdict.id, desk);

@@ -17,12 +17,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::Shared;
-use super::journal::{Journal, Then};
-use super::peer::{Peer, Permit, Ticket};
+use super::journal::{Journal, Then, unknown};
+use super::peer::{Peer, Permit, Pool, Ticket};
 use super::post::{Hop, Post};
+use super::settings::DISK_DEADLINE;
 use super::survey::Survey;
 use super::sweep::Sweep;
 use super::tour::Tour;
+use crate::flush::Unconfirmed;
 use crate::log::archivist::Expiry;
 use crate::log::{Position, TopicId};
 use crate::state::change::{CatalogChange, GroupRules};
@@ -85,8 +87,9 @@ enum Finish {
     Delete(TopicId),
     Expire(Position),
     Prepare(TopicId),
-    DeleteGroup(Ticket, Name),
-    Answer(Ticket, Vec<u8>),
+    /// A client waits for these two.
+    DeleteGroup(Name),
+    Answer(Vec<u8>),
 }
 
 /// What the registrar borrows from its shard.
@@ -112,6 +115,8 @@ pub struct Registrar {
     resizes: resizes::Resizes,
     /// How many shards each sweep still waits for.
     sweeps: BTreeMap<u64, (usize, Finish)>,
+    /// Who waits for a sweep, and until when. The sweep goes on without them.
+    sweep_clients: BTreeMap<u64, (Ticket, Instant)>,
     next_sweep: u64,
     /// Answers that wait for the outside name servers, by revision.
     unannounced: VecDeque<(u64, Ticket)>,
@@ -133,6 +138,7 @@ impl Registrar {
             patrol: reports::Patrol::new(desk.now),
             resizes: resizes::Resizes::new(desk.now),
             sweeps: BTreeMap::new(),
+            sweep_clients: BTreeMap::new(),
             next_sweep: 0,
             unannounced: VecDeque::new(),
         };
@@ -171,6 +177,12 @@ impl Registrar {
             Request::Unlock(ticket, request) => self.unlock(ticket, request, desk),
             Request::Swept(sweep) => self.handle_swept(sweep, desk),
             Request::Surveyed(survey) => self.handle_survey(*survey, desk),
+            // Their answers can be far larger than they are.
+            Request::Toured(ticket, _) | Request::Consumers(ticket, _) | Request::Producers(ticket, _)
+                if !ticket.peer().has_room(Pool::Output, true) =>
+            {
+                desk.post.refuse(ticket, &Refusal::system("the client has not read its earlier answers"));
+            }
             Request::Toured(ticket, tour) => self.handle_tour(ticket, tour, desk),
             Request::UpdateGroup(ticket, rules) => self.update_group(ticket, rules, desk),
             Request::DeleteGroup { ticket, group, with_offsets } => {
@@ -195,6 +207,15 @@ impl Registrar {
     pub fn poll(&mut self, desk: &mut Desk<'_>) {
         if self.shared.is_stopping() {
             self.questions.give_up(None, "the broker is stopping or handing over", desk.post);
+        }
+        let failure = self.shared.progress.failure();
+        for (_, (ticket, _)) in
+            self.sweep_clients.extract_if(.., |_, (_, until)| failure.is_some() || *until <= desk.now)
+        {
+            desk.post.refuse(
+                ticket,
+                &unknown(&failure.cloned().map_or(Unconfirmed::Deadline, Unconfirmed::Failed)),
+            );
         }
         self.poll_resizes(desk);
         let announcer = &self.shared.announcer;
@@ -273,13 +294,25 @@ impl Registrar {
             .for_each(|shard| desk.post.send(shard, Hop::Sweep(self.next_sweep, sweep.clone())));
     }
 
+    fn sweep_for(&mut self, ticket: Ticket, sweep: Sweep, finish: Finish, desk: &mut Desk<'_>) {
+        self.sweep(sweep, finish, desk);
+        self.sweep_clients.insert(self.next_sweep, (ticket, desk.now + DISK_DEADLINE));
+    }
+
     fn handle_swept(&mut self, sweep: u64, desk: &mut Desk<'_>) {
         match self.sweeps.remove(&sweep).expect("each shard reports once") {
             (1, Finish::Delete(topic)) => self.stage(topic, CatalogChange::TopicDeleted(()), desk),
             (1, Finish::Expire(start)) => self.stage(TopicId::NONE, CatalogChange::LogStart(start), desk),
             (1, Finish::Prepare(topic)) => self.handle_prepared(topic),
-            (1, Finish::DeleteGroup(ticket, group)) => self.delete_group(ticket, group, false, desk),
-            (1, Finish::Answer(ticket, answer)) => desk.post.answer_with(ticket, |out, _| *out = answer),
+            (1, finish) => match (finish, self.sweep_clients.remove(&sweep)) {
+                (Finish::DeleteGroup(group), Some((ticket, _))) => {
+                    self.delete_group(ticket, group, false, desk)
+                }
+                (Finish::Answer(answer), Some((ticket, _))) => {
+                    desk.post.answer_with(ticket, |out, _| *out = answer)
+                }
+                _ => {}
+            },
             (left, finish) => drop(self.sweeps.insert(sweep, (left - 1, finish))),
         }
     }

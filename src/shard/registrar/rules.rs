@@ -89,7 +89,7 @@ impl Registrar {
         if let Err(refusal) = desk.journal.check_open_to_free_space() {
             return desk.post.refuse(ticket, &refusal);
         } else if with_offsets {
-            return self.sweep(Sweep::Forget(group.clone()), Finish::DeleteGroup(ticket, group), desk);
+            return self.sweep_for(ticket, Sweep::Forget(group.clone()), Finish::DeleteGroup(group), desk);
         } else if self.tentative.group(&group).is_some() {
             self.members.unsettle(&group);
             self.stage(TopicId::NONE, CatalogChange::GroupDeleted(group), desk);
@@ -122,7 +122,7 @@ impl Registrar {
             self.nudged.insert(group.clone(), desk.now + NUDGE_FOR);
         }
         let offsets = rows.iter().map(|Row { key, new_offset, .. }| (*key, *new_offset)).collect();
-        self.sweep(Sweep::Reset(group, offsets), Finish::Answer(ticket, answer), desk);
+        self.sweep_for(ticket, Sweep::Reset(group, offsets), Finish::Answer(answer), desk);
     }
 
     /// They keep their own offsets, so they are told (220).

@@ -60,6 +60,7 @@ fn check_all_arrive_once(broker: &Broker, topic: &str, due_ms: i64) {
     }
     ids.sort_unstable();
     assert!(ids.into_iter().eq(0..TIMERS));
+    assert!(!broker.log().contains("ERROR"));
 }
 
 #[test]

@@ -56,7 +56,7 @@ fn an_old_message_is_found_behind_many_newer_ones_with_its_key() {
         (settings.log.segment_bytes, settings.log.memory_bytes) = (Some(1 << 20), 16 << 20);
     });
     let mut link = simulation.connect();
-    let send = |body| Request::send("t", 0, body).property("KEYS", "hot");
+    let send = |body| Request::send("t", 0, body).property("KEYS", "hot hot");
     link.ok(&send("old"));
     let window = Request::find("t", "hot").with("endTimestamp", simulation.world().now.wall_ms);
     simulation.advance(SECOND);

@@ -70,6 +70,8 @@ fn a_reset_holds_against_an_online_consumer_and_a_restart() {
     assert_eq!(moved.iter().map(|(_, offset)| *offset).collect::<Vec<_>>(), [30, 0]);
     let answer = consumer.read().unwrap();
     assert_eq!((answer.header.code, number(&answer, "nextBeginOffset")), (21, 30));
+    let mut former_owner = simulation.connect();
+    assert!((0..2).all(|_| former_owner.call(&Request::pull("t", 0, 38)).header.code == 21));
     consumer.refused(&Request::commit("t", 0, 40), 1, "has been reset");
     consumer.ok(&Request::pull("t", 0, 30));
     consumer.ok(&Request::commit("t", 0, 35));

@@ -85,17 +85,21 @@ fn timers_that_outweigh_the_size_limit_are_not_copied_for_ever() {
 }
 
 #[test]
-fn a_full_disk_holds_timers_up_and_retention_still_frees_it() {
-    let simulation = Simulation::started(|settings| settings.log.retention = 100 * SECOND);
+fn a_full_disk_holds_timers_up_and_retention_frees_it_even_after_offsets_have_used_their_reserve() {
+    let simulation = Simulation::started(|settings| {
+        (settings.log.segment_bytes, settings.log.memory_bytes) = (Some(1 << 20), 16 << 20);
+        settings.log.retention = 100 * SECOND;
+    });
     let mut link = simulation.connect();
     link.ok(&Request::topic("t", 2));
-    simulation.disk().set_faults(|faults| faults.capacity_bytes = Some(8 * SEGMENT_BYTES as u64));
+    simulation.disk().set_faults(|faults| faults.capacity_bytes = Some(6 << 20));
     link.ok(&Request::send("t", 1, "later").after_ms(250_000));
-    link.ok(&Request::send("t", 1, "soon").after_ms(20_000));
-    while link.call(&Request::send("t", 0, vec![7; 3000])).header.code == 0 {}
+    link.ok(&Request::send("t", 1, "soon").after_ms(30_000));
+    while link.call(&Request::send("t", 0, vec![7; 30_000])).header.code == 0 {}
+    assert!((0..1000).any(|offset| link.call(&Request::commit("t", 0, offset % 2)).header.code == 14));
     simulation.advance(40 * SECOND);
     assert_eq!(link.offset(MAX_OFFSET, "t", 1), 0);
-    simulation.advance(80 * SECOND);
+    (0..2).for_each(|_| simulation.advance(40 * SECOND));
     assert_eq!(bodies(simulation.connect().drain("t", 1, 0)), ["soon"]);
     simulation.advance(140 * SECOND);
     assert_eq!(bodies(simulation.connect().drain("t", 1, 1)), ["later"]);

@@ -133,3 +133,32 @@ fn timers_and_half_messages_that_are_pending_across_a_shrink_arrive_in_the_queue
     simulation.advance(20 * SECOND);
     assert_eq!(bodies(link.drain("t", 0, 0)), ["half", "timer"]);
 }
+
+#[test]
+fn an_outage_longer_than_retention_leaves_its_producer_time_to_come_back() {
+    let simulation = Simulation::started(|settings| settings.log.retention = 1000 * SECOND);
+    let mut link = simulation.connect();
+    link.ok(&Request::topic("t", 2));
+    let [answered, abandoned] = ["answered", "abandoned"].map(|body| half(&mut link, body));
+    simulation.freeze(2000 * SECOND);
+    simulation.restart();
+    simulation.advance(40 * SECOND);
+    simulation.connect().ok(&Request::verdict(answered, COMMIT));
+    simulation.advance(150 * SECOND);
+    let mut link = simulation.connect();
+    link.refused(&Request::verdict(abandoned, COMMIT), 604, "no half message awaits");
+    assert_eq!(bodies(link.drain("TRANS_CHECK_MAX_TIME_TOPIC", 0, 0)), ["abandoned"]);
+}
+
+#[test]
+fn on_a_stalled_disk_a_commit_and_a_reset_are_answered_as_unknown() {
+    let (simulation, mut link) = with_topic();
+    link.ok(&Request::commit("t", 0, 0));
+    for request in [Request::verdict(half(&mut link, "m"), COMMIT), Request::reset("t", -1)] {
+        simulation.disk().set_faults(|faults| faults.stalled = true);
+        link.refused(&request, 1, "outcome unknown");
+        simulation.disk().set_faults(|faults| faults.stalled = false);
+        simulation.advance(SECOND);
+    }
+    assert_eq!(bodies(link.drain("t", 1, 0)), ["m"]);
+}
