@@ -154,6 +154,7 @@ fn past_the_limit_new_ones_are_refused_until_there_is_room() {
     link.ok(&Request::send("t", 0, "plain"));
     simulation.advance(100 * SECOND);
     (0..50).for_each(|_| simulation.advance(SECOND));
+    let mut link = simulation.connect();
     assert_eq!(link.offset(MAX_OFFSET, "t", 0), 1259);
     link.ok(&timer);
 }

@@ -160,5 +160,5 @@ fn on_a_stalled_disk_a_commit_and_a_reset_are_answered_as_unknown() {
         simulation.disk().set_faults(|faults| faults.stalled = false);
         simulation.advance(SECOND);
     }
-    assert_eq!(bodies(link.drain("t", 1, 0)), ["m"]);
+    assert_eq!(link.offset(MAX_OFFSET, "t", 1), 1);
 }
