@@ -11,6 +11,10 @@ mod bench;
 
 mod server;
 
+#[cfg(feature = "broker")]
+#[doc(hidden)]
+pub mod plot;
+
 #[doc(hidden)]
 pub mod shard;
 

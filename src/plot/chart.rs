@@ -1,0 +1,167 @@
+//! Draws labelled lines.
+
+use maud::{Markup, PreEscaped, html};
+use plotters::coord::Shift;
+use plotters::prelude::*;
+
+use super::axis::{Axis, Ruler};
+
+/// Distinct on a light and on a dark page. Further series take them again, dashed.
+const COLOURS: [RGBColor; 8] = [
+    RGBColor(0x2B, 0x7B, 0xD6),
+    RGBColor(0xE0, 0x66, 0x1B),
+    RGBColor(0x1A, 0x9E, 0x77),
+    RGBColor(0xC8, 0x4F, 0xA8),
+    RGBColor(0xB8, 0x96, 0x0C),
+    RGBColor(0x7D, 0x63, 0xE0),
+    RGBColor(0x2A, 0xB0, 0xC8),
+    RGBColor(0x8C, 0x7A, 0x6B),
+];
+const INK: RGBColor = RGBColor(0x80, 0x86, 0x90);
+const FONT: (&str, u32) = ("sans-serif", 16);
+/// A series of no more points than this gets a dot on each.
+const DOTTED_POINTS_MAX: usize = 16;
+/// The legend is laid out with no font at hand, so this is a generous width for one Latin character.
+const CHARACTER_PIXELS: u32 = 8;
+const KEY_PIXELS: u32 = 30;
+const ROW_PIXELS: u32 = 20;
+const MARGIN_PIXELS: u32 = 12;
+
+type Drawn = Result<(), DrawingAreaErrorKind<std::io::Error>>;
+
+#[derive(Clone, Debug)]
+pub struct Series {
+    /// Any text. The legend cuts what does not fit on a row.
+    pub label: String,
+    /// `(x, y)`, in the order to join them. Those that have no place on the axes are left out.
+    pub points: Vec<(f64, f64)>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Chart<'a> {
+    pub x: Axis<'a>,
+    pub y: Axis<'a>,
+    /// Width and height in pixels, without the legend below. The stylesheet shrinks it to fit.
+    pub size: (u32, u32),
+}
+
+/// A label's place in the legend.
+struct Entry {
+    text: String,
+    left: u32,
+    row: u32,
+}
+
+impl Chart<'_> {
+    /// An `<svg>` element, with all text escaped.
+    pub fn svg(&self, series: &[Series]) -> String {
+        let legend = legend(series, self.size.0);
+        let height = self.size.1 + legend.last().map_or(0, |entry| (entry.row + 1) * ROW_PIXELS);
+        let mut svg = String::new();
+        let area = SVGBackend::with_string(&mut svg, (self.size.0, height)).into_drawing_area();
+        self.draw(area, series, &legend).expect("a String takes any drawing");
+        svg
+    }
+
+    /// The chart under a caption.
+    pub fn figure(&self, caption: &str, series: &[Series]) -> Markup {
+        html! { figure { figcaption { (caption) } (PreEscaped(self.svg(series))) } }
+    }
+
+    fn draw(&self, area: DrawingArea<SVGBackend<'_>, Shift>, series: &[Series], legend: &[Entry]) -> Drawn {
+        let has_place = |&(x, y): &(f64, f64)| {
+            [self.x.scale.position(x), self.y.scale.position(y)].iter().all(|at| at.is_finite())
+                && [x, y].iter().all(|value| *value == 0.0 || (1e-30..1e30).contains(&value.abs()))
+        };
+        let lines: Vec<Vec<_>> =
+            series.iter().map(|series| series.points.iter().copied().filter(has_place).collect()).collect();
+        let (above, below) = area.split_vertically(self.size.1);
+        let mut chart = ChartBuilder::on(&above)
+            .margin(MARGIN_PIXELS)
+            .margin_right(36)
+            .x_label_area_size(44)
+            .y_label_area_size(84)
+            .build_cartesian_2d(
+                Ruler::fit(self.x.scale, lines.iter().flatten().map(|point| point.0)),
+                Ruler::fit(self.y.scale, lines.iter().flatten().map(|point| point.1)),
+            )?;
+        chart
+            .configure_mesh()
+            .x_desc(self.x.title)
+            .y_desc(self.y.title)
+            .label_style(FONT.into_font().color(&INK))
+            .axis_style(INK)
+            .bold_line_style(INK.mix(0.25))
+            .draw()?;
+        for (index, (points, entry)) in lines.into_iter().zip(legend).enumerate() {
+            let colour = COLOURS[index % COLOURS.len()];
+            let stroke = colour.stroke_width(2);
+            if points.len() <= DOTTED_POINTS_MAX {
+                chart.draw_series(points.iter().map(|&point| Circle::new(point, 3, colour.filled())))?;
+            }
+            let (left, top) = (entry.left as i32, (entry.row * ROW_PIXELS) as i32);
+            let key = [(left, top + 7), (left + KEY_PIXELS as i32 - 6, top + 7)];
+            if index < COLOURS.len() {
+                chart.draw_series(LineSeries::new(points, stroke))?;
+                below.draw(&PathElement::new(key, stroke))?;
+            } else {
+                chart.draw_series(DashedLineSeries::new(points, 6, 3, stroke))?;
+                below.draw(&plotters::element::DashedPathElement::new(key, 6, 3, stroke))?;
+            }
+            below.draw_text(
+                &entry.text,
+                &FONT.into_font().color(&INK),
+                (left + KEY_PIXELS as i32, top + 2),
+            )?;
+        }
+        area.present()
+    }
+}
+
+/// Flows the labels into rows.
+fn legend(series: &[Series], width: u32) -> Vec<Entry> {
+    let pixels = |character: char| CHARACTER_PIXELS * if character < '\u{1100}' { 1 } else { 2 };
+    let room = width.saturating_sub(2 * MARGIN_PIXELS + KEY_PIXELS);
+    let (mut left, mut row, mut entries) = (MARGIN_PIXELS, 0, Vec::new());
+    for Series { label, .. } in series {
+        let (mut text, mut used) = (String::new(), 0);
+        for character in label.chars() {
+            used += pixels(character);
+            if used > room {
+                text.push('…');
+                break;
+            }
+            text.push(if character.is_control() { ' ' } else { character });
+        }
+        if left > MARGIN_PIXELS && left + KEY_PIXELS + used > width {
+            (left, row) = (MARGIN_PIXELS, row + 1);
+        }
+        entries.push(Entry { text, left, row });
+        left += KEY_PIXELS + used + MARGIN_PIXELS;
+    }
+    entries
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CHART: Chart<'_> = Chart {
+        x: Axis { title: "a<b", scale: crate::plot::Scale::Percentile },
+        y: Axis { title: "ms", scale: crate::plot::Scale::Log },
+        size: (600, 300),
+    };
+
+    #[test]
+    fn text_is_escaped_and_points_with_no_place_are_left_out() {
+        let points = vec![(0.0, 1.0), (50.0, 0.0), (90.0, f64::NAN), (99.0, 20.0), (100.0, 30.0)];
+        let svg = CHART.svg(&[Series { label: "</svg><script>".into(), points }]);
+        assert!(svg.contains("&lt;/svg&gt;&lt;script&gt;") && svg.contains("a&lt;b"), "{svg}");
+        assert_eq!((svg.matches("<circle").count(), svg.matches("</svg>").count()), (2, 1));
+    }
+
+    #[test]
+    fn a_chart_of_nothing_still_has_its_axes() {
+        assert!(CHART.svg(&[]).contains("99%"));
+    }
+}
