@@ -4,20 +4,20 @@ mod bench;
 mod cluster;
 mod consume;
 mod group;
+mod latency;
+mod logging;
 mod print;
 mod resize;
 mod send;
 mod status;
 mod topic;
 
-use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
-use tracing_subscriber::EnvFilter;
 
 use crate::client::{self, Cluster};
-use crate::server::options::{Addresses, Options, addresses};
+use crate::server::options::{Addresses, LogFormat, Options, addresses};
 use crate::wire::code::response;
 
 /// A message broker for stock Apache RocketMQ clients that syncs every message to disk.
@@ -47,6 +47,8 @@ enum Command {
     Consume(consume::Consume),
     /// Measure the rate and latency of sends
     Bench(bench::Bench),
+    /// Show how long each stage of a send and of a pull takes inside the broker
+    Latency(latency::Latency),
 }
 
 /// What every command but `serve` takes.
@@ -69,12 +71,9 @@ impl Common {
 
 pub fn main() -> ExitCode {
     let matches = Cli::command().get_matches();
-    // glommio warns of IO buffers that we do not use, and openraft of every message to a node that is down.
-    let filter = EnvFilter::try_from_default_env()
-        .unwrap_or_else(|_| EnvFilter::new("info,glommio=error,openraft=off"));
-    let subscriber =
-        tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(io::stderr);
-    subscriber.with_ansi(io::stderr().is_terminal()).log_internal_errors(false).init();
+    if matches.subcommand_name() != Some("serve") {
+        logging::init(LogFormat::Text);
+    }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let Err(error) = runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(run(&matches))) else {
         return ExitCode::SUCCESS;
@@ -102,7 +101,9 @@ async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
     match Cli::from_arg_matches(matches)?.command {
         Command::Serve(_) => {
             let matches = matches.subcommand().map_or(matches, |(_, serve)| serve);
-            crate::server::serve(Options::resolve(matches)?).await
+            let options = Options::resolve(matches)?;
+            logging::init(options.log_format);
+            crate::server::serve(options).await
         }
         Command::Topic(command) => command.run().await,
         Command::Group(command) => command.run().await,
@@ -110,5 +111,6 @@ async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
         Command::Send(command) => command.run().await,
         Command::Consume(command) => command.run().await,
         Command::Bench(command) => command.run().await,
+        Command::Latency(command) => command.run().await,
     }
 }

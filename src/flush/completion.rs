@@ -23,10 +23,19 @@ pub struct Progress {
     /// Why nothing more will be committed.
     failure: OnceLock<Failure>,
     /// Writes that have completed, in any order. The log's window bounds their number.
-    pub(super) finished: SegQueue<Frame>,
+    pub(super) finished: SegQueue<(Frame, Arc<Passage>)>,
     /// One for each shard.
     pub(super) watchers: Box<[Watcher]>,
     pub bell: Arc<Doorbell>,
+}
+
+/// When a frame reached each stage. The flush core sets a time before it publishes the position.
+#[derive(Debug, Default)]
+pub struct Passage {
+    pub written: OnceLock<Instant>,
+    pub durable: OnceLock<Instant>,
+    /// Only in a group.
+    pub committed: OnceLock<Instant>,
 }
 
 pub(super) struct Watcher {
@@ -84,8 +93,8 @@ impl Progress {
         self.is_short_of_copies.load(SeqCst)
     }
 
-    pub fn report_written(&self, frame: Frame) {
-        self.finished.push(frame);
+    pub fn report_written(&self, frame: Frame, passage: Arc<Passage>) {
+        self.finished.push((frame, passage));
         self.bell.ring();
     }
 

@@ -1,12 +1,12 @@
 //! The flush core. It owns the written, durable and committed positions.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use super::replication::Replication;
-use super::{Progress, Stage};
+use super::{Passage, Progress, Stage};
 use crate::log::frame::Frame;
 use crate::log::{Log, Position};
 use crate::runtime::disk::{Op, Ring};
@@ -20,7 +20,9 @@ pub struct FlushCore {
     progress: Arc<Progress>,
     ring: Box<dyn Ring>,
     /// Completed writes that lie beyond one still in flight.
-    early: BTreeMap<Position, Frame>,
+    early: BTreeMap<Position, (Frame, Arc<Passage>)>,
+    /// The written frames that are not committed, by their ends.
+    passages: VecDeque<(Position, Arc<Passage>)>,
     /// What the syncs in flight will make durable, and how many of them are left.
     syncing: Option<(Position, usize)>,
     /// `None` for a standalone broker.
@@ -41,6 +43,7 @@ impl FlushCore {
             progress,
             ring,
             early: BTreeMap::new(),
+            passages: VecDeque::new(),
             syncing: None,
             replication,
             short_of_copies_since: None,
@@ -54,7 +57,7 @@ impl FlushCore {
                 (ticket, result, Some(replication)) if ticket != SYNC_TICKET => {
                     replication.handle_read(ticket, result, now)
                 }
-                (_, Ok(_), _) => self.handle_synced(),
+                (_, Ok(_), _) => self.handle_synced(now),
                 (_, Err(error), _) => self.progress.report_failure(error.to_string()),
             }
         }
@@ -79,13 +82,14 @@ impl FlushCore {
 
     /// Moves over the writes that have completed with no gap before them.
     fn advance_written(&mut self) -> Position {
-        while let Some(frame) = self.progress.finished.pop() {
-            self.early.insert(frame.position(), frame);
+        while let Some((frame, passage)) = self.progress.finished.pop() {
+            self.early.insert(frame.position(), (frame, passage));
         }
         let before = self.progress.written.get();
         let mut written = before;
-        while let Some(frame) = self.early.remove(&written) {
+        while let Some((frame, passage)) = self.early.remove(&written) {
             written = frame.header.end();
+            self.passages.push_back((written, passage));
             if let Some(replication) = &mut self.replication {
                 replication.handle_written(frame);
             }
@@ -97,9 +101,13 @@ impl FlushCore {
         written
     }
 
-    fn handle_synced(&mut self) {
+    fn handle_synced(&mut self, now: Instant) {
         match self.syncing.take().expect("a sync is in flight") {
-            (target, 1) if self.progress.failure().is_none() => self.log.durable.raise(target),
+            (target, 1) if self.progress.failure().is_none() => {
+                let synced = self.passages.iter().take_while(|(end, _)| *end <= target);
+                synced.for_each(|(_, passage)| _ = passage.durable.set(now));
+                self.log.durable.raise(target);
+            }
             (target, left) => self.syncing = Some((target, left - 1)),
         }
     }
@@ -112,6 +120,9 @@ impl FlushCore {
             .map_or(durable, |group| group.synced_elsewhere().min(durable))
             .max(before);
         let has_enough_copies = self.replication.as_ref().is_none_or(Replication::has_enough_copies);
+        while let Some((_, passage)) = self.passages.pop_front_if(|(end, _)| *end <= committed) {
+            self.replication.is_some().then(|| passage.committed.set(now));
+        }
         if committed > before {
             self.log.committed.raise(committed);
             self.wake(Stage::Committed);

@@ -11,5 +11,5 @@ pub mod link;
 pub mod replica;
 pub mod replication;
 
-pub use self::completion::{Completion, Failure, Progress, Stage, Unconfirmed};
+pub use self::completion::{Completion, Failure, Passage, Progress, Stage, Unconfirmed};
 pub use self::core::FlushCore;

@@ -17,7 +17,7 @@ pub(super) struct Extents {
     by_start: BTreeMap<Position, Bytes>,
     /// Starts and lengths. One that was swallowed by a longer one stays here, and counted, until its turn.
     oldest_first: VecDeque<(Position, usize)>,
-    held_bytes: usize,
+    pub held_bytes: usize,
     pub budget_bytes: usize,
 }
 

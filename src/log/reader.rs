@@ -4,7 +4,7 @@
 //! again after [`Reader::poll`] has reported progress. The frames that the shard wrote last and the stretches that
 //! it read from disk have separate budgets, so a backlog cannot push out what live consumers need.
 
-use std::ops::Range;
+use std::ops::{AddAssign, Range};
 use std::sync::Arc;
 
 use bytes::Buf;
@@ -41,6 +41,24 @@ pub struct CacheBudget {
     pub index_bytes: usize,
 }
 
+/// The pairs are of the newest frames and of what came from disk.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CacheFigures {
+    pub held_bytes: [u64; 2],
+    pub served_messages: [u64; 2],
+    pub read_bytes: u64,
+}
+
+impl AddAssign for CacheFigures {
+    fn add_assign(&mut self, other: CacheFigures) {
+        for cache in 0..2 {
+            self.held_bytes[cache] += other.held_bytes[cache];
+            self.served_messages[cache] += other.served_messages[cache];
+        }
+        self.read_bytes += other.read_bytes;
+    }
+}
+
 #[derive(PartialEq)]
 enum Read {
     Messages(Range<Position>),
@@ -61,6 +79,7 @@ pub struct Reader {
     failures: Vec<(Range<Position>, String)>,
     /// The queues that read ahead in this second, and how many did in the last. They share the backlog's budget.
     draining: (FxHashSet<QueueKey>, usize),
+    figures: CacheFigures,
 }
 
 impl Reader {
@@ -77,6 +96,7 @@ impl Reader {
             next_ticket: 0,
             failures: Vec::new(),
             draining: Default::default(),
+            figures: CacheFigures::default(),
         }
     }
 
@@ -104,6 +124,19 @@ impl Reader {
             }
         }
         self.in_flight.len() < waiting
+    }
+
+    pub fn figures(&self) -> CacheFigures {
+        CacheFigures {
+            held_bytes: [&self.tail, &self.backlog].map(|cache| cache.held_bytes as u64),
+            ..self.figures
+        }
+    }
+
+    /// Counts the messages of one answer under the cache that `first` came from.
+    pub fn count_served(&mut self, first: &Entry, messages: usize) {
+        let is_backlog = self.tail.get(first.position, first.len as usize).is_none();
+        self.figures.served_messages[usize::from(is_backlog)] += messages as u64;
     }
 
     pub fn handle_second(&mut self) {
@@ -321,6 +354,7 @@ impl Reader {
         self.next_ticket += 1;
         self.in_flight.insert(self.next_ticket, (read, len));
         self.in_flight_bytes += len;
+        self.figures.read_bytes += len as u64;
         self.ring.submit(self.next_ticket, file, Op::Read { at, len });
         true
     }

@@ -114,11 +114,12 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
 
     let slots = Arc::new(Semaphore::new(connections_max));
     let name_server = NameServer::new(node.routes.clone(), controller.clone());
+    let observed = controller.clone();
     let open_ports = || {
         tokio::spawn(node.clients.clone().accept(broker_port, slots.clone()));
         tokio::spawn(node.clients.clone().nudge_shards(slots.clone(), connections_max));
         name_port.map(|port| tokio::spawn(serve_names(port, slots, name_server, node.routes.clone())));
-        http_port.map(|port| tokio::spawn(http::serve(port, node.clients.clone())));
+        http_port.map(|port| tokio::spawn(http::serve(port, node.clone(), observed)));
         let [namesrv, http] =
             [namesrv, http].map(|address| address.map_or("off".into(), |it| it.to_string()));
         // Nobody may be listening, and that is no reason to stop.

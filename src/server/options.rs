@@ -33,7 +33,7 @@ pub struct Options {
     #[arg(long, env = "KEROLOX_NAMESRV_LISTEN", value_name = "ADDR|off", default_value = "127.0.0.1:9876", value_parser = port)]
     pub namesrv_listen: Port,
 
-    /// The port for /healthz and /readyz
+    /// The port for the status page, /metrics, /healthz and /readyz
     #[arg(long, env = "KEROLOX_HTTP_LISTEN", value_name = "ADDR|off", default_value = "127.0.0.1:9878", value_parser = port)]
     pub http_listen: Port,
 
@@ -112,6 +112,10 @@ pub struct Options {
     /// How often a producer is asked about a transaction that has no verdict
     #[arg(long, env = "KEROLOX_TRANSACTION_CHECK_INTERVAL", value_name = "TIME", default_value = "30s", value_parser = check_interval)]
     pub transaction_check_interval: Duration,
+
+    /// How log lines are written to standard error
+    #[arg(long, env = "KEROLOX_LOG_FORMAT", value_enum, default_value = "text")]
+    pub log_format: LogFormat,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -120,6 +124,14 @@ pub enum Durability {
     Sync,
     /// Once it is written; a power cut can lose the last answered sends
     Async,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum LogFormat {
+    /// A message, then key=value fields
+    Text,
+    /// One object on each line
+    Json,
 }
 
 /// `None` is off.

@@ -22,9 +22,19 @@ pub const SEND_BYTES: usize = 384;
 pub struct SendBatch {
     pub permit: Permit,
     pub deadline: Instant,
+    /// `None` if they are not timed, because they did not come straight from a client.
+    pub timing: Option<Timing>,
     /// Unsealed records whose place is blank.
     pub records: Vec<u8>,
     pub sends: Vec<Send>,
+}
+
+/// When a batch's bytes were read, and when it ended each of its first stages.
+#[derive(Clone, Copy, Debug)]
+pub struct Timing {
+    pub read: Instant,
+    pub decoded: Option<Instant>,
+    pub arrived: Option<Instant>,
 }
 
 /// One request: a message, or a client's batch of them.
@@ -88,7 +98,10 @@ impl SendBatch {
         let permit = peer.permit(Pool::Sends, records.capacity() + SEND_BYTES);
         let (owner, sends) =
             (send.errand.owner(send.key, post), vec![Send { records: 0..records.len(), ..send }]);
-        post.send(owner, Hop::Sends(SendBatch { permit, deadline: now + DISK_DEADLINE, records, sends }));
+        post.send(
+            owner,
+            Hop::Sends(SendBatch { permit, deadline: now + DISK_DEADLINE, timing: None, records, sends }),
+        );
     }
 
     pub fn record_bytes(&self) -> usize {

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use super::peer::{Peer, Permit, Pool, Pools};
+use crate::state::latency::{Recorder, Trace};
 use crate::state::members::ConnectionId;
 use crate::wire::Refusal;
 
@@ -82,10 +83,11 @@ struct Unsent {
     bytes: Vec<u8>,
     sent: usize,
     permit: Permit,
+    traces: Vec<Trace>,
 }
 
 impl Connection {
-    pub fn push_output(&mut self, bytes: Vec<u8>, permit: Permit, now: Instant) {
+    pub fn push_output(&mut self, bytes: Vec<u8>, permit: Permit, trace: Option<Trace>, now: Instant) {
         if self.outbox.is_empty() {
             self.output_pace = Pace::begin(now);
         }
@@ -94,9 +96,13 @@ impl Connection {
             Some(last) if last.bytes.len() + bytes.len() <= GATHER_BYTES_MAX => {
                 let capacity = last.bytes.capacity();
                 last.bytes.extend_from_slice(&bytes);
-                last.permit.grow(last.bytes.capacity() - capacity);
+                last.permit
+                    .grow(last.bytes.capacity() - capacity + trace.map_or(0, |_| 2 * size_of::<Trace>()));
+                last.traces.extend(trace);
             }
-            _ => self.outbox.push_back(Unsent { bytes, sent: 0, permit }),
+            _ => {
+                self.outbox.push_back(Unsent { bytes, sent: 0, permit, traces: trace.into_iter().collect() })
+            }
         }
     }
 
@@ -121,12 +127,23 @@ pub struct Connections {
     waiting: VecDeque<ConnectionId>,
     /// Those whose driver has something new to do.
     woken: Vec<ConnectionId>,
+    pub recorder: Recorder,
 }
 
 impl Connections {
     pub fn new(pools: Arc<Pools>, input_bytes_max: usize) -> Connections {
-        let (open, starved, waiting, woken) = Default::default();
-        Connections { open, pools, input_bytes: 0, input_bytes_max, overdraft: None, starved, waiting, woken }
+        let (open, starved, waiting, woken, recorder) = Default::default();
+        Connections {
+            open,
+            pools,
+            input_bytes: 0,
+            input_bytes_max,
+            overdraft: None,
+            starved,
+            waiting,
+            woken,
+            recorder,
+        }
     }
 
     pub fn open(&mut self, peer: Peer, now: Instant) {
@@ -220,6 +237,10 @@ impl Connections {
         self.waiting.remove(index?)
     }
 
+    pub fn count(&self) -> usize {
+        self.open.len()
+    }
+
     pub fn has_waiting(&self) -> bool {
         !self.waiting.is_empty()
     }
@@ -233,8 +254,10 @@ impl Connections {
         connection.last_active = now;
         connection.output_pace.add(bytes, now);
         connection.outbox[0].sent += bytes;
-        if connection.outbox[0].sent == connection.outbox[0].bytes.len() {
-            connection.outbox.pop_front();
+        if let Some(Unsent { traces, .. }) =
+            connection.outbox.pop_front_if(|first| first.sent == first.bytes.len())
+        {
+            traces.iter().for_each(|trace| self.recorder.record(trace, now));
         }
     }
 

@@ -143,12 +143,11 @@ impl Driver {
         socket: &mut Socket,
     ) -> Poll<io::Result<()>> {
         self.tasks.entry(id).and_modify(|task| task.clone_from(cx.waker()));
-        let now = Now::read();
         loop {
             while let Some(output) = self.shard.output(id)
                 && let Poll::Ready(sent) = socket.poll_write(cx, output)?
             {
-                if self.shard.handle_sent(id, sent, now.instant) {
+                if self.shard.handle_sent(id, sent, Instant::now()) {
                     self.turn_task.wake_by_ref();
                 }
             }
@@ -166,7 +165,8 @@ impl Driver {
             if count == 0 {
                 return Poll::Ready(Ok(()));
             }
-            self.shard.handle_input(id, &self.scratch[..count], now);
+            self.shard.handle_input(id, &self.scratch[..count], Now::read());
+            self.shard.post.stamp_decoded(Instant::now());
             self.turn_task.wake_by_ref();
             if count == allowance {
                 self.yielded.insert(id);

@@ -47,6 +47,7 @@ pub struct Shared {
     pub announcer: Arc<Announcer>,
     /// One for each shard; the registrar's is the first.
     pub bells: Vec<Arc<Doorbell>>,
+    pub(super) inboxes: Arc<[Inbox]>,
     /// The end of the frame that opened this epoch.
     opened_end: Position,
     /// Another node may have taken over without our knowing. Only a commit proves that none has.
@@ -181,6 +182,7 @@ impl Engine {
             announcer: Arc::new(Announcer::new(routes.clone(), tenure)),
             routes,
             bells,
+            inboxes: inboxes.clone(),
             is_stopping: AtomicBool::new(false),
             quiet_shards: AtomicUsize::new(0),
         });

@@ -110,6 +110,7 @@ fn dispatch(incoming: &mut Incoming<'_>, gather: &mut Gather) -> Result<(), Decl
         request::UPDATE_GROUP | request::DELETE_GROUP => registrar::rules::accept(incoming),
         request::CONSUMER_CONNECTIONS | request::PRODUCER_CONNECTIONS => registrar::reports::accept(incoming),
         request::RUNNING_INFO => registrar::questions::accept(incoming),
+        request::LATENCY => registrar::census::accept(incoming),
         request::RATES => registrar::figures::accept(incoming),
         other => Err(Refusal::unsupported(other).into()),
     }
@@ -258,7 +259,7 @@ impl Intake {
     fn flush_answers(&mut self, connection: &mut Connection, now: Now) {
         if !self.answers.is_empty() {
             let permit = connection.peer.permit(Pool::Output, self.answers.capacity());
-            connection.push_output(std::mem::take(&mut self.answers), permit, now.instant);
+            connection.push_output(std::mem::take(&mut self.answers), permit, None, now.instant);
         }
     }
 }

@@ -12,17 +12,18 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use super::Shared;
-use super::batch::{SendBatch, refuse_all, refuse_unplaced};
+use super::batch::{SendBatch, Timing, refuse_all, refuse_unplaced};
 use super::peer::{Permit, Ticket};
 use super::post::Post;
 use super::reroute::Router;
 use super::seal::{self, Placed};
 use super::settings::DISK_DEADLINE;
-use crate::flush::{Completion, Stage, Unconfirmed};
+use crate::flush::{Completion, Passage, Stage, Unconfirmed};
 use crate::log::frame::{self, Builder, Frame};
 use crate::log::{NoRoom, Place, Position, Purpose, Segment, TopicId, record};
 use crate::runtime::clock::Now;
 use crate::runtime::disk::{Op, RING_DEPTH, Ring};
+use crate::state::latency::Trace;
 use crate::state::{Catalog, Queues};
 use crate::wire::Refusal;
 use crate::wire::code::response;
@@ -71,10 +72,18 @@ pub struct Journal {
     offsets_due: Option<Instant>,
     retry_at: Option<Instant>,
     /// The frames being written, by position.
-    writes: FxHashMap<u64, Frame>,
+    writes: FxHashMap<u64, (Frame, Arc<Passage>)>,
     /// Frames that are not applied yet, with the mark that each reaches.
     frames: VecDeque<(Frame, u64)>,
-    unanswered: VecDeque<(Completion, Vec<Placed>)>,
+    unanswered: VecDeque<Unanswered>,
+}
+
+/// The sends of one frame.
+struct Unanswered {
+    completion: Completion,
+    placed: Vec<Placed>,
+    sealed: Instant,
+    passage: Arc<Passage>,
 }
 
 impl Journal {
@@ -100,7 +109,8 @@ impl Journal {
         }
     }
 
-    pub fn push_sends(&mut self, batch: SendBatch) {
+    pub fn push_sends(&mut self, mut batch: SendBatch, now: Instant) {
+        batch.timing.iter_mut().for_each(|timing| timing.arrived = Some(now));
         self.batch_bytes += batch.record_bytes();
         self.batches.push_back(batch);
     }
@@ -158,7 +168,7 @@ impl Journal {
     }
 
     pub fn poll_deadline(&self) -> Option<Instant> {
-        let sends = self.unanswered.front().and_then(|(completion, _)| completion.deadline);
+        let sends = self.unanswered.front().and_then(|sends| sends.completion.deadline);
         let waiting = self.batches.front().map(|batch| batch.deadline);
         let barriers = self.barriers.front().map(|(_, deadline, _)| *deadline);
         [sends, waiting, barriers, self.offsets_due, self.retry_at].into_iter().flatten().min()
@@ -170,20 +180,28 @@ impl Journal {
         while !self.writes.is_empty()
             && let Some(completion) = self.ring.poll_completion()
         {
-            let frame = self.writes.remove(&completion.ticket).expect("a write for each ticket");
+            let (frame, passage) = self.writes.remove(&completion.ticket).expect("a write for each ticket");
+            passage.written.get_or_init(|| now);
             match completion.result {
-                Ok(_) => progress.report_written(frame),
+                Ok(_) => progress.report_written(frame, passage),
                 Err(error) => progress.report_failure(error.to_string()),
             }
         }
-        while let Some((completion, _)) = self.unanswered.front()
+        while let Some(Unanswered { completion, .. }) = self.unanswered.front()
             && let Poll::Ready(outcome) = completion.poll(progress, &self.waker, now)
+            && let Some(Unanswered { placed, sealed, passage, .. }) = self.unanswered.pop_front()
         {
-            for Placed { permit, receipts, opaques } in
-                self.unanswered.pop_front().into_iter().flat_map(|(_, all)| all)
-            {
+            let Passage { written, durable, committed } = &*passage;
+            let [written, durable, committed] = [written, durable, committed].map(|time| time.get().copied());
+            for Placed { permit, timing, receipts, opaques } in placed {
                 match &outcome {
-                    Ok(()) => post.output(&permit.peer().clone(), receipts, Some(permit)),
+                    Ok(()) => {
+                        let ends =
+                            |it: Timing| [it.decoded, it.arrived, Some(sealed), written, durable, committed];
+                        let trace =
+                            timing.map(|timing| Trace::of_sends(timing.read, ends(timing), opaques.len()));
+                        post.output_traced(&permit.peer().clone(), receipts, Some(permit), trace);
+                    }
                     Err(cause) => refuse_all(permit, opaques.into_iter(), &unknown(cause), post),
                 }
             }
@@ -322,26 +340,29 @@ impl Journal {
         let placed =
             seal::place(batches, &mut builder, queues, &self.shared.routes.local().name, now.wall_ms);
         let frame = builder.finish();
-        if !placed.is_empty() {
-            let (end, stage) = (frame.header.end(), self.shared.settings.acknowledge_at);
-            self.unanswered.push_back((Completion { shard: self.shard, end, stage, deadline }, placed));
-        }
-        skip.inspect(|&skip| self.submit(Frame::skip(&log.geometry, skip)));
+        let (end, stage) = (frame.header.end(), self.shared.settings.acknowledge_at);
+        skip.inspect(|&skip| _ = self.submit(Frame::skip(&log.geometry, skip)));
         self.bookkeeping = self.bookkeeping.split_off(bookkeeping_bytes);
         self.batch_bytes -= bytes - bookkeeping_bytes;
         self.routed_batches -= batch_count;
         self.sealed_mark += bookkeeping_bytes as u64;
-        self.submit(frame);
+        let passage = self.submit(frame);
+        if !placed.is_empty() {
+            let completion = Completion { shard: self.shard, end, stage, deadline };
+            self.unanswered.push_back(Unanswered { completion, placed, sealed: now.instant, passage });
+        }
         Ok(())
     }
 
-    fn submit(&mut self, frame: Frame) {
+    fn submit(&mut self, frame: Frame) -> Arc<Passage> {
         let (log, position) = (&self.shared.log, frame.position());
         let segment = log.geometry.segment(position);
         let write = Op::Write { at: segment.offset_of(position), data: frame.bytes.clone() };
         self.ring.submit(position.0, &log.writable(segment), write);
-        self.writes.insert(position.0, frame.clone());
+        let passage = Arc::<Passage>::default();
+        self.writes.insert(position.0, (frame.clone(), passage.clone()));
         self.frames.push_back((frame, self.sealed_mark));
+        passage
     }
 
     fn refuse_waiting(&mut self, refusal: &Refusal, post: &mut Post, is_meant: impl Fn(&SendBatch) -> bool) {

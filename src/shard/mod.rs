@@ -16,6 +16,7 @@ mod journal;
 mod keeper;
 mod lookup;
 mod offsets;
+pub mod overview;
 mod peer;
 mod post;
 mod produce;
@@ -239,7 +240,7 @@ impl Shard {
         let queues = &mut applier.state.queues;
         let mut offsets = Offsets { shared, catalog, queues, journal, turns: &watch.turns, activity, reads };
         match hop {
-            Hop::Sends(batch) => journal.push_sends(batch),
+            Hop::Sends(batch) => journal.push_sends(batch, now.instant),
             Hop::Offset(request) => offsets.handle(request, post, now),
             Hop::Read(mut read) => {
                 if let ReadKind::Pull(key, pull) = &mut read.kind {
@@ -253,6 +254,9 @@ impl Shard {
                 self.with_reads(now, |reads, sources, post| reads.start(read, sources, post));
             }
             Hop::Survey(survey) => survey.visit(queues, watch, shared, post),
+            Hop::Census(census) => {
+                census.visit(queues, catalog, &self.reader, self.connections.count(), post)
+            }
             Hop::Sweep(number, sweep) => {
                 sweep.log(&mut offsets, post, now.instant);
                 journal.after_staged(Then::Swept(number), now.instant);
@@ -261,10 +265,10 @@ impl Shard {
                 self.with_registrar(now, |registrar, desk| registrar.handle(*request, desk))
             }
             Hop::Keeper(news) => self.with_keeper(now, |keeper, _, desk| keeper.handle(*news, desk)),
-            Hop::Output { bytes, unsent, request: _released } => {
+            Hop::Output { bytes, unsent, request: _released, trace } => {
                 let id = unsent.peer().id;
                 if let Some(connection) = self.connections.get_mut(id).filter(|_| !bytes.is_empty()) {
-                    connection.push_output(bytes, unsent, now.instant);
+                    connection.push_output(bytes, unsent, trace, now.instant);
                     self.connections.wake(id);
                 }
             }
@@ -310,9 +314,10 @@ impl Shard {
         self.reader.handle_second();
         self.watch.handle_second(&self.catalog, now.instant);
         self.applier.roll_if_expired(&mut self.journal, now);
-        let counts = self.activity.handle_second(now.instant);
-        if !counts.is_empty() {
-            self.post.tell_registrar(Request::Counted(counts));
+        let (flows, latencies) =
+            (self.activity.handle_second(now.instant), self.connections.recorder.drain());
+        if !flows.is_empty() || !latencies.is_empty() {
+            self.post.tell_registrar(Request::Counted(flows, latencies));
         }
         self.reader.set_tail_budget(self.shared.tail_bytes());
         self.with_keeper(now, |keeper, _, desk| keeper.handle_second(desk));

@@ -4,12 +4,14 @@
 //! has under way.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use crossbeam_queue::SegQueue;
 
 use super::batch::SendBatch;
 use super::keeper::News;
 use super::offsets::OffsetRequest;
+use super::overview::Census;
 use super::peer::{Peer, Permit, Pool, Ticket};
 use super::reads::{Read, ReadKind};
 use super::registrar;
@@ -17,6 +19,7 @@ use super::survey::Survey;
 use super::sweep::Sweep;
 use crate::log::QueueKey;
 use crate::runtime::doorbell::Doorbell;
+use crate::state::latency::Trace;
 use crate::state::owner;
 use crate::wire::Refusal;
 use crate::wire::code::response;
@@ -35,6 +38,7 @@ pub enum Hop {
     // To each shard.
     Survey(Box<Survey>),
     Sweep(u64, Sweep),
+    Census(Box<Census>),
     // To the first shard.
     Registrar(Box<registrar::Request>),
     Keeper(Box<News>),
@@ -43,6 +47,7 @@ pub enum Hop {
         bytes: Vec<u8>,
         unsent: Permit,
         request: Option<Permit>,
+        trace: Option<Trace>,
     },
     /// The topic that the connection's next send needs has been created, or refused.
     Resume(Permit, Option<Refusal>),
@@ -56,6 +61,11 @@ pub struct Inbox {
 impl Inbox {
     pub fn new(bell: Arc<Doorbell>) -> Inbox {
         Inbox { batches: SegQueue::new(), bell }
+    }
+
+    pub fn push(&self, hops: Vec<Hop>) {
+        self.batches.push(hops);
+        self.bell.ring();
     }
 }
 
@@ -97,8 +107,31 @@ impl Post {
 
     /// Sends encoded frames to a client, and with them the permit of the request that they answer.
     pub fn output(&mut self, peer: &Arc<Peer>, bytes: Vec<u8>, request: Option<Permit>) {
+        self.output_traced(peer, bytes, request, None);
+    }
+
+    pub fn output_traced(
+        &mut self,
+        peer: &Arc<Peer>,
+        bytes: Vec<u8>,
+        request: Option<Permit>,
+        trace: Option<Trace>,
+    ) {
         let unsent = peer.permit(Pool::Output, bytes.capacity());
-        self.send(peer.shard, Hop::Output { bytes, unsent, request });
+        self.send(peer.shard, Hop::Output { bytes, unsent, request, trace });
+    }
+
+    /// Ends the decoding of the sends that have been posted since the last call.
+    pub fn stamp_decoded(&mut self, now: Instant) {
+        for outbox in &mut self.outboxes {
+            let timings = outbox.iter_mut().rev().filter_map(|hop| match hop {
+                Hop::Sends(batch) => batch.timing.as_mut(),
+                _ => None,
+            });
+            timings
+                .take_while(|timing| timing.decoded.is_none())
+                .for_each(|timing| timing.decoded = Some(now));
+        }
     }
 
     /// `encode` gets a buffer and the request's number, unless the request was oneway.
@@ -131,8 +164,7 @@ impl Post {
     pub fn flush(&mut self) -> bool {
         for (shard, (outbox, inbox)) in self.outboxes.iter_mut().zip(&*self.inboxes).enumerate() {
             if shard != self.shard && !outbox.is_empty() {
-                inbox.batches.push(std::mem::take(outbox));
-                inbox.bell.ring();
+                inbox.push(std::mem::take(outbox));
             }
         }
         !self.outboxes[self.shard].is_empty()

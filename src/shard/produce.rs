@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::batch::{Errand, SEND_BYTES, Send, SendBatch};
+use super::batch::{Errand, SEND_BYTES, Send, SendBatch, Timing};
 use super::connections::Blocked;
 use super::intake::{Declined, Incoming};
 use super::keeper::RELEASE_GROWTH_BYTES;
@@ -73,6 +73,7 @@ impl Gather {
         let mut batch = self.batches[owner].take().unwrap_or_else(|| SendBatch {
             permit: incoming.connection.peer.permit(Pool::Sends, 0),
             deadline: incoming.now.instant + DISK_DEADLINE,
+            timing: Some(Timing { read: incoming.now.instant, decoded: None, arrived: None }),
             records: Vec::new(),
             sends: Vec::new(),
         });

@@ -11,6 +11,7 @@ use crate::log::QueueKey;
 use crate::log::index::Entry;
 use crate::log::reader::Miss;
 use crate::state::filter::Filter;
+use crate::state::latency::Trace;
 use crate::state::resize::Rule;
 use crate::state::topic::Topic;
 use crate::state::turns::Verdict;
@@ -50,6 +51,8 @@ pub struct Pull {
     arrived: Instant,
     hold: Duration,
     was_held: bool,
+    /// How long it has waited for something to serve, for the disk, and for its client to read.
+    waited: [Option<Duration>; 3],
 }
 
 enum Wanted {
@@ -85,6 +88,7 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
         arrived: incoming.now.instant,
         hold: request.hold.min(HOLD_MAX),
         was_held: false,
+        waited: [None; 3],
     };
     incoming.post.read_on(incoming.post.owner(key), ticket, ReadKind::Pull(key, pull));
     Ok(())
@@ -102,6 +106,22 @@ impl Pull {
             (group.subscriptions.contains_key(&topic.name) && queues.get(key).offset(&self.group).is_none())
                 .then_some(self.asked)
         })
+    }
+
+    pub fn add_wait(&mut self, wait: Wait, time: Duration) {
+        let kind = match wait {
+            Wait::Disk => 1,
+            Wait::Room => 2,
+            _ => 0,
+        };
+        *self.waited[kind].get_or_insert_default() += time;
+    }
+
+    /// Call when it has its answer. A wait for its client counts as part of sending that.
+    pub fn trace(&self, now: Instant) -> Trace {
+        let [held, disk, room] = self.waited;
+        let hop = (now - self.arrived).saturating_sub(self.waited.iter().flatten().sum());
+        Trace::of_pull(hop, held, disk, now - room.unwrap_or_default())
     }
 
     pub fn attempt(
@@ -152,8 +172,10 @@ impl Pull {
             let serve =
                 |out: &mut Vec<u8>| messages.iter().for_each(|m| m.serve(ticket.peer().store_host, out));
             let found = (!messages.is_empty()).then(|| answer(response::SUCCESS, next, body_bytes, &serve));
-            sources.activity.handle_served(key, &self.group, next, messages.len());
+            let count = messages.len();
+            sources.activity.handle_served(key, &self.group, next, count);
             if let Some((_, last)) = chosen.last() {
+                reader.count_served(&chosen[0].1, count);
                 reader.read_ahead(key, queue.tail(), last, next..end, |entry| filter.may_match(entry));
             }
             self.next = next;

@@ -25,6 +25,7 @@ use crate::log::index::keys::Keys;
 use crate::log::reader::{Miss, Reader};
 use crate::log::{QueueKey, TopicId};
 use crate::runtime::clock::Now;
+use crate::state::latency::Trace;
 use crate::state::{Catalog, Queues};
 use crate::wire::Refusal;
 
@@ -50,6 +51,7 @@ pub enum ReadKind {
 /// How a read ends well.
 pub enum Done {
     Answer(Vec<u8>),
+    Traced(Vec<u8>, Trace),
     /// The registrar takes over, with the ticket.
     ToRegistrar(Box<dyn FnOnce(Ticket) -> Request>),
     /// It has become a send, which will be answered.
@@ -115,6 +117,7 @@ pub struct Sources<'a> {
 struct Waiting {
     read: Box<Read>,
     wait: Wait,
+    since: Instant,
     until: Instant,
 }
 
@@ -184,9 +187,13 @@ impl Reads {
     }
 
     fn retry(&mut self, number: u64, sources: &mut Sources<'_>, post: &mut Post) -> Option<Wait> {
-        let Waiting { read, wait, until } = self.waiting.remove(&number).expect("listed reads are waiting");
+        let Waiting { mut read, wait, since, until } =
+            self.waiting.remove(&number).expect("listed reads are waiting");
         self.lines.remove(&(wait, number));
         self.deadlines.remove(&(until, number));
+        if let ReadKind::Pull(_, pull) = &mut read.kind {
+            pull.add_wait(wait, sources.now.instant - since);
+        }
         let stuck_until = matches!(wait, Wait::Disk | Wait::Room).then_some(until);
         self.attempt(number, read, stuck_until, sources, post)
     }
@@ -203,7 +210,9 @@ impl Reads {
         let now = sources.now.instant;
         let Read { ticket, kind } = &mut *read;
         let outcome = match kind {
-            ReadKind::Pull(key, pull) => pull.attempt(ticket, *key, sources).map(Done::Answer),
+            ReadKind::Pull(key, pull) => {
+                pull.attempt(ticket, *key, sources).map(|it| Done::Traced(it, pull.trace(now)))
+            }
             ReadKind::Search(search) => search.attempt(ticket, sources, post),
             ReadKind::Fetch(fetch) => fetch.attempt(ticket, sources),
             ReadKind::Lookup(lookup) => lookup.attempt(ticket, sources, post),
@@ -214,6 +223,11 @@ impl Reads {
             Ok(done) => {
                 match done {
                     Done::Answer(answer) => post.answer_with(read.ticket, |out, _| *out = answer),
+                    Done::Traced(answer, trace) => {
+                        let Ticket { permit, opaque } = read.ticket;
+                        let answer = opaque.map(|_| answer).unwrap_or_default();
+                        post.output_traced(&permit.peer().clone(), answer, Some(permit), Some(trace));
+                    }
                     Done::ToRegistrar(request) => post.tell_registrar(request(read.ticket)),
                     Done::Passed => post.answer_with(read.ticket, |_, _| {}),
                 }
@@ -243,7 +257,7 @@ impl Reads {
         };
         self.lines.insert((wait, number));
         self.deadlines.insert((until, number));
-        self.waiting.insert(number, Waiting { read, wait, until });
+        self.waiting.insert(number, Waiting { read, wait, since: now, until });
         Some(wait)
     }
 }

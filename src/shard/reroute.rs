@@ -54,7 +54,13 @@ impl Router<'_> {
             let sends = vec![Send { records: 0..records.len(), unique_key, ..send }];
             post.send(
                 post.owner(send.key),
-                Hop::Sends(SendBatch { permit, deadline: batch.deadline, records, sends }),
+                Hop::Sends(SendBatch {
+                    permit,
+                    deadline: batch.deadline,
+                    timing: batch.timing,
+                    records,
+                    sends,
+                }),
             );
         }
     }

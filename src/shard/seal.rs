@@ -1,6 +1,6 @@
 //! Puts sends into a frame: gives each message its offset and position, and prepares the answers.
 
-use super::batch::{Errand, Send, SendBatch};
+use super::batch::{Errand, Send, SendBatch, Timing};
 use super::peer::Permit;
 use crate::log::frame::Builder;
 use crate::log::{Position, record};
@@ -12,6 +12,7 @@ use crate::wire::send::Receipt;
 /// A batch that has its place in the log, and waits to hear what became of it.
 pub struct Placed {
     pub permit: Permit,
+    pub timing: Option<Timing>,
     /// The answers if all goes well, and whom to tell if not.
     pub receipts: Vec<u8>,
     pub opaques: Vec<i32>,
@@ -83,6 +84,7 @@ pub fn place(
     }
     let placed = batches.into_iter().zip(receipts).map(|(batch, receipts)| Placed {
         permit: batch.permit,
+        timing: batch.timing,
         receipts,
         opaques: batch.sends.iter().filter_map(Send::failure_opaque).collect(),
     });

@@ -9,6 +9,7 @@ pub mod change;
 mod cuts;
 pub mod faults;
 pub mod filter;
+pub mod latency;
 pub mod leases;
 pub mod members;
 pub mod meters;

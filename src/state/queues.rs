@@ -82,6 +82,10 @@ impl Queue {
         self.find(group).ok().map(|index| self.readers[index].latest)
     }
 
+    pub fn offsets(&self) -> impl Iterator<Item = (&Name, u64)> {
+        self.readers.iter().map(|reader| (&reader.group, reader.latest))
+    }
+
     /// For each group, the offset that neither a crash nor a rewind under way can lower.
     pub fn durable_offsets(&self) -> impl Iterator<Item = (Name, u64)> {
         self.readers
@@ -124,6 +128,10 @@ impl Queues {
 
     pub fn get_mut(&mut self, key: QueueKey) -> &mut Queue {
         self.queues.entry(key).or_default()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (QueueKey, &Queue)> {
+        self.queues.iter().map(|(key, queue)| (*key, queue))
     }
 
     pub fn offset_count(&self) -> usize {

@@ -73,6 +73,7 @@ pub mod request {
     pub const HAND_OVER: i32 = 9005;
     pub const REPLACE_VOTER: i32 = 9006;
     pub const GROUP_STATUS: i32 = 9007;
+    pub const LATENCY: i32 = 9008;
 }
 
 pub mod response {

@@ -3,6 +3,7 @@
 //! It decides on a tentative catalog, which has every staged record applied already, and answers once those
 //! records have committed. Only then do the other shards and the name servers hear of them.
 
+pub mod census;
 pub mod figures;
 pub mod groups;
 pub mod locks;
@@ -14,10 +15,11 @@ pub mod topics;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Shared;
 use super::journal::{Journal, Then, unknown};
+use super::overview::Census;
 use super::peer::{Peer, Permit, Pool, Ticket};
 use super::post::{Hop, Post};
 use super::settings::DISK_DEADLINE;
@@ -28,6 +30,7 @@ use crate::flush::Unconfirmed;
 use crate::log::archivist::Expiry;
 use crate::log::{Position, TopicId};
 use crate::state::change::{CatalogChange, GroupRules};
+use crate::state::latency::{Count, Latencies};
 use crate::state::leases::Leases;
 use crate::state::members::{ConnectionId, Members, Software};
 use crate::state::meters::{Flow, Meters};
@@ -78,7 +81,9 @@ pub enum Request {
     Status(Ticket, Option<i64>),
     Rates(Ticket, Flow),
     /// Once a second from each shard that has had traffic.
-    Counted(Vec<(Flow, u64)>),
+    Counted(Vec<(Flow, u64)>, Vec<Count>),
+    Latency(Ticket, Duration),
+    Census(Box<Census>),
     /// From the keeper, once no pending message lies below the new start.
     Expire(Expiry),
 }
@@ -111,6 +116,9 @@ pub struct Registrar {
     nudged: BTreeMap<Name, Instant>,
     patrol: reports::Patrol,
     meters: Meters,
+    latencies: Latencies,
+    /// What the shards have sent in this second.
+    new_latencies: Vec<Count>,
     leases: Leases,
     resizes: resizes::Resizes,
     /// How many shards each sweep still waits for.
@@ -135,6 +143,8 @@ impl Registrar {
             producers: Producers::default(),
             questions: questions::Questions::default(),
             nudged: BTreeMap::new(),
+            latencies: Latencies::default(),
+            new_latencies: Vec::new(),
             patrol: reports::Patrol::new(desk.now),
             resizes: resizes::Resizes::new(desk.now),
             sweeps: BTreeMap::new(),
@@ -194,9 +204,14 @@ impl Registrar {
             Request::Answered(answer) => self.handle_answer(answer, desk),
             Request::Status(ticket, oldest_ms) => self.report_status(ticket, oldest_ms, desk),
             Request::Rates(ticket, flow) => self.report_rates(ticket, &flow, desk),
-            Request::Counted(counts) => {
-                counts.into_iter().for_each(|(flow, count)| self.meters.add(flow, count, desk.now))
+            Request::Counted(flows, latencies) => {
+                flows.into_iter().for_each(|(flow, count)| self.meters.add(flow, count, desk.now));
+                self.new_latencies.extend(latencies);
             }
+            Request::Latency(ticket, window) => {
+                desk.post.succeed(ticket, |answer| answer.json(&self.latencies.report(window, desk.now)));
+            }
+            Request::Census(census) => self.complete(*census, desk.now),
             Request::Expire(Expiry { start, floors }) => {
                 self.sweep(Sweep::Floors(floors.into()), Finish::Expire(start), desk)
             }
@@ -238,6 +253,7 @@ impl Registrar {
         self.producers.drop_silent(desk.now);
         self.questions.expire(desk);
         self.meters.handle_second(wall_ms, desk.now);
+        self.latencies.handle_second(std::mem::take(&mut self.new_latencies), desk.now);
         self.patrol(desk);
     }
 

@@ -168,7 +168,10 @@ impl Registrar {
                 desk.post.succeed(ticket, |answer| answer.body(&body))
             }
             (Some((_, Purpose::Store(owner, batch))), Ok(_)) => {
-                desk.post.send(owner, Hop::Sends(SendBatch { deadline: desk.now + DISK_DEADLINE, ..batch }));
+                desk.post.send(
+                    owner,
+                    Hop::Sends(SendBatch { deadline: desk.now + DISK_DEADLINE, timing: None, ..batch }),
+                );
             }
         }
         desk.post.output(&permit.peer().clone(), Vec::new(), Some(permit));

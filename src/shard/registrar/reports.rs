@@ -42,6 +42,11 @@ impl Patrol {
     pub fn new(now: Instant) -> Patrol {
         Patrol { after: Name::default(), next_round: now, logged: BTreeMap::new() }
     }
+
+    /// As of the last round.
+    pub fn faults(&self, group: &str) -> Vec<FaultKind> {
+        self.logged.get(group).into_iter().flatten().copied().collect()
+    }
 }
 
 pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {

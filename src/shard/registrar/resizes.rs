@@ -19,10 +19,12 @@ use crate::wire::admin::decode_table;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 
-use crate::wire::resize::{GroupStatus, Phase, QueueStatus, TopicStatus};
+use crate::wire::resize::{Blocker, GroupStatus, Phase, QueueStatus, TopicStatus};
 
 /// After a start, every client that is alive has sent a heartbeat within this time.
 const RETURN_WITHIN: Duration = Duration::from_secs(40);
+
+const BLOCKERS_KEPT: usize = 10;
 
 pub struct Resizes {
     started: Instant,
@@ -38,11 +40,17 @@ struct Job {
     is_due: bool,
     /// The phase for which a survey or a sweep is under way. A job has one at a time, even across phases.
     awaited: Option<Arc<Topic>>,
+    /// The first few, as of the last survey.
+    blockers: Vec<Blocker>,
 }
 
 impl Resizes {
     pub fn new(now: Instant) -> Resizes {
         Resizes { started: now, jobs: BTreeMap::new(), settling: BTreeMap::new() }
+    }
+
+    pub fn blockers(&self, id: TopicId) -> &[Blocker] {
+        self.jobs.get(&id).map_or(&[], |job| &job.blockers)
     }
 }
 
@@ -61,7 +69,13 @@ impl Registrar {
         let resize = Resize::begin(topic, settings.resize_grace, settings.omitted_rule, now);
         self.resizes.jobs.insert(
             id,
-            Job { resize, mark: self.mark, is_due: true, awaited: old.and_then(|job| job.awaited) },
+            Job {
+                resize,
+                mark: self.mark,
+                is_due: true,
+                awaited: old.and_then(|job| job.awaited),
+                blockers: Vec::new(),
+            },
         );
     }
 
@@ -151,6 +165,7 @@ impl Registrar {
         let Some(job) = self.job_if_unchanged(id).filter(|_| desk.journal.check_open().is_ok()) else {
             return;
         };
+        job.blockers = job.resize.blockers(&evidence, desk.now).into_iter().take(BLOCKERS_KEPT).collect();
         let queues = topic.changing_queues();
         let sweep = match job.resize.decide(&evidence, desk.now) {
             Step::Wait => return,

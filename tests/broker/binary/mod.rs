@@ -4,6 +4,7 @@ mod groups;
 mod kills;
 mod name_server;
 mod nodes;
+mod observing;
 mod recorded;
 mod serving;
 mod starting;

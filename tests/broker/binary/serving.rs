@@ -1,11 +1,9 @@
-use std::io::{Read, Write};
-
 use kerolox::wire::code::request::QUERY_OFFSET;
 use rustix::process::Signal;
 
 use crate::support::history::body;
 use crate::support::link::{Link, Request, messages};
-use crate::support::process::{Broker, Socket, eventually};
+use crate::support::process::{Broker, eventually};
 
 #[test]
 fn either_signal_stops_cleanly_and_keeps_an_offset_that_was_not_yet_logged() {
@@ -62,16 +60,4 @@ fn retention_frees_the_disk() {
     (0..100).for_each(|_| _ = link.ok(&Request::send("t", 0, vec![1; 1 << 20])));
     eventually("the first segment has gone", || !directory.path().join(format!("{:020}.log", 0)).exists());
     eventually("only the last messages are kept", || (15..=32).contains(&link.drain("t", 0, 0).len()));
-}
-
-#[test]
-fn the_http_port_reports_health() {
-    let directory = tempfile::tempdir().unwrap();
-    let broker = Broker::start(directory.path(), &[]);
-    for (path, status) in [("/healthz", "200"), ("/readyz", "200"), ("/other", "404")] {
-        let (mut stream, mut answer) = (Socket::to(&broker.http).stream, String::new());
-        write!(stream, "GET {path} HTTP/1.1\r\nHost: k\r\nConnection: close\r\n\r\n").unwrap();
-        stream.read_to_string(&mut answer).unwrap();
-        assert!(answer.starts_with(&format!("HTTP/1.1 {status}")), "{answer}");
-    }
 }

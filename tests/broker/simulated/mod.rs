@@ -4,6 +4,7 @@ mod cpp;
 mod damage;
 mod durability;
 mod groups;
+mod latency;
 mod lookups;
 mod operating;
 mod overload;

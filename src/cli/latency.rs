@@ -1,0 +1,110 @@
+//! `kerolox latency`.
+
+use std::io::{self, IsTerminal};
+use std::time::Duration;
+
+use anyhow::bail;
+use clap::Args;
+use serde_json::json;
+
+use super::{Common, print};
+use crate::client::Cluster;
+use crate::state::latency::WINDOW_MAX;
+use crate::wire::code::{request, response};
+use crate::wire::latency::{LatencyReport, StageLatency};
+
+const REFRESH: Duration = Duration::from_secs(1);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+#[derive(Args)]
+#[command(after_help = "Examples:
+  kerolox latency                       Watch the last 10 s, refreshed every second
+  kerolox latency --window 1m --once    Show the last minute once
+  kerolox latency --json                Print a line every second, for a script")]
+pub struct Latency {
+    /// How far back to look, from 1s to 1m
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = window)]
+    window: Duration,
+    /// Show it once, instead of every second until interrupted
+    #[arg(long)]
+    once: bool,
+    #[command(flatten)]
+    common: Common,
+}
+
+impl Latency {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let cluster = self.common.cluster();
+        loop {
+            let brokers = self.ask(&cluster).await?;
+            if self.common.json {
+                let brokers = brokers
+                    .iter()
+                    .map(|(broker, report)| json!({ "broker": broker, "stages": report.stages }));
+                print::json(
+                    &json!({ "window_seconds": self.window.as_secs(), "brokers": brokers.collect::<Vec<_>>() }),
+                )?;
+            } else {
+                if !self.once {
+                    print::line(if io::stdout().is_terminal() { CLEAR_SCREEN } else { "" })?;
+                }
+                brokers.iter().try_for_each(|(broker, report)| print_report(broker, report))?;
+            }
+            if self.once {
+                return Ok(());
+            }
+            tokio::time::sleep(REFRESH).await;
+        }
+    }
+
+    /// Of each broker that measures them.
+    async fn ask(&self, cluster: &Cluster) -> anyhow::Result<Vec<(String, LatencyReport)>> {
+        let mut reports = Vec::new();
+        for (broker, address) in cluster.primaries().await? {
+            let answer = cluster.call(&address, request::LATENCY, |it| {
+                it.number("windowSeconds", self.window.as_secs()).finish()
+            });
+            match answer.await?.success() {
+                Err(error) if error.has_code(response::REQUEST_CODE_NOT_SUPPORTED) => {}
+                answer => reports.push((broker, answer?.json()?)),
+            }
+        }
+        if reports.is_empty() {
+            bail!(
+                "only Kerolox brokers time their stages, and there is none here: use `kerolox bench` on others"
+            );
+        }
+        Ok(reports)
+    }
+}
+
+fn print_report(
+    broker: &str,
+    LatencyReport { window_seconds, stages }: &LatencyReport,
+) -> anyhow::Result<()> {
+    let broker = print::escaped(broker);
+    if stages.is_empty() {
+        return print::line(format!(
+            "{broker}: no send or pull was answered in the last {window_seconds} s."
+        ));
+    }
+    print::line(format!("{broker}, the last {window_seconds} s:"))?;
+    let is_work = |it: &&StageLatency| !matches!(&*it.stage, "total" | "held");
+    let rows = stages.iter().map(|it| {
+        let slowest = stages
+            .iter()
+            .filter(|other| other.request == it.request)
+            .filter(is_work)
+            .max_by_key(|it| it.p99_us);
+        let [p50, p90, p99, p999, max] = [it.p50_us, it.p90_us, it.p99_us, it.p999_us, it.max_us]
+            .map(|us| format!("{:.3}", us as f64 / 1e3));
+        let note = if slowest == Some(it) { "<- slowest at p99" } else { "" };
+        [it.request.clone(), it.stage.clone(), it.count.to_string(), p50, p90, p99, p999, max, note.into()]
+    });
+    print::table(["REQUEST", "STAGE", "COUNT", "P50 MS", "P90", "P99", "P99.9", "MAX", ""], rows)
+}
+
+fn window(text: &str) -> Result<Duration, String> {
+    let time = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    Some(time).filter(|time| (REFRESH..=WINDOW_MAX).contains(time)).ok_or_else(|| "expected 1s to 1m".into())
+}

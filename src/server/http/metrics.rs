@@ -1,0 +1,199 @@
+//! A [`Snapshot`] in Prometheus's text format. The names and labels are part of the public surface.
+
+use std::fmt;
+use std::sync::Arc;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::registry::Registry;
+
+use super::snapshot::{Serving, Snapshot};
+use crate::shard::overview::{Overview, ROWS_MAX, TopicRow};
+use crate::state::latency::{BOUNDS_US, Latencies, STAGES};
+use crate::wire::cluster::{ClusterStatus, MemberStatus, Role};
+use crate::wire::group::FaultKind;
+use crate::wire::resize::Phase;
+
+pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub fn render(snapshot: Arc<Snapshot>) -> anyhow::Result<String> {
+    let (mut registry, mut out) = (Registry::with_prefix("kerolox"), String::new());
+    registry.register_collector(Box::new(Metrics(snapshot)));
+    text::encode(&mut out, &registry)?;
+    Ok(out)
+}
+
+struct Metrics(Arc<Snapshot>);
+
+impl fmt::Debug for Metrics {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Metrics")
+    }
+}
+
+impl Collector for Metrics {
+    fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let (out, Snapshot { local, uptime, cluster, serving, .. }) = (&mut Out(encoder), &*self.0);
+        let identity =
+            [("cluster", &*local.cluster), ("broker", &local.name), ("version", env!("CARGO_PKG_VERSION"))];
+        out.gauges("node", "Which node this is", [(identity, 1)])?;
+        out.gauge("uptime_seconds", "Time since the process started", uptime.as_secs())?;
+        out.gauge("primary", "Whether this node serves its log", serving.is_some().into())?;
+        out.gauge("disk_free_bytes", "Free space where the log lives", self.0.disk_free_bytes)?;
+        out.gauge("disk_size_bytes", "The size of that file system", self.0.disk_total_bytes)?;
+        cluster.iter().try_for_each(|cluster| encode_cluster(cluster, out))?;
+        serving.iter().try_for_each(|serving| {
+            encode_broker(serving, out)?;
+            encode_topics(&serving.overview.topics, out)?;
+            encode_groups(&serving.overview, out)?;
+            encode_latencies(&serving.overview.latencies, out)
+        })
+    }
+}
+
+fn encode_broker(
+    Serving { overview, failure, epoch, retained_bytes, committed_bytes }: &Serving,
+    out: &mut Out<'_>,
+) -> fmt::Result {
+    let Overview { stored, pulled, cache, pending, .. } = overview;
+    out.counters("messages_stored", "Messages that entered a queue", [([], stored.count)])?;
+    out.counters("messages_pulled", "Messages served to pulls", [([], pulled.count)])?;
+    out.counters("log_committed_bytes", "The log's committed position", [([], *committed_bytes)])?;
+    out.gauge("log_retained_bytes", "The size of the retained log", *retained_bytes)?;
+    out.gauge("log_failed", "Whether the log takes no more writes", failure.is_some().into())?;
+    out.gauge("epoch", "Rises with each start or change of primary", *epoch)?;
+    out.gauge("connections", "Clients connected to the broker's port", overview.connections as u64)?;
+    let kinds = [([("kind", "timer")], pending[0] as u64), ([("kind", "half")], pending[1] as u64)];
+    out.gauges("pending_messages", "Timers, delays and retries, and half messages", kinds)?;
+    let by_cache =
+        |[tail, backlog]: [u64; 2]| [([("cache", "tail")], tail), ([("cache", "backlog")], backlog)];
+    out.gauges(
+        "cache_bytes",
+        "The newest frames, and what was read back from disk",
+        by_cache(cache.held_bytes),
+    )?;
+    out.counters("cache_served_messages", "Messages served from each", by_cache(cache.served_messages))?;
+    out.counters(
+        "disk_read_bytes",
+        "Messages and index pages read for clients and timers",
+        [([], cache.read_bytes)],
+    )?;
+    out.gauge("topics", "Topics, whether or not they have series here", overview.topic_count as u64)?;
+    out.gauge("groups", "Consumer groups, whether or not they have series here", overview.group_count as u64)
+}
+
+fn encode_topics(topics: &[TopicRow], out: &mut Out<'_>) -> fmt::Result {
+    let each = |value: fn(&TopicRow) -> u64| {
+        topics.iter().map(move |topic| ([("topic", &*topic.name)], value(topic)))
+    };
+    out.counters("topic_messages", "Messages that a topic has ever stored", each(|it| it.messages.stored))?;
+    out.gauges("topic_retained_messages", "Messages that it holds", each(|it| it.messages.retained))?;
+    out.gauges("topic_queues", "Its read queues", each(|it| it.read_queues.into()))?;
+    out.gauges("topic_resizing", "Whether it is being resized", each(|it| (it.phase != Phase::Steady).into()))
+}
+
+fn encode_groups(Overview { groups, .. }: &Overview, out: &mut Out<'_>) -> fmt::Result {
+    let lags = groups
+        .iter()
+        .flat_map(|it| it.lags.iter().map(|(topic, lag)| ([("group", &*it.name), ("topic", topic)], *lag)));
+    let mut lags: Vec<_> = lags.collect();
+    lags.sort_by_key(|(_, lag)| std::cmp::Reverse(*lag));
+    out.gauges(
+        "group_lag_messages",
+        "Retained messages beyond a group's offsets",
+        lags.into_iter().take(ROWS_MAX),
+    )?;
+    let counts = groups.iter().map(|it| ([("group", &*it.name)], it.member_count as u64));
+    out.gauges("group_members", "A group's members", counts)?;
+    let members = groups
+        .iter()
+        .flat_map(|it| it.client_ids.iter().map(|id| ([("group", &*it.name), ("client_id", id)], 1)));
+    out.gauges("group_member", "One of them", members)?;
+    let name = |fault: &FaultKind| match fault {
+        FaultKind::DifferentSubscriptions => "different_subscriptions",
+        FaultKind::SharedClientId => "shared_client_id",
+        FaultKind::UnpulledBacklog => "unpulled_backlog",
+    };
+    let faults = groups
+        .iter()
+        .flat_map(|it| it.faults.iter().map(|fault| ([("group", &*it.name), ("kind", name(fault))], 1)));
+    out.gauges("group_fault", "Something that is wrong with a group", faults)
+}
+
+fn encode_latencies(Latencies { buckets, sums_us, .. }: &Latencies, out: &mut Out<'_>) -> fmt::Result {
+    let help = "How long each stage of a send or a pull takes";
+    let mut family = out.0.encode_descriptor("stage_seconds", help, None, MetricType::Histogram)?;
+    let seconds = |us: u64| if us == u64::MAX { f64::INFINITY } else { us as f64 / 1e6 };
+    for (((request, stage), counts), sum_us) in STAGES.into_iter().zip(buckets).zip(sums_us) {
+        let (labels, buckets) =
+            ([("request", request), ("stage", stage)], BOUNDS_US.map(seconds).into_iter().zip(*counts));
+        let buckets: Vec<_> = buckets.collect();
+        family.encode_family(&labels)?.encode_histogram::<NoLabelSet>(
+            seconds(*sum_us),
+            counts.iter().sum(),
+            &buckets,
+            None,
+        )?;
+    }
+    Ok(())
+}
+
+fn encode_cluster(ClusterStatus { controller, groups }: &ClusterStatus, out: &mut Out<'_>) -> fmt::Result {
+    out.gauge(
+        "controller_has_quorum",
+        "Whether this node knows the controller's leader",
+        controller.leader.is_some().into(),
+    )?;
+    let writable = groups.iter().map(|group| ([("broker", &*group.broker)], group.writable.into()));
+    out.gauges("replication_writable", "Whether a broker group takes sends", writable)?;
+    let each = |value: fn(&MemberStatus) -> u64| {
+        let members = groups.iter().flat_map(|group| group.members.iter().map(move |member| (group, member)));
+        members
+            .map(move |(group, member)| ([("broker", &*group.broker), ("peer", &member.peer)], value(member)))
+    };
+    out.gauges(
+        "replication_primary",
+        "Whether a node is its group's primary",
+        each(|it| (it.role == Role::Primary).into()),
+    )?;
+    out.gauges("replication_alive", "Whether it reports to the controller", each(|it| it.alive.into()))?;
+    out.gauges("replication_in_sync", "Whether commits wait for it", each(|it| it.in_sync.into()))?;
+    out.gauges("replication_lag_bytes", "How far it is behind the primary", each(|it| it.lag_bytes))
+}
+
+struct Out<'a>(DescriptorEncoder<'a>);
+
+type Sample<'a, const N: usize> = ([(&'static str, &'a str); N], u64);
+
+impl Out<'_> {
+    fn gauge(&mut self, name: &str, help: &str, value: u64) -> fmt::Result {
+        self.gauges(name, help, [([], value)])
+    }
+
+    fn gauges<'a, const N: usize>(
+        &mut self,
+        name: &str,
+        help: &str,
+        samples: impl IntoIterator<Item = Sample<'a, N>>,
+    ) -> fmt::Result {
+        let mut family = self.0.encode_descriptor(name, help, None, MetricType::Gauge)?;
+        samples.into_iter().try_for_each(|(labels, value)| match N {
+            0 => family.encode_gauge(&(value as f64)),
+            _ => family.encode_family(&labels)?.encode_gauge(&(value as f64)),
+        })
+    }
+
+    fn counters<'a, const N: usize>(
+        &mut self,
+        name: &str,
+        help: &str,
+        samples: impl IntoIterator<Item = Sample<'a, N>>,
+    ) -> fmt::Result {
+        let mut family = self.0.encode_descriptor(name, help, None, MetricType::Counter)?;
+        samples.into_iter().try_for_each(|(labels, value)| match N {
+            0 => family.encode_counter::<NoLabelSet, _, u64>(&value, None),
+            _ => family.encode_family(&labels)?.encode_counter::<NoLabelSet, _, u64>(&value, None),
+        })
+    }
+}

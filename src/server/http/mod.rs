@@ -1,0 +1,83 @@
+//! The HTTP port: `/healthz`, `/readyz`, `/metrics` and the status page. Nothing here changes anything.
+
+mod metrics;
+mod page;
+mod snapshot;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use snapshot::{Snapshot, Source};
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+
+use super::Node;
+use super::clients::Destination;
+use super::ports::accept;
+use crate::cluster::controller::Controller;
+
+const CONNECTIONS_MAX: usize = 64;
+const HEAD_BYTES_MAX: usize = 16 << 10;
+const HEAD_WAIT: Duration = Duration::from_secs(10);
+/// Even if some text escaped its place, the page could run no script and load nothing.
+const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'";
+
+pub async fn serve(listener: TcpListener, node: Arc<Node>, controller: Option<Arc<Controller>>) {
+    let routes = Router::new()
+        .route("/", get(|State(source)| show(source, "text/html; charset=utf-8", page::render)))
+        .route("/metrics", get(|State(source)| show(source, metrics::CONTENT_TYPE, metrics::render)))
+        .route("/healthz", get(health))
+        .route("/readyz", get(readiness))
+        .with_state(Arc::new(Source::new(node, controller)));
+    let slots = Arc::new(Semaphore::new(CONNECTIONS_MAX));
+    let mut http = hyper::server::conn::http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(HEAD_WAIT).max_buf_size(HEAD_BYTES_MAX);
+    loop {
+        let (stream, slot) = accept(&listener, &slots).await;
+        let connection =
+            http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes.clone()));
+        tokio::spawn(async move { (connection.await, drop(slot)) });
+    }
+}
+
+async fn show(
+    source: Arc<Source>,
+    content_type: &'static str,
+    render: fn(Arc<Snapshot>) -> anyhow::Result<String>,
+) -> Response {
+    let headers = [
+        (header::CONTENT_TYPE, content_type),
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    match source.render(content_type, render).await {
+        Ok(body) => (headers, body).into_response(),
+        Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}\n")).into_response(),
+    }
+}
+
+/// Fails only when a restart is the remedy.
+async fn health(State(source): State<Arc<Source>>) -> (StatusCode, String) {
+    match &*source.node.clients.destination.borrow() {
+        Destination::Shards(shared, _) if let Some(cause) = shared.progress.failure() => {
+            (StatusCode::SERVICE_UNAVAILABLE, format!("{cause}\n"))
+        }
+        _ => (StatusCode::OK, "ok\n".into()),
+    }
+}
+
+/// Whether a client that connects here is served, by this node or through it.
+async fn readiness(State(source): State<Arc<Source>>) -> (StatusCode, String) {
+    if matches!(*source.node.clients.destination.borrow(), Destination::Nowhere) {
+        return (StatusCode::SERVICE_UNAVAILABLE, "no primary serves through this node\n".into());
+    }
+    health(State(source)).await
+}

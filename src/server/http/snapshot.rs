@@ -1,0 +1,98 @@
+//! Gathers what the metrics and the status page show.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use bytes::Bytes;
+use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use crate::cluster::controller::Controller;
+use crate::cluster::routes::LocalBroker;
+use crate::server::Node;
+use crate::server::clients::Destination;
+use crate::shard::overview::Overview;
+use crate::wire::cluster::ClusterStatus;
+
+/// However many ask, the shards are asked no more often than this for each page.
+const FRESH_FOR: Duration = Duration::from_secs(1);
+const SHARDS_WAIT: Duration = Duration::from_secs(5);
+
+pub struct Snapshot {
+    pub local: LocalBroker,
+    pub taken: Instant,
+    pub uptime: Duration,
+    pub disk_free_bytes: u64,
+    pub disk_total_bytes: u64,
+    /// `None` on a standalone broker.
+    pub cluster: Option<ClusterStatus>,
+    /// `None` on a replica or a witness.
+    pub serving: Option<Serving>,
+}
+
+pub struct Serving {
+    pub overview: Overview,
+    pub failure: Option<String>,
+    pub epoch: u64,
+    pub retained_bytes: u64,
+    /// In the log's whole life.
+    pub committed_bytes: u64,
+}
+
+pub struct Source {
+    pub node: Arc<Node>,
+    controller: Option<Arc<Controller>>,
+    started: Instant,
+    rendered: Mutex<HashMap<&'static str, (Instant, Bytes)>>,
+}
+
+impl Source {
+    pub fn new(node: Arc<Node>, controller: Option<Arc<Controller>>) -> Source {
+        Source { node, controller, started: Instant::now(), rendered: Mutex::default() }
+    }
+
+    /// `kind` tells the pages apart.
+    pub async fn render(
+        &self,
+        kind: &'static str,
+        render: fn(Arc<Snapshot>) -> anyhow::Result<String>,
+    ) -> anyhow::Result<Bytes> {
+        let mut rendered = self.rendered.lock().await;
+        if let Some((_, body)) = rendered.get(kind).filter(|(at, _)| at.elapsed() < FRESH_FOR) {
+            return Ok(body.clone());
+        }
+        let snapshot = Arc::new(self.take().await?);
+        // This thread also runs the controller, whose timers are short.
+        let body = Bytes::from(spawn_blocking(move || render(snapshot)).await??);
+        rendered.insert(kind, (Instant::now(), body.clone()));
+        Ok(body)
+    }
+
+    async fn take(&self) -> anyhow::Result<Snapshot> {
+        let destination = self.node.clients.destination.borrow().clone();
+        let serving = match destination {
+            Destination::Shards(shared, _) => Some(Serving {
+                overview: timeout(SHARDS_WAIT, shared.overview())
+                    .await
+                    .context("the shards do not answer")??,
+                failure: shared.progress.failure().map(ToString::to_string),
+                epoch: shared.log.epoch(),
+                retained_bytes: (shared.log.committed.get() - shared.log.start.get()) as u64,
+                committed_bytes: shared.log.committed.get().0,
+            }),
+            _ => None,
+        };
+        Ok(Snapshot {
+            local: self.node.routes.local().clone(),
+            taken: Instant::now(),
+            uptime: self.started.elapsed(),
+            disk_free_bytes: self.node.disk.free_bytes()?,
+            disk_total_bytes: self.node.disk.total_bytes()?,
+            cluster: self.controller.as_ref().map(|controller| controller.status()),
+            serving,
+        })
+    }
+}

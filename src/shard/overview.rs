@@ -1,0 +1,117 @@
+//! The whole broker at a glance, for metrics and the status page. It visits each shard, and ends at the registrar.
+
+use std::collections::BTreeMap;
+
+use tokio::sync::oneshot;
+
+use super::Shared;
+use super::post::{Hop, Post};
+use super::registrar::Request;
+use crate::log::TopicId;
+use crate::log::reader::{CacheFigures, Reader};
+use crate::state::latency::Latencies;
+use crate::state::{Catalog, Name, Queues};
+use crate::wire::group::FaultKind;
+use crate::wire::resize::{Blocker, Phase};
+
+/// Of topics, of groups, and of the members of all groups.
+pub const ROWS_MAX: usize = 10_000;
+
+#[derive(Default)]
+pub struct Overview {
+    pub topics: Vec<TopicRow>,
+    pub groups: Vec<GroupRow>,
+    /// The rows that there would be with no limit.
+    pub topic_count: usize,
+    pub group_count: usize,
+    pub stored: Traffic,
+    pub pulled: Traffic,
+    pub connections: usize,
+    pub cache: CacheFigures,
+    /// Timers and half messages.
+    pub pending: [usize; 2],
+    pub latencies: Latencies,
+}
+
+/// Messages since the start, and their rate over the last minute.
+#[derive(Clone, Copy, Default)]
+pub struct Traffic {
+    pub count: u64,
+    pub per_second: f64,
+}
+
+pub struct TopicRow {
+    pub name: Name,
+    pub read_queues: u32,
+    pub active_queues: u32,
+    pub target_queues: u32,
+    pub phase: Phase,
+    pub blockers: Vec<Blocker>,
+    pub messages: Messages,
+    pub per_second: Option<f64>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Messages {
+    /// In the topic's whole life.
+    pub stored: u64,
+    /// In the queues that are in the route.
+    pub retained: u64,
+}
+
+pub struct GroupRow {
+    pub name: Name,
+    pub member_count: usize,
+    pub client_ids: Vec<Name>,
+    /// By topic.
+    pub lags: Vec<(Name, u64)>,
+    pub faults: Vec<FaultKind>,
+}
+
+/// An overview in the making.
+pub struct Census {
+    pub overview: Overview,
+    pub messages: BTreeMap<TopicId, Messages>,
+    /// How many of a topic's retained messages each group has passed.
+    pub consumed: BTreeMap<Name, BTreeMap<TopicId, u64>>,
+    pub reply: oneshot::Sender<Overview>,
+}
+
+impl Shared {
+    /// Each takes a walk over all queues, so the caller asks for one at a time. It fails if the shards stop first.
+    pub fn overview(&self) -> oneshot::Receiver<Overview> {
+        let ((reply, receiver), (overview, messages, consumed)) = (oneshot::channel(), Default::default());
+        self.inboxes[0].push(vec![Hop::Census(Box::new(Census { overview, messages, consumed, reply }))]);
+        receiver
+    }
+}
+
+impl Census {
+    pub fn visit(
+        mut self: Box<Self>,
+        queues: &Queues,
+        catalog: &Catalog,
+        reader: &Reader,
+        connections: usize,
+        post: &mut Post,
+    ) {
+        self.overview.connections += connections;
+        self.overview.cache += reader.figures();
+        for (key, queue) in queues.iter() {
+            let Some(topic) = catalog.topic_by_id(key.topic) else { continue };
+            let messages = self.messages.entry(key.topic).or_default();
+            messages.stored += queue.end();
+            if key.queue < topic.read_queues {
+                messages.retained += queue.end() - queue.floor();
+                for (group, offset) in queue.offsets() {
+                    let passed = offset.saturating_sub(queue.floor());
+                    *self.consumed.entry(group.clone()).or_default().entry(key.topic).or_default() += passed;
+                }
+            }
+        }
+        match post.shard + 1 {
+            next if next < post.shards() => post.send(next, Hop::Census(self)),
+            _ => post.tell_registrar(Request::Census(self)),
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! The HTTP port, `kerolox latency` and the logs.
+
+use std::io::{Read, Write};
+
+use serde_json::Value;
+
+use super::nodes::Nodes;
+use crate::support::link::{Link, Request};
+use crate::support::process::{Broker, Socket, eventually};
+
+const HOSTILE: &str = "<script>alert(1)</script>\"} 1\nkerolox_forged 1\\";
+
+fn get(broker: &Broker, path: &str) -> String {
+    let (mut stream, mut answer) = (Socket::to(&broker.http).stream, String::new());
+    write!(stream, "GET {path} HTTP/1.1\r\nHost: k\r\nConnection: close\r\n\r\n").unwrap();
+    stream.read_to_string(&mut answer).unwrap();
+    answer
+}
+
+/// Returns the metrics once they have all these lines.
+#[track_caller]
+fn await_metrics(broker: &Broker, lines: &[&str]) -> String {
+    let mut text = String::new();
+    for wanted in lines {
+        eventually(wanted, || {
+            text = get(broker, "/metrics");
+            text.lines().any(|line| line.strip_suffix(".0").unwrap_or(line) == *wanted)
+        });
+    }
+    text
+}
+
+#[test]
+fn health_figures_and_latencies_are_true_and_a_hostile_client_id_stays_text() {
+    let directory = tempfile::tempdir().unwrap();
+    let broker = Broker::start(directory.path(), &["--shards", "2", "--log-format", "json"]);
+    for (path, status) in [("/healthz", "200"), ("/readyz", "200"), ("/", "200"), ("/other", "404")] {
+        assert!(get(&broker, path).starts_with(&format!("HTTP/1.1 {status}")), "{path}");
+    }
+    let (mut link, mut twin) = (broker.connect(), broker.connect());
+    (0..20).for_each(|queue| _ = link.ok(&Request::send("t", queue, "m")));
+    link.ok(&Request::send("t", 0, "m").after_ms(600_000));
+    link.ok(&Request::commit("t", 1, 3));
+    link.ok(&Request::pull("t", 1, 3));
+    [&mut link, &mut twin]
+        .into_iter()
+        .for_each(|link| _ = link.ok(&Request::heartbeat(HOSTILE, "g", "t", |_| {})));
+
+    let metrics = await_metrics(
+        &broker,
+        &[
+            "kerolox_messages_stored_total 20",
+            "kerolox_messages_pulled_total 2",
+            r#"kerolox_cache_served_messages_total{cache="tail"} 2"#,
+            r#"kerolox_pending_messages{kind="timer"} 1"#,
+            r#"kerolox_topic_retained_messages{topic="t"} 20"#,
+            r#"kerolox_group_lag_messages{group="g",topic="t"} 17"#,
+            r#"kerolox_group_member{group="g",client_id="<script>alert(1)</script>\"} 1\nkerolox_forged 1\\"} 1"#,
+            r#"kerolox_group_fault{group="g",kind="shared_client_id"} 1"#,
+            r#"kerolox_stage_seconds_count{request="send",stage="sync"} 21"#,
+            r#"kerolox_stage_seconds_count{request="pull",stage="total"} 1"#,
+        ],
+    );
+    assert!(!metrics.contains("\nkerolox_forged"));
+    let page = get(&broker, "/");
+    assert!(page.contains("&lt;script&gt;alert(1)") && !page.contains("<script"));
+    let lines: Vec<Value> = broker.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert!(lines.iter().any(|line| line["level"] == "WARN" && line["group"] == "g"), "{lines:?}");
+
+    link.ok(&Request::send("t", 0, "m"));
+    let latency = |more: &[&str]| broker.stdout(&[&["latency", "--once", "--window", "1m"], more].concat());
+    eventually("the send is timed", || latency(&[]).contains("<- slowest at p99"));
+    let report: Value = serde_json::from_str(&latency(&["--json"])).unwrap();
+    let stages =
+        report["brokers"][0]["stages"].as_array().unwrap().iter().filter(|it| it["request"] == "send");
+    assert_eq!(
+        stages.map(|it| &it["stage"]).collect::<Vec<_>>(),
+        ["decode", "hop", "seal", "write", "sync", "answer", "total"]
+    );
+}
+
+#[test]
+fn every_node_shows_the_replication_and_the_dashboard_asks_only_for_what_exists() {
+    let nodes = Nodes::formed();
+    let primary = nodes.await_in_sync(3);
+    let replica = (primary + 1) % 3;
+    nodes.node(primary).connect().ok(&Request::send("t", 0, "m"));
+    let in_sync =
+        format!(r#"kerolox_replication_in_sync{{broker="broker-a",peer="{}"}} 1"#, nodes.peer(replica));
+    await_metrics(nodes.node(replica), &["kerolox_primary 0", "kerolox_controller_has_quorum 1", &in_sync]);
+    assert!(get(nodes.node(replica), "/").contains(&nodes.peer(primary)));
+    let timed = r#"kerolox_stage_seconds_count{request="send",stage="replica"} 1"#;
+    let metrics = await_metrics(nodes.node(primary), &["kerolox_primary 1", &in_sync, timed]);
+
+    let dashboard =
+        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/tools/grafana.json")).unwrap();
+    let words = dashboard.split(|it: char| !it.is_ascii_alphanumeric() && it != '_');
+    let names: Vec<_> = words.filter(|word| word.starts_with("kerolox_")).collect();
+    for name in &names {
+        let family = name.trim_end_matches("_total").trim_end_matches("_bucket");
+        assert!(metrics.contains(&format!("# TYPE {family} ")), "{name}");
+    }
+    assert!(names.len() > 10 && serde_json::from_str::<Value>(&dashboard).is_ok());
+}
