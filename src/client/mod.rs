@@ -1,18 +1,10 @@
 //! A client of the RocketMQ protocol on `tokio`, as far as the command line and the broker itself need one.
 
-mod admin;
-mod cluster;
-mod connection;
-mod consumer;
-mod groups;
-mod producer;
+mod raw;
 
-pub use admin::BrokerTopic;
-pub use cluster::{Cluster, Queue};
-pub use connection::{Answer, Connection};
-pub use consumer::{Pulled, Received};
-pub use groups::{BrokerGroup, ResetTo};
-pub use producer::{Outgoing, Sent};
+pub use raw::{
+    Answer, BrokerGroup, BrokerTopic, Cluster, Connection, Outgoing, Pulled, Queue, Received, ResetTo, Sent,
+};
 
 use crate::wire::Refusal;
 
