@@ -1,40 +1,52 @@
 //! Kerolox is a message broker for Linux that stock Apache RocketMQ clients use unchanged, and that syncs every
 //! message to disk before it answers.
 //!
-//! This crate is the `kerolox` program, and has no public API yet: its modules are visible only to its own tests
-//! and benchmarks. Each may import only from those listed below it.
+//! This crate is the `kerolox` program and [`client`], a library for Kerolox and for Apache RocketMQ. With
+//! `default-features = false` it is the client alone, and builds wherever `tokio` does.
 
+// Only `client` is public API: the other modules are visible for the tests and benchmarks. Each may import only from
+// those listed below it.
+
+#[cfg(feature = "broker")]
 #[doc(hidden)]
 pub mod cli;
 
+#[cfg(feature = "broker")]
 mod bench;
 
+#[cfg(feature = "broker")]
 mod server;
 
 #[cfg(feature = "broker")]
 #[doc(hidden)]
 pub mod plot;
 
+#[cfg(feature = "broker")]
 #[doc(hidden)]
 pub mod shard;
 
+#[cfg(feature = "broker")]
 #[doc(hidden)]
 pub mod cluster;
 
-#[doc(hidden)]
+#[warn(missing_docs)]
 pub mod client;
 
+#[cfg(feature = "broker")]
 #[doc(hidden)]
 pub mod state;
 
+#[cfg(feature = "broker")]
 #[doc(hidden)]
 pub mod flush;
 
+#[cfg(feature = "broker")]
 #[doc(hidden)]
 pub mod log;
 
 #[doc(hidden)]
 pub mod wire;
 
+#[cfg(feature = "broker")]
 #[doc(hidden)]
 pub mod runtime;

@@ -1,33 +1,57 @@
-//! A client of the RocketMQ protocol on `tokio`, as far as the command line and the broker itself need one.
+//! A client for Kerolox and Apache RocketMQ, on `tokio`.
+//!
+//! A [`Producer`] sends [`Message`]s, a [`Consumer`] is one member of a consumer group, and an [`Admin`] manages
+//! topics and groups. Each starts from the addresses of the name servers, with `;` or `,` between them, keeps its own
+//! connections and mends them by itself. They need a `tokio` runtime with IO and timers, and log through `tracing`.
+//!
+//! ```no_run
+//! use kerolox::client::{Admin, Consumer, Filter, Message, Position, Producer};
+//!
+//! # async fn run() -> Result<(), kerolox::client::Error> {
+//! let name_servers = "127.0.0.1:9876";
+//! Admin::connect(name_servers).await?.create_topic("orders", 4).await?;
+//!
+//! let producer = Producer::builder(name_servers).connect().await?;
+//! producer.send(&Message::new("orders", "one teapot").tag("paid")).await?;
+//!
+//! let mut consumer = Consumer::builder(name_servers, "shipping")
+//!     .subscribe("orders", Filter::tags(["paid"]))
+//!     .start_at(Position::First)
+//!     .connect()
+//!     .await?;
+//! let delivery = consumer.recv().await?;
+//! assert_eq!(delivery.body(), b"one teapot");
+//! delivery.ack();
+//! consumer.shutdown().await
+//! # }
+//! ```
+//!
+//! Delivery is at least once. A resend, a rebalance or a crash can repeat a message, under the same
+//! [`id`](StoredMessage::id).
 
+// Each imports only from those below it.
+mod admin;
+
+mod consumer;
+
+mod producer;
+
+mod stored;
+
+#[doc(hidden)]
 mod raw;
 
+mod error;
+mod position;
+mod values;
+
+pub use admin::{Admin, GroupInfo, GroupQueue, TopicInfo, TopicQueue};
+pub use consumer::{Consumer, ConsumerBuilder, Delivery, Filter};
+pub use error::{Error, ErrorKind};
+pub use position::Position;
+pub use producer::{Message, Producer, ProducerBuilder, QueueKey, Receipt, Transaction, Verdict};
+#[doc(hidden)]
 pub use raw::{
     Answer, BrokerGroup, BrokerTopic, Cluster, Connection, Outgoing, Pulled, Queue, Received, ResetTo, Sent,
 };
-
-use crate::wire::Refusal;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("cannot reach {address}: {cause}")]
-    Unreachable { address: String, cause: std::io::Error },
-    #[error("the connection to {0} was lost; a request may or may not have taken effect")]
-    Lost(String),
-    #[error("{0} did not answer in time; the request may yet take effect")]
-    Timeout(String),
-    #[error(transparent)]
-    Refused(#[from] Refusal),
-    #[error("cannot understand the answer: {0}")]
-    Malformed(String),
-    #[error("{0}")]
-    NoBroker(String),
-    #[error("done on {done}, but not on {failed}: run the command again to finish it")]
-    Partial { done: String, failed: String },
-}
-
-impl Error {
-    pub fn has_code(&self, code: i32) -> bool {
-        matches!(self, Error::Refused(refusal) if refusal.code == code)
-    }
-}
+pub use stored::StoredMessage;

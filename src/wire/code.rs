@@ -80,7 +80,11 @@ pub mod response {
     pub const SUCCESS: i32 = 0;
     /// For a send, "unknown": it has its place in the log and may yet be delivered.
     pub const SYSTEM_ERROR: i32 = 1;
+    /// Only Apache's broker gives this, and the two timeouts below.
+    pub const SYSTEM_BUSY: i32 = 2;
     pub const REQUEST_CODE_NOT_SUPPORTED: i32 = 3;
+    pub const FLUSH_DISK_TIMEOUT: i32 = 10;
+    pub const FLUSH_REPLICA_TIMEOUT: i32 = 12;
     pub const MESSAGE_ILLEGAL: i32 = 13;
     /// For a send, "not stored".
     pub const SERVICE_NOT_AVAILABLE: i32 = 14;

@@ -2,16 +2,23 @@
 
 mod cluster;
 mod connection;
+mod exchange;
 mod groups;
 mod pull;
 mod send;
 mod topics;
 
 pub use cluster::{Cluster, Queue};
-pub use connection::{Answer, Connection};
+pub use connection::Connection;
+pub use exchange::Answer;
 pub use groups::{BrokerGroup, ResetTo};
 pub use pull::{Pulled, Received};
 pub use send::{Outgoing, Sent};
 pub use topics::BrokerTopic;
 
-use super::Error;
+pub(super) use cluster::{REQUEST_MAX, writable};
+pub(super) use exchange::{Event, Guard, Listener};
+pub(super) use pull::{inflate, pulled_offsets};
+pub(super) use send::{Envelope, Stored};
+
+use super::error::Error;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::time::Duration;
 
-use super::{Cluster, Error, Queue};
+use super::{Answer, Cluster, Error, Queue};
 use crate::wire::code::{request, response};
 use crate::wire::message::{CODEC_MASK, FLAG_COMPRESSED, Message};
 use crate::wire::properties;
@@ -55,12 +55,7 @@ impl Cluster {
                 .finish();
         });
         let answer = answer.await?;
-        if !matches!(
-            answer.header.code,
-            response::SUCCESS | response::PULL_NOT_FOUND..=response::PULL_OFFSET_MOVED
-        ) {
-            return Err(answer.refusal().into());
-        }
+        let next_offset = pulled_offsets(&answer)?.next;
         let (mut rest, mut messages) = (&answer.body[..], Vec::new());
         while !rest.is_empty() {
             let message =
@@ -79,11 +74,21 @@ impl Cluster {
                 body,
             });
         }
-        Ok(Pulled { messages, next_offset: PullOffsets::decode(&answer.header.fields)?.next })
+        Ok(Pulled { messages, next_offset })
     }
 }
 
-fn inflate(message: &Message<'_>) -> io::Result<Vec<u8>> {
+/// Fails unless the answer has one of the four codes that report on the queue.
+pub fn pulled_offsets(answer: &Answer) -> Result<PullOffsets, Error> {
+    match answer.header.code {
+        response::SUCCESS | response::PULL_NOT_FOUND..=response::PULL_OFFSET_MOVED => {
+            PullOffsets::decode(&answer.header.fields).map_err(Error::malformed)
+        }
+        _ => Err(answer.refusal().into()),
+    }
+}
+
+pub fn inflate(message: &Message<'_>) -> io::Result<Vec<u8>> {
     let source: Box<dyn Read> = match (message.system_flag() & CODEC_MASK) >> 8 {
         _ if message.system_flag() & FLAG_COMPRESSED == 0 => return Ok(message.body.to_vec()),
         1 => Box::new(lz4_flex::frame::FrameDecoder::new(message.body)),

@@ -1,13 +1,12 @@
-//! Sends one message to one queue.
+//! Sends to one queue.
 
 use serde::Serialize;
 
-use super::{Cluster, Error, Queue};
-use crate::log::random_id;
-use crate::runtime::clock::Now;
+use super::{Answer, Cluster, Error, Queue, writable};
+use crate::client::values::{now_ms, unique_id};
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
-use crate::wire::message::BODY_BYTES_MAX;
+use crate::wire::message::{BODY_BYTES_MAX, decode_offset_id};
 use crate::wire::names::AUTO_CREATE_TOPIC;
 use crate::wire::{Refusal, properties};
 
@@ -43,34 +42,100 @@ impl Outgoing<'_> {
         for (name, value) in pairs {
             value.inspect(|value| properties::push(&mut text, name, value.as_bytes()));
         }
-        command
-            .text("a", "kerolox-cli")
+        Envelope::new("kerolox-cli", &String::from_utf8_lossy(&text), self.body, now_ms)
+            .encode(command, queue);
+    }
+}
+
+/// All of a send but its queue.
+#[derive(Clone, Copy)]
+pub struct Envelope<'a> {
+    pub group: &'a str,
+    pub properties: &'a str,
+    /// A batch's holds its packed messages.
+    pub body: &'a [u8],
+    pub born_ms: i64,
+    pub system_flag: i32,
+    pub user_flag: i32,
+    pub is_batch: bool,
+    /// For a send to a retry topic: the retries so far, and how many are allowed.
+    pub retries: Option<(u32, u32)>,
+}
+
+impl<'a> Envelope<'a> {
+    pub fn new(group: &'a str, properties: &'a str, body: &'a [u8], born_ms: i64) -> Envelope<'a> {
+        Envelope {
+            group,
+            properties,
+            body,
+            born_ms,
+            system_flag: 0,
+            user_flag: 0,
+            is_batch: false,
+            retries: None,
+        }
+    }
+
+    pub fn code(&self) -> i32 {
+        if self.is_batch { request::SEND_BATCH } else { request::SEND_SHORT }
+    }
+
+    pub fn encode(&self, command: Command<'_>, queue: &Queue) {
+        let command = command
+            .text("a", self.group)
             .text("b", &queue.topic)
             .text("c", AUTO_CREATE_TOPIC)
             .number("d", QUEUES_IF_NEW)
             .number("e", queue.id)
-            .number("f", 0)
-            .number("g", now_ms)
-            .number("h", 0)
-            .text("i", &String::from_utf8_lossy(&text))
-            .number("j", 0)
-            .text("k", "false")
-            .text("m", "false")
-            .text("n", &queue.broker)
-            .body(self.body);
+            .number("f", self.system_flag)
+            .number("g", self.born_ms)
+            .number("h", self.user_flag)
+            .text("i", self.properties);
+        let command = match self.retries {
+            Some((made, allowed)) => command.number("j", made).number("l", allowed),
+            None => command.number("j", 0),
+        };
+        let is_batch = if self.is_batch { "true" } else { "false" };
+        command.text("k", "false").text("m", is_batch).text("n", &queue.broker).body(self.body);
+    }
+}
+
+/// Where the first message of a send went.
+pub struct Stored {
+    pub queue: u32,
+    pub offset: u64,
+    pub physical_offset: Option<u64>,
+}
+
+impl Stored {
+    /// Only code 0 is success. Stock clients also take 10 to 12 for it, though no disk or replica has confirmed them.
+    pub fn decode(answer: &Answer) -> Result<Stored, Error> {
+        let field = |name| answer.header.fields.field(name);
+        match answer.header.code {
+            response::SUCCESS => Ok(Stored {
+                queue: field("queueId").number().map_err(Error::malformed)?,
+                offset: field("queueOffset").number().map_err(Error::malformed)?,
+                physical_offset: field("msgId").value.and_then(decode_offset_id).map(|(_, offset)| offset),
+            }),
+            response::SYSTEM_ERROR | response::FLUSH_DISK_TIMEOUT..=response::FLUSH_REPLICA_TIMEOUT => {
+                Err(Error::Unconfirmed(answer.refusal()))
+            }
+            _ => Err(answer.refusal().into()),
+        }
     }
 }
 
 impl Cluster {
     /// Where to send: the topic's queues or, if it has none yet, those of a broker that will create it.
     pub async fn send_queues(&self, topic: &str) -> Result<Vec<Queue>, Error> {
-        match self.write_queues(topic).await {
+        match self.look_up(topic).await {
             Err(missing) if missing.has_code(response::TOPIC_NOT_EXIST) => {
-                let queues = self.write_queues(AUTO_CREATE_TOPIC).await.map_err(|_| missing)?.into_iter();
-                let first = queues.filter(|queue| queue.id < QUEUES_IF_NEW);
-                Ok(first.map(|queue| Queue { topic: topic.to_owned(), ..queue }).collect())
+                let creators = self.look_up(AUTO_CREATE_TOPIC).await;
+                let mut queues = creators.and_then(|route| writable(topic, &route)).map_err(|_| missing)?;
+                queues.retain(|queue| queue.id < QUEUES_IF_NEW);
+                Ok(queues)
             }
-            found => found,
+            route => writable(topic, &route?),
         }
     }
 
@@ -83,8 +148,8 @@ impl Cluster {
         if [message.tag, message.key].into_iter().flatten().any(|text| text.contains(['\u{1}', '\u{2}'])) {
             return Err(Refusal::illegal_message("a tag or key cannot hold the bytes 1 and 2").into());
         }
-        let id = format!("{:016X}{:016X}", random_id(), random_id());
-        let encode = |command: Command<'_>| message.encode(command, queue, &id, Now::read().wall_ms);
+        let id = unique_id();
+        let encode = |command: Command<'_>| message.encode(command, queue, &id, now_ms());
         let fields = self.call(&queue.address, request::SEND_SHORT, encode).await?.success()?.header.fields;
         let (topic, broker) = (queue.topic.clone(), queue.broker.clone());
         Ok(Sent {

@@ -92,7 +92,7 @@ impl Cluster {
     }
 
     /// The name and address of each broker that has the topic.
-    pub(super) async fn hosts(&self, topic: &str) -> Result<Vec<(String, String)>, Error> {
+    pub(crate) async fn hosts(&self, topic: &str) -> Result<Vec<(String, String)>, Error> {
         Ok(offers(&self.route(topic).await?).into_iter().map(|(name, address, _)| (name, address)).collect())
     }
 

@@ -1,3 +1,4 @@
+mod client;
 mod cluster;
 mod command_line;
 mod groups;

@@ -1,0 +1,227 @@
+//! Manages topics and groups.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Deserialize;
+use tokio::time::{Instant, sleep};
+
+use super::error::Error;
+use super::position::Position;
+use super::raw::{Cluster, REQUEST_MAX, ResetTo};
+use super::values::epoch_ms;
+use crate::wire::admin::{QueueProgress, decode_table};
+use crate::wire::code::{request, response};
+use crate::wire::command::Command;
+use crate::wire::resize::{Phase, QueueState};
+use crate::wire::{Refusal, names};
+
+const ROUTE_POLL: Duration = Duration::from_millis(50);
+
+/// Manages the topics and groups of every broker that the name servers know. Clones share their connections.
+///
+/// Nothing is retried, and every request can safely be repeated.
+///
+/// ```no_run
+/// # async fn run() -> Result<(), kerolox::client::Error> {
+/// let admin = kerolox::client::Admin::connect("127.0.0.1:9876").await?;
+/// let group = admin.describe_group("shipping").await?;
+/// let lag: u64 = group.queues.iter().map(|queue| queue.lag).sum();
+/// println!("{} members, {lag} messages behind", group.members.len());
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct Admin {
+    cluster: Arc<Cluster>,
+}
+
+/// See [`Admin::describe_topic`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TopicInfo {
+    /// Sorted by broker and id.
+    pub queues: Vec<TopicQueue>,
+    /// Whether a resize is still under way on any broker.
+    pub is_resizing: bool,
+}
+
+/// One queue of a topic.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TopicQueue {
+    /// The name of its broker.
+    pub broker: String,
+    /// Its id on that broker.
+    pub queue: u32,
+    /// The offset of its oldest retained message.
+    pub first_offset: u64,
+    /// The offset that its next message will get.
+    pub end_offset: u64,
+}
+
+/// See [`Admin::describe_group`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GroupInfo {
+    /// The client ids of those that are online, sorted.
+    pub members: Vec<String>,
+    /// Sorted by topic, broker and id. Those of the group's retry topic are among them.
+    pub queues: Vec<GroupQueue>,
+}
+
+/// How far a group is in one queue.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GroupQueue {
+    /// The queue's topic.
+    pub topic: String,
+    /// The name of its broker.
+    pub broker: String,
+    /// Its id on that broker.
+    pub queue: u32,
+    /// The first offset that the group has not consumed, or 0 if it has committed none.
+    pub offset: u64,
+    /// From there to the queue's end, whether the group's filter wants those messages or not.
+    pub lag: u64,
+}
+
+impl Admin {
+    /// Fails unless one of the name servers can be reached.
+    pub async fn connect(name_servers: impl Into<String>) -> Result<Admin, Error> {
+        Ok(Admin { cluster: Arc::new(Cluster::reach(&name_servers.into(), None).await?) })
+    }
+
+    /// The topics of applications, sorted: no retry, dead-letter or other topic of the protocol.
+    pub async fn topics(&self) -> Result<Vec<String>, Error> {
+        let mut topics = self.cluster.topics().await?;
+        topics.retain(|topic| !names::is_system_topic(topic));
+        topics.sort_unstable();
+        Ok(topics)
+    }
+
+    /// Gives the topic this many queues on every broker, and waits until it has a route.
+    ///
+    /// If it exists with another count, Kerolox resizes it. Apache RocketMQ just sets the count, which can strand
+    /// messages.
+    pub async fn create_topic(&self, topic: &str, queues: u32) -> Result<(), Error> {
+        self.cluster.put_topic(checked(topic, queues)?, queues.into()).await?;
+        self.await_route(topic).await
+    }
+
+    /// Creates a topic that keeps each [`QueueKey`](super::QueueKey) in order across resizes. It lives on one broker,
+    /// and can never have more queues than `slots`. Only Kerolox has these.
+    pub async fn create_ordered_topic(&self, topic: &str, queues: u32, slots: u32) -> Result<(), Error> {
+        self.cluster.put_ordered_topic(checked(topic, queues)?, queues.into(), slots.into()).await?;
+        self.await_route(topic).await
+    }
+
+    /// Starts a resize, which loses no message. [`TopicInfo::is_resizing`] tells when it is over. Only Kerolox can
+    /// do this.
+    pub async fn resize_topic(&self, topic: &str, queues: u32) -> Result<(), Error> {
+        self.cluster.resize_topic(checked(topic, queues)?, queues.into(), false).await.map(drop)
+    }
+
+    /// The topic's queues.
+    pub async fn describe_topic(&self, topic: &str) -> Result<TopicInfo, Error> {
+        let mut info = TopicInfo { queues: Vec::new(), is_resizing: false };
+        for host in self.cluster.describe_topic(topic).await? {
+            info.is_resizing |= host.status.phase != Phase::Steady;
+            let open = host.status.queues.iter().filter(|queue| queue.state != QueueState::Retired);
+            info.queues.extend(open.map(|queue| TopicQueue {
+                broker: host.broker.clone(),
+                queue: queue.id,
+                first_offset: queue.min_offset,
+                end_offset: queue.max_offset,
+            }));
+        }
+        Ok(info)
+    }
+
+    /// Deletes the topic with its messages.
+    pub async fn delete_topic(&self, topic: &str) -> Result<(), Error> {
+        self.cluster.delete_topic(topic).await.map(drop)
+    }
+
+    /// The consumer groups, sorted.
+    pub async fn groups(&self) -> Result<Vec<String>, Error> {
+        Ok(self.cluster.groups().await?.into_iter().collect())
+    }
+
+    /// The group's members and offsets. A group that has neither counts as not found.
+    pub async fn describe_group(&self, group: &str) -> Result<GroupInfo, Error> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Members {
+            consumer_id_list: Vec<String>,
+        }
+        let finish = |command: Command<'_>| command.text("consumerGroup", group).finish();
+        let (mut members, mut queues) = (BTreeSet::new(), Vec::new());
+        for (_, address) in self.cluster.primaries().await? {
+            match self.cluster.ask(&address, request::GROUP_MEMBERS, finish).await {
+                // This is how a broker says "none".
+                Err(error) if error.has_code(response::SYSTEM_ERROR) => {}
+                answer => members.extend(answer?.json::<Members>()?.consumer_id_list),
+            }
+            let table = match self.cluster.ask(&address, request::GROUP_PROGRESS, finish).await {
+                Err(error) if error.has_code(response::GROUP_NOT_EXIST) => continue,
+                answer => decode_table::<QueueProgress>(&answer?.body, "offsetTable"),
+            };
+            let table = table.ok_or_else(|| Error::Malformed(format!("the offsets of group {group}")))?;
+            queues.extend(table.into_iter().map(|(queue, progress)| GroupQueue {
+                topic: queue.topic,
+                broker: queue.broker_name,
+                queue: queue.queue_id,
+                offset: progress.consumer_offset,
+                lag: progress.broker_offset.saturating_sub(progress.consumer_offset),
+            }));
+        }
+        if members.is_empty() && queues.is_empty() {
+            let remark = format!("group {group} has no members and no offsets");
+            return Err(Refusal::new(response::GROUP_NOT_EXIST, remark).into());
+        }
+        queues.sort_by(|a, b| (&a.topic, &a.broker, a.queue).cmp(&(&b.topic, &b.broker, b.queue)));
+        Ok(GroupInfo { members: members.into_iter().collect(), queues })
+    }
+
+    /// Moves the group on every queue of the topic. Members that are online follow at their next pull.
+    pub async fn reset_group(&self, group: &str, topic: &str, to: Position) -> Result<(), Error> {
+        let to = match to {
+            Position::First => ResetTo::Time(0),
+            Position::Last => ResetTo::End,
+            Position::Time(time) => ResetTo::Time(epoch_ms(time)),
+        };
+        self.cluster.reset_group(group, topic, to).await.map(drop)
+    }
+
+    /// Deletes the group with its offsets, retries and dead letters. Stop its members first, or they create it again.
+    pub async fn delete_group(&self, group: &str) -> Result<(), Error> {
+        self.cluster.delete_group(names::check_group(group).map_err(Error::invalid)?).await.map(drop)
+    }
+
+    /// A producer that found no route would hash its keys into the four queues of a topic that is yet to be created.
+    async fn await_route(&self, topic: &str) -> Result<(), Error> {
+        let deadline = Instant::now() + REQUEST_MAX;
+        loop {
+            match self.cluster.look_up(topic).await {
+                Err(_) if Instant::now() < deadline => sleep(ROUTE_POLL).await,
+                route => return route.map(drop),
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Admin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Admin").finish_non_exhaustive()
+    }
+}
+
+fn checked(topic: &str, queues: u32) -> Result<&str, Error> {
+    if queues == 0 {
+        return Err(Error::Invalid("a topic needs at least one queue".into()));
+    }
+    names::check_topic(topic).map_err(Error::invalid)
+}

@@ -1,0 +1,127 @@
+//! Where the queues' tasks and the application meet. Queues with something to deliver take turns.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, Weak};
+use std::task::{Context, Poll, Waker};
+
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::window::{Entry, Ticket, Window};
+use crate::client::error::Error;
+
+#[derive(Default)]
+pub struct Inbox {
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Each lane at most once.
+    turns: VecDeque<Weak<Lane>>,
+    /// Only the latest is kept.
+    error: Option<Error>,
+    waker: Option<Waker>,
+}
+
+/// A message that is now out, and must be settled.
+pub struct Turn {
+    pub lane: Arc<Lane>,
+    pub ticket: Ticket,
+    pub entry: Entry,
+}
+
+impl Inbox {
+    pub fn report(&self, error: Error) {
+        self.change(|state| state.error = Some(error));
+    }
+
+    pub fn poll_next(&self, context: &Context<'_>) -> Poll<Result<Turn, Error>> {
+        loop {
+            let mut state = self.state.lock().expect("no holder panics");
+            if let Some(error) = state.error.take() {
+                return Poll::Ready(Err(error));
+            }
+            let Some(lane) = state.turns.pop_front() else {
+                state.waker = Some(context.waker().clone());
+                return Poll::Pending;
+            };
+            drop(state);
+            if let Some(lane) = lane.upgrade()
+                && let Some((ticket, entry)) = lane.take_turn()
+            {
+                return Poll::Ready(Ok(Turn { lane, ticket, entry }));
+            }
+        }
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        let mut state = self.state.lock().expect("no holder panics");
+        change(&mut state);
+        let waker = state.waker.take();
+        drop(state);
+        waker.into_iter().for_each(Waker::wake);
+    }
+}
+
+/// One queue's window, shared by its task, the inbox and its deliveries.
+pub struct Lane {
+    pub broker: Arc<str>,
+    inbox: Arc<Inbox>,
+    state: Mutex<LaneState>,
+    changed: Notify,
+}
+
+struct LaneState {
+    window: Window,
+    has_turn: bool,
+}
+
+impl Lane {
+    pub fn new(broker: Arc<str>, inbox: Arc<Inbox>, window: Window) -> Arc<Lane> {
+        // A consumer that is never polled would otherwise keep a turn for every queue that it ever had.
+        inbox.change(|state| state.turns.retain(|lane| lane.strong_count() > 0));
+        let state = Mutex::new(LaneState { window, has_turn: false });
+        Arc::new(Lane { broker, inbox, state, changed: Notify::new() })
+    }
+
+    pub fn read<T>(&self, read: impl FnOnce(&Window) -> T) -> T {
+        read(&self.state.lock().expect("no holder panics").window)
+    }
+
+    /// Changes the window, and wakes whoever that may concern.
+    pub fn change(self: &Arc<Self>, change: impl FnOnce(&mut Window)) {
+        self.with_state(|state| change(&mut state.window));
+        self.changed.notify_waiters();
+    }
+
+    /// Waits until `find` finds something in the window.
+    pub async fn wait_for<T>(&self, find: impl Fn(&Window) -> Option<T>) -> T {
+        loop {
+            let changed = self.changed.notified();
+            match self.read(&find) {
+                Some(found) => return found,
+                None => changed.await,
+            }
+        }
+    }
+
+    fn take_turn(self: &Arc<Self>) -> Option<(Ticket, Entry)> {
+        self.with_state(|state| {
+            state.has_turn = false;
+            state.window.deliver(Instant::now())
+        })
+    }
+
+    /// Afterwards the lane has a turn if it has something to deliver.
+    fn with_state<T>(self: &Arc<Self>, act: impl FnOnce(&mut LaneState) -> T) -> T {
+        let mut state = self.state.lock().expect("no holder panics");
+        let result = act(&mut state);
+        if !state.has_turn && state.window.can_deliver(Instant::now()) {
+            state.has_turn = true;
+            drop(state);
+            self.inbox.change(|inbox| inbox.turns.push_back(Arc::downgrade(self)));
+        }
+        result
+    }
+}

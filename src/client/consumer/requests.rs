@@ -1,0 +1,147 @@
+//! What a member asks a broker about one of its queues.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde_json::json;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::filter::Filter;
+use super::window::Rules;
+use crate::client::error::Error;
+use crate::client::position::Position;
+use crate::client::raw::{Answer, Cluster, REQUEST_MAX, pulled_offsets};
+use crate::client::values::epoch_ms;
+use crate::wire::code::{request, response};
+use crate::wire::command::Command;
+use crate::wire::heartbeat::MessageQueue;
+use crate::wire::message::Message;
+use crate::wire::pull::{FLAG_COMMIT, FLAG_HOLD, FLAG_SUBSCRIPTION, PullOffsets};
+use crate::wire::{names, properties};
+
+const PULL_HOLD: Duration = Duration::from_secs(15);
+const PULL_MESSAGES_MAX: usize = 256;
+
+/// Who a member is.
+pub struct Identity {
+    pub cluster: Cluster,
+    pub group: String,
+    pub client_id: String,
+    /// Of its subscriptions.
+    pub version: i64,
+    pub start: Position,
+    pub rules: Rules,
+}
+
+/// One queue, as one member sees it.
+pub struct Remote {
+    pub me: Arc<Identity>,
+    pub queue: MessageQueue,
+    pub filter: Filter,
+    /// Of the primary, if the route names one.
+    pub address: watch::Receiver<Option<String>>,
+}
+
+pub struct Pulled {
+    pub offsets: PullOffsets,
+    /// The offset was not in the queue, or has been reset.
+    pub has_moved: bool,
+    pub records: Vec<(u64, Arc<[u8]>)>,
+}
+
+impl Remote {
+    /// The group's offset, or where a new group starts. Only code 22 means that it is new: to take any other failure
+    /// for that would skip messages.
+    pub async fn start_offset(&self) -> Result<u64, Error> {
+        let answer = match self.ask(request::QUERY_OFFSET, |command| self.name(command).finish()).await {
+            Err(error) if error.has_code(response::QUERY_NOT_FOUND) => {
+                let is_retries = self.queue.topic.starts_with(names::RETRY_PREFIX);
+                match if is_retries { Position::First } else { self.me.start } {
+                    Position::First => self.ask(request::MIN_OFFSET, |it| self.name(it).finish()).await,
+                    Position::Last => self.ask(request::MAX_OFFSET, |it| self.name(it).finish()).await,
+                    Position::Time(time) => {
+                        let finish =
+                            |it: Command<'_>| self.name(it).number("timestamp", epoch_ms(time)).finish();
+                        self.ask(request::SEARCH_OFFSET, finish).await
+                    }
+                }
+            }
+            answer => answer,
+        };
+        answer?.header.fields.field("offset").number().map_err(Error::malformed)
+    }
+
+    pub async fn commit(&self, offset: u64) -> Result<(), Error> {
+        let finish = |command: Command<'_>| self.name(command).number("commitOffset", offset).finish();
+        self.ask(request::COMMIT_OFFSET, finish).await.map(drop)
+    }
+
+    /// It brings its own filter, so it is served even by a broker that has just lost our heartbeat.
+    pub async fn pull(&self, offset: u64, messages_max: usize, commit: u64) -> Result<Pulled, Error> {
+        let deadline = Instant::now() + PULL_HOLD + REQUEST_MAX;
+        let connection = self.me.cluster.connection_by(&self.address()?, deadline).await?;
+        let answer = connection.call_until(request::PULL, deadline, None, |command| {
+            self.name(command)
+                .number("queueOffset", offset)
+                .number("maxMsgNums", messages_max.min(PULL_MESSAGES_MAX))
+                .number("sysFlag", FLAG_COMMIT | FLAG_HOLD | FLAG_SUBSCRIPTION)
+                .number("commitOffset", commit)
+                .number("suspendTimeoutMillis", PULL_HOLD.as_millis())
+                .text("expressionType", self.filter.kind())
+                .text("subscription", &self.filter.expression())
+                .number("subVersion", self.me.version)
+                .finish();
+        });
+        let answer = answer.await?;
+        let offsets = pulled_offsets(&answer)?;
+        let (mut rest, mut records) = (&answer.body[..], Vec::new());
+        while !rest.is_empty() {
+            let from = rest;
+            let message = Message::decode(&mut rest).ok_or_else(|| {
+                Error::Malformed(format!("a message of topic {} from offset {offset}", self.queue.topic))
+            })?;
+            if self.filter.admits(message.text(properties::TAGS)) {
+                records.push((message.place().queue_offset, from[..from.len() - rest.len()].into()));
+            }
+        }
+        Ok(Pulled { offsets, has_moved: answer.header.code == response::PULL_OFFSET_MOVED, records })
+    }
+
+    /// Takes or renews the queue's lock. `false` means that another member has it.
+    pub async fn lock(&self) -> Result<bool, Error> {
+        #[derive(Deserialize)]
+        struct Granted {
+            #[serde(default, rename = "lockOKMQSet")]
+            queues: Vec<MessageQueue>,
+        }
+        Ok(self.ask_about_lock(request::LOCK_QUEUES).await?.json::<Granted>()?.queues.contains(&self.queue))
+    }
+
+    /// Does nothing if another member has the lock.
+    pub async fn unlock(&self) -> Result<(), Error> {
+        self.ask_about_lock(request::UNLOCK_QUEUES).await.map(drop)
+    }
+
+    pub async fn ask(&self, code: i32, finish: impl FnOnce(Command<'_>)) -> Result<Answer, Error> {
+        self.me.cluster.ask(&self.address()?, code, finish).await
+    }
+
+    async fn ask_about_lock(&self, code: i32) -> Result<Answer, Error> {
+        let body =
+            json!({ "consumerGroup": self.me.group, "clientId": self.me.client_id, "mqSet": [self.queue] });
+        self.ask(code, |command| command.json(&body)).await
+    }
+
+    fn address(&self) -> Result<String, Error> {
+        let missing = || Error::NoBroker(format!("broker {} has no primary", self.queue.broker_name));
+        self.address.borrow().clone().ok_or_else(missing)
+    }
+
+    fn name<'a>(&self, command: Command<'a>) -> Command<'a> {
+        let MessageQueue { broker_name, queue_id, topic } = &self.queue;
+        let command = command.text("consumerGroup", &self.me.group).text("bname", broker_name);
+        command.text("topic", topic).number("queueId", *queue_id)
+    }
+}

@@ -1,0 +1,113 @@
+//! Hands a failed message back to a broker, as a retry or a dead letter.
+
+use super::requests::{Identity, Remote};
+use super::window::{Entry, Outcome};
+use crate::client::error::Error;
+use crate::client::raw::{Envelope, Stored, writable};
+use crate::wire::code::request;
+use crate::wire::message::{CODEC_MASK, FLAG_COMPRESSED, FLAG_MULTI_TAGS, Message};
+use crate::wire::names;
+use crate::wire::properties::{self, DELAY, RETRY_TOPIC};
+use crate::wire::schedule::LEVEL_SECONDS;
+
+/// The level of a first retry, 10 s. Each further one takes the next.
+const FIRST_LEVEL: u32 = 3;
+/// These have had their effect, and Apache's broker would act on them again.
+const SPENT: [&[u8]; 8] = [
+    DELAY,
+    properties::IS_HALF,
+    properties::REAL_TOPIC,
+    properties::REAL_QUEUE,
+    properties::TIMER_DELAY_SECONDS,
+    properties::TIMER_DELAY_MS,
+    properties::TIMER_DELIVER_MS,
+    properties::TIMER_DUE_MS,
+];
+
+/// Asks the message's own broker to copy it (36). If that fails, as it does once retention has dropped the message,
+/// sends the copy from here.
+pub async fn send_back(remote: &Remote, entry: &Entry, outcome: Outcome) -> Result<(), Error> {
+    let me = &*remote.me;
+    let message = Message::decode(&mut &entry.record[..]).expect("it was decoded when it was pulled");
+    let retries = entry.retries.saturating_add(message.draft().reconsume_times.try_into().unwrap_or(0));
+    let level = level(outcome, retries, me.rules.retries_max);
+    let answer = remote.ask(request::SEND_BACK, |command| {
+        command
+            .text("group", &me.group)
+            .text("bname", &remote.queue.broker_name)
+            .number("offset", message.place().physical_offset)
+            .number("delayLevel", level.map_or(-1, i64::from))
+            .text("originMsgId", message.text(properties::UNIQUE_KEY))
+            .text("originTopic", &remote.queue.topic)
+            .number("maxReconsumeTimes", me.rules.retries_max)
+            .text("unitMode", "false")
+            .finish();
+    });
+    match answer.await {
+        Ok(_) => Ok(()),
+        Err(error) => {
+            tracing::debug!("group {} sends a copy to its retry topic: {error}", me.group);
+            send_copy(me, &message, retries, level).await
+        }
+    }
+}
+
+/// `None` means a dead letter.
+fn level(outcome: Outcome, retries: u32, retries_max: u32) -> Option<u32> {
+    let level = match outcome {
+        Outcome::Retry(None) => FIRST_LEVEL.saturating_add(retries),
+        Outcome::Retry(Some(pause)) => {
+            1 + LEVEL_SECONDS.partition_point(|&seconds| (seconds as f64) < pause.as_secs_f64()) as u32
+        }
+        Outcome::Ack | Outcome::DeadLetter => return None,
+    };
+    (retries < retries_max).then_some(level.min(LEVEL_SECONDS.len() as u32))
+}
+
+/// Tries each broker of the retry topic. One that finds more retries than are allowed makes it a dead letter.
+async fn send_copy(
+    me: &Identity,
+    message: &Message<'_>,
+    retries: u32,
+    level: Option<u32>,
+) -> Result<(), Error> {
+    let mut text = properties::without(message.properties, &SPENT);
+    if message.property(RETRY_TOPIC).is_none() {
+        properties::push(&mut text, RETRY_TOPIC, message.topic);
+    }
+    level.inspect(|&level| properties::push_number(&mut text, DELAY, level));
+    let (text, draft) = (String::from_utf8_lossy(&text), message.draft());
+    let retries = retries.saturating_add(1).min(u16::MAX.into());
+    let envelope = Envelope {
+        system_flag: draft.system_flag & (FLAG_COMPRESSED | FLAG_MULTI_TAGS | CODEC_MASK),
+        user_flag: draft.user_flag,
+        retries: Some((retries, if level.is_some() { me.rules.retries_max } else { 0 })),
+        ..Envelope::new(&me.group, &text, message.body, draft.born_ms)
+    };
+    let topic = names::retry_topic(&me.group);
+    let mut outcome = Ok(());
+    for queue in writable(&topic, &me.cluster.look_up(&topic).await?)?.iter().filter(|queue| queue.id == 0) {
+        let answer =
+            me.cluster.ask(&queue.address, envelope.code(), |command| envelope.encode(command, queue));
+        outcome = answer.await.and_then(|answer| Stored::decode(&answer)).map(drop);
+        if outcome.is_ok() {
+            break;
+        }
+    }
+    outcome
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_pause_is_rounded_up_to_a_level_until_the_retries_are_spent() {
+        let after = |ms| level(Outcome::Retry(Some(Duration::from_millis(ms))), 0, 16);
+        assert_eq!([0, 1000, 1001, 60_000, u64::MAX].map(after), [1, 1, 2, 5, 18].map(Some));
+        let plain = |retries| level(Outcome::Retry(None), retries, 20);
+        assert_eq!([0, 1, 19, 20].map(plain), [Some(3), Some(4), Some(18), None]);
+    }
+}

@@ -1,0 +1,137 @@
+//! A consumer's main task: it keeps one worker on each queue of the member's share.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Notify, oneshot, watch};
+use tokio::task::{self, JoinError, JoinSet};
+use tokio::time::{Instant, sleep};
+
+use super::inbox::Inbox;
+use super::membership::Membership;
+use super::requests::{Identity, Remote};
+use super::worker::{Order, Worker};
+use crate::client::error::Error;
+use crate::wire::heartbeat::MessageQueue;
+
+/// A notice, a lost connection or a worker's failure brings the next round forward.
+const ROUND_INTERVAL: Duration = Duration::from_secs(10);
+/// The least time between rounds, and the first pause after one that was incomplete.
+const ROUND_GAP: Duration = Duration::from_millis(100);
+const RETRY_PAUSE_MAX: Duration = Duration::from_secs(3);
+
+pub struct Supervisor {
+    me: Arc<Identity>,
+    membership: Membership,
+    inbox: Arc<Inbox>,
+    wake: Arc<Notify>,
+    /// A queue stays here until its worker has ended, so that it never has two.
+    posts: BTreeMap<MessageQueue, Post>,
+    workers: JoinSet<Result<(), Error>>,
+}
+
+struct Post {
+    worker: task::Id,
+    orders: watch::Sender<Order>,
+    address: watch::Sender<Option<String>>,
+}
+
+impl Supervisor {
+    pub fn new(
+        me: Arc<Identity>,
+        membership: Membership,
+        inbox: Arc<Inbox>,
+        wake: Arc<Notify>,
+    ) -> Supervisor {
+        Supervisor { me, membership, inbox, wake, posts: BTreeMap::new(), workers: JoinSet::new() }
+    }
+
+    /// Runs until the sender of `stop` is dropped, and then gives the deliveries that are out `grace` to come back.
+    pub async fn run(mut self, stop: oneshot::Receiver<()>, grace: Duration) -> Result<(), Error> {
+        tokio::select! {
+            _ = stop => {}
+            () = self.supervise() => unreachable!("it never ends"),
+        }
+        let order = Order::Stop(Instant::now() + grace);
+        self.posts.values().for_each(|post| _ = post.orders.send_replace(order));
+        let mut outcome = Ok(());
+        while let Some(ended) = self.workers.join_next().await {
+            outcome = outcome.and(joined(ended));
+        }
+        // Only now do the others rebalance, so they find the offsets committed and the locks free.
+        self.membership.leave().await;
+        outcome
+    }
+
+    async fn supervise(&mut self) {
+        let mut pause = ROUND_GAP;
+        loop {
+            self.assign();
+            sleep(ROUND_GAP).await;
+            tokio::select! {
+                () = sleep(pause) => {}
+                () = self.wake.notified() => {}
+                Some(ended) = self.workers.join_next_with_id() => self.retire(ended),
+            }
+            let is_complete = self.membership.refresh().await;
+            pause = match is_complete {
+                true => ROUND_INTERVAL,
+                false if pause == ROUND_INTERVAL => ROUND_GAP,
+                false => RETRY_PAUSE_MAX.min(pause * 2),
+            };
+            while let Some(ended) = self.workers.try_join_next_with_id() {
+                self.retire(ended);
+            }
+        }
+    }
+
+    fn assign(&mut self) {
+        let share: BTreeSet<_> = self.membership.queues().map(|(queue, _)| queue).collect();
+        for (queue, post) in &self.posts {
+            if !share.contains(queue) {
+                post.orders.send_replace(Order::Yield);
+            }
+            if let Some(address) = self.membership.address(queue)
+                && post.address.borrow().as_ref() != Some(address)
+            {
+                post.address.send_replace(Some(address.clone()));
+            }
+        }
+        for (queue, filter) in self.membership.queues() {
+            if self.posts.contains_key(queue) {
+                continue;
+            }
+            let (orders, address) =
+                (watch::Sender::new(Order::Hold), self.membership.address(queue).cloned());
+            let address = watch::Sender::new(address);
+            let (me, filter) = (self.me.clone(), filter.clone());
+            let worker = Worker {
+                remote: Remote { me, queue: queue.clone(), filter, address: address.subscribe() },
+                inbox: self.inbox.clone(),
+                orders: orders.subscribe(),
+                trouble: self.wake.clone(),
+            };
+            self.posts.insert(
+                queue.clone(),
+                Post { worker: self.workers.spawn(worker.run()).id(), orders, address },
+            );
+        }
+    }
+
+    fn retire(&mut self, ended: Result<(task::Id, Result<(), Error>), JoinError>) {
+        let id = ended.as_ref().map_or_else(JoinError::id, |(id, _)| *id);
+        self.posts.retain(|_, post| post.worker != id);
+        if let Err(error) = joined(ended.map(|(_, outcome)| outcome)) {
+            tracing::warn!(
+                "group {} gave up a queue uncleanly, so messages may repeat: {error}",
+                self.me.group
+            );
+        }
+    }
+}
+
+/// A task's outcome. If it has panicked or its runtime has stopped, that is the error.
+pub fn joined(ended: Result<Result<(), Error>, JoinError>) -> Result<(), Error> {
+    ended.unwrap_or_else(|error| Err(Error::NoBroker(format!("the consumer has stopped: {error}"))))
+}

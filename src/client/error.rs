@@ -1,0 +1,104 @@
+//! The one error type, and the kinds that callers can act on.
+
+use crate::wire::Refusal;
+use crate::wire::code::response;
+
+/// Why an operation failed. Match on its [`kind`](Error::kind); its text is for people, and may change.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[doc(hidden)]
+    #[error("cannot reach {address}: {cause}")]
+    Unreachable { address: String, cause: std::io::Error },
+    #[doc(hidden)]
+    #[error("the connection to {0} was lost; a request may or may not have taken effect")]
+    Lost(String),
+    #[doc(hidden)]
+    #[error("{0} did not answer in time; the request may yet take effect")]
+    Timeout(String),
+    #[doc(hidden)]
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[doc(hidden)]
+    #[error("the broker did not confirm the send, but may deliver it: {0}")]
+    Unconfirmed(Refusal),
+    #[doc(hidden)]
+    #[error("cannot understand the answer: {0}")]
+    Malformed(String),
+    #[doc(hidden)]
+    #[error("{0}")]
+    NoBroker(String),
+    #[doc(hidden)]
+    #[error("done on {done}, but not on {failed}: run the command again to finish it")]
+    Partial { done: String, failed: String },
+    #[doc(hidden)]
+    #[error("{0}")]
+    Invalid(String),
+    #[doc(hidden)]
+    #[error("too many sends are in flight, and none made room in time; nothing was sent")]
+    PermitTimeout,
+}
+
+/// What an [`Error`] means for the caller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A name, a setting or a message breaks a rule. Nothing was sent.
+    Invalid,
+    /// The sends in flight left no room for this one within the
+    /// [`permit_timeout`](super::ProducerBuilder::permit_timeout). Nothing was sent.
+    PermitTimeout,
+    /// No name server, or no broker for the job, could be reached.
+    Unavailable,
+    /// The topic or the group does not exist.
+    NotFound,
+    /// The server said no, and [`Error::code`] says why.
+    Refused,
+    /// The request may or may not have taken effect: it timed out, lost its connection, or was not confirmed.
+    OutcomeUnknown,
+    /// An admin request took effect on some brokers only. Repeat it.
+    Partial,
+    /// An answer, or a message in it, could not be decoded.
+    Malformed,
+}
+
+impl Error {
+    /// What it means for the caller.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Error::Invalid(_) => ErrorKind::Invalid,
+            Error::PermitTimeout => ErrorKind::PermitTimeout,
+            Error::Unreachable { .. } | Error::NoBroker(_) => ErrorKind::Unavailable,
+            Error::Refused(Refusal {
+                code: response::TOPIC_NOT_EXIST | response::GROUP_NOT_EXIST, ..
+            }) => ErrorKind::NotFound,
+            Error::Refused(_) => ErrorKind::Refused,
+            Error::Lost(_) | Error::Timeout(_) | Error::Unconfirmed(_) => ErrorKind::OutcomeUnknown,
+            Error::Partial { .. } => ErrorKind::Partial,
+            Error::Malformed(_) => ErrorKind::Malformed,
+        }
+    }
+
+    /// RocketMQ's response code, if a server gave one.
+    pub fn code(&self) -> Option<i32> {
+        match self {
+            Error::Refused(refusal) | Error::Unconfirmed(refusal) => Some(refusal.code),
+            _ => None,
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn has_code(&self, code: i32) -> bool {
+        self.code() == Some(code)
+    }
+
+    /// For a rule of the protocol that we check before any broker does.
+    pub(super) fn invalid(refusal: Refusal) -> Error {
+        Error::Invalid(refusal.remark)
+    }
+
+    /// For a field that an answer lacks.
+    pub(super) fn malformed(refusal: Refusal) -> Error {
+        Error::Malformed(refusal.remark)
+    }
+}

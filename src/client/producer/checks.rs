@@ -1,0 +1,131 @@
+//! Answers the brokers' questions about half messages (39), and sends the heartbeats without which none would come.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::transaction::{Half, Verdict};
+use crate::client::error::Error;
+use crate::client::raw::{Answer, Cluster, Event, Listener};
+use crate::client::stored::StoredMessage;
+use crate::client::values::client_id;
+use crate::wire::code::request;
+use crate::wire::message::Message;
+use crate::wire::properties;
+
+/// A question that finds this many, or this many bytes, before it is dropped. The broker asks again.
+const QUESTIONS_MAX: usize = 2048;
+const QUESTION_BYTES_MAX: usize = 32 << 20;
+const CALLBACKS_MAX: usize = 16;
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(20);
+const HEARTBEAT_GAP: Duration = Duration::from_millis(500);
+
+pub type Callback = Arc<dyn Fn(StoredMessage) -> Pin<Box<dyn Future<Output = Verdict> + Send>> + Send + Sync>;
+
+pub struct Checks {
+    group: String,
+    callback: Callback,
+    questions: mpsc::Receiver<Question>,
+    lost_connection: Arc<Notify>,
+}
+
+struct Question {
+    address: String,
+    frame: Answer,
+    _room: OwnedSemaphorePermit,
+}
+
+impl Checks {
+    /// The listener is for the producer's connections.
+    pub fn new(group: String, callback: Callback) -> (Checks, Listener) {
+        let (asked, questions) = mpsc::channel(QUESTIONS_MAX);
+        let (room, lost_connection) = (Arc::new(Semaphore::new(QUESTION_BYTES_MAX)), Arc::new(Notify::new()));
+        let checks = Checks { group, callback, questions, lost_connection: lost_connection.clone() };
+        let listener = move |event: Event<'_>| match event {
+            Event::Notice { address, frame } if frame.header.code == request::CHECK_TRANSACTION => {
+                let room = room.clone().try_acquire_many_owned(frame.body.len() as u32).ok();
+                let question = room.map(|_room| Question { address: address.to_owned(), frame, _room });
+                if question.is_none_or(|question| asked.try_send(question).is_err()) {
+                    tracing::warn!("dropping a transaction check from {address}: too many are waiting");
+                }
+            }
+            Event::Notice { .. } => {}
+            Event::Closed => lost_connection.notify_one(),
+        };
+        (checks, Arc::new(listener))
+    }
+
+    /// Runs for as long as the producer.
+    pub async fn run(mut self, cluster: Arc<Cluster>) {
+        let answer_all = async {
+            let mut running = JoinSet::new();
+            while let Some(question) = self.questions.recv().await {
+                // A callback that panics has given no verdict, like one that does not know.
+                while running.try_join_next().is_some() {}
+                if running.len() == CALLBACKS_MAX {
+                    running.join_next().await;
+                }
+                let (cluster, group, callback) = (cluster.clone(), self.group.clone(), self.callback.clone());
+                running.spawn(async move {
+                    if let Err(error) = question.answer(&cluster, group, callback).await {
+                        tracing::warn!(
+                            "cannot answer a transaction check from {}: {error}",
+                            question.address
+                        );
+                    }
+                });
+            }
+        };
+        tokio::join!(answer_all, keep_known(&cluster, &self.group, &self.lost_connection));
+    }
+}
+
+impl Question {
+    async fn answer(&self, cluster: &Cluster, group: String, callback: Callback) -> Result<(), Error> {
+        let field = |name| self.frame.header.fields.field(name);
+        let message = Message::decode(&mut &self.frame.body[..])
+            .ok_or_else(|| Error::Malformed("a half message".into()))?;
+        let stored = StoredMessage::new(&message, field("bname").value.unwrap_or_default().into(), 0)?;
+        let half = Half {
+            address: self.address.clone(),
+            group,
+            topic: stored.topic().to_owned(),
+            id: message.text(properties::UNIQUE_KEY).to_owned(),
+            physical_offset: field("commitLogOffset").number().map_err(Error::malformed)?,
+            state_offset: field("tranStateTableOffset").number().map_err(Error::malformed)?,
+            is_checked: true,
+        };
+        half.end(cluster, callback(stored).await).await
+    }
+}
+
+/// Greets every broker, not only those that it has sent to: any may hold a half message of a producer that died.
+async fn keep_known(cluster: &Cluster, group: &str, lost_connection: &Notify) {
+    let heartbeat = json!({ "clientID": client_id(), "producerDataSet": [{ "groupName": group }], "consumerDataSet": [] });
+    let (mut primaries, mut pause) = (Vec::new(), HEARTBEAT_GAP);
+    loop {
+        let mut is_known = match cluster.look_up_primaries().await {
+            Ok(found) if !found.is_empty() => {
+                primaries = found;
+                true
+            }
+            _ => false,
+        };
+        for address in &primaries {
+            if let Err(error) =
+                cluster.ask(address, request::HEARTBEAT, |command| command.json(&heartbeat)).await
+            {
+                tracing::debug!("a heartbeat of producer group {group} failed: {error}");
+                is_known = false;
+            }
+        }
+        sleep(HEARTBEAT_GAP).await;
+        let _ = timeout(if is_known { HEARTBEAT_INTERVAL } else { pause }, lost_connection.notified()).await;
+        pause = if is_known { HEARTBEAT_GAP } else { HEARTBEAT_INTERVAL.min(pause * 2) };
+    }
+}

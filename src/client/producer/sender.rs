@@ -1,0 +1,103 @@
+//! Takes one send from its permit, through its attempts, to its outcome.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::message::QueueKey;
+use super::permits::Permits;
+use super::routes::{Routes, Target};
+use crate::client::error::{Error, ErrorKind};
+use crate::client::raw::{Cluster, Envelope, Guard, Queue, Stored};
+use crate::wire::code::response;
+
+const PAUSE_MIN: Duration = Duration::from_millis(50);
+const PAUSE_MAX: Duration = Duration::from_secs(1);
+
+pub struct Sender {
+    pub cluster: Arc<Cluster>,
+    pub routes: Arc<Routes>,
+    pub permits: Permits,
+    pub timeout: Duration,
+    pub resends_max: u32,
+}
+
+impl Sender {
+    pub async fn send(
+        &self,
+        topic: &str,
+        key: Option<QueueKey>,
+        envelope: Envelope<'_>,
+    ) -> Result<(Arc<Queue>, Stored), Error> {
+        // Shared with the connection, so that cancelling a send which is on the wire makes no room for another.
+        let permit: Guard =
+            Arc::new(self.permits.acquire(envelope.body.len() + envelope.properties.len()).await?);
+        let deadline = Instant::now() + self.timeout;
+        let mut target = key.map_or(Target::Any, Target::Key);
+        let (mut resends_left, mut pause, mut doubt) = (self.resends_max, PAUSE_MIN, None);
+        loop {
+            let (error, has_other) = match self.choose(topic, &target, deadline).await {
+                Err(error) => (error, false),
+                Ok(queue) => match self.attempt(&queue, envelope, deadline, permit.clone()).await {
+                    Ok(stored) => return Ok((queue, stored)),
+                    Err(error) if is_final(&error) => return Err(doubt.unwrap_or(error)),
+                    Err(error) => {
+                        let has_other = self.routes.report_failure(&queue) && key.is_none();
+                        if key.is_some() {
+                            target = Target::Same(queue);
+                        }
+                        (error, has_other)
+                    }
+                },
+            };
+            let wait = if has_other { Duration::ZERO } else { pause.mul_f64(0.5 + fastrand::f64() / 2.0) };
+            let is_doubtful = error.kind() == ErrorKind::OutcomeUnknown;
+            let may_go_on = if is_doubtful { resends_left > 0 } else { has_other || is_passing(&error) };
+            if !may_go_on || Instant::now() + wait >= deadline {
+                // A later refusal does not show that an earlier attempt stored nothing.
+                return Err(doubt.filter(|_| !is_doubtful).unwrap_or(error));
+            }
+            tracing::debug!("sending to topic {topic} again: {error}");
+            if is_doubtful {
+                (resends_left, doubt) = (resends_left - 1, Some(error));
+            }
+            sleep(wait).await;
+            pause = PAUSE_MAX.min(pause * 2);
+        }
+    }
+
+    async fn choose(&self, topic: &str, target: &Target, deadline: Instant) -> Result<Arc<Queue>, Error> {
+        timeout_at(deadline, self.routes.choose(topic, target))
+            .await
+            .unwrap_or_else(|_| Err(Error::NoBroker(format!("no route for topic {topic} was found in time"))))
+    }
+
+    /// Gets an even share of the timeout, so that a broker which hangs leaves time for the resends.
+    async fn attempt(
+        &self,
+        queue: &Queue,
+        envelope: Envelope<'_>,
+        deadline: Instant,
+        permit: Guard,
+    ) -> Result<Stored, Error> {
+        let deadline = deadline.min(Instant::now() + self.timeout / self.resends_max.saturating_add(1));
+        let connection = self.cluster.connection_by(&queue.address, deadline).await?;
+        let answer = connection
+            .call_until(envelope.code(), deadline, Some(permit), |command| envelope.encode(command, queue));
+        Stored::decode(&answer.await?)
+    }
+}
+
+/// Nothing was stored, and time may mend it.
+fn is_passing(error: &Error) -> bool {
+    error.kind() == ErrorKind::Unavailable
+        || matches!(error.code(), Some(response::SYSTEM_BUSY | response::SERVICE_NOT_AVAILABLE))
+}
+
+/// The fault is the message's, so no other broker would take it.
+fn is_final(error: &Error) -> bool {
+    !is_passing(error)
+        && error.kind() != ErrorKind::OutcomeUnknown
+        && !matches!(error.code(), Some(response::NO_PERMISSION | response::TOPIC_NOT_EXIST))
+}

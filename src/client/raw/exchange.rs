@@ -1,0 +1,200 @@
+//! The task behind a connection: it writes requests, and matches answers to them.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use bytes::{Buf, BytesMut};
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep_until};
+
+use super::Error;
+use crate::wire::Refusal;
+use crate::wire::code::response;
+use crate::wire::command::Command;
+use crate::wire::frame::Prefix;
+use crate::wire::header::Header;
+use crate::wire::route::quote_number_keys;
+
+/// Requests are gathered into one write up to this size. The last may take it beyond.
+const GATHER_BYTES: usize = 64 << 10;
+const READ_BYTES: usize = 64 << 10;
+/// A server that is asked and says nothing at all for longer than it may hold a pull is taken for dead.
+const SILENCE_MAX: Duration = Duration::from_secs(35);
+
+/// Something that is dropped when its request is no longer in flight.
+pub type Guard = Arc<dyn Send + Sync>;
+/// Runs on the connection's task, so it must not block.
+pub type Listener = Arc<dyn Fn(Event<'_>) + Send + Sync>;
+
+pub enum Event<'a> {
+    /// A server's own request, which wants no answer.
+    Notice {
+        address: &'a str,
+        frame: Answer,
+    },
+    Closed,
+}
+
+#[derive(Debug)]
+pub struct Answer {
+    pub header: Header,
+    pub body: Vec<u8>,
+}
+
+impl Answer {
+    pub fn refusal(&self) -> Refusal {
+        Refusal::new(self.header.code, &self.header.remark)
+    }
+
+    pub fn success(self) -> Result<Answer, Error> {
+        if self.header.code == response::SUCCESS { Ok(self) } else { Err(self.refusal().into()) }
+    }
+
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        serde_json::from_slice(&quote_number_keys(&self.body))
+            .map_err(|error| Error::Malformed(error.to_string()))
+    }
+}
+
+pub struct Request {
+    pub frame: Vec<u8>,
+    pub guard: Option<Guard>,
+}
+
+pub struct Call {
+    pub opaque: i32,
+    pub deadline: Instant,
+    /// The caller owns it, so that one who gives up leaves nothing of size behind a stalled socket.
+    pub request: Weak<Request>,
+    pub reply: oneshot::Sender<Answer>,
+}
+
+/// Ends on any fault. Its callers then find their reply dropped.
+pub async fn run(
+    stream: TcpStream,
+    address: String,
+    calls: mpsc::Receiver<Call>,
+    listener: Option<Listener>,
+) {
+    let exchange = Exchange {
+        address: &address,
+        listener: listener.as_ref(),
+        waiting: HashMap::new(),
+        deadlines: BTreeSet::new(),
+        unheard_since: None,
+        output: io::Cursor::default(),
+    };
+    if let Err(error) = exchange.run(stream, calls).await {
+        tracing::debug!("the connection to {address} failed: {error}");
+    }
+    listener.inspect(|listener| listener(Event::Closed));
+}
+
+struct Exchange<'a> {
+    address: &'a str,
+    listener: Option<&'a Listener>,
+    /// The requests on the wire, each until its answer or its deadline.
+    waiting: HashMap<i32, Waiting>,
+    deadlines: BTreeSet<(Instant, i32)>,
+    /// When the first request was taken on since the server last said anything.
+    unheard_since: Option<Instant>,
+    output: io::Cursor<Vec<u8>>,
+}
+
+struct Waiting {
+    deadline: Instant,
+    reply: oneshot::Sender<Answer>,
+    guard: Option<Guard>,
+}
+
+impl Exchange<'_> {
+    async fn run(mut self, mut stream: TcpStream, mut calls: mpsc::Receiver<Call>) -> io::Result<()> {
+        let (mut reader, mut writer) = stream.split();
+        let mut input = BytesMut::new();
+        loop {
+            let (is_writing, alarm) = (self.output.has_remaining(), self.alarm());
+            input.reserve(READ_BYTES);
+            tokio::select! {
+                call = calls.recv(), if !is_writing => {
+                    let Some(call) = call else { return Ok(()) };
+                    self.take_on(call);
+                    while self.output.remaining() < GATHER_BYTES && let Ok(call) = calls.try_recv() {
+                        self.take_on(call);
+                    }
+                }
+                written = writer.write_buf(&mut self.output), if is_writing => {
+                    written?;
+                    if !self.output.has_remaining() {
+                        self.output = io::Cursor::default();
+                    }
+                }
+                read = reader.read_buf(&mut input) => match read? {
+                    0 => return Ok(()),
+                    _ => self.handle_input(&mut input)?,
+                },
+                () = sleep_until(alarm.unwrap_or_else(Instant::now)), if alarm.is_some() => self.handle_alarm()?,
+            }
+        }
+    }
+
+    fn alarm(&self) -> Option<Instant> {
+        let deadline = self.deadlines.first().map(|&(deadline, _)| deadline);
+        deadline.into_iter().chain(self.unheard_since.map(|since| since + SILENCE_MAX)).min()
+    }
+
+    fn take_on(&mut self, Call { opaque, deadline, request, reply }: Call) {
+        let Some(request) = request.upgrade() else { return };
+        self.output.get_mut().extend_from_slice(&request.frame);
+        self.waiting.insert(opaque, Waiting { deadline, reply, guard: request.guard.clone() });
+        self.deadlines.insert((deadline, opaque));
+        self.unheard_since.get_or_insert_with(Instant::now);
+    }
+
+    fn handle_alarm(&mut self) -> io::Result<()> {
+        let now = Instant::now();
+        while let Some(&(_, opaque)) = self.deadlines.first().filter(|(deadline, _)| *deadline <= now) {
+            self.deadlines.pop_first();
+            self.waiting.remove(&opaque);
+        }
+        match self.unheard_since {
+            Some(since) if now >= since + SILENCE_MAX => Err(io::ErrorKind::TimedOut.into()),
+            _ => Ok(()),
+        }
+    }
+
+    fn handle_input(&mut self, input: &mut BytesMut) -> io::Result<()> {
+        self.unheard_since = None;
+        while let Some(prefix) = Prefix::decode(input).map_err(io::Error::other)?
+            && input.len() >= prefix.frame_end
+        {
+            let mut header = Header::default();
+            header.decode(prefix, input).map_err(io::Error::other)?;
+            self.handle_frame(Answer { header, body: input[prefix.header_end..prefix.frame_end].to_vec() });
+            input.advance(prefix.frame_end);
+        }
+        Ok(())
+    }
+
+    fn handle_frame(&mut self, frame: Answer) {
+        let Header { code, opaque, .. } = frame.header;
+        if frame.header.is_response() {
+            // An answer after its deadline finds nothing here.
+            if let Some(Waiting { deadline, reply, guard }) = self.waiting.remove(&opaque) {
+                self.deadlines.remove(&(deadline, opaque));
+                drop(guard);
+                // The caller may have stopped waiting.
+                let _ = reply.send(frame);
+            }
+        } else if frame.header.answer_to().is_none() {
+            self.listener.inspect(|listener| listener(Event::Notice { address: self.address, frame }));
+        } else if self.output.get_ref().len() < GATHER_BYTES {
+            // This spares an admin tool the wait for its timeout.
+            Command::refusal(self.output.get_mut(), &Refusal::unsupported(code), opaque);
+        }
+    }
+}
