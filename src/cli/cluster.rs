@@ -3,24 +3,34 @@
 use bytesize::ByteSize;
 use clap::Subcommand;
 
-use super::{Common, print};
+use super::help::examples;
+use super::{Common, print, progress};
 use crate::server::options::resolve;
 use crate::wire::cluster::{ClusterStatus, GroupStatus, Role};
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Show the groups with their roles, epochs, in-sync sets and lag
+    #[command(after_help = examples(&[
+        ("From whichever node answers", "kerolox cluster status --namesrv 10.0.0.1:9876,10.0.0.2:9876"),
+    ]))]
     Status {
         #[command(flatten)]
         common: Common,
     },
     /// Move a group's primary role to an in-sync replica, without failing a send
+    #[command(after_help = examples(&[
+        ("Before work on the primary's machine", "kerolox cluster handover broker-a"),
+    ]))]
     Handover {
         broker_name: String,
         #[command(flatten)]
         common: Common,
     },
     /// Make a running node a voter in place of another
+    #[command(after_help = examples(&[
+        ("The node at 10.0.0.3 is gone for good", "kerolox cluster replace-voter 10.0.0.3:10912 10.0.0.4:10912"),
+    ]))]
     ReplaceVoter {
         /// The peer address of the voter that goes
         #[arg(value_parser = resolve)]
@@ -39,9 +49,11 @@ impl Command {
         let (status, common) = match self {
             Command::Status { common } => (common.cluster().status().await?, common),
             Command::Handover { broker_name, common } => {
+                let _spinner = progress::spinner("Handing over");
                 (common.cluster().hand_over(&broker_name).await?, common)
             }
             Command::ReplaceVoter { old, new, common } => {
+                let _spinner = progress::spinner("Replacing the voter");
                 (common.cluster().replace_voter(&old.to_string(), &new.to_string()).await?, common)
             }
         };

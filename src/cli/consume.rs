@@ -1,19 +1,26 @@
 //! `kerolox consume`.
 
+use std::io::{self, IsTerminal};
 use std::sync::Arc;
 use std::time::Duration;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::{Args, ValueEnum};
-use serde_json::json;
+use indicatif::ProgressBar;
 use tokio::task::JoinSet;
 
-use super::{Common, print};
-use crate::client::{Queue, Received};
+use super::help::examples;
+use super::{Common, print, progress, stored};
+use crate::client::Queue;
+use crate::client::messages::{self, Filter, Stored};
 
 const HOLD: Duration = Duration::from_secs(15);
 
 #[derive(Args)]
+#[command(after_help = examples(&[
+    ("Watch what arrives", "kerolox consume orders --from last"),
+    ("Filter by properties", "kerolox consume orders --to-end --sql \"region = 'eu' AND amount > 100\""),
+    ("Save a topic in a form that `send --format jsonl` reads", "kerolox consume orders --to-end --json > orders.jsonl"),
+]))]
 pub struct Consume {
     topic: String,
     /// Where to start in each queue
@@ -22,6 +29,9 @@ pub struct Consume {
     /// Only messages with one of these tags, such as "a || b"
     #[arg(long, value_name = "TAGS", default_value = "*")]
     tag: String,
+    /// Only messages whose properties pass this SQL92 filter
+    #[arg(long, value_name = "FILTER", conflicts_with = "tag")]
+    sql: Option<String>,
     /// Stop after this many messages
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     count: Option<u64>,
@@ -41,57 +51,56 @@ enum From {
 }
 
 impl Consume {
+    /// Each queue has one pull in flight, or one answer waiting to be printed.
     pub async fn run(self) -> anyhow::Result<()> {
         let cluster = Arc::new(self.common.cluster());
+        let filter = self.sql.clone().map_or_else(|| Filter::Tags(self.tag.clone()), Filter::Sql);
         let mut pulls = JoinSet::new();
         let start_pull = |pulls: &mut JoinSet<_>, queue: Queue, offset: u64, end: u64| {
-            let (cluster, tags) = (cluster.clone(), self.tag.clone());
+            let (cluster, filter) = (cluster.clone(), filter.clone());
             let hold = if self.to_end { Duration::ZERO } else { HOLD };
             if offset < end {
-                pulls.spawn(async move { (cluster.pull(&queue, offset, &tags, hold).await, queue, end) });
+                pulls.spawn(async move {
+                    (messages::read(&cluster, &queue, offset, &filter, hold).await, queue, offset..end)
+                });
             }
         };
-        for broker in cluster.describe_topic(&self.topic).await? {
-            for range in broker.status.queues.iter().filter(|range| range.id < broker.status.read_queues) {
-                let (topic, address) = (self.topic.clone(), broker.address.clone());
-                let queue = Queue { topic, broker: broker.broker.clone(), address, id: range.id };
-                let offset = if self.from == From::First { range.min_offset } else { range.max_offset };
-                start_pull(&mut pulls, queue, offset, if self.to_end { range.max_offset } else { u64::MAX });
-            }
+        let mut total = 0;
+        for (queue, held) in messages::spans(&cluster, &self.topic).await? {
+            let offset = if self.from == From::First { held.start } else { held.end };
+            total += held.end.saturating_sub(offset);
+            start_pull(&mut pulls, queue, offset, if self.to_end { held.end } else { u64::MAX });
         }
-        let mut left = self.count.unwrap_or(u64::MAX);
+        let bar = if self.to_end {
+            progress::unless_printing(|| progress::items(total, "messages"))
+        } else {
+            ProgressBar::hidden()
+        };
+        let (mut left, is_terminal) = (self.count.unwrap_or(u64::MAX), io::stdout().is_terminal());
         while let Some(finished) = pulls.join_next().await {
-            let (pulled, queue, end) = finished?;
-            let pulled = pulled?;
-            for message in pulled.messages.iter().filter(|message| message.offset < end) {
-                if self.common.json { print_json(&queue, message) } else { print::bytes(&message.body) }?;
+            let (pulled, queue, asked) = finished?;
+            let (messages, next) = pulled?;
+            for message in messages.iter().filter(|message| message.place.queue_offset < asked.end) {
+                self.print(message, is_terminal)?;
                 left -= 1;
                 if left == 0 {
                     return Ok(());
                 }
             }
-            start_pull(&mut pulls, queue, pulled.next_offset, end);
+            bar.inc(next.min(asked.end).saturating_sub(asked.start));
+            start_pull(&mut pulls, queue, next, asked.end);
         }
         Ok(())
     }
-}
 
-fn print_json(queue: &Queue, message: &Received) -> anyhow::Result<()> {
-    let property = |name| message.properties.get(name);
-    let mut value = json!({
-        "id": property("UNIQ_KEY"),
-        "topic": queue.topic,
-        "broker": queue.broker,
-        "queue": queue.id,
-        "offset": message.offset,
-        "born_ms": message.born_ms,
-        "store_ms": message.store_ms,
-        "tag": property("TAGS"),
-        "properties": message.properties,
-    });
-    match str::from_utf8(&message.body) {
-        Ok(text) => value["body"] = text.into(),
-        Err(_) => value["body_base64"] = BASE64_STANDARD.encode(&message.body).into(),
+    /// A pipe or a file gets the very bytes of the body.
+    fn print(&self, message: &Stored, is_terminal: bool) -> anyhow::Result<()> {
+        if self.common.json {
+            print::json(&stored::json(message)?)
+        } else if is_terminal {
+            print::line(String::from_utf8_lossy(&message.body()?))
+        } else {
+            print::raw(&[&message.body()?[..], b"\n"].concat())
+        }
     }
-    print::json(&value)
 }

@@ -1,41 +1,55 @@
 //! `kerolox group`.
 
 use std::collections::BTreeSet;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::bail;
 use clap::Subcommand;
 use serde_json::json;
 
-use super::{Common, print};
+use super::help::examples;
+use super::{Common, print, progress, time};
 use crate::client::{BrokerGroup, ResetTo};
 use crate::wire::code::response;
 
 #[derive(Subcommand)]
 pub enum Command {
     /// List the groups, with their members and lag
+    #[command(after_help = examples(&[
+        ("Every group", "kerolox group list"),
+        ("Those that are behind", "kerolox group list --json | jq '.[] | select(.lag > 0)'"),
+    ]))]
     List {
         #[command(flatten)]
         common: Common,
     },
     /// Show a group's members, its lag and owner on each queue, and what is wrong with it
+    #[command(after_help = examples(&[
+        ("Who reads which queue, and how far behind", "kerolox group describe billing"),
+    ]))]
     Describe {
         name: String,
         #[command(flatten)]
         common: Common,
     },
     /// Move a group's offsets on a topic, whether it is online or not
+    #[command(after_help = examples(&[
+        ("Read the last two hours again", "kerolox group reset billing --topic orders --to 2h"),
+        ("Skip the backlog", "kerolox group reset billing --topic orders --to last"),
+    ]))]
     Reset {
         name: String,
         #[arg(long)]
         topic: String,
-        /// first, last, a time in UTC such as 2026-01-31T12:00:00Z, or an age such as 2h
+        /// first, last, a time such as 2026-01-31T12:00:00Z (UTC if it has no zone), or an age such as 2h
         #[arg(long, value_name = "WHERE", value_parser = destination)]
         to: ResetTo,
         #[command(flatten)]
         common: Common,
     },
     /// Delete a group that has no members, with its offsets, retries and dead letters
+    #[command(after_help = examples(&[
+        ("After its consumers have stopped", "kerolox group delete billing"),
+    ]))]
     Delete {
         name: String,
         #[command(flatten)]
@@ -83,7 +97,7 @@ impl Command {
 
 async fn list(common: &Common) -> anyhow::Result<()> {
     let (cluster, mut rows) = (common.cluster(), Vec::new());
-    for name in cluster.groups().await? {
+    for name in progress::over(cluster.groups().await?, "groups") {
         let brokers = match cluster.describe_group(&name).await {
             Err(error) if error.has_code(response::GROUP_NOT_EXIST) => continue,
             brokers => brokers?,
@@ -102,7 +116,6 @@ async fn list(common: &Common) -> anyhow::Result<()> {
     print::table(["GROUP", "KIND", "MEMBERS", "LAG", "FAULTS"], rows)
 }
 
-/// Client ids and filters are their owners' text, so they are escaped.
 fn describe(name: &str, brokers: &[BrokerGroup]) -> anyhow::Result<()> {
     let (members, lag) = (member_count(brokers), print::count(lag(brokers), "message"));
     print::line(format!(
@@ -117,8 +130,8 @@ fn describe(name: &str, brokers: &[BrokerGroup]) -> anyhow::Result<()> {
     if let Some(members) = most.filter(|members| !members.is_empty()) {
         let rows = members.iter().map(|member| {
             let wishes = member.subscriptions.iter().map(|(topic, filter)| format!("{topic} ({filter})"));
-            let wishes = print::escaped(&wishes.collect::<Vec<_>>().join(", "));
-            [print::escaped(&member.client_id), member.address.clone(), member.language.clone(), wishes]
+            let wishes = wishes.collect::<Vec<_>>().join(", ");
+            [member.client_id.clone(), member.address.clone(), member.language.clone(), wishes]
         });
         print::line("")?;
         print::table(["MEMBER", "ADDRESS", "LANGUAGE", "SUBSCRIPTIONS"], rows)?;
@@ -127,9 +140,8 @@ fn describe(name: &str, brokers: &[BrokerGroup]) -> anyhow::Result<()> {
         .iter()
         .flat_map(|it| it.report.queues.iter().map(move |queue| (&it.broker, queue)))
         .map(|(broker, it)| {
-            let [offset, owner] =
-                [it.offset.map(|offset| offset.to_string()), it.owner.as_deref().map(print::escaped)]
-                    .map(|known| known.unwrap_or_else(|| "-".into()));
+            let [offset, owner] = [it.offset.map(|offset| offset.to_string()), it.owner.clone()]
+                .map(|known| known.unwrap_or_else(|| "-".into()));
             [
                 it.topic.clone(),
                 broker.clone(),
@@ -162,14 +174,13 @@ fn lag(brokers: &[BrokerGroup]) -> u64 {
 }
 
 fn destination(text: &str) -> Result<ResetTo, String> {
-    let by_age =
-        || Some(SystemTime::now().checked_sub(humantime::parse_duration(text).ok()?).unwrap_or(UNIX_EPOCH));
-    let time = match text {
+    let by_age = || Some(time::now_ms().saturating_sub(time::duration_ms(text).ok()?).max(0));
+    let in_utc = || time::instant_ms(&format!("{text}Z")).ok();
+    let time_ms = match text {
         "last" => return Ok(ResetTo::End),
-        "first" => Some(UNIX_EPOCH),
-        _ => humantime::parse_rfc3339_weak(text).ok().or_else(by_age),
+        "first" => Some(0),
+        _ => time::instant_ms(text).ok().or_else(in_utc).or_else(by_age),
     };
-    let time =
-        time.ok_or("expected first, last, a time such as 2026-01-31T12:00:00Z, or an age such as 2h")?;
-    Ok(ResetTo::Time(time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64))
+    let expected = "expected first, last, a time such as 2026-01-31T12:00:00Z, or an age such as 2h";
+    Ok(ResetTo::Time(time_ms.ok_or(expected)?))
 }

@@ -1,28 +1,43 @@
 //! The command line: parse, call, print.
 
+mod advice;
 mod bench;
 mod cluster;
 mod consume;
+mod data_dir;
+mod dlq;
+mod doctor;
 mod group;
+mod help;
+mod interrupt;
 mod latency;
+mod log;
 mod logging;
+mod message;
 mod print;
+mod progress;
 mod resize;
 mod send;
 mod status;
+mod stored;
+mod time;
 mod topic;
 
 use std::process::ExitCode;
 
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use help::examples;
 
-use crate::client::{self, Cluster};
+use crate::client::Cluster;
 use crate::server::options::{Addresses, LogFormat, Options, addresses};
-use crate::wire::code::response;
 
 /// A message broker for stock Apache RocketMQ clients that syncs every message to disk.
 #[derive(Parser)]
-#[command(name = "kerolox", version)]
+#[command(name = "kerolox", version, after_help = examples(&[
+    ("Run a broker", "kerolox serve"),
+    ("Send it a message", "kerolox send orders hello"),
+    ("Read that back", "kerolox consume orders --to-end"),
+]))]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -31,6 +46,11 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run a broker and its name server
+    #[command(after_help = examples(&[
+        ("On loopback, with its log in ./kerolox-data", "kerolox serve"),
+        ("For other machines", "kerolox serve --listen 0.0.0.0:10911 --namesrv-listen 0.0.0.0:9876"),
+        ("With the settings in a file", "kerolox serve --config /etc/kerolox/kerolox.toml"),
+    ]))]
     Serve(Box<Options>),
     /// Create, resize, list, describe and delete topics
     #[command(subcommand)]
@@ -41,17 +61,34 @@ enum Command {
     /// Show a cluster, move a primary, replace a voter
     #[command(subcommand)]
     Cluster(cluster::Command),
-    /// Send a message, or one for each line of standard input
+    /// Send a message, or one for each line of a file or of standard input
     Send(send::Send),
     /// Print a topic's messages, without joining a group
     Consume(consume::Consume),
+    /// Find messages by id or key
+    Message(message::Message),
+    /// List a group's dead letters, and send them again
+    #[command(subcommand)]
+    Dlq(dlq::Command),
+    /// Check or print a data directory, without a broker
+    #[command(subcommand)]
+    Log(log::Command),
+    /// Check that this machine and its disk are fit for a broker
+    Doctor(doctor::Doctor),
+    /// Print a script that completes these commands in a shell
+    #[command(after_help = examples(&[
+        ("bash", "kerolox completions bash > ~/.local/share/bash-completion/completions/kerolox"),
+        ("zsh, into a directory of $fpath", "kerolox completions zsh > ~/.zfunc/_kerolox"),
+        ("fish", "kerolox completions fish > ~/.config/fish/completions/kerolox.fish"),
+    ]))]
+    Completions { shell: clap_complete::Shell },
     /// Measure the rate and latency of sends
     Bench(bench::Bench),
     /// Show how long each stage of a send and of a pull takes inside the broker
     Latency(latency::Latency),
 }
 
-/// What every command but `serve` takes.
+/// What every command that talks to a broker takes.
 #[derive(Args)]
 struct Common {
     /// Name servers, with , or ; between them
@@ -81,19 +118,8 @@ pub fn main() -> ExitCode {
     if error.is::<print::ReaderGone>() {
         return ExitCode::SUCCESS;
     }
-    eprintln!("error: {error:#}");
-    match error.downcast_ref() {
-        Some(client::Error::Unreachable { .. }) => {
-            eprintln!("Is a broker running? Start one with `kerolox serve`, or name another with --namesrv.");
-        }
-        Some(error) if error.has_code(response::TOPIC_NOT_EXIST) => {
-            eprintln!("See the topics with `kerolox topic list`, or create one with `kerolox topic create`.");
-        }
-        Some(error) if error.has_code(response::GROUP_NOT_EXIST) => {
-            eprintln!("See the groups with `kerolox group list`.");
-        }
-        _ => {}
-    }
+    eprintln!("error: {}", print::escaped_lines(&format!("{error:#}")));
+    advice::on(&error).inspect(|advice| eprintln!("{advice}"));
     ExitCode::FAILURE
 }
 
@@ -110,6 +136,11 @@ async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
         Command::Cluster(command) => command.run().await,
         Command::Send(command) => command.run().await,
         Command::Consume(command) => command.run().await,
+        Command::Message(command) => command.run().await,
+        Command::Dlq(command) => command.run().await,
+        Command::Log(command) => command.run(),
+        Command::Doctor(command) => command.run(),
+        Command::Completions { shell } => help::print_completions(shell, Cli::command()),
         Command::Bench(command) => command.run().await,
         Command::Latency(command) => command.run().await,
     }

@@ -12,26 +12,32 @@ use serde::Serialize;
 #[error("standard output was closed")]
 pub struct ReaderGone;
 
-pub fn bytes(line: &[u8]) -> anyhow::Result<()> {
-    match io::stdout().write_all(&[line, b"\n"].concat()) {
+/// Whole lines, as they are.
+pub fn raw(lines: &[u8]) -> anyhow::Result<()> {
+    match io::stdout().write_all(lines) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(ReaderGone.into()),
         result => Ok(result?),
     }
 }
 
 pub fn line(text: impl Display) -> anyhow::Result<()> {
-    bytes(text.to_string().as_bytes())
+    raw((escaped_lines(&text.to_string()) + "\n").as_bytes())
 }
 
 pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
-    bytes(&serde_json::to_vec(value)?)
+    raw((serde_json::to_string(value)? + "\n").as_bytes())
+}
+
+/// For output that only reports on work, which goes on even if nobody reads of it.
+pub fn whoever_reads(printed: anyhow::Result<()>) -> anyhow::Result<()> {
+    printed.or_else(|error| if error.is::<ReaderGone>() { Ok(()) } else { Err(error) })
 }
 
 pub fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> anyhow::Result<()> {
-    let mut table = Table::new();
+    let (mut table, rows) = (Table::new(), rows.into_iter().map(|row| row.map(|cell| escaped(&cell))));
     table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     line(table.trim_fmt())
@@ -51,9 +57,22 @@ pub fn count(number: impl Into<u64>, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// Someone else's text, with nothing left in it that a terminal would act on.
+/// Someone else's text, with nothing left in it that a terminal would act on: no control characters, and none of
+/// those that reorder what follows them.
 pub fn escaped(text: &str) -> String {
-    text.chars()
-        .flat_map(|it| if "'\"\\".contains(it) { vec![it] } else { it.escape_debug().collect() })
-        .collect()
+    escaped_but(text, &[])
+}
+
+/// The same for text that may have several lines.
+pub fn escaped_lines(text: &str) -> String {
+    escaped_but(text, &['\n', '\t'])
+}
+
+fn escaped_but(text: &str, kept: &[char]) -> String {
+    let mut out = String::with_capacity(text.len());
+    for it in text.chars() {
+        let acts = it.is_control() || matches!(it, '\u{2028}'..='\u{202E}' | '\u{2066}'..='\u{2069}');
+        if acts && !kept.contains(&it) { out.extend(it.escape_default()) } else { out.push(it) }
+    }
+    out
 }

@@ -7,7 +7,8 @@ use anyhow::bail;
 use clap::Args;
 use serde_json::json;
 
-use super::{Common, print, status};
+use super::help::examples;
+use super::{Common, print, progress, status};
 use crate::client::{BrokerTopic, Cluster, Error};
 use crate::wire::code::response;
 use crate::wire::resize::Phase;
@@ -17,6 +18,10 @@ const POLL: Duration = Duration::from_millis(500);
 const OUTAGE_MAX: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
+#[command(after_help = examples(&[
+    ("Grow, and watch it happen", "kerolox topic resize orders --queues 16 --wait"),
+    ("Shrink, once every group has finished the queues that go", "kerolox topic resize orders --queues 2"),
+]))]
 pub struct Resize {
     name: String,
     /// The new number of queues on each broker
@@ -85,6 +90,7 @@ impl Resize {
         is_reached: impl Fn(Phase) -> bool,
     ) -> anyhow::Result<Vec<BrokerTopic>> {
         let (mut shown, mut heard_at) = (String::new(), Instant::now());
+        let spinner = progress::spinner("Resizing");
         loop {
             let progress = match cluster.describe_topic(&self.name).await {
                 Ok(brokers) => {
@@ -108,7 +114,10 @@ impl Resize {
                 Err(error) => return Err(error.into()),
             };
             if progress != shown {
-                eprintln!("{progress}");
+                if spinner.is_hidden() {
+                    eprintln!("{progress}");
+                }
+                spinner.set_message(progress.clone());
                 shown = progress;
             }
             tokio::time::sleep(POLL).await;

@@ -4,7 +4,8 @@ use anyhow::bail;
 use clap::Subcommand;
 use serde_json::json;
 
-use super::{Common, print, resize, status};
+use super::help::examples;
+use super::{Common, print, progress, resize, status};
 use crate::client::Cluster;
 use crate::wire::code::response;
 use crate::wire::names;
@@ -12,6 +13,10 @@ use crate::wire::names;
 #[derive(Subcommand)]
 pub enum Command {
     /// Create a topic on every broker
+    #[command(after_help = examples(&[
+        ("For up to 16 consumers in a group", "kerolox topic create orders --queues 16"),
+        ("With each key's order kept across resizes", "kerolox topic create ledger --queues 4 --ordered"),
+    ]))]
     Create {
         name: String,
         /// Queues on each broker. Each member of a consumer group needs one of its own
@@ -35,6 +40,10 @@ pub enum Command {
     /// Change a live topic's queue count, up or down, without losing a message
     Resize(resize::Resize),
     /// List the topics
+    #[command(after_help = examples(&[
+        ("The applications' topics", "kerolox topic list"),
+        ("Every topic's name, for a script", "kerolox topic list --all --json | jq -r '.[].topic'"),
+    ]))]
     List {
         /// Include retry, dead-letter and system topics
         #[arg(long)]
@@ -43,12 +52,18 @@ pub enum Command {
         common: Common,
     },
     /// Show a topic's queues, its groups, and who holds up its resize
+    #[command(after_help = examples(&[
+        ("Each queue's offsets", "kerolox topic describe orders"),
+    ]))]
     Describe {
         name: String,
         #[command(flatten)]
         common: Common,
     },
     /// Delete a topic with its messages and offsets
+    #[command(after_help = examples(&[
+        ("At once, and for good", "kerolox topic delete orders"),
+    ]))]
     Delete {
         name: String,
         #[command(flatten)]
@@ -116,7 +131,7 @@ async fn list(cluster: &Cluster, all: bool, json: bool) -> anyhow::Result<()> {
     names.retain(|name| all || !names::is_system_topic(name));
     names.sort_unstable();
     let mut rows = Vec::new();
-    for name in names {
+    for name in progress::over(names, "topics") {
         let offers = match cluster.route(&name).await {
             Err(error) if error.has_code(response::TOPIC_NOT_EXIST) => continue,
             route => route?.queue_datas,

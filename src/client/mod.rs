@@ -38,6 +38,9 @@ mod producer;
 
 mod stored;
 
+#[cfg(feature = "broker")]
+pub(crate) mod messages;
+
 #[doc(hidden)]
 mod raw;
 

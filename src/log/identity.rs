@@ -5,7 +5,7 @@ use super::{Geometry, LogError, Settings, random_id};
 use crate::runtime::disk::{self, Disk};
 
 const MAGIC: &[u8; 4] = b"KRXL";
-const SEGMENT_BYTES_DEFAULT: usize = 128 << 20;
+pub const SEGMENT_BYTES_DEFAULT: usize = 128 << 20;
 /// The index of the segments that are not archived yet lives in memory.
 const SEGMENTS_PER_MEMORY: usize = 4;
 

@@ -9,7 +9,7 @@ use super::{Geometry, LogError, Position, random_id};
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::{self, Disk, File};
 
-const MAGIC: &[u8; 4] = b"KRXM";
+pub(super) const MAGIC: &[u8; 4] = b"KRXM";
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Slot {

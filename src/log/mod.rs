@@ -11,6 +11,7 @@ pub mod files;
 pub mod frame;
 mod identity;
 pub mod index;
+pub mod inspect;
 mod mark;
 mod position;
 pub mod reader;
@@ -20,6 +21,7 @@ pub mod repair;
 mod scan;
 mod shared;
 
+pub use identity::SEGMENT_BYTES_DEFAULT;
 pub use position::{Epoch, Geometry, Position, QueueKey, Segment, TopicId};
 pub use shared::{Log, NoRoom, Place, Purpose, Settings, SharedPosition};
 

@@ -26,7 +26,7 @@ use super::{Epoch, Geometry, Log, LogError, Position, Segment, Settings, identit
 use crate::runtime::buffer::{self, BLOCK_BYTES};
 use crate::runtime::disk::{Disk, DiskError};
 
-const CUT_MAGIC: &[u8; 4] = b"KRXT";
+pub(super) const CUT_MAGIC: &[u8; 4] = b"KRXT";
 
 /// The state that the log's records build.
 pub trait Replay {
@@ -111,7 +111,7 @@ pub fn open(
     replay.run(&listing)?;
 
     let gap = replay.end;
-    let beyond = frames_beyond(&log, gap, &listing)?;
+    let beyond = frames_beyond(&*log.disk, geometry, gap, &listing)?;
     let vouched = [marked.map(|slot| slot.durable), listing.checkpoints.last().copied()];
     let by_frames = beyond.iter().filter(|_| role == Role::Standalone).map(|frame| frame.origin.durable);
     judge(&geometry, gap, vouched.into_iter().flatten().chain(by_frames))?;
@@ -255,14 +255,18 @@ fn blame(file: String, record: &Record<'_>, error: ApplyError) -> LogError {
 }
 
 /// The headers in the window from `gap` on, and those at the start of any segment beyond the window.
-fn frames_beyond(log: &Log, gap: Position, listing: &Listing) -> Result<Vec<Header>, LogError> {
-    let window_end = gap + log.geometry.window_bytes();
+pub(super) fn frames_beyond(
+    disk: &dyn Disk,
+    geometry: Geometry,
+    gap: Position,
+    listing: &Listing,
+) -> Result<Vec<Header>, LogError> {
+    let window_end = gap + geometry.window_bytes();
     let in_window = (gap.0..window_end.0).step_by(BLOCK_BYTES).map(Position);
     let later_segments =
         listing.segments.iter().map(|segment| segment.0).filter(|&start| start >= window_end);
-    let mut scanner = Scanner::new(&*log.disk, log.geometry);
-    let exists =
-        |&position: &Position| listing.segments.binary_search(&log.geometry.segment(position)).is_ok();
+    let mut scanner = Scanner::new(disk, geometry);
+    let exists = |&position: &Position| listing.segments.binary_search(&geometry.segment(position)).is_ok();
     let positions = in_window.filter(exists).chain(later_segments);
     positions.filter_map(|position| scanner.header(position).transpose()).collect()
 }

@@ -14,7 +14,7 @@ use super::{Geometry, LogError, Position, Segment, identity};
 use crate::runtime::buffer;
 use crate::runtime::disk::{self, Disk, File};
 
-const MAGIC: &[u8; 4] = b"KRXN";
+pub(super) const MAGIC: &[u8; 4] = b"KRXN";
 const ZERO_BYTES: usize = 1 << 20;
 
 /// Takes effect when the log is next opened. Nothing may use the log in between.

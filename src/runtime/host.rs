@@ -8,7 +8,7 @@ use io_uring::IoUring;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// No executor starts below this.
-const MEMLOCK_BYTES_MIN: u64 = 512 << 10;
+pub const MEMLOCK_BYTES_MIN: u64 = 512 << 10;
 
 pub const MEMLOCK_REMEDY: &str = "raise it to 8 MiB or more with `ulimit -l 8192`, systemd's LimitMEMLOCK=8M or Docker's --ulimit memlock=8388608";
 
@@ -24,20 +24,27 @@ pub enum HostError {
 }
 
 pub fn check_io_uring() -> Result<(), HostError> {
-    let memlock = raise(Resource::Memlock);
+    let memlock = raise_memlock_limit();
     if memlock < MEMLOCK_BYTES_MIN {
         return Err(HostError::Memlock(memlock));
     }
-    let probe = || {
-        let ring = IoUring::new(2)?;
-        ring.submitter().register_probe(&mut io_uring::Probe::new())?;
-        ring.submit()
-    };
-    match probe() {
-        Ok(_) => Ok(()),
+    match try_io_uring() {
+        Ok(()) => Ok(()),
         Err(error) if error.kind() == io::ErrorKind::OutOfMemory => Err(HostError::Memlock(memlock)),
         Err(error) => Err(HostError::IoUring(error)),
     }
+}
+
+/// Makes each of io_uring's three system calls.
+pub fn try_io_uring() -> io::Result<()> {
+    let ring = IoUring::new(2)?;
+    ring.submitter().register_probe(&mut io_uring::Probe::new())?;
+    ring.submit().map(drop)
+}
+
+/// Raises the limit on locked bytes as far as this user may, and returns it.
+pub fn raise_memlock_limit() -> u64 {
+    raise(Resource::Memlock)
 }
 
 /// Raises the limit on open files as far as this user may, and returns it.

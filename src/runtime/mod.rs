@@ -10,4 +10,6 @@ pub mod doorbell;
 pub mod executor;
 pub mod faulty;
 pub mod host;
+pub mod probe;
+pub mod read_only;
 pub mod uring;

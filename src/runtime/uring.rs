@@ -16,7 +16,7 @@ use super::buffer;
 use super::disk::{Completion, Disk, DiskError, File, Handle, Op, RING_DEPTH, Result, Ring};
 use super::doorbell::Doorbell;
 
-const LOCK_FILE: &str = "lock";
+pub(super) const LOCK_FILE: &str = "lock";
 /// The best-effort class at its lowest level.
 const READ_PRIORITY: u16 = (2 << 13) | 7;
 
@@ -94,7 +94,7 @@ fn create_directories(path: &Path) -> io::Result<()> {
     missing.iter().filter_map(|new| new.parent()).try_for_each(|parent| fs::File::open(parent)?.sync_all())
 }
 
-fn os(file: &File) -> &fs::File {
+pub(super) fn os(file: &File) -> &fs::File {
     match file.handle() {
         Handle::Os(file) => file,
         Handle::Twin(_) => panic!("{} was opened on another disk", file.name()),

@@ -159,6 +159,17 @@ impl<'a> Message<'a> {
         i64::from_be_bytes(array(self.bytes, BORN_TIME_AT))
     }
 
+    /// Blank in a stored message.
+    pub fn store_host(&self) -> SocketAddr {
+        let flag = self.system_flag();
+        let at = store_time_at(flag) + 8;
+        let ip = match flag & FLAG_STORE_HOST_V6 {
+            0 => IpAddr::from(array::<4>(self.bytes, at)),
+            _ => IpAddr::from(array::<16>(self.bytes, at)),
+        };
+        SocketAddr::new(ip, u16::from_be_bytes(array(self.bytes, at + store_host_bytes(flag) - 2)))
+    }
+
     /// The message as it was before it had a place, to make a copy from.
     pub fn draft(&self) -> Draft<'a> {
         let flag = self.system_flag();
@@ -291,6 +302,7 @@ mod tests {
             let properties = b"TAGS\x01a\x02MSG_REGION\x01DefaultRegion\x02";
             assert_eq!((message.place(), message.draft()), (at, Draft { properties, ..draft }));
             assert_eq!((message.body, message.topic), (&b"body"[..], topic.as_bytes()));
+            assert_eq!(message.store_host(), hosts[case / 2 % 2]);
             assert_eq!(message.property(b"TAGS"), Some(&b"a"[..]));
             assert!((0..served.len()).all(|len| Message::decode(&mut &served[..len]).is_none()));
         }

@@ -21,7 +21,7 @@ use crate::runtime::buffer::{self, BLOCK_BYTES};
 
 const MAGIC: &[u8; 4] = b"KRXI";
 /// A file of any other version is rebuilt.
-const VERSION: u16 = 2;
+pub(super) const VERSION: u16 = 2;
 const PAGE_HEADER_BYTES: usize = 16;
 pub(super) const SLOT_BYTES: usize = 24;
 pub(super) const KEYS_PER_SLOT: usize = SLOT_BYTES / 8;

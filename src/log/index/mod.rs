@@ -3,6 +3,7 @@
 //! The newest entries are in memory, in each queue's [`Tail`]. When a segment is full, its entries become one
 //! immutable [`file`], which is derived from the log and rebuilt from it when it is missing or damaged.
 
+pub(super) mod audit;
 pub mod file;
 pub mod keys;
 pub(super) mod pages;

@@ -1,12 +1,16 @@
 mod client;
 mod cluster;
 mod command_line;
+mod doctor;
 mod groups;
 mod kills;
+mod log_tools;
+mod message_tools;
 mod name_server;
 mod nodes;
 mod observing;
 mod recorded;
+mod send_files;
 mod serving;
 mod starting;
 mod timers;

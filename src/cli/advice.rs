@@ -1,0 +1,32 @@
+//! What to do about an error from a broker or a name server.
+
+use crate::client::Error;
+use crate::wire::code::response;
+
+pub fn on(error: &anyhow::Error) -> Option<&'static str> {
+    Some(match error.downcast_ref()? {
+        Error::Unreachable { .. } => {
+            "Is a broker running? Start one with `kerolox serve`, or name another with --namesrv."
+        }
+        Error::Lost(_) | Error::Timeout(_) => {
+            "See the broker's log, and check the outcome before you try again."
+        }
+        Error::Refused(refusal) => match refusal.code {
+            response::TOPIC_NOT_EXIST => {
+                "See the topics with `kerolox topic list`, or create one with `kerolox topic create`."
+            }
+            response::GROUP_NOT_EXIST => "See the groups with `kerolox group list`.",
+            response::SERVICE_NOT_AVAILABLE => {
+                "Look for a full disk with `kerolox doctor`, and for too few copies with `kerolox cluster status`."
+            }
+            response::REQUEST_CODE_NOT_SUPPORTED => {
+                "Check that --namesrv names a name server and not a broker. Apache RocketMQ needs mqadmin for this."
+            }
+            response::SUBSCRIPTION_PARSE_FAILED => {
+                "A filter looks like this: --sql \"region = 'eu' AND amount > 100\"."
+            }
+            _ => return None,
+        },
+        _ => return None,
+    })
+}

@@ -1,0 +1,89 @@
+//! `kerolox dlq list`.
+
+use clap::{Args, value_parser};
+
+use super::Pages;
+use crate::cli::help::examples;
+use crate::cli::{Common, print, progress, stored};
+use crate::client::messages::{Stored, dead_letters};
+use crate::wire::properties::{RETRY_TOPIC, UNIQUE_KEY};
+
+/// A table is laid out in memory, so it has a length unless it is given one.
+const ROWS_DEFAULT: u64 = 100;
+
+#[derive(Args)]
+#[command(after_help = examples(&[
+    ("What `resend` would send", "kerolox dlq list billing"),
+    ("Save them all, with their bodies", "kerolox dlq list billing --all --json > dead.jsonl"),
+]))]
+pub struct List {
+    group: String,
+    /// Include those that have been sent again
+    #[arg(long)]
+    all: bool,
+    /// Stop after this many [default: 100 in a table, no limit with --json]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    count: Option<u64>,
+    #[command(flatten)]
+    common: Common,
+}
+
+impl List {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let cluster = self.common.cluster();
+        let shelves = dead_letters::shelves(&cluster, &self.group).await?;
+        let total: u64 = shelves.iter().map(|shelf| Pages::of(shelf, self.all).letters_left()).sum();
+        let wanted = self.count.unwrap_or(if self.common.json { u64::MAX } else { ROWS_DEFAULT }).min(total);
+        let bar = progress::unless_printing(|| progress::items(wanted, "dead letters"));
+        let (mut left, mut rows) = (wanted, Vec::new());
+        for shelf in &shelves {
+            let mut pages = Pages::of(shelf, self.all);
+            while left > 0
+                && let Some(letters) = pages.next(&cluster).await?
+            {
+                for letter in letters.iter().take(left as usize) {
+                    let is_resent = letter.place.queue_offset < shelf.resent_to;
+                    if self.common.json {
+                        let mut value = stored::json(letter)?;
+                        value["resent"] = is_resent.into();
+                        print::json(&value)?;
+                    } else {
+                        rows.push(row(letter, is_resent));
+                    }
+                    left -= 1;
+                }
+                bar.set_position(wanted - left);
+            }
+        }
+        drop(bar);
+        if self.common.json {
+            return Ok(());
+        } else if rows.is_empty() {
+            let resent: u64 = shelves.iter().map(|shelf| shelf.resent_to - shelf.offsets.start).sum();
+            let rest = if resent > 0 {
+                format!(" but the {resent} sent again, which --all lists")
+            } else {
+                String::new()
+            };
+            return print::line(format!("Group {} has no dead letters{rest}.", self.group));
+        }
+        print::table(["ID", "TOPIC", "GIVEN UP", "RETRIES", "RESENT", "KEYS", "BODY"], rows)?;
+        if wanted < total {
+            print::line(format!("\nThese are {wanted} of {total}. --count or --json lists more."))?;
+        }
+        Ok(())
+    }
+}
+
+fn row(letter: &Stored, is_resent: bool) -> [String; 7] {
+    let text = |name| letter.property(name).map(String::from);
+    [
+        text(UNIQUE_KEY).unwrap_or_else(|| letter.offset_id()),
+        text(RETRY_TOPIC).unwrap_or_else(|| "-".into()),
+        print::time(Some(letter.place.store_ms)),
+        letter.reconsume_times.to_string(),
+        if is_resent { "yes" } else { "no" }.into(),
+        letter.keys().join(" "),
+        stored::excerpt(letter),
+    ]
+}

@@ -1,0 +1,61 @@
+//! `kerolox dlq`.
+
+mod list;
+mod resend;
+
+use std::ops::Range;
+use std::time::Duration;
+
+use clap::Subcommand;
+
+use crate::client::messages::dead_letters::Shelf;
+use crate::client::messages::{self, Filter, Stored};
+use crate::client::{Cluster, Error};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List the messages that a group gave up on, oldest first
+    List(list::List),
+    /// Give the group its dead letters again, with their attempts reset. A second run sends only new ones
+    Resend(resend::Resend),
+}
+
+impl Command {
+    pub async fn run(self) -> anyhow::Result<()> {
+        match self {
+            Command::List(command) => command.run().await,
+            Command::Resend(command) => command.run().await,
+        }
+    }
+}
+
+/// Reads the letters that a shelf held when it was looked at, a page at a time.
+struct Pages<'a> {
+    shelf: &'a Shelf,
+    unread: Range<u64>,
+}
+
+impl<'a> Pages<'a> {
+    fn of(shelf: &'a Shelf, with_resent: bool) -> Pages<'a> {
+        Pages {
+            shelf,
+            unread: if with_resent { shelf.offsets.start } else { shelf.resent_to }..shelf.offsets.end,
+        }
+    }
+
+    fn letters_left(&self) -> u64 {
+        self.unread.end.saturating_sub(self.unread.start)
+    }
+
+    async fn next(&mut self, cluster: &Cluster) -> Result<Option<Vec<Stored>>, Error> {
+        if self.unread.is_empty() {
+            return Ok(None);
+        }
+        let (queue, all) = (&self.shelf.queue, Filter::Tags("*".into()));
+        let (mut letters, next) =
+            messages::read(cluster, queue, self.unread.start, &all, Duration::ZERO).await?;
+        letters.retain(|letter| self.unread.contains(&letter.place.queue_offset));
+        let has_moved = std::mem::replace(&mut self.unread.start, next) < next;
+        Ok(has_moved.then_some(letters))
+    }
+}

@@ -1,0 +1,146 @@
+//! `kerolox dlq resend`.
+//!
+//! Letters go one at a time, so that those sent are always the first so many, and one offset says which they are.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, bail};
+use clap::{Args, value_parser};
+use indicatif::ProgressBar;
+use serde_json::json;
+
+use super::Pages;
+use crate::cli::help::examples;
+use crate::cli::interrupt::Interrupt;
+use crate::cli::{Common, print, progress};
+use crate::client::messages::Stored;
+use crate::client::messages::dead_letters::{self, Shelf};
+use crate::client::{Cluster, Queue};
+use crate::wire::names;
+use crate::wire::properties::RETRY_TOPIC;
+
+#[derive(Args)]
+#[command(after_help = examples(&[
+    ("Try the oldest one", "kerolox dlq resend billing --count 1"),
+    ("Then the rest", "kerolox dlq resend billing"),
+]))]
+pub struct Resend {
+    group: String,
+    /// Stop after this many
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    count: Option<u64>,
+    /// Include those that have been sent again before
+    #[arg(long)]
+    all: bool,
+    /// Send each to its first topic, where every group gets it, instead of to this group alone
+    #[arg(long)]
+    to_original_topic: bool,
+    #[command(flatten)]
+    common: Common,
+}
+
+impl Resend {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let (cluster, group) = (self.common.cluster(), &self.group);
+        let shelves = dead_letters::shelves(&cluster, group).await?;
+        let total: u64 = shelves.iter().map(|shelf| Pages::of(shelf, self.all).letters_left()).sum();
+        let wanted = self.count.unwrap_or(total).min(total);
+        let (bar, interrupt) = (progress::items(wanted, "dead letters"), Interrupt::watch()?);
+        let mut run =
+            Run { options: &self, cluster, interrupt, bar, wanted, sent: 0, queues: HashMap::new() };
+        for shelf in &shelves {
+            let outcome = run.clear(shelf).await;
+            outcome.with_context(|| format!("stopped with {} of {wanted} sent again", run.sent))?;
+        }
+        let sent = run.sent;
+        drop(run);
+        let (letters, left) = (print::count(sent, "dead letter"), total - sent);
+        if self.common.json {
+            print::json(&json!({ "group": group, "resent": sent, "left": left }))
+        } else if total == 0 {
+            print::line(format!("Group {group} has no dead letters to send again."))
+        } else if self.to_original_topic {
+            print::line(format!("Sent {letters} of group {group} to where they came from; {left} left."))
+        } else {
+            print::line(format!("Sent {letters} to group {group} again; {left} left."))
+        }
+    }
+}
+
+struct Run<'a> {
+    options: &'a Resend,
+    cluster: Cluster,
+    interrupt: Interrupt,
+    bar: ProgressBar,
+    wanted: u64,
+    sent: u64,
+    /// One for each of the group's topics, which keeps the letters in order.
+    queues: HashMap<String, Queue>,
+}
+
+impl Run<'_> {
+    async fn clear(&mut self, shelf: &Shelf) -> anyhow::Result<()> {
+        let (mut pages, mut resent_to) = (Pages::of(shelf, self.options.all), shelf.resent_to);
+        if self.sent < self.wanted && pages.letters_left() > 0 {
+            // If progress cannot be recorded, it is better to learn that before anything is sent.
+            dead_letters::mark_resent(&self.cluster, &shelf.queue, resent_to).await?;
+        }
+        while self.sent < self.wanted
+            && let Some(letters) = pages.next(&self.cluster).await?
+        {
+            let outcome = self.send_page(shelf, &letters, &mut resent_to).await;
+            let marked = dead_letters::mark_resent(&self.cluster, &shelf.queue, resent_to).await;
+            marked.with_context(|| format!("the next run may repeat up to {} of them", letters.len()))?;
+            outcome?;
+        }
+        Ok(())
+    }
+
+    async fn send_page(
+        &mut self,
+        shelf: &Shelf,
+        letters: &[Stored],
+        resent_to: &mut u64,
+    ) -> anyhow::Result<()> {
+        for letter in letters.iter().take((self.wanted - self.sent) as usize) {
+            if self.interrupt.has_come() {
+                bail!("interrupted; run it again to go on");
+            }
+            let to = self.destination(shelf, letter).await?;
+            let receipt = dead_letters::resend(&self.cluster, letter, &to).await?;
+            // A copy that is diverted takes the letter's place, at the end of the shelf.
+            *resent_to = (*resent_to).max(letter.place.queue_offset + 1);
+            if !self.options.to_original_topic
+                && dead_letters::was_diverted(&self.cluster, &to, &receipt).await?
+            {
+                bail!(
+                    "group {} holds queue locks, so the broker puts its retries back among the dead letters\n\
+                     Stop its orderly consumers, wait a minute for the locks to lapse and run this again, or use --to-original-topic.",
+                    self.options.group
+                );
+            }
+            self.sent += 1;
+            self.bar.inc(1);
+        }
+        Ok(())
+    }
+
+    async fn destination(&mut self, shelf: &Shelf, letter: &Stored) -> anyhow::Result<Queue> {
+        if !self.options.to_original_topic {
+            return Ok(Queue {
+                topic: names::retry_topic(&self.options.group),
+                id: 0,
+                ..shelf.queue.clone()
+            });
+        }
+        let topic = letter.property(RETRY_TOPIC).with_context(|| {
+            format!("dead letter {} names no topic; send it without --to-original-topic", letter.offset_id())
+        })?;
+        if !self.queues.contains_key(&*topic) {
+            let queue = fastrand::choice(self.cluster.write_queues(&topic).await?)
+                .context("the topic has no queue")?;
+            self.queues.insert(topic.to_string(), queue);
+        }
+        Ok(self.queues[&*topic].clone())
+    }
+}

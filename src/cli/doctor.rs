@@ -1,0 +1,207 @@
+//! `kerolox doctor`.
+
+use std::io::ErrorKind;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::bail;
+use bytesize::ByteSize;
+use clap::Args;
+use serde::Serialize;
+use serde_json::json;
+
+use super::data_dir::DataDir;
+use super::help::examples;
+use super::{print, progress};
+use crate::log::SEGMENT_BYTES_DEFAULT;
+use crate::log::inspect::Directory;
+use crate::runtime::host::{self, MEMLOCK_BYTES_MIN, MEMLOCK_REMEDY};
+use crate::runtime::probe::{Medium, Scratch, Volume};
+use crate::runtime::read_only::ReadOnlyDisk;
+use crate::server::options::Options;
+
+/// A spinning disk takes longer than this, and an SSD or a cloud volume less.
+const SYNC_SLOW: Duration = Duration::from_millis(5);
+const SYNC_STALL: Duration = Duration::from_secs(1);
+const OPEN_FILES_AMPLE: u64 = 4096;
+
+#[derive(Args)]
+#[command(after_help = examples(&[
+    ("Before the first start, as the broker's user", "kerolox doctor --data-dir /var/lib/kerolox"),
+    ("For a broker's settings", "kerolox doctor --config /etc/kerolox/kerolox.toml"),
+]))]
+pub struct Doctor {
+    #[command(flatten)]
+    data_dir: DataDir,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    status: Status,
+    found: String,
+    remedy: Option<&'static str>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Status {
+    Ok,
+    /// A broker runs, but less well than it could.
+    Warning,
+    /// A broker would not start, or would take no sends.
+    Failed,
+}
+
+impl Check {
+    fn new(name: &'static str, found: impl ToString) -> Check {
+        Check { name, status: Status::Ok, found: found.to_string(), remedy: None }
+    }
+
+    fn warn_if(self, holds: bool, remedy: &'static str) -> Check {
+        if holds { Check { status: Status::Warning, remedy: Some(remedy), ..self } } else { self }
+    }
+
+    fn fail_if(self, holds: bool, remedy: &'static str) -> Check {
+        if holds { Check { status: Status::Failed, remedy: Some(remedy), ..self } } else { self }
+    }
+}
+
+impl Doctor {
+    pub fn run(self) -> anyhow::Result<()> {
+        let options = self.data_dir.options()?;
+        let spinner = progress::spinner("Checking");
+        // The limit is raised before a ring is tried, as at a start.
+        let memlock = memlock();
+        let mut checks = vec![io_uring(), memlock, open_files()];
+        checks.extend(disk(&options)?);
+        drop(spinner);
+        let failed = checks.iter().filter(|check| check.status == Status::Failed).count() as u64;
+        print::whoever_reads(if self.json {
+            print::json(&json!({ "ok": failed == 0, "checks": checks }))
+        } else {
+            print_checks(&checks)
+        })?;
+        if failed > 0 {
+            bail!("{} failed, so a broker cannot work here yet", print::count(failed, "check"));
+        }
+        Ok(())
+    }
+}
+
+fn print_checks(checks: &[Check]) -> anyhow::Result<()> {
+    let rows = checks.iter().map(|check| {
+        let status = match check.status {
+            Status::Ok => "ok",
+            Status::Warning => "warning",
+            Status::Failed => "FAILED",
+        };
+        [check.name.into(), status.into(), check.found.clone()]
+    });
+    print::table(["CHECK", "STATUS", "FOUND"], rows)?;
+    let mut remedies = checks.iter().filter_map(|check| Some((check.name, check.remedy?)));
+    remedies.try_for_each(|(name, remedy)| print::line(format!("\n{name}: {remedy}.")))
+}
+
+fn io_uring() -> Check {
+    let Err(error) = host::try_io_uring() else { return Check::new("io_uring", "available") };
+    let remedy = match error.kind() {
+        ErrorKind::OutOfMemory => "a ring does not fit the memlock limit: raise that to 8 MiB or more",
+        _ => {
+            "use Linux 5.8 or later with `sysctl kernel.io_uring_disabled=0`, and in a container a seccomp profile that \
+             allows io_uring, such as tools/docker/seccomp.json"
+        }
+    };
+    Check::new("io_uring", error).fail_if(true, remedy)
+}
+
+fn memlock() -> Check {
+    let limit = host::raise_memlock_limit();
+    let found = if limit == u64::MAX { "no limit".into() } else { ByteSize(limit).to_string() };
+    Check::new("memlock", found).fail_if(limit < MEMLOCK_BYTES_MIN, MEMLOCK_REMEDY)
+}
+
+fn open_files() -> Check {
+    let limit = host::raise_descriptor_limit();
+    let remedy = "each connection takes one: raise the limit with `ulimit -n 65536`, systemd's LimitNOFILE or Docker's --ulimit nofile";
+    Check::new("open_files", limit).warn_if(limit < OPEN_FILES_AMPLE, remedy)
+}
+
+/// A directory that does not exist yet is judged by the one in which it would be made.
+fn disk(options: &Options) -> anyhow::Result<Vec<Check>> {
+    let path = std::path::absolute(&options.data_dir)?;
+    let existing = path.ancestors().find(|it| it.exists()).unwrap_or(Path::new("/"));
+    let volume = Volume::of(existing)?;
+    let space = free_space(options, &volume);
+    let scratch = match Scratch::create(existing) {
+        Ok(scratch) => scratch,
+        Err(error) => {
+            let found = format!(
+                "cannot write in {}: {error}; direct IO and syncs were not tried",
+                existing.display()
+            );
+            let remedy = "give the broker's user a directory that it can write, with --data-dir, and run this as that user";
+            return Ok(vec![Check::new("data_dir", found).fail_if(true, remedy), space]);
+        }
+    };
+    let found =
+        format!("{} {}", path.display(), if existing == path { "is writable" } else { "can be created" });
+    let directory = Check::new("data_dir", found)
+        .warn_if(
+            volume.medium == Medium::Memory,
+            "it is in memory, so a reboot loses every message: use a disk",
+        )
+        .warn_if(
+            volume.medium == Medium::Overlay,
+            "it is in a container's own layer, and goes with it: mount a volume there",
+        );
+    let direct = Check::new("direct_io", if scratch.is_direct { "supported" } else { "refused" }).warn_if(
+        !scratch.is_direct,
+        "writes will go through the page cache, as safe but slower: use ext4 or XFS",
+    );
+    Ok(vec![directory, direct, sync_latency(&scratch), space])
+}
+
+fn sync_latency(scratch: &Scratch) -> Check {
+    let times = match scratch.time_syncs() {
+        Ok(times) => times,
+        Err(error) => {
+            return Check::new("sync_latency", error).fail_if(
+                true,
+                "a write or a sync failed: free some space, or see `dmesg` for a fault of the disk",
+            );
+        }
+    };
+    let (median, worst) = (times[times.len() / 2], times[times.len() - 1]);
+    Check::new(
+        "sync_latency",
+        format!("median {median:.2?}, worst {worst:.2?}, of {} synced writes of 4 KiB", times.len()),
+    )
+    .warn_if(worst > SYNC_STALL, "the disk stalls, and clients give up after 3 s: move other work off it")
+    .warn_if(
+        median > SYNC_SLOW,
+        "every send waits for a sync: use an SSD or a faster volume, or keep more sends in flight",
+    )
+}
+
+fn free_space(options: &Options, volume: &Volume) -> Check {
+    let Some(free) = volume.free_bytes else {
+        return Check::new("free_space", "the file system reports no size");
+    };
+    let disk = ReadOnlyDisk::open(&options.data_dir).ok();
+    let (segment, segments) = match disk.as_ref().and_then(|disk| Directory::open(disk).ok().flatten()) {
+        Some(log) => (log.geometry.segment_bytes as u64, log.listing.segments.len() as u64),
+        None => (options.segment_size.unwrap_or(SEGMENT_BYTES_DEFAULT) as u64, 0),
+    };
+    // A log takes two segments to begin with, and a further one only while half a segment stays free.
+    let needed = segment * (2u64.saturating_sub(segments)).max(1) + segment / 2;
+    let is_outgrown = options
+        .retention_size
+        .is_some_and(|kept| kept.saturating_add(5 * segment) > free + segments * segment);
+    Check::new("free_space", format!("{} free, and the log needs {} to grow", ByteSize(free), ByteSize(needed)))
+        .warn_if(is_outgrown, "the disk would fill before --retention-size and five more segments are reached: lower it")
+        .fail_if(free < needed, "sends get code 14 when the segments are full: free some space, or lower --retention-size or --retention")
+}

@@ -1,0 +1,125 @@
+//! A name for every kind of record, and its payload in a form that can be shown.
+
+use serde_json::{Value, json};
+
+use crate::log::record::{self, Record};
+use crate::log::recovery::ApplyError;
+use crate::state::change::{CatalogChange, PendingChange, QueueChange};
+use crate::wire::message::Message;
+
+/// Scripts depend on these.
+pub const KINDS: &[(u8, &str)] = &[
+    (1, "message"),
+    (2, "epoch"),
+    (3, "format-level"),
+    (4, "log-start"),
+    (5, "topic"),
+    (6, "topic-deleting"),
+    (7, "topic-deleted"),
+    (8, "group"),
+    (9, "subscription"),
+    (10, "lock"),
+    (11, "group-rules"),
+    (12, "group-deleted"),
+    (13, "topic-labels"),
+    (32, "release"),
+    (33, "timer"),
+    (34, "half"),
+    (35, "dropped"),
+    (36, "checked"),
+    (37, "timers"),
+    (38, "halves"),
+    (64, "offset"),
+    (65, "floor"),
+    (66, "seal"),
+    (67, "summary"),
+    (68, "close"),
+    (69, "switch"),
+    (70, "offset-deleted"),
+];
+
+pub enum Payload<'a> {
+    Message(Message<'a>),
+    Fields(Value),
+}
+
+pub fn kind_name(kind: u8) -> &'static str {
+    KINDS.iter().find(|(number, _)| *number == kind).map_or("unknown", |(_, name)| name)
+}
+
+pub fn decode<'a>(record: &Record<'a>) -> Result<Payload<'a>, ApplyError> {
+    let unknown = || ApplyError::Unknown(format!("record kind {}, version {}", record.kind, record.version));
+    if record.version != record::VERSION {
+        Err(unknown())
+    } else if record.is_queued() || record.is_pending() {
+        record
+            .message()
+            .map(Payload::Message)
+            .ok_or_else(|| ApplyError::Invalid("a message is malformed".into()))
+    } else if let Some(change) = PendingChange::decode(record)? {
+        Ok(Payload::Fields(pending(change)))
+    } else if let Some(change) = QueueChange::decode(record)? {
+        Ok(Payload::Fields(queue(change)))
+    } else {
+        Ok(Payload::Fields(catalog(CatalogChange::decode(record)?.ok_or_else(unknown)?)))
+    }
+}
+
+fn catalog(change: CatalogChange) -> Value {
+    match change {
+        CatalogChange::Epoch(epoch) => json!(epoch),
+        CatalogChange::FormatLevel(level) => json!({ "level": level }),
+        CatalogChange::LogStart(start) => json!({ "start": start }),
+        CatalogChange::Topic(topic) => json!(topic),
+        CatalogChange::TopicDeleting(()) | CatalogChange::TopicDeleted(()) => json!({}),
+        CatalogChange::Group(it) => {
+            json!({ "group": it.name, "is_broadcast": it.is_broadcast, "start": it.start, "takes_locks": it.takes_locks })
+        }
+        CatalogChange::Subscription(subscription) => json!(subscription),
+        CatalogChange::Lock(lock) => json!(lock),
+        CatalogChange::GroupRules(rules) => json!(rules),
+        CatalogChange::GroupDeleted(group) => json!({ "group": group }),
+        CatalogChange::TopicLabels(labels) => json!(labels),
+    }
+}
+
+fn queue(change: QueueChange) -> Value {
+    match change {
+        QueueChange::Offset(offset) => json!(offset),
+        QueueChange::Floor(mark) | QueueChange::Seal(mark) | QueueChange::Close(mark) => json!(mark),
+        QueueChange::Summary(summary) => json!(summary),
+        QueueChange::Switch(switch) => json!(switch),
+        QueueChange::OffsetDeleted(deleted) => json!(deleted),
+    }
+}
+
+fn pending(change: PendingChange) -> Value {
+    match change {
+        PendingChange::Dropped(id) => json!({ "id": id }),
+        PendingChange::Checked(checked) => json!(checked),
+        PendingChange::Timers(list) | PendingChange::Halves(list) => {
+            let items = list.iter().scan((0u64, 0i64), |(id, due_ms), it| {
+                (*id, *due_ms) = (id.wrapping_add(it.id_step), due_ms.wrapping_add(it.due_step_ms));
+                Some(json!({ "id": id, "due_ms": due_ms, "position": id.saturating_add(it.moved_bytes), "checks": it.checks }))
+            });
+            json!({ "pending": items.collect::<Vec<_>>() })
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::log::{Position, TopicId};
+
+    #[test]
+    fn exactly_the_kinds_that_the_broker_knows_have_names() {
+        for kind in 0..=u8::MAX {
+            let mut bytes = Vec::new();
+            record::build(&mut bytes, kind, TopicId::NONE, |_| {});
+            let is_known =
+                !matches!(decode(&Record::decode(&bytes, Position(0)).unwrap()), Err(ApplyError::Unknown(_)));
+            assert_eq!(is_known, kind_name(kind) != "unknown", "kind {kind}");
+        }
+    }
+}

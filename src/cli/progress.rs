@@ -1,0 +1,47 @@
+//! Progress on standard error. It is drawn only on a terminal, and wiped when it is dropped.
+
+use std::io::{self, IsTerminal};
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+const TICK: Duration = Duration::from_millis(120);
+
+/// For a wait of unknown length.
+pub fn spinner(doing: &'static str) -> ProgressBar {
+    start(None, "{spinner} {elapsed} {msg}").with_message(doing)
+}
+
+pub fn bytes(total: Option<u64>) -> ProgressBar {
+    match total {
+        Some(_) => start(total, "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left"),
+        None => start(total, "{spinner} {bytes}, {bytes_per_sec}"),
+    }
+}
+
+pub fn items(total: u64, plural: &'static str) -> ProgressBar {
+    start(Some(total), "{wide_bar} {human_pos} of {human_len} {msg}, {eta} left").with_message(plural)
+}
+
+pub fn over<T>(
+    all: impl IntoIterator<Item = T, IntoIter: ExactSizeIterator>,
+    plural: &'static str,
+) -> impl Iterator<Item = T> {
+    let all = all.into_iter();
+    items(all.len() as u64, plural).wrap_iter(all)
+}
+
+/// For work that prints as it goes. On a terminal that shows its progress, and a bar would be in the way.
+pub fn unless_printing(bar: impl FnOnce() -> ProgressBar) -> ProgressBar {
+    if io::stdout().is_terminal() { ProgressBar::hidden() } else { bar() }
+}
+
+fn start(total: Option<u64>, template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).expect("the templates are in this file");
+    let bar = total.map_or_else(ProgressBar::no_length, ProgressBar::new);
+    let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
+    if !bar.is_hidden() {
+        bar.enable_steady_tick(TICK);
+    }
+    bar
+}

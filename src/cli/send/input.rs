@@ -1,0 +1,156 @@
+//! Turns lines into bundles of messages, on a thread of its own so that a slow source does not stall the connection.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+
+use anyhow::{Context, bail};
+use clap::ValueEnum;
+use tokio::sync::mpsc;
+
+use super::json_line;
+use super::letter::{Labels, Letter};
+use crate::cli::time;
+use crate::client::messages::{self, Parcel, Receipt};
+use crate::client::{Cluster, Error, Queue};
+use crate::wire::message::BODY_BYTES_MAX;
+use crate::wire::names;
+use crate::wire::send::Item;
+
+const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
+/// A bundle stays within both, unless it is one larger message.
+const BUNDLE_BYTES_MAX: usize = 256 << 10;
+const BUNDLE_LETTERS_MAX: usize = 1024;
+const BUNDLES_QUEUED_MAX: usize = 2;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    /// A body
+    Lines,
+    /// An object with body or body_base64, and any of tag, keys, properties, delay and deliver_at
+    Jsonl,
+}
+
+/// The messages of one request, which follow one another in the input. It is never empty when it is sent.
+#[derive(Default)]
+pub struct Bundle {
+    /// With their line numbers.
+    pub letters: Vec<(Option<u64>, Letter)>,
+    pub bytes: usize,
+    /// How much of the input had been read with the last of them.
+    pub input_bytes: u64,
+}
+
+impl Bundle {
+    pub async fn send(&self, cluster: &Cluster, queue: &Queue) -> Result<Receipt, Error> {
+        let items = self.letters.iter().map(|(_, it)| Item {
+            user_flag: 0,
+            body: &it.body,
+            properties: &it.properties,
+        });
+        let items = &items.collect::<Vec<_>>();
+        messages::write(cluster, queue, Parcel { items, system_flag: 0, born_ms: time::now_ms() }).await
+    }
+}
+
+/// The bundles in order. Nothing follows an error, and all the lines before it precede it.
+pub fn read(
+    source: File,
+    format: Format,
+    topic: String,
+    labels: Labels,
+) -> mpsc::Receiver<anyhow::Result<Bundle>> {
+    let (out, bundles) = mpsc::channel(BUNDLES_QUEUED_MAX);
+    std::thread::spawn(move || {
+        let source = BufReader::with_capacity(BUNDLE_BYTES_MAX, source);
+        let mut reader =
+            Reader { source, format, topic, labels, input_bytes: 0, open: Bundle::default(), out };
+        let outcome = reader.run();
+        reader.close();
+        // Nobody listens once a send has failed.
+        let _ = outcome.map_err(|error| reader.out.blocking_send(Err(error)));
+    });
+    bundles
+}
+
+struct Reader {
+    source: BufReader<File>,
+    format: Format,
+    topic: String,
+    labels: Labels,
+    input_bytes: u64,
+    open: Bundle,
+    out: mpsc::Sender<anyhow::Result<Bundle>>,
+}
+
+impl Reader {
+    fn run(&mut self) -> anyhow::Result<()> {
+        let mut number = 0;
+        while !self.out.is_closed() {
+            number += 1;
+            // The next read may wait, and what has come so far must not wait with it.
+            if memchr::memchr(b'\n', self.source.buffer()).is_none() {
+                self.close();
+            }
+            let at_line = || format!("line {number}");
+            let Some(line) = self.line(number).with_context(at_line)? else { break };
+            if !line.trim_ascii().is_empty() {
+                let letter = self.letter(line).with_context(at_line)?;
+                self.add(number, letter);
+            }
+        }
+        Ok(())
+    }
+
+    /// Without its ending, and without the byte order mark that each of several joined files can start with.
+    fn line(&mut self, number: u64) -> anyhow::Result<Option<Vec<u8>>> {
+        // JSON takes up to six bytes for one.
+        let bytes_max = BODY_BYTES_MAX * if self.format == Format::Jsonl { 7 } else { 1 } + 8;
+        let mut line = Vec::new();
+        self.input_bytes += self.source.by_ref().take(bytes_max as u64).read_until(b'\n', &mut line)? as u64;
+        if line.is_empty() {
+            return Ok(None);
+        } else if number == 1 && (line.starts_with(b"\xFF\xFE") || line.starts_with(b"\xFE\xFF")) {
+            bail!("the input is UTF-16: save it as UTF-8");
+        } else if number == 1 && !line.ends_with(b"\n") && line.trim_ascii().contains(&b'\r') {
+            bail!(
+                "the input's lines end in CR alone: save it with LF or CRLF, or pass it through `tr '\\r' '\\n'`"
+            );
+        } else if line.len() == bytes_max {
+            bail!("it is too long: a body is limited to {BODY_BYTES_MAX} bytes");
+        }
+        line.pop_if(|last| *last == b'\n');
+        line.pop_if(|last| *last == b'\r');
+        if line.starts_with(BYTE_ORDER_MARK) {
+            line.drain(..BYTE_ORDER_MARK.len());
+        }
+        Ok(Some(line))
+    }
+
+    fn letter(&self, line: Vec<u8>) -> anyhow::Result<Letter> {
+        if self.format == Format::Lines {
+            return Letter::new(&self.topic, line, &self.labels);
+        }
+        let (body, labels) = json_line::parse(&line, &self.labels)?;
+        Letter::new(&self.topic, body, &labels)
+    }
+
+    fn add(&mut self, number: u64, letter: Letter) {
+        let bytes = letter.body.len() + letter.properties.len();
+        let goes_alone = letter.is_timed || names::is_group_topic(&self.topic);
+        if goes_alone || self.open.bytes + bytes > BUNDLE_BYTES_MAX {
+            self.close();
+        }
+        self.open.letters.push((Some(number), letter));
+        (self.open.bytes, self.open.input_bytes) = (self.open.bytes + bytes, self.input_bytes);
+        if goes_alone || self.open.letters.len() == BUNDLE_LETTERS_MAX {
+            self.close();
+        }
+    }
+
+    fn close(&mut self) {
+        if !self.open.letters.is_empty() {
+            // `run` notices if nobody listens.
+            let _ = self.out.blocking_send(Ok(std::mem::take(&mut self.open)));
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! A message that is ready to send. All that a broker would refuse it for is checked first, so that a bad line stops
+//! the sending before any later line has gone.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use anyhow::{anyhow, bail};
+
+use crate::cli::time;
+use crate::log::random_id;
+use crate::wire::message::BODY_BYTES_MAX;
+use crate::wire::properties::{self, *};
+use crate::wire::schedule::Schedule;
+use crate::wire::{excerpt, send};
+
+/// Room for what a broker adds.
+const PROPERTY_BYTES_MAX: usize = properties::BYTES_MAX - 512;
+
+/// All of a message but its body.
+#[derive(Clone, Default)]
+pub struct Labels {
+    pub tag: Option<String>,
+    pub keys: Vec<String>,
+    pub properties: BTreeMap<String, String>,
+    pub when: Option<When>,
+}
+
+#[derive(Clone, Copy)]
+pub enum When {
+    AfterMs(i64),
+    AtMs(i64),
+}
+
+pub struct Letter {
+    pub id: String,
+    pub body: Vec<u8>,
+    pub properties: Vec<u8>,
+    /// It is delivered later.
+    pub waits: bool,
+    /// It names a time, even if a past one, and so cannot be in a batch.
+    pub is_timed: bool,
+}
+
+impl Letter {
+    pub fn new(topic: &str, body: Vec<u8>, labels: &Labels) -> anyhow::Result<Letter> {
+        if body.len() > BODY_BYTES_MAX {
+            bail!("a body is limited to {BODY_BYTES_MAX} bytes");
+        }
+        let (keys, id) = (labels.keys.join(" "), next_id());
+        let own = [(TAGS, labels.tag.as_deref().unwrap_or_default()), (KEYS, &keys)].into_iter();
+        let own = own.filter(|(_, value)| !value.is_empty());
+        let others = labels.properties.iter().map(|(name, value)| (name.as_bytes(), &**value));
+        let mut text = Vec::with_capacity(128);
+        for (name, value) in
+            others.filter(|(name, _)| own.clone().all(|(set, _)| set != *name)).chain(own.clone())
+        {
+            let shown = || excerpt(&String::from_utf8_lossy(name));
+            match name {
+                _ if name.is_empty() => bail!("a property needs a name"),
+                _ if name.iter().chain(value.as_bytes()).any(|byte| matches!(byte, 1 | 2)) => {
+                    bail!("a tag, key or property cannot hold the bytes 1 and 2, as {} does", shown())
+                }
+                UNIQUE_KEY | IS_HALF => bail!("the property {} cannot be set here: leave it out", shown()),
+                DELAY | TIMER_DELAY_SECONDS | TIMER_DELAY_MS | TIMER_DELIVER_MS | TIMER_DUE_MS
+                    if labels.when.is_some() =>
+                {
+                    bail!("the property {} competes with the delay or delivery time: give only one", shown())
+                }
+                _ => properties::push(&mut text, name, value.as_bytes()),
+            }
+        }
+        properties::push(&mut text, UNIQUE_KEY, id.as_bytes());
+        properties::push(&mut text, b"WAIT", b"true");
+        match labels.when {
+            Some(When::AfterMs(0)) | None => {}
+            Some(When::AfterMs(ms)) => properties::push_number(&mut text, TIMER_DELAY_MS, ms),
+            Some(When::AtMs(ms)) => properties::push_number(&mut text, TIMER_DELIVER_MS, ms),
+        }
+        let refused = |refusal: crate::wire::Refusal| anyhow!(refusal.remark);
+        properties::check_length(&text, PROPERTY_BYTES_MAX).map_err(refused)?;
+        let is_timed = send::inspect(&text).may_wait;
+        let waits = is_timed && Schedule::of(topic, &text, time::now_ms()).map_err(refused)?.is_some();
+        Ok(Letter { id, body, properties: text, waits, is_timed })
+    }
+}
+
+/// A random half for this process, and a counter with a random start.
+fn next_id() -> String {
+    static IDS: LazyLock<(u64, AtomicU64)> = LazyLock::new(|| (random_id(), random_id().into()));
+    format!("{:016X}{:016X}", IDS.0, IDS.1.fetch_add(1, Relaxed))
+}

@@ -1,0 +1,116 @@
+//! What became of each line, for the report after a failure.
+
+use super::input::Bundle;
+use crate::client::Error;
+use crate::wire::code::response;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    Sent,
+    Unknown,
+    NotSent,
+}
+
+#[derive(Default)]
+pub struct Tally {
+    sent: u64,
+    /// Each fate with the last line that has it. There is more than one only among the bundles in flight at a failure.
+    runs: Vec<(Fate, u64)>,
+    failure: Option<anyhow::Error>,
+}
+
+impl Tally {
+    /// Bundles come in the order of the input.
+    pub fn add(&mut self, bundle: &Bundle, error: Option<Error>) {
+        let last = bundle.letters.last().and_then(|(line, _)| *line).unwrap_or_default();
+        self.extend(fate(error.as_ref()), last);
+        match error {
+            // It lies before any bad line that the reader has found meanwhile.
+            Some(error) if !self.failure.as_ref().is_some_and(|it| it.is::<Error>()) => {
+                self.failure = Some(error.into())
+            }
+            Some(_) => {}
+            None => self.sent += bundle.letters.len() as u64,
+        }
+    }
+
+    /// For a cause other than a failed send.
+    pub fn stop(&mut self, cause: anyhow::Error) {
+        self.failure.get_or_insert(cause);
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    /// How many messages were sent. A failure is preceded, on standard error, by the fate of every line.
+    pub fn finish(mut self, is_input_over: bool) -> anyhow::Result<u64> {
+        let Some(failure) = self.failure.take() else { return Ok(self.sent) };
+        if !is_input_over {
+            self.extend(Fate::NotSent, u64::MAX);
+        }
+        eprintln!("{}", self.report());
+        Err(failure)
+    }
+
+    fn extend(&mut self, fate: Fate, last: u64) {
+        self.runs.pop_if(|(before, _)| *before == fate);
+        self.runs.push((fate, last));
+    }
+
+    fn report(&self) -> String {
+        let firsts = std::iter::once(1).chain(self.runs.iter().map(|(_, last)| last.saturating_add(1)));
+        let rows = firsts.zip(&self.runs).map(|(first, &(fate, last))| {
+            let fate = match fate {
+                Fate::Sent => "sent",
+                Fate::Unknown => "may or may not have been stored",
+                Fate::NotSent => "not sent",
+            };
+            match last {
+                u64::MAX => format!("Lines from {first} on: {fate}."),
+                _ if first == last => format!("Line {first}: {fate}."),
+                _ => format!("Lines {first} to {last}: {fate}."),
+            }
+        });
+        rows.collect::<Vec<_>>().join("\n")
+    }
+}
+
+fn fate(error: Option<&Error>) -> Fate {
+    match error {
+        None => Fate::Sent,
+        // 10 to 12 are RocketMQ's "stored, but not known to be safe".
+        Some(Error::Refused(refusal)) if matches!(refusal.code, response::SYSTEM_ERROR | 10..=12) => {
+            Fate::Unknown
+        }
+        Some(Error::Refused(_) | Error::Unreachable { .. }) => Fate::NotSent,
+        Some(_) => Fate::Unknown,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::Refusal;
+
+    #[test]
+    fn every_line_has_one_fate_even_when_a_later_bundle_outlives_a_failed_one() {
+        let refused = |code| Some(Error::Refused(Refusal::new(code, "")));
+        let outcomes = [
+            (3, None),
+            (5, None),
+            (6, refused(14)),
+            (9, None),
+            (11, refused(1)),
+            (12, Some(Error::Lost("b".into()))),
+            (u64::MAX, refused(13)),
+        ];
+        let mut tally = Tally::default();
+        outcomes.iter().for_each(|(last, error)| tally.extend(fate(error.as_ref()), *last));
+        assert_eq!(
+            tally.report(),
+            "Lines 1 to 5: sent.\nLine 6: not sent.\nLines 7 to 9: sent.\n\
+             Lines 10 to 12: may or may not have been stored.\nLines from 13 on: not sent."
+        );
+    }
+}

@@ -1,0 +1,59 @@
+//! Times and durations as people write them, in the protocol's milliseconds.
+
+use std::time::UNIX_EPOCH;
+
+use crate::runtime::clock::Now;
+
+pub fn now_ms() -> i64 {
+    Now::read().wall_ms
+}
+
+pub fn duration_ms(text: &str) -> Result<i64, String> {
+    let duration = humantime::parse_duration(text.trim())
+        .map_err(|_| "expected a duration with its unit, such as 30s or 2h")?;
+    Ok(duration.as_millis().try_into().unwrap_or(i64::MAX))
+}
+
+/// RFC 3339. The zone is required, since the writer's, ours and the broker's can all differ.
+pub fn instant_ms(text: &str) -> Result<i64, String> {
+    let parse = |text: &str| {
+        let (local, east_minutes) = match text.strip_suffix(['Z', 'z']) {
+            Some(local) => (local, 0),
+            None => {
+                let (local, zone) = text.split_at(text.rfind(['+', '-'])?);
+                let (hours, minutes) = zone[1..].split_at_checked(2)?;
+                let minutes = if minutes.is_empty() { "0" } else { minutes.trim_start_matches(':') };
+                let number =
+                    |digits: &str, limit| digits.parse::<u8>().ok().filter(|&it| it < limit).map(i64::from);
+                let minutes = 60 * number(hours, 24)? + number(minutes, 60)?;
+                (local, if zone.starts_with('-') { -minutes } else { minutes })
+            }
+        };
+        let since = humantime::parse_rfc3339_weak(local).ok()?.duration_since(UNIX_EPOCH).ok()?;
+        Some(since.as_millis() as i64 - 60_000 * east_minutes)
+    };
+    parse(text.trim()).ok_or_else(|| {
+        "expected a time with its zone, such as 2026-01-31T12:00:00Z or 2026-01-31T20:00:00+08:00".into()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_needs_a_zone_and_is_moved_by_it() {
+        for text in [
+            "1970-01-02T00:00:00Z",
+            "1970-01-02 08:00:00+08:00",
+            "1970-01-01T20:30:00.000-0330",
+            "1970-01-02 01:00:00+01",
+        ] {
+            assert_eq!(instant_ms(text), Ok(86_400_000), "{text}");
+        }
+        for text in ["1970-01-02T00:00:00", "1970-01-02", "02/01/1970", "1970-01-02T00:00:00+25:00", "é", ""]
+        {
+            assert!(instant_ms(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! A group's dead letters, and how far they have been sent again.
+//!
+//! That is kept on the broker, as the offsets of the group [`RESEND_GROUP`] on the dead-letter topic.
+
+use std::ops::Range;
+
+use serde_json::json;
+
+use super::{Parcel, Receipt, SPENT_PROPERTIES, Stored, lookup, spans, write};
+use crate::client::{Cluster, Error, Queue};
+use crate::wire::code::{request, response};
+use crate::wire::command::Command;
+use crate::wire::message::{CODEC_MASK, FLAG_COMPRESSED, FLAG_MULTI_TAGS, decode_offset_id};
+use crate::wire::properties::{self, ORIGIN_ID, RETRY_TOPIC};
+use crate::wire::send::Item;
+use crate::wire::{Refusal, excerpt, names};
+
+/// Brokers store it, so it can never change.
+const RESEND_GROUP: &str = "kerolox-dlq-resend";
+
+/// One queue of a dead-letter topic.
+pub struct Shelf {
+    pub queue: Queue,
+    pub offsets: Range<u64>,
+    /// Those below it have been sent again.
+    pub resent_to: u64,
+}
+
+/// None, if the group has never had a dead letter.
+pub async fn shelves(cluster: &Cluster, group: &str) -> Result<Vec<Shelf>, Error> {
+    let spans = match spans(cluster, &names::dead_letter_topic(names::check_group(group)?)).await {
+        Err(error) if error.has_code(response::TOPIC_NOT_EXIST) => {
+            let unknown =
+                Refusal::new(response::GROUP_NOT_EXIST, format!("group {} does not exist", excerpt(group)));
+            return if cluster.groups().await?.contains(group) {
+                Ok(Vec::new())
+            } else {
+                Err(unknown.into())
+            };
+        }
+        spans => spans?,
+    };
+    let mut shelves = Vec::new();
+    for (queue, offsets) in spans {
+        let ask = |command: Command<'_>| place(command, &queue).text("setZeroIfNotFound", "false").finish();
+        let stored = match cluster.call(&queue.address, request::QUERY_OFFSET, ask).await?.success() {
+            Err(error) if error.has_code(response::QUERY_NOT_FOUND) => 0,
+            answer => answer?.header.fields.field("offset").number()?,
+        };
+        let resent_to = stored.max(offsets.start).min(offsets.end);
+        shelves.push(Shelf { queue, offsets, resent_to });
+    }
+    Ok(shelves)
+}
+
+/// Records that all below `offset` have been sent again.
+pub async fn mark_resent(cluster: &Cluster, queue: &Queue, offset: u64) -> Result<(), Error> {
+    let commit = |command: Command<'_>| place(command, queue).number("commitOffset", offset).finish();
+    match cluster.call(&queue.address, request::COMMIT_OFFSET, commit).await?.success() {
+        // RocketMQ keeps offsets only for groups that it has been told of.
+        Err(error) if error.has_code(response::GROUP_NOT_EXIST) => {
+            let create = |command: Command<'_>| command.json(&json!({ "groupName": RESEND_GROUP }));
+            cluster.call(&queue.address, request::UPDATE_GROUP, create).await?.success()?;
+            cluster.call(&queue.address, request::COMMIT_OFFSET, commit).await?.success().map(drop)
+        }
+        answer => answer.map(drop),
+    }
+}
+
+/// Sends a copy with the same id and no attempts counted. In a retry topic it keeps the name of its first topic, which
+/// clients show in place of that one.
+pub async fn resend(cluster: &Cluster, letter: &Stored, to: &Queue) -> Result<Receipt, Error> {
+    let origin: &[&[u8]] = if names::is_group_topic(&to.topic) { &[] } else { &[RETRY_TOPIC, ORIGIN_ID] };
+    let properties = properties::without(&letter.properties, &[SPENT_PROPERTIES, origin].concat());
+    let items = &[Item { user_flag: letter.user_flag, body: letter.stored_body(), properties: &properties }];
+    let system_flag = letter.system_flag & (FLAG_COMPRESSED | FLAG_MULTI_TAGS | CODEC_MASK);
+    write(cluster, to, Parcel { items, system_flag, born_ms: letter.born_ms }).await
+}
+
+/// Whether a copy for the retry topic became a dead letter at once, as it does while its group holds a queue lock.
+pub async fn was_diverted(cluster: &Cluster, to: &Queue, receipt: &Receipt) -> Result<bool, Error> {
+    let Some((_, position)) = receipt.offset_ids.first().and_then(|id| decode_offset_id(id)) else {
+        return Err(Error::Malformed("the id of a message that was sent".into()));
+    };
+    let copy = lookup::at_position(cluster, (&to.broker, &to.address), position, Some(&to.topic)).await?;
+    Ok(copy.is_some_and(|copy| copy.topic.starts_with(names::DEAD_LETTER_PREFIX)))
+}
+
+fn place<'a>(command: Command<'a>, queue: &Queue) -> Command<'a> {
+    command.text("consumerGroup", RESEND_GROUP).text("topic", &queue.topic).number("queueId", queue.id)
+}

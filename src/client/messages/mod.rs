@@ -1,0 +1,11 @@
+//! Messages as an operator handles them: whole, by their place, and as no member of any group.
+
+pub mod dead_letters;
+pub mod lookup;
+mod read;
+mod stored;
+mod write;
+
+pub use read::{Filter, read, spans};
+pub use stored::{SPENT_PROPERTIES, Stored};
+pub use write::{Parcel, Receipt, keeps_order, write};

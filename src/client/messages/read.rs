@@ -1,0 +1,71 @@
+//! Reads a queue from an offset, and commits nothing.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use super::Stored;
+use crate::client::{Cluster, Error, Queue};
+use crate::wire::code::{request, response};
+use crate::wire::pull::{FLAG_HOLD, FLAG_SUBSCRIPTION, PullOffsets};
+
+/// The group under which RocketMQ's own tools read. It exists on every broker.
+const GROUP: &str = "TOOLS_CONSUMER";
+/// A broker also limits an answer's bytes.
+const MESSAGES_MAX: u32 = 256;
+
+#[derive(Clone, Debug)]
+pub enum Filter {
+    /// `*`, or tags with `||` between them.
+    Tags(String),
+    Sql(String),
+}
+
+/// Each queue that consumers read, with the offsets that it holds now.
+pub async fn spans(cluster: &Cluster, topic: &str) -> Result<Vec<(Queue, Range<u64>)>, Error> {
+    let mut spans = Vec::new();
+    for broker in cluster.describe_topic(topic).await? {
+        for queue in broker.status.queues.iter().filter(|queue| queue.id < broker.status.read_queues) {
+            let (topic, address) = (topic.to_owned(), broker.address.clone());
+            let named = Queue { topic, broker: broker.broker.clone(), address, id: queue.id };
+            spans.push((named, queue.min_offset..queue.max_offset));
+        }
+    }
+    Ok(spans)
+}
+
+/// Some messages and the offset to go on from. With nothing to return, the broker waits for up to `hold`.
+pub async fn read(
+    cluster: &Cluster,
+    queue: &Queue,
+    offset: u64,
+    filter: &Filter,
+    hold: Duration,
+) -> Result<(Vec<Stored>, u64), Error> {
+    let (kind, expression) = match filter {
+        Filter::Tags(tags) => ("TAG", tags),
+        Filter::Sql(sql) => ("SQL92", sql),
+    };
+    let answer = cluster.call(&queue.address, request::PULL, |command| {
+        command
+            .text("consumerGroup", GROUP)
+            .text("topic", &queue.topic)
+            .number("queueId", queue.id)
+            .number("queueOffset", offset)
+            .number("maxMsgNums", MESSAGES_MAX)
+            .number("sysFlag", FLAG_SUBSCRIPTION | if hold.is_zero() { 0 } else { FLAG_HOLD })
+            .number("commitOffset", 0)
+            .number("suspendTimeoutMillis", hold.as_millis())
+            .text("subscription", expression)
+            .number("subVersion", 0)
+            .text("expressionType", kind)
+            .finish();
+    });
+    let answer = answer.await?;
+    if !matches!(
+        answer.header.code,
+        response::SUCCESS | response::PULL_NOT_FOUND..=response::PULL_OFFSET_MOVED
+    ) {
+        return Err(answer.refusal().into());
+    }
+    Ok((Stored::decode_all(&queue.broker, &answer.body)?, PullOffsets::decode(&answer.header.fields)?.next))
+}

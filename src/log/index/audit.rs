@@ -1,0 +1,76 @@
+//! Compares an index file with the messages of its segment.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use rustc_hash::FxHashMap;
+
+use super::Entry;
+use super::file::{self, Head, KEYS_PER_SLOT, Row, slot_at};
+use super::keys::Keys;
+use crate::log::record::Record;
+use crate::log::{Geometry, QueueKey, Segment};
+use crate::runtime::buffer::BLOCK_BYTES;
+
+/// For each queue, a sum of hashes of the entries that a segment's records call for.
+#[derive(Default)]
+pub struct Expected(FxHashMap<QueueKey, u64>);
+
+impl Expected {
+    pub fn add(&mut self, record: &Record<'_>) {
+        if record.is_queued()
+            && let Some((key, offset, entry)) = Entry::of(record, &mut Keys::default())
+        {
+            let sum = self.0.entry(key).or_default();
+            *sum = sum.wrapping_add(hash(offset, entry));
+        }
+    }
+}
+
+pub enum Fault {
+    OtherVersion,
+    /// With the byte of the file at which it lies.
+    Damaged(usize, &'static str),
+}
+
+/// Without `expected`, only the file's own checksums and lengths count.
+pub fn audit(
+    geometry: &Geometry,
+    segment: Segment,
+    bytes: &[u8],
+    expected: Option<&Expected>,
+) -> Result<(), Fault> {
+    let cut_short = Fault::Damaged(bytes.len(), "it is cut short");
+    let Some(first) = bytes.get(..BLOCK_BYTES) else { return Err(cut_short) };
+    if first[8..10] != file::VERSION.to_be_bytes()
+        && first[..4] == geometry.checksum(segment.0, &first[4..]).to_be_bytes()
+    {
+        return Err(Fault::OtherVersion);
+    }
+    for (at, page) in (0..).step_by(BLOCK_BYTES).zip(bytes.chunks(BLOCK_BYTES)) {
+        file::check(geometry, segment, at, page)
+            .map_err(|_| Fault::Damaged(at, "a page fails its checksum"))?;
+    }
+    let head = Head::decode(&bytes[slot_at(0)..]);
+    if slot_at(head.first_key_slot() + head.keys.div_ceil(KEYS_PER_SLOT) - 1) >= bytes.len() {
+        return Err(cut_short);
+    }
+    let Some(expected) = expected else { return Ok(()) };
+    // A queue that was deleted within the segment has messages and no row, so the rows lead.
+    for at in (1..=head.rows).map(slot_at) {
+        let row = Row::decode(&bytes[at..]);
+        let slots = (row.start as usize..head.first_key_slot()).take(row.count as usize);
+        let entries = slots.map(|slot| file::decode_entry(&bytes[slot_at(slot)..]));
+        let sum =
+            (row.first..).zip(entries).map(|(offset, entry)| hash(offset, entry)).fold(0, u64::wrapping_add);
+        if row.count > 0 && expected.0.get(&row.key) != Some(&sum) {
+            return Err(Fault::Damaged(at, "a queue's entries are not those of its messages in the segment"));
+        }
+    }
+    Ok(())
+}
+
+fn hash(offset: u64, entry: Entry) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    (offset, entry.position, entry.len, entry.tag_hash, entry.store_ms).hash(&mut hasher);
+    hasher.finish()
+}

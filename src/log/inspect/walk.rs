@@ -1,0 +1,123 @@
+//! Walks the frames of a log, past any damage, to the end that recovery would find.
+
+use super::Directory;
+use crate::log::frame::{Frame, HEADER_BYTES, Header};
+use crate::log::recovery::frames_beyond;
+use crate::log::scan::Scanner;
+use crate::log::{LogError, Position};
+use crate::runtime::buffer::BLOCK_BYTES;
+
+pub enum Step {
+    Frame(Frame),
+    Hole(Hole),
+    /// The last step, if frames that nobody vouches for lie at or beyond the log's end.
+    TornTail {
+        frames: usize,
+        bytes: usize,
+    },
+}
+
+/// Damage: a stretch that was synced once, and holds no intact frame now.
+pub struct Hole {
+    /// The first record that is bad, or else where the frame should be.
+    pub position: Position,
+    pub cause: String,
+    /// The frame, if its header is intact. Some of its records may be too.
+    pub remains: Option<Frame>,
+}
+
+pub struct Walk<'a> {
+    directory: &'a Directory<'a>,
+    scanner: Scanner<'a>,
+    position: Position,
+    stop: Position,
+    epoch: u64,
+    /// The furthest position that is known to have been synced.
+    durable: Position,
+}
+
+impl<'a> Walk<'a> {
+    /// `start` is that of a segment. No step begins at or beyond `stop`.
+    pub fn new(directory: &'a Directory<'a>, start: Position, stop: Option<Position>) -> Walk<'a> {
+        let durable = directory.marked.max(directory.listing.checkpoints.last().copied()).unwrap_or_default();
+        let (scanner, stop) =
+            (Scanner::new(directory.disk, directory.geometry), stop.unwrap_or(Position(u64::MAX)));
+        Walk { directory, scanner, position: start, stop, epoch: 0, durable }
+    }
+
+    /// Where the next step begins; after the last, the end.
+    pub fn position(&self) -> Position {
+        self.position
+    }
+
+    pub fn step(&mut self) -> Result<Option<Step>, LogError> {
+        let start = self.position;
+        if start >= self.stop {
+            return Ok(None);
+        }
+        match self.try_step() {
+            Err(LogError::Disk(error)) if error.verb == "read" => {
+                self.position = self.directory.geometry.segment_end(start);
+                let cause =
+                    format!("the rest of the file was not checked, since a read failed: {}", error.cause);
+                Ok(Some(Step::Hole(Hole { position: start, cause, remains: None })))
+            }
+            other => other,
+        }
+    }
+
+    fn try_step(&mut self) -> Result<Option<Step>, LogError> {
+        let Directory { disk, geometry, listing, is_in_group, .. } = self.directory;
+        if let Some(frame) =
+            self.scanner.frame(self.position)?.filter(|it| it.header.origin.epoch >= self.epoch)
+        {
+            (self.position, self.epoch) = (frame.header.end(), frame.header.origin.epoch);
+            return Ok(Some(Step::Frame(frame)));
+        }
+        if self.position >= self.durable {
+            let beyond = frames_beyond(*disk, *geometry, self.position, listing)?;
+            let vouched = beyond.iter().filter(|_| !is_in_group).map(|header| header.origin.durable);
+            self.durable = vouched.fold(self.durable, Position::max);
+            if self.position >= self.durable {
+                self.stop = self.position;
+                let bytes = beyond.iter().map(Header::written_bytes).sum();
+                return Ok((bytes > 0).then_some(Step::TornTail { frames: beyond.len(), bytes }));
+            }
+        }
+        self.cross_hole().map(|hole| Some(Step::Hole(hole)))
+    }
+
+    fn header(&mut self) -> Result<Option<Header>, LogError> {
+        Ok(self.scanner.header(self.position)?.filter(|header| header.origin.epoch >= self.epoch))
+    }
+
+    fn cross_hole(&mut self) -> Result<Hole, LogError> {
+        let (Directory { geometry, listing, .. }, start) = (self.directory, self.position);
+        let header = self.header()?;
+        let Some(bytes) = self.scanner.bytes(start, header.map_or(BLOCK_BYTES, |it| it.written_bytes()))?
+        else {
+            self.position = geometry.segment_end(start).min(self.durable);
+            let exists = listing.segments.binary_search(&geometry.segment(start)).is_ok();
+            let cause = if exists { "the file is cut short" } else { "the file is missing" };
+            return Ok(Hole { position: start, cause: cause.into(), remains: None });
+        };
+        let Some(header) = header else {
+            let limit = geometry.segment_end(start).min(self.durable);
+            while self.position < limit && self.header()?.is_none() {
+                self.position = self.position + BLOCK_BYTES;
+            }
+            let cause = format!("no frame has an intact header from here to position {}", self.position);
+            return Ok(Hole { position: start, cause, remains: None });
+        };
+        self.position = header.end();
+        let (frame, first) = (Frame { header, bytes }, start + HEADER_BYTES);
+        let intact_bytes: usize =
+            frame.records().take_while(|it| it.is_intact(geometry)).map(|it| it.bytes.len()).sum();
+        let (position, cause) = if intact_bytes < header.record_bytes {
+            (first + intact_bytes, format!("a record fails its checksum, in the frame at position {start}"))
+        } else {
+            (start, "the frame's records are intact, but its padding or its digest is wrong".into())
+        };
+        Ok(Hole { position, cause, remains: Some(frame) })
+    }
+}

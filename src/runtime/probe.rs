@@ -1,0 +1,83 @@
+//! Tries out the file system that a data directory is on, and leaves nothing behind.
+
+use std::fs::{self, OpenOptions};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
+use rustix::io::Errno;
+
+use super::buffer::{self, BLOCK_BYTES};
+
+const SYNCS_MAX: usize = 200;
+const SYNCING_MAX: Duration = Duration::from_secs(2);
+
+/// A file without a name.
+pub struct Scratch {
+    file: fs::File,
+    pub is_direct: bool,
+}
+
+impl Scratch {
+    pub fn create(directory: &Path) -> io::Result<Scratch> {
+        let path = directory.join(format!("kerolox-doctor-{:016x}", fastrand::u64(..)));
+        let file = OpenOptions::new().write(true).create_new(true).open(&path)?;
+        fs::remove_file(&path)?;
+        let is_direct = match fcntl_setfl(&file, fcntl_getfl(&file)? | OFlags::DIRECT) {
+            Err(Errno::INVAL) => false,
+            other => other.map(|()| true)?,
+        };
+        Ok(Scratch { file, is_direct })
+    }
+
+    /// Times what a lone send waits for: a block written over old space, and a sync. Sorted, and never empty.
+    pub fn time_syncs(&self) -> io::Result<Vec<Duration>> {
+        let mut blocks = buffer::zeroed(SYNCS_MAX * BLOCK_BYTES);
+        self.file.write_all_at(&blocks, 0)?;
+        self.file.sync_all()?;
+        // Some virtual disks take a short cut for zeros.
+        fastrand::fill(&mut blocks);
+        let (began, mut times) = (Instant::now(), Vec::new());
+        for (number, block) in blocks.chunks(BLOCK_BYTES).enumerate() {
+            let start = Instant::now();
+            self.file.write_all_at(block, (number * BLOCK_BYTES) as u64)?;
+            self.file.sync_data()?;
+            times.push(start.elapsed());
+            if began.elapsed() > SYNCING_MAX {
+                break;
+            }
+        }
+        times.sort_unstable();
+        Ok(times)
+    }
+}
+
+pub struct Volume {
+    /// For a user who is not root. `None` where the file system reports no size.
+    pub free_bytes: Option<u64>,
+    pub medium: Medium,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Medium {
+    Disk,
+    Memory,
+    /// A container's own layer, which goes with the container.
+    Overlay,
+}
+
+impl Volume {
+    pub fn of(directory: &Path) -> io::Result<Volume> {
+        let stats = rustix::fs::statvfs(directory)?;
+        // The numbers are those of statfs(2) for tmpfs, ramfs and overlayfs.
+        let medium = match rustix::fs::statfs(directory)?.f_type as u32 {
+            0x0102_1994 | 0x8584_58F6 => Medium::Memory,
+            0x794C_7630 => Medium::Overlay,
+            _ => Medium::Disk,
+        };
+        let free_bytes = (stats.f_blocks > 0).then(|| stats.f_bavail.saturating_mul(stats.f_frsize));
+        Ok(Volume { free_bytes, medium })
+    }
+}

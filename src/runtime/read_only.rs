@@ -1,0 +1,121 @@
+//! A data directory opened for inspection. Nothing in it is created, changed or synced.
+
+use std::fs::{self, OpenOptions, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::buffer;
+use super::disk::{Disk, DiskError, File, Handle, Result, Ring};
+use super::doorbell::Doorbell;
+use super::uring::{LOCK_FILE, os};
+
+pub struct ReadOnlyDisk {
+    path: PathBuf,
+    directory: fs::File,
+}
+
+impl ReadOnlyDisk {
+    pub fn open(path: &Path) -> io::Result<ReadOnlyDisk> {
+        let directory = OpenOptions::new().read(true).custom_flags(libc::O_DIRECTORY).open(path)?;
+        Ok(ReadOnlyDisk { path: path.to_owned(), directory })
+    }
+
+    /// Keeps brokers from starting here until [`Self::unlock`] or the drop. It is false if one is running.
+    pub fn try_lock(&self) -> io::Result<bool> {
+        match self.directory.try_lock_shared() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => return Ok(false),
+            Err(TryLockError::Error(cause)) => return Err(cause),
+        }
+        // Waits for the last writes of a broker that was killed. A copy need not have the file.
+        match fs::File::open(self.path.join(LOCK_FILE)) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(true),
+            stragglers => stragglers?.lock_shared().map(|()| true),
+        }
+    }
+
+    pub fn unlock(&self) -> io::Result<()> {
+        self.directory.unlock()
+    }
+}
+
+fn refuse<T>(verb: &'static str, name: &str) -> Result<T> {
+    Err(DiskError::new(verb, name, ErrorKind::ReadOnlyFilesystem))
+}
+
+impl Disk for ReadOnlyDisk {
+    fn list(&self) -> Result<Vec<String>> {
+        fs::read_dir(&self.path)
+            .and_then(|entries| entries.map(|e| Ok(e?.file_name().to_string_lossy().into_owned())).collect())
+            .map_err(|cause| DiskError::new("list", &self.path.to_string_lossy(), cause))
+    }
+
+    /// Direct where it can be, so that what is checked is the disk and not the page cache.
+    fn open(&self, name: &str) -> Result<File> {
+        let open = |flags| OpenOptions::new().read(true).custom_flags(flags).open(self.path.join(name));
+        open(libc::O_DIRECT)
+            .or_else(|cause| if cause.kind() == ErrorKind::InvalidInput { open(0) } else { Err(cause) })
+            .map(|file| File::new(name, Handle::Os(file)))
+            .map_err(|cause| DiskError::new("open", name, cause))
+    }
+
+    fn size(&self, file: &File) -> Result<u64> {
+        os(file).metadata().map(|meta| meta.len()).map_err(|e| DiskError::new("measure", file.name(), e))
+    }
+
+    fn read(&self, file: &File, at: u64, len: usize) -> Result<Bytes> {
+        let mut data = buffer::zeroed(len);
+        os(file).read_exact_at(&mut data, at).map_err(|cause| DiskError::new("read", file.name(), cause))?;
+        Ok(data.freeze())
+    }
+
+    // The rest serve only those who write.
+
+    fn create(&self, name: &str) -> Result<File> {
+        refuse("create", name)
+    }
+
+    fn rename(&self, from: &str, _: &str) -> Result<()> {
+        refuse("rename", from)
+    }
+
+    fn remove(&self, name: &str) -> Result<()> {
+        refuse("remove", name)
+    }
+
+    fn sync_names(&self) -> Result<()> {
+        refuse("sync", "the directory")
+    }
+
+    fn free_bytes(&self) -> Result<u64> {
+        refuse("find room in", "the directory")
+    }
+
+    fn total_bytes(&self) -> Result<u64> {
+        refuse("find room in", "the directory")
+    }
+
+    fn allocate(&self, file: &File, _: u64) -> Result<()> {
+        refuse("allocate", file.name())
+    }
+
+    fn first_unwritten(&self, file: &File, _: u64) -> Result<u64> {
+        refuse("find room in", file.name())
+    }
+
+    fn write(&self, file: &File, _: u64, _: &[u8]) -> Result<()> {
+        refuse("write", file.name())
+    }
+
+    fn sync(&self, file: &File) -> Result<()> {
+        refuse("sync", file.name())
+    }
+
+    fn ring(&self, _: &Arc<Doorbell>) -> Result<Box<dyn Ring>> {
+        refuse("set up io_uring for", "the directory")
+    }
+}
