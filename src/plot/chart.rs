@@ -31,7 +31,7 @@ type Drawn = Result<(), DrawingAreaErrorKind<std::io::Error>>;
 
 #[derive(Clone, Debug)]
 pub struct Series {
-    /// Any text. The legend cuts what does not fit on a row.
+    /// Any text. The legend cuts what does not fit on a row, and leaves out a series that has none.
     pub label: String,
     /// `(x, y)`, in the order to join them. Those that have no place on the axes are left out.
     pub points: Vec<(f64, f64)>,
@@ -101,12 +101,13 @@ impl Chart<'_> {
             }
             let (left, top) = (entry.left as i32, (entry.row * ROW_PIXELS) as i32);
             let key = [(left, top + 7), (left + KEY_PIXELS as i32 - 6, top + 7)];
+            let key = if entry.text.is_empty() { &[] } else { &key[..] };
             if index < COLOURS.len() {
                 chart.draw_series(LineSeries::new(points, stroke))?;
                 below.draw(&PathElement::new(key, stroke))?;
             } else {
                 chart.draw_series(DashedLineSeries::new(points, 6, 3, stroke))?;
-                below.draw(&plotters::element::DashedPathElement::new(key, 6, 3, stroke))?;
+                below.draw(&plotters::element::DashedPathElement::new(key.to_vec(), 6, 3, stroke))?;
             }
             below.draw_text(
                 &entry.text,
@@ -137,7 +138,7 @@ fn legend(series: &[Series], width: u32) -> Vec<Entry> {
             (left, row) = (MARGIN_PIXELS, row + 1);
         }
         entries.push(Entry { text, left, row });
-        left += KEY_PIXELS + used + MARGIN_PIXELS;
+        left += if used == 0 { 0 } else { KEY_PIXELS + used + MARGIN_PIXELS };
     }
     entries
 }
