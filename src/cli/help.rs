@@ -57,8 +57,8 @@ mod tests {
                 .try_get_matches_from(&example)
                 .unwrap_or_else(|error| panic!("{example:?}: {error}"));
         }
-        // These two lay out their help themselves.
-        command.get_subcommands().filter(|it| !["bench", "latency"].contains(&it.get_name())).for_each(check);
+        // This one lays out its help itself.
+        command.get_subcommands().filter(|it| it.get_name() != "latency").for_each(check);
     }
 
     #[test]

@@ -82,8 +82,8 @@ enum Command {
         ("fish", "kerolox completions fish > ~/.config/fish/completions/kerolox.fish"),
     ]))]
     Completions { shell: clap_complete::Shell },
-    /// Measure the rate and latency of sends
-    Bench(bench::Bench),
+    /// Measure throughput and latency, and draw a report
+    Bench(Box<bench::Bench>),
     /// Show how long each stage of a send and of a pull takes inside the broker
     Latency(latency::Latency),
 }

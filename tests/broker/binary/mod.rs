@@ -1,3 +1,4 @@
+mod bench;
 mod client;
 mod cluster;
 mod command_line;

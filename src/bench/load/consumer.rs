@@ -1,0 +1,242 @@
+//! Pulls, with one request at most in flight for each queue, as stock consumers do.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+
+use super::answer::Answer;
+use super::ledger::Ledger;
+use super::links::Links;
+use super::meter::Tally;
+use super::schedule::Schedule;
+use crate::bench::Workload;
+use crate::bench::offsets::Spans;
+use crate::wire::code::{request, response};
+use crate::wire::command::Command;
+use crate::wire::message::Message;
+use crate::wire::pull::{FLAG_HOLD, FLAG_SUBSCRIPTION};
+
+/// It exists on every broker, and needs no heartbeat.
+const GROUP: &str = "TOOLS_CONSUMER";
+/// As a Java push consumer asks.
+const HOLD_MS: u32 = 15_000;
+/// Before asking again a broker that is busy, or that lacks what it said it had.
+const PAUSE: Duration = Duration::from_millis(20);
+/// How Apache's broker says that it is busy.
+const SYSTEM_BUSY: i32 = 2;
+const FLOW_CONTROL: i32 = 215;
+const CHECK_PULL_SIZE: u32 = 1024;
+const CHECK_IN_FLIGHT: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reading {
+    /// Waits at the end of every span, and times each message of the run from its planned send.
+    Follow,
+    /// Reads the spans, and times each pull.
+    Drain,
+    /// Reads the spans in the largest pulls that the broker allows.
+    Check,
+}
+
+/// A pull's number is the index of its cursor. A cursor that has more to read is in flight, ready or paused.
+pub struct Consumer {
+    reading: Reading,
+    topic: String,
+    pull_size: u32,
+    in_flight_max: usize,
+    cursors: Vec<Cursor>,
+    in_flight: usize,
+    ready: VecDeque<usize>,
+    /// Until when, in rising order.
+    paused: VecDeque<(Duration, usize)>,
+    /// The links with pulls to flush.
+    written: Vec<usize>,
+    /// Offsets passed, and to pass.
+    passed: u64,
+    total: u64,
+    last_progress: Duration,
+    tally: Tally,
+}
+
+struct Cursor {
+    link: usize,
+    broker: String,
+    queue: u32,
+    left: Range<u64>,
+    asked_at: Option<Duration>,
+}
+
+impl Consumer {
+    /// The spans of one broker are next to each other.
+    pub async fn connect(
+        links: &mut Links,
+        spans: &Spans,
+        reading: Reading,
+        workload: &Workload,
+    ) -> anyhow::Result<Consumer> {
+        let mut cursors = Vec::new();
+        for spans in spans.0.chunk_by(|a, b| a.queue.broker == b.queue.broker) {
+            let mut own = Vec::new();
+            for span in spans.iter().take(workload.connections) {
+                own.push(links.open(&span.queue.address).await?);
+            }
+            cursors.extend(spans.iter().zip(own.iter().cycle()).map(|(span, &link)| Cursor {
+                link,
+                broker: span.queue.broker.clone(),
+                queue: span.queue.id,
+                left: if reading == Reading::Follow {
+                    span.offsets.end..u64::MAX
+                } else {
+                    span.offsets.clone()
+                },
+                asked_at: None,
+            }));
+        }
+        let (pull_size, in_flight_max) = match reading {
+            Reading::Follow => (workload.pull_size, cursors.len()),
+            Reading::Drain => (workload.pull_size, workload.in_flight),
+            Reading::Check => (CHECK_PULL_SIZE, CHECK_IN_FLIGHT),
+        };
+        Ok(Consumer {
+            reading,
+            topic: workload.topic.clone(),
+            pull_size,
+            in_flight_max,
+            ready: (0..cursors.len()).filter(|&index| !cursors[index].left.is_empty()).collect(),
+            cursors,
+            in_flight: 0,
+            paused: VecDeque::new(),
+            written: Vec::new(),
+            passed: 0,
+            total: spans.messages(),
+            last_progress: Duration::ZERO,
+            tally: Tally::new(Schedule::window(workload)),
+        })
+    }
+
+    pub fn write(&mut self, links: &mut Links, now: Duration) -> anyhow::Result<()> {
+        while let Some((_, index)) = self.paused.pop_front_if(|(until, _)| *until <= now) {
+            self.ready.push_back(index);
+        }
+        let (hold_flag, hold_ms) =
+            if self.reading == Reading::Follow { (FLAG_HOLD, HOLD_MS) } else { (0, 0) };
+        while self.in_flight < self.in_flight_max
+            && let Some(index) = self.ready.pop_front()
+        {
+            let cursor = &mut self.cursors[index];
+            let out = links.output(cursor.link);
+            if out.is_empty() {
+                self.written.push(cursor.link);
+            }
+            Command::request(out, request::PULL, index as i32)
+                .text("consumerGroup", GROUP)
+                .text("topic", &self.topic)
+                .number("queueId", cursor.queue)
+                .number("queueOffset", cursor.left.start)
+                .number("maxMsgNums", (cursor.left.end - cursor.left.start).min(self.pull_size.into()))
+                .number("sysFlag", FLAG_SUBSCRIPTION | hold_flag)
+                .number("commitOffset", 0)
+                .number("suspendTimeoutMillis", hold_ms)
+                .text("subscription", "*")
+                .number("subVersion", 0)
+                .text("expressionType", "TAG")
+                .text("bname", &cursor.broker)
+                .finish();
+            cursor.asked_at = Some(now);
+            self.in_flight += 1;
+            self.tally.stall.expect(now);
+        }
+        self.written.drain(..).try_for_each(|link| links.flush(link))
+    }
+
+    pub fn handle_answer(
+        &mut self,
+        answer: &Answer<'_>,
+        now: Duration,
+        ledger: &mut Ledger,
+    ) -> anyhow::Result<()> {
+        let index = answer.opaque as usize;
+        let Some(asked_at) = self.cursors.get_mut(index).and_then(|cursor| cursor.asked_at.take()) else {
+            return Ok(());
+        };
+        self.in_flight -= 1;
+        let offset = self.cursors[index].left.start;
+        let next = match answer.code {
+            response::SUCCESS | response::PULL_NOT_FOUND..=response::PULL_OFFSET_MOVED => {
+                answer.next_offset.context("the answer to a pull names no next offset")?
+            }
+            SYSTEM_BUSY | FLOW_CONTROL => {
+                self.tally.refuse(answer, now);
+                offset
+            }
+            _ => bail!("the broker refused a pull: {}", answer.refusal().escape_debug()),
+        };
+        if answer.code == response::SUCCESS {
+            self.take_messages(answer.body, offset, now, ledger)?;
+            if self.reading == Reading::Drain {
+                self.tally.meter.time(now, asked_at, 1);
+                self.tally.stall.end(now, self.in_flight > 0);
+            }
+        }
+        let left = &mut self.cursors[index].left;
+        if next > offset {
+            left.start = next.min(left.end);
+            self.passed += left.start - offset;
+            self.ready.extend((!left.is_empty()).then_some(index));
+            if self.reading != Reading::Follow {
+                self.last_progress = now;
+            }
+        } else if now - asked_at >= PAUSE && answer.code == response::PULL_NOT_FOUND {
+            self.ready.push_back(index);
+        } else {
+            self.paused.push_back((now + PAUSE, index));
+        }
+        Ok(())
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.in_flight == 0 && self.ready.is_empty() && self.paused.is_empty()
+    }
+
+    pub fn share_done(&self) -> f64 {
+        self.passed as f64 / self.total.max(1) as f64
+    }
+
+    /// How long it has got no further or, while following, has had no message of the run.
+    pub fn silence(&self, now: Duration) -> Duration {
+        now - self.last_progress
+    }
+
+    pub fn finish(self) -> Tally {
+        self.tally
+    }
+
+    /// A drain counts each offset from `offset` on once, so that a repeat cannot make up for a gap.
+    fn take_messages(
+        &mut self,
+        mut records: &[u8],
+        mut offset: u64,
+        now: Duration,
+        ledger: &mut Ledger,
+    ) -> anyhow::Result<()> {
+        while !records.is_empty() {
+            let message = Message::decode(&mut records).context("a pulled message is malformed")?;
+            match (self.reading, ledger.arrive(message.properties, message.body)) {
+                (Reading::Follow, Some(planned)) => {
+                    self.tally.meter.count(now, 1);
+                    self.tally.meter.time(now, planned, 1);
+                    self.last_progress = now;
+                }
+                (Reading::Drain, _) if message.place().queue_offset >= offset => {
+                    offset = message.place().queue_offset.saturating_add(1);
+                    self.tally.meter.count(now, 1);
+                    self.tally.pulled_bytes += message.body.len() as u64;
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,133 @@
+//! Which of a run's messages were acknowledged, and which arrived. Either can come first.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use super::id::MessageId;
+use crate::bench::Check;
+use crate::bench::outcome::Verdict;
+use crate::wire::properties;
+
+/// Messages that are told apart, at two bits each: 256 MiB at most. Later ones are only counted.
+const TRACKED_MAX: usize = 1 << 30;
+const ACKNOWLEDGED: u8 = 1;
+const ARRIVED: u8 = 2;
+
+#[derive(Default)]
+pub struct Ledger {
+    run: u32,
+    body: Vec<u8>,
+    /// Four messages to a byte. The kernel supplies its pages as they are touched.
+    marks: Vec<u8>,
+    acknowledged: u64,
+    /// Tracked, acknowledged and not arrived.
+    awaited: u64,
+    /// Acknowledgements less arrivals, of the messages that are not tracked.
+    untracked: i64,
+    duplicates: u64,
+    damaged: u64,
+}
+
+impl Ledger {
+    pub fn new(body_bytes: usize, check: Check) -> Ledger {
+        Ledger {
+            run: fastrand::u32(..),
+            body: std::iter::repeat_with(|| fastrand::alphanumeric() as u8).take(body_bytes).collect(),
+            marks: vec![0; if check == Check::Ids { TRACKED_MAX / 4 } else { 0 }],
+            ..Ledger::default()
+        }
+    }
+
+    /// Sets the run's ids apart from those of others on the topic.
+    pub fn run(&self) -> u32 {
+        self.run
+    }
+
+    /// That of every message.
+    pub fn body(&self) -> &[u8] {
+        &self.body
+    }
+
+    pub fn acknowledged(&self) -> u64 {
+        self.acknowledged
+    }
+
+    pub fn acknowledge(&mut self, numbers: Range<u64>) {
+        for number in numbers {
+            self.acknowledged += 1;
+            match self.mark(number, ACKNOWLEDGED) {
+                Some(before) => self.awaited += u64::from(before == 0),
+                None => self.untracked += 1,
+            }
+        }
+    }
+
+    /// The message's planned time, if it is of this run and has not arrived before.
+    pub fn arrive(&mut self, properties: &[u8], body: &[u8]) -> Option<Duration> {
+        let (_, id) = properties::iter(properties).find(|(name, _)| *name == properties::UNIQUE_KEY)?;
+        let id = MessageId::parse(id).filter(|id| id.run == self.run)?;
+        self.damaged += u64::from(body != self.body);
+        match self.mark(id.number, ARRIVED) {
+            Some(0) => {}
+            Some(ACKNOWLEDGED) => self.awaited -= 1,
+            Some(_) => {
+                self.duplicates += 1;
+                return None;
+            }
+            None => self.untracked -= 1,
+        }
+        Some(id.planned)
+    }
+
+    pub fn verdict(&self) -> Verdict {
+        Verdict {
+            method: if self.marks.is_empty() { Check::Offsets } else { Check::Ids },
+            expected: self.acknowledged,
+            missing: self.awaited + self.untracked.max(0) as u64,
+            duplicates: self.duplicates,
+            damaged: self.damaged,
+        }
+    }
+
+    /// The marks that the message had before, if it is tracked.
+    fn mark(&mut self, number: u64, mark: u8) -> Option<u8> {
+        let (byte, shift) = (self.marks.get_mut((number / 4) as usize)?, number % 4 * 2);
+        let before = *byte >> shift & (ACKNOWLEDGED | ARRIVED);
+        *byte |= mark << shift;
+        Some(before)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn deliver(ledger: &mut Ledger, run: u32, number: u64, body: &[u8]) -> bool {
+        let mut properties = *b"UNIQ_KEY\x01................................";
+        MessageId { run, planned: Duration::ZERO, number }.write(&mut properties[9..]);
+        ledger.arrive(&properties, body).is_some()
+    }
+
+    #[test]
+    fn no_other_message_makes_up_for_a_lost_one() {
+        let mut ledger = Ledger::new(8, Check::Ids);
+        let (run, body) = (ledger.run(), ledger.body().to_vec());
+        assert!(deliver(&mut ledger, run, 0, &body), "before its acknowledgement");
+        ledger.acknowledge(0..3);
+        assert!(deliver(&mut ledger, run, 1, b"other"));
+        assert!(!deliver(&mut ledger, run, 0, &body), "a duplicate");
+        assert!(!deliver(&mut ledger, !run, 2, &body), "of another run");
+        assert!(deliver(&mut ledger, run, 3, &body), "stored, though never acknowledged");
+        let Verdict { expected, missing, duplicates, damaged, .. } = ledger.verdict();
+        assert_eq!([expected, missing, duplicates, damaged], [3, 1, 1, 1]);
+    }
+
+    #[test]
+    fn messages_past_the_bound_are_counted() {
+        let (mut ledger, last) = (Ledger::new(0, Check::Ids), TRACKED_MAX as u64 - 1);
+        ledger.acknowledge(last..last + 3);
+        let run = ledger.run();
+        assert!(deliver(&mut ledger, run, last, b"") && deliver(&mut ledger, run, last + 2, b""));
+        assert_eq!(ledger.verdict().missing, 1);
+    }
+}

@@ -1,0 +1,21 @@
+//! The calling thread, through `/proc`. Without `/proc` the load still runs.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+/// The unit of times in `/proc`, whatever the kernel's own tick.
+const TICK: Duration = Duration::from_millis(10);
+
+/// Asks to be woken on time. By default Linux may add 50 µs, which an open loop would charge to the broker.
+pub fn sharpen_timers() {
+    if let Some(id) = fs::read_link("/proc/thread-self").ok().as_deref().and_then(Path::file_name) {
+        let _ = fs::write(Path::new("/proc").join(id).join("timerslack_ns"), "1000");
+    }
+}
+
+pub fn cpu_time() -> Option<Duration> {
+    let stat = fs::read_to_string("/proc/thread-self/stat").ok()?;
+    let user_and_system = stat.rsplit_once(')')?.1.split_whitespace().skip(11).take(2);
+    user_and_system.map(|ticks| Some(TICK * ticks.parse::<u32>().ok()?)).sum()
+}

@@ -1,0 +1,181 @@
+//! What a run found. [`Run`] is its JSON, on whose field names scripts and saved results depend.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::histogram::{self, Histogram, Packed};
+use super::{Check, Mode};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Run {
+    #[serde(flatten)]
+    pub shape: Shape,
+    /// When the warm-up ended, since 1970.
+    pub started_ms: i64,
+    pub seconds: f64,
+    /// Acknowledged within `seconds` or, in a drain, pulled.
+    pub messages: u64,
+    pub messages_per_second: f64,
+    /// Requests that were refused after the warm-up.
+    pub errors: u64,
+    pub first_error: Option<String>,
+    /// Messages that an open loop planned and never got to. Each is in the latencies with the wait that it had.
+    pub unsent: u64,
+    /// The longest that answers were due and none was a success.
+    pub longest_stall_ms: f64,
+    /// From a send's planned time, or from a drain's pull, until its answer.
+    pub latency_us: Percentiles,
+    /// From a send's planned time until a consumer has the message.
+    pub end_to_end_us: Option<Percentiles>,
+    /// In an open loop, from a send's planned time until it goes to the socket. Both latencies include it.
+    pub send_delay_us: Option<Percentiles>,
+    /// The CPU that the load itself took.
+    pub generator_cores: Option<f64>,
+    pub check: Verdict,
+    /// In the last of several repeats, over all of them.
+    pub spread: Option<Spreads>,
+    pub latency: Detail,
+    pub end_to_end: Option<Detail>,
+}
+
+/// Runs of one shape are repeats of each other.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shape {
+    pub label: Option<String>,
+    pub workload: Option<String>,
+    pub mode: Mode,
+    pub topic: String,
+    /// On all brokers together.
+    pub queues: usize,
+    /// In a drain, the mean.
+    pub body_bytes: usize,
+    pub batch: u32,
+    pub in_flight: usize,
+    pub connections: usize,
+    pub pull_size: Option<u32>,
+    pub rate: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Percentiles {
+    pub p50: u64,
+    pub p90: u64,
+    pub p99: u64,
+    pub p999: u64,
+    pub p9999: u64,
+    pub max: u64,
+}
+
+impl Percentiles {
+    /// In microseconds.
+    pub fn of(histogram: &Histogram) -> Percentiles {
+        let [p50, p90, p99, p999, p9999, max] =
+            [0.5, 0.9, 0.99, 0.999, 0.9999, 1.0].map(|quantile| histogram.value_at_quantile(quantile) / 1000);
+        Percentiles { p50, p90, p99, p999, p9999, max }
+    }
+}
+
+/// Whether what was acknowledged arrived.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Verdict {
+    pub method: Check,
+    /// Acknowledged, the warm-up included; or, for a drain by itself, what the queues held.
+    pub expected: u64,
+    pub missing: u64,
+    pub duplicates: u64,
+    /// With another body than was sent.
+    pub damaged: u64,
+}
+
+impl Verdict {
+    pub fn by_offsets(expected: u64, found: u64) -> Verdict {
+        let missing = expected.saturating_sub(found);
+        Verdict { method: Check::Offsets, expected, missing, duplicates: 0, damaged: 0 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Spreads {
+    pub repeats: usize,
+    pub messages_per_second: Spread,
+    pub p99_us: Spread,
+    pub end_to_end_p99_us: Option<Spread>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Spread {
+    pub median: f64,
+    pub min: f64,
+    pub max: f64,
+}
+
+impl Spread {
+    pub fn of(values: impl IntoIterator<Item = f64>) -> Option<Spread> {
+        let mut values: Vec<_> = values.into_iter().collect();
+        values.sort_by(f64::total_cmp);
+        let (min, max) = (*values.first()?, *values.last()?);
+        Some(Spread { median: values[(values.len() - 1) / 2].midpoint(values[values.len() / 2]), min, max })
+    }
+}
+
+/// One kind of latency in full, so that a report can be drawn later.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Detail {
+    /// See [`histogram::encode`].
+    pub histogram: String,
+    pub timeline: Vec<Point>,
+}
+
+/// An interval, by what completed in it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Point {
+    /// Its end.
+    pub seconds: f64,
+    pub messages_per_second: f64,
+    pub max_us: Option<u64>,
+}
+
+#[derive(Debug)]
+pub struct Interval {
+    /// Since the warm-up ended.
+    pub start: Duration,
+    pub length: Duration,
+    pub messages: u64,
+    pub latencies: Packed,
+}
+
+/// Sums up intervals.
+pub fn digest(intervals: &[Interval]) -> (Percentiles, Detail) {
+    let (mut total, mut timeline) = (histogram::new(), Vec::new());
+    for interval in intervals {
+        let latencies = interval.latencies.unpack();
+        timeline.push(Point {
+            seconds: (interval.start + interval.length).as_micros() as f64 / 1e6,
+            messages_per_second: (interval.messages as f64 / interval.length.as_secs_f64()).round(),
+            max_us: (!latencies.is_empty()).then(|| latencies.max() / 1000),
+        });
+        total += latencies;
+    }
+    (Percentiles::of(&total), Detail { histogram: histogram::encode(&total), timeline })
+}
+
+/// A run, and the intervals that only HdrHistogram's log keeps.
+#[derive(Debug)]
+pub struct Measured {
+    pub run: Run,
+    pub latency: Vec<Interval>,
+    pub end_to_end: Option<Vec<Interval>>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_spread_has_the_median_of_an_odd_or_an_even_number() {
+        assert_eq!(Spread::of([9.0, 1.0, 2.0]), Some(Spread { median: 2.0, min: 1.0, max: 9.0 }));
+        assert_eq!(Spread::of([9.0, 1.0, 2.0, 4.0]).unwrap().median, 3.0);
+        assert_eq!(Spread::of([]), None);
+    }
+}

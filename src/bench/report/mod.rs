@@ -1,0 +1,11 @@
+//! Runs, as tables and as files.
+
+mod files;
+mod group;
+mod hdr;
+mod page;
+mod tables;
+
+pub use files::{Folder, read_runs, write_page};
+pub use group::{Group, groups, spreads};
+pub use tables::{LATENCY_HEADER, THROUGHPUT_HEADER, faults, latency_rows, throughput_row, warnings};

@@ -1,0 +1,177 @@
+//! The HTML report, with every group overlaid in each chart.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use maud::{Markup, html};
+
+use super::Group;
+use super::group::Latency;
+use super::tables::{self, count, milliseconds};
+use crate::bench::histogram::Histogram;
+use crate::plot::{self, Axis, Chart, Series, number};
+
+const CHART_SIZE: (u32, u32) = (1040, 380);
+const CURVE_POINTS: u32 = 200;
+const SETTINGS_HEADER: [&str; 10] = [
+    "Run",
+    "Topic",
+    "Queues",
+    "Body",
+    "Batch",
+    "In flight",
+    "Connections",
+    "Seconds",
+    "Send delay, p99",
+    "Started",
+];
+
+pub fn render(groups: &[Group<'_>]) -> String {
+    let has_repeats = groups.iter().any(|group| group.runs.len() > 1);
+    let body = html! {
+        h1 { "Benchmark report" }
+        p.muted {
+            "A run with a rate is an open loop: each latency counts from when the send was planned. "
+            "Any other run is a closed loop, which sends less while the broker is slow."
+            @if has_repeats {
+                " Repeats show as a median and a range. Their percentiles are of all repeats together, "
+                "and the charts over time show the repeat with the worst latency."
+            }
+        }
+        @for fault in groups.iter().flat_map(tables::faults) { p.bad { (fault) } }
+        @for warning in groups.iter().flat_map(tables::warnings) { p.warn { (warning) } }
+        section #summary {
+            (table("throughput", tables::THROUGHPUT_HEADER, 1, groups.iter().map(tables::throughput_row)))
+            (table("latency", tables::LATENCY_HEADER, 2, groups.iter().flat_map(tables::latency_rows)))
+        }
+        section.wide #by-percentile { (by_percentile(groups)) }
+        section.wide #over-time { (over_time(groups)) }
+        section.wide #by-rate { (by_rate(groups)) }
+        h2 { "Settings" }
+        (table("settings", SETTINGS_HEADER, 2, groups.iter().map(settings_row)))
+    };
+    plot::page("Benchmark report", html! {}, body)
+}
+
+/// The columns after the first `words` hold numbers.
+fn table<const N: usize>(
+    id: &str,
+    header: [&str; N],
+    words: usize,
+    rows: impl Iterator<Item = [String; N]>,
+) -> Markup {
+    html! {
+        div.card { table id=(id) {
+            thead { tr { @for (column, title) in header.iter().enumerate() { th.number[column >= words] { (title) } } } }
+            tbody { @for row in rows {
+                tr { @for (column, cell) in row.iter().enumerate() {
+                    td.text[column == 0].number[column >= words] { (cell) }
+                } }
+            } }
+        } }
+    }
+}
+
+fn settings_row(group: &Group<'_>) -> [String; 10] {
+    let (shape, first) = (group.shape, group.runs[0]);
+    let delay = group.runs.iter().filter_map(|run| Some(run.send_delay_us?.p99)).max();
+    // The format ends with the year 9999.
+    let started = UNIX_EPOCH + Duration::from_millis(first.started_ms.clamp(0, 253_402_300_799_000) as u64);
+    [
+        group.name.clone(),
+        shape.topic.clone(),
+        count(shape.queues as u64),
+        format!("{} B", count(shape.body_bytes as u64)),
+        count(shape.batch.into()),
+        count(shape.in_flight as u64),
+        count(shape.connections as u64),
+        number(first.seconds, 1),
+        delay.map_or("-".into(), |us| format!("{} ms", milliseconds(us as f64))),
+        humantime::format_rfc3339_seconds(started).to_string(),
+    ]
+}
+
+fn by_percentile(groups: &[Group<'_>]) -> Markup {
+    let chart = Chart { x: Axis::percentile("Percentile"), y: Axis::log("Milliseconds"), size: CHART_SIZE };
+    for_each_kind(groups, &chart, "Latency by percentile", |latency| curve(&latency.histogram))
+}
+
+/// Even steps along a percentile axis, as far as the number of samples allows, where it ends at the greatest.
+fn curve(histogram: &Histogram) -> Vec<(f64, f64)> {
+    let nines = (histogram.len() as f64).log10();
+    let point = |step: u32| {
+        let quantile = 1.0 - 10f64.powf(-nines * f64::from(step) / f64::from(CURVE_POINTS));
+        let ns = if step == CURVE_POINTS { histogram.max() } else { histogram.value_at_quantile(quantile) };
+        (quantile * 100.0, ns as f64 / 1e6)
+    };
+    if histogram.is_empty() { Vec::new() } else { (0..=CURVE_POINTS).map(point).collect() }
+}
+
+fn over_time(groups: &[Group<'_>]) -> Markup {
+    let throughput = groups.iter().map(|group| {
+        // What completes after the end is no sustained rate.
+        let end = group.runs.iter().map(|run| run.seconds).fold(0.0, f64::max) + 1e-3;
+        let timeline = group.latencies[0].worst.timeline.iter().filter(|point| point.seconds <= end);
+        let points = timeline.map(|point| (point.seconds, point.messages_per_second)).collect();
+        Series { label: group.name.clone(), points }
+    });
+    let chart = Chart { x: Axis::linear("Seconds"), y: Axis::linear("Messages a second"), size: CHART_SIZE };
+    html! {
+        (chart.figure("Throughput over time", &throughput.collect::<Vec<_>>()))
+        (for_each_kind(groups, &Chart { y: Axis::log("Milliseconds"), ..chart }, "Worst latency over time", worst_latencies))
+    }
+}
+
+/// A last sliver of an interval joins the one before it: its few samples would draw a dive.
+fn worst_latencies(latency: &Latency<'_>) -> Vec<(f64, f64)> {
+    let mut timeline = latency.worst.timeline.clone();
+    if let [first, .., before, last] = &mut timeline[..]
+        && last.seconds - before.seconds < first.seconds / 2.0
+    {
+        before.max_us = before.max_us.max(last.max_us.take());
+    }
+    timeline.iter().filter_map(|point| Some((point.seconds, point.max_us? as f64 / 1e3))).collect()
+}
+
+/// A chart for the requests, and one from end to end if any run has that. A group has one colour in all of them.
+fn for_each_kind(
+    groups: &[Group<'_>],
+    chart: &Chart<'_>,
+    caption: &str,
+    points: impl Fn(&Latency<'_>) -> Vec<(f64, f64)>,
+) -> Markup {
+    let series = |kind: usize| -> Vec<_> {
+        let line = |group: &Group<'_>| match group.latencies.get(kind) {
+            Some(latency) => Series { label: group.name.clone(), points: points(latency) },
+            None => Series { label: String::new(), points: Vec::new() },
+        };
+        groups.iter().map(line).collect()
+    };
+    html! {
+        (chart.figure(caption, &series(0)))
+        @if groups.iter().any(|group| group.latencies.len() > 1) {
+            (chart.figure(&format!("{caption}, from end to end"), &series(1)))
+        }
+    }
+}
+
+/// A line for each ladder. A closed loop is a dot at the rate that it reached.
+fn by_rate(groups: &[Group<'_>]) -> Markup {
+    let mut lines: Vec<Series> = Vec::new();
+    for group in groups {
+        let rate = group.shape.rate.map_or(group.spreads.messages_per_second.median, |rate| rate as f64);
+        let way = if group.shape.rate.is_some() { "" } else { ", closed loop" };
+        for latency in &group.latencies {
+            let label = format!("{} ({}{way})", group.ladder, latency.kind);
+            let point = (rate, latency.histogram.value_at_quantile(0.99) as f64 / 1e6);
+            match lines.iter_mut().find(|line| line.label == label) {
+                Some(line) => line.points.push(point),
+                None => lines.push(Series { label, points: vec![point] }),
+            }
+        }
+    }
+    for line in &mut lines {
+        line.points.sort_by(|a, b| a.0.total_cmp(&b.0));
+    }
+    let x = Axis::linear("Messages a second: offered, or reached by a closed loop");
+    Chart { x, y: Axis::log("p99, in milliseconds"), size: CHART_SIZE }.figure("Latency against rate", &lines)
+}

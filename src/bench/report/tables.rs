@@ -1,0 +1,107 @@
+//! The words and figures that the terminal and the page share.
+
+use super::Group;
+use crate::bench::Check;
+use crate::bench::outcome::{Percentiles, Spread};
+use crate::plot::number;
+
+/// Past this share of a core, the load may be what limits a run.
+const GENERATOR_CORES_MAX: f64 = 0.9;
+
+pub const THROUGHPUT_HEADER: [&str; 7] =
+    ["Run", "Repeats", "Messages/s", "MB/s", "Longest stall", "Failed", "Arrived"];
+pub const LATENCY_HEADER: [&str; 9] =
+    ["Run", "Latency in ms", "p50", "p90", "p99", "p99.9", "p99.99", "max", "p99 by repeat"];
+
+pub fn throughput_row(group: &Group<'_>) -> [String; 7] {
+    let rate = group.spreads.messages_per_second;
+    let (expected, missing) = (group.sum(|run| run.check.expected), group.sum(|run| run.check.missing));
+    let is_by_ids = group.runs.iter().all(|run| run.check.method == Check::Ids);
+    [
+        group.name.clone(),
+        group.runs.len().to_string(),
+        spread(rate, group, |rate| number(rate, 0)),
+        number(rate.median * group.shape.body_bytes as f64 / 1e6, 1),
+        format!("{} ms", milliseconds(group.longest_stall_ms() * 1e3)),
+        count(group.sum(|run| run.errors)),
+        format!(
+            "{} {}, by {}",
+            if missing == 0 {
+                "all".into()
+            } else {
+                format!("{} of", count(expected.saturating_sub(missing)))
+            },
+            count(expected),
+            if is_by_ids { "id" } else { "offset" },
+        ),
+    ]
+}
+
+pub fn latency_rows(group: &Group<'_>) -> Vec<[String; 9]> {
+    let rows = group.latencies.iter().map(|latency| {
+        let Percentiles { p50, p90, p99, p999, p9999, max } = Percentiles::of(&latency.histogram);
+        let shown = |us: u64| if latency.histogram.is_empty() { "-".into() } else { milliseconds(us as f64) };
+        let [p50, p90, p99, p999, p9999, max] = [p50, p90, p99, p999, p9999, max].map(shown);
+        let repeats =
+            if group.runs.len() > 1 { spread(latency.p99_us, group, milliseconds) } else { "-".into() };
+        [group.name.clone(), latency.kind.into(), p50, p90, p99, p999, p9999, max, repeats]
+    });
+    rows.collect()
+}
+
+/// What the broker did wrong.
+pub fn faults(group: &Group<'_>) -> Vec<String> {
+    let (missing, damaged) = (group.sum(|run| run.check.missing), group.sum(|run| run.check.damaged));
+    let expected = count(group.sum(|run| run.check.expected));
+    let first_error = group.runs.iter().find_map(|run| run.first_error.as_ref());
+    let faults = [
+        (missing > 0).then(|| {
+            format!(
+                "{} of {expected} acknowledged messages did not arrive. If retention deleted them, keep more, \
+                 or check sends with --check offsets",
+                count(missing)
+            )
+        }),
+        (damaged > 0).then(|| format!("{} of {expected} messages arrived with another body", count(damaged))),
+        first_error.map(|first| {
+            format!("{} of the requests failed; the first with: {first}", count(group.sum(|run| run.errors)))
+        }),
+    ];
+    named(group, faults)
+}
+
+/// What to know before trusting the figures.
+pub fn warnings(group: &Group<'_>) -> Vec<String> {
+    let (unsent, duplicates) = (group.sum(|run| run.unsent), group.sum(|run| run.check.duplicates));
+    let cores = group.runs.iter().filter_map(|run| run.generator_cores.filter(|_| run.seconds >= 1.0));
+    let warnings = [
+        (unsent > 0).then(|| {
+            format!(
+                "the rate was out of reach: {} messages were never sent, so the true latencies are higher still",
+                count(unsent)
+            )
+        }),
+        (duplicates > 0).then(|| format!("{} of the arrivals were duplicates", count(duplicates))),
+        (cores.fold(0.0, f64::max) > GENERATOR_CORES_MAX)
+            .then(|| "the load took a whole core, and may be the limit: run several at once".into()),
+    ];
+    named(group, warnings)
+}
+
+pub fn count(count: u64) -> String {
+    number(count as f64, 0)
+}
+
+/// To three digits or more.
+pub fn milliseconds(us: f64) -> String {
+    number(us / 1e3, [1e3, 1e4, 1e5].into_iter().filter(|&limit| us < limit).count())
+}
+
+fn spread(spread: Spread, group: &Group<'_>, show: impl Fn(f64) -> String) -> String {
+    let [median, min, max] = [spread.median, spread.min, spread.max].map(show);
+    if group.runs.len() > 1 { format!("{median} ({min} to {max})") } else { median }
+}
+
+fn named<const N: usize>(group: &Group<'_>, lines: [Option<String>; N]) -> Vec<String> {
+    lines.into_iter().flatten().map(|line| format!("{}: {line}", group.name)).collect()
+}

@@ -1,0 +1,88 @@
+//! What to measure.
+
+use std::time::Duration;
+
+use anyhow::ensure;
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use crate::wire::message::BODY_BYTES_MAX;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    /// Time each send until its answer
+    Send,
+    /// Also time each message until a waiting consumer has it
+    EndToEnd,
+    /// Send --backlog bytes
+    Fill,
+    /// Pull all that the topic holds
+    Drain,
+    /// Fill, then drain what was filled
+    Backlog,
+}
+
+impl Mode {
+    pub fn name(self) -> &'static str {
+        match self {
+            Mode::Send => "send",
+            Mode::EndToEnd => "end-to-end",
+            Mode::Fill => "fill",
+            Mode::Drain => "drain",
+            Mode::Backlog => "backlog",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Check {
+    /// Read every message back, and compare its id and body
+    Ids,
+    /// See only that the queues grew by enough: for long runs, or with retention at work
+    Offsets,
+}
+
+#[derive(Clone, Debug)]
+pub struct Workload {
+    /// Names the broker, or whatever else sets this run apart from others of the workload.
+    pub label: Option<String>,
+    /// That of its file.
+    pub name: Option<String>,
+    pub mode: Mode,
+    pub topic: String,
+    /// On each broker, if the topic has to be created.
+    pub queues: u32,
+    pub body_bytes: usize,
+    /// Messages in one send.
+    pub batch: u32,
+    /// Requests: sends, or the pulls of a drain.
+    pub in_flight: usize,
+    /// To each broker. Consumers get as many again.
+    pub connections: usize,
+    /// Messages a second, in an open loop. `None` closes the loop.
+    pub rate: Option<u64>,
+    pub pull_size: u32,
+    pub warm_up: Duration,
+    pub duration: Duration,
+    /// Of bodies.
+    pub backlog_bytes: u64,
+    pub check: Check,
+    /// How long the broker may be silent.
+    pub timeout: Duration,
+}
+
+impl Workload {
+    /// What each message adds to a batch beside its body.
+    pub(super) const BATCH_ENTRY_BYTES: usize = 85;
+
+    pub fn validate(&self) -> anyhow::Result<()> {
+        let bytes = (self.body_bytes + Workload::BATCH_ENTRY_BYTES) * self.batch as usize;
+        ensure!(
+            self.batch == 1 || bytes <= BODY_BYTES_MAX,
+            "a batch would take {bytes} bytes, and the limit is 4MiB: lower --batch or --size"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,195 @@
+//! `kerolox bench`.
+
+mod file;
+mod settings;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{bail, ensure};
+use clap::{Args, Subcommand};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use self::settings::{Plan, Settings};
+use super::help::examples;
+use super::{Common, print};
+use crate::bench::report::{self, Folder, Group};
+use crate::bench::{self, Measured, Progress, Run, Workload};
+use crate::client::Cluster;
+
+const REDRAW: Duration = Duration::from_millis(200);
+/// In one command, and so in memory.
+const RUNS_MAX: usize = 1000;
+
+const EXAMPLES: &[(&str, &str)] = &[
+    ("A closed loop, with 1,024 sends in flight", "kerolox bench"),
+    ("An open loop, timed to a consumer", "kerolox bench --mode end-to-end --rate 10000"),
+    ("A ladder of rates, each three times", "kerolox bench --rate 5000,10000,20000 --repeat 3"),
+    ("Fill a topic, then drain it", "kerolox bench --mode backlog --backlog 4GiB"),
+    (
+        "From a file, with a report",
+        "kerolox bench perf/workloads/batch-32.toml --label Kerolox --out results",
+    ),
+];
+
+const REPORT_EXAMPLES: &[(&str, &str)] = &[
+    ("Measure one broker", "kerolox bench --label Kerolox --json > ours.json"),
+    ("And another", "kerolox bench --label RocketMQ --json --namesrv 127.0.0.1:29876 > theirs.json"),
+    ("Overlay them", "kerolox bench report ours.json theirs.json --html both.html"),
+];
+
+#[derive(Args)]
+#[command(args_conflicts_with_subcommands = true, after_help = examples(EXAMPLES))]
+pub struct Bench {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// A TOML file whose keys are the workload flags. Flags win over it
+    #[arg(value_name = "WORKLOAD")]
+    file: Option<PathBuf>,
+    /// Save JSON, HdrHistogram's .hlog and .hgrm, and an HTML report in this folder
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten, next_help_heading = "Workload")]
+    settings: Settings,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Overlay saved runs in one HTML report
+    #[command(after_help = examples(REPORT_EXAMPLES))]
+    Report {
+        /// What `bench` wrote with --json or --out
+        #[arg(required = true, value_name = "RESULTS.json")]
+        files: Vec<PathBuf>,
+        /// The page to write
+        #[arg(long, value_name = "FILE", default_value = "report.html")]
+        html: PathBuf,
+        /// Print JSON: a line for each set of repeats
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+impl Bench {
+    pub async fn run(self) -> anyhow::Result<()> {
+        if let Some(Command::Report { files, html, json }) = &self.command {
+            return combine(files, html, *json);
+        }
+        let plan = self.settings.clone().plan(self.file.as_deref())?;
+        let folder = self.out.as_ref().map(|out| Folder::create(out, &plan.workloads[0]));
+        let (mut folder, mut runs) = (folder.transpose()?, Vec::new());
+        // What was measured before a failure is still shown.
+        let played = self.play(&plan, &mut folder, &mut runs).await;
+        if runs.is_empty() {
+            return played;
+        }
+        let groups = report::groups(&runs)?;
+        let page = folder.map(|folder| folder.path("html"));
+        if let Some(page) = &page {
+            report::write_page(page, &groups)?;
+        }
+        if !self.common.json {
+            print::whoever_reads(print_tables(&groups, page.as_deref()))?;
+        }
+        warn(groups.iter().flat_map(report::warnings));
+        let faults: Vec<_> = groups.iter().flat_map(report::faults).map(|it| print::escaped(&it)).collect();
+        if played.is_ok() && !faults.is_empty() {
+            bail!("{}", faults.join("\n"));
+        }
+        warn(groups.iter().flat_map(report::faults));
+        played
+    }
+
+    /// Climbs the whole ladder before it repeats a rate, so that a slow spell does not fall on one rate alone.
+    async fn play(
+        &self,
+        plan: &Plan,
+        folder: &mut Option<Folder>,
+        runs: &mut Vec<Run>,
+    ) -> anyhow::Result<()> {
+        let (cluster, total) = (self.common.cluster(), plan.repeats as usize * plan.workloads.len());
+        ensure!(total <= RUNS_MAX, "that makes {total} runs, and the limit is {RUNS_MAX}: lower --repeat");
+        let turns = (1..=plan.repeats).flat_map(|repeat| plan.workloads.iter().map(move |it| (repeat, it)));
+        for (index, (repeat, workload)) in turns.enumerate() {
+            for mut measured in with_bar(&cluster, workload, format!("Run {} of {total}", index + 1)).await? {
+                let run = &mut measured.run;
+                if runs.is_empty()
+                    && plan.queues.is_some_and(|asked| !run.shape.queues.is_multiple_of(asked as usize))
+                {
+                    let (topic, queues) = (&workload.topic, print::count(run.shape.queues as u64, "queue"));
+                    warn([format!(
+                        "topic {topic} exists already, with {queues}: for --queues, name a new --topic"
+                    )]);
+                }
+                if repeat > 1 && repeat == plan.repeats {
+                    let repeats: Vec<_> =
+                        runs.iter().chain([&*run]).filter(|it| it.shape == run.shape).collect();
+                    run.spread = report::spreads(&repeats);
+                }
+                if let Some(folder) = folder {
+                    folder.add(&measured, repeat)?;
+                }
+                if self.common.json {
+                    print::whoever_reads(print::json(&measured.run))?;
+                }
+                runs.push(measured.run);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// indicatif draws on standard error, and only if that is a terminal.
+async fn with_bar(cluster: &Cluster, workload: &Workload, title: String) -> anyhow::Result<Vec<Measured>> {
+    let style = ProgressStyle::with_template("{prefix}: {msg:12} {wide_bar} {percent:>3}% {elapsed}")?;
+    let bar = ProgressBar::new(Progress::WHOLE).with_style(style).with_prefix(title);
+    let progress = Arc::new(Progress::default());
+    let mut run = std::pin::pin!(bench::run(cluster, workload, &progress));
+    loop {
+        if let Ok(result) = tokio::time::timeout(REDRAW, &mut run).await {
+            bar.finish_and_clear();
+            return result;
+        }
+        let (step, done) = progress.read();
+        bar.set_message(step);
+        bar.set_position(done);
+    }
+}
+
+fn combine(files: &[PathBuf], html: &Path, json: bool) -> anyhow::Result<()> {
+    let mut runs = Vec::new();
+    for file in files {
+        runs.extend(report::read_runs(file)?);
+        ensure!(runs.len() <= RUNS_MAX, "a report takes {RUNS_MAX} runs at most: name fewer files");
+    }
+    ensure!(
+        html.extension().is_none_or(|ending| ending != "json"),
+        "--html would overwrite {}: give it a name such as report.html",
+        html.display()
+    );
+    let groups = report::groups(&runs)?;
+    report::write_page(html, &groups)?;
+    if json {
+        groups.iter().try_for_each(print::json)?;
+    } else {
+        print_tables(&groups, Some(html))?;
+    }
+    warn(groups.iter().flat_map(|group| [report::faults(group), report::warnings(group)].concat()));
+    Ok(())
+}
+
+fn print_tables(groups: &[Group<'_>], page: Option<&Path>) -> anyhow::Result<()> {
+    print::table(report::THROUGHPUT_HEADER, groups.iter().map(report::throughput_row))?;
+    print::line("")?;
+    print::table(report::LATENCY_HEADER, groups.iter().flat_map(report::latency_rows))?;
+    page.map_or(Ok(()), |page| print::line(format!("\nSaved {}.", page.display())))
+}
+
+fn warn(lines: impl IntoIterator<Item = String>) {
+    for line in lines {
+        eprintln!("warning: {}", print::escaped(&line));
+    }
+}

@@ -1,0 +1,181 @@
+//! The settings of a workload. Each is a flag, and a key of its file.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::bail;
+use clap::{Args, value_parser};
+
+use super::file;
+use crate::bench::{Check, Mode, Workload};
+use crate::server::options::size;
+use crate::wire::message::BODY_BYTES_MAX;
+
+// None has a default that clap knows of, or a flag that was left out would win over the file.
+#[derive(Args, Clone, Debug, Default)]
+pub struct Settings {
+    /// What to measure [default: send]
+    #[arg(long)]
+    mode: Option<Mode>,
+    /// Names these runs in tables, reports and file names
+    #[arg(long, value_name = "TEXT", value_parser = label)]
+    label: Option<String>,
+    /// The topic to use. Its messages stay until retention or `topic delete` drops them [default: kerolox-bench]
+    #[arg(long)]
+    topic: Option<String>,
+    /// Queues on each broker, if the topic has to be created [default: 8]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=65_536))]
+    queues: Option<u32>,
+    /// The size of each message's body [default: 1KiB]
+    #[arg(long, value_name = "SIZE", value_parser = body_size)]
+    size: Option<usize>,
+    /// Messages in each send [default: 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=10_000))]
+    batch: Option<u32>,
+    /// Requests that may wait for their answer at any time [default: 1024]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1_000_000))]
+    in_flight: Option<u32>,
+    /// Connections to each broker [default: 4]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=10_000))]
+    connections: Option<u32>,
+    /// Messages a second, in an open loop; several make a ladder [default: a closed loop]
+    #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = rate)]
+    rate: Option<Vec<u64>>,
+    /// How long to send before measuring [default: 1s]
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    warm_up: Option<Duration>,
+    /// How long to measure [default: 5s]
+    #[arg(long, value_name = "TIME", value_parser = some_time)]
+    duration: Option<Duration>,
+    /// How many times to run it [default: 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1000))]
+    repeat: Option<u32>,
+    /// The bodies that a fill sends, in all [default: 1GiB]
+    #[arg(long, value_name = "SIZE", value_parser = backlog_size)]
+    backlog: Option<u64>,
+    /// Messages that a pull asks for [default: 32]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1024))]
+    pull_size: Option<u32>,
+    /// How to check that what was acknowledged arrives [default: ids]
+    #[arg(long)]
+    check: Option<Check>,
+    /// How long to wait for a silent broker, or a missing message [default: 30s]
+    #[arg(long, value_name = "TIME", value_parser = some_time)]
+    timeout: Option<Duration>,
+}
+
+pub struct Plan {
+    /// One for each rate, and at least one.
+    pub workloads: Vec<Workload>,
+    pub repeats: u32,
+    /// If someone asked for a number.
+    pub queues: Option<u32>,
+}
+
+impl Settings {
+    /// These flags, then the file, then the defaults.
+    pub fn plan(self, path: Option<&Path>) -> anyhow::Result<Plan> {
+        let file = path.map(file::read).transpose()?.unwrap_or_default();
+        let (mode, queues) = (self.mode.or(file.mode).unwrap_or(Mode::Send), self.queues.or(file.queues));
+        self.refuse_unused(mode)?;
+        // A file's unused keys may be meant for its own mode.
+        file.refuse_unused(file.mode.unwrap_or(mode))?;
+        let workload = Workload {
+            label: self.label.or(file.label),
+            name: path.and_then(Path::file_stem).map(|stem| stem.to_string_lossy().into()),
+            mode,
+            topic: self.topic.or(file.topic).unwrap_or_else(|| "kerolox-bench".into()),
+            queues: queues.unwrap_or(8),
+            body_bytes: self.size.or(file.size).unwrap_or(1024),
+            batch: self.batch.or(file.batch).unwrap_or(1),
+            in_flight: self.in_flight.or(file.in_flight).unwrap_or(1024) as usize,
+            connections: self.connections.or(file.connections).unwrap_or(4) as usize,
+            rate: None,
+            pull_size: self.pull_size.or(file.pull_size).unwrap_or(32),
+            warm_up: self.warm_up.or(file.warm_up).unwrap_or(Duration::from_secs(1)),
+            duration: self.duration.or(file.duration).unwrap_or(Duration::from_secs(5)),
+            backlog_bytes: self.backlog.or(file.backlog).unwrap_or(1 << 30),
+            check: self.check.or(file.check).unwrap_or(Check::Ids),
+            timeout: self.timeout.or(file.timeout).unwrap_or(Duration::from_secs(30)),
+        };
+        workload.validate()?;
+        let workloads = match self.rate.or(file.rate).filter(|_| mode != Mode::Drain) {
+            Some(rates) => {
+                if let Some(at) = (0..rates.len()).find(|&at| rates[..at].contains(&rates[at])) {
+                    bail!(
+                        "the rate {} is given twice: use --repeat, and write 10000 with no comma",
+                        rates[at]
+                    );
+                }
+                rates.into_iter().map(|rate| Workload { rate: Some(rate), ..workload.clone() }).collect()
+            }
+            None => vec![workload],
+        };
+        Ok(Plan { workloads, repeats: self.repeat.or(file.repeat).unwrap_or(1), queues })
+    }
+
+    fn refuse_unused(&self, mode: Mode) -> anyhow::Result<()> {
+        let is_timed = matches!(mode, Mode::Send | Mode::EndToEnd);
+        let unused = [
+            ("duration", self.duration.is_some() && !is_timed),
+            ("warm-up", self.warm_up.is_some() && !is_timed),
+            ("backlog", self.backlog.is_some() && !matches!(mode, Mode::Fill | Mode::Backlog)),
+            ("pull-size", self.pull_size.is_some() && matches!(mode, Mode::Send | Mode::Fill)),
+            ("rate", self.rate.is_some() && mode == Mode::Drain),
+            ("size", self.size.is_some() && mode == Mode::Drain),
+            ("batch", self.batch.is_some() && mode == Mode::Drain),
+        ];
+        match unused.into_iter().find(|(_, is_unused)| *is_unused) {
+            Some((name, _)) => {
+                bail!("mode {} has no use for {name}: leave it out, or set --mode", mode.name())
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+fn label(text: &str) -> Result<String, &'static str> {
+    let fits = !text.trim().is_empty() && text.chars().count() <= 200;
+    if fits { Ok(text.into()) } else { Err("expected 1 to 200 characters") }
+}
+
+fn body_size(text: &str) -> Result<usize, &'static str> {
+    let bytes = size(text).ok().filter(|bytes| (1..=BODY_BYTES_MAX as u64).contains(bytes));
+    bytes.map(|bytes| bytes as usize).ok_or("expected 1 byte to 4MiB, such as 128 or 1KiB")
+}
+
+fn backlog_size(text: &str) -> Result<u64, &'static str> {
+    size(text)
+        .ok()
+        .filter(|bytes| (1..=1 << 46).contains(bytes))
+        .ok_or("expected 1 byte to 64TiB, such as 4GiB")
+}
+
+fn rate(text: &str) -> Result<u64, &'static str> {
+    let rate = text.trim().parse().ok().filter(|rate| (1..=100_000_000).contains(rate));
+    rate.ok_or("expected 1 to 100000000 messages a second; a comma starts the next rate")
+}
+
+fn time(text: &str) -> Result<Duration, &'static str> {
+    let time = humantime::parse_duration(text).ok().filter(|time| time.as_secs() <= 365 * 86_400);
+    time.ok_or("expected a time with its unit, such as 500ms, 5s or 10m, and a year at most")
+}
+
+fn some_time(text: &str) -> Result<Duration, &'static str> {
+    Some(time(text)?).filter(|time| !time.is_zero()).ok_or("expected more than 0s")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_workload_in_the_repository_is_valid() {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("perf/workloads");
+        let paths: Vec<_> = folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+        assert!(!paths.is_empty());
+        for path in paths {
+            Settings::default().plan(Some(&path)).unwrap();
+        }
+    }
+}
