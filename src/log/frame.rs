@@ -110,6 +110,17 @@ impl Frame {
         record::iter(&self.bytes[HEADER_BYTES..][..self.header.record_bytes], self.position() + HEADER_BYTES)
     }
 
+    /// The same, for a frame that has left the CPU's cache and of whose records only the ends are read. Each step
+    /// fetches the place where the third record on would start, if all were as long as this one.
+    pub fn cold_records(&self) -> impl Iterator<Item = Record<'_>> {
+        self.records().inspect(|record| {
+            let ahead = record.position - self.position() + 3 * record.bytes.len();
+            for line in [-128, -64, 0, 64] {
+                buffer::prefetch(&self.bytes, ahead.wrapping_add_signed(line));
+            }
+        })
+    }
+
     /// Whether every record is there, intact, and the one that was written with this header. The padding counts
     /// too, or a write that was torn only there would leave copies of the log that differ.
     pub fn is_intact(&self, geometry: &Geometry) -> bool {

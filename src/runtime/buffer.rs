@@ -26,3 +26,16 @@ pub fn zeroed(len: usize) -> BytesMut {
 pub const fn round_up(bytes: usize) -> usize {
     bytes.next_multiple_of(BLOCK_BYTES)
 }
+
+/// Asks the CPU to fetch the cache line at `at`, if that lies in `bytes`.
+#[inline(always)]
+pub fn prefetch(bytes: &[u8], at: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(byte) = bytes.get(at) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 has SSE, and a prefetch changes nothing that a program can see.
+        unsafe { _mm_prefetch(std::ptr::from_ref(byte).cast(), _MM_HINT_T0) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (bytes, at);
+}

@@ -52,7 +52,7 @@ impl Applier {
             self.pass(frame.position(), keeper.as_deref_mut());
             // The last topic that got messages, and how many in a row.
             let (mut run, mut has_pending) = ((TopicId::NONE, 0), false);
-            for record in frame.records() {
+            for record in frame.cold_records() {
                 match self.state.apply(&record) {
                     Ok(Applied::Message(key, id)) => {
                         reads.stir(Wait::Message(key));

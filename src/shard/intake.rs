@@ -25,6 +25,8 @@ const REQUEST_BYTES: usize = 256;
 pub struct Incoming<'a> {
     pub header: &'a Header,
     pub body: &'a [u8],
+    /// How much more has been read from the connection already.
+    pub bytes_behind: usize,
     pub connection: &'a mut Connection,
     pub catalog: &'a Catalog,
     pub shared: &'a Shared,
@@ -202,7 +204,7 @@ impl Intake {
                 }
             };
             let (frame, after) = rest.split_at(bytes_needed(prefix));
-            if let Err(blocked) = self.handle_frame(connection, prefix, frame, catalog, post, now) {
+            if let Err(blocked) = self.handle_frame(connection, prefix, rest, catalog, post, now) {
                 connection.blocked = Some(blocked);
                 break;
             }
@@ -220,7 +222,7 @@ impl Intake {
         &mut self,
         connection: &mut Connection,
         prefix: Prefix,
-        frame: &[u8],
+        input: &[u8],
         catalog: &Catalog,
         post: &mut Post,
         now: Now,
@@ -229,6 +231,7 @@ impl Intake {
             return Err(Blocked::Room { pool: Pool::Output, is_small: true });
         }
         let Intake { shared, header, gather, answers } = self;
+        let (frame, behind) = input.split_at(bytes_needed(prefix));
         if let Err(error) = header.decode(prefix, frame) {
             match error.opaque {
                 Some(opaque) => Command::refusal(answers, &Refusal::invalid(error.to_string()), opaque),
@@ -241,8 +244,11 @@ impl Intake {
                 format!("a body of {} bytes is over the limit of {BODY_BYTES_MAX}", prefix.body_bytes());
             Err(Refusal::illegal_message(remark).into())
         } else {
-            let body = &frame[prefix.header_end..];
-            dispatch(&mut Incoming { header, body, connection, catalog, shared, post, now, answers }, gather)
+            let (body, bytes_behind) = (&frame[prefix.header_end..], behind.len());
+            dispatch(
+                &mut Incoming { header, body, bytes_behind, connection, catalog, shared, post, now, answers },
+                gather,
+            )
         };
         match (outcome, header.answer_to()) {
             (Err(Declined::Blocked(blocked)), _) => return Err(blocked),

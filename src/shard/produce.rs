@@ -79,7 +79,9 @@ impl Gather {
         });
         let (start, capacity) = (batch.records.len(), batch.records.capacity());
         if start + bytes_max > capacity {
-            batch.records.reserve_exact(bytes_max.max((4 * start).min(batch_bytes - start)));
+            // A record is about as long as its request, so this is mostly all that the batch will need.
+            let expected = (4 * start).max(bytes_max + incoming.bytes_behind / self.batches.len());
+            batch.records.reserve_exact(bytes_max.max(expected.min(batch_bytes - start)));
         }
         let outcome = if request.is_batch {
             encode_batch(&request, topic, incoming, &mut batch.records).map(|()| None)

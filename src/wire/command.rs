@@ -7,7 +7,8 @@ use super::header::{FLAG_ONEWAY, FLAG_RESPONSE};
 /// The release that we announce, 5.3.3. No client needs a later one to use a feature.
 pub const VERSION: i32 = 479;
 
-/// A frame being appended to a buffer: fields first, then the body.
+/// A frame being appended to a buffer: fields first, then the body. Its methods are inlined, so that a key's length
+/// is known where it is copied.
 #[must_use = "a command is complete only after `finish` or `body`"]
 pub struct Command<'a> {
     out: &'a mut Vec<u8>,
@@ -47,16 +48,10 @@ impl<'a> Command<'a> {
         out.extend_from_slice(&[0; PREFIX_BYTES]);
         // 4.x clients fail on a language that they have never heard of, and Rust is one.
         out.extend_from_slice(br#"{"language":"OTHER""#);
-        let numbers = [
-            (r#","code":"#, code),
-            (r#","flag":"#, flag),
-            (r#","opaque":"#, opaque),
-            (r#","version":"#, VERSION),
-        ];
-        for (key, number) in numbers {
-            out.extend_from_slice(key.as_bytes());
-            out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
-        }
+        push_number(out, br#","code":"#, code);
+        push_number(out, br#","flag":"#, flag);
+        push_number(out, br#","opaque":"#, opaque);
+        push_number(out, br#","version":"#, VERSION);
         if let Some(remark) = remark {
             out.extend_from_slice(br#","remark":"#);
             push_string(out, remark);
@@ -65,6 +60,7 @@ impl<'a> Command<'a> {
         Command { out, start }
     }
 
+    #[inline(always)]
     pub fn text(mut self, key: &'static str, value: &str) -> Command<'a> {
         self.key(key);
         push_string(self.out, value);
@@ -72,11 +68,13 @@ impl<'a> Command<'a> {
     }
 
     /// Numbers travel as strings, as all values do.
+    #[inline(always)]
     pub fn number(self, key: &'static str, value: impl itoa::Integer) -> Command<'a> {
         self.plain(key, |out| out.extend_from_slice(itoa::Buffer::new().format(value).as_bytes()))
     }
 
     /// A value that `write` appends, and that needs no escaping.
+    #[inline(always)]
     pub fn plain(mut self, key: &'static str, write: impl FnOnce(&mut Vec<u8>)) -> Command<'a> {
         self.key(key);
         self.out.push(b'"');
@@ -107,6 +105,7 @@ impl<'a> Command<'a> {
         out[start + 4..start + 8].copy_from_slice(&header_bytes.to_be_bytes());
     }
 
+    #[inline(always)]
     fn key(&mut self, key: &'static str) {
         self.out.extend_from_slice(if self.out.last() == Some(&b'{') { b"\"" } else { b",\"" });
         self.out.extend_from_slice(key.as_bytes());
@@ -114,8 +113,23 @@ impl<'a> Command<'a> {
     }
 }
 
+#[inline(always)]
+fn push_number(out: &mut Vec<u8>, key: &[u8], number: i32) {
+    out.extend_from_slice(key);
+    match u8::try_from(number) {
+        Ok(digit @ 0..10) => out.push(b'0' + digit),
+        _ => out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes()),
+    }
+}
+
 fn push_string(out: &mut Vec<u8>, text: &str) {
-    serde_json::to_writer(out, text).expect("a Vec takes any string");
+    // With no early exit this is vectorised.
+    if text.bytes().fold(false, |any, byte| any | (byte < b' ') | (byte == b'"') | (byte == b'\\')) {
+        return serde_json::to_writer(out, text).expect("a Vec takes any string");
+    }
+    out.push(b'"');
+    out.extend_from_slice(text.as_bytes());
+    out.push(b'"');
 }
 
 #[cfg(test)]

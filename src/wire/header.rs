@@ -1,6 +1,7 @@
 //! Decodes a frame's header, in JSON or binary, into buffers that are reused from one frame to the next.
 
 use std::fmt::{self, Write};
+use std::ops::Range;
 use std::str::FromStr;
 
 use serde::Deserialize;
@@ -29,7 +30,7 @@ impl Language {
         Language::NAMES.get(usize::from(self.0)).unwrap_or(&"OTHER")
     }
 
-    fn named(name: &str) -> Language {
+    pub(super) fn named(name: &str) -> Language {
         let number = Language::NAMES.iter().position(|known| *known == name);
         number.map_or(Language::OTHER, |number| Language(number as u8))
     }
@@ -63,10 +64,7 @@ pub struct HeaderError {
 impl Header {
     /// Replaces `self` with the header of `frame`, which holds at least `prefix.header_end` bytes.
     pub fn decode(&mut self, prefix: Prefix, frame: &[u8]) -> Result<(), HeaderError> {
-        (self.code, self.version, self.opaque, self.flag, self.language) = (0, 0, 0, 0, Language::OTHER);
-        self.remark.clear();
-        self.fields.text.clear();
-        self.fields.ends.clear();
+        self.clear();
         let bytes = &frame[PREFIX_BYTES..prefix.header_end];
         match prefix.encoding {
             Encoding::Json => self.decode_json(bytes).map_err(|cause| {
@@ -93,8 +91,20 @@ impl Header {
         (self.flag & (FLAG_ONEWAY | FLAG_RESPONSE) == 0).then_some(self.opaque)
     }
 
+    fn clear(&mut self) {
+        (self.code, self.version, self.opaque, self.flag, self.language) = (0, 0, 0, 0, Language::OTHER);
+        self.remark.clear();
+        self.fields.text.clear();
+        self.fields.pairs.clear();
+    }
+
     fn decode_json(&mut self, bytes: &[u8]) -> Result<(), String> {
         let text = str::from_utf8(bytes).map_err(|error| error.to_string())?;
+        super::json::decode(text, self).map_or_else(|| self.decode_any_json(text), Ok)
+    }
+
+    fn decode_any_json(&mut self, text: &str) -> Result<(), String> {
+        self.clear();
         let mut json = serde_json::Deserializer::from_str(text);
         json.deserialize_map(JsonHeader(self)).and_then(|()| json.end()).map_err(|error| error.to_string())
     }
@@ -109,10 +119,11 @@ impl Header {
         self.remark.push_str(str::from_utf8(take_counted::<4>(input)?).ok()?);
         let mut pairs = take_counted::<4>(input)?;
         while !pairs.is_empty() {
+            let start = self.fields.text.len();
             self.fields.text.push_str(str::from_utf8(take_counted::<2>(&mut pairs)?).ok()?);
             let key_end = self.fields.text.len();
             self.fields.text.push_str(str::from_utf8(take_counted::<4>(&mut pairs)?).ok()?);
-            self.fields.close_pair(key_end)?;
+            self.fields.push(start..key_end, key_end..self.fields.text.len())?;
         }
         Some(())
     }
@@ -121,25 +132,24 @@ impl Header {
 /// A header's `extFields`.
 #[derive(Clone, Debug, Default)]
 pub struct Fields {
-    /// Keys and values, back to back.
-    text: String,
-    /// Where each key and its value end.
-    ends: Vec<(usize, usize)>,
+    pub(super) text: String,
+    /// Where in that each key and its value lie.
+    pairs: Vec<(Range<usize>, Range<usize>)>,
 }
 
 impl Fields {
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.ends.iter().scan(0, |start, &(key_end, end)| {
-            Some((&self.text[std::mem::replace(start, end)..key_end], &self.text[key_end..end]))
-        })
+        self.pairs.iter().map(|(key, value)| (&self.text[key.clone()], &self.text[value.clone()]))
     }
 
     pub fn field<'a>(&'a self, name: &'static str) -> Field<'a> {
-        Field { name, value: self.iter().find(|(key, _)| *key == name).map(|(_, value)| value) }
+        let pair = self.pairs.iter().find(|(key, _)| self.text.as_bytes()[key.clone()] == *name.as_bytes());
+        Field { name, value: pair.map(|(_, value)| &self.text[value.clone()]) }
     }
 
-    fn close_pair(&mut self, key_end: usize) -> Option<()> {
-        (self.ends.len() < FIELDS_MAX).then(|| self.ends.push((key_end, self.text.len())))
+    #[inline]
+    pub(super) fn push(&mut self, key: Range<usize>, value: Range<usize>) -> Option<()> {
+        (self.pairs.len() < FIELDS_MAX).then(|| self.pairs.push((key, value)))
     }
 }
 
@@ -264,7 +274,7 @@ impl<'de> Visitor<'de> for JsonFields<'_> {
             let key_end = fields.text.len();
             if !map.next_value_seed(Scalar(&mut fields.text))? {
                 fields.text.truncate(start);
-            } else if fields.close_pair(key_end).is_none() {
+            } else if fields.push(start..key_end, key_end..fields.text.len()).is_none() {
                 return Err(de::Error::custom(format_args!("over {FIELDS_MAX} fields")));
             }
         }
@@ -339,6 +349,38 @@ mod tests {
         assert_eq!(header.fields.field("m").flag_or(false), Ok(true));
         let refusal = header.fields.field("e").number::<u32>().unwrap_err();
         assert_eq!(refusal.remark, "field e must not be negative: \"-1\"");
+    }
+
+    #[test]
+    fn the_quick_parser_takes_stock_headers_and_never_disagrees_with_the_general_one() {
+        let stock = [
+            r#"{"code":310,"extFields":{"a":"group","b":"t","e":"3","i":"KEYS\u0001é \"\\\u0002WAIT\u0001true\u0002"},"flag":0,"language":"JAVA","opaque":2147483647,"serializeTypeCurrentRPC":"JSON","version":513}"#,
+            r#"{"code":10,"language":"GO","version":317,"opaque":1,"flag":0,"remark":"","extFields":{}}"#,
+        ];
+        let view = |it: &Header| {
+            let fields: Vec<_> = it.fields.iter().collect();
+            format!("{:?}", (it.code, it.version, it.opaque, it.flag, it.language, &it.remark, fields))
+        };
+        let alphabet: Vec<_> = "\"\\{}:,0189-udDn/ \n\u{1}\u{7f}é€".chars().collect();
+        let mut rng = fastrand::Rng::with_seed(1);
+        for round in 0..30_000 {
+            let mut text: Vec<_> = stock[round % 2].chars().collect();
+            for _ in 0..(round / 2).min(rng.usize(1..4)) {
+                let (at, new) = (rng.usize(..text.len()), rng.choice(&alphabet).copied());
+                text.splice(at..at + rng.usize(..2), new.filter(|_| rng.u8(..4) > 0));
+            }
+            let (text, mut quick, mut general) =
+                (String::from_iter(text), Header::default(), Header::default());
+            if crate::wire::json::decode(&text, &mut quick).is_some() {
+                assert_eq!(
+                    general.decode_any_json(&text).map(|()| view(&general)),
+                    Ok(view(&quick)),
+                    "{text}"
+                );
+            } else {
+                assert!(round >= 2, "{text}");
+            }
+        }
     }
 
     #[test]

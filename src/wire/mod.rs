@@ -8,6 +8,7 @@ pub mod frame;
 pub mod group;
 pub mod header;
 pub mod heartbeat;
+mod json;
 pub mod latency;
 pub mod message;
 pub mod names;
