@@ -57,8 +57,7 @@ mod tests {
                 .try_get_matches_from(&example)
                 .unwrap_or_else(|error| panic!("{example:?}: {error}"));
         }
-        // This one lays out its help itself.
-        command.get_subcommands().filter(|it| it.get_name() != "latency").for_each(check);
+        command.get_subcommands().for_each(check);
     }
 
     #[test]

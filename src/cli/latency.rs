@@ -7,6 +7,7 @@ use anyhow::bail;
 use clap::Args;
 use serde_json::json;
 
+use super::help::examples;
 use super::{Common, print};
 use crate::client::Cluster;
 use crate::state::latency::WINDOW_MAX;
@@ -17,10 +18,11 @@ const REFRESH: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(Args)]
-#[command(after_help = "Examples:
-  kerolox latency                       Watch the last 10 s, refreshed every second
-  kerolox latency --window 1m --once    Show the last minute once
-  kerolox latency --json                Print a line every second, for a script")]
+#[command(after_help = examples(&[
+    ("Watch the last 10 s, refreshed every second", "kerolox latency"),
+    ("Show the last minute once", "kerolox latency --window 1m --once"),
+    ("Print a line every second, for a script", "kerolox latency --json"),
+]))]
 pub struct Latency {
     /// How far back to look, from 1s to 1m
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = window)]

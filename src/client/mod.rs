@@ -54,7 +54,5 @@ pub use error::{Error, ErrorKind};
 pub use position::Position;
 pub use producer::{Message, Producer, ProducerBuilder, QueueKey, Receipt, Transaction, Verdict};
 #[doc(hidden)]
-pub use raw::{
-    Answer, BrokerGroup, BrokerTopic, Cluster, Connection, Outgoing, Pulled, Queue, Received, ResetTo, Sent,
-};
+pub use raw::{Answer, BrokerGroup, BrokerTopic, Cluster, Connection, Outgoing, Queue, ResetTo};
 pub use stored::StoredMessage;

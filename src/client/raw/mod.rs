@@ -12,8 +12,7 @@ pub use cluster::{Cluster, Queue};
 pub use connection::Connection;
 pub use exchange::Answer;
 pub use groups::{BrokerGroup, ResetTo};
-pub use pull::{Pulled, Received};
-pub use send::{Outgoing, Sent};
+pub use send::Outgoing;
 pub use topics::BrokerTopic;
 
 pub(super) use cluster::{REQUEST_MAX, writable};

@@ -1,14 +1,11 @@
 //! Sends to one queue.
 
-use serde::Serialize;
-
 use super::{Answer, Cluster, Error, Queue, writable};
-use crate::client::values::{now_ms, unique_id};
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
-use crate::wire::message::{BODY_BYTES_MAX, decode_offset_id};
+use crate::wire::message::decode_offset_id;
 use crate::wire::names::AUTO_CREATE_TOPIC;
-use crate::wire::{Refusal, properties};
+use crate::wire::properties;
 
 /// What stock producers ask for in a topic that their send creates.
 const QUEUES_IF_NEW: u32 = 4;
@@ -18,15 +15,6 @@ pub struct Outgoing<'a> {
     pub body: &'a [u8],
     pub tag: Option<&'a str>,
     pub key: Option<&'a str>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Sent {
-    pub id: String,
-    pub topic: String,
-    pub broker: String,
-    pub queue: u32,
-    pub offset: u64,
 }
 
 impl Outgoing<'_> {
@@ -137,27 +125,5 @@ impl Cluster {
             }
             route => writable(topic, &route?),
         }
-    }
-
-    pub async fn send(&self, queue: &Queue, message: Outgoing<'_>) -> Result<Sent, Error> {
-        if message.body.len() > BODY_BYTES_MAX {
-            return Err(
-                Refusal::illegal_message(format!("a body is limited to {BODY_BYTES_MAX} bytes")).into()
-            );
-        }
-        if [message.tag, message.key].into_iter().flatten().any(|text| text.contains(['\u{1}', '\u{2}'])) {
-            return Err(Refusal::illegal_message("a tag or key cannot hold the bytes 1 and 2").into());
-        }
-        let id = unique_id();
-        let encode = |command: Command<'_>| message.encode(command, queue, &id, now_ms());
-        let fields = self.call(&queue.address, request::SEND_SHORT, encode).await?.success()?.header.fields;
-        let (topic, broker) = (queue.topic.clone(), queue.broker.clone());
-        Ok(Sent {
-            id,
-            topic,
-            broker,
-            queue: fields.field("queueId").number()?,
-            offset: fields.field("queueOffset").number()?,
-        })
     }
 }
