@@ -1,12 +1,9 @@
 //! Sends messages to one queue, with exactly the flags and properties that they are given.
 
+use crate::client::raw::Envelope;
 use crate::client::{Cluster, Error, Queue};
 use crate::wire::code::{request, response};
-use crate::wire::names::AUTO_CREATE_TOPIC;
 use crate::wire::send::Item;
-
-/// What stock producers ask for in a topic that their send creates.
-const QUEUES_IF_NEW: u32 = 4;
 
 /// One request, which a broker stores whole or not at all.
 pub struct Parcel<'a> {
@@ -32,24 +29,14 @@ pub async fn write(cluster: &Cluster, queue: &Queue, parcel: Parcel<'_>) -> Resu
     } else {
         parcel.items[0]
     };
-    let code = if is_batch { request::SEND_BATCH } else { request::SEND_SHORT };
-    let answer = cluster.call(&queue.address, code, |command| {
-        command
-            .text("a", "kerolox-cli")
-            .text("b", &queue.topic)
-            .text("c", AUTO_CREATE_TOPIC)
-            .number("d", QUEUES_IF_NEW)
-            .number("e", queue.id)
-            .number("f", parcel.system_flag)
-            .number("g", parcel.born_ms)
-            .number("h", whole.user_flag)
-            .text("i", &String::from_utf8_lossy(whole.properties))
-            .number("j", 0)
-            .text("k", "false")
-            .text("m", if is_batch { "true" } else { "false" })
-            .text("n", &queue.broker)
-            .body(whole.body);
-    });
+    let properties = String::from_utf8_lossy(whole.properties);
+    let envelope = Envelope {
+        system_flag: parcel.system_flag,
+        user_flag: whole.user_flag,
+        is_batch,
+        ..Envelope::new("kerolox-cli", &properties, whole.body, parcel.born_ms)
+    };
+    let answer = cluster.call(&queue.address, envelope.code(), |command| envelope.encode(command, queue));
     let fields = answer.await?.success()?.header.fields;
     Ok(Receipt {
         queue: fields.field("queueId").number().map_err(Error::malformed)?,
