@@ -5,7 +5,7 @@
   <artifactId>rocketmq-peer</artifactId>
   <version>0</version>
   <packaging>pom</packaging>
-  <description>Names the Apache RocketMQ jars that `serve` runs. Builds nothing.</description>
+  <description>Names the Apache RocketMQ jars that `serve` and `Producer.java` run. Builds nothing.</description>
 
   <properties>
     <rocketmq.version>5.5.0</rocketmq.version>
@@ -37,6 +37,14 @@
         <configuration>
           <includeScope>runtime</includeScope>
           <outputDirectory>${project.build.directory}/lib</outputDirectory>
+        </configuration>
+      </plugin>
+      <plugin>
+        <artifactId>maven-checkstyle-plugin</artifactId>
+        <version>3.6.0</version>
+        <configuration>
+          <configLocation>${project.basedir}/../../tests/clients/java/checkstyle.xml</configLocation>
+          <sourceDirectories>${project.basedir}</sourceDirectories>
         </configuration>
       </plugin>
     </plugins>

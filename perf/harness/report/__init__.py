@@ -1,0 +1,1 @@
+"""Turns saved results into verdicts, tables and plots. Measures nothing."""

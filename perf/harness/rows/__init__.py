@@ -1,0 +1,1 @@
+"""The measurements. Each takes a `Rig`, and fills in a `Row`."""
