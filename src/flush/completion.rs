@@ -1,6 +1,6 @@
 //! How far the log has got, and the future with which a shard waits for it to get further.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
 use std::time::Instant;
@@ -41,6 +41,8 @@ pub struct Passage {
 pub(super) struct Watcher {
     /// Set while the shard has a completion pending, by the stage that it waits for.
     pub wakers: [AtomicWaker; 3],
+    /// Where those completions end, so that a commit wakes only the shards that it concerns.
+    pub awaited: [AtomicU64; 3],
     /// For what concerns even an idle shard: a segment that is full, or a failure.
     pub bell: Arc<Doorbell>,
 }
@@ -62,7 +64,11 @@ pub enum Failure {
 
 impl Progress {
     pub fn new(log: Arc<Log>, shard_bells: &[Arc<Doorbell>], bell: Arc<Doorbell>) -> Progress {
-        let watcher = |bell: &Arc<Doorbell>| Watcher { wakers: Default::default(), bell: bell.clone() };
+        let watcher = |bell: &Arc<Doorbell>| Watcher {
+            wakers: Default::default(),
+            awaited: Default::default(),
+            bell: bell.clone(),
+        };
         let progress = Progress {
             written: SharedPosition::default(),
             log,
@@ -128,7 +134,7 @@ pub enum Unconfirmed {
 
 /// A future that resolves when the log has passed a frame, or fails at its deadline. A deadline cancels no write.
 ///
-/// The time is passed to `poll`, and the shard's one timer stands in for all its deadlines.
+/// A shard polls only its oldest of each stage. The time is passed to `poll`, and the shard's one timer stands in for all its deadlines.
 #[derive(Clone, Copy, Debug)]
 pub struct Completion {
     pub shard: usize,
@@ -140,7 +146,9 @@ pub struct Completion {
 impl Completion {
     pub fn poll(&self, progress: &Progress, waker: &Waker, now: Instant) -> Poll<Result<(), Unconfirmed>> {
         if progress.reached(self.stage) < self.end {
-            progress.watchers[self.shard].wakers[self.stage as usize].register(waker);
+            let watcher = &progress.watchers[self.shard];
+            watcher.awaited[self.stage as usize].store(self.end.0, SeqCst);
+            watcher.wakers[self.stage as usize].register(waker);
         }
         // Looked at again, because the flush core may have passed just before the waker was there.
         if progress.reached(self.stage) >= self.end {

@@ -25,6 +25,8 @@ pub struct FlushCore {
     passages: VecDeque<(Position, Arc<Passage>)>,
     /// What the syncs in flight will make durable, and how many of them are left.
     syncing: Option<(Position, usize)>,
+    /// Nobody needs this thread during a sync: no replica, and no send that is answered once it is written.
+    may_block: bool,
     /// `None` for a standalone broker.
     pub replication: Option<Replication>,
     short_of_copies_since: Option<Instant>,
@@ -37,6 +39,7 @@ impl FlushCore {
         progress: Arc<Progress>,
         ring: Box<dyn Ring>,
         replication: Option<Replication>,
+        acknowledge_at: Stage,
     ) -> FlushCore {
         FlushCore {
             log,
@@ -45,13 +48,15 @@ impl FlushCore {
             early: BTreeMap::new(),
             passages: VecDeque::new(),
             syncing: None,
+            may_block: replication.is_none() && acknowledge_at != Stage::Written,
             replication,
             short_of_copies_since: None,
         }
     }
 
-    /// Does all that can be done now. Call it whenever the bell has rung or a link has moved.
-    pub fn step(&mut self, now: Instant) {
+    /// Does all that can be done now. Call it whenever the bell has rung or a link has moved. It returns whether
+    /// it has waited for a sync, and must then be called again at once.
+    pub fn step(&mut self, now: Instant) -> bool {
         while let Some(completion) = self.ring.poll_completion() {
             match (completion.ticket, completion.result, &mut self.replication) {
                 (ticket, result, Some(replication)) if ticket != SYNC_TICKET => {
@@ -62,22 +67,36 @@ impl FlushCore {
             }
         }
         if self.progress.failure().is_some() {
-            return;
+            return false;
         }
         let written = self.advance_written();
-        let durable = self.log.durable.get();
-        if self.syncing.is_none() && written > durable {
-            let mut count = 0;
-            for segment in self.log.geometry.segments(durable, written) {
-                self.ring.submit(SYNC_TICKET, &self.log.writable(segment), Op::Sync);
-                count += 1;
-            }
-            self.syncing = Some((written, count));
+        if !self.may_block {
+            self.begin_sync(written);
         }
         if let Some(replication) = &mut self.replication {
             replication.step(written, &mut *self.ring, now);
         }
         self.commit(now);
+        self.may_block && self.begin_sync(written)
+    }
+
+    /// Syncs what is written, if no sync is in flight, and tells whether it has.
+    fn begin_sync(&mut self, written: Position) -> bool {
+        let durable = self.log.durable.get();
+        if self.syncing.is_some() || written <= durable {
+            return false;
+        }
+        let mut count = 0;
+        for segment in self.log.geometry.segments(durable, written) {
+            let file = self.log.writable(segment);
+            match self.may_block {
+                true => self.ring.sync_in_place(SYNC_TICKET, &file),
+                false => self.ring.submit(SYNC_TICKET, &file, Op::Sync),
+            }
+            count += 1;
+        }
+        self.syncing = Some((written, count));
+        true
     }
 
     /// Moves over the writes that have completed with no gap before them.
@@ -143,6 +162,9 @@ impl FlushCore {
     }
 
     fn wake(&self, stage: Stage) {
-        self.progress.watchers.iter().for_each(|watcher| watcher.wakers[stage as usize].wake());
+        let (reached, stage) = (self.progress.reached(stage), stage as usize);
+        let due =
+            self.progress.watchers.iter().filter(|watcher| watcher.awaited[stage].load(SeqCst) <= reached.0);
+        due.for_each(|watcher| watcher.wakers[stage].wake());
     }
 }

@@ -13,13 +13,16 @@ use std::time::{Duration, Instant};
 use super::mark::Mark;
 use super::{Log, Position, Segment, files};
 use crate::runtime::buffer::{self, BLOCK_BYTES};
-use crate::runtime::disk::{self, DiskError};
+use crate::runtime::disk::{self, DiskError, File};
 
 /// How often to look for work that nobody rings for.
 const TICK: Duration = Duration::from_millis(100);
 const QUIET_AFTER: Duration = Duration::from_millis(200);
 const MARK_INTERVAL: Duration = Duration::from_secs(1);
 const ZERO_BYTES: usize = 1 << 20;
+/// A removed segment gives its space back this much at a time, with a pause while the log is busy. Freeing a whole
+/// one holds up the writes for 50 ms on a disk that discards.
+const SHRINK: (u64, Duration) = (2 << 20, Duration::from_millis(5));
 /// Expired segments that are kept for reuse, beyond those needed now.
 const SPARES_MAX: usize = 2;
 
@@ -31,13 +34,23 @@ pub struct Allocator {
     segments: VecDeque<Segment>,
     /// The reserved position, and when it was first seen there.
     last_move: (Position, Instant),
+    /// A segment that has lost its name: its size, and when it shrinks next.
+    shrinking: Option<(File, u64, Instant)>,
     is_failing: bool,
 }
 
 impl Allocator {
     pub(super) fn new(log: Arc<Log>, mark: Mark, segments: Vec<Segment>, now: Instant) -> Allocator {
         let last_move = (log.reserved.get(), now);
-        Allocator { log, mark, marked_at: now, segments: segments.into(), last_move, is_failing: false }
+        Allocator {
+            log,
+            mark,
+            marked_at: now,
+            segments: segments.into(),
+            last_move,
+            shrinking: None,
+            is_failing: false,
+        }
     }
 
     /// Does a little work, and says how long it can rest.
@@ -49,7 +62,9 @@ impl Allocator {
         let is_quiet = now - self.last_move.1 >= QUIET_AFTER;
         let provided = self.provide();
         let marked = if is_quiet || now - self.marked_at >= MARK_INTERVAL { self.mark(now) } else { Ok(()) };
-        let tidied = self.reclaim().and_then(|busy| Ok(busy || is_quiet && self.zero_ahead()?));
+        let tidied = self
+            .reclaim(is_quiet || provided.is_err(), now)
+            .and_then(|busy| Ok(busy || is_quiet && self.zero_ahead()?));
         let outcome = provided.and(marked).and(tidied);
         match (&outcome, self.is_failing) {
             (Err(error), false) => tracing::error!(%error, "cannot look after the log's files; trying again"),
@@ -57,7 +72,11 @@ impl Allocator {
             _ => {}
         }
         self.is_failing = outcome.is_err();
-        if matches!(outcome, Ok(true)) { Duration::ZERO } else { TICK }
+        match (outcome, &self.shrinking) {
+            (_, Some((.., due))) => *due - now,
+            (Ok(true), None) => Duration::ZERO,
+            _ => TICK,
+        }
     }
 
     /// Brings the local mark up to the durable position.
@@ -134,15 +153,35 @@ impl Allocator {
     }
 
     /// Reuses or removes one expired segment, if there is one.
-    fn reclaim(&mut self) -> disk::Result<bool> {
+    fn reclaim(&mut self, hurry: bool, now: Instant) -> disk::Result<bool> {
+        if let Some((file, size, _)) = self.shrinking.take_if(|(.., due)| hurry || *due <= now) {
+            // After a failure the file is closed, which frees it all the same.
+            if let Some(size) = size.checked_sub(SHRINK.0) {
+                self.log.disk.truncate(&file, size)?;
+                let pause = if hurry || !self.has_room(self.log.geometry.segment_bytes)? {
+                    Duration::ZERO
+                } else {
+                    SHRINK.1
+                };
+                self.shrinking = Some((file, size, now + pause));
+            }
+            return Ok(true);
+        }
         let Some(oldest) = self.oldest_reclaimable() else { return Ok(false) };
         let spare_bytes = self.log.named_end.get() - self.wanted_end();
         if spare_bytes < SPARES_MAX * self.log.geometry.segment_bytes && self.has_room(0)? {
             self.add_segment()?;
-        } else {
-            files::remove_if_present(&*self.log.disk, &files::index(oldest))?;
-            files::remove_if_present(&*self.log.disk, &files::segment(oldest))?;
+        } else if self.shrinking.is_none() {
+            let (disk, name) = (&*self.log.disk, files::segment(oldest));
+            let held = disk.open(&name).and_then(|file| Ok((disk.size(&file)?, file)));
+            files::remove_if_present(disk, &files::index(oldest))?;
+            files::remove_if_present(disk, &name)?;
             self.segments.pop_front();
+            if let Some((size, file)) = held.ok().filter(|(size, _)| *size > SHRINK.0) {
+                // Or a power cut could bring the name back, on a part of the segment.
+                disk.sync_names()?;
+                self.shrinking = Some((file, size, now));
+            }
         }
         Ok(true)
     }

@@ -21,14 +21,31 @@ pub(super) struct Extents {
     pub budget_bytes: usize,
 }
 
+#[derive(Clone, Copy, Default)]
+pub(super) struct Extent<'a> {
+    start: Position,
+    bytes: &'a [u8],
+}
+
+impl<'a> Extent<'a> {
+    pub fn get(self, position: Position, len: usize) -> Option<&'a [u8]> {
+        self.bytes.get(position.0.checked_sub(self.start.0)? as usize..)?.get(..len)
+    }
+}
+
 impl Extents {
     pub fn new(budget_bytes: usize) -> Extents {
         Extents { by_start: BTreeMap::new(), oldest_first: VecDeque::new(), held_bytes: 0, budget_bytes }
     }
 
     pub fn get(&self, position: Position, len: usize) -> Option<&[u8]> {
+        self.extent(position, len)?.get(position, len)
+    }
+
+    /// The one that holds all of a stretch.
+    pub fn extent(&self, position: Position, len: usize) -> Option<Extent<'_>> {
         let (&start, bytes) = self.by_start.range(..=position).next_back()?;
-        bytes.get(position - start..position - start + len)
+        (position + len <= start + bytes.len()).then_some(Extent { start, bytes })
     }
 
     pub fn insert(&mut self, start: Position, bytes: Bytes) {

@@ -30,12 +30,20 @@ pub const fn round_up(bytes: usize) -> usize {
 /// Asks the CPU to fetch the cache line at `at`, if that lies in `bytes`.
 #[inline(always)]
 pub fn prefetch(bytes: &[u8], at: usize) {
+    bytes.get(at).inspect(|byte| prefetch_address(std::ptr::from_ref(*byte)));
+}
+
+/// The same, for where the item after `item` would end.
+#[inline(always)]
+pub fn prefetch_after<T>(item: &T) {
+    prefetch_address(std::ptr::from_ref(item).wrapping_add(2).cast::<u8>().wrapping_sub(1));
+}
+
+#[inline(always)]
+fn prefetch_address(_address: *const u8) {
     #[cfg(target_arch = "x86_64")]
-    if let Some(byte) = bytes.get(at) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: every x86-64 has SSE, and a prefetch changes nothing that a program can see.
-        unsafe { _mm_prefetch(std::ptr::from_ref(byte).cast(), _MM_HINT_T0) };
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = (bytes, at);
+    // SAFETY: every x86-64 has SSE, and a prefetch of any address changes nothing that a program can see.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T0)
+    };
 }

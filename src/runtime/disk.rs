@@ -28,6 +28,8 @@ pub trait Disk: Send + Sync {
     fn size(&self, file: &File) -> Result<u64>;
     /// Gives the file `len` bytes of space, which read as zeros.
     fn allocate(&self, file: &File, len: u64) -> Result<()>;
+    /// Gives back the space beyond `len`.
+    fn truncate(&self, file: &File, len: u64) -> Result<()>;
     /// The first offset from `at` on that was allocated but never written, or else the file's size.
     fn first_unwritten(&self, file: &File, at: u64) -> Result<u64>;
     /// Reads exactly `len` bytes.
@@ -45,6 +47,10 @@ pub trait Ring: Send {
     /// Starts `op`. The caller keeps at most [`RING_DEPTH`] in flight.
     fn submit(&mut self, ticket: u64, file: &File, op: Op);
     fn poll_completion(&mut self) -> Option<Completion>;
+    /// Like submitting [`Op::Sync`], for a caller with nothing else to do meanwhile. It may block until it is done.
+    fn sync_in_place(&mut self, ticket: u64, file: &File) {
+        self.submit(ticket, file, Op::Sync);
+    }
 }
 
 pub const RING_DEPTH: usize = 128;

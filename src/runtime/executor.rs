@@ -20,6 +20,7 @@ use futures_lite::{AsyncRead, AsyncWrite};
 use glommio::io::BufferedFile;
 use glommio::timer::Timer;
 use glommio::{LocalExecutorBuilder, Placement};
+use rustix::io::Errno;
 
 use super::doorbell::Doorbell;
 
@@ -66,6 +67,15 @@ impl Socket {
 
     pub fn poll_read(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.0).poll_read(cx, buffer)
+    }
+
+    /// Reads what has arrived, if anything, and asks for no wake-up.
+    pub fn read_now(&mut self, buffer: &mut [u8]) -> io::Result<Option<usize>> {
+        // SAFETY: `self` keeps the descriptor open for as long as it is borrowed here.
+        match rustix::io::read(unsafe { BorrowedFd::borrow_raw(self.0.as_raw_fd()) }, buffer) {
+            Err(Errno::AGAIN | Errno::INTR) => Ok(None),
+            result => Ok(Some(result?)),
+        }
     }
 
     pub fn poll_write(&mut self, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {

@@ -46,6 +46,8 @@ struct Platter {
     /// Numbers inodes, rings and writes, and orders writes against syncs.
     clock: u64,
     bytes_read: u64,
+    read_count: u64,
+    truncations: Vec<u64>,
 }
 
 #[derive(Default)]
@@ -76,6 +78,8 @@ impl FaultyDisk {
             in_flight: Vec::new(),
             clock: 0,
             bytes_read: 0,
+            read_count: 0,
+            truncations: Vec::new(),
         })))
     }
 
@@ -98,6 +102,15 @@ impl FaultyDisk {
 
     pub fn bytes_read(&self) -> u64 {
         self.platter().bytes_read
+    }
+
+    pub fn read_count(&self) -> u64 {
+        self.platter().read_count
+    }
+
+    /// The sizes that files have been cut to.
+    pub fn truncations(&self) -> Vec<u64> {
+        self.platter().truncations.clone()
     }
 
     /// Changes a file behind the broker's back, durably.
@@ -212,6 +225,7 @@ impl Platter {
     fn read(&mut self, file: &File, at: u64, len: usize) -> Result<Bytes> {
         assert_aligned(at, len);
         self.bytes_read += len as u64;
+        self.read_count += 1;
         let found = self.inode(file).current.get(at as usize..at as usize + len);
         let found = found.ok_or_else(|| DiskError::new("read", file.name(), ErrorKind::UnexpectedEof))?;
         let mut data = buffer::aligned(len);
@@ -298,6 +312,14 @@ impl Disk for FaultyDisk {
         let mut platter = self.call("allocate", file.name())?;
         platter.check_room("allocate", file, len)?;
         platter.inode(file).current.resize(len as usize, 0);
+        Ok(())
+    }
+
+    fn truncate(&self, file: &File, len: u64) -> Result<()> {
+        let mut platter = self.call("truncate", file.name())?;
+        assert!(!platter.durable_names.contains_key(file.name()), "a power cut would leave a short file");
+        platter.truncations.push(len);
+        platter.inode(file).current.truncate(len as usize);
         Ok(())
     }
 

@@ -103,6 +103,10 @@ impl Disk for ReadOnlyDisk {
         refuse("allocate", file.name())
     }
 
+    fn truncate(&self, file: &File, _: u64) -> Result<()> {
+        refuse("truncate", file.name())
+    }
+
     fn first_unwritten(&self, file: &File, _: u64) -> Result<u64> {
         refuse("find room in", file.name())
     }

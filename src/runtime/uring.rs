@@ -1,5 +1,6 @@
 //! The real disk: a locked directory, direct IO and io_uring.
 
+use std::collections::VecDeque;
 use std::fs::{self, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd};
@@ -164,6 +165,10 @@ impl Disk for UringDisk {
         }
     }
 
+    fn truncate(&self, file: &File, len: u64) -> Result<()> {
+        os(file).set_len(len).map_err(|cause| DiskError::new("truncate", file.name(), cause))
+    }
+
     fn first_unwritten(&self, file: &File, at: u64) -> Result<u64> {
         rustix::fs::seek(os(file), SeekFrom::Hole(at)).map_err(|e| DiskError::new("inspect", file.name(), e))
     }
@@ -190,7 +195,12 @@ impl Disk for UringDisk {
             Ok(ring)
         };
         let ring = set_up().map_err(|cause: io::Error| self.directory_error("set up io_uring for", cause))?;
-        Ok(Box::new(UringRing { ring, slots: Vec::new(), doorbell: doorbell.clone() }))
+        Ok(Box::new(UringRing {
+            ring,
+            slots: Vec::new(),
+            synced: VecDeque::new(),
+            doorbell: doorbell.clone(),
+        }))
     }
 }
 
@@ -198,6 +208,8 @@ struct UringRing {
     ring: IoUring,
     /// Operations in flight, by the `user_data` of their entries.
     slots: Vec<Option<InFlight>>,
+    /// Syncs that were done in place.
+    synced: VecDeque<Completion>,
     doorbell: Arc<Doorbell>,
 }
 
@@ -256,7 +268,16 @@ impl Ring for UringRing {
         self.start(InFlight { ticket, file: file.clone(), op, done: 0, sink });
     }
 
+    /// A ring hands every sync to a kernel thread, which costs two more wake-ups.
+    fn sync_in_place(&mut self, ticket: u64, file: &File) {
+        let result = os(file).sync_data().map_err(|cause| DiskError::new("sync", file.name(), cause));
+        self.synced.push_back(Completion { ticket, result: result.map(|()| Bytes::new()) });
+    }
+
     fn poll_completion(&mut self) -> Option<Completion> {
+        if let Some(completion) = self.synced.pop_front() {
+            return Some(completion);
+        }
         if !self.ring.submission().is_empty() {
             self.enter();
         }

@@ -56,8 +56,10 @@ impl Feeds {
     pub fn turn(&mut self, core: &mut FlushCore, arrivals: &SegQueue<TcpStream>, bell: &Doorbell) {
         let now = Instant::now();
         let Some(replication) = &mut core.replication else {
-            core.step(now);
-            return bell.wait(None);
+            if !core.step(now) {
+                bell.wait(None);
+            }
+            return;
         };
         while let Some(socket) = arrivals.pop() {
             self.0.extend(replication.open_link(now).map(|number| (number, socket, true)));

@@ -60,7 +60,7 @@ impl Threads {
         let (mut feeds, sockets) = (Feeds::default(), threads.feeds.clone());
         threads.add_helper("flush", cores.next(), move |is_last| {
             if is_last {
-                flush_core.step(Instant::now())
+                while flush_core.step(Instant::now()) {}
             } else {
                 feeds.turn(&mut flush_core, &sockets, &bell)
             }

@@ -48,8 +48,9 @@ impl Applier {
         // Read first: every frame of ours below it is then sure to be applied by the loop.
         let committed = self.shared.progress.reached(Stage::Committed);
         let (mut changed_topics, mut released) = (Vec::new(), Vec::new());
-        while let Some(frame) = journal.pop_committed(now.instant) {
+        while let Some((frame, keys)) = journal.pop_committed(now.instant) {
             self.pass(frame.position(), keeper.as_deref_mut());
+            self.state.queues.warm(&keys);
             // The last topic that got messages, and how many in a row.
             let (mut run, mut has_pending) = ((TopicId::NONE, 0), false);
             for record in frame.cold_records() {

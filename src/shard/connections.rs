@@ -237,6 +237,10 @@ impl Connections {
         self.waiting.remove(index?)
     }
 
+    pub fn is_sending(&self, id: ConnectionId) -> bool {
+        self.open.get(&id).is_some_and(|connection| connection.peer.held(Pool::Sends) > 0)
+    }
+
     pub fn count(&self) -> usize {
         self.open.len()
     }

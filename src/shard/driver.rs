@@ -1,6 +1,10 @@
 //! Runs a [`Shard`] on an executor: one task for each connection, and one that takes the turns.
 //!
 //! Connections that are readable together all run before the next turn, which is what gathers sends into frames.
+//!
+//! A producer that does not wait for its answers writes each send by itself, and a wake-up costs ten times what a
+//! send does. While a frame is on its way those sends could only wait. So such a connection is *paced*: it is read
+//! when the disk wakes the shard anyway.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
@@ -23,6 +27,11 @@ use crate::runtime::executor::{Alarm, Executor, Listener, Nudge, Socket, spawn};
 
 /// How long a stop waits for the disk.
 const DRAIN_MAX: Duration = Duration::from_secs(15);
+
+/// A connection that brings this much in one read is worth a wake-up.
+const PACED_BYTES_MAX: usize = 32 << 10;
+/// The longest that a slow disk keeps a paced connection from being read.
+const PACE_MAX: Duration = Duration::from_millis(5);
 
 /// A connection between one owner and the next.
 pub struct Client {
@@ -52,6 +61,9 @@ struct Driver {
     tasks: FxHashMap<ConnectionId, Waker>,
     /// Those that filled their read. They go on once the executor has looked at the other sockets.
     yielded: FxHashSet<ConnectionId>,
+    /// Those that are read at the next bell, and when the first of them was put off.
+    paced: FxHashSet<ConnectionId>,
+    paced_since: Instant,
     turn_task: Waker,
 }
 
@@ -65,6 +77,8 @@ pub fn run(shard: Shard, arrivals: Arc<Arrivals>, started: impl FnOnce()) -> io:
             scratch,
             tasks: FxHashMap::default(),
             yielded: FxHashSet::default(),
+            paced: FxHashSet::default(),
+            paced_since: Instant::now(),
             turn_task,
         }));
         let (mut rung, mut alarm, mut give_up_at) = (pin!(listener.rung()), Alarm::default(), None);
@@ -72,7 +86,8 @@ pub fn run(shard: Shard, arrivals: Arc<Arrivals>, started: impl FnOnce()) -> io:
         poll_fn(|cx| {
             arrivals.nudge.notice(cx);
             let this = &mut *driver.borrow_mut();
-            if rung.as_mut().poll(cx).is_ready() {
+            let has_rung = rung.as_mut().poll(cx).is_ready();
+            if has_rung {
                 this.yielded.drain().filter_map(|id| this.tasks.get(&id)).for_each(Waker::wake_by_ref);
                 rung.set(listener.rung());
                 // The new read must be polled once to be started. If it is done already, we go round again.
@@ -83,6 +98,11 @@ pub fn run(shard: Shard, arrivals: Arc<Arrivals>, started: impl FnOnce()) -> io:
             }
             let now = Now::read();
             this.turn_task.clone_from(cx.waker());
+            if has_rung && this.end_pacing() {
+                // They go first, so that their sends catch the frame that this turn may seal.
+                this.turn_task.wake_by_ref();
+                return Poll::Pending;
+            }
             while !this.shard.shared.is_stopping()
                 && let Some(Client { stream, slot, input, .. }) = arrivals.sockets.pop()
             {
@@ -94,6 +114,11 @@ pub fn run(shard: Shard, arrivals: Arc<Arrivals>, started: impl FnOnce()) -> io:
                 }
             }
             this.shard.turn(now);
+            let paced_until = (!this.paced.is_empty()).then(|| this.paced_since + PACE_MAX);
+            let paced_until = paced_until.filter(|&until| this.shard.is_committing() && now.instant < until);
+            if paced_until.is_none() {
+                this.end_pacing();
+            }
             let is_over = this.shard.shared.is_stopping()
                 && (this.shard.is_drained()
                     || now.instant >= *give_up_at.get_or_insert(now.instant + DRAIN_MAX));
@@ -107,7 +132,7 @@ pub fn run(shard: Shard, arrivals: Arc<Arrivals>, started: impl FnOnce()) -> io:
             // Another shard's last answer may be all that this one waits for.
             let deadline =
                 give_up_at.map_or(this.shard.poll_deadline(), |_| now.instant + Duration::from_millis(5));
-            if alarm.poll_by(cx, deadline).is_ready() {
+            if alarm.poll_by(cx, paced_until.map_or(deadline, |until| until.min(deadline))).is_ready() {
                 cx.waker().wake_by_ref();
             }
             Poll::Pending
@@ -124,7 +149,9 @@ async fn converse(
     arrivals: Arc<Arrivals>,
 ) {
     // An error ends a connection just as a close does, and needs no more attention.
-    let ended = poll_fn(|cx| driver.borrow_mut().poll_connection(cx, id, &mut socket)).await;
+    let mut is_trickling = false;
+    let ended =
+        poll_fn(|cx| driver.borrow_mut().poll_connection(cx, id, &mut socket, &mut is_trickling)).await;
     let driver = &mut *driver.borrow_mut();
     driver.tasks.remove(&id);
     if let Some((input, output)) = driver.shard.close(id, Instant::now())
@@ -136,11 +163,19 @@ async fn converse(
 }
 
 impl Driver {
+    /// Lets the paced connections read, and tells whether there were any.
+    fn end_pacing(&mut self) -> bool {
+        let were_any = !self.paced.is_empty();
+        self.paced.drain().filter_map(|id| self.tasks.get(&id)).for_each(Waker::wake_by_ref);
+        were_any
+    }
+
     fn poll_connection(
         &mut self,
         cx: &mut Context<'_>,
         id: ConnectionId,
         socket: &mut Socket,
+        is_trickling: &mut bool,
     ) -> Poll<io::Result<()>> {
         self.tasks.entry(id).and_modify(|task| task.clone_from(cx.waker()));
         loop {
@@ -155,13 +190,28 @@ impl Driver {
                 return Poll::Ready(Ok(()));
             }
             let allowance = self.shard.read_allowance(id);
-            if allowance == 0 || self.yielded.contains(&id) {
+            if allowance == 0 || self.yielded.contains(&id) || self.paced.contains(&id) {
                 return Poll::Pending;
             }
-            // After a short read this makes no system call: it waits for the executor to see the socket readable.
-            let Poll::Ready(count) = socket.poll_read(cx, &mut self.scratch[..allowance])? else {
+            let (buffer, may_pace) = (&mut self.scratch[..allowance], self.shard.is_committing());
+            let read = if *is_trickling {
+                socket.read_now(buffer)?
+            } else if let Poll::Ready(count) = socket.poll_read(cx, buffer)? {
+                // After a short read the next makes no system call: it waits until the socket is seen readable.
+                Some(count)
+            } else {
                 return Poll::Pending;
             };
+            *is_trickling = may_pace
+                && self.shard.is_sending(id)
+                && read.is_some_and(|count| count < allowance.min(PACED_BYTES_MAX));
+            if *is_trickling {
+                if self.paced.is_empty() {
+                    self.paced_since = Instant::now();
+                }
+                self.paced.insert(id);
+            }
+            let Some(count) = read else { continue };
             if count == 0 {
                 return Poll::Ready(Ok(()));
             }

@@ -165,8 +165,13 @@ impl Engine {
         let progress = Arc::new(Progress::new(log.clone(), &bells, bell()?));
         let replication =
             group.map(|group| Replication::new(log.clone(), group, state.epochs(), now.instant));
-        let flush_core =
-            FlushCore::new(log.clone(), progress.clone(), disk.ring(&progress.bell)?, replication);
+        let flush_core = FlushCore::new(
+            log.clone(),
+            progress.clone(),
+            disk.ring(&progress.bell)?,
+            replication,
+            settings.acknowledge_at,
+        );
         let inboxes: Arc<[Inbox]> = bells.iter().cloned().map(Inbox::new).collect();
         let tenure = Tenure { log_id: log.geometry.log_id, epoch: log.epoch() };
         let shared = Arc::new(Shared {

@@ -16,6 +16,7 @@ use crate::wire::command::Command;
 use crate::wire::frame::{PREFIX_BYTES, Prefix};
 use crate::wire::header::Header;
 use crate::wire::message::BODY_BYTES_MAX;
+use crate::wire::repeat::Decoder;
 use crate::wire::{Refusal, send};
 
 /// What a request costs beyond its own bytes, until it is answered.
@@ -132,7 +133,7 @@ fn bytes_needed(prefix: Prefix) -> usize {
 /// Buffers that one shard uses for all its connections.
 pub struct Intake {
     shared: Arc<Shared>,
-    header: Header,
+    decoder: Decoder,
     gather: Gather,
     answers: Vec<u8>,
 }
@@ -142,9 +143,13 @@ impl Intake {
         Intake {
             gather: Gather::new(shared.settings.shards),
             shared,
-            header: Header::default(),
+            decoder: Decoder::default(),
             answers: Vec::new(),
         }
+    }
+
+    pub fn handle_new_catalog(&mut self) {
+        self.gather.handle_new_catalog();
     }
 
     /// Handles what the connection had left over, then `input`, and keeps what cannot be handled yet.
@@ -230,15 +235,18 @@ impl Intake {
         if !connection.peer.has_room(Pool::Output, true) {
             return Err(Blocked::Room { pool: Pool::Output, is_small: true });
         }
-        let Intake { shared, header, gather, answers } = self;
+        let Intake { shared, decoder, gather, answers } = self;
         let (frame, behind) = input.split_at(bytes_needed(prefix));
-        if let Err(error) = header.decode(prefix, frame) {
-            match error.opaque {
-                Some(opaque) => Command::refusal(answers, &Refusal::invalid(error.to_string()), opaque),
-                None => lose_framing(connection, &error),
+        let header = match decoder.decode(prefix, frame) {
+            Ok(header) => header,
+            Err(error) => {
+                match error.opaque {
+                    Some(opaque) => Command::refusal(answers, &Refusal::invalid(error.to_string()), opaque),
+                    None => lose_framing(connection, &error),
+                }
+                return Ok(());
             }
-            return Ok(());
-        }
+        };
         let outcome = if frame.len() < prefix.frame_end {
             let remark =
                 format!("a body of {} bytes is over the limit of {BODY_BYTES_MAX}", prefix.body_bytes());

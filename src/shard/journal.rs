@@ -20,7 +20,7 @@ use super::seal::{self, Placed};
 use super::settings::DISK_DEADLINE;
 use crate::flush::{Completion, Passage, Stage, Unconfirmed};
 use crate::log::frame::{self, Builder, Frame};
-use crate::log::{NoRoom, Place, Position, Purpose, Segment, TopicId, record};
+use crate::log::{NoRoom, Place, Position, Purpose, QueueKey, Segment, TopicId, record};
 use crate::runtime::clock::Now;
 use crate::runtime::disk::{Op, RING_DEPTH, Ring};
 use crate::state::latency::Trace;
@@ -28,6 +28,8 @@ use crate::state::{Catalog, Queues};
 use crate::wire::Refusal;
 use crate::wire::code::response;
 
+/// Less than this waits for the last frame's commit. With 64 sends in flight, that takes a quarter less CPU.
+const FRAME_BYTES_OVERLAPPED: usize = 32 << 10;
 /// With this much waiting, a frame is sealed without regard to those in flight.
 const FRAME_BYTES_EAGER: usize = 128 << 10;
 /// No more sends are added beyond this size.
@@ -73,8 +75,8 @@ pub struct Journal {
     retry_at: Option<Instant>,
     /// The frames being written, by position.
     writes: FxHashMap<u64, (Frame, Arc<Passage>)>,
-    /// Frames that are not applied yet, with the mark that each reaches.
-    frames: VecDeque<(Frame, u64)>,
+    /// Frames that are not applied yet, with the mark that each reaches and the queues that it adds to.
+    frames: VecDeque<(Frame, u64, Vec<QueueKey>)>,
     unanswered: VecDeque<Unanswered>,
 }
 
@@ -152,7 +154,7 @@ impl Journal {
 
     /// Whether `position` lies in a frame of ours that has not been applied yet.
     pub fn is_unapplied(&self, position: Position) -> bool {
-        self.frames.iter().any(|(frame, _)| (frame.position()..frame.header.end()).contains(&position))
+        self.frames.iter().any(|(frame, ..)| (frame.position()..frame.header.end()).contains(&position))
     }
 
     /// What a client waits for has a deadline; the steps of a sweep wait as long as it takes.
@@ -161,6 +163,10 @@ impl Journal {
             Then::Swept(_) | Then::Seal(_) => self.patient_barriers.push_back((self.mark(), then)),
             _ => self.barriers.push_back((self.mark(), now + DISK_DEADLINE, then)),
         }
+    }
+
+    pub fn is_committing(&self) -> bool {
+        !self.frames.is_empty()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -208,16 +214,16 @@ impl Journal {
         }
     }
 
-    /// The next frame to apply. The caller applies it before it asks for anything else.
-    pub fn pop_committed(&mut self, now: Instant) -> Option<Frame> {
+    /// The next frame to apply, and its queues. The caller applies it before it asks for anything else.
+    pub fn pop_committed(&mut self, now: Instant) -> Option<(Frame, Vec<QueueKey>)> {
         let end = self.frames.front()?.0.header.end();
         let completion = Completion { shard: self.shard, end, stage: Stage::Committed, deadline: None };
         if completion.poll(&self.shared.progress, &self.waker, now) != Poll::Ready(Ok(())) {
             return None;
         }
-        let (frame, mark) = self.frames.pop_front()?;
+        let (frame, mark, keys) = self.frames.pop_front()?;
         self.applied_mark = mark;
-        Some(frame)
+        Some((frame, keys))
     }
 
     pub fn pop_barrier(&mut self, now: Instant) -> Option<(Then, Result<(), Refusal>)> {
@@ -273,15 +279,17 @@ impl Journal {
         if self.check_open_to_free_space().is_ok()
             && let Some(origin) = self.shared.log.reserve_rest(segment)
         {
-            self.submit(Frame::skip(&self.shared.log.geometry, origin));
+            self.submit(Frame::skip(&self.shared.log.geometry, origin), Vec::new());
         }
     }
 
-    /// No timer decides this. A lone send goes at once; under load, one frame is written while the one before is
-    /// synced, and whatever arrives meanwhile makes the next.
+    /// No timer decides this. A lone send goes at once, and whatever arrives until it is synced makes the next frame.
+    /// Under load, one frame is written while the one before is synced.
     fn is_frame_due(&self) -> bool {
         let bytes = self.batch_bytes + self.bookkeeping.len();
-        let is_early = self.frames.len() >= 2 && self.shared.settings.acknowledge_at != Stage::Written;
+        let unsynced_max = usize::from(bytes >= FRAME_BYTES_OVERLAPPED);
+        let is_early =
+            self.frames.len() > unsynced_max && self.shared.settings.acknowledge_at != Stage::Written;
         let is_due = bytes >= FRAME_BYTES_EAGER || (self.writes.is_empty() && !is_early);
         bytes > 0 && is_due && self.writes.len() < WRITES_MAX
     }
@@ -337,16 +345,16 @@ impl Journal {
         builder.push_all(&self.bookkeeping[..bookkeeping_bytes]);
         let batches: Vec<_> = self.batches.drain(..batch_count).collect();
         let deadline = batches.iter().map(|batch| batch.deadline).min();
-        let placed =
+        let (placed, keys) =
             seal::place(batches, &mut builder, queues, &self.shared.routes.local().name, now.wall_ms);
         let frame = builder.finish();
         let (end, stage) = (frame.header.end(), self.shared.settings.acknowledge_at);
-        skip.inspect(|&skip| _ = self.submit(Frame::skip(&log.geometry, skip)));
+        skip.inspect(|&skip| _ = self.submit(Frame::skip(&log.geometry, skip), Vec::new()));
         self.bookkeeping = self.bookkeeping.split_off(bookkeeping_bytes);
         self.batch_bytes -= bytes - bookkeeping_bytes;
         self.routed_batches -= batch_count;
         self.sealed_mark += bookkeeping_bytes as u64;
-        let passage = self.submit(frame);
+        let passage = self.submit(frame, keys);
         if !placed.is_empty() {
             let completion = Completion { shard: self.shard, end, stage, deadline };
             self.unanswered.push_back(Unanswered { completion, placed, sealed: now.instant, passage });
@@ -354,14 +362,14 @@ impl Journal {
         Ok(())
     }
 
-    fn submit(&mut self, frame: Frame) -> Arc<Passage> {
+    fn submit(&mut self, frame: Frame, keys: Vec<QueueKey>) -> Arc<Passage> {
         let (log, position) = (&self.shared.log, frame.position());
         let segment = log.geometry.segment(position);
         let write = Op::Write { at: segment.offset_of(position), data: frame.bytes.clone() };
         self.ring.submit(position.0, &log.writable(segment), write);
         let passage = Arc::<Passage>::default();
         self.writes.insert(position.0, (frame.clone(), passage.clone()));
-        self.frames.push_back((frame, self.sealed_mark));
+        self.frames.push_back((frame, self.sealed_mark, keys));
         passage
     }
 

@@ -127,6 +127,16 @@ impl Shard {
         self.connections.settle_input(id, now.instant);
     }
 
+    /// Whether a connection has sends that are not answered yet.
+    pub fn is_sending(&self, id: ConnectionId) -> bool {
+        self.connections.is_sending(id)
+    }
+
+    /// Whether a frame is on its way, so that the bell will ring soon and a few more sends could only wait for it.
+    pub fn is_committing(&self) -> bool {
+        self.journal.is_committing()
+    }
+
     pub fn output(&self, id: ConnectionId) -> Option<&[u8]> {
         self.connections.output(id)
     }
@@ -230,6 +240,7 @@ impl Shard {
         if !Arc::ptr_eq(&self.catalog, &self.shared.catalog.load()) {
             let before = std::mem::replace(&mut self.catalog, self.shared.catalog.load_full());
             self.watch.handle_catalog(&before, &self.catalog, &mut self.reads, now.instant);
+            self.intake.handle_new_catalog();
             self.journal.handle_new_catalog();
             self.reads.stir(Wait::Catalog);
         }

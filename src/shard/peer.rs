@@ -87,6 +87,10 @@ impl Peer {
         Arc::new(Peer::new(ConnectionId(0), 0, nowhere, nowhere, pools.expect("one was asked for")))
     }
 
+    pub fn held(&self, pool: Pool) -> usize {
+        self.held[pool as usize].load(Relaxed)
+    }
+
     /// Whether one more item may start. It may overshoot the limit, so that no item is too large ever to start.
     pub fn has_room(&self, pool: Pool, is_small: bool) -> bool {
         let (own, all) = (self.held[pool as usize].load(Relaxed), self.pools.held(pool));

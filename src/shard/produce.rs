@@ -1,6 +1,7 @@
 //! Sends, on the connection's shard: checks them, encodes their records and gathers them for each owner.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::batch::{Errand, SEND_BYTES, Send, SendBatch, Timing};
 use super::connections::Blocked;
@@ -13,6 +14,7 @@ use super::retry;
 use super::settings::DISK_DEADLINE;
 use crate::log::record::{self, ENVELOPE_BYTES};
 use crate::log::{QueueKey, TopicId, random_id};
+use crate::state::topic::Topic;
 use crate::wire::message::{Draft, push_hex};
 use crate::wire::route::PERM_WRITE;
 use crate::wire::schedule::Schedule;
@@ -25,18 +27,25 @@ const BATCH_BYTES: usize = 128 << 10;
 /// The batches that the connection being read has open, by owner.
 pub struct Gather {
     batches: Vec<Option<SendBatch>>,
+    /// The topic of the last send, as the current catalog has it.
+    topic: Option<(TopicId, Arc<Topic>)>,
+    encoder: Encoder,
+    /// Spreads the sends that leave the queue to us.
+    rotation: u16,
+}
+
+struct Encoder {
     /// Those of the message in hand.
     properties: Vec<u8>,
     /// The last unique key that we made up: a random half and a counter.
     unique_key: u128,
-    /// Spreads the sends that leave the queue to us.
-    rotation: u16,
 }
 
 impl Gather {
     pub fn new(shards: usize) -> Gather {
         let batches = std::iter::repeat_with(|| None).take(shards).collect();
-        Gather { batches, properties: Vec::new(), unique_key: u128::from(random_id()) << 64, rotation: 0 }
+        let encoder = Encoder { properties: Vec::new(), unique_key: u128::from(random_id()) << 64 };
+        Gather { batches, topic: None, encoder, rotation: 0 }
     }
 
     pub fn accept(&mut self, incoming: &mut Incoming<'_>) -> Result<(), Declined> {
@@ -53,7 +62,10 @@ impl Gather {
             (request.single.properties, found) = (stamped, send::inspect(stamped));
         }
         let bytes_max = measure(&request, schedule.is_some(), incoming)?;
-        let Some((topic, settings)) = incoming.catalog.topic(request.topic) else {
+        if self.topic.as_ref().is_none_or(|(_, last)| *last.name != *request.topic) {
+            self.topic = incoming.catalog.topic(request.topic).map(|(id, settings)| (id, settings.clone()));
+        }
+        let Some((topic, ref settings)) = self.topic else {
             return Err(create_topic(&request, incoming));
         };
         if settings.perm & PERM_WRITE == 0 {
@@ -70,7 +82,7 @@ impl Gather {
         {
             incoming.post.send(owner, Hop::Sends(full));
         }
-        let mut batch = self.batches[owner].take().unwrap_or_else(|| SendBatch {
+        let batch = self.batches[owner].get_or_insert_with(|| SendBatch {
             permit: incoming.connection.peer.permit(Pool::Sends, 0),
             deadline: incoming.now.instant + DISK_DEADLINE,
             timing: Some(Timing { read: incoming.now.instant, decoded: None, arrived: None }),
@@ -80,13 +92,16 @@ impl Gather {
         let (start, capacity) = (batch.records.len(), batch.records.capacity());
         if start + bytes_max > capacity {
             // A record is about as long as its request, so this is mostly all that the batch will need.
-            let expected = (4 * start).max(bytes_max + incoming.bytes_behind / self.batches.len());
+            let expected = (4 * start).max(bytes_max + incoming.bytes_behind / incoming.post.shards());
             batch.records.reserve_exact(bytes_max.max(expected.min(batch_bytes - start)));
+            batch.sends.reserve((batch.records.capacity() - start) / bytes_max);
         }
         let outcome = if request.is_batch {
             encode_batch(&request, topic, incoming, &mut batch.records).map(|()| None)
         } else {
-            self.encode_single(&request, found, (topic, errand), incoming, &mut batch.records).map(Some)
+            self.encoder
+                .encode_single(&request, found, (topic, errand), incoming, &mut batch.records)
+                .map(Some)
         };
         match &outcome {
             Ok(unique_key) => batch.sends.push(Send {
@@ -101,7 +116,7 @@ impl Gather {
             Err(_) => batch.records.truncate(start),
         }
         batch.permit.grow(batch.records.capacity() - capacity + SEND_BYTES);
-        self.batches[owner] = Some(batch).filter(|batch| !batch.sends.is_empty());
+        self.batches[owner].take_if(|batch| batch.sends.is_empty());
         outcome.map(drop).map_err(Declined::Refused)
     }
 
@@ -110,10 +125,16 @@ impl Gather {
         self.batches.iter_mut().enumerate().filter_map(|(owner, batch)| Some((owner, batch.take()?)))
     }
 
+    pub fn handle_new_catalog(&mut self) {
+        self.topic = None;
+    }
+
     pub fn flush(&mut self, post: &mut Post) {
         self.drain().for_each(|(owner, batch)| post.send(owner, Hop::Sends(batch)));
     }
+}
 
+impl Encoder {
     /// Appends the message's record, and returns where its unique key lies in `out`.
     fn encode_single(
         &mut self,
@@ -132,7 +153,7 @@ impl Gather {
             None => {
                 self.unique_key += 1;
                 let mut text = Vec::new();
-                push_hex(&mut text, &self.unique_key.to_be_bytes());
+                push_hex(&mut text, self.unique_key);
                 properties::push(&mut self.properties, properties::UNIQUE_KEY, &text);
                 (self.properties.len() - 1, text.len())
             }

@@ -151,9 +151,9 @@ impl Pull {
             let (chosen, scanned_to) = self.choose(ticket, key, &filter, end, sources)?;
             let reader = &mut *sources.reader;
             let mut messages = Vec::with_capacity(chosen.len());
-            let (mut next, mut effort) = (scanned_to, 0);
+            let (mut cursor, mut next, mut effort) = (reader.cursor(), scanned_to, 0);
             for (index, &(offset, entry)) in chosen.iter().enumerate() {
-                match reader.message(key, offset, &entry) {
+                match cursor.message(key, offset, &entry) {
                     Some(message) if messages.len() < self.messages_max && effort < EFFORT_MAX => {
                         effort += filter.effort(&message);
                         messages.extend(filter.matches(&message).then_some(message));
@@ -270,7 +270,7 @@ impl Pull {
                 let is_unwanted = |(offset, entry): &(u64, &Entry)| {
                     !filter.may_match(entry)
                         || (*offset < from + ready as u64
-                            && reader.message(key, *offset, entry).is_some_and(&mut fails))
+                            && reader.cursor().message(key, *offset, entry).is_some_and(&mut fails))
                 };
                 let unwanted = (from..).zip(entries).take_while(is_unwanted).count();
                 sources.watch.note_unwanted(key, &self.group, offset..from + unwanted as u64);

@@ -3,7 +3,7 @@
 use super::batch::{Errand, Send, SendBatch, Timing};
 use super::peer::Permit;
 use crate::log::frame::Builder;
-use crate::log::{Position, record};
+use crate::log::{Position, QueueKey, record};
 use crate::state::Queues;
 use crate::wire::message::{self, Place};
 use crate::wire::schedule::{Schedule, recall_handle};
@@ -19,29 +19,40 @@ pub struct Placed {
 }
 
 /// Appends the batches' messages grouped by queue, so that a reader finds a queue's messages together. Within a
-/// queue they keep their order.
+/// queue they keep their order. Also returns the queues.
 pub fn place(
     batches: Vec<SendBatch>,
     frame: &mut Builder,
     queues: &mut Queues,
     broker: &str,
     now_ms: i64,
-) -> Vec<Placed> {
+) -> (Vec<Placed>, Vec<QueueKey>) {
+    // Queue, batch and send as one number, which sorts several times faster than a tuple.
     let mut order = Vec::with_capacity(batches.iter().map(|batch| batch.sends.len()).sum());
-    for (batch_index, batch) in (0u32..).zip(&batches) {
-        let key = |send: &Send| Some(send.key).filter(|_| !matches!(send.errand, Errand::Wait(_)));
-        order.extend((0u32..).zip(&batch.sends).map(|(index, send)| (key(send), batch_index, index)));
+    for (batch_index, batch) in (0u128..).zip(&batches) {
+        let queue =
+            |send| queue_of(send).map_or(0, |key| u128::from(key.topic.0) << 32 | u128::from(key.queue));
+        order.extend(
+            (0..).zip(&batch.sends).map(|(index, send)| queue(send) << 64 | batch_index << 32 | index),
+        );
     }
     order.sort_unstable();
+    let find = |place: u128| {
+        let batch_index = (place >> 32) as u32 as usize;
+        (batch_index, &batches[batch_index].sends[place as u32 as usize])
+    };
 
     let mut receipts: Vec<_> =
         batches.iter().map(|batch| Vec::with_capacity(288 * batch.sends.len())).collect();
     let mut physical_offsets = Vec::new();
-    for run in order.chunk_by(|a, b| a.0 == b.0) {
-        let mut queue = run[0].0.map(|key| queues.get_mut(key));
-        for &(key, batch_index, index) in run {
-            let batch = &batches[batch_index as usize];
-            let send = &batch.sends[index as usize];
+    let runs = || order.chunk_by(|a, b| a >> 64 == b >> 64);
+    let keys: Vec<_> = runs().filter_map(|run| queue_of(find(run[0]).1)).collect();
+    queues.warm(&keys);
+    for run in runs() {
+        let key = queue_of(find(run[0]).1);
+        let mut queue = key.map(|key| queues.get_mut(key));
+        for (batch_index, send) in run.iter().copied().map(find) {
+            let batch = &batches[batch_index];
             let (queue_id, mut first) = (key.map_or(send.asked_queue, |key| key.queue), None);
             physical_offsets.clear();
             for record in record::iter(&batch.records[send.records.clone()], Position(0)) {
@@ -78,7 +89,7 @@ pub fn place(
                     unique_key,
                     recall_handle: handle.as_deref(),
                 }
-                .encode(opaque, &mut receipts[batch_index as usize]);
+                .encode(opaque, &mut receipts[batch_index]);
             }
         }
     }
@@ -88,5 +99,9 @@ pub fn place(
         receipts,
         opaques: batch.sends.iter().filter_map(Send::failure_opaque).collect(),
     });
-    placed.collect()
+    (placed.collect(), keys)
+}
+
+fn queue_of(send: &Send) -> Option<QueueKey> {
+    Some(send.key).filter(|_| !matches!(send.errand, Errand::Wait(_)))
 }

@@ -12,6 +12,9 @@ use crate::log::index::{Entry, Runs, Tail};
 use crate::log::recovery::ApplyError;
 use crate::log::{Position, QueueKey, Segment, TopicId};
 
+/// So many stay in the CPU's cache by themselves.
+const CACHED_QUEUES_MAX: usize = 256;
+
 /// A queue takes no memory until something is written to it.
 #[derive(Debug, Default)]
 pub struct Queues {
@@ -128,6 +131,16 @@ impl Queues {
 
     pub fn get_mut(&mut self, key: QueueKey) -> &mut Queue {
         self.queues.entry(key).or_default()
+    }
+
+    /// Brings queues into the CPU's cache. In a tight loop their misses overlap, which they do not between messages.
+    pub fn warm(&self, keys: &[QueueKey]) {
+        if self.queues.len() > CACHED_QUEUES_MAX {
+            for queue in keys.iter().filter_map(|key| self.queues.get(key)) {
+                std::hint::black_box((queue.next, queue.last_store_ms));
+                queue.tail.prefetch_end();
+            }
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (QueueKey, &Queue)> {

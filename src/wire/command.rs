@@ -1,8 +1,8 @@
 //! Encodes a request or an answer, always with a JSON header: C++ clients read nothing else.
 
-use super::Refusal;
 use super::frame::{FRAME_BYTES_MAX, PREFIX_BYTES};
 use super::header::{FLAG_ONEWAY, FLAG_RESPONSE};
+use super::{Refusal, json};
 
 /// The release that we announce, 5.3.3. No client needs a later one to use a feature.
 pub const VERSION: i32 = 479;
@@ -24,6 +24,7 @@ impl<'a> Command<'a> {
         Command::begin(out, code, opaque, FLAG_ONEWAY, None)
     }
 
+    #[inline(always)]
     pub fn answer(out: &'a mut Vec<u8>, code: i32, opaque: i32) -> Command<'a> {
         Command::begin(out, code, opaque, FLAG_RESPONSE, None)
     }
@@ -43,15 +44,14 @@ impl<'a> Command<'a> {
         }
     }
 
+    #[inline(always)]
     fn begin(out: &'a mut Vec<u8>, code: i32, opaque: i32, flag: i32, remark: Option<&str>) -> Command<'a> {
         let start = out.len();
-        out.extend_from_slice(&[0; PREFIX_BYTES]);
         // 4.x clients fail on a language that they have never heard of, and Rust is one.
-        out.extend_from_slice(br#"{"language":"OTHER""#);
-        push_number(out, br#","code":"#, code);
+        const { assert!(PREFIX_BYTES == 8 && VERSION == 479) };
+        push_number(out, b"\0\0\0\0\0\0\0\0{\"language\":\"OTHER\",\"version\":479,\"code\":", code);
         push_number(out, br#","flag":"#, flag);
         push_number(out, br#","opaque":"#, opaque);
-        push_number(out, br#","version":"#, VERSION);
         if let Some(remark) = remark {
             out.extend_from_slice(br#","remark":"#);
             push_string(out, remark);
@@ -69,8 +69,8 @@ impl<'a> Command<'a> {
 
     /// Numbers travel as strings, as all values do.
     #[inline(always)]
-    pub fn number(self, key: &'static str, value: impl itoa::Integer) -> Command<'a> {
-        self.plain(key, |out| out.extend_from_slice(itoa::Buffer::new().format(value).as_bytes()))
+    pub fn number(self, key: &'static str, value: impl itoa::Integer + TryInto<u8>) -> Command<'a> {
+        self.plain(key, |out| push_digits(out, value))
     }
 
     /// A value that `write` appends, and that needs no escaping.
@@ -83,8 +83,16 @@ impl<'a> Command<'a> {
         self
     }
 
+    /// Fields that `write` appends as JSON, before any others.
+    #[inline(always)]
+    pub(super) fn first_fields(self, write: impl FnOnce(&mut Vec<u8>)) -> Command<'a> {
+        write(self.out);
+        self
+    }
+
+    #[inline]
     pub fn finish(self) {
-        self.body(&[]);
+        self.body_with(|_| {});
     }
 
     pub fn body(self, body: &[u8]) {
@@ -95,6 +103,7 @@ impl<'a> Command<'a> {
         self.body_with(|out| serde_json::to_writer(out, body).expect("our bodies have no unprintable keys"));
     }
 
+    #[inline]
     pub fn body_with(self, write: impl FnOnce(&mut Vec<u8>)) {
         let Command { out, start } = self;
         out.extend_from_slice(b"}}");
@@ -116,15 +125,19 @@ impl<'a> Command<'a> {
 #[inline(always)]
 fn push_number(out: &mut Vec<u8>, key: &[u8], number: i32) {
     out.extend_from_slice(key);
-    match u8::try_from(number) {
+    push_digits(out, number);
+}
+
+#[inline(always)]
+pub(super) fn push_digits(out: &mut Vec<u8>, number: impl itoa::Integer + TryInto<u8>) {
+    match number.try_into() {
         Ok(digit @ 0..10) => out.push(b'0' + digit),
         _ => out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes()),
     }
 }
 
 fn push_string(out: &mut Vec<u8>, text: &str) {
-    // With no early exit this is vectorised.
-    if text.bytes().fold(false, |any, byte| any | (byte < b' ') | (byte == b'"') | (byte == b'\\')) {
+    if json::find_special(text, 0) < text.len() {
         return serde_json::to_writer(out, text).expect("a Vec takes any string");
     }
     out.push(b'"');

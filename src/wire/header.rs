@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
 
 use super::frame::{Encoding, PREFIX_BYTES, Prefix};
+use super::json::Layout;
 use super::{Refusal, excerpt, take_array, take_counted, take_i32};
 
 pub const FLAG_RESPONSE: i32 = 1;
@@ -30,8 +31,8 @@ impl Language {
         Language::NAMES.get(usize::from(self.0)).unwrap_or(&"OTHER")
     }
 
-    pub(super) fn named(name: &str) -> Language {
-        let number = Language::NAMES.iter().position(|known| *known == name);
+    pub(super) fn named(name: &[u8]) -> Language {
+        let number = Language::NAMES.iter().position(|known| known.as_bytes() == name);
         number.map_or(Language::OTHER, |number| Language(number as u8))
     }
 }
@@ -51,6 +52,7 @@ pub struct Header {
     pub language: Language,
     pub remark: String,
     pub fields: Fields,
+    pub(super) layout: Layout,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -96,6 +98,9 @@ impl Header {
         self.remark.clear();
         self.fields.text.clear();
         self.fields.pairs.clear();
+        (self.fields.by_letter, self.fields.has_long_keys) = Default::default();
+        (self.layout.len, self.layout.opaque) = (None, None);
+        self.layout.pieces.clear();
     }
 
     fn decode_json(&mut self, bytes: &[u8]) -> Result<(), String> {
@@ -135,6 +140,9 @@ pub struct Fields {
     pub(super) text: String,
     /// Where in that each key and its value lie.
     pairs: Vec<(Range<usize>, Range<usize>)>,
+    /// Which pair has each of the keys `a` to `z`.
+    by_letter: [Option<u8>; 26],
+    has_long_keys: bool,
 }
 
 impl Fields {
@@ -147,9 +155,29 @@ impl Fields {
         Field { name, value: pair.map(|(_, value)| &self.text[value.clone()]) }
     }
 
-    #[inline]
+    /// A field that the short form of its request calls by a letter.
+    #[inline(always)]
+    pub(super) fn field_or_letter(&self, name: &'static str, letter: u8) -> Field<'_> {
+        match self.by_letter[usize::from(letter - b'a')] {
+            Some(index) => Field { name, value: Some(&self.text[self.pairs[usize::from(index)].1.clone()]) },
+            None if self.has_long_keys => self.field(name),
+            None => Field { name, value: None },
+        }
+    }
+
+    pub(super) fn values(&self) -> impl Iterator<Item = &Range<usize>> {
+        self.pairs.iter().map(|(_, value)| value)
+    }
+
+    #[inline(always)]
     pub(super) fn push(&mut self, key: Range<usize>, value: Range<usize>) -> Option<()> {
-        (self.pairs.len() < FIELDS_MAX).then(|| self.pairs.push((key, value)))
+        let index = Some(self.pairs.len()).filter(|&index| index < FIELDS_MAX)?;
+        match self.text.as_bytes()[key.clone()] {
+            [letter @ b'a'..=b'z'] => self.by_letter[usize::from(letter - b'a')] = Some(index as u8),
+            _ => self.has_long_keys = true,
+        }
+        self.pairs.push((key, value));
+        Some(())
     }
 }
 
@@ -161,37 +189,52 @@ pub struct Field<'a> {
 }
 
 impl<'a> Field<'a> {
+    #[inline]
     pub fn text(self) -> Result<&'a str, Refusal> {
-        self.value.ok_or_else(|| Refusal::invalid(format!("field {} is missing", self.name)))
+        self.value.ok_or_else(|| self.refuse(""))
     }
 
     /// An unsigned `T` refuses negative numbers.
-    pub fn number<T: FromStr>(self) -> Result<T, Refusal> {
-        let text = self.text()?;
-        text.parse().map_err(|_| {
-            let fault = match text.parse::<i128>() {
-                Ok(..0) => "must not be negative",
-                Ok(_) => "is too large",
-                Err(_) => "is not a whole number",
-            };
-            Refusal::invalid(format!("field {} {fault}: {}", self.name, excerpt(text)))
-        })
+    #[inline]
+    pub fn number<T: FromStr + From<u8>>(self) -> Result<T, Refusal> {
+        match self.value {
+            Some(text) if let [digit @ b'0'..=b'9'] = text.as_bytes() => Ok(T::from(digit - b'0')),
+            text => text.and_then(|text| text.parse().ok()).ok_or_else(|| self.refuse_as_number()),
+        }
     }
 
-    pub fn number_or<T: FromStr>(self, default: T) -> Result<T, Refusal> {
+    #[inline]
+    pub fn number_or<T: FromStr + From<u8>>(self, default: T) -> Result<T, Refusal> {
         if self.value.is_some() { self.number() } else { Ok(default) }
     }
 
     /// Old C++ clients write booleans as 0 and 1.
+    #[inline]
     pub fn flag_or(self, default: bool) -> Result<bool, Refusal> {
         match self.value {
             None => Ok(default),
             Some("true" | "1") => Ok(true),
             Some("false" | "0") => Ok(false),
-            Some(other) => {
-                Err(Refusal::invalid(format!("field {} is not true or false: {}", self.name, excerpt(other))))
-            }
+            Some(_) => Err(self.refuse("is not true or false")),
         }
+    }
+
+    #[cold]
+    fn refuse_as_number(self) -> Refusal {
+        self.refuse(match self.value.unwrap_or_default().parse::<i128>() {
+            Ok(..0) => "must not be negative",
+            Ok(_) => "is too large",
+            Err(_) => "is not a whole number",
+        })
+    }
+
+    /// `fault` is that of its value, if it has one.
+    #[cold]
+    fn refuse(self, fault: &str) -> Refusal {
+        Refusal::invalid(match self.value {
+            Some(text) => format!("field {} {fault}: {}", self.name, excerpt(text)),
+            None => format!("field {} is missing", self.name),
+        })
     }
 }
 
@@ -232,7 +275,7 @@ impl<'de> Visitor<'de> for JsonHeader<'_> {
                 Key::Language => {
                     let start = header.remark.len();
                     map.next_value_seed(Scalar(&mut header.remark))?;
-                    header.language = Language::named(&header.remark[start..]);
+                    header.language = Language::named(&header.remark.as_bytes()[start..]);
                     header.remark.truncate(start);
                 }
                 Key::Other => drop(map.next_value::<IgnoredAny>()?),

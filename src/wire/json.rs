@@ -3,58 +3,107 @@
 //! It knows only their shape: no white space, whole numbers, and one flat object of strings under `extFields`. On
 //! anything else it gives up, and the general parser decides. So it only has to agree with that one where it succeeds.
 
+use std::ops::Range;
+
 use super::header::{Header, Language};
+use super::scan::{self, bytes_below, bytes_equal};
+
+/// Where the parts of a header lay, for [`super::repeat`].
+#[derive(Clone, Debug, Default)]
+pub(super) struct Layout {
+    /// `None` if another parser read it.
+    pub len: Option<usize>,
+    pub opaque: Option<Range<usize>>,
+    /// The values with escapes, in order: each run of plain text, and the character that follows it.
+    pub pieces: Vec<(Range<usize>, Option<char>)>,
+}
 
 /// `None` leaves `header` in no particular state.
 pub(super) fn decode(text: &str, header: &mut Header) -> Option<()> {
     // Fields point into this copy, unless they have escapes. Those are written out behind it.
     header.fields.text.push_str(text);
     let (mut input, mut has_code) = (Input { text, at: 0 }, false);
-    input.expect(b'{')?;
+    input.skip(b"{")?;
     loop {
-        let key = input.plain_string()?;
-        input.expect(b':')?;
-        match &text.as_bytes()[key] {
-            b"code" => (header.code, has_code) = (input.number()?, true),
-            b"version" => header.version = input.number()?,
-            b"opaque" => header.opaque = input.number()?,
-            b"flag" => header.flag = input.number()?,
-            b"language" => header.language = Language::named(&text[input.plain_string()?]),
-            b"remark" => header.remark.push_str(&text[input.plain_string()?]),
-            b"serializeTypeCurrentRPC" => _ = input.plain_string()?,
-            b"extFields" => input.fields(header)?,
-            _ => return None,
+        if input.skip(br#""code":"#).is_some() {
+            (header.code, has_code) = (input.number()?, true);
+        } else if input.skip(br#""extFields":{"#).is_some() {
+            input.fields(header)?;
+        } else if input.skip(br#""flag":"#).is_some() {
+            header.flag = input.number()?;
+        } else if input.skip(br#""language":""#).is_some() {
+            header.language = Language::named(&text.as_bytes()[input.rest_of_plain_string()?]);
+        } else if input.skip(br#""opaque":"#).is_some() {
+            let start = input.at;
+            (header.opaque, header.layout.opaque) = (input.number()?, Some(start..input.at));
+        } else if input.skip(br#""version":"#).is_some() {
+            header.version = input.number()?;
+        } else if input.skip(br#""remark":""#).is_some() {
+            header.remark.push_str(&text[input.rest_of_plain_string()?]);
+        } else {
+            input.skip(br#""serializeTypeCurrentRPC":"JSON""#)?;
         }
         match input.next()? {
             b',' => {}
-            b'}' => return (has_code && input.at == text.len()).then_some(()),
+            b'}' => {
+                return (has_code && input.at == text.len()).then(|| header.layout.len = Some(text.len()));
+            }
             _ => return None,
         }
     }
 }
 
+pub(super) fn number(text: &str) -> Option<i32> {
+    let mut input = Input { text, at: 0 };
+    input.number().filter(|_| input.at == text.len())
+}
+
+/// The next quote, backslash or control character, or the end.
+#[inline(always)]
+pub(super) fn find_special(text: &str, from: usize) -> usize {
+    let marks = |word| bytes_equal(word, b'"') | bytes_equal(word, b'\\') | bytes_below(word, b' ');
+    scan::find(text.as_bytes(), from, marks)
+}
+
+/// Its methods are all inlined, so that `at` stays in a register.
 struct Input<'a> {
     text: &'a str,
     at: usize,
 }
 
 impl Input<'_> {
+    #[inline(always)]
     fn fields(&mut self, header: &mut Header) -> Option<()> {
-        self.expect(b'{')?;
-        if self.text.as_bytes().get(self.at) == Some(&b'}') {
-            return self.expect(b'}');
+        let Header { fields, layout, .. } = header;
+        if self.skip(b"}").is_some() {
+            return Some(());
         }
         loop {
-            let key = self.plain_string()?;
-            self.expect(b':')?;
-            self.expect(b'"')?;
-            let run = self.run();
+            let start = self.at;
+            // A send has a dozen one-letter keys, and most of their values are one digit.
+            let (key, run) = match *self.text.as_bytes()[start..].first_chunk().unwrap_or(&[0; 8]) {
+                [b'"', b'a'..=b'z', b'"', b':', b'"', b'0'..=b'9', b'"', b','] => {
+                    self.at += 8;
+                    fields.push(start + 1..start + 2, start + 5..start + 6)?;
+                    continue;
+                }
+                [b'"', b'a'..=b'z', b'"', b':', b'"', ..] => {
+                    self.at += 5;
+                    (start + 1..start + 2, self.run())
+                }
+                _ => {
+                    self.skip(b"\"")?;
+                    let key = self.run();
+                    self.skip(br#"":""#)?;
+                    (key, self.run())
+                }
+            };
             let value = match self.next()? {
                 b'"' => run,
-                b'\\' => self.unescape(run, &mut header.fields.text)?,
+                b'\\' => self.unescape(run, &mut fields.text, layout)?,
                 _ => return None,
             };
-            header.fields.push(key, value)?;
+            fields.push(key, value)?;
             match self.next()? {
                 b',' => {}
                 b'}' => return Some(()),
@@ -64,82 +113,80 @@ impl Input<'_> {
     }
 
     /// Appends the rest of a string to `out`, from just behind its first backslash, and returns where it lies there.
-    fn unescape(&mut self, mut run: Range, out: &mut String) -> Option<Range> {
-        let start = out.len();
+    #[inline(always)]
+    fn unescape(
+        &mut self,
+        mut run: Range<usize>,
+        out: &mut String,
+        layout: &mut Layout,
+    ) -> Option<Range<usize>> {
+        let (start, mut escaped) = (out.len(), Some(self.escaped()?));
         loop {
-            out.push_str(&self.text[run]);
-            out.push(match self.next()? {
-                b'u' => {
-                    let digits = self.text.as_bytes().get(self.at..self.at + 4)?;
-                    self.at += 4;
-                    let digit = |code, &digit: &u8| Some(code << 4 | char::from(digit).to_digit(16)?);
-                    // Half of a surrogate pair is no `char`.
-                    char::from_u32(digits.iter().try_fold(0, digit)?)?
-                }
-                plain @ (b'"' | b'\\' | b'/') => plain.into(),
-                b'n' => '\n',
-                b't' => '\t',
-                _ => return None,
-            });
+            out.push_str(&self.text[run.clone()]);
+            layout.pieces.push((run, escaped));
+            let Some(character) = escaped else { return Some(start..out.len()) };
+            out.push(character);
             run = self.run();
-            match self.next()? {
-                b'\\' => {}
-                b'"' => {
-                    out.push_str(&self.text[run]);
-                    return Some(start..out.len());
-                }
+            escaped = match self.next()? {
+                b'\\' => Some(self.escaped()?),
+                b'"' => None,
                 _ => return None,
-            }
+            };
         }
     }
 
     #[inline(always)]
-    fn plain_string(&mut self) -> Option<Range> {
-        self.expect(b'"')?;
+    fn escaped(&mut self) -> Option<char> {
+        match self.next()? {
+            // What separates a message's properties.
+            b'u' if let [b'0', b'0', b'0', digit @ b'0'..=b'9', ..] = self.text.as_bytes()[self.at..] => {
+                self.at += 4;
+                Some(char::from(digit & 15))
+            }
+            b'u' => {
+                let digits = self.text.as_bytes().get(self.at..self.at + 4)?;
+                self.at += 4;
+                let digit = |code, &digit: &u8| Some(code << 4 | char::from(digit).to_digit(16)?);
+                // Half of a surrogate pair is no `char`.
+                char::from_u32(digits.iter().try_fold(0, digit)?)
+            }
+            plain @ (b'"' | b'\\' | b'/') => Some(plain.into()),
+            b'n' => Some('\n'),
+            b't' => Some('\t'),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    fn rest_of_plain_string(&mut self) -> Option<Range<usize>> {
         let run = self.run();
-        self.expect(b'"').map(|()| run)
+        self.skip(b"\"").map(|()| run)
     }
 
-    /// Moves to the next quote, backslash or control character, eight bytes at a time.
+    /// Moves over what needs no escape.
     #[inline(always)]
-    fn run(&mut self) -> Range {
-        const ONES: u64 = u64::MAX / 255;
-        let (bytes, start) = (self.text.as_bytes(), self.at);
-        while let Some(&chunk) = bytes[self.at..].first_chunk() {
-            // A borrow can mark a byte wrongly only above one that is marked rightly.
-            let below = |word: u64, limit: u8| word.wrapping_sub(ONES * u64::from(limit)) & !word;
-            let word = u64::from_le_bytes(chunk);
-            let [quote, backslash] = [b'"', b'\\'].map(|byte| below(word ^ (ONES * u64::from(byte)), 1));
-            match (quote | backslash | below(word, b' ')) & (ONES << 7) {
-                0 => self.at += 8,
-                marks => {
-                    self.at += marks.trailing_zeros() as usize / 8;
-                    return start..self.at;
-                }
-            }
-        }
-        self.at += bytes[self.at..]
-            .iter()
-            .take_while(|&&byte| byte >= b' ' && byte != b'"' && byte != b'\\')
-            .count();
+    fn run(&mut self) -> Range<usize> {
+        let start = self.at;
+        self.at = find_special(self.text, start);
         start..self.at
     }
 
+    #[inline(always)]
     fn number(&mut self) -> Option<i32> {
-        let rest = &self.text.as_bytes()[self.at..];
-        let digits = &rest[..rest.iter().take_while(|byte| byte.is_ascii_digit()).count()];
-        self.at += digits.len();
-        match digits {
-            [] | [b'0', _, ..] => None,
-            _ => digits
-                .iter()
-                .try_fold(0i32, |number, digit| number.checked_mul(10)?.checked_add((digit - b'0').into())),
+        let (bytes, start, mut number) = (self.text.as_bytes(), self.at, 0u64);
+        while let Some(digit @ b'0'..=b'9') = bytes.get(self.at) {
+            (number, self.at) = (number.wrapping_mul(10).wrapping_add((digit - b'0').into()), self.at + 1);
+        }
+        match self.at - start {
+            1 => Some(number as i32),
+            2..=10 if bytes[start] != b'0' => number.try_into().ok(),
+            _ => None,
         }
     }
 
     #[inline(always)]
-    fn expect(&mut self, byte: u8) -> Option<()> {
-        (self.next()? == byte).then_some(())
+    fn skip<const N: usize>(&mut self, literal: &[u8; N]) -> Option<()> {
+        (self.text.as_bytes()[self.at..].first_chunk() == Some(literal)).then(|| self.at += N)
     }
 
     #[inline(always)]
@@ -149,5 +196,3 @@ impl Input<'_> {
         Some(byte)
     }
 }
-
-type Range = std::ops::Range<usize>;

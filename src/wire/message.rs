@@ -68,22 +68,28 @@ impl Draft<'_> {
 
     /// Appends the message with its place blank, for [`place`] to fill.
     pub fn encode(&self, out: &mut Vec<u8>) {
-        out.reserve(self.encoded_bytes());
-        out.put_u32(self.encoded_bytes() as u32);
-        out.put_u32(if self.has_long_topic() { MAGIC_LONG_TOPIC } else { MAGIC });
-        out.put_u32(crc32fast::hash(self.body) & 0x7FFF_FFFF);
-        out.put_u32(0);
-        out.put_i32(self.user_flag);
-        out.put_slice(&[0; 16]);
-        out.put_i32(self.system_flag | if self.born_host.is_ipv6() { FLAG_BORN_HOST_V6 } else { 0 });
-        out.put_i64(self.born_ms);
+        let (size, is_v6) = (self.encoded_bytes(), self.born_host.is_ipv6());
+        let mut head = [0; BORN_HOST_AT];
+        let mut put = |at: usize, bytes: &[u8]| head[at..at + bytes.len()].copy_from_slice(bytes);
+        put(0, &(size as u32).to_be_bytes());
+        put(4, &if self.has_long_topic() { MAGIC_LONG_TOPIC } else { MAGIC }.to_be_bytes());
+        put(8, &(crc32fast::hash(self.body) & 0x7FFF_FFFF).to_be_bytes());
+        put(USER_FLAG_AT, &self.user_flag.to_be_bytes());
+        put(SYSTEM_FLAG_AT, &(self.system_flag | if is_v6 { FLAG_BORN_HOST_V6 } else { 0 }).to_be_bytes());
+        put(BORN_TIME_AT, &self.born_ms.to_be_bytes());
+        out.reserve(size);
+        out.put_slice(&head);
         put_host(out, self.born_host);
-        out.put_slice(&[0; 16]);
-        out.put_i32(self.reconsume_times);
-        out.put_u64(self.prepared_offset);
-        out.put_u32(self.body.len() as u32);
+        let mut rest = [0; 32];
+        rest[16..20].copy_from_slice(&self.reconsume_times.to_be_bytes());
+        rest[20..28].copy_from_slice(&self.prepared_offset.to_be_bytes());
+        rest[28..].copy_from_slice(&(self.body.len() as u32).to_be_bytes());
+        out.put_slice(&rest);
         out.put_slice(self.body);
-        out.put_uint(self.topic.len() as u64, if self.has_long_topic() { 2 } else { 1 });
+        if self.has_long_topic() {
+            out.push((self.topic.len() >> 8) as u8);
+        }
+        out.push(self.topic.len() as u8);
         out.put_slice(self.topic.as_bytes());
         out.put_u16(self.properties.len() as u16);
         out.put_slice(self.properties);
@@ -223,13 +229,27 @@ impl<'a> Message<'a> {
 }
 
 /// Appends an offset message id: the store host and the physical offset, in upper-case hex.
+#[inline]
 pub fn push_offset_id(out: &mut Vec<u8>, store_host: SocketAddr, physical_offset: u64) {
-    let mut raw = [0; 28];
-    let mut rest = &mut raw[..];
-    put_host(&mut rest, store_host);
-    rest.put_u64(physical_offset);
-    let unused = rest.len();
-    push_hex(out, &raw[..raw.len() - unused]);
+    match store_host.ip() {
+        IpAddr::V4(ip) => out.extend_from_slice(&hex(ip.to_bits())),
+        IpAddr::V6(ip) => push_hex(out, ip.to_bits()),
+    }
+    let rest =
+        [hex(store_host.port().into()), hex((physical_offset >> 32) as u32), hex(physical_offset as u32)];
+    out.extend_from_slice(rest.as_flattened());
+}
+
+/// All eight digits at once: each nibble is spread to a byte of its own, and those over 9 get 7 more.
+#[inline]
+fn hex(number: u32) -> [u8; 8] {
+    const ONES: u64 = u64::MAX / 255;
+    let mut nibbles = u64::from(number);
+    nibbles = (nibbles | nibbles << 16) & 0x0000_FFFF_0000_FFFF;
+    nibbles = (nibbles | nibbles << 8) & 0x00FF_00FF_00FF_00FF;
+    nibbles = (nibbles | nibbles << 4) & (ONES * 15);
+    let letters = (nibbles + ONES * 6) >> 4 & ONES;
+    (nibbles + ONES * u64::from(b'0') + letters * 7).to_be_bytes()
 }
 
 /// The store host and the physical offset in an offset message id.
@@ -245,13 +265,8 @@ pub fn decode_offset_id(id: &str) -> Option<(SocketAddr, u64)> {
     Some((SocketAddr::new(ip, u16::from_str_radix(port, 16).ok()?), u64::from_str_radix(offset, 16).ok()?))
 }
 
-pub fn push_hex(out: &mut Vec<u8>, bytes: &[u8]) {
-    const DIGITS: &[u8; 16] = b"0123456789ABCDEF";
-    let start = out.len();
-    out.resize(start + 2 * bytes.len(), 0);
-    for (pair, &byte) in out[start..].as_chunks_mut().0.iter_mut().zip(bytes) {
-        *pair = [DIGITS[usize::from(byte >> 4)], DIGITS[usize::from(byte & 15)]];
-    }
+pub fn push_hex(out: &mut Vec<u8>, number: u128) {
+    [96, 64, 32, 0].into_iter().for_each(|shift| out.extend_from_slice(&hex((number >> shift) as u32)));
 }
 
 fn put_host(out: &mut impl BufMut, host: SocketAddr) {
@@ -315,6 +330,9 @@ mod tests {
         let mut id = Vec::new();
         push_offset_id(&mut id, "127.0.0.1:10911".parse().unwrap(), 0x1040);
         assert_eq!(id, b"7F00000100002A9F0000000000001040");
+        id.clear();
+        push_offset_id(&mut id, "[123:4567:89ab:cdef::9a]:65535".parse().unwrap(), 0xFEDC_BA98_7654_3210);
+        assert_eq!(id, b"0123456789ABCDEF000000000000009A0000FFFFFEDCBA9876543210");
         let decoded = decode_offset_id("7F00000100002A9F0000000000001040");
         assert_eq!(decoded, Some(("127.0.0.1:10911".parse().unwrap(), 0x1040)));
         assert_eq!(decode_offset_id("7F00000100002A9F000000000000104é"), None);

@@ -14,8 +14,10 @@ pub mod message;
 pub mod names;
 pub mod properties;
 pub mod pull;
+pub mod repeat;
 pub mod resize;
 pub mod route;
+mod scan;
 pub mod schedule;
 pub mod send;
 

@@ -1,6 +1,7 @@
 //! A message's properties: `name 0x01 value 0x02`, repeated, the last 0x02 optional.
 
 use super::Refusal;
+use super::scan::{self, bytes_equal};
 
 pub const BYTES_MAX: usize = i16::MAX as usize;
 
@@ -26,15 +27,22 @@ pub const REPLY_TO: &[u8] = b"REPLY_TO_CLIENT";
 pub const REPLY_PUSH_MS: &[u8] = b"PUSH_REPLY_TIME";
 
 /// The pairs in order. Like the clients, it passes over an item with no name or no value.
-pub fn iter(mut properties: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+#[inline]
+pub fn iter(properties: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+    let mut at = 0;
     std::iter::from_fn(move || {
-        while !properties.is_empty() {
-            let end = memchr::memchr(2, properties).unwrap_or(properties.len());
-            let item = &properties[..end];
-            properties = properties.get(end + 1..).unwrap_or_default();
-            match item.iter().position(|&byte| byte == 1) {
-                Some(at) if at > 0 && at + 1 < item.len() => return Some((&item[..at], &item[at + 1..])),
-                _ => {}
+        while at < properties.len() {
+            let start = at;
+            let middle = scan::find(properties, start, |word| bytes_equal(word, 1) | bytes_equal(word, 2));
+            let has_value = properties.get(middle) == Some(&1);
+            let end = if has_value {
+                scan::find(properties, middle + 1, |word| bytes_equal(word, 2))
+            } else {
+                middle
+            };
+            at = end + 1;
+            if start < middle && middle + 1 < end {
+                return Some((&properties[start..middle], &properties[middle + 1..end]));
             }
         }
         None
@@ -46,13 +54,15 @@ pub fn get<'a>(properties: &'a [u8], name: &[u8]) -> Option<&'a [u8]> {
     iter(properties).filter(|(key, _)| *key == name).last().map(|(_, value)| value)
 }
 
+#[inline]
 pub fn push(properties: &mut Vec<u8>, name: &[u8], value: &[u8]) {
     if properties.last().is_some_and(|&last| last != 2) {
         properties.push(2);
     }
-    for part in [name, &[1], value, &[2]] {
-        properties.extend_from_slice(part);
-    }
+    properties.extend_from_slice(name);
+    properties.push(1);
+    properties.extend_from_slice(value);
+    properties.push(2);
 }
 
 /// A copy that lacks the pairs with these names.

@@ -3,25 +3,10 @@
 use std::net::SocketAddr;
 
 use super::code::{request, response};
-use super::command::Command;
-use super::header::{Field, Header};
+use super::command::{Command, push_digits};
+use super::header::Header;
 use super::message::{self, CODEC_MASK, CODEC_ZLIB, FLAG_COMPRESSED, FLAG_MULTI_TAGS};
 use super::{Refusal, properties, take, take_counted, take_i32};
-
-/// The fields that we read, by their long names. In the short form they are `b` to `j`, then `l` and `m`.
-const FIELDS: [&str; 11] = [
-    "topic",
-    "defaultTopic",
-    "defaultTopicQueueNums",
-    "queueId",
-    "sysFlag",
-    "bornTimestamp",
-    "flag",
-    "properties",
-    "reconsumeTimes",
-    "maxReconsumeTimes",
-    "batch",
-];
 
 pub fn is_send(code: i32) -> bool {
     matches!(code, request::SEND | request::SEND_SHORT | request::SEND_BATCH)
@@ -56,51 +41,27 @@ pub struct Item<'a> {
 
 impl<'a> SendRequest<'a> {
     pub fn decode(header: &'a Header, body: &'a [u8]) -> Result<SendRequest<'a>, Refusal> {
-        let mut fields = FIELDS.map(|name| Field { name, value: None });
-        for (key, value) in header.fields.iter() {
-            let index = match key.as_bytes() {
-                [letter @ b'b'..=b'j'] => Some(usize::from(letter - b'b')),
-                [letter @ b'l'..=b'm'] => Some(usize::from(letter - b'c')),
-                [_] => None,
-                _ => FIELDS.iter().position(|name| *name == key),
-            };
-            if let Some(index) = index {
-                fields[index].value = Some(value);
-            }
-        }
-        let [
-            topic,
-            _,
-            queues,
-            queue_id,
-            system_flag,
-            born,
-            flag,
-            properties,
-            reconsume_times,
-            retries,
-            batch,
-        ] = fields;
-        let system_flag: i32 = system_flag.number()?;
+        let fields = &header.fields;
+        let system_flag: i32 = fields.field_or_letter("sysFlag", b'f').number()?;
         if system_flag & CODEC_MASK > CODEC_ZLIB {
             // A Java consumer would drop this message and all that follow it in the same answer.
             return Err(Refusal::illegal_message("sysFlag names an unknown compression"));
         }
-
+        let retries = fields.field_or_letter("maxReconsumeTimes", b'l');
         Ok(SendRequest {
-            topic: topic.text()?,
-            queues_if_new: queues.number_or(4)?,
-            queue_id: u32::try_from(queue_id.number::<i32>()?).ok(),
+            topic: fields.field_or_letter("topic", b'b').text()?,
+            queues_if_new: fields.field_or_letter("defaultTopicQueueNums", b'd').number_or(4)?,
+            queue_id: u32::try_from(fields.field_or_letter("queueId", b'e').number::<i32>()?).ok(),
             system_flag: system_flag & (FLAG_COMPRESSED | FLAG_MULTI_TAGS | CODEC_MASK),
-            born_ms: born.number()?,
-            reconsume_times: reconsume_times.number_or::<u16>(0)?.into(),
+            born_ms: fields.field_or_letter("bornTimestamp", b'g').number()?,
+            reconsume_times: fields.field_or_letter("reconsumeTimes", b'j').number_or::<u16>(0)?.into(),
             retries_max: retries.value.map(|_| retries.number()).transpose()?,
             is_prepared: system_flag & message::TRANSACTION_MASK == message::TRANSACTION_PREPARED,
-            is_batch: batch.flag_or(false)?,
+            is_batch: fields.field_or_letter("batch", b'm').flag_or(false)?,
             single: Item {
-                user_flag: flag.number()?,
+                user_flag: fields.field_or_letter("flag", b'h').number()?,
                 body,
-                properties: properties.value.unwrap_or("").as_bytes(),
+                properties: fields.field_or_letter("properties", b'i').value.unwrap_or("").as_bytes(),
             },
         })
     }
@@ -190,17 +151,20 @@ pub struct Receipt<'a> {
 
 impl Receipt<'_> {
     pub fn encode(&self, opaque: i32, out: &mut Vec<u8>) {
-        let mut answer = Command::answer(out, response::SUCCESS, opaque)
-            .plain("msgId", |out| {
-                for (index, &position) in self.physical_offsets.iter().enumerate() {
-                    out.extend((index > 0).then_some(b','));
-                    message::push_offset_id(out, self.store_host, position);
+        let mut answer = Command::answer(out, response::SUCCESS, opaque).first_fields(|out| {
+            out.extend_from_slice(br#""MSG_REGION":"DefaultRegion","TRACE_ON":"true","msgId":""#);
+            for (index, &position) in self.physical_offsets.iter().enumerate() {
+                if index > 0 {
+                    out.push(b',');
                 }
-            })
-            .number("queueId", self.queue_id)
-            .number("queueOffset", self.queue_offset)
-            .plain("MSG_REGION", |out| out.extend_from_slice(b"DefaultRegion"))
-            .plain("TRACE_ON", |out| out.extend_from_slice(b"true"));
+                message::push_offset_id(out, self.store_host, position);
+            }
+            out.extend_from_slice(br#"","queueId":""#);
+            push_digits(out, self.queue_id);
+            out.extend_from_slice(br#"","queueOffset":""#);
+            push_digits(out, self.queue_offset);
+            out.push(b'"');
+        });
         if let Some(handle) = self.recall_handle {
             answer = answer.text("recallHandle", handle);
         }

@@ -11,7 +11,7 @@
 //! earlier one* has a row, so a binary search over the files finds any offset, and files never need merging.
 //! The entries come next, and then the keys, sorted.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
@@ -81,6 +81,12 @@ pub(super) fn decode_entry(mut slot: &[u8]) -> Entry {
 /// Where a slot lies in the file.
 pub(super) fn slot_at(slot: usize) -> usize {
     slot / SLOTS_PER_PAGE * BLOCK_BYTES + PAGE_HEADER_BYTES + slot % SLOTS_PER_PAGE * SLOT_BYTES
+}
+
+/// Cuts `slots` where pages end.
+pub(super) fn page_runs(slots: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    (slots.start / SLOTS_PER_PAGE..slots.end.div_ceil(SLOTS_PER_PAGE))
+        .map(move |page| slots.start.max(page * SLOTS_PER_PAGE)..slots.end.min((page + 1) * SLOTS_PER_PAGE))
 }
 
 pub fn encode(geometry: &Geometry, segment: Segment, shares: &[Runs]) -> BytesMut {

@@ -17,6 +17,7 @@ pub(super) use rebuild::rebuild;
 
 use super::record::Record;
 use super::{Position, QueueKey, Segment};
+use crate::runtime::buffer;
 use crate::wire::properties::{self, KEYS, TAGS, UNIQUE_KEY};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,6 +91,11 @@ impl Tail {
         self.entries.push_back(entry);
     }
 
+    /// Asks the CPU to fetch the place of the next entry.
+    pub fn prefetch_end(&self) {
+        self.entries.back().inspect(|last| buffer::prefetch_after(*last));
+    }
+
     /// The entries from `offset` on, which lies between `first` and `end`.
     pub fn from(&self, offset: u64) -> impl ExactSizeIterator<Item = &Entry> {
         self.entries.range((offset - self.first) as usize..)
@@ -105,7 +111,7 @@ impl Tail {
         let (first, held) = (self.offset_at(indexed), self.entries.len());
         self.entries.drain(..(first - self.first) as usize);
         self.first = first;
-        if self.entries.is_empty() || self.entries.capacity() > 2 * held {
+        if self.entries.capacity() > 2 * held {
             self.entries.shrink_to_fit();
         }
     }

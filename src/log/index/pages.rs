@@ -1,6 +1,7 @@
 //! A shard's view of the index files: searches them through a cache of pages, without ever blocking on a read.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -46,13 +47,23 @@ pub struct Pages {
     groups: FxHashMap<GroupId, Bytes>,
     oldest_first: VecDeque<GroupId>,
     groups_max: usize,
+    /// Where the last search ended. The next mostly ends there too.
+    hint: Position,
 }
 
 impl Pages {
     pub fn new(log: Arc<Log>, budget_bytes: usize) -> Pages {
         let groups_max = (budget_bytes / (GROUP_BYTES + BLOCK_BYTES)).max(128);
         let (groups, oldest_first) = Default::default();
-        Pages { log, open: OpenFiles::default(), generation: 0, groups, oldest_first, groups_max }
+        Pages {
+            log,
+            open: OpenFiles::default(),
+            generation: 0,
+            groups,
+            oldest_first,
+            groups_max,
+            hint: Position(0),
+        }
     }
 
     /// Appends up to `max` entries from `offset` on, all from one file. It may append some and still fail.
@@ -66,17 +77,21 @@ impl Pages {
         self.follow_generation()?;
         let (start, segment_bytes) = (self.log.start.get(), self.log.geometry.segment_bytes);
         let (mut low, mut high) = (0, (self.log.indexed.get() - start) / segment_bytes);
+        let mut hint = Some((self.hint - start) / segment_bytes).filter(|&hint| hint < high);
         while low < high {
-            let middle = low.midpoint(high);
+            let middle = hint.take().unwrap_or(low.midpoint(high));
             let segment = Segment(start + middle * segment_bytes);
             match self.row(segment, key)? {
                 Some(row) if offset < row.first => high = middle,
                 Some(row) if offset < row.end() => {
                     let first = row.start as usize + (offset - row.first) as usize;
                     let count = max.min((row.end() - offset) as usize);
-                    let mut slots = first..first + count;
-                    return slots
-                        .try_for_each(|slot| self.slot(segment, slot, |s| out.push(file::decode_entry(s))));
+                    self.hint = segment.0;
+                    return file::page_runs(first..first + count).try_for_each(|slots| {
+                        let decode =
+                            |bytes: &[u8]| out.extend(bytes.chunks(SLOT_BYTES).map(file::decode_entry));
+                        self.slots(segment, slots, decode)
+                    });
                 }
                 _ => low = middle + 1,
             }
@@ -158,10 +173,22 @@ impl Pages {
     }
 
     fn slot<T>(&mut self, segment: Segment, slot: usize, decode: impl FnOnce(&[u8]) -> T) -> Result<T, Need> {
-        let at = file::slot_at(slot);
+        self.slots(segment, slot..slot + 1, decode)
+    }
+
+    /// They lie in one page.
+    fn slots<T>(
+        &mut self,
+        segment: Segment,
+        slots: Range<usize>,
+        decode: impl FnOnce(&[u8]) -> T,
+    ) -> Result<T, Need> {
+        let at = file::slot_at(slots.start);
         let group = GroupId { segment, generation: self.generation, at: at - at % GROUP_BYTES };
-        if let Some(slot) =
-            self.groups.get(&group).and_then(|pages| pages.get(at - group.at..at - group.at + SLOT_BYTES))
+        if let Some(slot) = self
+            .groups
+            .get(&group)
+            .and_then(|pages| pages.get(at - group.at..at - group.at + slots.len() * SLOT_BYTES))
         {
             return Ok(decode(slot));
         }

@@ -1,3 +1,4 @@
+mod backlog;
 mod bad_input;
 mod consuming;
 mod cpp;

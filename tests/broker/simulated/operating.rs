@@ -26,7 +26,7 @@ fn progress_rates_and_totals_are_true() {
     fill(&mut link, 0, 10..60);
     fill(&mut link, 1, 0..5);
     link.ok(&Request::commit("t", 0, 10));
-    link.ok(&Request::pull("t", 0, 10).with("maxMsgNums", 7));
+    (10..17).for_each(|offset| _ = link.ok(&Request::pull("t", 0, offset).with("maxMsgNums", 1)));
     simulation.advance(2 * SECOND);
 
     let answer = link.ok(&Request::new(request::GROUP_PROGRESS).with("consumerGroup", "g"));

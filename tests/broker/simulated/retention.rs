@@ -58,3 +58,22 @@ fn by_time_nothing_goes_early_and_even_a_slow_log_empties() {
     simulation.restart();
     simulation.connect().ok(&Request::new(TOPIC_CONFIG).with("topic", "t"));
 }
+
+#[test]
+fn removed_segments_give_their_space_back_in_pieces() {
+    let simulation = Simulation::started(|settings| {
+        (settings.log.segment_bytes, settings.log.memory_bytes) = (Some(4 << 20), 64 << 20);
+        settings.log.retention = 100 * SECOND;
+    });
+    let mut link = simulation.connect();
+    (0..24).for_each(|_| _ = link.ok(&Request::send("t", 0, vec![0; 1 << 20])));
+    simulation.advance(90 * SECOND);
+    link.ok(&Request::send("t", 0, "young"));
+    simulation.advance(20 * SECOND);
+    let sizes = simulation.disk().truncations();
+    assert!(sizes.len() >= 4 && sizes.chunks(2).all(|pair| pair == [2 << 20, 0]), "{sizes:?}");
+    simulation.restart();
+    let mut link = simulation.connect();
+    let min = link.offset(MIN_OFFSET, "t", 0);
+    assert_eq!(link.drain("t", 0, min).last(), Some(&(24, b"young".to_vec())));
+}

@@ -194,7 +194,7 @@ impl World {
         match self.rng.u8(..20) {
             0 => _ = engine.allocator.step(instant),
             1 => _ = engine.archivist.step(self.now),
-            2..5 => engine.flush_core.step(instant),
+            2..5 => _ = engine.flush_core.step(instant),
             5..13 => {
                 let index = self.rng.usize(..engine.shards.len());
                 engine.shards[index].turn(self.now);

@@ -4,29 +4,31 @@
 //! again after [`Reader::poll`] has reported progress. The frames that the shard wrote last and the stretches that
 //! it read from disk have separate budgets, so a backlog cannot push out what live consumers need.
 
+mod ahead;
+mod cursor;
+mod lane;
+
 use std::ops::{AddAssign, Range};
 use std::sync::Arc;
 
+use ahead::Drains;
 use bytes::Buf;
-use rustc_hash::{FxHashMap, FxHashSet};
+pub use cursor::Cursor;
+use lane::{Lane, Read, Urgency};
 
 use super::cache::{Extents, OpenFiles};
 use super::frame::Frame;
 use super::index::keys::Search;
-use super::index::pages::{GroupId, Need, Pages};
+use super::index::pages::{Need, Pages};
 use super::index::{Entry, Tail};
 use super::record::{ENVELOPE_BYTES, Record};
 use super::{Log, LogError, Position, QueueKey, Segment, files};
 use crate::runtime::buffer::BLOCK_BYTES;
-use crate::runtime::disk::{File, Op, RING_DEPTH, Ring};
-use crate::wire::message::Message;
+use crate::runtime::disk::{File, Ring};
 
-const READS_MAX: usize = RING_DEPTH / 2;
 /// Two stretches this close are read as one.
 const GAP_BYTES_MAX: usize = 16 << 10;
 const READ_BYTES_MAX: usize = 512 << 10;
-const AHEAD_BYTES_MAX: usize = 1 << 20;
-const AHEAD_ENTRIES_MAX: usize = 2048;
 
 #[derive(Debug)]
 pub enum Miss {
@@ -59,26 +61,17 @@ impl AddAssign for CacheFigures {
     }
 }
 
-#[derive(PartialEq)]
-enum Read {
-    Messages(Range<Position>),
-    Index(GroupId),
-}
-
 pub struct Reader {
     log: Arc<Log>,
-    ring: Box<dyn Ring>,
+    lane: Lane,
     tail: Extents,
     backlog: Extents,
     pages: Pages,
     segments: OpenFiles<File>,
-    in_flight: FxHashMap<u64, (Read, usize)>,
-    in_flight_bytes: usize,
-    next_ticket: u64,
     /// Reads that failed in the last poll, for those who waited for them.
     failures: Vec<(Range<Position>, String)>,
-    /// The queues that read ahead in this second, and how many did in the last. They share the backlog's budget.
-    draining: (FxHashSet<QueueKey>, usize),
+    /// They share the backlog's budget.
+    drains: Drains,
     figures: CacheFigures,
 }
 
@@ -87,15 +80,12 @@ impl Reader {
         Reader {
             pages: Pages::new(log.clone(), budget.index_bytes),
             log,
-            ring,
+            lane: Lane::new(ring, budget.backlog_bytes / 4),
             tail: Extents::new(budget.tail_bytes),
             backlog: Extents::new(budget.backlog_bytes),
             segments: OpenFiles::default(),
-            in_flight: FxHashMap::default(),
-            in_flight_bytes: 0,
-            next_ticket: 0,
             failures: Vec::new(),
-            draining: Default::default(),
+            drains: Drains::default(),
             figures: CacheFigures::default(),
         }
     }
@@ -111,19 +101,16 @@ impl Reader {
         self.backlog.trim();
         self.pages.trim();
         self.failures.clear();
-        let waiting = self.in_flight.len();
-        while !self.in_flight.is_empty()
-            && let Some(completion) = self.ring.poll_completion()
-        {
-            let (read, len) = self.in_flight.remove(&completion.ticket).expect("a read for each ticket");
-            self.in_flight_bytes -= len;
-            match (read, completion.result) {
+        let mut has_read = false;
+        while let Some(completion) = self.lane.poll_completion() {
+            has_read = true;
+            match completion {
                 (Read::Index(group), result) => self.pages.handle_read(group, result),
                 (Read::Messages(range), Ok(bytes)) => self.backlog.insert(range.start, bytes),
                 (Read::Messages(range), Err(error)) => self.failures.push((range, error.to_string())),
             }
         }
-        self.in_flight.len() < waiting
+        has_read
     }
 
     pub fn figures(&self) -> CacheFigures {
@@ -140,7 +127,7 @@ impl Reader {
     }
 
     pub fn handle_second(&mut self) {
-        self.draining.1 = std::mem::take(&mut self.draining.0).len();
+        self.drains.handle_second();
         self.segments.close_below(self.log.start.get());
     }
 
@@ -200,7 +187,7 @@ impl Reader {
         let mut entries: Vec<_> = missing.collect();
         entries.sort_unstable_by_key(|entry| entry.position);
         // A failure is met again, and reported, by the read that needs the record.
-        let _ = self.fetch(&entries);
+        let _ = self.fetch(&entries, Urgency::Ahead);
     }
 
     /// Lets the newest frames make way for something else that needs their memory.
@@ -213,11 +200,13 @@ impl Reader {
     ///
     /// Waiting for all of them could last for ever: in a small cache, the last would push out the first.
     pub fn load(&mut self, entries: &[Entry]) -> Result<usize, Miss> {
-        let ready = entries.iter().take_while(|entry| self.is_cached(entry)).count();
+        let mut cursor = self.cursor();
+        let ready = entries.iter().take_while(|entry| cursor.seek(entry).is_some()).count();
         let Some(missing) = entries.get(ready) else { return Ok(ready) };
         let failure = self.failures.iter().find(|(range, _)| range.contains(&missing.position));
         let failure = failure.map(|(_, error)| error.clone());
-        let failure = failure.or_else(|| self.fetch(&entries[ready..]).err().map(|error| error.to_string()));
+        let mut fetch = || self.fetch(&entries[ready..], Urgency::Awaited).err();
+        let failure = failure.or_else(|| fetch().map(|error| error.to_string()));
         match failure {
             _ if ready > 0 => Ok(ready),
             Some(error) if !self.is_being_read(missing) => Err(Miss::Failed(error)),
@@ -225,19 +214,9 @@ impl Reader {
         }
     }
 
-    /// A message that [`Reader::load`] has just reported ready. What came from disk is checked first.
-    pub fn message(&self, key: QueueKey, offset: u64, entry: &Entry) -> Option<Message<'_>> {
-        let record = |bytes| Record::decode(bytes, entry.position);
-        let record = match self.tail.get(entry.position, entry.len as usize) {
-            Some(bytes) => record(bytes)?,
-            None => record(self.backlog.get(entry.position, entry.len as usize)?)
-                .filter(|record| record.is_intact(&self.log.geometry))?,
-        };
-        let message = Message::decode(&mut record.payload())?;
-        let place = message.place();
-        let is_the_one = record.is_queued()
-            && (record.topic, place.queue_id, place.queue_offset) == (key.topic, key.queue, offset);
-        is_the_one.then_some(message)
+    /// For the messages that [`Reader::load`] has just reported ready.
+    pub fn cursor(&self) -> Cursor<'_> {
+        Cursor::new(self)
     }
 
     /// Says what is wrong where a record should have been found, and forgets the bad bytes.
@@ -247,41 +226,16 @@ impl Reader {
         LogError::damaged(file, format!("the record at position {position} is not intact"))
     }
 
-    /// If `last` came from disk, starts to read the `wanted` messages among those at `offsets`, which follow it.
-    pub fn read_ahead(
-        &mut self,
-        key: QueueKey,
-        tail: &Tail,
-        last: &Entry,
-        offsets: Range<u64>,
-        wanted: impl Fn(&Entry) -> bool,
-    ) {
-        if offsets.is_empty() || self.tail.get(last.position, last.len as usize).is_some() {
-            return;
-        }
-        self.draining.0.insert(key);
-        let share = self.backlog.budget_bytes / 4 / self.draining.0.len().max(self.draining.1);
-        let count = (share.min(AHEAD_BYTES_MAX) / last.len as usize).min(AHEAD_ENTRIES_MAX) as u64;
-        let end = offsets.end.min(offsets.start + count);
-        // While the middle of the window is at hand there is no hurry, and later reads will be larger.
-        let middle = offsets.start.midpoint(end);
-        let mut entries = Vec::new();
-        if self.locate(key, tail, middle..end.min(middle + 1), &mut entries).is_ok()
-            && entries.iter().any(|entry| !self.is_cached(entry) && !self.is_being_read(entry))
-            && self.locate(key, tail, offsets.start..end, &mut entries).is_ok()
-        {
-            entries.retain(wanted);
-            // A failure is met again, and reported, by the pull that needs these messages.
-            let _ = self.fetch(&entries);
-        }
+    fn read_bytes_max(&self) -> usize {
+        READ_BYTES_MAX.min(self.backlog.budget_bytes / 4)
     }
 
     /// Starts what a search of the index files needs.
     fn meet(&mut self, need: Need) -> Miss {
         match need {
             Need::Read { group, file, len } => {
-                if !self.in_flight.values().any(|(read, _)| *read == Read::Index(group)) {
-                    self.start(Read::Index(group), &file, group.at as u64, len);
+                if !self.lane.has(&Read::Index(group)) {
+                    self.start(Read::Index(group), &file, group.at as u64, len, Urgency::Awaited);
                 }
                 Miss::Pending
             }
@@ -303,7 +257,7 @@ impl Reader {
     }
 
     fn cached(&self, entry: &Entry) -> Option<&[u8]> {
-        [&self.tail, &self.backlog].iter().find_map(|cache| cache.get(entry.position, entry.len as usize))
+        self.cursor().seek(entry)
     }
 
     fn is_cached(&self, entry: &Entry) -> bool {
@@ -311,51 +265,52 @@ impl Reader {
     }
 
     fn is_being_read(&self, entry: &Entry) -> bool {
-        let covers = |range: &Range<Position>| range.start <= entry.position && entry.end() <= range.end;
-        self.in_flight.values().any(|(read, _)| matches!(read, Read::Messages(range) if covers(range)))
+        self.lane.covering(entry.position..entry.end()).is_some()
     }
 
-    /// Starts reads for the entries that are neither cached nor on their way, as far as the limits allow.
-    fn fetch(&mut self, entries: &[Entry]) -> Result<(), LogError> {
-        let geometry = self.log.geometry;
-        let mut ranges: Vec<Range<Position>> = Vec::new();
-        for entry in entries.iter().filter(|entry| !self.is_cached(entry) && !self.is_being_read(entry)) {
-            let start = Position(entry.position.0 - entry.position.0 % BLOCK_BYTES as u64);
-            let end = Position(entry.end().0.next_multiple_of(BLOCK_BYTES as u64));
-            match ranges.last_mut() {
-                Some(range)
-                    if start - range.end <= GAP_BYTES_MAX
-                        && end - range.start <= READ_BYTES_MAX.min(self.backlog.budget_bytes / 4)
-                        && end <= geometry.segment_end(range.start) =>
-                {
-                    range.end = range.end.max(end);
-                }
-                _ => ranges.push(start..end),
-            }
-        }
-        for range in ranges {
-            let segment = geometry.segment(range.start);
+    /// Starts reads for the entries that are neither cached nor on their way, and tells whether all had room.
+    fn fetch(&mut self, entries: &[Entry], urgency: Urgency) -> Result<bool, LogError> {
+        for range in self.missing(entries) {
+            let segment = self.log.geometry.segment(range.start);
             let file =
                 self.segments.get_or_open(segment, || self.log.disk.open(&files::segment(segment)))?.clone();
             let (at, len) = (segment.offset_of(range.start), range.end - range.start);
-            if !self.start(Read::Messages(range), &file, at, len) {
-                break;
+            if !self.start(Read::Messages(range), &file, at, len, urgency) {
+                return Ok(false);
             }
         }
-        Ok(())
+        Ok(true)
     }
 
-    fn start(&mut self, read: Read, file: &File, at: u64, len: usize) -> bool {
-        let has_room =
-            self.in_flight.len() < READS_MAX && self.in_flight_bytes + len <= self.backlog.budget_bytes / 4;
-        if !has_room && !self.in_flight.is_empty() {
-            return false;
+    /// Each entry lies whole in one range, so two ranges can share a block.
+    fn missing(&self, entries: &[Entry]) -> Vec<Range<Position>> {
+        let bytes_max = self.read_bytes_max();
+        let (mut cursor, mut coming) = (self.cursor(), Position(0)..Position(0));
+        let mut ranges: Vec<Range<Position>> = Vec::new();
+        for entry in entries {
+            let holds = |range: &Range<Position>| range.start <= entry.position && entry.end() <= range.end;
+            if holds(&coming) || ranges.last().is_some_and(holds) || cursor.seek(entry).is_some() {
+                continue;
+            } else if let Some(range) = self.lane.covering(entry.position..entry.end()) {
+                coming = range;
+                continue;
+            }
+            let start = Position(entry.position.0 - entry.position.0 % BLOCK_BYTES as u64);
+            let end = Position(entry.end().0.next_multiple_of(BLOCK_BYTES as u64));
+            let is_near = |range: &&mut Range<Position>| {
+                start - range.end <= GAP_BYTES_MAX && end <= self.log.geometry.segment_end(range.start)
+            };
+            match ranges.last_mut().filter(is_near) {
+                Some(range) if end - range.start <= bytes_max => range.end = range.end.max(end),
+                _ => ranges.push(start..end),
+            }
         }
-        self.next_ticket += 1;
-        self.in_flight.insert(self.next_ticket, (read, len));
-        self.in_flight_bytes += len;
-        self.figures.read_bytes += len as u64;
-        self.ring.submit(self.next_ticket, file, Op::Read { at, len });
-        true
+        ranges
+    }
+
+    fn start(&mut self, read: Read, file: &File, at: u64, len: usize, urgency: Urgency) -> bool {
+        let has_room = self.lane.start(read, file, at, len, urgency);
+        self.figures.read_bytes += if has_room { len as u64 } else { 0 };
+        has_room
     }
 }
