@@ -11,6 +11,7 @@ from .process import Failure, output, usage
 
 SYNCED_1M = "1 MiB write and fdatasync"
 SYNCED_4K = "4 KiB write and fdatasync"
+FRESH_1M = "the same, into fresh space"
 READS = "128 KiB reads, 8 deep"
 JOBS = {
     SYNCED_1M: "--rw=write --bs=1M --fdatasync=1",
@@ -22,15 +23,20 @@ ROCKETMQ_FULLEST = 0.85
 
 
 def fio(job: str, scratch: Path, plan: Plan) -> float:
-    """Bytes a second, with direct IO over blocks that were written before."""
-    file = scratch / "fio"
+    """Bytes a second, with direct IO. `FRESH_1M` goes once through a new file, and the others over written blocks."""
+    file = scratch / ("fresh" if job == FRESH_1M else "fio")
     command = ["fio", "--name=disk", "--ioengine=io_uring", "--direct=1", f"--size={plan.fio_size}"]
     command += ["--output-format=json", "--filename=" + str(file).replace(":", r"\:")]
-    if not file.exists():
-        output([*command, "--rw=write", "--bs=1M"])
-    os.sync()
-    timed = [*JOBS[job].split(), "--overwrite=1", "--time_based", f"--runtime={plan.fio_time}"]
-    done = json.loads(output(command + timed))["jobs"][0]
+    if job == FRESH_1M:
+        done = json.loads(output(command + JOBS[SYNCED_1M].split()))["jobs"][0]
+        file.unlink()
+        os.sync()
+    else:
+        if not file.exists():
+            output([*command, "--rw=write", "--bs=1M"])
+        os.sync()
+        timed = [*JOBS[job].split(), "--overwrite=1", "--time_based", f"--runtime={plan.fio_time}"]
+        done = json.loads(output(command + timed))["jobs"][0]
     return float(done["read"]["bw_bytes"] + done["write"]["bw_bytes"])
 
 

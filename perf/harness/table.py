@@ -49,6 +49,12 @@ TABLE = {
     "open-loop": async_row(
         "Open loop at 10,000/s", sends.open_loop, partial(verdict.tails, times=0.5, end_to_end=True), 1
     ),
+    "open-loop-one-cpu": async_row(
+        "Open loop, all on one vCPU",
+        partial(sends.open_loop, one_cpu=True),
+        partial(verdict.tails, times=None, end_to_end=True),
+        1,
+    ),
     "java": async_row("Stock Java producer", java.stock_producer, partial(verdict.cpu, times=0.25), 2),
     "backlog": async_row("Backlog from disk, 32 a pull", backlog.drain, partial(verdict.throughput, times=1.5), 6),
     "in-flight-1": Entry(
@@ -61,6 +67,7 @@ TABLE = {
     "kafka": Entry(
         "Batches of 32, against Kafka", kafka.batches, partial(verdict.throughput, times=1.5), 35, peer="kafka"
     ),
+    "recycled": Entry("Batches of 32, into reused segments", sends.recycled_batches, verdict.of_disk),
     "queues": Entry("10,000 queues", sends.many_queues, partial(verdict.throughput, times=0.8)),
     "beside-drain": Entry("10,000/s beside a drain", backlog.sends_beside_drain, partial(verdict.tails, times=2)),
     "beside-expiry": Entry("10,000/s as 10 GiB expire", expiry.at_once, partial(verdict.worst_tail, times=2), 15),

@@ -60,13 +60,20 @@ def throughput(row: Row, times: float | None) -> list[Verdict]:
     return [verdict]
 
 
-def at_most(ours: float, theirs: float, label: str, times: float, unit: str, aspect: str = "") -> Verdict:
+def of_disk(row: Row) -> list[Verdict]:
+    ours, most = figure(row.sides[KEROLOX], "rate"), disk_rate(row)
+    return [Verdict(f"{ours:,.0f}/s", f"{most:,.0f}/s (fio)", divide(ours, most))]
+
+
+def at_most(ours: float, theirs: float, label: str, times: float | None, unit: str, aspect: str = "") -> Verdict:
     shown = f"{ours:,.2f} {unit}", f"{theirs:,.2f} {unit} ({label})"
+    if not times:
+        return Verdict(*shown, divide(ours, theirs), aspect=aspect)
     attained = divide(times * theirs, ours)
     return Verdict(*shown, divide(ours, theirs), f"at most {times:g}×", attained >= 1, attained, aspect)
 
 
-def tails(row: Row, times: float, end_to_end: bool = False) -> list[Verdict]:
+def tails(row: Row, times: float | None, end_to_end: bool = False) -> list[Verdict]:
     label, others = other_side(row)
     kinds = {"latency_us": "send p99"} | ({"end_to_end_us": "end-to-end p99"} if end_to_end else {})
     return [

@@ -13,6 +13,7 @@ from ..process import Child, running, usage
 from ..results import KEROLOX, Row, Sample
 from ..rig import Rig
 
+FRESH_RUNS = 3
 WINDOW_MS = 500
 PATIENCE_SECONDS = 60
 WINDOW = re.compile(r"(\d+) records sent, ")
@@ -41,6 +42,8 @@ def batches(rig: Rig, row: Row) -> None:
                 finally:
                     producer.process.kill()
             rig.fio(row, disk.SYNCED_1M, ours, theirs)
+            for _ in range(FRESH_RUNS):
+                rig.fio(row, disk.FRESH_1M, ours, theirs)
         row.facts["stored_bytes"] = rig.stored_bytes(load)
 
 

@@ -1,12 +1,13 @@
 """The rows that hold one kind of send against another."""
 
 import json
+import os
 from functools import partial
 
 from .. import disk
 from ..brokers import Broker
 from ..load import Load
-from ..process import output
+from ..process import confined, output
 from ..results import KEROLOX, Json, Row
 from ..rig import Rig
 
@@ -23,9 +24,19 @@ def against_rocketmq(
         row.facts["stored_bytes"] = rig.stored_bytes(load)
 
 
-def open_loop(rig: Rig, row: Row) -> None:
-    theirs = rig.rocketmq("ASYNC_FLUSH")
+def recycled_batches(rig: Rig, row: Row) -> None:
+    """As a broker runs once retention has begun: over the blocks of expired segments, as fio does."""
     with rig.kerolox() as ours:
+        load = rig.load(ours, "batch-32")
+        while ours.metric("log_committed_bytes_total") < rig.plan.retention_size + 2 * rig.plan.memory:
+            load.sample(rig.plan.sample_time)
+        compare(rig, row, {KEROLOX: load}, disk.SYNCED_1M)
+        row.facts["stored_bytes"] = rig.stored_bytes(load)
+
+
+def open_loop(rig: Rig, row: Row, one_cpu: bool = False) -> None:
+    theirs = rig.rocketmq("ASYNC_FLUSH")
+    with rig.kerolox() as ours, confined([os.getpid(), ours.pid, theirs.pid] if one_cpu else []):
         # The warm-up keeps new connections out of the tail.
         flags = "--warm-up=500ms", "--check=ids"
         loads = {broker.label: rig.load(broker, "end-to-end-10000", *flags) for broker in (ours, theirs)}
