@@ -62,9 +62,7 @@ impl Allocator {
         let is_quiet = now - self.last_move.1 >= QUIET_AFTER;
         let provided = self.provide();
         let marked = if is_quiet || now - self.marked_at >= MARK_INTERVAL { self.mark(now) } else { Ok(()) };
-        let tidied = self
-            .reclaim(is_quiet || provided.is_err(), now)
-            .and_then(|busy| Ok(busy || is_quiet && self.zero_ahead()?));
+        let tidied = self.reclaim(is_quiet, now).and_then(|busy| Ok(busy || is_quiet && self.zero_ahead()?));
         let outcome = provided.and(marked).and(tidied);
         match (&outcome, self.is_failing) {
             (Err(error), false) => tracing::error!(%error, "cannot look after the log's files; trying again"),
@@ -153,19 +151,9 @@ impl Allocator {
     }
 
     /// Reuses or removes one expired segment, if there is one.
-    fn reclaim(&mut self, hurry: bool, now: Instant) -> disk::Result<bool> {
-        if let Some((file, size, _)) = self.shrinking.take_if(|(.., due)| hurry || *due <= now) {
-            // After a failure the file is closed, which frees it all the same.
-            if let Some(size) = size.checked_sub(SHRINK.0) {
-                self.log.disk.truncate(&file, size)?;
-                let pause = if hurry || !self.has_room(self.log.geometry.segment_bytes)? {
-                    Duration::ZERO
-                } else {
-                    SHRINK.1
-                };
-                self.shrinking = Some((file, size, now + pause));
-            }
-            return Ok(true);
+    fn reclaim(&mut self, is_quiet: bool, now: Instant) -> disk::Result<bool> {
+        if self.shrinking.as_ref().is_some_and(|(.., due)| is_quiet || *due <= now) {
+            return self.shrink(is_quiet, now).map(|()| true);
         }
         let Some(oldest) = self.oldest_reclaimable() else { return Ok(false) };
         let spare_bytes = self.log.named_end.get() - self.wanted_end();
@@ -184,6 +172,22 @@ impl Allocator {
             }
         }
         Ok(true)
+    }
+
+    /// Frees one piece, or more while the log is quiet or the disk is short of room. After a failure the file is closed,
+    /// which frees it all the same.
+    fn shrink(&mut self, is_quiet: bool, now: Instant) -> disk::Result<()> {
+        while let Some((file, size, _)) = self.shrinking.take()
+            && let Some(size) = size.checked_sub(SHRINK.0)
+        {
+            self.log.disk.truncate(&file, size)?;
+            let is_short = !self.has_room(self.log.geometry.segment_bytes)?;
+            self.shrinking = Some((file, size, now + SHRINK.1));
+            if !is_short && (!is_quiet || self.log.reserved.get() != self.last_move.0) {
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// Writes the first unwritten stretch beyond the limit, where no writer can be, and opens it to them.

@@ -90,6 +90,11 @@ struct Unanswered {
 
 impl Journal {
     pub fn new(shared: Arc<Shared>, shard: usize, ring: Box<dyn Ring>, waker: Waker) -> Journal {
+        assert_ne!(
+            shared.settings.acknowledge_at,
+            Stage::Committed,
+            "that stage's completion is for applying"
+        );
         Journal {
             shared,
             shard,

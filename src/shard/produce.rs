@@ -94,7 +94,6 @@ impl Gather {
             // A record is about as long as its request, so this is mostly all that the batch will need.
             let expected = (4 * start).max(bytes_max + incoming.bytes_behind / incoming.post.shards());
             batch.records.reserve_exact(bytes_max.max(expected.min(batch_bytes - start)));
-            batch.sends.reserve((batch.records.capacity() - start) / bytes_max);
         }
         let outcome = if request.is_batch {
             encode_batch(&request, topic, incoming, &mut batch.records).map(|()| None)

@@ -101,6 +101,7 @@ impl Header {
         (self.fields.by_letter, self.fields.has_long_keys) = Default::default();
         (self.layout.len, self.layout.opaque) = (None, None);
         self.layout.pieces.clear();
+        self.layout.pieces.shrink_to(256);
     }
 
     fn decode_json(&mut self, bytes: &[u8]) -> Result<(), String> {

@@ -21,7 +21,7 @@ pub(super) enum Read {
     Index(GroupId),
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Urgency {
     Awaited,
     Ahead,
@@ -37,18 +37,40 @@ pub(super) struct Lane {
     /// By urgency: ticket, file and offset.
     waiting: [VecDeque<(u64, File, u64)>; 2],
     next_ticket: u64,
+    /// The longest awaited read that has found no room. Read-ahead leaves that much free.
+    refused_bytes: usize,
 }
 
 impl Lane {
     pub fn new(ring: Box<dyn Ring>, bytes_max: usize) -> Lane {
         let (reads, waiting) = Default::default();
-        Lane { ring, reads, bytes: 0, bytes_max, submitted_bytes: 0, waiting, next_ticket: 0 }
+        Lane {
+            ring,
+            reads,
+            bytes: 0,
+            bytes_max,
+            submitted_bytes: 0,
+            waiting,
+            next_ticket: 0,
+            refused_bytes: 0,
+        }
     }
 
     /// Tells whether there was room for it.
     pub fn start(&mut self, read: Read, file: &File, at: u64, len: usize, urgency: Urgency) -> bool {
-        if !self.reads.is_empty() && (self.reads.len() >= READS_MAX || self.bytes + len > self.bytes_max) {
-            return false;
+        let has_room = |len| {
+            self.reads.is_empty() || (self.reads.len() < READS_MAX && self.bytes + len <= self.bytes_max)
+        };
+        match urgency {
+            Urgency::Awaited if !has_room(len) => {
+                self.refused_bytes = self.refused_bytes.max(len);
+                return false;
+            }
+            Urgency::Ahead if !has_room(len + self.refused_bytes) => return false,
+            _ if self.reads.is_empty() || (urgency == Urgency::Awaited && len >= self.refused_bytes) => {
+                self.refused_bytes = 0
+            }
+            _ => {}
         }
         self.next_ticket += 1;
         self.reads.insert(self.next_ticket, (read, len));
@@ -65,6 +87,15 @@ impl Lane {
         self.submitted_bytes -= len;
         self.submit();
         Some((read, completion.result))
+    }
+
+    /// Somebody now waits for `position`, which may be in a read that was begun ahead.
+    pub fn hurry(&mut self, position: Position) {
+        let [awaited, ahead] = &mut self.waiting;
+        let holds = |ticket: &u64| matches!(&self.reads[ticket].0, Read::Messages(range) if range.contains(&position));
+        let (wanted, rest): (VecDeque<_>, _) = ahead.drain(..).partition(|(ticket, ..)| holds(ticket));
+        awaited.extend(wanted);
+        *ahead = rest;
     }
 
     pub fn has(&self, wanted: &Read) -> bool {
@@ -112,20 +143,38 @@ mod tests {
         }
     }
 
+    const HALF: usize = SUBMITTED_BYTES_MAX / 2;
+
+    fn start(lane: &mut Lane, number: u64, len: usize, urgency: Urgency) -> bool {
+        let file = FaultyDisk::new(1).create("f").unwrap();
+        lane.start(Read::Messages(Position(number)..Position(number + 1)), &file, 0, len, urgency)
+    }
+
+    fn finish(lane: &mut Lane) -> Option<u64> {
+        if let (Read::Messages(range), _) = lane.poll_completion()? { Some(range.start.0) } else { None }
+    }
+
     #[test]
-    fn the_disk_gets_a_mebibyte_at_a_time_and_an_awaited_read_overtakes_those_ahead() {
-        let (ring, file) = (Serial::default(), FaultyDisk::new(1).create("f").unwrap());
-        let mut lane = Lane::new(Box::new(ring.clone()), 5 << 19);
-        let mut start = |number, urgency| {
-            lane.start(Read::Messages(Position(number)..Position(number + 1)), &file, 0, 1 << 19, urgency)
-        };
-        assert!((0..4).all(|number| start(number, Urgency::Ahead)) && start(4, Urgency::Awaited));
-        assert!(!start(5, Urgency::Awaited), "its budget is spent");
+    fn the_disk_gets_a_mebibyte_at_a_time_and_what_is_awaited_overtakes_the_rest() {
+        let ring = Serial::default();
+        let lane = &mut Lane::new(Box::new(ring.clone()), 6 * HALF);
+        assert!((0..5).all(|number| start(lane, number, HALF, Urgency::Ahead)));
+        assert!(start(lane, 5, HALF, Urgency::Awaited) && !start(lane, 6, HALF, Urgency::Awaited));
+        lane.hurry(Position(3));
         assert_eq!(ring.0.lock().unwrap().len(), 2);
-        let finished = std::iter::from_fn(|| match lane.poll_completion()? {
-            (Read::Messages(range), _) => Some(range.start.0),
-            _ => None,
-        });
-        assert_eq!(finished.collect::<Vec<_>>(), [0, 1, 4, 2, 3]);
+        assert_eq!(std::iter::from_fn(|| finish(lane)).collect::<Vec<_>>(), [0, 1, 5, 3, 2, 4]);
+    }
+
+    #[test]
+    fn read_ahead_does_not_keep_a_large_read_out() {
+        let lane = &mut Lane::new(Box::new(Serial::default()), 4 * HALF);
+        assert!((0..4).all(|number| start(lane, number, HALF, Urgency::Ahead)));
+        for finished in 0..4 {
+            assert!(!start(lane, 9, 8 * HALF, Urgency::Awaited) && !start(lane, 4, 1, Urgency::Ahead));
+            assert_eq!(finish(lane), Some(finished));
+        }
+        assert!(start(lane, 9, 8 * HALF, Urgency::Awaited));
+        assert_eq!(finish(lane), Some(9));
+        assert!((0..4).all(|number| start(lane, number, HALF, Urgency::Ahead)));
     }
 }

@@ -203,6 +203,7 @@ impl Reader {
         let mut cursor = self.cursor();
         let ready = entries.iter().take_while(|entry| cursor.seek(entry).is_some()).count();
         let Some(missing) = entries.get(ready) else { return Ok(ready) };
+        self.lane.hurry(missing.position);
         let failure = self.failures.iter().find(|(range, _)| range.contains(&missing.position));
         let failure = failure.map(|(_, error)| error.clone());
         let mut fetch = || self.fetch(&entries[ready..], Urgency::Awaited).err();
