@@ -27,10 +27,8 @@ QUICK = "**Rows marked quick only show that the harness runs. Their figures mean
 
 def write(rows: dict[str, Row], out: Path) -> Path:
     rows, report = ordered(rows), out / "report.md"
-    method = (Path(__file__).parent / "method.md").read_text()
-    method = method.format(plan=FULL, retention_gib=FULL.retention_size // GIB)
     times = [[f"`{name}`", row.started, f"{row.seconds} s"] for name, row in rows.items()]
-    parts = ["# Kerolox against its peers", "## Figures", figures(rows, "", None), method.strip(), "## When"]
+    parts = ["# Kerolox against its peers", "## Figures", figures(rows, "", None), "## When"]
     report.write_text("\n\n".join([*parts, summary.markdown(["Row", "Began", "Took"], times)]) + "\n")
     draw(plotted(rows), out)
     return report
@@ -60,7 +58,10 @@ def figures(rows: dict[str, Row], plots: str, stalls_shown: int | None) -> str:
     parts = [QUICK] if any(row.quick for row in rows.values()) else []
     parts += [summary.setting(rows), summary.outcomes(rows)]
     parts += [f"![{PLOTS[name]}]({plots}{name}.svg)" for name in plotted(rows)]
-    return "\n\n".join([*parts, *details.sections(rows, stalls_shown)])
+    method = (
+        (Path(__file__).parent / "method.md").read_text().format(plan=FULL, retention_gib=FULL.retention_size // GIB)
+    )
+    return "\n\n".join([*parts, *details.sections(rows, stalls_shown), method.strip()])
 
 
 def plotted(rows: dict[str, Row]) -> Json:
