@@ -2,5 +2,7 @@
 
 mod binary;
 mod disk_contract;
+mod formats;
+mod fuzzing;
 mod simulated;
 mod support;

@@ -1,0 +1,1 @@
+"""What a broker does under more load than it is meant for."""

@@ -1,0 +1,123 @@
+"""The loads. Each takes a size, and raises if the broker fails a request that it should have served."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..process import Failure, output
+from . import link
+from .link import Link
+
+TOPIC = "overload"
+QUEUES = 4
+BODY = bytes(1024)
+ABUSE_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Target:
+    program: Path
+    broker: str
+    namesrv: str
+
+
+@contextmanager
+def links(target: Target, count: int) -> Iterator[list[Link]]:
+    opened: list[Link] = []
+    try:
+        opened.extend(Link(target.broker) for _ in range(count))
+        yield opened
+    finally:
+        for each in opened:
+            each.close()
+
+
+def connections(target: Target, count: int) -> None:
+    """Each is a member of a group of ten, and sends once."""
+    with links(target, count) as opened:
+        for number, each in enumerate(opened):
+            each.socket.sendall(link.heartbeat(f"c{number}", f"g{number // 10}", TOPIC) + link.send(TOPIC, 0, BODY))
+        for each in opened:
+            each.answer()
+            each.answer()
+
+
+def sends_in_flight(target: Target, count: int) -> None:
+    flags = [f"--in-flight={count}", "--connections=50", "--warm-up=0s", "--duration=5s"]
+    output([target.program, "bench", f"--namesrv={target.namesrv}", *flags])
+
+
+def topics(target: Target, count: int) -> None:
+    with links(target, 1) as [one]:
+        one.call_all(link.create(f"topic-{number}", QUEUES) for number in range(count))
+        one.call_all(link.send(f"topic-{number}", queue, BODY) for number in range(count) for queue in range(QUEUES))
+
+
+def offsets(target: Target, count: int) -> None:
+    with links(target, 1) as [one]:
+        one.call(link.create("wide", 100))
+        one.call_all(link.commit(f"g{number // 100}", "wide", number % 100) for number in range(count))
+
+
+def timers(target: Target, count: int) -> None:
+    with links(target, 1) as [one]:
+        one.call_all(link.send(TOPIC, 0, BODY[:128], "TIMER_DELAY_SEC\x013600\x02") for _ in range(count))
+
+
+def never_reading(target: Target, count: int) -> None:
+    """Each asks for a gigabyte."""
+    with links(target, 1) as [one]:
+        one.call_all(link.send(TOPIC, 1, bytes(32 << 10)) for _ in range(32))
+    abuse(target, count, link.pull(TOPIC, 1, 0) * 1000, b"")
+
+
+def trickling(target: Target, count: int) -> None:
+    """Each sends half of a message of 4 MiB, and then a byte at a time."""
+    abuse(target, count, link.send(TOPIC, 1, bytes(4 << 20))[: 2 << 20], b"\0")
+
+
+def abuse(target: Target, count: int, first: bytes, then: bytes) -> None:
+    """The broker may close these connections."""
+    with links(target, count) as opened:
+        unsent = {each: memoryview(first) for each in opened}
+        for each in opened:
+            each.socket.setblocking(False)
+        for _ in range(10 * ABUSE_SECONDS):
+            for each, rest in unsent.items():
+                with suppress(OSError):
+                    unsent[each] = rest[each.socket.send(rest or then) :]
+            time.sleep(0.1)
+
+
+def out_of_descriptors(target: Target, count: int) -> None:
+    """With every connection taken, the log grows by several segments and is read back."""
+    with links(target, 1) as [one], links(target, count) as crowd:
+        with suppress(Failure, ConnectionError):
+            crowd[-1].call(link.send(TOPIC, 0, BODY))
+            raise AssertionError("the broker did not run out of connections")
+        one.call_all(link.send(TOPIC, 2, bytes(1 << 20)) for _ in range(600))
+        for offset in range(0, 600, 10):
+            one.call(link.pull(TOPIC, 2, offset))
+
+
+@dataclass(frozen=True)
+class Load:
+    title: str
+    run: Callable[[Target, int], None]
+    usual: int
+    descriptors: int | None = None
+    """The broker's limit on open files."""
+
+
+LOADS = {
+    "connections": Load("Connections, each a group member", connections, 1_000),
+    "in-flight": Load("Sends in flight, for 5 s", sends_in_flight, 5_000),
+    "topics": Load(f"Topics of {QUEUES} queues, each queue sent to", topics, 10_000),
+    "offsets": Load("Consumer offsets", offsets, 20_000),
+    "timers": Load("Timers", timers, 100_000),
+    "never-reading": Load(f"Clients that never read, for {ABUSE_SECONDS} s", never_reading, 100),
+    "trickling": Load(f"Clients that trickle half a frame, for {ABUSE_SECONDS} s", trickling, 100),
+    "descriptors": Load("Connections, with 512 descriptors", out_of_descriptors, 500, descriptors=512),
+}

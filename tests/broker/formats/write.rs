@@ -1,0 +1,132 @@
+//! Writes the directories of a new format version. A simulated broker has segments small enough to commit.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use kerolox::log::frame::{Builder, Origin};
+use kerolox::log::{FORMAT_VERSION, files, repair};
+use kerolox::runtime::disk::Disk;
+use kerolox::wire::code::request;
+use rustix::process::Signal;
+
+use super::{MEMBER, command, folder};
+use crate::support::link::{Link, Request, position};
+use crate::support::process::{Broker, eventually};
+use crate::support::simulation::{SEGMENT_BYTES, Simulation};
+
+const SECOND: Duration = Duration::from_secs(1);
+/// In the past for any reader, so that the pending timer is due.
+const WALL_MS: i64 = 1_700_000_000_000;
+
+pub fn bulk(offset: u64) -> Vec<u8> {
+    vec![offset as u8; 20_000]
+}
+
+#[test]
+#[ignore = "run it once for each new format version"]
+fn the_directories_of_this_version() {
+    assert!(!folder(FORMAT_VERSION, "").exists(), "a version's directories never change");
+    save(&standalone(), &folder(FORMAT_VERSION, "standalone"));
+
+    let (directory, empty) = (folder(FORMAT_VERSION, "member"), started());
+    empty.advance(SECOND);
+    save(&empty, &directory);
+    let broker = Broker::spawn(command(&directory, &[&MEMBER[..], &["--relay-grace", "0s"]].concat()));
+    eventually("it leads", || broker.run(&["topic", "create", "t", "--queues", "1"], b"").status.success());
+    broker.connect().ok(&Request::send("t", 0, "in a cluster"));
+    broker.stop(Signal::TERM);
+    // As if it had been stopped in a truncation, of nothing but spare space.
+    let end = super::frames(&super::read(&directory)).last().unwrap().header.end();
+    repair::intend_truncation(&empty.disk(), end, end + 4096).unwrap();
+    fs::write(directory.join(files::INTENT), content(&empty, files::INTENT)).unwrap();
+}
+
+fn started() -> Simulation {
+    let simulation = Simulation::new(1);
+    simulation.world().now.wall_ms = WALL_MS;
+    simulation.start().unwrap();
+    simulation
+}
+
+fn standalone() -> Simulation {
+    let simulation = started();
+    let mut sent = 0..;
+    let mut send_bulk = |count| {
+        let mut link = simulation.connect();
+        sent.by_ref().take(count).for_each(|offset| _ = link.ok(&Request::send("bulk", 0, bulk(offset))));
+    };
+    send_bulk(12);
+    simulation.world().settings.log.retention_bytes = Some(2 * SEGMENT_BYTES as u64);
+    simulation.restart();
+    simulation.advance(2 * SECOND);
+    simulation.world().settings.log.retention_bytes = None;
+    leave_a_torn_tail(&simulation);
+
+    let mut link = simulation.connect();
+    let delete_group = Request::new(request::DELETE_GROUP).with("groupName", "h").with("cleanOffset", true);
+    let requests = [
+        Request::topic("orders", 2).with("order", true),
+        Request::send("orders", 0, "first")
+            .tagged("new")
+            .property("KEYS", "order-1")
+            .property("colour", "grün"),
+        Request::batch("orders", 0, &["one of a batch".into(), "two of a batch".into()]),
+        Request::heartbeat("c", "g", "orders", |_| {}),
+        Request::new(request::UPDATE_GROUP).body(r#"{"groupName":"g","retryMaxTimes":3}"#),
+        Request::commit("orders", 0, 2),
+        Request::heartbeat("d", "h", "orders", |_| {}),
+        Request::commit("orders", 0, 1).with("consumerGroup", "h"),
+        Request::new(request::UNREGISTER_CLIENT).with("clientID", "d").with("consumerGroup", "h"),
+        delete_group,
+        Request::send("deleted", 0, "gone"),
+        Request::delete_topic("deleted"),
+        Request::topic("shrunk", 2),
+        Request::send("shrunk", 1, "on a closed queue"),
+        Request::resize("shrunk", 1),
+        Request::ordered_topic("ordered", 1, 4),
+        Request::send("ordered", 1, "slot 1 of one"),
+        Request::resize("ordered", 2),
+        Request::send("later", 0, "released").after_ms(1000),
+        Request::send("later", 0, "pending timer").after_ms(3_600_000),
+        Request::send("later", 0, "pending half").half(),
+        Request::producer_heartbeat("p"),
+    ];
+    requests.iter().for_each(|request| _ = link.ok(request));
+    simulation.advance(20 * SECOND);
+    link.ok(&Request::send("ordered", 1, "slot 1 of two"));
+    for (body, outcome) in [("committed", 8), ("rolled back", 12)] {
+        let id = position(&link.ok(&Request::send("later", 0, body).half()));
+        link.ok(&Request::verdict(id, outcome));
+    }
+    link.ok(&Request::lock(request::LOCK_QUEUES, "c", "g", "orders", 0));
+    send_bulk(4);
+    link.ok(&Request::send("orders", 0, "last"));
+    simulation.advance(2 * SECOND);
+    simulation
+}
+
+/// The restart saves it in a `.cut` file.
+fn leave_a_torn_tail(simulation: &Simulation) {
+    let log = simulation.world().engine.as_ref().unwrap().shared.log.clone();
+    let (durable, position) = (log.durable.get(), log.durable.get() + 4096);
+    let frame = Builder::new(log.geometry, Origin { position, epoch: log.epoch(), durable }, 0).finish();
+    let segment = log.geometry.segment(position);
+    log.disk.write(&log.writable(segment), segment.offset_of(position), &frame.bytes).unwrap();
+    simulation.kill();
+    simulation.start().unwrap();
+}
+
+fn save(simulation: &Simulation, directory: &Path) {
+    fs::create_dir_all(directory).unwrap();
+    fs::write(directory.join("lock"), "").unwrap();
+    for name in simulation.files("") {
+        fs::write(directory.join(&name), content(simulation, &name)).unwrap();
+    }
+}
+
+fn content(simulation: &Simulation, name: &str) -> bytes::Bytes {
+    let disk = simulation.disk();
+    let file = disk.open(name).unwrap();
+    disk.read(&file, 0, disk.size(&file).unwrap() as usize).unwrap()
+}
