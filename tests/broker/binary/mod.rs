@@ -1,7 +1,9 @@
+mod access;
 mod bench;
 mod client;
 mod cluster;
 mod command_line;
+mod disks;
 mod doctor;
 mod groups;
 mod kills;

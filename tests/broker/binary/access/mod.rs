@@ -1,0 +1,1 @@
+//! Access control, TLS and the token, on the built binary.

@@ -1,0 +1,1 @@
+//! Damaged, full, slow and failing disks, on the built binary.
