@@ -114,7 +114,8 @@ impl Feed {
         }
     }
 
-    pub fn receive(&mut self, source: &Source<'_>) -> Result<(), LinkFault> {
+    /// `number` is this link's.
+    pub fn receive(&mut self, source: &Source<'_>, number: u64) -> Result<(), LinkFault> {
         while let Some(item) = self.link.receive()? {
             match (item, self.stage) {
                 (Item::Message(Message::Follow { member, epoch, log_id, epochs, end }), Stage::Waiting) => {
@@ -135,6 +136,11 @@ impl Feed {
                         )));
                     }
                     (self.synced, self.acknowledged_at) = (position, Some(source.now));
+                }
+                // No sign of life: a replica that only asks, and syncs nothing, must not hold up commits.
+                (Item::Parcel(parcel), stage) => {
+                    (stage == Stage::Streaming).then(|| source.log.handle_parcel(number, parcel));
+                    continue;
                 }
                 _ => return Err(LinkFault("it sent something out of turn".into())),
             }
@@ -178,6 +184,7 @@ impl Feed {
         let start = log.start.get();
         if !is_ours || shared < start {
             let end = log.indexed.get();
+            log.check_files();
             self.link.send(&Message::Seed { geometry: log.geometry, start, end });
             (self.stage, self.sent) = (Stage::Seeding { end, has_checkpoint: end == Position(0) }, start);
         } else if shared < end {
@@ -234,7 +241,10 @@ impl Feed {
                 let len = CHUNK_BYTES
                     .max(self.next_frame_bytes)
                     .min(end.min(log.geometry.segment_end(self.sent)) - self.sent);
-                let file = log.disk.open(&files::segment(segment)).map_err(failed)?;
+                let file = log
+                    .disk
+                    .open(&files::segment(segment))
+                    .map_err(|it| self.damaged(log, &it.to_string()))?;
                 ring.submit(ticket, &file, Op::Read { at: segment.offset_of(self.sent), len });
                 let grown = source.written - self.pace.0;
                 let gained = if grown == 0 { 0 } else { len.saturating_sub(grown) };
@@ -257,7 +267,7 @@ impl Feed {
         now: Instant,
     ) -> Result<(), LinkFault> {
         self.is_reading = false;
-        let mut bytes = result.map_err(|error| LinkFault(error.to_string()))?;
+        let mut bytes = result.map_err(|error| self.damaged(log, &error.to_string()))?;
         if let Stage::Seeding { has_checkpoint, .. } = &mut self.stage {
             // A seed is not acknowledged. That the link had room for more is the sign of life.
             self.heard_at = now;
@@ -270,13 +280,7 @@ impl Feed {
         }
         self.next_frame_bytes = 0;
         while !bytes.is_empty() {
-            let damaged = || {
-                LinkFault(format!(
-                    "the primary's {} is damaged or has expired at position {}",
-                    files::segment(log.geometry.segment(self.sent)),
-                    self.sent
-                ))
-            };
+            let damaged = || self.damaged(log, "a frame is missing or fails its checksum");
             let header = Header::decode(&bytes, &log.geometry, self.sent).ok_or_else(damaged)?;
             if header.written_bytes() > bytes.len() {
                 self.next_frame_bytes = header.written_bytes();
@@ -290,6 +294,17 @@ impl Feed {
             self.send_frame(frame);
         }
         Ok(())
+    }
+
+    /// Has the place mended from another replica, so that this one gets further when it comes again.
+    fn damaged(&self, log: &Log, cause: &str) -> LinkFault {
+        if matches!(self.stage, Stage::Seeding { has_checkpoint: false, .. }) {
+            LinkFault(cause.into())
+        } else if self.sent < log.start.get() {
+            LinkFault("retention has overtaken it".into())
+        } else {
+            LinkFault(format!("the primary's {}", log.damage_at(self.sent, cause)))
+        }
     }
 
     fn send_frame(&mut self, frame: Frame) {

@@ -3,6 +3,7 @@
 //! ```text
 //! u32 length of the rest | u8 0 | a frame, exactly as it lies in the log
 //! u32 length of the rest | u8 1 | a message in the postcard encoding | u32 its checksum
+//! u32 length of the rest | u8 2 | frames that the other end has asked for, to mend its log
 //! ```
 
 use std::collections::VecDeque;
@@ -11,6 +12,7 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 
 use super::group::Member;
+use crate::log::damage::Parcel;
 use crate::log::frame::{Frame, Header};
 use crate::log::{Epoch, FORMAT_VERSION, Geometry, Position};
 
@@ -44,12 +46,16 @@ pub enum Message {
     /// Also the heartbeat.
     Committed(Position),
     Refuse(String),
+    // These two go either way, and arrive as a [`Parcel`].
+    Want(Position),
+    RollTo(Position),
 }
 
 pub enum Item {
     /// Not checked yet: see [`check_frame`].
     Frame(Bytes),
     Message(Message),
+    Parcel(Parcel),
 }
 
 /// The cause for which a link is dropped.
@@ -77,16 +83,20 @@ impl Link {
         }
         let mut item = self.input.split_to(4 + length).freeze().slice(4..);
         let kind = item.get_u8();
-        if kind == 0 {
-            return Ok(Some(Item::Frame(item)));
+        match kind {
+            0 => return Ok(Some(Item::Frame(item))),
+            2 => return Ok(Some(Item::Parcel(Parcel::Frames(item)))),
+            _ => {}
         }
         let (message, checksum) = item.split_at(item.len() - 4);
         let message = (kind == 1 && crc32fast::hash(message).to_be_bytes() == checksum)
             .then(|| postcard::from_bytes(message).ok());
-        message
-            .flatten()
-            .map(|message| Some(Item::Message(message)))
-            .ok_or_else(|| LinkFault("a damaged message on the link".into()))
+        match message.flatten() {
+            Some(Message::Want(position)) => Ok(Some(Item::Parcel(Parcel::Want(position)))),
+            Some(Message::RollTo(position)) => Ok(Some(Item::Parcel(Parcel::RollTo(position)))),
+            Some(message) => Ok(Some(Item::Message(message))),
+            None => Err(LinkFault("a damaged message on the link".into())),
+        }
     }
 
     pub fn send(&mut self, message: &Message) {
@@ -97,6 +107,16 @@ impl Link {
 
     pub fn send_frame(&mut self, frame: Bytes) {
         self.push(0, frame);
+    }
+
+    /// It is dropped if the link is backed up. Whoever wants it asks again.
+    pub fn send_parcel(&mut self, parcel: Parcel) {
+        match parcel {
+            _ if self.output_bytes >= ITEM_BYTES_MAX => {}
+            Parcel::Want(position) => self.send(&Message::Want(position)),
+            Parcel::RollTo(position) => self.send(&Message::RollTo(position)),
+            Parcel::Frames(frames) => self.push(2, frames),
+        }
     }
 
     pub fn output(&self) -> impl Iterator<Item = &[u8]> {

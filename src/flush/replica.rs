@@ -2,6 +2,9 @@
 //! they are committed. Its state serves only its checkpoints; a promotion opens the log anew.
 //!
 //! Its calls block on the disk. While one batch of frames is synced, the next gathers in the socket.
+//!
+//! If its log is too damaged to open, it changes nothing and passes for a stranger, whom nobody elects, until a primary
+//! answers. That one has all that was committed, so the replica then gives up what it cannot read and fetches it again.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -13,8 +16,8 @@ use crate::log::allocator::Allocator;
 use crate::log::archivist::Archivist;
 use crate::log::frame::Frame;
 use crate::log::recovery::{self, Replay, Role};
-use crate::log::repair::{self, Seed};
-use crate::log::{Log, LogError, Position, Settings};
+use crate::log::repair::{self, Seed, Wreck};
+use crate::log::{Log, LogError, Position, Settings, random_id};
 use crate::runtime::disk::{Disk, DiskError};
 
 #[derive(Debug, thiserror::Error)]
@@ -54,9 +57,10 @@ struct Open {
 
 pub struct Replica {
     setup: Setup,
-    /// One of these two, between calls.
+    /// One of these three, between calls. A wreck comes with the node id that it goes by.
     open: Option<Open>,
     seed: Option<Seed>,
+    wreck: Option<(Wreck, u64)>,
     /// Another thread steps it, so that indexing never delays an acknowledgement.
     pub archivist: Arc<Mutex<Option<Archivist>>>,
     pub link: Link,
@@ -71,14 +75,36 @@ pub struct Replica {
 impl Replica {
     pub fn open(setup: Setup, now: Instant) -> Result<Replica, LogError> {
         let (archivist, link, arrived, next, committed) = Default::default();
-        let mut replica =
-            Replica { setup, open: None, seed: None, archivist, link, epoch: 0, arrived, next, committed };
-        replica.reopen(now)?;
+        let mut replica = Replica {
+            setup,
+            open: None,
+            seed: None,
+            wreck: None,
+            archivist,
+            link,
+            epoch: 0,
+            arrived,
+            next,
+            committed,
+        };
+        let Err(error) = replica.reopen(now) else { return Ok(replica) };
+        let LogError::NeedsRepair { intact_to, .. } = error else { return Err(error) };
+        let Some(wreck) = Wreck::survey(&*replica.setup.disk, intact_to) else { return Err(error) };
+        tracing::error!(%error, "cannot open the log; waiting for a primary to mend it from");
+        replica.setup.disk.health().set_damage(vec![error.to_string()]);
+        replica.wreck = Some((wreck, random_id()));
         Ok(replica)
+    }
+
+    pub fn is_wrecked(&self) -> bool {
+        self.wreck.is_some()
     }
 
     /// `None` while it is being seeded.
     pub fn status(&self) -> Option<LogStatus> {
+        if let Some((Wreck { log_id, epoch, end, .. }, node)) = self.wreck {
+            return Some(LogStatus { node, log_id, epoch, end });
+        }
         let Open { log, node, .. } = self.open.as_ref()?;
         Some(LogStatus {
             node: *node,
@@ -94,6 +120,7 @@ impl Replica {
         self.arrived.clear();
         match &self.open {
             Some(open) => self.next = open.log.durable.get(),
+            None if self.wreck.is_some() => {}
             None => self.reopen(now)?,
         }
         Ok(())
@@ -102,24 +129,17 @@ impl Replica {
     /// Begins a fresh link to the primary of `epoch`.
     pub fn follow(&mut self, epoch: u64) {
         self.epoch = epoch;
-        if let Some(Open { log, node, state, unapplied, .. }) = &self.open {
-            let member = Member {
-                address: self.setup.address.clone(),
-                node: *node,
-                incarnation: self.setup.incarnation,
-            };
-            let mut epochs = state.epochs();
+        let Some(LogStatus { node, log_id, end, .. }) = self.status() else { return };
+        let member =
+            Member { address: self.setup.address.clone(), node, incarnation: self.setup.incarnation };
+        let mut epochs = Vec::new();
+        if let Some(Open { state, unapplied, .. }) = &self.open {
+            epochs = state.epochs();
             epochs.extend(
                 unapplied.iter().flat_map(Frame::records).filter_map(|record| state.epoch_in(&record)),
             );
-            self.link.send(&Message::Follow {
-                member,
-                epoch,
-                log_id: log.geometry.log_id,
-                epochs,
-                end: log.durable.get(),
-            });
         }
+        self.link.send(&Message::Follow { member, epoch, log_id, epochs, end });
     }
 
     /// Whether to read more from the socket. Frames that wait for disk space hold the rest back.
@@ -133,6 +153,9 @@ impl Replica {
             match item {
                 Item::Frame(bytes) => self.receive_frame(bytes)?,
                 Item::Message(message) => self.receive(message, now)?,
+                Item::Parcel(parcel) => {
+                    self.open.iter().for_each(|open| open.log.handle_parcel(0, parcel.clone()))
+                }
             }
         }
         if let Some(seed) = &mut self.seed {
@@ -142,19 +165,26 @@ impl Replica {
         let Some(open) = &mut self.open else { return Ok(()) };
         open.apply(self.committed)?;
         open.allocator.step(now);
+        // Between links, or before the primary has accepted this one, nobody would listen.
+        while let Some((_, parcel)) = open.log.damage.outbox.pop() {
+            (self.committed > Position(0)).then(|| self.link.send_parcel(parcel));
+        }
         Ok(())
     }
 
     /// Writes the mark a last time.
     pub fn close(mut self, now: Instant) -> Result<(), DiskError> {
         self.set_archivist(None);
-        self.open.as_mut().map_or(Ok(()), |open| open.allocator.mark(now))
+        self.open
+            .as_mut()
+            .map_or(Ok(()), |open| open.allocator.write_mark().and_then(|()| open.allocator.mark(now)))
     }
 
     fn receive_frame(&mut self, bytes: bytes::Bytes) -> Result<(), LinkFault> {
         let geometry =
             self.open.as_ref().map(|open| open.log.geometry).or(self.seed.as_ref().map(|seed| seed.geometry));
-        let frame = check_frame(bytes, &geometry.expect("a replica is open or being seeded"), self.next)?;
+        let geometry = geometry.ok_or_else(|| LinkFault("the primary sent a frame out of turn".into()))?;
+        let frame = check_frame(bytes, &geometry, self.next)?;
         let before = self
             .arrived
             .last()
@@ -169,6 +199,14 @@ impl Replica {
     }
 
     fn receive(&mut self, message: Message, now: Instant) -> Result<(), ReplicaError> {
+        if matches!(message, Message::Truncate(_) | Message::Seed { .. })
+            && let Some((wreck, _)) = self.wreck.take_if(|(wreck, _)| wreck.epoch <= self.epoch)
+        {
+            wreck.abandon(&*self.setup.disk)?;
+            self.reopen(now)?;
+            self.setup.disk.health().count_mended();
+            return Err(LinkFault("we have given up what was damaged, and will fetch it again".into()).into());
+        }
         match (message, &self.open, &mut self.seed) {
             // After a restart we may hear of an old primary first. What it lacks is not for it to take away.
             (_, Some(open), _) if open.log.epoch() > self.epoch => {

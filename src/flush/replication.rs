@@ -122,9 +122,16 @@ impl Replication {
         let Replication { log, epochs, recent, feeds, .. } = self;
         let source = Source { log, epochs, recent, written, omitted: self.exchange.omitted, now };
         for (&number, feed) in feeds.iter_mut().filter(|(_, feed)| !feed.is_dropped) {
-            if let Err(fault) = feed.receive(&source).and_then(|()| feed.send(&source, ring, number)) {
+            if let Err(fault) = feed.receive(&source, number).and_then(|()| feed.send(&source, ring, number))
+            {
                 feed.drop_for(&fault);
             }
+        }
+        while let Some((to, parcel)) = log.damage.outbox.pop() {
+            let streaming = feeds.iter_mut().filter(|(_, feed)| feed.synced().is_some());
+            streaming
+                .filter(|(number, _)| to.is_none_or(|to| to == **number))
+                .for_each(|(_, feed)| feed.link.send_parcel(parcel.clone()));
         }
         // Whoever is in sync is within the window. The others can read from disk.
         let needed = feeds.values().filter_map(Feed::sent).min().unwrap_or(written);

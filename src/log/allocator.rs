@@ -30,7 +30,7 @@ pub struct Allocator {
     log: Arc<Log>,
     mark: Mark,
     marked_at: Instant,
-    /// Every segment on disk, oldest first.
+    /// Every segment that is on disk or should be, oldest first.
     segments: VecDeque<Segment>,
     /// The reserved position, and when it was first seen there.
     last_move: (Position, Instant),
@@ -82,11 +82,22 @@ impl Allocator {
     /// Brings the local mark up to the durable position.
     pub fn mark(&mut self, now: Instant) -> disk::Result<()> {
         self.marked_at = now;
-        let durable = self.log.durable.get();
-        if durable == self.mark.durable() {
-            return Ok(());
+        if self.log.durable.get() != self.mark.durable() {
+            self.write_mark()?;
         }
-        self.mark.advance(&*self.log.disk, self.log.epoch(), durable)
+        if self.log.damage.must_rewrite_mark.load(SeqCst) {
+            self.mark.rewrite(&*self.log.disk)?;
+            self.log.damage.must_rewrite_mark.store(false, SeqCst);
+            self.log.disk.health().count_mended();
+            tracing::warn!("the mark was missing or damaged, and has been written again");
+        }
+        Ok(())
+    }
+
+    /// Writes it even if only its clock has moved, as it must be at a stop.
+    pub fn write_mark(&mut self) -> disk::Result<()> {
+        self.mark.set_clock(**self.log.clock.load());
+        self.mark.advance(&*self.log.disk, self.log.epoch(), self.log.durable.get())
     }
 
     /// Makes sure of a whole segment and a few frames beyond the writers, and lets them into it.
@@ -118,7 +129,8 @@ impl Allocator {
         Ok(self.log.disk.free_bytes()? >= (bytes + self.log.geometry.segment_bytes / 2) as u64)
     }
 
-    /// Opens the next segment, which may be left from an earlier run, reused or new.
+    /// Opens the next segment, which may be left from an earlier run, reused or new. If the one to reuse has gone
+    /// missing, it only forgets that.
     fn add_segment(&mut self) -> disk::Result<()> {
         let log = self.log.clone();
         let (disk, segment_bytes) = (&*log.disk, log.geometry.segment_bytes);
@@ -127,7 +139,13 @@ impl Allocator {
         if let Err(place) = self.segments.binary_search(&segment) {
             if let Some(oldest) = self.oldest_reclaimable() {
                 files::remove_if_present(disk, &files::index(oldest))?;
-                disk.rename(&files::segment(oldest), &name)?;
+                match disk.rename(&files::segment(oldest), &name) {
+                    Err(error) if error.kind() == ErrorKind::NotFound => {
+                        self.segments.pop_front();
+                        return Ok(());
+                    }
+                    renamed => renamed?,
+                }
                 self.segments.insert(place, segment);
                 self.segments.pop_front();
             } else if self.has_room(segment_bytes)? {

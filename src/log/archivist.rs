@@ -1,6 +1,8 @@
-//! Looks after the segments that are full: writes their indexes and checkpoints, and picks those to expire.
+//! Looks after the segments that are full: writes their indexes and checkpoints, and picks those to expire. The
+//! scrub and the mending of segments share its thread.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::ErrorKind;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
@@ -10,6 +12,9 @@ use bytes::BytesMut;
 use super::checkpoint::Checkpoint;
 use super::index::file::{self as index_file, IndexFile};
 use super::index::{Runs, rebuild};
+use super::mend::Mender;
+use super::scrub::Scrub;
+use super::steady::JUMP_MS_MIN;
 use super::{Log, LogError, Position, QueueKey, Segment, files};
 use crate::runtime::clock::Now;
 use crate::runtime::doorbell::Doorbell;
@@ -53,13 +58,21 @@ pub struct Archivist {
     pub(super) replayed_to: Position,
     /// The start that was last proposed.
     proposed: Position,
-    /// The oldest segment's newest store time, so that waiting for it to age costs no IO.
-    oldest: Option<(Segment, i64)>,
+    /// The newest store times of the oldest segments, so that waiting for them to age costs no IO.
+    newest_ms: BTreeMap<Segment, i64>,
+    /// The moment that the log's steady clock shows.
+    clocked_at: Option<Instant>,
+    /// The log's end and the steady time when the wall clock was last behind. What was stored then counts as that
+    /// young, or it would expire as soon as the clock is put right.
+    behind: Option<(Position, i64)>,
+    scrub: Scrub,
+    mender: Mender,
     is_failing: bool,
 }
 
 impl Archivist {
     pub(super) fn new(log: Arc<Log>, checkpoints: Vec<Position>) -> Archivist {
+        let clock = **log.clock.load();
         Archivist {
             log,
             expiry_bell: None,
@@ -70,7 +83,11 @@ impl Archivist {
             unrebuildable: BTreeMap::new(),
             replayed_to: Position(0),
             proposed: Position(0),
-            oldest: None,
+            newest_ms: BTreeMap::new(),
+            clocked_at: None,
+            behind: (clock.skew_ms < 0).then_some((Position(u64::MAX), clock.ms)),
+            scrub: Scrub::default(),
+            mender: Mender::default(),
             is_failing: false,
         }
     }
@@ -87,14 +104,36 @@ impl Archivist {
 
     /// Does a little work, and says how long it can rest.
     pub fn step(&mut self, now: Now) -> Duration {
+        let steady_ms = self.advance_clock(now);
         let is_busy = self.archive() | self.mend_an_index(now.instant);
-        self.propose_expiry(now);
+        self.propose_expiry(Now { wall_ms: now.wall_ms.min(steady_ms), ..now }, now.wall_ms.max(steady_ms));
+        let rest = self.scrub.step(&self.log, &self.checkpoints, now);
+        let is_busy = is_busy | self.mender.step(&self.log, now.instant);
         // The log is kept from the older checkpoint on. The log's own beginning serves as the first of them.
         let older = self.checkpoints.iter().rev().nth(CHECKPOINTS_KEPT - 1).copied().unwrap_or_default();
         if self.log.committed.get() >= self.replayed_to {
             self.log.reclaimable.raise(older.min(self.log.start.get()));
         }
-        if is_busy { Duration::ZERO } else { TICK }
+        if is_busy { Duration::ZERO } else { TICK.min(rest) }
+    }
+
+    fn advance_clock(&mut self, now: Now) -> i64 {
+        let clocked_at = self.clocked_at.get_or_insert(now.instant);
+        let elapsed_ms = (now.instant - *clocked_at).as_millis() as u64;
+        *clocked_at += Duration::from_millis(elapsed_ms);
+        let before = **self.log.clock.load();
+        let clock = before.advanced(elapsed_ms as i64, now.wall_ms, self.log.settings.retention);
+        if clock.skew_ms != 0 && before.skew_ms == 0 {
+            tracing::info!(
+                seconds = clock.skew_ms / 1000,
+                "the clock has jumped, or the broker was down; messages age by that only after a whole --retention"
+            );
+        }
+        if before.skew_ms.min(clock.skew_ms) < 0 {
+            self.behind = Some((self.log.reserved.get(), clock.ms));
+        }
+        self.log.clock.store(Arc::new(clock));
+        clock.ms
     }
 
     /// Archives the next segment, if all its shares are in. After a failure it is tried again.
@@ -104,6 +143,8 @@ impl Archivist {
             tracing::error!(%error, "cannot write an index or checkpoint; sends will wait for it");
         }
         self.is_failing = outcome.is_err();
+        let is_full = matches!(&outcome, Err(LogError::Disk(it)) if it.kind() == ErrorKind::StorageFull);
+        self.log.is_archive_full.store(is_full, SeqCst);
         outcome.unwrap_or(false)
     }
 
@@ -125,6 +166,11 @@ impl Archivist {
                 }
                 runs.push(share.runs);
                 epoch = share.epoch;
+            }
+            if let Some((first, (_, ms))) =
+                runs.first_mut().zip(self.behind.filter(|(end, _)| segment.0 < *end))
+            {
+                first.newest_pending_ms = first.newest_pending_ms.max(ms);
             }
             let checkpoint = Checkpoint { position, epoch, records: records.into() };
             self.unwritten =
@@ -151,10 +197,18 @@ impl Archivist {
         self.unrebuildable.retain(|_, failed_at| now - *failed_at < REBUILD_PAUSE);
         let Some(segment) = self.suspect_indexes.pop_first() else { return false };
         let (log, start) = (&*self.log, self.log.start.get());
-        if segment.0 < start {
+        if !(start..log.indexed.get()).contains(&segment.0) {
             return true;
         }
-        let Err(fault) = IndexFile::read(log, segment) else { return true };
+        let fault = match IndexFile::read(log, segment) {
+            Ok(index) if !index.is_partial() || log.damage.spots().contains_key(&segment) => return true,
+            Ok(_) => {
+                // The next one may have been rebuilt from it.
+                self.suspect_indexes.insert(Segment(log.geometry.segment_end(segment.0)));
+                LogError::damaged(files::index(segment), "it was built while the log was damaged")
+            }
+            Err(fault) => fault,
+        };
         let before = (segment.0 > start).then(|| log.geometry.segment(Position(segment.0.0 - 1)));
         let rebuilt = match before.map(|before| (before, IndexFile::read(log, before))) {
             Some((before, Err(_))) if !self.unrebuildable.contains_key(&before) => {
@@ -166,7 +220,10 @@ impl Archivist {
             }
         };
         match rebuilt {
-            Ok(()) => tracing::warn!(%fault, "rebuilt an index from the log"),
+            Ok(()) => {
+                log.disk.health().count_mended();
+                tracing::warn!(%fault, "rebuilt an index from the log");
+            }
             Err(error) => {
                 tracing::error!(%fault, %error, "cannot rebuild an index");
                 self.unrebuildable.insert(segment, now);
@@ -176,35 +233,43 @@ impl Archivist {
     }
 
     /// Finds the last segment that is too old, or that makes the log too large, and proposes to start after it.
-    fn propose_expiry(&mut self, now: Now) {
+    /// `now` is by the slower of the two clocks, and `latest_ms` by the faster.
+    fn propose_expiry(&mut self, now: Now, latest_ms: i64) {
         let log = self.log.clone();
         let start = log.start.get();
         let Some(bell) = self.expiry_bell.clone().filter(|_| start >= self.proposed) else { return };
-        let mut last = None;
-        for segment in log.geometry.segments(start, log.indexed.get()).take(EXPIRY_SEGMENTS_MAX) {
+        self.newest_ms.retain(|segment, _| segment.0 >= start);
+        let (mut last, mut left) = (None, EXPIRY_SEGMENTS_MAX);
+        for segment in log.geometry.segments(start, log.indexed.get()) {
             // Pending messages are written again one segment at a time, so that a full disk gains room as it goes.
-            if last.is_some() && log.first_pending.load(SeqCst) < log.geometry.segment_end(segment.0).0 {
+            let has_pending = log.first_pending.load(SeqCst) < log.geometry.segment_end(segment.0).0;
+            if left == 0 || (last.is_some() && has_pending) {
                 break;
             }
             // If they counted, a log that they fill would copy them for ever.
             let allowance = 2 * log.pending_bytes.load(SeqCst);
             let bytes_from_here = ((log.durable.get() - segment.0) as u64).saturating_sub(allowance);
             let is_surplus = log.settings.retention_bytes.is_some_and(|max| bytes_from_here > max);
-            let newest_ms = match self.oldest {
-                Some((oldest, newest_ms)) if oldest == segment => Ok(newest_ms),
-                _ => IndexFile::read_newest_ms(&log, segment),
+            let newest_ms = match self.newest_ms.get(&segment) {
+                Some(&newest_ms) => Ok(newest_ms),
+                None => IndexFile::read_newest_ms(&log, segment),
             };
             match newest_ms {
                 Ok(newest_ms) if is_surplus || now.has_aged(newest_ms, log.settings.retention) => {
                     last = Some(segment);
                 }
                 Ok(newest_ms) => {
-                    self.oldest = Some((segment, newest_ms));
-                    break;
+                    self.newest_ms.insert(segment, newest_ms);
+                    if newest_ms <= latest_ms.saturating_add(JUMP_MS_MIN) {
+                        break;
+                    }
+                    // It was stored by a clock that had jumped ahead, so its age is unknown too.
+                    continue;
                 }
                 // Its age is unknown, so it goes only together with a later segment.
                 Err(_) => self.suspect(segment),
             }
+            left -= 1;
         }
         let Some(last) = last else { return };
         if self.unrebuildable.contains_key(&last) {

@@ -7,7 +7,7 @@ use bytes::{Bytes, BytesMut};
 use super::{Geometry, LogError, Position, files};
 use crate::runtime::disk::Disk;
 
-const MAGIC: &[u8; 4] = b"KRXC";
+pub(super) const MAGIC: &[u8; 4] = b"KRXC";
 
 #[derive(Debug, Default)]
 pub(super) struct Checkpoint {

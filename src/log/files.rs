@@ -6,7 +6,7 @@
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
-use super::{FORMAT_VERSION, LogError, Position, Segment};
+use super::{FORMAT_VERSION, Geometry, LogError, Position, Segment};
 use crate::runtime::buffer::{self, BLOCK_BYTES, round_up};
 use crate::runtime::disk::{self, Disk, File};
 
@@ -15,12 +15,16 @@ pub const MARK: &str = "mark";
 pub const INTENT: &str = "intent";
 /// The controller's, which writes it whatever the log is doing.
 pub const RAFT: &str = "raft";
+pub const RAFT_MAGIC: &[u8; 4] = b"KRXR";
 const SEGMENT: &str = ".log";
 const INDEX: &str = ".index";
 const CHECKPOINT: &str = ".checkpoint";
 /// Ends the name of a file until it is whole and synced.
 const DRAFT: &str = ".kerolox-draft";
+const DAMAGED: &str = ".damaged";
 const WRAPPING_BYTES: usize = 16;
+/// A write that arrives behind a read waits for it, so a large file is read in pieces.
+const READ_BYTES_MAX: usize = 1 << 20;
 
 pub fn segment(segment: Segment) -> String {
     format!("{:020}{SEGMENT}", segment.0)
@@ -36,6 +40,40 @@ pub fn checkpoint(position: Position) -> String {
 
 pub fn cut(position: Position, epoch: u64) -> String {
     format!("{position:020}-{epoch}.cut")
+}
+
+/// Where a repair keeps the blocks that it replaces.
+pub fn damaged_blocks(position: Position, epoch: u64) -> String {
+    format!("{position:020}-{epoch}{DAMAGED}")
+}
+
+/// The name under which a damaged file is kept. Nothing reads it there.
+pub fn name_aside(name: &str) -> String {
+    format!("{name}{DAMAGED}")
+}
+
+/// Returns the new name.
+pub fn set_aside(disk: &dyn Disk, name: &str) -> disk::Result<String> {
+    let kept = name_aside(name);
+    disk.rename(name, &kept)?;
+    disk.sync_names().map(|()| kept)
+}
+
+/// Opens a segment that may be missing or cut short, and gives it its full size.
+pub(super) fn open_whole_segment(disk: &dyn Disk, geometry: &Geometry, it: Segment) -> disk::Result<File> {
+    let (name, size) = (segment(it), geometry.segment_bytes as u64);
+    let file = match disk.open(&name) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+            publish(disk, &name, |file| disk.allocate(file, size))?;
+            disk.open(&name)?
+        }
+        opened => opened?,
+    };
+    if disk.size(&file)? < size {
+        disk.allocate(&file, size)?;
+        disk.sync(&file)?;
+    }
+    Ok(file)
 }
 
 /// Our files in a directory, each kind in order.
@@ -111,7 +149,15 @@ pub(super) fn remove_if_present(disk: &dyn Disk, name: &str) -> disk::Result<()>
 /// All of a file's whole blocks.
 pub(super) fn read_all(disk: &dyn Disk, name: &str) -> disk::Result<Bytes> {
     let file = disk.open(name)?;
-    disk.read(&file, 0, disk.size(&file)? as usize / BLOCK_BYTES * BLOCK_BYTES)
+    let size = disk.size(&file)? as usize / BLOCK_BYTES * BLOCK_BYTES;
+    if size <= READ_BYTES_MAX {
+        return disk.read(&file, 0, size);
+    }
+    let mut all = buffer::aligned(size);
+    while all.len() < size {
+        all.extend_from_slice(&disk.read(&file, all.len() as u64, READ_BYTES_MAX.min(size - all.len()))?);
+    }
+    Ok(all.freeze())
 }
 
 pub(super) fn wrap(magic: &[u8; 4], parts: &[&[u8]]) -> BytesMut {

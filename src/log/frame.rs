@@ -8,7 +8,7 @@
 //! ```
 //! The checksum covers bytes 8 to 48, seeded like a record's. The digest ties the records to this header, so that
 //! a torn frame cannot borrow records from an earlier write at the same place. A skip frame has no records, takes
-//! one block and spans the rest of its segment.
+//! one block and spans the rest of its segment. A frame that a repair has made can span more than it takes too.
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
@@ -63,6 +63,11 @@ impl Header {
             && header.written_bytes() <= span.min(geometry.frame_bytes_max())
             && header.end() <= geometry.segment_end(position);
         (fits || version > FORMAT_VERSION).then_some(header)
+    }
+
+    /// Where a frame says that it belongs. Nothing is checked.
+    pub(super) fn claimed_position(frame: &[u8]) -> Option<Position> {
+        frame.get(24..32).map(|mut field| Position(field.get_u64()))
     }
 
     pub fn written_bytes(&self) -> usize {
@@ -174,7 +179,7 @@ impl Builder {
         self.finish_spanning(span)
     }
 
-    fn finish_spanning(self, span: usize) -> Frame {
+    pub(super) fn finish_spanning(self, span: usize) -> Frame {
         let Builder { geometry, origin, record_bytes, mut buffer, digest } = self;
         assert_eq!(
             buffer.len(),

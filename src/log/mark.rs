@@ -2,9 +2,11 @@
 //!
 //! A frame vouches for those before it, and the mark for the last ones. It has two slots of one block each,
 //! written in turn, so that a torn write leaves the other. A slot holds
-//! `u64 log id | u64 node id | u64 sequence | u64 epoch | u64 durable position`.
+//! `u64 log id | u64 node id | u64 sequence | u64 epoch | u64 durable position`, and then the three numbers of the
+//! [`Steady`] clock.
 
 use super::files::{self, MARK};
+use super::steady::Steady;
 use super::{Geometry, LogError, Position, random_id};
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::{self, Disk, File};
@@ -18,6 +20,7 @@ pub(super) struct Slot {
     sequence: u64,
     pub epoch: u64,
     pub durable: Position,
+    pub clock: Steady,
 }
 
 impl Slot {
@@ -37,15 +40,36 @@ impl Slot {
             if log_id != geometry.log_id {
                 return Err(LogError::damaged(MARK, "it belongs to another log"));
             }
-            slots.push(Slot { log_id, node_id, sequence, epoch, durable: Position(durable) });
+            let clock = files::take_numbers(MARK, &mut payload).unwrap_or([0; 3]);
+            let [ms, doubted_ms, skew_ms] = clock.map(u64::cast_signed);
+            let (durable, clock) = (Position(durable), Steady { ms, doubted_ms, skew_ms });
+            slots.push(Slot { log_id, node_id, sequence, epoch, durable, clock });
         }
         Ok(slots.into_iter().max_by_key(|slot| slot.sequence))
     }
 
     fn write(&self, disk: &dyn Disk, file: &File) -> disk::Result<()> {
         let payload = files::numbers([self.log_id, self.node_id, self.sequence, self.epoch, self.durable.0]);
-        disk.write(file, self.sequence % 2 * BLOCK_BYTES as u64, &files::wrap(MAGIC, &[&payload]))
+        let Steady { ms, doubted_ms, skew_ms } = self.clock;
+        let clock = files::numbers([ms, doubted_ms, skew_ms].map(i64::cast_unsigned));
+        disk.write(file, self.sequence % 2 * BLOCK_BYTES as u64, &files::wrap(MAGIC, &[&payload, &clock]))
     }
+
+    /// Makes the file anew, with this in both slots, and returns the later of them.
+    fn publish(self, disk: &dyn Disk) -> disk::Result<Slot> {
+        let second = Slot { sequence: self.sequence + 1, ..self };
+        files::publish(disk, MARK, |file| self.write(disk, file).and_then(|()| second.write(disk, file)))?;
+        Ok(second)
+    }
+}
+
+/// Fails unless both slots are intact.
+pub(super) fn check(disk: &dyn Disk, geometry: &Geometry) -> Result<(), LogError> {
+    let bytes = files::read_all(disk, MARK)?;
+    for at in [0, BLOCK_BYTES] {
+        files::unwrap(MARK, MAGIC, bytes.get(at..).unwrap_or_default())?;
+    }
+    Slot::read(disk, geometry).map(drop)
 }
 
 pub(super) struct Mark {
@@ -59,18 +83,8 @@ impl Mark {
         let last = match last {
             Some(last) => last,
             None => {
-                let first = Slot {
-                    log_id: geometry.log_id,
-                    node_id: random_id(),
-                    sequence: 0,
-                    epoch: 0,
-                    durable: Position(0),
-                };
-                let second = Slot { sequence: 1, ..first };
-                files::publish(disk, MARK, |file| {
-                    first.write(disk, file).and_then(|()| second.write(disk, file))
-                })?;
-                second
+                let (log_id, node_id, clock) = (geometry.log_id, random_id(), Steady::default());
+                Slot { log_id, node_id, sequence: 0, epoch: 0, durable: Position(0), clock }.publish(disk)?
             }
         };
         let file = disk.open(MARK)?;
@@ -85,6 +99,18 @@ impl Mark {
 
     pub fn durable(&self) -> Position {
         self.last.durable
+    }
+
+    /// Goes into the next slot that is written.
+    pub fn set_clock(&mut self, clock: Steady) {
+        self.last.clock = clock;
+    }
+
+    /// For a file that has been damaged or removed.
+    pub fn rewrite(&mut self, disk: &dyn Disk) -> disk::Result<()> {
+        self.last = self.last.publish(disk)?;
+        self.file = disk.open(MARK)?;
+        Ok(())
     }
 
     pub fn advance(&mut self, disk: &dyn Disk, epoch: u64, durable: Position) -> disk::Result<()> {

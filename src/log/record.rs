@@ -20,6 +20,10 @@ pub const KIND_RELEASE: u8 = 32;
 /// which stays that of its first record when it is written again.
 pub const KIND_TIMER: u8 = 33;
 pub const KIND_HALF: u8 = 34;
+/// Zeros, where a repair has removed what was damaged. It keeps the records after it at their positions.
+pub const KIND_VOID: u8 = 14;
+/// No record of a message is shorter.
+pub const MESSAGE_BYTES_MIN: usize = ENVELOPE_BYTES + 91;
 /// The version of every kind so far.
 pub const VERSION: u8 = 1;
 

@@ -10,6 +10,7 @@
 //!
 //! In a group a frame's word does not count, since it speaks of its writer's disk and not of ours.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
@@ -75,6 +76,24 @@ pub fn open(
     state: &mut dyn Replay,
     now: Instant,
 ) -> Result<Opened, LogError> {
+    try_open(disk, settings, role, state, now).map_err(|error| match error {
+        LogError::Damaged { file, cause } => LogError::NeedsRepair { file, cause, intact_to: None },
+        LogError::Disk(error) if error.verb == "read" => LogError::NeedsRepair {
+            file: error.name,
+            cause: format!("a read failed: {}", error.cause),
+            intact_to: None,
+        },
+        other => other,
+    })
+}
+
+fn try_open(
+    disk: Arc<dyn Disk>,
+    settings: Settings,
+    role: Role,
+    state: &mut dyn Replay,
+    now: Instant,
+) -> Result<Opened, LogError> {
     repair::finish(&*disk)?;
     let listing = Listing::read(&*disk)?;
     let geometry = identity::open(&*disk, &listing, &settings)?;
@@ -89,7 +108,9 @@ pub fn open(
     // Listed again, because writing the identity uses up a draft that an earlier start left.
     Listing::read(&*disk)?.drafts.iter().try_for_each(|draft| disk.remove(draft))?;
 
-    let log = Arc::new(Log::new(disk, geometry, settings).map_err(|e| DiskError::new("open", "the log", e))?);
+    let log = Log::new(disk, geometry, settings, role != Role::Standalone);
+    let log = Arc::new(log.map_err(|cause| DiskError::new("open", "the log", cause))?);
+    log.clock.store(Arc::new(marked.map(|slot| slot.clock).unwrap_or_default()));
     let checkpoint = load_checkpoint(&log, &listing)?;
     for record in record::iter(&checkpoint.records, Position(0)) {
         state
@@ -124,14 +145,17 @@ pub fn open(
         }
         Role::Replica => log.epoch(),
     };
-    cut(&log, gap, epoch, &beyond)?;
+    cut(&*log.disk, geometry, gap, epoch, &beyond)?;
 
     log.reserved.raise(gap);
     log.durable.raise(gap);
     log.named_end.raise(geometry.segment(gap).0);
     let mark = Mark::open(&*log.disk, &geometry, marked)?;
     let node = mark.node();
-    let mut allocator = Allocator::new(log.clone(), mark, listing.segments.clone(), now);
+    // A missing one may be mended, and must then expire like any other.
+    let retained = geometry.segments(replay.state.log_start(), checkpoint.position);
+    let segments: BTreeSet<_> = retained.chain(listing.segments.iter().copied()).collect();
+    let mut allocator = Allocator::new(log.clone(), mark, segments.into_iter().collect(), now);
     // On a full disk, the current segment is enough to start with.
     allocator.provide().or_else(|error| if log.named_end.get() > gap { Ok(()) } else { Err(error) })?;
     if role != Role::Replica {
@@ -144,15 +168,13 @@ pub fn open(
     archivist.replayed_to = gap;
     for segment in geometry.segments(log.start.get(), checkpoint.position) {
         if listing.segments.binary_search(&segment).is_err() {
-            tracing::error!(
-                file = files::segment(segment),
-                "a segment is missing; reads of its messages will fail"
-            );
+            log.damage.suspect(segment, segment.0);
         } else if listing.indexes.binary_search(&segment).is_err() {
             archivist.suspect(segment);
         }
     }
-    for &orphan in listing.indexes.iter().filter(|&index| Some(index) < listing.segments.first()) {
+    let is_orphan = |index: &&Segment| Some(*index) < listing.segments.first() && index.0 < log.start.get();
+    for &orphan in listing.indexes.iter().filter(is_orphan) {
         files::remove_if_present(&*log.disk, &files::index(orphan))?;
     }
     tracing::info!(epoch, end = gap.0, replayed_bytes = gap - checkpoint.position, "opened the log");
@@ -161,8 +183,7 @@ pub fn open(
 
 /// The newest intact checkpoint, or an empty one if the log is there from its beginning.
 fn load_checkpoint(log: &Log, listing: &Listing) -> Result<Checkpoint, LogError> {
-    let mut fault =
-        LogError::damaged("the checkpoint", "there is none, and the log's first segments have expired");
+    let mut fault = LogError::damaged("*.checkpoint", "there is none, and the log's first segments are gone");
     for &position in listing.checkpoints.iter().rev() {
         match Checkpoint::read(&*log.disk, &log.geometry, position) {
             Err(error @ LogError::Damaged { .. }) => {
@@ -195,7 +216,15 @@ impl Replayer<'_> {
             if listing.segments.binary_search(&Segment(self.end)).is_ok() {
                 disk.sync(&disk.open(&files::segment(Segment(self.end)))?)?;
             }
-            match scanner.frame(self.end)? {
+            let unreadable = |error| match error {
+                LogError::Disk(error) if error.verb == "read" => LogError::NeedsRepair {
+                    file: error.name,
+                    cause: format!("at position {} or soon after, a read failed: {}", self.end, error.cause),
+                    intact_to: Some(self.end),
+                },
+                other => other,
+            };
+            match scanner.frame(self.end).map_err(unreadable)? {
                 Some(frame) if frame.header.origin.epoch >= self.log.epoch() => self.apply(&frame)?,
                 _ => return Ok(()),
             }
@@ -278,24 +307,29 @@ fn judge(
     vouched: impl Iterator<Item = Position>,
 ) -> Result<(), LogError> {
     match vouched.max() {
-        Some(durable) if durable > gap => Err(LogError::damaged(
-            files::segment(geometry.segment(gap)),
-            format!(
-                "the frame at position {gap} is missing or fails its checksum, though the log was synced up to \
-                 {durable}. Starting would lose acknowledged messages: restore the directory from a backup"
+        Some(durable) if durable > gap => Err(LogError::NeedsRepair {
+            file: files::segment(geometry.segment(gap)),
+            cause: format!(
+                "at position {gap}, a frame is missing or fails its checksum, though the log was synced up to {durable}"
             ),
-        )),
+            intact_to: Some(gap),
+        }),
         _ => Ok(()),
     }
 }
 
 /// Saves the frames beyond the gap and zeroes them, so that no later crash can bring them back.
-fn cut(log: &Log, gap: Position, epoch: u64, frames: &[Header]) -> Result<(), LogError> {
+pub(super) fn cut(
+    disk: &dyn Disk,
+    geometry: Geometry,
+    gap: Position,
+    epoch: u64,
+    frames: &[Header],
+) -> Result<(), LogError> {
     if frames.is_empty() {
         return Ok(());
     }
-    let (disk, name) = (&*log.disk, files::cut(gap, epoch));
-    let mut scanner = Scanner::new(disk, log.geometry);
+    let (mut scanner, name) = (Scanner::new(disk, geometry), files::cut(gap, epoch));
     let mut found = Vec::new();
     for header in frames {
         let position = header.origin.position;
@@ -310,8 +344,8 @@ fn cut(log: &Log, gap: Position, epoch: u64, frames: &[Header]) -> Result<(), Lo
         }
         Err(error) => return Err(error.into()),
     }
-    for in_segment in found.chunk_by(|a, b| log.geometry.segment(a.0) == log.geometry.segment(b.0)) {
-        let segment = log.geometry.segment(in_segment[0].0);
+    for in_segment in found.chunk_by(|a, b| geometry.segment(a.0) == geometry.segment(b.0)) {
+        let segment = geometry.segment(in_segment[0].0);
         let file = disk.open(&files::segment(segment))?;
         for (position, bytes) in in_segment {
             disk.write(&file, segment.offset_of(*position), &buffer::zeroed(bytes.len().max(BLOCK_BYTES)))?;

@@ -2,7 +2,8 @@
 //! replaced by a copy of the primary's.
 //!
 //! Either records its intent first. A start that finds one finishes a truncation and empties an unfinished copy, so
-//! old bytes never come back. The payload is `u64 kind (0 copy, 1 truncation) | u64 new end | u64 old end`.
+//! old bytes never come back. The payload is
+//! `u64 kind (0 copy, 1 truncation, 2 truncation at damage) | u64 new end | u64 old end`.
 
 use std::sync::Arc;
 
@@ -22,12 +23,39 @@ pub fn intend_truncation(disk: &dyn Disk, at: Position, end: Position) -> disk::
     files::store(disk, INTENT, MAGIC, &files::numbers([1, at.0, end.0]))
 }
 
+/// A group member's log that is too damaged to open.
+pub struct Wreck {
+    pub log_id: u64,
+    /// These two are what its mark says.
+    pub epoch: u64,
+    pub end: Position,
+    intact_to: Option<Position>,
+}
+
+impl Wreck {
+    /// `None` if nothing tells whose log it is.
+    pub fn survey(disk: &dyn Disk, intact_to: Option<Position>) -> Option<Wreck> {
+        let (geometry, _) = identity::read_or_infer(disk).ok()?;
+        let marked = Slot::read(disk, &geometry).ok().flatten();
+        let (epoch, end) = marked.map_or((0, Position(0)), |slot| (slot.epoch, slot.durable));
+        Some(Wreck { log_id: geometry.log_id, epoch, end: end.max(Position(1)), intact_to })
+    }
+
+    /// Gives up all from the damage on, or else the whole log, when it is next opened. Call it only once a primary is
+    /// known to have the rest. The node that comes of it has a new id, since it lacks what the old one acknowledged.
+    pub fn abandon(&self, disk: &dyn Disk) -> disk::Result<()> {
+        let numbers = self.intact_to.map_or([0; 3], |at| [2, at.0, self.end.0]);
+        files::store(disk, INTENT, MAGIC, &files::numbers(numbers))
+    }
+}
+
 pub(super) fn finish(disk: &dyn Disk) -> Result<(), LogError> {
     let Some(payload) = files::load(disk, INTENT, MAGIC)? else { return Ok(()) };
     disk.sync_names()?;
     match files::take_numbers(INTENT, &mut &payload[..])? {
         [0, _, _] => empty(disk)?,
-        [_, at, end] => truncate(disk, &identity::read(disk)?, Position(at), Position(end))?,
+        [1, at, end] => truncate(disk, &identity::read_or_infer(disk)?.0, Position(at), Position(end))?,
+        [_, at, _] => truncate_at_damage(disk, &identity::read_or_infer(disk)?.0, Position(at))?,
     }
     disk.remove(INTENT)?;
     Ok(disk.sync_names()?)
@@ -41,6 +69,17 @@ fn empty(disk: &dyn Disk) -> disk::Result<()> {
         .chain([files::IDENTITY.into(), files::MARK.into()]);
     all.into_iter().try_for_each(|name| files::remove_if_present(disk, &name))?;
     disk.sync_names()
+}
+
+fn truncate_at_damage(disk: &dyn Disk, geometry: &Geometry, at: Position) -> Result<(), LogError> {
+    let (Listing { segments, indexes, checkpoints, .. }, last) = (Listing::read(disk)?, geometry.segment(at));
+    let beyond = (segments.into_iter().filter(|&it| it > last).map(files::segment))
+        .chain(indexes.into_iter().filter(|&it| it >= last).map(files::index))
+        .chain(checkpoints.into_iter().filter(|&it| it > at).map(files::checkpoint));
+    beyond.chain([files::MARK.into()]).try_for_each(|name| files::remove_if_present(disk, &name))?;
+    disk.sync_names()?;
+    files::open_whole_segment(disk, geometry, last)?;
+    truncate(disk, geometry, at, geometry.segment_end(at))
 }
 
 fn truncate(disk: &dyn Disk, geometry: &Geometry, at: Position, end: Position) -> Result<(), LogError> {
@@ -58,18 +97,25 @@ fn truncate(disk: &dyn Disk, geometry: &Geometry, at: Position, end: Position) -
         }
         disk.sync(&file)?;
     }
-    tracing::warn!(at = at.0, bytes = end - at, "truncated a tail that the group never committed");
+    tracing::warn!(
+        at = at.0,
+        bytes = end - at,
+        "truncated a tail that is damaged, or that the group never committed"
+    );
     Ok(())
 }
 
-/// Writes frames that follow one another, with one call for each segment that they touch, and returns those files.
+/// Writes frames in order, with one call for each unbroken run of them, and returns the files of those runs.
 pub fn write_frames(
     disk: &dyn Disk,
     geometry: &Geometry,
     frames: &[Frame],
     mut file_of: impl FnMut(Segment) -> disk::Result<File>,
 ) -> disk::Result<Vec<File>> {
-    let runs = frames.chunk_by(|a, b| geometry.segment(a.position()) == geometry.segment(b.position()));
+    let runs = frames.chunk_by(|a, b| {
+        a.position() + a.bytes.len() == b.position()
+            && geometry.segment(a.position()) == geometry.segment(b.position())
+    });
     let write = |run: &[Frame]| {
         let mut bytes = buffer::aligned(run.iter().map(|frame| frame.bytes.len()).sum());
         run.iter().for_each(|frame| bytes.extend_from_slice(&frame.bytes));

@@ -14,7 +14,9 @@ use crossbeam_queue::{ArrayQueue, SegQueue};
 use crossbeam_utils::CachePadded;
 
 use super::archivist::{Expiry, Snapshot};
+use super::damage::Damage;
 use super::frame::{Header, Origin};
+use super::steady::Steady;
 use super::{Geometry, Position, Segment};
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::{Disk, File};
@@ -53,6 +55,8 @@ pub struct Log {
     pub(super) named_end: SharedPosition,
     /// The allocator could not make the next segment.
     pub(super) is_full: AtomicBool,
+    /// The archivist could not write an index or a checkpoint, for want of space.
+    pub(super) is_archive_full: AtomicBool,
     /// The segments from the durable position to `named_end`.
     pub(super) writable: ArcSwap<Vec<(Segment, File)>>,
     /// One per shard and segment. Sends wait for the archivist, so few are ever queued.
@@ -67,6 +71,9 @@ pub struct Log {
     /// The pending messages, which retention must write again: about how many bytes, and where the first lies.
     pub(super) pending_bytes: AtomicU64,
     pub(super) first_pending: AtomicU64,
+    /// The archivist moves it.
+    pub clock: ArcSwap<Steady>,
+    pub damage: Damage,
     pub allocator_bell: Arc<Doorbell>,
     pub archivist_bell: Arc<Doorbell>,
 }
@@ -95,7 +102,12 @@ pub struct Place {
 }
 
 impl Log {
-    pub(super) fn new(disk: Arc<dyn Disk>, geometry: Geometry, settings: Settings) -> io::Result<Log> {
+    pub(super) fn new(
+        disk: Arc<dyn Disk>,
+        geometry: Geometry,
+        settings: Settings,
+        is_in_group: bool,
+    ) -> io::Result<Log> {
         Ok(Log {
             geometry,
             settings,
@@ -110,6 +122,7 @@ impl Log {
             limit: SharedPosition::default(),
             named_end: SharedPosition::default(),
             is_full: AtomicBool::new(false),
+            is_archive_full: AtomicBool::new(false),
             writable: ArcSwap::default(),
             snapshots: SegQueue::new(),
             rebuilds: ArrayQueue::new(64),
@@ -117,6 +130,8 @@ impl Log {
             expiry: ArrayQueue::new(1),
             pending_bytes: AtomicU64::new(0),
             first_pending: AtomicU64::new(u64::MAX),
+            clock: ArcSwap::default(),
+            damage: Damage::new(is_in_group),
             allocator_bell: Doorbell::new()?,
             archivist_bell: Doorbell::new()?,
         })
@@ -236,7 +251,10 @@ impl Log {
             self.allocator_bell.ring();
             return Err(NoRoom::Wait);
         }
-        if end - self.indexed.get() > unindexed_bytes_max { Err(NoRoom::Wait) } else { Ok(()) }
+        if end - self.indexed.get() > unindexed_bytes_max {
+            return Err(if self.is_archive_full.load(SeqCst) { NoRoom::Full } else { NoRoom::Wait });
+        }
+        Ok(())
     }
 }
 

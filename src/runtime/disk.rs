@@ -9,6 +9,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::doorbell::Doorbell;
+use super::health::Health;
 
 pub type Result<T> = std::result::Result<T, DiskError>;
 
@@ -24,6 +25,7 @@ pub trait Disk: Send + Sync {
     fn sync_names(&self) -> Result<()>;
     fn free_bytes(&self) -> Result<u64>;
     fn total_bytes(&self) -> Result<u64>;
+    fn health(&self) -> &Health;
 
     fn size(&self, file: &File) -> Result<u64>;
     /// Gives the file `len` bytes of space, which read as zeros.

@@ -13,11 +13,12 @@ use bytes::Bytes;
 use super::buffer::{self, BLOCK_BYTES};
 use super::disk::{Completion, Disk, DiskError, File, Handle, Op, RING_DEPTH, Result, Ring};
 use super::doorbell::Doorbell;
+use super::health::Health;
 
 const SECTOR_BYTES: usize = 512;
 
 #[derive(Clone)]
-pub struct FaultyDisk(Arc<Mutex<Platter>>);
+pub struct FaultyDisk(Arc<Mutex<Platter>>, Arc<Health>);
 
 /// What goes wrong, besides reordering. A crash clears the two countdowns.
 #[derive(Clone, Debug, Default)]
@@ -32,6 +33,8 @@ pub struct Faults {
     pub stalled: bool,
     /// Syncs on rings succeed and do nothing, as if group commit had none.
     pub skip_ring_syncs: bool,
+    /// A file, and a byte of it that no read gets past until it is written again.
+    pub bad_sector: Option<(String, u64)>,
 }
 
 struct Platter {
@@ -68,7 +71,7 @@ struct Submitted {
 
 impl FaultyDisk {
     pub fn new(seed: u64) -> FaultyDisk {
-        FaultyDisk(Arc::new(Mutex::new(Platter {
+        let platter = Platter {
             rng: fastrand::Rng::with_seed(seed),
             faults: Faults::default(),
             inodes: BTreeMap::new(),
@@ -80,7 +83,8 @@ impl FaultyDisk {
             bytes_read: 0,
             read_count: 0,
             truncations: Vec::new(),
-        })))
+        };
+        FaultyDisk(Arc::new(Mutex::new(platter)), Arc::default())
     }
 
     pub fn set_faults(&self, change: impl FnOnce(&mut Faults)) {
@@ -226,6 +230,9 @@ impl Platter {
         assert_aligned(at, len);
         self.bytes_read += len as u64;
         self.read_count += 1;
+        if self.has_bad_sector(file, at, len) {
+            return Err(DiskError::new("read", file.name(), rustix::io::Errno::IO));
+        }
         let found = self.inode(file).current.get(at as usize..at as usize + len);
         let found = found.ok_or_else(|| DiskError::new("read", file.name(), ErrorKind::UnexpectedEof))?;
         let mut data = buffer::aligned(len);
@@ -233,7 +240,15 @@ impl Platter {
         Ok(data.freeze())
     }
 
+    fn has_bad_sector(&self, file: &File, at: u64, len: usize) -> bool {
+        let bad = self.faults.bad_sector.as_ref();
+        bad.is_some_and(|(name, byte)| name == file.name() && (at..at + len as u64).contains(byte))
+    }
+
     fn write(&mut self, file: &File, at: u64, data: Bytes) {
+        if self.has_bad_sector(file, at, data.len()) {
+            self.faults.bad_sector = None;
+        }
         let clock = self.tick();
         let inode = self.inode(file);
         overwrite(&mut inode.current, at as usize, &data);
@@ -302,6 +317,10 @@ impl Disk for FaultyDisk {
 
     fn total_bytes(&self) -> Result<u64> {
         Ok(self.call("measure", ".")?.faults.capacity_bytes.unwrap_or(u64::MAX))
+    }
+
+    fn health(&self) -> &Health {
+        &self.1
     }
 
     fn size(&self, file: &File) -> Result<u64> {

@@ -9,6 +9,7 @@ pub mod disk;
 pub mod doorbell;
 pub mod executor;
 pub mod faulty;
+pub mod health;
 pub mod host;
 pub mod probe;
 pub mod read_only;

@@ -11,17 +11,19 @@ use bytes::Bytes;
 use super::buffer;
 use super::disk::{Disk, DiskError, File, Handle, Result, Ring};
 use super::doorbell::Doorbell;
+use super::health::Health;
 use super::uring::{LOCK_FILE, os};
 
 pub struct ReadOnlyDisk {
     path: PathBuf,
     directory: fs::File,
+    health: Health,
 }
 
 impl ReadOnlyDisk {
     pub fn open(path: &Path) -> io::Result<ReadOnlyDisk> {
         let directory = OpenOptions::new().read(true).custom_flags(libc::O_DIRECTORY).open(path)?;
-        Ok(ReadOnlyDisk { path: path.to_owned(), directory })
+        Ok(ReadOnlyDisk { path: path.to_owned(), directory, health: Health::default() })
     }
 
     /// Keeps brokers from starting here until [`Self::unlock`] or the drop. It is false if one is running.
@@ -61,6 +63,10 @@ impl Disk for ReadOnlyDisk {
             .or_else(|cause| if cause.kind() == ErrorKind::InvalidInput { open(0) } else { Err(cause) })
             .map(|file| File::new(name, Handle::Os(file)))
             .map_err(|cause| DiskError::new("open", name, cause))
+    }
+
+    fn health(&self) -> &Health {
+        &self.health
     }
 
     fn size(&self, file: &File) -> Result<u64> {

@@ -16,6 +16,7 @@ use rustix::io::Errno;
 use super::buffer;
 use super::disk::{Completion, Disk, DiskError, File, Handle, Op, RING_DEPTH, Result, Ring};
 use super::doorbell::Doorbell;
+use super::health::Health;
 
 pub(super) const LOCK_FILE: &str = "lock";
 /// The best-effort class at its lowest level.
@@ -29,6 +30,7 @@ pub struct UringDisk {
     /// process has gone, and only then lets go of this file, so no such write can land on a successor's.
     stragglers: fs::File,
     direct: bool,
+    health: Health,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -62,7 +64,7 @@ impl UringDisk {
             Err(cause) if cause.kind() == ErrorKind::InvalidInput => false,
             Err(cause) => return Err(unwritable(cause)),
         };
-        Ok(UringDisk { path: path.to_owned(), directory, stragglers, direct })
+        Ok(UringDisk { path: path.to_owned(), directory, stragglers, direct, health: Health::default() })
     }
 
     /// False where the file system refuses `O_DIRECT`. Writes are then buffered, and synced just the same.
@@ -146,6 +148,10 @@ impl Disk for UringDisk {
         // As `df` has it: without the blocks that only root may use.
         let blocks = stats.f_blocks.saturating_sub(stats.f_bfree) + stats.f_bavail;
         Ok(if stats.f_blocks == 0 { u64::MAX } else { blocks.saturating_mul(stats.f_frsize) })
+    }
+
+    fn health(&self) -> &Health {
+        &self.health
     }
 
     fn size(&self, file: &File) -> Result<u64> {

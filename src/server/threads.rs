@@ -69,7 +69,7 @@ impl Threads {
         threads.add_helper("allocator", None, move |is_last| {
             if !is_last {
                 bell.wait(Some(allocator.step(Instant::now())));
-            } else if let Err(error) = allocator.mark(Instant::now()) {
+            } else if let Err(error) = allocator.write_mark() {
                 tracing::error!(%error, "cannot write the mark");
             }
         })?;

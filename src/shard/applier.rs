@@ -92,9 +92,13 @@ impl Applier {
     }
 
     /// Only whole segments expire, so on a slow log the current one is ended once it holds an expired message.
-    pub fn roll_if_expired(&self, journal: &mut Journal, now: Now) {
-        if self.oldest_ms.is_some_and(|oldest_ms| now.has_aged(oldest_ms, self.shared.settings.log.retention))
-        {
+    /// So it is when a damaged checkpoint is to be replaced.
+    pub fn roll_if_expired(&mut self, journal: &mut Journal, now: Now) {
+        let log = &self.shared.log;
+        // The clock may have fallen.
+        self.oldest_ms = self.oldest_ms.map(|oldest_ms| oldest_ms.min(now.wall_ms));
+        let is_expired = self.oldest_ms.is_some_and(|ms| now.has_aged(ms, log.settings.retention));
+        if is_expired || self.segment.0 < log.damage.roll_to.get() {
             journal.roll(self.segment);
         }
     }

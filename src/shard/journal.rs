@@ -20,6 +20,7 @@ use super::seal::{self, Placed};
 use super::settings::DISK_DEADLINE;
 use crate::flush::{Completion, Passage, Stage, Unconfirmed};
 use crate::log::frame::{self, Builder, Frame};
+use crate::log::steady::JUMP_MS_MIN;
 use crate::log::{NoRoom, Place, Position, Purpose, QueueKey, Segment, TopicId, record};
 use crate::runtime::clock::Now;
 use crate::runtime::disk::{Op, RING_DEPTH, Ring};
@@ -78,6 +79,8 @@ pub struct Journal {
     /// Frames that are not applied yet, with the mark that each reaches and the queues that it adds to.
     frames: VecDeque<(Frame, u64, Vec<QueueKey>)>,
     unanswered: VecDeque<Unanswered>,
+    /// No queue has a later store time.
+    latest_ms: i64,
 }
 
 /// The sends of one frame.
@@ -108,6 +111,7 @@ impl Journal {
             writes: FxHashMap::default(),
             frames: VecDeque::new(),
             unanswered: VecDeque::new(),
+            latest_ms: i64::MAX,
         }
     }
 
@@ -341,6 +345,13 @@ impl Journal {
         }
         let Place { skip, frame: origin } = place?;
 
+        // A fall of the wall clock is a correction if it ends no earlier than the steady clock.
+        let allowed_ms = now.wall_ms + JUMP_MS_MIN;
+        if allowed_ms < self.latest_ms && allowed_ms >= log.clock.load().ms {
+            queues.forget_future(now.wall_ms);
+            self.latest_ms = now.wall_ms;
+        }
+        self.latest_ms = self.latest_ms.max(now.wall_ms);
         let mut builder = Builder::new(log.geometry, origin, bytes);
         builder.push_all(&self.bookkeeping[..bookkeeping_bytes]);
         let batches: Vec<_> = self.batches.drain(..batch_count).collect();

@@ -9,6 +9,7 @@ use super::post::Post;
 use super::reads::{Done, Read, ReadKind, Sources, Unready};
 use super::registrar::Request;
 use crate::log::reader::Miss;
+use crate::log::steady::JUMP_MS_MIN;
 use crate::log::{Position, QueueKey};
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
@@ -113,15 +114,39 @@ impl Boundary {
     pub fn find(&mut self, key: QueueKey, sources: &mut Sources<'_>) -> Result<u64, Miss> {
         let (Boundary { time_ms, is_upper, candidates }, queue) = (self, sources.queues.get(key));
         *candidates = candidates.start.max(queue.floor())..candidates.end.min(queue.end());
-        while !candidates.is_empty() {
-            let middle = candidates.start.midpoint(candidates.end);
-            let stored_ms = store_ms(key, middle, sources)?;
-            if stored_ms < *time_ms || (*is_upper && stored_ms == *time_ms) {
-                candidates.start = middle + 1;
-            } else {
-                candidates.end = middle;
+        let is_before = |stored_ms| stored_ms < *time_ms || (*is_upper && stored_ms == *time_ms);
+        let latest_ms = sources.now.wall_ms.saturating_add(JUMP_MS_MIN).max(*time_ms);
+        loop {
+            narrow(key, candidates, sources, is_before)?;
+            // It may have stopped at messages that were stored while the clock was ahead, and belong behind them.
+            let mut rest = candidates.start..queue.end();
+            if rest.is_empty() || store_ms(key, rest.start, sources)? <= latest_ms {
+                break;
             }
+            narrow(key, &mut rest, sources, |stored_ms| stored_ms > latest_ms)?;
+            if rest.start == queue.end() || !is_before(store_ms(key, rest.start, sources)?) {
+                break;
+            }
+            *candidates = rest.start + 1..queue.end();
         }
         Ok(candidates.start.saturating_sub(u64::from(*is_upper)).max(queue.floor()))
     }
+}
+
+/// Leaves `candidates` empty, at the first offset whose store time is not before.
+fn narrow(
+    key: QueueKey,
+    candidates: &mut Range<u64>,
+    sources: &mut Sources<'_>,
+    is_before: impl Fn(i64) -> bool,
+) -> Result<(), Miss> {
+    while !candidates.is_empty() {
+        let middle = candidates.start.midpoint(candidates.end);
+        if is_before(store_ms(key, middle, sources)?) {
+            candidates.start = middle + 1;
+        } else {
+            candidates.end = middle;
+        }
+    }
+    Ok(())
 }

@@ -134,6 +134,7 @@ impl Catalog {
                 self.epochs.push_back(epoch);
                 (0, 0)
             }
+            CatalogChange::Void(()) => (0, 0),
             CatalogChange::FormatLevel(level) if level > FORMAT_LEVEL => {
                 return Err(ApplyError::Unknown(format!("format level {level}")));
             }

@@ -62,6 +62,8 @@ changes! {
         /// Its settings, rules and subscriptions go. Its offsets have records of their own.
         12 => GroupDeleted(Name),
         13 => TopicLabels(TopicLabels),
+        /// See [`record::KIND_VOID`].
+        14 => Void(()),
     }
 }
 
@@ -80,6 +82,8 @@ changes! {
         /// For all the queues of an ordered topic, which have one owner.
         69 => Switch(Switch),
         70 => OffsetDeleted(OffsetDeleted),
+        /// A repair has given these offsets up. If they reach beyond the queue's end, that moves.
+        71 => Lost(Lost),
     }
 }
 
@@ -208,6 +212,15 @@ pub struct Summary {
     pub last_store_ms: i64,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lost {
+    pub queue: u32,
+    pub from: u64,
+    pub to: u64,
+    /// That of a neighbour, for searches by time.
+    pub store_ms: i64,
+}
+
 /// From here on, sends are mapped onto `active_queues` queues.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Switch {
@@ -245,7 +258,7 @@ fn encode(out: &mut Vec<u8>, kind: u8, topic: TopicId, payload: &impl Serialize)
 
 fn decode<T: DeserializeOwned>(record: &Record<'_>) -> Result<T, ApplyError> {
     match postcard::take_from_bytes(record.payload()) {
-        Ok((payload, [])) => Ok(payload),
+        Ok((payload, rest)) if rest.is_empty() || record.kind == record::KIND_VOID => Ok(payload),
         _ => Err(ApplyError::Invalid(format!("a record of kind {} is malformed", record.kind))),
     }
 }

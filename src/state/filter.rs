@@ -65,6 +65,7 @@ impl Filter {
     /// False rules the message out without reading it.
     pub fn may_match(&self, entry: &Entry) -> bool {
         match self {
+            _ if entry.is_lost() => false,
             Filter::All | Filter::Sql(..) => true,
             Filter::Tags(_) if entry.tag_hash == TAG_UNKNOWN => true,
             Filter::Tags(tags) => tags.binary_search_by_key(&entry.tag_hash, |(hash, _)| *hash).is_ok(),

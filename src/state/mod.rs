@@ -17,6 +17,7 @@ pub mod pending;
 pub mod producers;
 pub mod queues;
 pub mod resize;
+pub mod salvage;
 mod sql;
 pub mod start;
 pub mod topic;

@@ -4,12 +4,13 @@
 
 use rustc_hash::FxHashMap;
 
-use super::change::{Offset, OffsetDeleted, QueueChange, QueueMark, Summary, Switch};
+use super::change::{Lost, Offset, OffsetDeleted, QueueChange, QueueMark, Summary, Switch};
 use super::cuts::Cuts;
 use super::topic::Topic;
 use super::{Applied, Name, owner};
-use crate::log::index::{Entry, Runs, Tail};
+use crate::log::index::{Entry, Gap, Runs, Tail};
 use crate::log::recovery::ApplyError;
+use crate::log::steady::JUMP_MS_MIN;
 use crate::log::{Position, QueueKey, Segment, TopicId};
 
 /// So many stay in the CPU's cache by themselves.
@@ -74,7 +75,8 @@ impl Queue {
         self.last_store_ms
     }
 
-    /// Gives the next message its offset and store time. Times never fall, even if the clock does.
+    /// Gives the next message its offset and store time. Times do not fall with the clock; but see
+    /// [`Queues::forget_future`].
     pub fn assign(&mut self, now_ms: i64) -> (u64, i64) {
         let assigned = (self.next.0, self.next.1.max(now_ms));
         self.next = (assigned.0 + 1, assigned.1);
@@ -145,6 +147,12 @@ impl Queues {
 
     pub fn iter(&self) -> impl Iterator<Item = (QueueKey, &Queue)> {
         self.queues.iter().map(|(key, queue)| (*key, queue))
+    }
+
+    /// Call when a clock that had jumped ahead has been put right, or store times would stand still until it got there.
+    pub fn forget_future(&mut self, now_ms: i64) {
+        let ahead = self.queues.values_mut().filter(|queue| queue.next.1 > now_ms + JUMP_MS_MIN);
+        ahead.for_each(|queue| queue.next.1 = now_ms);
     }
 
     pub fn offset_count(&self) -> usize {
@@ -259,7 +267,9 @@ impl Queues {
             queue.first_store_ms = entry.store_ms;
         }
         queue.last_store_ms = entry.store_ms;
-        queue.next = queue.next.max((offset + 1, entry.store_ms));
+        if offset >= queue.next.0 {
+            queue.next = (offset + 1, entry.store_ms);
+        }
         queue.tail.push(entry);
         Ok(())
     }
@@ -268,6 +278,7 @@ impl Queues {
         let queue = match &change {
             QueueChange::Offset(Offset { queue, .. }) | QueueChange::Summary(Summary { queue, .. }) => *queue,
             QueueChange::OffsetDeleted(deleted) => deleted.queue,
+            QueueChange::Lost(lost) => lost.queue,
             QueueChange::Floor(mark) | QueueChange::Seal(mark) | QueueChange::Close(mark) => mark.queue,
             // So the topic has a queue here, whose seal will take the cuts with it.
             QueueChange::Switch(_) => 0,
@@ -294,7 +305,19 @@ impl Queues {
                 }
                 Err(_) => {}
             },
-            QueueChange::Floor(mark) => queue.floor = mark.offset.clamp(queue.floor, queue.end()),
+            QueueChange::Floor(mark) => {
+                queue.floor = mark.offset.clamp(queue.floor, queue.end());
+                queue.tail.forget_gaps(queue.floor);
+            }
+            QueueChange::Lost(Lost { from, to, store_ms, .. }) => {
+                if from >= to || from > queue.end() {
+                    return Err(ApplyError::Invalid(format!(
+                        "the offsets from {from} to {to} cannot be lost"
+                    )));
+                }
+                queue.tail.lose(Gap { from, to, store_ms });
+                queue.next.0 = queue.next.0.max(to);
+            }
             QueueChange::Seal(mark) => {
                 expect_end(key, queue, mark.offset)?;
                 self.offset_count -= queue.readers.len();
@@ -335,6 +358,10 @@ impl Queues {
                 let summary =
                     Summary { queue: key.queue, floor, end: queue.end(), first_store_ms, last_store_ms };
                 QueueChange::Summary(summary).encode(key.topic, &mut records);
+            }
+            for &Gap { from, to, store_ms } in queue.tail.gaps() {
+                QueueChange::Lost(Lost { queue: key.queue, from, to, store_ms })
+                    .encode(key.topic, &mut records);
             }
             if queue.end() > floor {
                 runs.push(key, &queue.tail, segment);

@@ -2,6 +2,7 @@
 
 mod dump;
 mod records;
+mod repair;
 mod verify;
 
 use std::path::Path;
@@ -17,6 +18,8 @@ pub enum Command {
     Verify(verify::Verify),
     /// Print the log's records: messages, topics, offsets and all the rest
     Dump(dump::Dump),
+    /// Salvage a stopped standalone broker's damaged log, and list what is lost
+    Repair(repair::Repair),
 }
 
 impl Command {
@@ -24,6 +27,7 @@ impl Command {
         match self {
             Command::Verify(command) => command.run(),
             Command::Dump(command) => command.run(),
+            Command::Repair(command) => command.run(),
         }
     }
 }

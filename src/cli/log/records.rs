@@ -22,6 +22,7 @@ pub const KINDS: &[(u8, &str)] = &[
     (11, "group-rules"),
     (12, "group-deleted"),
     (13, "topic-labels"),
+    (14, "void"),
     (32, "release"),
     (33, "timer"),
     (34, "half"),
@@ -36,6 +37,7 @@ pub const KINDS: &[(u8, &str)] = &[
     (68, "close"),
     (69, "switch"),
     (70, "offset-deleted"),
+    (71, "lost"),
 ];
 
 pub enum Payload<'a> {
@@ -71,7 +73,9 @@ fn catalog(change: CatalogChange) -> Value {
         CatalogChange::FormatLevel(level) => json!({ "level": level }),
         CatalogChange::LogStart(start) => json!({ "start": start }),
         CatalogChange::Topic(topic) => json!(topic),
-        CatalogChange::TopicDeleting(()) | CatalogChange::TopicDeleted(()) => json!({}),
+        CatalogChange::TopicDeleting(()) | CatalogChange::TopicDeleted(()) | CatalogChange::Void(()) => {
+            json!({})
+        }
         CatalogChange::Group(it) => {
             json!({ "group": it.name, "is_broadcast": it.is_broadcast, "start": it.start, "takes_locks": it.takes_locks })
         }
@@ -90,6 +94,7 @@ fn queue(change: QueueChange) -> Value {
         QueueChange::Summary(summary) => json!(summary),
         QueueChange::Switch(switch) => json!(switch),
         QueueChange::OffsetDeleted(deleted) => json!(deleted),
+        QueueChange::Lost(lost) => json!(lost),
     }
 }
 

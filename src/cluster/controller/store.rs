@@ -19,11 +19,9 @@ use openraft::{
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::elector::{Groups, Put};
-use crate::log::files::{self, RAFT};
+use crate::log::files::{self, RAFT, RAFT_MAGIC as MAGIC};
 use crate::log::{LogError, random_id};
 use crate::runtime::disk::Disk;
-
-const MAGIC: &[u8; 4] = b"KRXR";
 
 openraft::declare_raft_types!(pub Types: D = Put, R = bool);
 
@@ -68,20 +66,19 @@ pub struct Store {
 
 impl Store {
     pub fn open(disk: Arc<dyn Disk>) -> Result<Store, LogError> {
-        let saved = match files::load(&*disk, RAFT, MAGIC)? {
-            Some(payload) => {
-                postcard::from_bytes(&payload).map_err(|error| LogError::damaged(RAFT, error.to_string()))?
+        let saved = match load(&*disk)? {
+            Some(saved) => {
+                // After a kill, its name may not be durable yet.
+                disk.sync_names()?;
+                saved
             }
-            None => Saved {
-                raft_id: random_id(),
-                vote: None,
-                purged: None,
-                entries: BTreeMap::new(),
-                snapshot: None,
-            },
+            None => {
+                let (vote, purged, entries, snapshot) = Default::default();
+                let saved = Saved { raft_id: random_id(), vote, purged, entries, snapshot };
+                files::store(&*disk, RAFT, MAGIC, &encode(&saved))?;
+                saved
+            }
         };
-        // After a kill, what we have read may not be durable yet.
-        files::store(&*disk, RAFT, MAGIC, &encode(&saved))?;
         let machine = saved.snapshot.clone().map(|(_, machine)| machine).unwrap_or_default();
         Ok(Store { disk, writing: Arc::default(), state: Arc::new(Mutex::new((saved, machine))) })
     }
@@ -110,6 +107,22 @@ impl Store {
             .map_err(|error| StorageIOError::write(&error))?;
         self.state().0 = saved;
         Ok(())
+    }
+}
+
+/// A damaged file is as good as lost: the other voters make the node a voter again, under a new id.
+fn load(disk: &dyn Disk) -> Result<Option<Saved>, LogError> {
+    let decode = |payload: bytes::Bytes| {
+        postcard::from_bytes(&payload).map_err(|error| LogError::damaged(RAFT, error.to_string()))
+    };
+    match files::load(disk, RAFT, MAGIC).and_then(|payload| payload.map(decode).transpose()) {
+        Err(error @ LogError::Damaged { .. }) => {
+            let kept_in = files::set_aside(disk, RAFT)?;
+            disk.health().count_mended();
+            tracing::error!(%error, kept_in, "joining the controller as a stranger");
+            Ok(None)
+        }
+        loaded => loaded,
     }
 }
 
@@ -323,6 +336,29 @@ mod tests {
     #[test]
     fn it_passes_the_librarys_own_suite() {
         Suite::test_all(OnTheFaultyDisk).unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_node_whose_file_is_damaged_is_a_stranger_and_keeps_the_file() {
+        let harms: [fn(&mut Vec<u8>); 3] =
+            [|bytes| bytes[20] ^= 1, |bytes| bytes.truncate(100), |bytes| bytes.fill(7)];
+        for harm in harms {
+            let disk = FaultyDisk::new(0);
+            let mut store = Store::open(Arc::new(disk.clone())).unwrap();
+            store.save_vote(&Vote::new(3, 7)).await.unwrap();
+            disk.tamper(RAFT, harm);
+            let mut reopened = Store::open(Arc::new(disk.clone())).unwrap();
+            assert!(reopened.raft_id() != store.raft_id() && reopened.read_vote().await.unwrap().is_none());
+            assert_eq!(disk.list().unwrap(), ["raft", "raft.damaged"]);
+        }
+    }
+
+    #[test]
+    fn it_opens_on_a_full_disk() {
+        let disk = FaultyDisk::new(0);
+        let id = Store::open(Arc::new(disk.clone())).unwrap().raft_id();
+        disk.set_faults(|faults| faults.capacity_bytes = Some(0));
+        assert_eq!(Store::open(Arc::new(disk)).unwrap().raft_id(), id);
     }
 
     #[tokio::test]

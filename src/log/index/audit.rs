@@ -2,23 +2,24 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use bytes::Buf;
 use rustc_hash::FxHashMap;
 
-use super::Entry;
 use super::file::{self, Head, KEYS_PER_SLOT, Row, slot_at};
 use super::keys::Keys;
+use super::{Entry, TAG_UNKNOWN};
 use crate::log::record::Record;
 use crate::log::{Geometry, QueueKey, Segment};
 use crate::runtime::buffer::BLOCK_BYTES;
 
-/// For each queue, a sum of hashes of the entries that a segment's records call for.
+/// What a segment's records call for: for each queue a sum of hashes of its entries, and the keys.
 #[derive(Default)]
-pub struct Expected(FxHashMap<QueueKey, u64>);
+pub struct Expected(FxHashMap<QueueKey, u64>, Keys);
 
 impl Expected {
     pub fn add(&mut self, record: &Record<'_>) {
         if record.is_queued()
-            && let Some((key, offset, entry)) = Entry::of(record, &mut Keys::default())
+            && let Some((key, offset, entry)) = Entry::of(record, &mut self.1)
         {
             let sum = self.0.entry(key).or_default();
             *sum = sum.wrapping_add(hash(offset, entry));
@@ -28,6 +29,8 @@ impl Expected {
 
 pub enum Fault {
     OtherVersion,
+    /// It was built while the log was damaged, and is not now.
+    Partial,
     /// With the byte of the file at which it lies.
     Damaged(usize, &'static str),
 }
@@ -55,6 +58,9 @@ pub fn audit(
         return Err(cut_short);
     }
     let Some(expected) = expected else { return Ok(()) };
+    if first[file::PARTIAL_AT] != 0 {
+        return Err(Fault::Partial);
+    }
     // A queue that was deleted within the segment has messages and no row, so the rows lead.
     for at in (1..=head.rows).map(slot_at) {
         let row = Row::decode(&bytes[at..]);
@@ -62,14 +68,23 @@ pub fn audit(
         let entries = slots.map(|slot| file::decode_entry(&bytes[slot_at(slot)..]));
         let sum =
             (row.first..).zip(entries).map(|(offset, entry)| hash(offset, entry)).fold(0, u64::wrapping_add);
-        if row.count > 0 && expected.0.get(&row.key) != Some(&sum) {
+        if row.count > 0 && expected.0.get(&row.key).copied().unwrap_or(0) != sum {
             return Err(Fault::Damaged(at, "a queue's entries are not those of its messages in the segment"));
         }
+    }
+    let key_at = |index| slot_at(head.first_key_slot() + index / KEYS_PER_SLOT) + index % KEYS_PER_SLOT * 8;
+    let keys = (0..head.keys).map(|index| (&bytes[key_at(index)..]).get_u64());
+    if !keys.eq(expected.1.sorted(segment)) {
+        return Err(Fault::Damaged(key_at(0), "its keys are not those of the messages in the segment"));
     }
     Ok(())
 }
 
+/// An entry that only holds the place of a lost message counts for nothing.
 fn hash(offset: u64, entry: Entry) -> u64 {
+    if entry.tag_hash == TAG_UNKNOWN {
+        return 0;
+    }
     let mut hasher = DefaultHasher::new();
     (offset, entry.position, entry.len, entry.tag_hash, entry.store_ms).hash(&mut hasher);
     hasher.finish()

@@ -1,7 +1,7 @@
 //! One segment's index on disk: an array of 24-byte slots, cut into checksummed pages.
 //!
 //! ```text
-//! page     u32 checksum | "KRXI" | u16 version | 6 zero bytes | 170 slots
+//! page     u32 checksum | "KRXI" | u16 version | u8 1 if built from a damaged log | 5 zero bytes | 170 slots
 //! slot 0   u32 rows | u32 entries | i64 newest store time | u32 keys | u32 ms from the oldest entry to that time
 //! row      u32 topic id | u32 queue id | u64 first offset | u32 entries | u32 slot of the first entry
 //! entry    u64 position | u32 length | u32 tag hash | i64 store time
@@ -23,6 +23,7 @@ const MAGIC: &[u8; 4] = b"KRXI";
 /// A file of any other version is rebuilt.
 pub(super) const VERSION: u16 = 2;
 const PAGE_HEADER_BYTES: usize = 16;
+pub(super) const PARTIAL_AT: usize = 10;
 pub(super) const SLOT_BYTES: usize = 24;
 pub(super) const KEYS_PER_SLOT: usize = SLOT_BYTES / 8;
 const SLOTS_PER_PAGE: usize = (BLOCK_BYTES - PAGE_HEADER_BYTES) / SLOT_BYTES;
@@ -131,6 +132,7 @@ pub fn encode(geometry: &Geometry, segment: Segment, shares: &[Runs]) -> BytesMu
     for (number, page) in file.chunks_mut(BLOCK_BYTES).enumerate() {
         page[4..8].copy_from_slice(MAGIC);
         page[8..10].copy_from_slice(&VERSION.to_be_bytes());
+        page[PARTIAL_AT] = u8::from(shares.iter().any(|runs| runs.is_partial));
         let checksum = geometry.checksum(segment.0 + number, &page[4..]);
         page[..4].copy_from_slice(&checksum.to_be_bytes());
     }
@@ -168,6 +170,11 @@ impl IndexFile {
         let page = log.disk.read(&log.disk.open(&files::index(segment))?, 0, BLOCK_BYTES)?;
         check(&log.geometry, segment, 0, &page)?;
         Ok(*Head::decode(&page[slot_at(0)..]).times.end())
+    }
+
+    /// Whether it must be rebuilt once the log is mended.
+    pub fn is_partial(&self) -> bool {
+        self.0[PARTIAL_AT] != 0
     }
 
     pub fn rows(&self) -> impl Iterator<Item = Row> {

@@ -65,6 +65,11 @@ impl Keys {
         self.sealed.push_back((segment.0, runs.keys.clone()));
     }
 
+    /// Those of the current segment, as its file will have them.
+    pub(super) fn sorted(&self, segment: Segment) -> Vec<u64> {
+        sorted(segment, [&self.open.1[..]].into_iter())
+    }
+
     pub fn forget(&mut self, indexed: Position) {
         self.sealed.retain(|(start, _)| *start >= indexed);
     }

@@ -26,7 +26,7 @@ pub struct Entry {
     /// Of the whole record.
     pub len: u32,
     pub tag_hash: u32,
-    /// It never falls along a queue.
+    /// It falls along a queue only where a clock that had jumped ahead was put right.
     pub store_ms: i64,
 }
 
@@ -56,6 +56,26 @@ impl Entry {
     pub fn end(&self) -> Position {
         self.position + self.len as usize
     }
+
+    /// Whether it stands for an offset in a [`Gap`].
+    pub fn is_lost(&self) -> bool {
+        self.len == 0
+    }
+}
+
+/// Offsets that a repair has given up. They name no message, and readers pass over them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gap {
+    pub from: u64,
+    pub to: u64,
+    /// That of a neighbour, for searches by time.
+    pub store_ms: i64,
+}
+
+impl Gap {
+    pub(super) fn entry(&self) -> Entry {
+        Entry { position: Position(0), len: 0, tag_hash: 0, store_ms: self.store_ms }
+    }
 }
 
 /// The tag hash of a message that is lost to damage. Every filter must stop at it, and so hear of the damage.
@@ -66,17 +86,19 @@ pub fn tag_hash(tag: &[u8]) -> u32 {
     tag.iter().fold(0x811C_9DC5, |hash, &byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
 }
 
-/// One queue's entries that no index file holds yet.
+/// What no index file holds of one queue: its newest entries, and its gaps.
 #[derive(Debug, Default)]
 pub struct Tail {
     first: u64,
     entries: VecDeque<Entry>,
+    /// In order, and apart. Each stays until retention has passed it.
+    gaps: Vec<Gap>,
 }
 
 impl Tail {
     /// An empty tail whose next entry is for `offset`.
     pub fn at(offset: u64) -> Tail {
-        Tail { first: offset, entries: VecDeque::new() }
+        Tail { first: offset, ..Tail::default() }
     }
 
     pub fn first(&self) -> u64 {
@@ -89,6 +111,31 @@ impl Tail {
 
     pub fn push(&mut self, entry: Entry) {
         self.entries.push_back(entry);
+    }
+
+    pub fn gaps(&self) -> &[Gap] {
+        &self.gaps
+    }
+
+    /// The gap that holds `offset`, or else the next one.
+    pub fn gap_from(&self, offset: u64) -> Option<&Gap> {
+        self.gaps.get(self.gaps.partition_point(|gap| gap.to <= offset))
+    }
+
+    /// A gap that moves the end lies in a segment without messages, so the entries before it are in index files.
+    pub fn lose(&mut self, mut gap: Gap) {
+        if gap.to > self.end() {
+            (self.first, self.entries) = (gap.to, VecDeque::new());
+        }
+        let first = self.gaps.partition_point(|it| it.to < gap.from);
+        for joined in self.gaps.drain(first..self.gaps.partition_point(|it| it.from <= gap.to)) {
+            (gap.from, gap.to) = (gap.from.min(joined.from), gap.to.max(joined.to));
+        }
+        self.gaps.insert(first, gap);
+    }
+
+    pub fn forget_gaps(&mut self, floor: u64) {
+        self.gaps.retain(|gap| gap.to > floor);
     }
 
     /// Asks the CPU to fetch the place of the next entry.
@@ -125,6 +172,8 @@ pub struct Runs {
     keys: Arc<Vec<u64>>,
     /// When the last pending message was written. It counts for the segment's age.
     pub newest_pending_ms: i64,
+    /// They come from a damaged log, and may lack something.
+    is_partial: bool,
 }
 
 impl Runs {

@@ -96,7 +96,11 @@ impl Pages {
                 _ => low = middle + 1,
             }
         }
-        Err(Need::Failed(LogError::damaged("the index", format!("it has no entry for offset {offset}"))))
+        // Only an index that was rebuilt from a damaged segment lacks an offset.
+        let after = Segment(start + low * segment_bytes);
+        let known = self.log.damage.spots().range(..=after).next_back().map(|(_, spot)| spot.at);
+        let position = known.unwrap_or(start + low.saturating_sub(1) * segment_bytes);
+        Err(Need::Failed(self.log.damage_at(position, &format!("or near it, offset {offset} is missing"))))
     }
 
     /// The newest positions in an indexed segment that the search may be after: [`keys::ROUND`] for each hash at most.

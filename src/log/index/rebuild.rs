@@ -10,8 +10,8 @@ use super::file::{self, IndexFile};
 use super::keys::Keys;
 use super::{Entry, Runs, TAG_UNKNOWN, Tail};
 use crate::log::frame::Frame;
-
-use crate::log::scan::Scanner;
+use crate::log::record::{ENVELOPE_BYTES, MESSAGE_BYTES_MIN};
+use crate::log::scan::{CHUNK_BYTES, Scanner};
 use crate::log::{Log, LogError, Segment, files};
 use crate::runtime::buffer::BLOCK_BYTES;
 
@@ -23,7 +23,7 @@ pub(in crate::log) fn rebuild(
 ) -> Result<(), LogError> {
     let earlier = before.iter().flat_map(|index| index.rows());
     let mut tails: BTreeMap<_, _> = earlier.map(|row| (row.key, Tail::at(row.end()))).collect();
-    let mut scanner = Scanner::new(&*log.disk, log.geometry);
+    let mut scanner = Scanner::tolerant(&*log.disk, log.geometry, CHUNK_BYTES);
     let (mut position, mut first_damage) = (segment.0, None);
     let (mut runs, mut keys) = (Runs::default(), Keys::default());
     while position < log.geometry.segment_end(segment.0) {
@@ -44,14 +44,22 @@ pub(in crate::log) fn rebuild(
             }
             let Some((key, offset, entry)) = Entry::of(&record, &mut keys) else { continue };
             let tail = tails.entry(key).or_insert_with(|| Tail::at(offset));
-            (tail.end()..offset).for_each(|_| tail.push(Entry { tag_hash: TAG_UNKNOWN, ..entry }));
+            let lost_max = first_damage.map_or(0, |_| (record.position - segment.0) / MESSAGE_BYTES_MIN);
+            if tail.first() == tail.end() && offset > tail.end() + lost_max as u64 {
+                // They were lost in an earlier segment.
+                *tail = Tail::at(offset);
+            }
+            let (position, len) = (first_damage.unwrap_or(entry.position), ENVELOPE_BYTES as u32);
+            (tail.end()..offset)
+                .for_each(|_| tail.push(Entry { position, len, tag_hash: TAG_UNKNOWN, ..entry }));
             tail.push(entry);
         }
         position = frame.header.end();
     }
     if let Some(position) = first_damage {
-        tracing::error!(file = files::segment(segment), %position, "a segment is damaged; reads there will fail");
+        log.damage.suspect(segment, position);
     }
+    runs.is_partial = first_damage.is_some() || before.is_some_and(|before| before.is_partial());
     keys.seal(segment, &mut runs);
     tails.into_iter().for_each(|(key, tail)| runs.push(key, &tail, segment));
     let bytes = file::encode(&log.geometry, segment, &[runs]);

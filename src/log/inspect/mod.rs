@@ -17,13 +17,15 @@ use super::{Geometry, LogError, Position, identity};
 use crate::runtime::disk::Disk;
 
 pub struct Directory<'a> {
-    disk: &'a dyn Disk,
+    pub(super) disk: &'a dyn Disk,
     pub geometry: Geometry,
     pub listing: Listing,
     /// What the mark vouches for, if it can be read.
     pub marked: Option<Position>,
     /// A frame then speaks of its writer's disk, and vouches for nothing on this one.
-    is_in_group: bool,
+    pub(super) is_in_group: bool,
+    /// What is wrong with the identity, if the geometry had to be inferred.
+    pub(super) identity_fault: Option<String>,
 }
 
 impl<'a> Directory<'a> {
@@ -33,13 +35,20 @@ impl<'a> Directory<'a> {
         if !listing.has_identity && listing.segments.is_empty() && listing.checkpoints.is_empty() {
             return Ok(None);
         }
-        let geometry = identity::read(disk)?;
+        let (geometry, fault) = identity::read_or_infer(disk)?;
         if !geometry.is_sound() {
             return Err(LogError::damaged(IDENTITY, "no log has its segment size"));
         }
         let marked = Slot::read(disk, &geometry).ok().flatten().map(|slot| slot.durable);
         let is_in_group = disk.list()?.iter().any(|name| name == RAFT);
-        Ok(Some(Directory { disk, geometry, listing, marked, is_in_group }))
+        Ok(Some(Directory {
+            disk,
+            geometry,
+            listing,
+            marked,
+            is_in_group,
+            identity_fault: fault.map(|it| it.to_string()),
+        }))
     }
 
     /// A checkpoint's records, which have blank checksums and no positions.

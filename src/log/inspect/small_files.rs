@@ -2,16 +2,12 @@
 
 use super::Directory;
 use super::findings::{Finding, Findings, Severity};
-use crate::log::files::{self, INTENT, MARK, RAFT};
+use crate::log::files::{self, INTENT, MARK, RAFT, RAFT_MAGIC};
 use crate::log::mark::{self, Slot};
 use crate::log::recovery::CUT_MAGIC;
 use crate::log::{LogError, Position, repair};
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::Disk;
-
-pub const RESTORE: &str = "restore it from a backup or a replica";
-/// The controller's; its payload is not this layer's to read.
-const RAFT_MAGIC: &[u8; 4] = b"KRXR";
 
 /// What a replica had begun when it stopped.
 pub enum Intent {
@@ -40,9 +36,7 @@ pub fn check_intent(disk: &dyn Disk, findings: &mut Findings) -> Result<Option<I
     let payload = files::load(disk, INTENT, repair::MAGIC);
     let numbers = payload.and_then(|it| it.map(|it| files::take_numbers(INTENT, &mut &it[..])).transpose());
     let (intent, detail) =
-        match sift(numbers, "empty the directory, and let the replica copy the log again", findings)?
-            .flatten()
-        {
+        match sift(numbers, "start the replica, and it copies the log again", findings)?.flatten() {
             None => return Ok(None),
             Some([0, _, _]) => (
                 Intent::Copy,
@@ -58,8 +52,7 @@ pub fn check_intent(disk: &dyn Disk, findings: &mut Findings) -> Result<Option<I
 }
 
 pub fn check_mark(directory: &Directory<'_>, findings: &mut Findings) -> Result<(), LogError> {
-    const REMEDY: &str =
-        "delete it; a start makes a new one, but takes damage in the last frames for a torn tail";
+    const REMEDY: &str = "`kerolox log repair` or a start makes a new one, but takes damage in the last frames for a torn tail";
     match sift(Slot::read(directory.disk, &directory.geometry), REMEDY, findings)? {
         Some(None) if !directory.listing.segments.is_empty() => {
             let detail = "it is missing, or both its slots fail their checksums";
@@ -82,7 +75,11 @@ pub fn check_mark(directory: &Directory<'_>, findings: &mut Findings) -> Result<
 }
 
 pub fn check_the_rest(disk: &dyn Disk, findings: &mut Findings) -> Result<(), LogError> {
-    sift(files::load(disk, RAFT, RAFT_MAGIC), "delete it, and the node joins as a stranger", findings)?;
+    sift(
+        files::load(disk, RAFT, RAFT_MAGIC),
+        "the next start sets it aside, and the node joins as a stranger",
+        findings,
+    )?;
     for name in disk.list()?.iter().filter(|name| name.ends_with(".cut")) {
         sift(files::load(disk, name, CUT_MAGIC), "delete it; the broker never reads it", findings)?;
     }

@@ -6,15 +6,15 @@
 use std::io::ErrorKind;
 
 use super::findings::{Finding, Findings, Severity};
-use super::small_files::{self, Intent, RESTORE, sift};
+use super::small_files::{self, Intent, sift};
 use super::{Directory, Step, Walk};
 use crate::log::index::audit::{Expected, Fault, audit};
 use crate::log::record::{self, Record};
 use crate::log::recovery::ApplyError;
-use crate::log::{LogError, Position, Segment, files};
+use crate::log::{LogError, Position, Segment, WAY_OUT, files};
 use crate::runtime::disk::Disk;
 
-const REBUILD: &str = "delete it, and the broker rebuilds it";
+const REBUILD: &str = "the broker rebuilds it; `kerolox log repair` removes it";
 
 /// The state that records build. Its default is that of an empty log.
 pub trait Model: Default {
@@ -55,6 +55,10 @@ pub fn verify<M: Model>(disk: &dyn Disk, progress: &dyn Fn(u64, u64)) -> Result<
         Some(None) if !disk.list()?.iter().any(|name| name == files::RAFT) => return Ok(None),
         _ => return Ok(Some(report)),
     };
+    if let Some(fault) = &directory.identity_fault {
+        let remedy = "`kerolox log repair` or a start works it out from the other files";
+        report.findings.push(Finding::new(Severity::Damage, files::IDENTITY, fault, remedy));
+    }
     small_files::check_mark(&directory, &mut report.findings)?;
 
     let mut verifier = Verifier { directory: &directory, report, progress, bytes_read: 0 };
@@ -73,7 +77,7 @@ pub fn verify<M: Model>(disk: &dyn Disk, progress: &dyn Fn(u64, u64)) -> Result<
     }
     if model.is_none() {
         let detail = "none is intact, and the log's first segments are gone";
-        verifier.report.findings.push(Finding::new(Severity::Damage, "*.checkpoint", detail, RESTORE));
+        verifier.report.findings.push(Finding::new(Severity::Damage, "*.checkpoint", detail, WAY_OUT));
     }
     verifier.report.start = start.unwrap_or(first);
     let damage_before = verifier.report.findings.damage_count;
@@ -83,6 +87,12 @@ pub fn verify<M: Model>(disk: &dyn Disk, progress: &dyn Fn(u64, u64)) -> Result<
         verifier.report.start = verifier.report.start.max(first);
     }
     verifier.walk::<M>(verifier.report.start, Some(origin), None)?;
+    let full_segments = verifier.report.end.0 as usize / directory.geometry.segment_bytes;
+    if kept.len() < full_segments.min(2) {
+        let detail = "one is missing, as it may be after a crash or on a new replica";
+        let note = Finding::new(Severity::Note, "*.checkpoint", detail, "the broker writes the next");
+        verifier.report.findings.push(note);
+    }
     verifier.report.findings.listed.sort_by(|a, b| (&a.file, a.byte).cmp(&(&b.file, b.byte)));
     Ok(Some(verifier.report))
 }
@@ -104,8 +114,7 @@ impl Verifier<'_> {
                 Err(ApplyError::Invalid(cause)) => Err(LogError::damaged(file, cause)),
             }
         });
-        let remedy =
-            "a start uses the other checkpoint, or the whole log; without either, restore it from a backup";
+        let remedy = "a start uses the other checkpoint, or the whole log; without either, restore a backup or run `kerolox log repair`";
         let model = sift(loaded, remedy, &mut self.report.findings)?;
         self.report.checkpoints += u64::from(model.is_some());
         Ok(model)
@@ -134,7 +143,7 @@ impl Verifier<'_> {
                     }
                 }
                 Some(Step::Hole(hole)) => {
-                    self.found(Severity::Damage, hole.position, hole.cause, RESTORE);
+                    self.found(Severity::Damage, hole.position, hole.cause, WAY_OUT);
                     (model, expected) = (None, None);
                 }
                 Some(Step::TornTail { frames, bytes }) => {
@@ -170,7 +179,7 @@ impl Verifier<'_> {
                 return Err(LogError::Newer { file: self.directory.file_of(record.position), what });
             }
             Err(ApplyError::Invalid(cause)) => {
-                self.found(Severity::Damage, record.position, cause, RESTORE);
+                self.found(Severity::Damage, record.position, cause, WAY_OUT);
                 *model = None;
             }
         }
@@ -192,6 +201,9 @@ impl Verifier<'_> {
         match bytes.map(|bytes| audit(geometry, segment, &bytes, expected.as_ref())) {
             Some(Ok(())) => self.report.indexes += 1,
             Some(Err(Fault::OtherVersion)) => self.report.findings.push(note("it is of another version")),
+            Some(Err(Fault::Partial)) => {
+                self.report.findings.push(note("it was built while the log was damaged"))
+            }
             Some(Err(Fault::Damaged(at, detail))) => {
                 self.report.findings.push(Finding::new(Severity::Damage, &name, detail, REBUILD).at_byte(at));
             }

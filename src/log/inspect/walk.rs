@@ -3,7 +3,7 @@
 use super::Directory;
 use crate::log::frame::{Frame, HEADER_BYTES, Header};
 use crate::log::recovery::frames_beyond;
-use crate::log::scan::Scanner;
+use crate::log::scan::{CHUNK_BYTES, Scanner};
 use crate::log::{LogError, Position};
 use crate::runtime::buffer::BLOCK_BYTES;
 
@@ -43,6 +43,11 @@ impl<'a> Walk<'a> {
         let (scanner, stop) =
             (Scanner::new(directory.disk, directory.geometry), stop.unwrap_or(Position(u64::MAX)));
         Walk { directory, scanner, position: start, stop, epoch: 0, durable }
+    }
+
+    /// Takes a block that cannot be read for damage to that block alone.
+    pub(in crate::log) fn tolerant(self) -> Walk<'a> {
+        Walk { scanner: Scanner::tolerant(self.directory.disk, self.directory.geometry, CHUNK_BYTES), ..self }
     }
 
     /// Where the next step begins; after the last, the end.
@@ -96,7 +101,8 @@ impl<'a> Walk<'a> {
         let header = self.header()?;
         let Some(bytes) = self.scanner.bytes(start, header.map_or(BLOCK_BYTES, |it| it.written_bytes()))?
         else {
-            self.position = geometry.segment_end(start).min(self.durable);
+            // The mark lags, so any of what is gone may have been acknowledged.
+            self.position = geometry.segment_end(start);
             let exists = listing.segments.binary_search(&geometry.segment(start)).is_ok();
             let cause = if exists { "the file is cut short" } else { "the file is missing" };
             return Ok(Hole { position: start, cause: cause.into(), remains: None });

@@ -36,6 +36,7 @@ impl<'a> Cursor<'a> {
         self.extent.get(position, len).or_else(|| {
             (self.extent, self.is_from_disk) = match self.reader.tail.extent(position, len) {
                 Some(extent) => (extent, false),
+                None if entry.is_lost() => return Some(&[]),
                 None => (self.reader.backlog.extent(position, len)?, true),
             };
             self.extent.get(position, len)

@@ -10,6 +10,7 @@ mod lane;
 
 use std::ops::{AddAssign, Range};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use ahead::Drains;
 use bytes::Buf;
@@ -73,6 +74,8 @@ pub struct Reader {
     /// They share the backlog's budget.
     drains: Drains,
     figures: CacheFigures,
+    /// The log's count when the backlog was last dropped.
+    restorations: u64,
 }
 
 impl Reader {
@@ -87,6 +90,7 @@ impl Reader {
             failures: Vec::new(),
             drains: Drains::default(),
             figures: CacheFigures::default(),
+            restorations: 0,
         }
     }
 
@@ -107,7 +111,9 @@ impl Reader {
             match completion {
                 (Read::Index(group), result) => self.pages.handle_read(group, result),
                 (Read::Messages(range), Ok(bytes)) => self.backlog.insert(range.start, bytes),
-                (Read::Messages(range), Err(error)) => self.failures.push((range, error.to_string())),
+                (Read::Messages(range), Err(error)) => {
+                    self.failures.push((range, format!("a read failed: {}", error.cause)))
+                }
             }
         }
         has_read
@@ -129,6 +135,10 @@ impl Reader {
     pub fn handle_second(&mut self) {
         self.drains.handle_second();
         self.segments.close_below(self.log.start.get());
+        let restorations = self.log.damage.restorations.load(SeqCst);
+        if std::mem::replace(&mut self.restorations, restorations) != restorations {
+            (self.backlog, self.segments) = (Extents::new(self.backlog.budget_bytes), OpenFiles::default());
+        }
     }
 
     /// Replaces `out` with the entries of `offsets`, which are retained, or with as many of the first as are at hand.
@@ -142,10 +152,17 @@ impl Reader {
         out.clear();
         loop {
             let next = offsets.start + out.len() as u64;
-            let wanted = offsets.end.saturating_sub(next) as usize;
-            if wanted == 0 {
-                return Ok(());
-            } else if next >= tail.first() {
+            let mut wanted = offsets.end.saturating_sub(next) as usize;
+            match tail.gap_from(next) {
+                _ if wanted == 0 => return Ok(()),
+                Some(gap) if gap.from <= next => {
+                    out.extend(std::iter::repeat_n(gap.entry(), wanted.min((gap.to - next) as usize)));
+                    continue;
+                }
+                Some(gap) => wanted = wanted.min((gap.from - next) as usize),
+                None => {}
+            }
+            if next >= tail.first() {
                 out.extend(tail.from(next).take(wanted));
                 return Ok(());
             }
@@ -172,10 +189,21 @@ impl Reader {
         let Some(envelope) = self.stretch(position, ENVELOPE_BYTES) else { return Ok(None) };
         self.load(&[envelope])?;
         let len = self.cached(&envelope).map_or(0, |bytes| (&bytes[4..]).get_u32() as usize);
-        let Some(whole) = self.stretch(position, len) else { return Ok(None) };
+        let Some(whole) = self.stretch(position, len) else { return self.no_record(position) };
         self.load(&[whole])?;
         let record = self.cached(&whole).and_then(|bytes| Record::decode(bytes, position));
-        Ok(record.filter(|record| record.is_intact(&self.log.geometry)))
+        if !record.is_some_and(|record| record.is_intact(&self.log.geometry)) {
+            return self.no_record(position);
+        }
+        Ok(self.cached(&whole).and_then(|bytes| Record::decode(bytes, position)))
+    }
+
+    /// Nobody may give a record up for lost while a peer could still supply it.
+    fn no_record(&mut self, position: Position) -> Result<Option<Record<'static>>, Miss> {
+        if self.log.damage.awaits_peer(self.log.geometry.segment(position)) {
+            return Err(Miss::Failed(self.damage_at(position).to_string()));
+        }
+        Ok(None)
     }
 
     /// Starts to read records that [`Reader::record`] will be asked for, given their positions and rough lengths.
@@ -203,15 +231,23 @@ impl Reader {
         let mut cursor = self.cursor();
         let ready = entries.iter().take_while(|entry| cursor.seek(entry).is_some()).count();
         let Some(missing) = entries.get(ready) else { return Ok(ready) };
-        let failure = self.failures.iter().find(|(range, _)| range.contains(&missing.position));
-        let failure = failure.map(|(_, error)| error.clone());
-        let mut fetch = || self.fetch(&entries[ready..], Urgency::Awaited).err();
-        let failure = failure.or_else(|| fetch().map(|error| error.to_string()));
+        let failed = self.failures.iter().filter(|(range, _)| range.contains(&missing.position));
+        let failure = failed.min_by_key(|(range, _)| (*range != blocks_of(missing), range.start)).cloned();
+        let failure = match failure {
+            // The fault may lie in what was only read along with it.
+            Some((range, _)) if range != blocks_of(missing) => self.fetch_alone(missing).err(),
+            Some((_, cause)) => Some(self.log.damage_at(missing.position, &cause)),
+            None => self.fetch(&entries[ready..], Urgency::Awaited).err(),
+        };
         match failure {
             _ if ready > 0 => Ok(ready),
-            Some(error) if !self.is_being_read(missing) => Err(Miss::Failed(error)),
+            Some(error) if !self.is_being_read(missing) => Err(Miss::Failed(error.to_string())),
             _ => Err(Miss::Pending),
         }
+    }
+
+    fn fetch_alone(&mut self, entry: &Entry) -> Result<bool, LogError> {
+        self.fetch(std::slice::from_ref(entry), Urgency::Awaited)
     }
 
     /// For the messages that [`Reader::load`] has just reported ready.
@@ -222,8 +258,8 @@ impl Reader {
     /// Says what is wrong where a record should have been found, and forgets the bad bytes.
     pub fn damage_at(&mut self, position: Position) -> LogError {
         self.backlog.discard(position);
-        let file = files::segment(self.log.geometry.segment(position));
-        LogError::damaged(file, format!("the record at position {position} is not intact"))
+        self.segments.close(self.log.geometry.segment(position));
+        self.log.damage_at(position, "a record is not intact")
     }
 
     fn read_bytes_max(&self) -> usize {
@@ -273,7 +309,12 @@ impl Reader {
         for range in self.missing(entries) {
             let segment = self.log.geometry.segment(range.start);
             let file =
-                self.segments.get_or_open(segment, || self.log.disk.open(&files::segment(segment)))?.clone();
+                match self.segments.get_or_open(segment, || self.log.disk.open(&files::segment(segment))) {
+                    Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+                        return Err(self.log.damage_at(range.start, "the file is missing"));
+                    }
+                    opened => opened?.clone(),
+                };
             let (at, len) = (segment.offset_of(range.start), range.end - range.start);
             if !self.start(Read::Messages(range), &file, at, len, urgency) {
                 return Ok(false);
@@ -295,8 +336,7 @@ impl Reader {
                 coming = range;
                 continue;
             }
-            let start = Position(entry.position.0 - entry.position.0 % BLOCK_BYTES as u64);
-            let end = Position(entry.end().0.next_multiple_of(BLOCK_BYTES as u64));
+            let Range { start, end } = blocks_of(entry);
             let is_near = |range: &&mut Range<Position>| {
                 start - range.end <= GAP_BYTES_MAX && end <= self.log.geometry.segment_end(range.start)
             };
@@ -313,4 +353,9 @@ impl Reader {
         self.figures.read_bytes += if has_room { len as u64 } else { 0 };
         has_room
     }
+}
+
+fn blocks_of(entry: &Entry) -> Range<Position> {
+    let block = BLOCK_BYTES as u64;
+    Position(entry.position.0 - entry.position.0 % block)..Position(entry.end().0.next_multiple_of(block))
 }

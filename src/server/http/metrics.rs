@@ -34,7 +34,7 @@ impl fmt::Debug for Metrics {
 
 impl Collector for Metrics {
     fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let (out, Snapshot { local, uptime, cluster, serving, .. }) = (&mut Out(encoder), &*self.0);
+        let (out, Snapshot { local, uptime, cluster, serving, health, .. }) = (&mut Out(encoder), &*self.0);
         let identity =
             [("cluster", &*local.cluster), ("broker", &local.name), ("version", env!("CARGO_PKG_VERSION"))];
         out.gauges("node", "Which node this is", [(identity, 1)])?;
@@ -42,6 +42,10 @@ impl Collector for Metrics {
         out.gauge("primary", "Whether this node serves its log", serving.is_some().into())?;
         out.gauge("disk_free_bytes", "Free space where the log lives", self.0.disk_free_bytes)?;
         out.gauge("disk_size_bytes", "The size of that file system", self.0.disk_total_bytes)?;
+        out.gauge("damaged_files", "Files known to be damaged now", health.damage.len() as u64)?;
+        out.counters("mended_files", "Files rebuilt, or mended from a peer", [([], health.mended_files)])?;
+        out.counters("scrub_bytes", "Frames that the scrub has found intact", [([], health.scrubbed_bytes)])?;
+        out.counters("scrub_passes", "Its passes over the whole log", [([], health.passes)])?;
         cluster.iter().try_for_each(|cluster| encode_cluster(cluster, out))?;
         serving.iter().try_for_each(|serving| {
             encode_broker(serving, out)?;

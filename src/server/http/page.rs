@@ -9,6 +9,7 @@ use maud::{Markup, html};
 
 use super::snapshot::{Serving, Snapshot};
 use crate::plot::{self, Axis, Chart, Series};
+use crate::runtime::health::HealthReport;
 use crate::shard::overview::{GroupRow, Overview, TopicRow};
 use crate::state::latency::{Latencies, STAGES, WINDOW_MAX};
 use crate::wire::cluster::{ClusterStatus, Role};
@@ -17,6 +18,7 @@ use crate::wire::names::is_system_topic;
 use crate::wire::resize::{Blocker, Phase, Reason};
 
 const ROWS_MAX: usize = 200;
+const DAMAGE_MAX: usize = 10;
 const CLIENT_IDS_MAX: usize = 5;
 const PERCENTILES: [f64; 12] = [0.0, 25.0, 50.0, 75.0, 90.0, 95.0, 98.0, 99.0, 99.5, 99.9, 99.95, 99.99];
 
@@ -30,6 +32,7 @@ pub fn render(snapshot: Arc<Snapshot>) -> anyhow::Result<String> {
             (ByteSize(snapshot.disk_free_bytes)) " of " (ByteSize(snapshot.disk_total_bytes)) " on its disk are free. "
             a href="metrics" { "Metrics" }
         }
+        (health(&snapshot.health))
         @match serving {
             Some(serving) => {
                 (summary(serving))
@@ -47,6 +50,16 @@ pub fn render(snapshot: Arc<Snapshot>) -> anyhow::Result<String> {
         html! { meta http-equiv="refresh" content="5"; },
         body,
     ))
+}
+
+fn health(HealthReport { scrubbed_bytes, passes, mended_files, damage }: &HealthReport) -> Markup {
+    html! {
+        p.muted #scrub {
+            "Scrubbed: " (ByteSize(*scrubbed_bytes)) ". Whole passes: " (passes) ". Files mended: " (mended_files)
+            ". Files damaged: " (damage.len()) "."
+        }
+        @for it in damage.iter().take(DAMAGE_MAX) { p.bad { (it) "." } }
+    }
 }
 
 fn summary(Serving { overview, failure, epoch, retained_bytes, .. }: &Serving) -> Markup {

@@ -12,6 +12,7 @@ use tokio::time::timeout;
 
 use crate::cluster::controller::Controller;
 use crate::cluster::routes::LocalBroker;
+use crate::runtime::health::HealthReport;
 use crate::server::Node;
 use crate::server::clients::Destination;
 use crate::shard::overview::Overview;
@@ -27,6 +28,7 @@ pub struct Snapshot {
     pub uptime: Duration,
     pub disk_free_bytes: u64,
     pub disk_total_bytes: u64,
+    pub health: HealthReport,
     /// `None` on a standalone broker.
     pub cluster: Option<ClusterStatus>,
     /// `None` on a replica or a witness.
@@ -91,6 +93,7 @@ impl Source {
             uptime: self.started.elapsed(),
             disk_free_bytes: self.node.disk.free_bytes()?,
             disk_total_bytes: self.node.disk.total_bytes()?,
+            health: self.node.disk.health().report(),
             cluster: self.controller.as_ref().map(|controller| controller.status()),
             serving,
         })

@@ -48,17 +48,34 @@ impl Pending {
     }
 
     pub(super) fn apply_message(&mut self, record: &Record<'_>) -> Result<(), ApplyError> {
-        let (message, due_ms) = record.message().zip(record.trailer()).ok_or_else(super::malformed)?;
-        let (place, position) = (message.place(), record.position);
-        let (id, due_ms, bytes) = (Position(place.physical_offset), due_ms as i64, record.bytes.len());
-        self.newest_ms = self.newest_ms.max(place.store_ms);
+        let (item @ Item { id, position, .. }, store_ms) = Pending::decode(record)?;
+        self.newest_ms = self.newest_ms.max(store_ms);
         let table = if record.kind == KIND_HALF { &mut self.halves } else { &mut self.timers };
         if id != position {
             // Its release may have overtaken this copy, which must not bring it back.
             table.update(id, |item| item.position = position);
             return Ok(());
         }
-        push(table, Item { id, position, due_ms, bytes, checks: 0, stage: Stage::Waiting })
+        push(table, item)
+    }
+
+    /// With its store time.
+    pub(super) fn decode(record: &Record<'_>) -> Result<(Item, i64), ApplyError> {
+        let (message, due_ms) = record.message().zip(record.trailer()).ok_or_else(super::malformed)?;
+        let (place, position) = (message.place(), record.position);
+        let (id, due_ms, bytes) = (Position(place.physical_offset), due_ms as i64, record.bytes.len());
+        Ok((Item { id, position, due_ms, bytes, checks: 0, stage: Stage::Waiting }, place.store_ms))
+    }
+
+    /// Adds messages of any age, each with whether it is a half message.
+    pub(super) fn revive(&mut self, items: Vec<(bool, Item)>) {
+        for (kind, table) in [(false, &mut self.timers), (true, &mut self.halves)] {
+            let revived = items.iter().filter(|(is_half, _)| *is_half == kind).map(|(_, item)| *item);
+            let mut all: Vec<_> = table.below(Position(u64::MAX)).chain(revived).collect();
+            all.sort_unstable_by_key(|item| item.id);
+            *table = Table::default();
+            all.into_iter().for_each(|item| _ = table.push(item));
+        }
     }
 
     pub(super) fn apply(&mut self, change: PendingChange) -> Result<(), ApplyError> {

@@ -12,9 +12,9 @@ use super::send_files::json_lines;
 use crate::support::link::{Link, Request, position};
 use crate::support::process::{Broker, eventually, failure, kerolox};
 
-const FIRST: &str = "00000000000000000000.log";
+pub const FIRST: &str = "00000000000000000000.log";
 
-fn log(directory: &Path, args: &[&str]) -> Output {
+pub fn log(directory: &Path, args: &[&str]) -> Output {
     kerolox().arg("log").args(args).arg("--data-dir").arg(directory).output().unwrap()
 }
 
@@ -23,14 +23,14 @@ fn dump(directory: &Path, args: &[&str]) -> Vec<Value> {
 }
 
 /// Whether it passes, and the severity, file and byte of each finding.
-fn verify(directory: &Path) -> (bool, Value) {
+pub fn verify(directory: &Path) -> (bool, Value) {
     let output = log(directory, &["verify", "--json"]);
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();
     let findings = report["findings"].as_array().unwrap().iter();
     (output.status.success(), findings.map(|it| json!([it["severity"], it["file"], it["byte"]])).collect())
 }
 
-fn flip(path: &Path, at: u64) {
+pub fn flip(path: &Path, at: u64) {
     let (file, mut byte) = (fs::File::options().read(true).write(true).open(path).unwrap(), [0]);
     file.read_exact_at(&mut byte, at).unwrap();
     file.write_all_at(&[!byte[0]], at).unwrap();

@@ -1,15 +1,15 @@
 //! Damage is reported, never served and never cut away; what is derived is rebuilt.
 
 use kerolox::log::frame::{Builder, Origin};
-use kerolox::log::{LogError, Position, TopicId, files, record};
+use kerolox::log::{LogError, TopicId, files, record};
 use kerolox::runtime::disk::Disk;
 
 use super::{SECOND, fill, with_topic};
 use crate::support::link::{Link, Messages, Request, messages};
-use crate::support::simulation::{SEGMENT_BYTES, Simulation};
+use crate::support::simulation::Simulation;
 
 /// A stopped broker with several segments of messages on queue 0, and a few early ones on queue 1.
-fn stopped() -> (Simulation, [Messages; 2]) {
+pub fn stopped() -> (Simulation, [Messages; 2]) {
     let (simulation, mut link) = with_topic();
     let early = fill(&mut link, 1, 0..20);
     let stored = fill(&mut link, 0, 0..65);
@@ -31,7 +31,7 @@ fn flip(simulation: &Simulation, message: &(u64, Vec<u8>)) {
     assert!(is_done);
 }
 
-fn contents(simulation: &Simulation) -> Vec<Vec<u8>> {
+pub fn contents(simulation: &Simulation) -> Vec<Vec<u8>> {
     let (disk, mut all) = (simulation.disk(), Vec::new());
     simulation.files("").iter().for_each(|name| disk.tamper(name, |bytes| all.push(bytes.clone())));
     all
@@ -120,13 +120,12 @@ fn damage_in_the_tail_stops_the_start_and_changes_nothing() {
 }
 
 #[test]
-fn a_missing_last_segment_or_identity_stops_the_start() {
-    for name in [files::segment(kerolox::log::Segment(Position(5 * SEGMENT_BYTES as u64))), "identity".into()]
-    {
-        let (simulation, _) = stopped();
-        simulation.disk().remove(&name).unwrap();
-        assert!(matches!(simulation.start(), Err(LogError::Damaged { file, .. }) if file == name));
-    }
+fn an_identity_that_no_other_file_bears_out_stops_the_start() {
+    let (simulation, _) = stopped();
+    let names =
+        simulation.files(".checkpoint").into_iter().chain([files::MARK, files::IDENTITY].map(String::from));
+    names.for_each(|name| simulation.disk().remove(&name).unwrap());
+    assert!(matches!(simulation.start(), Err(LogError::NeedsRepair { file, .. }) if file == files::IDENTITY));
 }
 
 /// Writes a frame with one record of `kind` at `blocks` blocks past the log's end, and kills the broker.

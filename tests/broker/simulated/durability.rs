@@ -77,6 +77,20 @@ fn a_full_disk_refuses_sends_keeps_working_and_resumes() {
 }
 
 #[test]
+fn a_disk_with_no_room_for_a_checkpoint_is_called_full_too() {
+    let simulation = Simulation::started(|settings| settings.log.memory_bytes = 4 * SEGMENT_BYTES);
+    let mut link = simulation.connect();
+    let send = Request::send("t", 0, vec![7; 1000]);
+    link.ok(&send);
+    simulation.disk().set_faults(|faults| faults.capacity_bytes = Some(0));
+    let refusal = std::iter::repeat_with(|| link.call(&send).header).find(|it| it.code != 0).unwrap();
+    assert!(refusal.code == 14 && refusal.remark.contains("the disk is full"), "{}", refusal.remark);
+    simulation.disk().set_faults(|faults| faults.capacity_bytes = None);
+    simulation.advance(SECOND);
+    link.ok(&send);
+}
+
+#[test]
 fn async_durability_answers_before_the_sync_but_shows_nothing_before_it() {
     let simulation = Simulation::started(|settings| settings.acknowledge_at = Stage::Written);
     let mut link = simulation.connect();

@@ -1,5 +1,6 @@
 mod backlog;
 mod bad_input;
+mod clock;
 mod consuming;
 mod cpp;
 mod damage;
@@ -11,9 +12,11 @@ mod operating;
 mod overload;
 mod pending;
 mod power_cuts;
+mod repair;
 mod replication;
 mod resizing;
 mod retention;
+mod scrub;
 mod sending;
 
 use std::time::Duration;

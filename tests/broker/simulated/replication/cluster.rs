@@ -65,6 +65,8 @@ pub struct Cluster {
     pub delay_ticks_max: u64,
     /// Why links were dropped, as the replicas saw it.
     pub link_faults: Vec<String>,
+    /// Otherwise a log that does not open fails the test, though its node could mend it.
+    pub expects_damage: bool,
     omitted: Option<Guard>,
     elector: Elector,
     groups: Groups,
@@ -96,6 +98,7 @@ impl Cluster {
             is_controller_down: false,
             delay_ticks_max: 3,
             link_faults,
+            expects_damage: false,
             omitted,
             elector,
             groups,
@@ -323,10 +326,11 @@ impl Cluster {
             omitted: self.omitted,
         };
         *role = Role::Down;
-        *role = Role::Replica(
-            Box::new(Replica::open(setup, world.now.instant).map_err(|error| error.to_string())?),
-            None,
-        );
+        let replica = Replica::open(setup, world.now.instant).map_err(|error| error.to_string())?;
+        if replica.is_wrecked() && !self.expects_damage {
+            return Err(world.disk.health().report().damage.concat());
+        }
+        *role = Role::Replica(Box::new(replica), None);
         Ok(())
     }
 

@@ -1,3 +1,4 @@
 mod cluster;
+mod mending;
 mod property;
 mod steps;

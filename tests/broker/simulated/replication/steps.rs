@@ -10,7 +10,7 @@ use crate::support::link::{Link, Request};
 use crate::support::simulation::{SEGMENT_BYTES, SimulatedLink};
 
 /// Three nodes in sync, with the topic `t`. Returns the primary and a connection to it too.
-fn formed() -> (Cluster, usize, SimulatedLink) {
+pub fn formed() -> (Cluster, usize, SimulatedLink) {
     let mut cluster = Cluster::new(1, None);
     let primary = cluster.settle().unwrap();
     let mut link = cluster.nodes[primary].simulation.connect();
@@ -25,7 +25,7 @@ fn wait(cluster: &mut Cluster, link: &mut SimulatedLink, seconds: u32) -> Option
         .map(|answer| answer.header.code)
 }
 
-fn call(cluster: &mut Cluster, link: &mut SimulatedLink, request: &Request, seconds: u32) -> Option<i32> {
+pub fn call(cluster: &mut Cluster, link: &mut SimulatedLink, request: &Request, seconds: u32) -> Option<i32> {
     link.write(&request.encode());
     wait(cluster, link, seconds)
 }

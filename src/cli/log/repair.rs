@@ -1,0 +1,117 @@
+//! `kerolox log repair`.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Context, bail};
+use clap::Args;
+use serde_json::json;
+
+use crate::cli::data_dir::DataDir;
+use crate::cli::help::examples;
+use crate::cli::{print, progress};
+use crate::log::inspect::Directory;
+use crate::log::salvage::{self, Action, Plan};
+use crate::runtime::disk::Disk;
+use crate::runtime::uring::UringDisk;
+use crate::state::salvage::{Losses, Salvage};
+
+#[derive(Args)]
+#[command(after_help = examples(&[
+    ("See what a repair would cost", "kerolox log repair --data-dir /var/lib/kerolox --dry-run"),
+    ("Repair, and keep the list of what is lost", "kerolox log repair --json > lost.json"),
+]))]
+pub struct Repair {
+    #[command(flatten)]
+    data_dir: DataDir,
+    /// Say what would be done and lost, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Repair {
+    pub fn run(self) -> anyhow::Result<()> {
+        let path = self.data_dir.options()?.data_dir;
+        let (disk, is_running) = super::open(&path)?;
+        if is_running {
+            bail!("a broker is running in {}: stop it first", path.display());
+        } else if self.dry_run {
+            return self.plan(&disk, &path).map(drop);
+        }
+        Directory::open(&disk)?.ok_or_else(|| super::no_log(&path))?;
+        drop(disk);
+        let owner = path.join("lock").metadata().or_else(|_| path.metadata())?.uid();
+        if owner != rustix::process::geteuid().as_raw() {
+            bail!("run this as user {owner}, like the broker, which could not write to another user's files");
+        }
+        let disk = UringDisk::open(&path)?;
+        let plan = self.plan(&disk, &path)?;
+        plan.carry_out(&disk).context("the repair is unfinished: remove the cause, and run it again")?;
+        if self.json || plan.actions.is_empty() {
+            return Ok(());
+        }
+        print::whoever_reads(print::line("Repaired. The broker can start."))
+    }
+
+    /// Prints it before anything is changed, so that no crash can keep a loss from being told.
+    fn plan(&self, disk: &dyn Disk, path: &Path) -> anyhow::Result<Plan<Salvage>> {
+        let bar = progress::bytes(Some(0));
+        let plan = salvage::plan::<Salvage>(disk, &|read, total| {
+            bar.set_length(total);
+            bar.set_position(read);
+        });
+        drop(bar);
+        let plan = plan?.ok_or_else(|| super::no_log(path))?;
+        let (actions, losses) = (&plan.actions, &plan.state.losses);
+        print::whoever_reads(if self.json {
+            print_json(actions, losses)
+        } else {
+            print_in_words(actions, losses)
+        })?;
+        Ok(plan)
+    }
+}
+
+fn print_json(actions: &[Action], losses: &Losses) -> anyhow::Result<()> {
+    print::json(&json!({
+        "actions": actions,
+        "lost_offsets": losses.offsets,
+        "lost_pending": losses.pending,
+        "guessed_topics": losses.topics,
+    }))
+}
+
+fn print_in_words(actions: &[Action], Losses { offsets, pending, topics }: &Losses) -> anyhow::Result<()> {
+    if actions.is_empty() {
+        print::line("Nothing needs repair.")?;
+    }
+    for Action { file, position, detail, kept_in } in actions {
+        let position = position.map_or(String::new(), |position| format!(", at position {position}"));
+        let kept_in = kept_in.as_ref().map_or(String::new(), |name| format!(" A copy goes to {name}."));
+        print::line(format!("{file}{position}: {detail}.{kept_in}"))?;
+    }
+    if !offsets.is_empty() {
+        print::line("\nThese offsets hold no message, and consumers pass over them:")?;
+        let rows = offsets.iter().map(|it| {
+            let what = if it.is_precaution { "skipped, in case any was acknowledged" } else { "lost" };
+            [
+                it.topic.to_string(),
+                it.queue.to_string(),
+                it.first.to_string(),
+                it.last.to_string(),
+                what.into(),
+            ]
+        });
+        print::table(["TOPIC", "QUEUE", "FIRST", "LAST", "STATE"], rows)?;
+    }
+    for id in pending {
+        print::line(format!("The timer, retry or half message with the physical offset {id} is lost."))?;
+    }
+    for name in topics {
+        print::line(format!("The settings of topic {name} are guessed from its messages: check them."))?;
+    }
+    Ok(())
+}

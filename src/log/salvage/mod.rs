@@ -1,0 +1,195 @@
+//! Makes a standalone broker's damaged log whole again, without what cannot be read. Nothing may use the log meanwhile.
+//!
+//! Every intact record stays at its position. What lay between them becomes void records, and what that has cost is
+//! logged in a segment of its own at the log's end. Checkpoints on both sides of that segment replace all others, so
+//! no start replays the stretches that lack something.
+//!
+//! The damage is written over last. Until then a second run finds the same, and from then on the losses are durable.
+
+mod plan;
+mod wound;
+
+use std::ops::Range;
+
+pub use plan::plan;
+use wound::Patch;
+
+use super::checkpoint::Checkpoint;
+use super::files::{self, Listing};
+use super::frame::{self, Builder, Frame, HEADER_BYTES, Origin};
+use super::mark::{Mark, Slot};
+use super::record::{self, Record};
+use super::recovery::{self, ApplyError};
+use super::repair::write_frames;
+use super::{Geometry, LogError, Position, Segment, identity};
+use crate::runtime::disk::Disk;
+
+/// The state that records build, when some may be missing. Its default is that of an empty log.
+pub trait Salvager: Default {
+    /// A checkpoint's record.
+    fn load(&mut self, record: &Record<'_>) -> Result<(), ApplyError>;
+    /// A record after the checkpoint. What it builds on and is missing is made up for.
+    fn replay(&mut self, record: &Record<'_>) -> Result<(), ApplyError>;
+    /// A stretch after the checkpoint that may have held any records.
+    fn handle_loss(&mut self, stretch: Range<Position>);
+    /// Frees what is kept for each message.
+    fn forget(&mut self);
+    fn log_start(&self) -> Position;
+    /// After the replay, each retained record in turn. False if it is a message whose offset another has.
+    fn observe(&mut self, record: &Record<'_>) -> bool;
+    fn conclude(&mut self, ending: &Ending<'_>) -> Result<Conclusion, ApplyError>;
+}
+
+/// What the log will be like.
+pub struct Ending<'a> {
+    pub start: Position,
+    /// The retained stretches that are gone, in order.
+    pub removed: &'a [Range<Position>],
+    /// The repair's own epoch, and where it begins.
+    pub epoch: (u64, Position),
+}
+
+/// All three are unsealed records.
+pub struct Conclusion {
+    /// What the repair logs, and the state before and after that.
+    pub records: Vec<u8>,
+    pub before: Vec<u8>,
+    pub after: Vec<u8>,
+    /// Whether anything was missing.
+    pub has_news: bool,
+}
+
+/// Something that a repair does to one file.
+#[derive(Debug, serde::Serialize)]
+pub struct Action {
+    pub file: String,
+    /// Within the log, if the file is a segment.
+    pub position: Option<Position>,
+    pub detail: String,
+    /// The file that will hold what is removed.
+    pub kept_in: Option<String>,
+}
+
+/// What a repair will do. Making it has changed nothing.
+pub struct Plan<S> {
+    /// It has concluded, and knows what is lost.
+    pub state: S,
+    pub actions: Vec<Action>,
+    geometry: Geometry,
+    /// Where the replay began, where the log ends, and the last frame's epoch.
+    origin: Position,
+    end: Position,
+    last_epoch: u64,
+    epoch: u64,
+    patches: Vec<Patch>,
+    /// `None` if the log itself is whole.
+    conclusion: Option<Conclusion>,
+    has_bad_identity: bool,
+    has_bad_mark: bool,
+    bad_checkpoints: Vec<Position>,
+    bad_indexes: Vec<Segment>,
+}
+
+impl<S> Plan<S> {
+    pub fn carry_out(&self, disk: &dyn Disk) -> Result<(), LogError> {
+        if self.actions.is_empty() {
+            return Ok(());
+        }
+        let (geometry, listing) = (&self.geometry, Listing::read(disk)?);
+        // After a kill, what was read may never have been synced.
+        for &segment in listing.segments.iter().filter(|it| (self.origin..self.end).contains(&it.0)) {
+            disk.sync(&disk.open(&files::segment(segment))?)?;
+        }
+        if self.has_bad_identity {
+            identity::write(disk, geometry)?;
+        }
+        self.patches.iter().try_for_each(|patch| patch.save(disk, geometry, self.epoch))?;
+        let patched = self.patches.iter().map(|patch| geometry.segment(patch.span.start));
+        for segment in patched.chain(self.bad_indexes.iter().copied()) {
+            files::remove_if_present(disk, &files::index(segment))?;
+        }
+        disk.sync_names()?;
+        let end = match &self.conclusion {
+            Some(conclusion) => self.log_conclusion(disk, &listing, conclusion)?,
+            None => self.set_checkpoints_aside(disk).map(|()| self.end)?,
+        };
+        self.patches.iter().try_for_each(|patch| patch.write(disk, geometry))?;
+        let marked = Slot::read(disk, geometry).ok().flatten();
+        let mut mark = Mark::open(disk, geometry, marked)?;
+        if self.has_bad_mark {
+            mark.rewrite(disk)?;
+        }
+        let epoch = if self.conclusion.is_some() { self.epoch } else { self.epoch - 1 };
+        Ok(mark.advance(disk, epoch, end)?)
+    }
+
+    /// Returns the log's new end.
+    fn log_conclusion(
+        &self,
+        disk: &dyn Disk,
+        listing: &Listing,
+        it: &Conclusion,
+    ) -> Result<Position, LogError> {
+        let (geometry, boundary) = (&self.geometry, boundary(&self.geometry, self.end));
+        let torn = recovery::frames_beyond(disk, *geometry, self.end, listing)?;
+        recovery::cut(disk, *geometry, self.end, self.epoch, &torn)?;
+        let frames = self.closing_frames(&it.records);
+        for frame in &frames {
+            let file = files::open_whole_segment(disk, geometry, geometry.segment(frame.position()))?;
+            write_frames(disk, geometry, std::slice::from_ref(frame), |_| Ok(file.clone()))?;
+            disk.sync(&file)?;
+        }
+        let end = frames.last().map_or(boundary, |last| last.header.end());
+        let publish = |position, epoch, records: &[u8]| {
+            let checkpoint = Checkpoint { position, epoch, records: records.to_vec().into() };
+            files::publish_bytes(disk, &files::checkpoint(position), &checkpoint.encode(geometry))
+        };
+        publish(end, self.epoch, &it.after)?;
+        self.set_checkpoints_aside(disk)?;
+        for &older in &listing.checkpoints {
+            files::remove_if_present(disk, &files::checkpoint(older))?;
+        }
+        publish(boundary, self.last_epoch, &it.before)?;
+        Ok(end)
+    }
+
+    /// They end the current segment, hold `records` from the next one on, and end the last of those too.
+    fn closing_frames(&self, mut records: &[u8]) -> Vec<Frame> {
+        let (geometry, mut frames) = (&self.geometry, Vec::<Frame>::new());
+        let next = |frames: &[Frame]| frames.last().map_or(self.end, |last| last.header.end());
+        let origin = |position, epoch| Origin { position, epoch, durable: self.end };
+        let skip = |frames: &mut Vec<Frame>, epoch| {
+            let position = next(frames);
+            if position < boundary(geometry, position) {
+                frames.push(Frame::skip(geometry, origin(position, epoch)));
+            }
+        };
+        skip(&mut frames, self.last_epoch);
+        while !records.is_empty() {
+            let ends = record::iter(records, Position(0)).map(|it| it.position.0 as usize + it.bytes.len());
+            let fitting = ends.take_while(|end| HEADER_BYTES + end <= geometry.frame_bytes_max());
+            let (taken, rest) = records.split_at(fitting.last().expect("a repair's records are small"));
+            if next(&frames) + frame::span_for(taken.len()) > geometry.segment_end(next(&frames)) {
+                skip(&mut frames, self.epoch);
+            }
+            let mut builder = Builder::new(*geometry, origin(next(&frames), self.epoch), taken.len());
+            builder.push_all(taken);
+            frames.push(builder.finish());
+            records = rest;
+        }
+        skip(&mut frames, self.epoch);
+        frames
+    }
+
+    fn set_checkpoints_aside(&self, disk: &dyn Disk) -> Result<(), LogError> {
+        for &position in &self.bad_checkpoints {
+            files::set_aside(disk, &files::checkpoint(position))?;
+        }
+        Ok(())
+    }
+}
+
+/// The first start of a segment from `position` on.
+fn boundary(geometry: &Geometry, position: Position) -> Position {
+    Position(position.0.next_multiple_of(geometry.segment_bytes as u64))
+}

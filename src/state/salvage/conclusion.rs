@@ -1,0 +1,117 @@
+//! Compares the state with what the log still holds, and writes the records that make the two agree.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use super::{Salvage, is_among};
+use crate::log::archivist::Snapshot;
+use crate::log::index::{Gap, Runs, Tail};
+use crate::log::recovery::{ApplyError, Replay};
+use crate::log::salvage::{Conclusion, Ending, Salvager};
+use crate::log::{Position, QueueKey, Segment, TopicId, record};
+use crate::state::Name;
+use crate::state::change::{CatalogChange, Lost, PendingChange, QueueChange, QueueMark};
+
+#[derive(Debug, Default)]
+pub struct Losses {
+    /// All that retention has not passed, those of earlier repairs included.
+    pub offsets: Vec<LostOffsets>,
+    /// The ids of timers, retries and half messages.
+    pub pending: Vec<Position>,
+    /// Those whose settings had to be made up.
+    pub topics: BTreeSet<Name>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct LostOffsets {
+    pub topic: Name,
+    pub queue: u32,
+    pub first: u64,
+    pub last: u64,
+    /// They are at the queue's end, and given up in case any of them was acknowledged.
+    pub is_precaution: bool,
+}
+
+impl Salvage {
+    pub(super) fn sum_up(&mut self, ending: &Ending<'_>) -> Result<Conclusion, ApplyError> {
+        let orphans = std::mem::take(&mut self.orphans).into_values();
+        self.state.pending_mut().revive(orphans.filter(|(_, item)| !self.ended.contains(&item.id)).collect());
+        let before = self.snapshot();
+        let mut records = self.state.open_epoch(ending.epoch.0, ending.epoch.1);
+        let (opening_bytes, is_front_gone) = (records.len(), ending.start > self.log_start());
+
+        let topics: Vec<_> = self.catalog().topics().map(|(id, topic)| (id, topic.clone())).collect();
+        for (id, topic) in topics {
+            for queue in 0..topic.opened_queues {
+                self.sum_up_queue(QueueKey { topic: id, queue }, &topic.name, is_front_gone, &mut records);
+            }
+        }
+        if self.has_made_up {
+            self.seal_strays(&mut records);
+        }
+        let items = self.state.pending_mut().tables().into_iter().flat_map(|it| it.below(Position(u64::MAX)));
+        for item in items.filter(|it| it.position < ending.start || is_among(ending.removed, it.position)) {
+            PendingChange::Dropped(item.id).encode(TopicId::NONE, &mut records);
+            self.losses.pending.push(item.id);
+        }
+        if is_front_gone {
+            CatalogChange::LogStart(ending.start).encode(TopicId::NONE, &mut records);
+        }
+        record::iter(&records, Position(0)).try_for_each(|record| self.load(&record))?;
+        let has_news = self.has_made_up || records.len() > opening_bytes;
+        Ok(Conclusion { records, before, after: self.snapshot(), has_news })
+    }
+
+    fn sum_up_queue(&mut self, key: QueueKey, name: &Name, is_front_gone: bool, records: &mut Vec<u8>) {
+        let (queue, found) = (self.state.queues.get(key), self.found.remove(&key).unwrap_or_default());
+        let (floor, end, store_ms) = (queue.floor(), queue.end(), queue.last_store_ms());
+        let spare = self.messages_max - self.accounted.get(&key).unwrap_or(&0);
+        let at_end = Gap { from: found.end.min(end), to: end + spare, store_ms };
+        let gaps = found.gaps.into_iter().chain([at_end]).map(|gap| Gap { from: gap.from.max(floor), ..gap });
+
+        let mut all = Tail::at(u64::MAX);
+        queue.tail().gaps().iter().for_each(|&gap| all.lose(gap));
+        for gap @ Gap { from, to, store_ms } in gaps.filter(|gap| gap.from < gap.to) {
+            // The replay's own gaps are logged too, so that the log says all that the checkpoints do.
+            let is_known = all.gap_from(from).is_some_and(|known| known.from <= from && to <= known.to);
+            if !is_known || self.has_made_up {
+                QueueChange::Lost(Lost { queue: key.queue, from, to, store_ms }).encode(key.topic, records);
+            }
+            all.lose(gap);
+        }
+        for gap in all.gaps() {
+            let parts = [(gap.from.max(floor), gap.to.min(end), false), (gap.from.max(end), gap.to, true)];
+            let parts = parts.into_iter().filter(|(from, to, _)| from < to);
+            self.losses.offsets.extend(parts.map(|(first, to, is_precaution)| LostOffsets {
+                topic: name.clone(),
+                queue: key.queue,
+                first,
+                last: to - 1,
+                is_precaution,
+            }));
+        }
+        if let Some(first) = all.gaps().first().filter(|first| is_front_gone && first.from <= floor) {
+            QueueChange::Floor(QueueMark { queue: key.queue, offset: first.to }).encode(key.topic, records);
+        }
+    }
+
+    /// Removes the queues of topics that nothing names any more, and keeps their ids from being used again.
+    fn seal_strays(&self, records: &mut Vec<u8>) {
+        let catalog = self.catalog();
+        let is_known = |id| catalog.topic_by_id(id).is_some() || catalog.deleting().contains_key(&id);
+        for (key, queue) in self.state.queues.iter().filter(|(key, _)| !is_known(key.topic)) {
+            QueueChange::Seal(QueueMark { queue: key.queue, offset: queue.end() }).encode(key.topic, records);
+            CatalogChange::TopicDeleted(()).encode(key.topic, records);
+        }
+    }
+
+    fn snapshot(&mut self) -> Vec<u8> {
+        self.forget();
+        let (mut records, _) = self.state.queues.snapshot(Segment(Position(0)));
+        self.catalog().snapshot(&mut records);
+        let state = Box::new(|| records);
+        let share = Snapshot { boundary: Position(0), shares: 1, epoch: 0, state, runs: Runs::default() };
+        (self.state.pending_mut().freeze().add_to(share).state)()
+    }
+}

@@ -1,0 +1,264 @@
+//! Builds the state from a log that lacks some records, and works out what they have cost.
+//!
+//! | Lost | What becomes of it |
+//! |---|---|
+//! | A message before another of its queue, or before a checkpoint | Its offset is given up |
+//! | What may have been a queue's last messages | As many offsets are given up as messages could have fitted |
+//! | A topic, a queue count or a group that later records need | It is made up from them |
+//! | A pending message | It is dropped, unless there is a later copy |
+//! | A release, a verdict, an offset or any other change | It has not happened |
+
+mod conclusion;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+pub use conclusion::{Losses, LostOffsets};
+use rustc_hash::FxHashMap;
+
+use super::change::{CatalogChange, Group, Lost, PendingChange, QueueChange, Start};
+use super::pending::Item;
+use super::topic::{QUEUES_MAX, Target, Topic};
+use super::{Catalog, Name, Pending, State};
+use crate::log::index::Gap;
+use crate::log::record::{KIND_HALF, KIND_RELEASE, MESSAGE_BYTES_MIN, Record};
+use crate::log::recovery::ApplyError;
+use crate::log::salvage::{Conclusion, Ending, Salvager};
+use crate::log::{Position, QueueKey, TopicId};
+use crate::wire::route::{PERM_READ, PERM_WRITE};
+
+/// Of an ordered topic that is made up: the default of `topic create`.
+const SLOTS: u32 = 64;
+
+pub struct Salvage {
+    state: State,
+    /// The stretches that the replay has gone without, and how many messages they could have held.
+    stretches: Vec<Range<Position>>,
+    messages_max: u64,
+    /// What `messages_max` was when a record last told where the queue ends.
+    accounted: FxHashMap<QueueKey, u64>,
+    /// Copies of pending messages whose first record is lost, with whether each is a half message.
+    orphans: BTreeMap<Position, (bool, Item)>,
+    /// The ids in the stretches that have been released or dropped.
+    ended: BTreeSet<Position>,
+    has_made_up: bool,
+    found: FxHashMap<QueueKey, Found>,
+    pub losses: Losses,
+}
+
+/// Which of a queue's messages are in the retained log.
+#[derive(Default)]
+struct Found {
+    end: u64,
+    gaps: Vec<Gap>,
+}
+
+impl Default for Salvage {
+    fn default() -> Salvage {
+        let (stretches, accounted, orphans, ended, found, losses) = Default::default();
+        let state = State::empty();
+        Salvage {
+            state,
+            stretches,
+            messages_max: 0,
+            accounted,
+            orphans,
+            ended,
+            has_made_up: false,
+            found,
+            losses,
+        }
+    }
+}
+
+impl Salvager for Salvage {
+    fn load(&mut self, record: &Record<'_>) -> Result<(), ApplyError> {
+        self.state.apply(record).map(drop)
+    }
+
+    fn replay(&mut self, record: &Record<'_>) -> Result<(), ApplyError> {
+        if let Some(message) = record.message() {
+            let place = message.place();
+            let queue = if record.is_queued() { place.queue_id } else { 0 };
+            let key = QueueKey { topic: record.topic, queue };
+            self.provide_queue(key, message.draft().topic)?;
+            if record.is_queued() {
+                self.reach(key, place.queue_offset, place.store_ms)?;
+            } else if self.is_lost(Position(place.physical_offset)) {
+                let (item, _) = Pending::decode(record)?;
+                self.orphans.insert(item.id, (record.kind == KIND_HALF, item));
+            }
+            let id = record.trailer().filter(|_| record.kind == KIND_RELEASE);
+            id.into_iter().for_each(|id| self.handle_ended(Position(id)));
+        } else if let Some(PendingChange::Dropped(id)) = PendingChange::decode(record)? {
+            self.handle_ended(id);
+        } else if let Some(change) = QueueChange::decode(record)? {
+            self.prepare_queue(record.topic, &change)?;
+        } else if let Some(change) = CatalogChange::decode(record)?
+            && !self.prepare_catalog(record.topic, &change)?
+        {
+            return Ok(());
+        }
+        self.load(record)
+    }
+
+    fn handle_loss(&mut self, stretch: Range<Position>) {
+        self.messages_max += ((stretch.end - stretch.start) / MESSAGE_BYTES_MIN) as u64;
+        self.stretches.extend((!stretch.is_empty()).then_some(stretch));
+        self.has_made_up = true;
+    }
+
+    fn forget(&mut self) {
+        self.state.queues.forget(Position(u64::MAX));
+        self.state.keys = Default::default();
+    }
+
+    fn log_start(&self) -> Position {
+        self.catalog().log_start()
+    }
+
+    fn observe(&mut self, record: &Record<'_>) -> bool {
+        let Some(message) = record.message().filter(|_| record.is_queued()) else { return true };
+        let place = message.place();
+        let found = self.found.entry(QueueKey { topic: record.topic, queue: place.queue_id }).or_default();
+        if place.queue_offset < found.end {
+            return false;
+        } else if place.queue_offset > found.end {
+            found.gaps.push(Gap { from: found.end, to: place.queue_offset, store_ms: place.store_ms });
+        }
+        found.end = place.queue_offset + 1;
+        true
+    }
+
+    fn conclude(&mut self, ending: &Ending<'_>) -> Result<Conclusion, ApplyError> {
+        self.sum_up(ending)
+    }
+}
+
+impl Salvage {
+    fn catalog(&self) -> &Catalog {
+        self.state.catalog.as_ref().expect("it holds the whole state")
+    }
+
+    fn make_up(&mut self, id: TopicId, change: CatalogChange) -> Result<(), ApplyError> {
+        self.has_made_up = true;
+        self.state.catalog.as_mut().expect("it holds the whole state").apply(id, change)
+    }
+
+    fn is_lost(&self, position: Position) -> bool {
+        is_among(&self.stretches, position)
+    }
+
+    fn handle_ended(&mut self, id: Position) {
+        if self.is_lost(id) {
+            self.ended.insert(id);
+        }
+    }
+
+    /// A record says that the queue ends at `end`.
+    fn reach(&mut self, key: QueueKey, end: u64, store_ms: i64) -> Result<(), ApplyError> {
+        let from = self.state.queues.get(key).end();
+        if end > from {
+            self.has_made_up = true;
+            self.state
+                .queues
+                .apply(key.topic, QueueChange::Lost(Lost { queue: key.queue, from, to: end, store_ms }))?;
+        }
+        if end >= from && self.messages_max > 0 {
+            self.accounted.insert(key, self.messages_max);
+        }
+        Ok(())
+    }
+
+    /// No message may lie where no consumer reads.
+    fn provide_queue(&mut self, key: QueueKey, name: &str) -> Result<(), ApplyError> {
+        let (id, queues) = (key.topic, (key.queue + 1).min(QUEUES_MAX));
+        let topic = match self.catalog().topic_by_id(id) {
+            Some(topic) if key.queue < topic.read_queues => return Ok(()),
+            None if self.catalog().deleting().contains_key(&id) => return Ok(()),
+            Some(topic) => Topic {
+                opened_queues: topic.opened_queues.max(queues),
+                ..Topic::new(
+                    topic.name.clone(),
+                    topic.perm,
+                    Target::of(queues),
+                    topic.slots.map(|it| it.max(queues)),
+                )
+            },
+            None => {
+                self.free_name(name, id)?;
+                let slots = id.is_ordered().then_some(SLOTS.max(queues));
+                Topic::new(name.into(), PERM_READ | PERM_WRITE, Target::of(queues), slots)
+            }
+        };
+        self.losses.topics.insert(topic.name.clone());
+        self.make_up(id, CatalogChange::Topic(topic))
+    }
+
+    /// A name passes to a new id only once the old topic has been deleted.
+    fn free_name(&mut self, name: &str, id: TopicId) -> Result<(), ApplyError> {
+        let holder = self.catalog().topic(name).map(|(holder, _)| holder).filter(|&holder| holder != id);
+        holder.map_or(Ok(()), |holder| self.begin_deleting(holder))
+    }
+
+    fn begin_deleting(&mut self, id: TopicId) -> Result<(), ApplyError> {
+        match self.catalog().topic_by_id(id) {
+            Some(_) => self.make_up(id, CatalogChange::TopicDeleting(())),
+            None => Ok(()),
+        }
+    }
+
+    fn prepare_queue(&mut self, topic: TopicId, change: &QueueChange) -> Result<(), ApplyError> {
+        let mut reach = |queue, end| {
+            let key = QueueKey { topic, queue };
+            self.reach(key, end, self.state.queues.get(key).last_store_ms())
+        };
+        match change {
+            QueueChange::Close(mark) => reach(mark.queue, mark.offset),
+            QueueChange::Seal(mark) => {
+                reach(mark.queue, mark.offset).and_then(|()| self.begin_deleting(topic))
+            }
+            QueueChange::Switch(switch) => {
+                (0..).zip(&switch.ends).try_for_each(|(queue, &end)| reach(queue, end))
+            }
+            QueueChange::Lost(lost) => {
+                let key = QueueKey { topic, queue: lost.queue };
+                // Only a gap at the queue's end accounts for all that went before.
+                let is_at_end = lost.to > self.state.queues.get(key).end();
+                if is_at_end { self.reach(key, lost.to, lost.store_ms) } else { Ok(()) }
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// False if the change has nothing left to act on.
+    fn prepare_catalog(&mut self, id: TopicId, change: &CatalogChange) -> Result<bool, ApplyError> {
+        match change {
+            CatalogChange::Topic(topic) => self.free_name(&topic.name, id)?,
+            CatalogChange::TopicDeleting(()) if self.catalog().topic_by_id(id).is_none() => {
+                return self.make_up(id, CatalogChange::TopicDeleted(())).map(|()| false);
+            }
+            CatalogChange::TopicDeleted(()) => self.begin_deleting(id)?,
+            CatalogChange::GroupRules(rules) => self.provide_group(&rules.group)?,
+            CatalogChange::GroupDeleted(name) => self.provide_group(name)?,
+            CatalogChange::Subscription(change) => self.provide_group(&change.group)?,
+            _ => {}
+        }
+        Ok(true)
+    }
+
+    /// Its members' next heartbeats put its settings right.
+    fn provide_group(&mut self, name: &Name) -> Result<(), ApplyError> {
+        if self.catalog().group(name).is_some() {
+            return Ok(());
+        }
+        let group =
+            Group { name: name.clone(), is_broadcast: false, start: Start::First, takes_locks: false };
+        self.make_up(TopicId::NONE, CatalogChange::Group(group))
+    }
+}
+
+/// `stretches` are in order.
+fn is_among(stretches: &[Range<Position>], position: Position) -> bool {
+    stretches.get(stretches.partition_point(|it| it.end <= position)).is_some_and(|it| it.contains(&position))
+}

@@ -1,0 +1,153 @@
+//! A group member mends its files from a peer, whoever finds the damage.
+
+use kerolox::runtime::disk::Disk;
+use kerolox::runtime::health::HealthReport;
+
+use super::cluster::Cluster;
+use super::steps::{call, formed};
+use crate::simulated::repair::{HARMS, flip_at, harm, read_all, verify};
+use crate::support::history::body;
+use crate::support::link::{Link, Messages, Request, bodies};
+use crate::support::simulation::{SEGMENT_BYTES, Simulation};
+
+/// A group with three segments and a part of a fourth, none of it in the primary's memory.
+fn filled(first: Option<Request>) -> (Cluster, usize, Messages) {
+    let (mut cluster, _, mut link) = formed();
+    cluster.expects_damage = true;
+    let stored: Messages = (0..54).map(|offset| (offset, body(offset, 3000))).collect();
+    for request in first.into_iter().chain(stored.iter().map(|(_, body)| Request::send("t", 0, body.clone())))
+    {
+        assert_eq!(call(&mut cluster, &mut link, &request, 1), Some(0));
+    }
+    pass(&mut cluster, 2);
+    (0..3).for_each(|index| cluster.crash(index, false));
+    let primary = cluster.settle().unwrap();
+    (cluster, primary, stored)
+}
+
+fn pass(cluster: &mut Cluster, seconds: u32) {
+    (0..100 * seconds).for_each(|_| cluster.tick().unwrap());
+}
+
+fn node(cluster: &Cluster, index: usize) -> Simulation {
+    cluster.nodes[index % 3].simulation.clone()
+}
+
+fn health(cluster: &Cluster, index: usize) -> HealthReport {
+    node(cluster, index).disk().health().report()
+}
+
+#[track_caller]
+fn assert_whole(cluster: &mut Cluster, stored: &Messages) {
+    let primary = cluster.settle().unwrap();
+    cluster.compare_logs(primary).unwrap();
+    assert!(node(cluster, primary).connect().drain("t", 0, 0) == *stored);
+    for index in 0..3 {
+        assert_eq!(*health(cluster, index).damage, [""; 0]);
+        let findings = verify(&node(cluster, index));
+        assert!(findings.iter().all(|it| it.detail.contains("new replica")), "{findings:?}");
+    }
+}
+
+#[test]
+fn a_primary_mends_what_a_reader_meets_and_then_the_index_that_it_built_meanwhile() {
+    for (how, loses_indexes) in HARMS.into_iter().flat_map(|how| [(how, false), (how, true)]) {
+        let (mut cluster, primary, stored) = filled(None);
+        let simulation = node(&cluster, primary);
+        harm(&simulation, &simulation.files(".log")[1], how);
+        simulation
+            .files(".index")
+            .iter()
+            .filter(|_| loses_indexes)
+            .for_each(|it| harm(&simulation, it, "missing"));
+        assert!(!read_all(&mut simulation.connect(), "t", 0).1.is_empty(), "{how}");
+        // The reads have taken this node's time and no other's.
+        let ahead = simulation.world().now.instant - node(&cluster, primary + 1).world().now.instant;
+        [1, 2].iter().for_each(|step| node(&cluster, primary + step).freeze(ahead));
+        assert_whole(&mut cluster, &stored);
+    }
+}
+
+#[test]
+fn the_scrub_has_each_member_mended_from_whichever_peer_is_intact_there() {
+    let (mut cluster, primary, stored) = filled(None);
+    for (step, how) in [(0, "cut short"), (1, "missing"), (2, "misplaced")] {
+        harm(&node(&cluster, primary + step), &node(&cluster, primary + step).files(".log")[step], how);
+    }
+    [0, 1].iter().for_each(|step| flip_at(&node(&cluster, primary + step), 3 * SEGMENT_BYTES as u64 + 10));
+    let replica = node(&cluster, primary + 2);
+    harm(&replica, &replica.files(".checkpoint")[1], "flipped");
+    pass(&mut cluster, 70);
+    assert_whole(&mut cluster, &stored);
+    assert_eq!([0, 1, 2].map(|step| health(&cluster, primary + step).mended_files), [2; 3]);
+}
+
+#[test]
+fn damage_on_the_primary_holds_up_the_seeding_of_a_replica_only_until_it_is_mended() {
+    for (kind, how) in
+        [(".log", "flipped"), (".log", "missing"), (".log", "cut short"), (".checkpoint", "flipped")]
+    {
+        let (mut cluster, primary, stored) = filled(None);
+        let (simulation, began) = (node(&cluster, primary), node(&cluster, primary).world().now.instant);
+        harm(&simulation, &simulation.files(kind)[1], how);
+        cluster.wipe((primary + 1) % 3);
+        cluster.settle().unwrap();
+        assert!((simulation.world().now.instant - began).as_secs() < 30, "it did not take the scrub");
+        cluster.compare_logs(primary).unwrap();
+        assert!(simulation.connect().drain("t", 0, 0) == stored);
+    }
+}
+
+#[test]
+fn a_member_that_cannot_open_its_log_is_not_elected_and_fetches_it_again() {
+    for (how, is_primary) in HARMS.into_iter().zip([true, false, false, true]) {
+        let (mut cluster, primary, stored) = filled(None);
+        let index = (primary + usize::from(!is_primary)) % 3;
+        (0..3).for_each(|index| cluster.crash(index, true));
+        let simulation = node(&cluster, index);
+        harm(&simulation, &simulation.files(".log")[3], how);
+        cluster.start(index).unwrap();
+        let written = simulation.disk().write_clock();
+        pass(&mut cluster, 8);
+        assert!(cluster.serving().count() == 0 && simulation.disk().write_clock() == written);
+        assert!(health(&cluster, index).damage[0].contains("was synced up to"));
+        assert_ne!(cluster.settle().unwrap(), index);
+        assert_whole(&mut cluster, &stored);
+    }
+}
+
+#[test]
+fn a_power_cut_while_a_member_gives_up_its_damaged_tail_changes_nothing() {
+    for calls in (0..60).step_by(4) {
+        let (mut cluster, primary, stored) = filled(None);
+        let (index, simulation) = ((primary + 1) % 3, node(&cluster, primary + 1));
+        cluster.crash(index, true);
+        harm(&simulation, &simulation.files(".log")[3], "flipped");
+        cluster.start(index).unwrap();
+        simulation.disk().set_faults(|faults| faults.calls_until_death = Some(calls));
+        pass(&mut cluster, 2);
+        assert_whole(&mut cluster, &stored);
+    }
+}
+
+#[test]
+fn a_damaged_timer_is_mended_before_retention_gives_it_up() {
+    let (mut cluster, primary, _) = filled(Some(Request::send("t", 1, "timer").after_ms(45_000)));
+    for index in 0..3 {
+        node(&cluster, index).world().settings.log.retention_bytes = Some(6 * SEGMENT_BYTES as u64);
+    }
+    cluster.crash(primary, false);
+    let primary = cluster.settle().unwrap();
+    let simulation = node(&cluster, primary);
+    simulation.disk().tamper(&simulation.files(".log")[0], |bytes| {
+        let at = memchr::memmem::find(bytes, b"timer").unwrap();
+        bytes[at] ^= 1;
+    });
+    let mut link = simulation.connect();
+    for _ in 0..60 {
+        assert_eq!(call(&mut cluster, &mut link, &Request::send("t", 0, "more"), 1), Some(0));
+    }
+    pass(&mut cluster, 40);
+    assert!(cluster.log(primary).start.get().0 > 0);
+    assert_eq!(bodies(simulation.connect().drain("t", 1, 0)), ["timer"]);
+}
