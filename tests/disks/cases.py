@@ -1,0 +1,206 @@
+"""What the built broker does when its disk fills up, stalls, fails or loses power. `run` starts it."""
+
+import errno
+import itertools
+import os
+import random
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from drive import Drive, attached
+from remote import PATIENCE_SECONDS, QUEUES, Answer, Link, broker
+
+SEED = int(os.environ.get("SEED", "1"))
+WITHOUT_SYNCS = ["strace", "-fo/dev/null", "--seccomp-bpf", "-etrace=fdatasync", "-einject=fdatasync:retval=0"]
+
+
+class Ledger:
+    """What has been acknowledged in topic t."""
+
+    def __init__(self) -> None:
+        self.stored: dict[tuple[int, int], bytes] = {}
+        self.refusals: list[Answer] = []
+        self.slowest_seconds = 0.0
+        self._numbers = itertools.count()
+
+    def send(self, link: Link, queue: int, content: bytes) -> Answer:
+        body, began = b"%d:" % next(self._numbers) + content, time.monotonic()
+        answer = link.send(queue, body)
+        self.slowest_seconds = max(self.slowest_seconds, time.monotonic() - began)
+        if answer.code == 0:
+            place = (queue, int(answer.fields["queueOffset"]))
+            assert self.stored.setdefault(place, body) == body, f"{place} names two messages"
+        else:
+            self.refusals.append(answer)
+        return answer
+
+    @contextmanager
+    def load(self, address: str) -> Iterator[None]:
+        """Sends to every queue meanwhile."""
+        is_over = threading.Event()
+
+        def run(queue: int) -> None:
+            link, rng = Link(address), random.Random(queue)
+            while not is_over.is_set() and self.send(link, queue, b"m" * rng.choice([10, 1000, 60_000])).code == 0:
+                pass
+
+        with ThreadPoolExecutor(QUEUES) as pool:
+            senders = [pool.submit(run, queue) for queue in range(QUEUES)]
+            try:
+                yield
+            finally:
+                is_over.set()
+            for sender in senders:
+                sender.result()
+
+    def await_more(self, count: int) -> None:
+        wanted, deadline = len(self.stored) + count, time.monotonic() + PATIENCE_SECONDS
+        while len(self.stored) < wanted:
+            assert time.monotonic() < deadline, self.refusals
+            time.sleep(0.002)
+
+    def count_lost(self, address: str) -> int:
+        found = [Link(address).drain(queue) for queue in range(QUEUES)]
+        return sum(found[queue][offset : offset + 1] != [body] for (queue, offset), body in self.stored.items())
+
+
+def prepare(drive: Drive) -> Ledger:
+    with broker(drive.root) as address:
+        Link(address).create_topic("t")
+    return Ledger()
+
+
+def power_cuts_lose_nothing(scratch: Path) -> str:
+    rng = random.Random(SEED)
+    with attached(scratch) as drive:
+        ledger = prepare(drive)
+        for kept_share in [0, 0.5, 0, 0.95, 0, 0.5]:
+            with broker(drive.root) as address:
+                assert ledger.count_lost(address) == 0
+                with ledger.load(address):
+                    ledger.await_more(rng.randrange(100, 300))
+                    drive.cut_power(kept_share, rng)
+            drive.power_on()
+        with broker(drive.root) as address:
+            assert ledger.count_lost(address) == 0
+    return f"{len(ledger.stored)} messages through 6 cuts"
+
+
+def without_the_sync_a_power_cut_loses_messages(scratch: Path) -> str:
+    with attached(scratch) as drive:
+        ledger = prepare(drive)
+        with broker(drive.root, WITHOUT_SYNCS) as address, ledger.load(address):
+            ledger.await_more(100)
+            drive.cut_power(0, random.Random(SEED))
+        drive.power_on()
+        with broker(drive.root) as address:
+            assert (lost := ledger.count_lost(address)) > 0, "this rig cannot see a missing sync"
+    return f"{lost} of {len(ledger.stored)} lost"
+
+
+def fill(path: Path, mebibytes: int) -> None:
+    """Stops early if the disk is full."""
+    with path.open("wb") as file:
+        try:
+            for at in range(0, mebibytes << 20, 4096):
+                os.posix_fallocate(file.fileno(), at, 4096)
+        except OSError as error:
+            assert error.errno == errno.ENOSPC
+
+
+def a_full_disk_refuses_sends_and_nothing_else(scratch: Path) -> str:
+    def assert_full(link: Link) -> None:
+        answer = ledger.send(link, 0, bytes(200_000))
+        assert answer.code == 14 and "the disk is full" in answer.remark, answer
+
+    with attached(scratch) as drive:
+        fill(drive.root / "ballast", 60)
+        ledger, queue = prepare(drive), {"consumerGroup": "g", "topic": "t", "queueId": 0}
+        with broker(drive.root) as address:
+            link = Link(address)
+            link.create_topic("first")
+            link.create_topic("second")
+            while ledger.send(link, 0, bytes(200_000)).code == 0:
+                pass
+            assert_full(link)
+            link.ok(15, **queue, commitOffset=1)
+            link.ok(215, topic="first")
+            # Someone else takes what the broker has left.
+            fill(drive.root / "rest", 128)
+        with broker(drive.root) as address:
+            link = Link(address)
+            assert_full(link)
+            assert link.ok(14, **queue).fields["offset"] == "1"
+            link.ok(15, **queue, commitOffset=2)
+            link.ok(215, topic="second")
+            assert len(ledger.stored) > 100 and ledger.count_lost(address) == 0
+            (drive.root / "ballast").unlink()
+            freed = time.monotonic()
+            while ledger.send(link, 0, bytes(200_000)).code != 0:
+                assert time.monotonic() - freed < 10, "sends have not resumed"
+                time.sleep(0.02)
+            return f"resumed after {time.monotonic() - freed:.2f} s"
+
+
+def nothing_is_acknowledged_after_a_failed_write_or_sync(scratch: Path) -> str:
+    # A journal would abort, and so refuse the later sends on the broker's behalf.
+    with attached(scratch, journal=False) as drive:
+        ledger = prepare(drive)
+        for verb in ["write", "sync"]:
+            with broker(drive.root) as address:
+                link = Link(address)
+                assert ledger.send(link, 0, b"before").code == 0
+                drive.poisons_flushes, drive.poison = verb == "sync", f"fail this {verb}".encode()
+                answer = ledger.send(link, 0, drive.poison)
+                assert answer.code == 1 and f"cannot {verb}" in answer.remark, answer
+                drive.heal()
+                with (drive.root / verb).open("w") as file:
+                    print("the disk works again", file=file, flush=True)
+                    os.fsync(file.fileno())
+                assert [ledger.send(link, queue, b"after").code for queue in range(QUEUES)] == [14] * QUEUES
+                assert ledger.count_lost(address) == 0
+        with broker(drive.root) as address:
+            assert ledger.send(Link(address), 0, b"again").code == 0 and ledger.count_lost(address) == 0
+    return "until a restart"
+
+
+def a_stall_of_one_second_fails_no_send(scratch: Path) -> str:
+    with attached(scratch) as drive:
+        ledger = prepare(drive)
+        with broker(drive.root) as address:
+            with ledger.load(address):
+                ledger.await_more(50)
+                drive.stall_seconds = 1
+                ledger.await_more(100)
+            assert not ledger.refusals and ledger.slowest_seconds > 0.5 and ledger.count_lost(address) == 0
+    return f"the slowest took {ledger.slowest_seconds:.2f} s"
+
+
+CASES: list[Callable[[Path], str]] = [
+    power_cuts_lose_nothing,
+    without_the_sync_a_power_cut_loses_messages,
+    a_full_disk_refuses_sends_and_nothing_else,
+    nothing_is_acknowledged_after_a_failed_write_or_sync,
+    a_stall_of_one_second_fails_no_send,
+]
+
+
+def main() -> None:
+    if not __debug__:
+        sys.exit("the checks are assertions: unset PYTHONOPTIMIZE")
+    chosen = [case for case in CASES if any(word in case.__name__ for word in sys.argv[1:] or [""])]
+    if not chosen:
+        sys.exit(f"name a part of any of: {', '.join(case.__name__ for case in CASES)}")
+    for case in chosen:
+        with tempfile.TemporaryDirectory() as scratch:
+            print(f"ok: {case.__name__} ({case(Path(scratch))})", flush=True)
+
+
+if __name__ == "__main__":
+    main()
