@@ -3,7 +3,14 @@
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
+use super::header::Fields;
 use super::heartbeat::MessageQueue;
+
+/// The topics to which a request for a group's progress limits itself, if any.
+pub fn named_topics(fields: &Fields) -> impl Iterator<Item = &str> {
+    let lists = ["topic", "topicList"].into_iter().filter_map(|name| fields.field(name).value);
+    lists.flat_map(|list| list.split(';')).filter(|name| !name.is_empty())
+}
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, PartialEq, Eq)]
 #[serde(rename_all = "camelCase")]

@@ -20,6 +20,7 @@ pub mod route;
 mod scan;
 pub mod schedule;
 pub mod send;
+pub mod signature;
 
 use serde::de::DeserializeOwned;
 

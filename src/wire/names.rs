@@ -7,6 +7,8 @@ pub const AUTO_CREATE_TOPIC: &str = "TBW102";
 pub const TRACE_TOPIC: &str = "RMQ_SYS_TRACE_TOPIC";
 /// Takes the half messages that never got a verdict.
 pub const UNDECIDED_TOPIC: &str = "TRANS_CHECK_MAX_TIME_TOPIC";
+/// The group in whose name tools pull. It exists on every broker, and needs no heartbeat.
+pub const TOOLS_GROUP: &str = "TOOLS_CONSUMER";
 pub const RETRY_PREFIX: &str = "%RETRY%";
 pub const DEAD_LETTER_PREFIX: &str = "%DLQ%";
 

@@ -4,12 +4,18 @@ use std::net::SocketAddr;
 
 use super::code::{request, response};
 use super::command::{Command, push_digits};
-use super::header::Header;
+use super::header::{Fields, Header};
 use super::message::{self, CODEC_MASK, CODEC_ZLIB, FLAG_COMPRESSED, FLAG_MULTI_TAGS};
 use super::{Refusal, properties, take, take_counted, take_i32};
 
 pub fn is_send(code: i32) -> bool {
     matches!(code, request::SEND | request::SEND_SHORT | request::SEND_BATCH)
+}
+
+/// Of a send or a reply.
+#[inline(always)]
+pub fn topic(fields: &Fields) -> Result<&str, Refusal> {
+    fields.field_or_letter("topic", b'b').text()
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -49,7 +55,7 @@ impl<'a> SendRequest<'a> {
         }
         let retries = fields.field_or_letter("maxReconsumeTimes", b'l');
         Ok(SendRequest {
-            topic: fields.field_or_letter("topic", b'b').text()?,
+            topic: topic(fields)?,
             queues_if_new: fields.field_or_letter("defaultTopicQueueNums", b'd').number_or(4)?,
             queue_id: u32::try_from(fields.field_or_letter("queueId", b'e').number::<i32>()?).ok(),
             system_flag: system_flag & (FLAG_COMPRESSED | FLAG_MULTI_TAGS | CODEC_MASK),
