@@ -4,6 +4,7 @@
 //! or a single queue among the [`Queues`]. Only the owner writes it, so a shard sees its own records in the log's
 //! order. A release is its queue's, and the pending messages' keeper is told of it.
 
+pub mod access;
 pub mod catalog;
 pub mod change;
 mod cuts;
