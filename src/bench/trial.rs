@@ -99,7 +99,7 @@ impl Trial<'_> {
 
     fn load(&self, step: &'static str) -> anyhow::Result<Load> {
         self.progress.begin(step);
-        Load::new(self.workload.clone(), self.progress.clone())
+        Load::new(self.workload.clone(), self.cluster.security().clone(), self.progress.clone())
     }
 
     /// Creates the topic if need be.

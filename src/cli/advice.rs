@@ -5,6 +5,9 @@ use crate::wire::code::response;
 
 pub fn on(error: &anyhow::Error) -> Option<&'static str> {
     Some(match error.downcast_ref()? {
+        Error::Unreachable { cause, .. } if cause.to_string().contains("TLS") => {
+            "With --ca-file, the server needs TLS on, and a certificate for its address that the file vouches for."
+        }
         Error::Unreachable { .. } => {
             "Is a broker running? Start one with `kerolox serve`, or name another with --namesrv."
         }
@@ -14,6 +17,12 @@ pub fn on(error: &anyhow::Error) -> Option<&'static str> {
         Error::Refused(refusal) => match refusal.code {
             response::TOPIC_NOT_EXIST => {
                 "See the topics with `kerolox topic list`, or create one with `kerolox topic create`."
+            }
+            response::NO_PERMISSION if refusal.remark.contains("access key") => {
+                "Give --access-key, and its secret in --secret-file or in the variable KEROLOX_SECRET."
+            }
+            response::NO_PERMISSION if refusal.remark.contains("TLS") => {
+                "Give --ca-file, with the server's certificate or that of its CA."
             }
             response::GROUP_NOT_EXIST => "See the groups with `kerolox group list`.",
             response::SERVICE_NOT_AVAILABLE => {

@@ -47,14 +47,14 @@ impl Command {
     /// Each ends by showing the status.
     pub async fn run(self) -> anyhow::Result<()> {
         let (status, common) = match self {
-            Command::Status { common } => (common.cluster().status().await?, common),
+            Command::Status { common } => (common.cluster()?.status().await?, common),
             Command::Handover { broker_name, common } => {
                 let _spinner = progress::spinner("Handing over");
-                (common.cluster().hand_over(&broker_name).await?, common)
+                (common.cluster()?.hand_over(&broker_name).await?, common)
             }
             Command::ReplaceVoter { old, new, common } => {
                 let _spinner = progress::spinner("Replacing the voter");
-                (common.cluster().replace_voter(&old.to_string(), &new.to_string()).await?, common)
+                (common.cluster()?.replace_voter(&old.to_string(), &new.to_string()).await?, common)
             }
         };
         if common.json { print::json(&status) } else { print_status(&status) }

@@ -53,7 +53,7 @@ enum From {
 impl Consume {
     /// Each queue has one pull in flight, or one answer waiting to be printed.
     pub async fn run(self) -> anyhow::Result<()> {
-        let cluster = Arc::new(self.common.cluster());
+        let cluster = Arc::new(self.common.cluster()?);
         let filter = self.sql.clone().map_or_else(|| Filter::Tags(self.tag.clone()), Filter::Sql);
         let mut pulls = JoinSet::new();
         let start_pull = |pulls: &mut JoinSet<_>, queue: Queue, offset: u64, end: u64| {

@@ -62,14 +62,14 @@ impl Command {
         match self {
             Command::List { common } => list(&common).await,
             Command::Describe { name, common } => {
-                let brokers = common.cluster().describe_group(&name).await?;
+                let brokers = common.cluster()?.describe_group(&name).await?;
                 if common.json {
                     return print::json(&json!({ "group": name, "brokers": brokers }));
                 }
                 describe(&name, &brokers)
             }
             Command::Reset { name, topic, to, common } => {
-                let offsets = common.cluster().reset_group(&name, &topic, to).await?.into_iter();
+                let offsets = common.cluster()?.reset_group(&name, &topic, to).await?.into_iter();
                 if common.json {
                     let queues = offsets.map(|(it, offset)| json!({ "broker": it.broker_name, "queue": it.queue_id, "offset": offset }));
                     return print::json(
@@ -81,7 +81,7 @@ impl Command {
                 print::table(["BROKER", "QUEUE", "NEW OFFSET"], rows)
             }
             Command::Delete { name, common } => {
-                let cluster = common.cluster();
+                let cluster = common.cluster()?;
                 if let members @ 1.. = member_count(&cluster.describe_group(&name).await?) {
                     bail!("group {name} has {}: stop them first", print::count(members, "member"));
                 }
@@ -96,7 +96,7 @@ impl Command {
 }
 
 async fn list(common: &Common) -> anyhow::Result<()> {
-    let (cluster, mut rows) = (common.cluster(), Vec::new());
+    let (cluster, mut rows) = (common.cluster()?, Vec::new());
     for name in progress::over(cluster.groups().await?, "groups") {
         let brokers = match cluster.describe_group(&name).await {
             Err(error) if error.has_code(response::GROUP_NOT_EXIST) => continue,

@@ -36,7 +36,7 @@ pub struct Latency {
 
 impl Latency {
     pub async fn run(self) -> anyhow::Result<()> {
-        let cluster = self.common.cluster();
+        let cluster = self.common.cluster()?;
         loop {
             let brokers = self.ask(&cluster).await?;
             if self.common.json {

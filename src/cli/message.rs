@@ -33,7 +33,7 @@ pub struct Message {
 
 impl Message {
     pub async fn run(self) -> anyhow::Result<()> {
-        let (cluster, topic) = (self.common.cluster(), self.topic.as_deref());
+        let (cluster, topic) = (self.common.cluster()?, self.topic.as_deref());
         let at_offset = lookup::by_offset_id(&cluster, &self.wanted, topic).await?;
         let found = match (at_offset, topic) {
             (Some(message), _) => Found { messages: vec![message], is_cut_short: false },

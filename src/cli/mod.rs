@@ -4,6 +4,7 @@ mod advice;
 mod bench;
 mod cluster;
 mod consume;
+mod credentials;
 mod data_dir;
 mod dlq;
 mod doctor;
@@ -26,6 +27,7 @@ mod topic;
 use std::process::ExitCode;
 
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use credentials::Credentials;
 use help::examples;
 
 use crate::client::Cluster;
@@ -49,6 +51,7 @@ enum Command {
     #[command(after_help = examples(&[
         ("On loopback, with its log in ./kerolox-data", "kerolox serve"),
         ("For other machines", "kerolox serve --listen 0.0.0.0:10911 --namesrv-listen 0.0.0.0:9876"),
+        ("With accounts and TLS", "kerolox serve --acl-file acl.toml --tls-cert cert.pem --tls-key key.pem"),
         ("With the settings in a file", "kerolox serve --config /etc/kerolox/kerolox.toml"),
     ]))]
     Serve(Box<Options>),
@@ -98,11 +101,14 @@ struct Common {
     /// Print JSON, one value on each line
     #[arg(long)]
     json: bool,
+
+    #[command(flatten)]
+    credentials: Credentials,
 }
 
 impl Common {
-    fn cluster(&self) -> Cluster {
-        Cluster::new(self.namesrv.0.clone())
+    fn cluster(&self) -> anyhow::Result<Cluster> {
+        Ok(Cluster::new(self.namesrv.0.clone(), self.credentials.security()?))
     }
 }
 

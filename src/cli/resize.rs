@@ -39,7 +39,7 @@ pub struct Resize {
 
 impl Resize {
     pub async fn run(self) -> anyhow::Result<()> {
-        let (cluster, name) = (self.common.cluster(), &self.name);
+        let (cluster, name) = (self.common.cluster()?, &self.name);
         let before = cluster.describe_topic(name).await?;
         match cluster.resize_topic(name, self.queues, false).await {
             Err(error) if error.has_code(response::REQUEST_CODE_NOT_SUPPORTED) => {

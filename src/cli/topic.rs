@@ -75,13 +75,13 @@ impl Command {
     pub async fn run(self) -> anyhow::Result<()> {
         match self {
             Command::Create { name, queues, ordered, slots, common } => {
-                create(&common.cluster(), &name, queues, ordered.then_some(slots), common.json).await
+                create(&common.cluster()?, &name, queues, ordered.then_some(slots), common.json).await
             }
             Command::Resize(command) => command.run().await,
-            Command::List { all, common } => list(&common.cluster(), all, common.json).await,
-            Command::Describe { name, common } => describe(&common.cluster(), &name, common.json).await,
+            Command::List { all, common } => list(&common.cluster()?, all, common.json).await,
+            Command::Describe { name, common } => describe(&common.cluster()?, &name, common.json).await,
             Command::Delete { name, common } => {
-                let brokers = common.cluster().delete_topic(&name).await?;
+                let brokers = common.cluster()?.delete_topic(&name).await?;
                 if common.json {
                     return print::json(&json!({ "topic": name, "brokers": brokers }));
                 }

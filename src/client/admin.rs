@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep};
 use super::error::Error;
 use super::position::Position;
 use super::raw::{Cluster, REQUEST_MAX, ResetTo};
+use super::security::Security;
 use super::values::epoch_ms;
 use crate::wire::admin::{QueueProgress, decode_table};
 use crate::wire::code::{request, response};
@@ -91,7 +92,12 @@ pub struct GroupQueue {
 impl Admin {
     /// Fails unless one of the name servers can be reached.
     pub async fn connect(name_servers: impl Into<String>) -> Result<Admin, Error> {
-        Ok(Admin { cluster: Arc::new(Cluster::reach(&name_servers.into(), None).await?) })
+        Admin::connect_with(name_servers, Security::default()).await
+    }
+
+    /// The same with an account, TLS, or both.
+    pub async fn connect_with(name_servers: impl Into<String>, security: Security) -> Result<Admin, Error> {
+        Ok(Admin { cluster: Arc::new(Cluster::reach(&name_servers.into(), security, None).await?) })
     }
 
     /// The topics of applications, sorted: no retry, dead-letter or other topic of the protocol.

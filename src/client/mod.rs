@@ -26,6 +26,8 @@
 //! # }
 //! ```
 //!
+//! [`Security`] gives any of them an account and TLS.
+//!
 //! Delivery is at least once. A resend, a rebalance or a crash can repeat a message, under the same
 //! [`id`](StoredMessage::id).
 
@@ -44,6 +46,11 @@ pub(crate) mod messages;
 #[doc(hidden)]
 mod raw;
 
+mod security;
+
+#[doc(hidden)]
+pub mod transport;
+
 mod error;
 mod position;
 mod values;
@@ -55,4 +62,5 @@ pub use position::Position;
 pub use producer::{Message, Producer, ProducerBuilder, QueueKey, Receipt, Transaction, Verdict};
 #[doc(hidden)]
 pub use raw::{Answer, BrokerGroup, BrokerTopic, Cluster, Connection, Outgoing, Queue, ResetTo};
+pub use security::Security;
 pub use stored::StoredMessage;

@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::routes::{Routes, Tenure};
-use crate::client::{Connection, Error};
+use crate::client::{Connection, Error, Security};
 use crate::runtime::clock::Now;
 use crate::runtime::doorbell::Doorbell;
 use crate::wire::code::request;
@@ -21,6 +21,9 @@ const RETRY: Duration = Duration::from_millis(500);
 const ATTEMPT_MAX: Duration = Duration::from_secs(1);
 /// Keeps a registration under the frame limit. Name servers add each one to what they have.
 const TOPICS_PER_REGISTRATION: usize = 20_000;
+
+/// Gives the account and the TLS for a registration, which can change with a reload.
+pub type Registrant = Arc<dyn Fn() -> Security + Send + Sync>;
 
 pub struct Announcer {
     routes: Arc<Routes>,
@@ -59,6 +62,7 @@ impl Announcer {
     pub fn add(
         self: &Arc<Self>,
         address: &str,
+        registrant: &Registrant,
         bell: &Arc<Doorbell>,
     ) -> Option<impl Future<Output = ()> + use<>> {
         let known = self.name_servers.load();
@@ -66,11 +70,17 @@ impl Announcer {
             let done = Arc::new(AtomicU64::new(0));
             self.name_servers
                 .store(Arc::new(known.iter().cloned().chain([(address.to_owned(), done.clone())]).collect()));
-            self.clone().keep_registered(address.to_owned(), done, bell.clone())
+            self.clone().keep_registered(address.to_owned(), registrant.clone(), done, bell.clone())
         })
     }
 
-    async fn keep_registered(self: Arc<Self>, address: String, done: Arc<AtomicU64>, bell: Arc<Doorbell>) {
+    async fn keep_registered(
+        self: Arc<Self>,
+        address: String,
+        registrant: Registrant,
+        done: Arc<AtomicU64>,
+        bell: Arc<Doorbell>,
+    ) {
         let address = &*address;
         let mut revisions = self.revision.subscribe();
         let (mut connection, mut was_failing) = (None, false);
@@ -82,7 +92,8 @@ impl Announcer {
                 bell.ring();
             };
             let outcome = {
-                let mut attempt = std::pin::pin!(self.register(address, &mut connection, &mut version));
+                let mut attempt =
+                    std::pin::pin!(self.register(address, &registrant, &mut connection, &mut version));
                 let in_time = timeout(ATTEMPT_MAX, &mut attempt).await;
                 report();
                 match in_time {
@@ -117,12 +128,13 @@ impl Announcer {
     async fn register(
         &self,
         address: &str,
+        registrant: &Registrant,
         slot: &mut Option<Connection>,
         version: &mut DataVersion,
     ) -> Result<(), Error> {
         let connection = match slot.take().filter(|connection| !connection.is_closed()) {
             Some(connection) => connection,
-            None => Connection::open(address).await?,
+            None => Connection::open(address, &registrant()).await?,
         };
         let (local, tables) = (self.routes.local(), self.routes.tables());
         let topics: Vec<_> = tables.local_topics().collect();

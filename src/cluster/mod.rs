@@ -1,6 +1,7 @@
 //! The name server, this broker's registration with others, and the controller. All of it runs on the control thread.
 
 pub mod announcer;
+pub mod certificates;
 pub mod controller;
 pub mod elector;
 pub mod name_server;

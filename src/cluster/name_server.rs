@@ -1,18 +1,20 @@
 //! Answers the name server's requests on one connection.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use arc_swap::ArcSwap;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
 use super::controller::Controller;
 use super::routes::{Registration, Routes, Tenure};
 use super::values::Values;
+use crate::client::transport::Stream;
+use crate::state::access::Accounts;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 use crate::wire::frame::{FRAME_BYTES_MAX, Prefix};
@@ -34,28 +36,35 @@ pub struct NameServer {
     routes: Arc<Routes>,
     /// `None` on a standalone broker.
     controller: Option<Arc<Controller>>,
+    /// `None` lets everyone do everything.
+    accounts: Option<Arc<ArcSwap<Accounts>>>,
     /// Bytes of large requests and answers, over all connections.
     allowance: Semaphore,
     values: Mutex<Values>,
 }
 
 impl NameServer {
-    pub fn new(routes: Arc<Routes>, controller: Option<Arc<Controller>>) -> NameServer {
+    pub fn new(
+        routes: Arc<Routes>,
+        controller: Option<Arc<Controller>>,
+        accounts: Option<Arc<ArcSwap<Accounts>>>,
+    ) -> NameServer {
         let allowance = Semaphore::new(FRAME_BYTES_MAX + FREE_BYTES);
-        NameServer { routes, controller, allowance, values: Mutex::default() }
+        NameServer { routes, controller, accounts, allowance, values: Mutex::default() }
     }
 
     /// Serves a connection until it ends, and then drops the brokers that registered through it.
-    pub async fn serve(&self, mut stream: TcpStream, connection: u64) {
+    pub async fn serve(&self, mut stream: Stream, connection: u64) {
         if let Err(error) = self.converse(&mut stream, connection).await {
-            tracing::debug!(%error, peer = ?stream.peer_addr().ok(), "closed a name server connection");
+            tracing::debug!(%error, peer = ?stream.socket().peer_addr().ok(), "closed a name server connection");
         }
         self.routes.drop_connection(connection);
     }
 
-    async fn converse(&self, stream: &mut TcpStream, connection: u64) -> io::Result<()> {
-        let reached_on = stream.local_addr()?.ip().to_canonical();
-        while timeout(IDLE_MAX, stream.peek(&mut [0])).await?? > 0 {
+    async fn converse(&self, stream: &mut Stream, connection: u64) -> io::Result<()> {
+        let reached_on = stream.socket().local_addr()?.ip().to_canonical();
+        let mut unlogged = Some(stream.socket().peer_addr()?);
+        while timeout(IDLE_MAX, stream.has_input()).await?? {
             let mut answer = Vec::new();
             {
                 let (prefix, frame, _held) = timeout(TRANSFER_MAX, self.read_frame(stream)).await??;
@@ -64,9 +73,13 @@ impl NameServer {
                     Ok(()) if header.is_response() => {}
                     Ok(()) => {
                         let body = &frame[prefix.header_end..];
-                        if let Err(refusal) =
-                            self.handle(&header, body, connection, reached_on, &mut answer).await
-                        {
+                        let handled = match self.admit(&header, body, &mut unlogged) {
+                            Ok(()) => self.handle(&header, body, connection, reached_on, &mut answer).await,
+                            denied => denied,
+                        };
+                        if let Err(refusal) = handled {
+                            // The handler may have begun its answer.
+                            answer.clear();
                             Command::refusal(&mut answer, &refusal, header.opaque);
                         }
                         header.answer_to().is_none().then(|| answer.clear());
@@ -90,7 +103,7 @@ impl NameServer {
     }
 
     /// Charges for the bytes as they arrive, not for the size that the frame declares.
-    async fn read_frame(&self, stream: &mut TcpStream) -> io::Result<(Prefix, Vec<u8>, SemaphorePermit<'_>)> {
+    async fn read_frame(&self, stream: &mut Stream) -> io::Result<(Prefix, Vec<u8>, SemaphorePermit<'_>)> {
         let (mut frame, mut held) = (Vec::new(), self.draw(0)?);
         loop {
             let prefix = Prefix::decode(&frame).map_err(io::Error::other)?;
@@ -110,6 +123,17 @@ impl NameServer {
         drawn.map_err(|_| io::Error::other("too many large frames are in transit"))
     }
 
+    /// Only a connection's first denial is logged, which takes its address out of `unlogged`.
+    fn admit(&self, header: &Header, body: &[u8], unlogged: &mut Option<SocketAddr>) -> Result<(), Refusal> {
+        let Some(accounts) = &self.accounts else { return Ok(()) };
+        accounts.load().admit(header, body).map(drop).inspect_err(|refusal| {
+            if let Some(peer) = unlogged.take() {
+                tracing::warn!(%peer, request = header.code, cause = %refusal.remark, "denied a request");
+            }
+        })
+    }
+
+    /// Each request needs a rule in [`crate::state::access`] too.
     async fn handle(
         &self,
         header: &Header,

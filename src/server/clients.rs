@@ -9,12 +9,14 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
+use super::door::Door;
 use super::ports;
 use super::relay::relay;
+use crate::client::transport::Stream;
 use crate::runtime::executor::Nudge;
 use crate::shard::Shared;
 use crate::shard::driver::{Arrivals, Client};
@@ -38,24 +40,29 @@ pub struct Clients {
     pub passing: watch::Sender<usize>,
     next_shard: AtomicUsize,
     own_address: String,
+    door: Arc<Door>,
 }
 
 impl Clients {
-    pub fn new(own_address: &str) -> Arc<Clients> {
+    pub fn new(own_address: &str, door: Arc<Door>) -> Arc<Clients> {
         Arc::new(Clients {
             destination: watch::Sender::default(),
             passing: watch::Sender::new(0),
             next_shard: AtomicUsize::new(0),
             own_address: own_address.to_owned(),
+            door,
         })
     }
 
     pub async fn accept(self: Arc<Self>, port: TcpListener, slots: Arc<Semaphore>) {
         loop {
             let (stream, slot) = ports::accept(&port, &slots).await;
-            if let Ok(stream) = stream.into_std() {
-                self.deliver(Client { stream, slot, input: Vec::new(), output: Vec::new() });
-            }
+            let clients = self.clone();
+            tokio::spawn(async move {
+                if let Some(Ok(stream)) = clients.door.admit(stream).await.map(Stream::detach) {
+                    clients.deliver(Client { stream, slot, output: Vec::new() });
+                }
+            });
         }
     }
 
@@ -81,8 +88,8 @@ impl Clients {
         }
     }
 
-    async fn pass_on(&self, Client { stream, slot, input, output }: Client) -> io::Result<()> {
-        let mut stream = TcpStream::from_std(stream)?;
+    async fn pass_on(&self, Client { stream, slot, output }: Client) -> io::Result<()> {
+        let (is_tls, mut stream) = (stream.tls.is_some(), Stream::attach(stream)?);
         timeout(WAIT_MAX, stream.write_all(&output)).await??;
         let mut destinations = self.destination.subscribe();
         let find = async {
@@ -91,7 +98,7 @@ impl Clients {
                 match destination {
                     Destination::Shards(shared, shards) => return Ok((shared, shards)),
                     Destination::Relay(address) => {
-                        if let Ok(Ok(primary)) = timeout(10 * RETRY, TcpStream::connect(&address)).await {
+                        if let Ok(Ok(primary)) = timeout(10 * RETRY, self.door.dial(&address, is_tls)).await {
                             return Err((primary, address));
                         }
                     }
@@ -103,12 +110,7 @@ impl Clients {
         match timeout(WAIT_MAX, find).await? {
             Ok((shared, shards)) => {
                 let index = self.next_shard.fetch_add(1, Relaxed) % shards.len();
-                shards[index].sockets.push(Client {
-                    stream: stream.into_std()?,
-                    slot,
-                    input,
-                    output: Vec::new(),
-                });
+                shards[index].sockets.push(Client { stream: stream.detach()?, slot, output: Vec::new() });
                 shared.bells[index].ring();
                 Ok(())
             }
@@ -118,7 +120,7 @@ impl Clients {
                     Destination::Shards(..) => Some(self.own_address.clone()),
                     Destination::Relay(address) => Some(address.clone()),
                 };
-                relay(stream, input, first, primary_now).await
+                relay(stream, first, &self.door, primary_now).await
             }
         }
     }

@@ -1,6 +1,5 @@
 //! Runs a [`Replica`] on a thread of its own, connected to whichever primary it is told to follow.
 
-use std::io::Write;
 use std::net::{SocketAddr, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
@@ -10,8 +9,10 @@ use std::time::{Duration, Instant};
 use anyhow::anyhow;
 use arc_swap::ArcSwapOption;
 use rustix::event::{PollFd, PollFlags};
+use tokio::runtime::{Builder, Runtime};
 
-use super::links;
+use super::{links, tunnel};
+use crate::cluster::controller::peering::Peering;
 use crate::flush::group::LogStatus;
 use crate::flush::link::LinkFault;
 use crate::flush::replica::{Replica, ReplicaError, Setup};
@@ -19,7 +20,6 @@ use crate::log::archivist::Archivist;
 use crate::runtime::clock::Now;
 use crate::runtime::doorbell::Doorbell;
 
-const CONNECT_MAX: Duration = Duration::from_millis(300);
 /// The primary speaks twice a second.
 const SILENCE_MAX: Duration = Duration::from_secs(6);
 const TICK: Duration = Duration::from_millis(50);
@@ -40,8 +40,8 @@ pub struct Follower {
 }
 
 impl Follower {
-    /// Blocks while the log is opened. `greeting` starts each connection.
-    pub fn start(setup: Setup, greeting: Vec<u8>) -> anyhow::Result<Follower> {
+    /// Blocks while the log is opened.
+    pub fn start(setup: Setup, peering: Arc<Peering>) -> anyhow::Result<Follower> {
         let replica = Replica::open(setup, Instant::now())?;
         let (target, status) = (ArcSwapOption::empty(), ArcSwapOption::from_pointee(replica.status()));
         let exchange = Arc::new(Exchange {
@@ -57,7 +57,7 @@ impl Follower {
                 let archiving = thread::Builder::new()
                     .name("archivist".into())
                     .spawn_scoped(scope, || archive(&archivist, &shared))?;
-                let followed = follow(replica, &shared, &greeting);
+                let followed = follow(replica, &shared, &peering);
                 shared.is_stopping.store(true, SeqCst);
                 archiving.thread().unpark();
                 followed
@@ -98,11 +98,12 @@ fn archive(archivist: &Mutex<Option<Archivist>>, exchange: &Exchange) {
     }
 }
 
-fn follow(mut replica: Replica, exchange: &Exchange, greeting: &[u8]) -> anyhow::Result<()> {
+fn follow(mut replica: Replica, exchange: &Exchange, peering: &Peering) -> anyhow::Result<()> {
+    let runtime = Builder::new_current_thread().enable_all().build()?;
     let mut last_fault = None;
     while !exchange.is_stopping.load(SeqCst) {
         let target = exchange.target.load().as_deref().copied();
-        let socket = target.and_then(|(address, _)| connect(address, greeting).ok());
+        let socket = target.and_then(|(address, _)| connect(address, peering, &runtime).ok());
         if let Some((socket, target)) = socket.zip(target) {
             replica.follow(target.1);
             let connected_at = Instant::now();
@@ -128,11 +129,8 @@ fn follow(mut replica: Replica, exchange: &Exchange, greeting: &[u8]) -> anyhow:
     Ok(replica.close(Instant::now())?)
 }
 
-fn connect(address: SocketAddr, greeting: &[u8]) -> std::io::Result<TcpStream> {
-    let mut socket = TcpStream::connect_timeout(&address, CONNECT_MAX)?;
-    socket.set_nodelay(true)?;
-    socket.write_all(greeting)?;
-    socket.set_nonblocking(true).map(|()| socket)
+fn connect(address: SocketAddr, peering: &Peering, runtime: &Runtime) -> std::io::Result<TcpStream> {
+    tunnel::open(runtime.block_on(peering.call(&address.to_string(), true))?, ())
 }
 
 /// Returns when there is another primary to follow, or at a stop.

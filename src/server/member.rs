@@ -16,7 +16,7 @@ use super::clients::Destination;
 use super::follower::Follower;
 use super::plan::Membership;
 use super::primary::{Listed, Primary};
-use super::{Node, ports};
+use super::{Node, ports, tunnel};
 use crate::cluster::controller::Controller;
 use crate::cluster::controller::peer::Greeting;
 use crate::cluster::elector::Report;
@@ -56,12 +56,7 @@ impl Member {
         stopping: watch::Receiver<Option<Instant>>,
     ) -> Member {
         let feeds = Arc::new(watch::Sender::new(None));
-        tokio::spawn(serve_peers(
-            port,
-            node.routes.local().cluster.clone(),
-            controller.clone(),
-            feeds.clone(),
-        ));
+        tokio::spawn(serve_peers(port, controller.clone(), feeds.clone()));
         Member { node, controller, membership, feeds, stopping }
     }
 
@@ -98,9 +93,8 @@ impl Member {
             incarnation,
             omitted: None,
         };
-        let greeting =
-            Greeting { cluster: self.node.routes.local().cluster.clone(), is_replica: true }.encode();
-        let started = spawn_blocking(|| Follower::start(setup, greeting)).await?;
+        let peering = self.controller.peering.clone();
+        let started = spawn_blocking(|| Follower::start(setup, peering)).await?;
         started.with_context(|| format!("cannot open the log in {}", self.node.data_dir.display()))
     }
 
@@ -198,7 +192,7 @@ impl Member {
                 let others = views.borrow().nodes.clone().into_iter().filter(|(node, _)| node.address != own);
                 others
                     .filter_map(|(node, _)| node.name_server)
-                    .for_each(|address| primary.announce_to(&address));
+                    .for_each(|address| primary.announce_to(&address, &self.node.protection.to_peers));
             }
             self.report(|report| {
                 report.log = Some(LogStatus {
@@ -278,31 +272,28 @@ impl Member {
     }
 }
 
-async fn serve_peers(
-    port: TcpListener,
-    cluster: String,
-    controller: Arc<Controller>,
-    feeds: Arc<watch::Sender<FeedSink>>,
-) {
+async fn serve_peers(port: TcpListener, controller: Arc<Controller>, feeds: Arc<watch::Sender<FeedSink>>) {
     let (slots, last_refusal) =
         (Arc::new(Semaphore::new(PEER_CONNECTIONS_MAX)), Arc::new(watch::Sender::new(String::new())));
     for connection in 1.. {
-        let (mut stream, slot) = ports::accept(&port, &slots).await;
-        let (cluster, controller, feeds, last_refusal) =
-            (cluster.clone(), controller.clone(), feeds.clone(), last_refusal.clone());
+        let (socket, slot) = ports::accept(&port, &slots).await;
+        let (controller, feeds, last_refusal) = (controller.clone(), feeds.clone(), last_refusal.clone());
         tokio::spawn(async move {
-            let (_slot, peer) = (slot, stream.peer_addr().ok());
-            match timeout(GREETING_MAX, Greeting::read(&mut stream, &cluster))
+            let peer = socket.peer_addr().ok();
+            match timeout(GREETING_MAX, controller.peering.admit(socket))
                 .await
                 .map_err(std::io::Error::from)
                 .flatten()
             {
-                Ok(Greeting { is_replica: false, .. }) => _ = controller.serve(stream, connection).await,
-                Ok(_) => {
+                Ok((stream, Greeting { is_replica: false, .. })) => {
+                    _ = controller.serve(stream, connection).await
+                }
+                Ok((stream, _)) => {
                     // A replica may hear of our election before we have opened the log.
                     let mut feeds = feeds.subscribe();
                     if let Ok(Ok(sink)) = timeout(GREETING_MAX, feeds.wait_for(Option::is_some)).await
-                        && let Some((sink, socket)) = sink.as_ref().zip(stream.into_std().ok())
+                        && let Some(sink) = sink.as_ref()
+                        && let Ok(socket) = tunnel::open(stream, slot)
                     {
                         sink(socket);
                     }

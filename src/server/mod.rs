@@ -1,6 +1,7 @@
 //! `kerolox serve`: checks the machine, opens the ports and the log, and is the control thread.
 
 mod clients;
+mod door;
 mod follower;
 mod http;
 mod links;
@@ -9,8 +10,11 @@ pub mod options;
 mod plan;
 mod ports;
 mod primary;
+mod protection;
 mod relay;
+pub mod reload;
 mod threads;
+mod tunnel;
 
 use std::io::Write;
 use std::net::SocketAddr;
@@ -24,6 +28,7 @@ use member::Member;
 use options::Options;
 use plan::Plan;
 use primary::Primary;
+use protection::Protection;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Semaphore, watch};
@@ -49,6 +54,7 @@ struct Node {
     /// The outside ones.
     name_servers: Vec<String>,
     clients: Arc<Clients>,
+    protection: Protection,
 }
 
 /// Serves until SIGTERM or SIGINT.
@@ -71,8 +77,10 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
     let peer_port = bind(options.peers.as_ref().map(|_| options.peer_listen()), "--peer-listen")?;
     let bound = |port: &Option<TcpListener>| port.as_ref().and_then(|port| port.local_addr().ok());
     let (broker, namesrv, http) = (broker_port.local_addr()?, bound(&name_port), bound(&http_port));
-    let Plan { settings, local, name_servers, membership, connections_max, routes_max } =
-        Plan::new(&options, broker, namesrv)?;
+    let plan = Plan::new(&options, broker, namesrv)?;
+    let protection = Protection::load(&options, &plan)?;
+    let Plan { mut settings, local, name_servers, membership, connections_max, routes_max } = plan;
+    settings.accounts.clone_from(&protection.accounts);
 
     let disk = UringDisk::open(&options.data_dir)?;
     if !disk.is_direct() {
@@ -85,7 +93,8 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
             files::RAFT
         );
     }
-    let (routes, clients) = (Arc::new(Routes::new(local.clone(), routes_max)), Clients::new(&local.address));
+    let routes = Arc::new(Routes::new(local.clone(), routes_max));
+    let clients = Clients::new(&local.address, protection.door.clone());
     let node = Arc::new(Node {
         disk: Arc::new(disk),
         data_dir: options.data_dir,
@@ -93,9 +102,10 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
         routes,
         name_servers,
         clients,
+        protection,
     });
-    let controller = match &membership {
-        Some(membership) => {
+    let controller = match membership.as_ref().zip(node.protection.peering.clone()) {
+        Some((membership, peering)) => {
             let report = Report {
                 address: membership.address.clone(),
                 incarnation: random_id(),
@@ -104,21 +114,19 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
                 name_server: membership.name_server.clone(),
                 ..Report::default()
             };
-            Some(
-                Controller::start(&local.cluster, membership.peers.clone(), report, node.disk.clone())
-                    .await?,
-            )
+            Some(Controller::start(peering, membership.peers.clone(), report, node.disk.clone()).await?)
         }
         None => None,
     };
 
     let slots = Arc::new(Semaphore::new(connections_max));
-    let name_server = NameServer::new(node.routes.clone(), controller.clone());
+    let name_server =
+        NameServer::new(node.routes.clone(), controller.clone(), node.protection.accounts.clone());
     let observed = controller.clone();
     let open_ports = || {
         tokio::spawn(node.clients.clone().accept(broker_port, slots.clone()));
         tokio::spawn(node.clients.clone().nudge_shards(slots.clone(), connections_max));
-        name_port.map(|port| tokio::spawn(serve_names(port, slots, name_server, node.routes.clone())));
+        name_port.map(|port| tokio::spawn(serve_names(port, slots, name_server, node.clone())));
         http_port.map(|port| tokio::spawn(http::serve(port, node.clone(), observed)));
         let [namesrv, http] =
             [namesrv, http].map(|address| address.map_or("off".into(), |it| it.to_string()));
@@ -155,16 +163,21 @@ fn watch_signals() -> anyhow::Result<watch::Receiver<Option<Instant>>> {
     Ok(stopping)
 }
 
-async fn serve_names(port: TcpListener, slots: Arc<Semaphore>, name_server: NameServer, routes: Arc<Routes>) {
+async fn serve_names(port: TcpListener, slots: Arc<Semaphore>, name_server: NameServer, node: Arc<Node>) {
     let name_server = Arc::new(name_server);
     let mut scan = tokio::time::interval(LIVENESS_SCAN);
     for connection in 0.. {
         tokio::select! {
             (stream, slot) = ports::accept(&port, &slots) => {
-                let name_server = name_server.clone();
-                tokio::spawn(async move { (name_server.serve(stream, connection).await, drop(slot)) });
+                let (name_server, door) = (name_server.clone(), node.protection.door.clone());
+                tokio::spawn(async move {
+                    if let Some(stream) = door.admit(stream).await {
+                        name_server.serve(stream, connection).await;
+                    }
+                    drop(slot);
+                });
             }
-            _ = scan.tick() => routes.expire(Instant::now()),
+            _ = scan.tick() => node.routes.expire(Instant::now()),
         }
     }
 }

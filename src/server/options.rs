@@ -116,6 +116,60 @@ pub struct Options {
     /// How log lines are written to standard error
     #[arg(long, env = "KEROLOX_LOG_FORMAT", value_enum, default_value = "text")]
     pub log_format: LogFormat,
+
+    /// The accounts and their rights, in TOML. With it, every request must be signed
+    #[arg(long, env = "KEROLOX_ACL_FILE", value_name = "FILE", help_heading = "Security")]
+    pub acl_file: Option<PathBuf>,
+
+    /// Whether the broker's port and the name server's take TLS [default: enforcing with --tls-cert, or else off]
+    #[arg(long, env = "KEROLOX_TLS", value_enum, help_heading = "Security")]
+    pub tls: Option<TlsMode>,
+
+    /// This node's certificate, and then the rest of its chain, in PEM
+    #[arg(long, env = "KEROLOX_TLS_CERT", value_name = "FILE", help_heading = "Security")]
+    pub tls_cert: Option<PathBuf>,
+
+    /// Its private key, in PEM
+    #[arg(long, env = "KEROLOX_TLS_KEY", value_name = "FILE", help_heading = "Security")]
+    pub tls_key: Option<PathBuf>,
+
+    /// In a cluster, the certificates that vouch for the other nodes [default: --tls-cert]
+    #[arg(long, env = "KEROLOX_TLS_CA", value_name = "FILE", help_heading = "Security")]
+    pub tls_ca: Option<PathBuf>,
+
+    /// A secret that all the nodes of a cluster have, and prove to each other
+    #[arg(long, env = "KEROLOX_PEER_SECRET_FILE", value_name = "FILE", help_heading = "Security")]
+    pub peer_secret_file: Option<PathBuf>,
+
+    /// Encrypt the links between the nodes of a cluster
+    #[arg(long, env = "KEROLOX_PEER_TLS", value_name = "true|false", default_value = "false", num_args = 0..=1, default_missing_value = "true", action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true, help_heading = "Security")]
+    pub peer_tls: bool,
+
+    /// A token that the status page and /metrics ask for
+    #[arg(long, env = "KEROLOX_HTTP_TOKEN_FILE", value_name = "FILE", help_heading = "Security")]
+    pub http_token_file: Option<PathBuf>,
+
+    /// The account as which to register with --namesrv
+    #[arg(long, env = "KEROLOX_NAMESRV_ACCESS_KEY", value_name = "KEY", help_heading = "Security")]
+    pub namesrv_access_key: Option<String>,
+
+    /// That account's secret
+    #[arg(long, env = "KEROLOX_NAMESRV_SECRET_FILE", value_name = "FILE", help_heading = "Security")]
+    pub namesrv_secret_file: Option<PathBuf>,
+
+    /// Use TLS to --namesrv, and trust the certificates in this PEM file
+    #[arg(long, env = "KEROLOX_NAMESRV_CA_FILE", value_name = "FILE", help_heading = "Security")]
+    pub namesrv_ca_file: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum TlsMode {
+    /// Plain connections only
+    Off,
+    /// Both kinds, on the same ports
+    Permissive,
+    /// TLS only
+    Enforcing,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -145,6 +199,11 @@ impl Options {
     pub fn peer_listen(&self) -> SocketAddr {
         self.peer_listen.unwrap_or(([127, 0, 0, 1], 10912).into())
     }
+
+    pub fn tls_mode(&self) -> TlsMode {
+        self.tls.unwrap_or(if self.tls_cert.is_some() { TlsMode::Enforcing } else { TlsMode::Off })
+    }
+
     /// Fills in from the config file whatever `matches` has from neither a flag nor a variable.
     pub fn resolve(matches: &ArgMatches) -> anyhow::Result<Options> {
         let options = Options::from_arg_matches(matches)?;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{anyhow, bail};
 use bytesize::{GIB, MIB};
 
-use super::options::{self, Durability, Options};
+use super::options::{self, Durability, Options, TlsMode};
 use crate::cluster::routes::LocalBroker;
 use crate::flush::Stage;
 use crate::runtime::host;
@@ -17,6 +17,8 @@ const MEMORY_BYTES_MIN: u64 = 128 * MIB;
 const SHARD_BYTES_MIN: u64 = 32 * MIB;
 /// What an idle connection may cost, with room for the small requests that always pass.
 const CONNECTION_BYTES: usize = 16 << 10;
+/// The same with a session, and a record that has arrived in part.
+const TLS_CONNECTION_BYTES: usize = 48 << 10;
 const ROUTE_BYTES: usize = 2 << 10;
 
 pub struct Plan {
@@ -131,6 +133,8 @@ impl Plan {
             );
         }
         let memory_bytes = memory as usize;
+        let connection_bytes =
+            if options.tls_mode() == TlsMode::Off { CONNECTION_BYTES } else { TLS_CONNECTION_BYTES };
         let log = log::Settings {
             segment_bytes: options.segment_size,
             memory_bytes,
@@ -152,6 +156,7 @@ impl Plan {
                 check_interval: options.transaction_check_interval,
                 omitted_rule: None,
                 store_host,
+                accounts: None,
             },
             local: LocalBroker {
                 cluster: options.cluster_name.clone(),
@@ -161,7 +166,7 @@ impl Plan {
             name_servers,
             membership: Membership::new(options, store_host.unwrap_or(listening), name_port)?,
             // A relayed connection takes two descriptors.
-            connections_max: (memory_bytes / CONNECTION_BYTES)
+            connections_max: (memory_bytes / connection_bytes)
                 .min((descriptors - own_descriptors) as usize >> u8::from(options.peers.is_some())),
             routes_max: memory_bytes / ROUTE_BYTES,
         })

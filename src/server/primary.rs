@@ -8,7 +8,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 use super::Node;
 use super::clients::Destination;
 use super::threads::Threads;
-
+use crate::cluster::announcer::Registrant;
 use crate::flush::replication::Exchange;
 use crate::runtime::clock::Now;
 use crate::shard::Engine;
@@ -42,14 +42,14 @@ impl Primary {
         let (node, shared) = (self.node.clone(), self.threads.shared.clone());
         node.routes.open_local(shared.announcer.tenure());
         node.clients.destination.send_replace(Destination::Shards(shared, self.threads.arrivals.clone()));
-        node.name_servers.iter().for_each(|address| self.announce_to(address));
+        node.name_servers.iter().for_each(|address| self.announce_to(address, &node.protection.to_outside));
         self.is_serving = true;
     }
 
     /// Does nothing for an address that it has had before.
-    pub fn announce_to(&mut self, address: &str) {
+    pub fn announce_to(&mut self, address: &str, registrant: &Registrant) {
         let shared = &self.threads.shared;
-        self.announcers.extend(shared.announcer.add(address, &shared.bells[0]));
+        self.announcers.extend(shared.announcer.add(address, registrant, &shared.bells[0]));
     }
 
     /// Finishes what was accepted, and passes the clients' connections on. Fails if the log did.

@@ -2,17 +2,22 @@
 //!
 //! When the primary changes, the next request goes to the new one, while the old one's answers still come through.
 //! So a connection never stays tied to a node that has stopped or frozen.
+//!
+//! Frames keep their signatures, so the primary judges the real caller, and they stay encrypted if they came so.
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
-use tokio::net::TcpStream;
-use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::io::{
+    AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter, ReadHalf, WriteHalf, split,
+};
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
+
+use super::door::Door;
+use crate::client::transport::Stream;
 
 const IDLE_MAX: Duration = Duration::from_secs(120);
 /// For the rest of a frame, once it has begun. A send waits no longer for its commit.
@@ -20,21 +25,20 @@ const FRAME_MAX: Duration = Duration::from_secs(15);
 /// Lets the requests that went the old way arrive before any that go the new way.
 const SWITCH_PAUSE: Duration = Duration::from_millis(200);
 
-/// `input` is what has been read from the client already. `primary_now` gives the address that serves, if one does.
+/// `primary_now` gives the address that serves, if one does.
 pub async fn relay(
-    client: TcpStream,
-    input: Vec<u8>,
-    first: (TcpStream, String),
+    client: Stream,
+    first: (Stream, String),
+    door: &Door,
     primary_now: impl Fn() -> Option<String>,
 ) -> io::Result<()> {
-    let (from_client, to_client) = client.into_split();
-    let mut from_client = BufReader::new(io::Cursor::new(input).chain(from_client));
+    let (is_tls, (from_client, to_client)) = (client.tls().is_some(), split(client));
+    let mut from_client = BufReader::new(from_client);
     let (to_client, mut answers) = (Arc::new(Mutex::new(BufWriter::new(to_client))), JoinSet::new());
     let (mut next, mut earlier) = (first, None);
     loop {
         let (primary, address) = next;
-        primary.set_nodelay(true)?;
-        let (from_primary, to_primary) = primary.into_split();
+        let (from_primary, to_primary) = split(primary);
         let current = answers.spawn(pass_answers(from_primary, to_client.clone())).id();
         let mut to_primary = BufWriter::new(to_primary);
         next = loop {
@@ -50,19 +54,22 @@ pub async fn relay(
             if let Some(moved) = primary_now().filter(|serving| *serving != address) {
                 to_primary.flush().await?;
                 sleep(SWITCH_PAUSE).await;
-                break (timeout(FRAME_MAX, TcpStream::connect(&moved)).await??, moved);
+                let primary = timeout(FRAME_MAX, door.dial(&moved, is_tls)).await??;
+                break (primary, moved);
             }
             timeout(FRAME_MAX, pass_frame(&mut from_client, &mut to_primary)).await??;
         };
         // Closing it would cancel the answers that are still to come. The one before has had its time.
-        earlier.replace(to_primary);
+        if let Some(mut oldest) = earlier.replace(to_primary) {
+            let _ = oldest.get_mut().shutdown().await;
+        }
     }
 }
 
 /// Ends without an error between two frames, and with one where the client's stream is spoilt.
 async fn pass_answers(
-    from_primary: OwnedReadHalf,
-    to_client: Arc<Mutex<BufWriter<OwnedWriteHalf>>>,
+    from_primary: ReadHalf<Stream>,
+    to_client: Arc<Mutex<BufWriter<WriteHalf<Stream>>>>,
 ) -> io::Result<()> {
     let mut from_primary = BufReader::new(from_primary);
     while timeout(IDLE_MAX, from_primary.fill_buf())
@@ -77,7 +84,7 @@ async fn pass_answers(
 /// Copies one frame as it arrives, and flushes unless the next is at hand.
 async fn pass_frame(
     from: &mut BufReader<impl AsyncRead + Unpin>,
-    to: &mut BufWriter<OwnedWriteHalf>,
+    to: &mut BufWriter<WriteHalf<Stream>>,
 ) -> io::Result<()> {
     let length = from.read_u32().await?;
     to.write_u32(length).await?;

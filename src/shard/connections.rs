@@ -65,6 +65,8 @@ pub struct Connection {
     /// Why the topic of the first frame in `inbox` was not created.
     pub topic_refusal: Option<Refusal>,
     pub has_sent_heartbeat: bool,
+    /// Only its first denial is logged.
+    pub was_denied: bool,
     pub is_closing: bool,
     /// It is closing only because the shard stops.
     is_departing: bool,
@@ -154,6 +156,7 @@ impl Connections {
             blocked: None,
             topic_refusal: None,
             has_sent_heartbeat: false,
+            was_denied: false,
             is_closing: false,
             is_departing: false,
             input_pace: Pace::begin(now),

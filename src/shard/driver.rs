@@ -9,7 +9,6 @@
 use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io;
-use std::net::TcpStream;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -22,6 +21,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::connections::READ_BYTES_MAX;
 use super::{ConnectionId, Shard};
+use crate::client::transport::{Detached, Session};
 use crate::runtime::clock::Now;
 use crate::runtime::executor::{Alarm, Executor, Listener, Nudge, Socket, spawn};
 
@@ -33,14 +33,15 @@ const PACED_BYTES_MAX: usize = 32 << 10;
 /// The longest that a slow disk keeps a paced connection from being read.
 const PACE_MAX: Duration = Duration::from_millis(5);
 
+/// A record is of no use until it is whole, so reading it byte by byte would save no memory.
+const TLS_READ_BYTES_MIN: usize = 4 << 10;
+
 /// A connection between one owner and the next.
 pub struct Client {
-    /// Non-blocking.
-    pub stream: TcpStream,
+    pub stream: Detached,
     /// Its share of the connection limit.
     pub slot: OwnedSemaphorePermit,
-    /// What was read from it and not handled, and what was meant for it and not sent.
-    pub input: Vec<u8>,
+    /// What was meant for it and not sent.
     pub output: Vec<u8>,
 }
 
@@ -54,9 +55,18 @@ pub struct Arrivals {
     pub nudge: Nudge,
 }
 
+/// What a connection's task owns.
+struct Line {
+    socket: Socket,
+    tls: Option<Session>,
+    is_trickling: bool,
+}
+
 struct Driver {
     shard: Shard,
     scratch: Vec<u8>,
+    /// What `scratch` decrypts to. With the record that it completes, that can be 16 KiB more than was allowed.
+    decrypted: Vec<u8>,
     /// The tasks of the connections.
     tasks: FxHashMap<ConnectionId, Waker>,
     /// Those that filled their read. They go on once the executor has looked at the other sockets.
@@ -75,6 +85,7 @@ pub fn run(shard: Shard, arrivals: Arc<Arrivals>, started: impl FnOnce()) -> io:
         let driver = Rc::new(RefCell::new(Driver {
             shard,
             scratch,
+            decrypted: Vec::new(),
             tasks: FxHashMap::default(),
             yielded: FxHashSet::default(),
             paced: FxHashSet::default(),
@@ -104,13 +115,15 @@ pub fn run(shard: Shard, arrivals: Arc<Arrivals>, started: impl FnOnce()) -> io:
                 return Poll::Pending;
             }
             while !this.shard.shared.is_stopping()
-                && let Some(Client { stream, slot, input, .. }) = arrivals.sockets.pop()
+                && let Some(Client { stream: Detached { socket, tls, input }, slot, .. }) =
+                    arrivals.sockets.pop()
             {
-                if let (Ok(client), Ok(local)) = (stream.peer_addr(), stream.local_addr()) {
+                if let (Ok(client), Ok(local)) = (socket.peer_addr(), socket.local_addr()) {
                     let id = this.shard.open(client, local, now.instant);
                     this.tasks.insert(id, Waker::noop().clone());
                     this.shard.handle_input(id, &input, now);
-                    spawn(converse(driver.clone(), id, Socket::adopt(stream), slot, arrivals.clone()));
+                    let line = Line { socket: Socket::adopt(socket), tls, is_trickling: false };
+                    spawn(converse(driver.clone(), id, line, slot, arrivals.clone()));
                 }
             }
             this.shard.turn(now);
@@ -144,20 +157,18 @@ pub fn run(shard: Shard, arrivals: Arc<Arrivals>, started: impl FnOnce()) -> io:
 async fn converse(
     driver: Rc<RefCell<Driver>>,
     id: ConnectionId,
-    mut socket: Socket,
+    mut line: Line,
     slot: OwnedSemaphorePermit,
     arrivals: Arc<Arrivals>,
 ) {
     // An error ends a connection just as a close does, and needs no more attention.
-    let mut is_trickling = false;
-    let ended =
-        poll_fn(|cx| driver.borrow_mut().poll_connection(cx, id, &mut socket, &mut is_trickling)).await;
+    let ended = poll_fn(|cx| driver.borrow_mut().poll_connection(cx, id, &mut line)).await;
     let driver = &mut *driver.borrow_mut();
     driver.tasks.remove(&id);
     if let Some((input, output)) = driver.shard.close(id, Instant::now())
-        && let Ok(stream) = ended.and_then(|()| socket.release())
+        && let Ok(socket) = ended.and_then(|()| line.socket.release())
     {
-        arrivals.departures.push(Client { stream, slot, input, output });
+        arrivals.departures.push(Client { stream: Detached { socket, tls: line.tls, input }, slot, output });
     }
     driver.turn_task.wake_by_ref();
 }
@@ -174,13 +185,17 @@ impl Driver {
         &mut self,
         cx: &mut Context<'_>,
         id: ConnectionId,
-        socket: &mut Socket,
-        is_trickling: &mut bool,
+        Line { socket, tls, is_trickling }: &mut Line,
     ) -> Poll<io::Result<()>> {
         self.tasks.entry(id).and_modify(|task| task.clone_from(cx.waker()));
         loop {
             while let Some(output) = self.shard.output(id)
-                && let Poll::Ready(sent) = socket.poll_write(cx, output)?
+                && let Poll::Ready(sent) = match tls {
+                    Some(session) => {
+                        session.poll_write(output, |slices| socket.poll_write(cx, &slices[0]))?
+                    }
+                    None => socket.poll_write(cx, output)?,
+                }
             {
                 if self.shard.handle_sent(id, sent, Instant::now()) {
                     self.turn_task.wake_by_ref();
@@ -193,6 +208,7 @@ impl Driver {
             if allowance == 0 || self.yielded.contains(&id) || self.paced.contains(&id) {
                 return Poll::Pending;
             }
+            let allowance = if tls.is_some() { allowance.max(TLS_READ_BYTES_MIN) } else { allowance };
             let (buffer, may_pace) = (&mut self.scratch[..allowance], self.shard.is_committing());
             let read = if *is_trickling {
                 socket.read_now(buffer)?
@@ -215,7 +231,13 @@ impl Driver {
             if count == 0 {
                 return Poll::Ready(Ok(()));
             }
-            self.shard.handle_input(id, &self.scratch[..count], Now::read());
+            let mut input = &self.scratch[..count];
+            if let Some(session) = tls {
+                self.decrypted.clear();
+                session.decrypt(input, &mut self.decrypted)?;
+                input = &self.decrypted;
+            }
+            self.shard.handle_input(id, input, Now::read());
             self.shard.post.stamp_decoded(Instant::now());
             self.turn_task.wake_by_ref();
             if count == allowance {

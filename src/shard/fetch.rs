@@ -6,6 +6,7 @@ use super::reads::{Done, Read, ReadKind, Sources, Unready, Wait};
 use super::registrar::Request;
 use super::registrar::questions::{Addressee, Ask, Purpose};
 use crate::log::Position;
+use crate::state::access::{Caller, Right};
 use crate::wire::Refusal;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
@@ -13,6 +14,7 @@ use crate::wire::message::{decode_offset_id, push_offset_id};
 
 pub struct Fetch {
     position: Position,
+    caller: Caller,
     consumer: Option<Addressee>,
 }
 
@@ -21,13 +23,13 @@ pub fn no_message(position: Position) -> Refusal {
 }
 
 pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
-    let fields = &incoming.header.fields;
+    let (fields, caller) = (&incoming.header.fields, incoming.caller());
     let fetch = if incoming.header.code == request::FIND_BY_POSITION {
-        Fetch { position: Position(fields.field("offset").number()?), consumer: None }
+        Fetch { position: Position(fields.field("offset").number()?), caller, consumer: None }
     } else {
         let (_, offset) = decode_offset_id(fields.field("msgId").text()?)
             .ok_or_else(|| Refusal::invalid("field msgId is not an offset message id"))?;
-        Fetch { position: Position(offset), consumer: Some(Addressee::member(fields)?) }
+        Fetch { position: Position(offset), caller, consumer: Some(Addressee::member(fields)?) }
     };
     let ticket = incoming.ticket(Pool::Reads, size_of::<Read>() + 1024)?;
     incoming.post.read_on(incoming.post.shard, ticket, ReadKind::Fetch(fetch));
@@ -45,6 +47,7 @@ impl Fetch {
             .record(self.position)?
             .filter(|it| sources.catalog.topic_by_id(it.topic).is_some());
         let message = record.and_then(|record| record.message()).ok_or_else(|| no_message(self.position))?;
+        self.caller.check_message(Right::Consume, message.topic)?;
         let (mut out, serve) = (Vec::new(), |out: &mut Vec<u8>| message.serve(peer.store_host, out));
         let Some(Addressee::Member(group, client)) = self.consumer.take() else {
             Command::answer(&mut out, response::SUCCESS, ticket.opaque.unwrap_or(0)).body_with(serve);

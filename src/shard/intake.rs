@@ -7,10 +7,12 @@ use super::peer::{Pool, SMALL_BYTES, Ticket};
 use super::post::Post;
 use super::produce::Gather;
 use super::{
-    Shared, configs, fetch, keeper, lookup, offsets, pull, registrar, reply, retry, search, survey, tour,
+    Shared, configs, fetch, guard, keeper, lookup, offsets, pull, registrar, reply, retry, search, survey,
+    tour,
 };
 use crate::runtime::clock::Now;
 use crate::state::Catalog;
+use crate::state::access::{Account, Caller};
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 use crate::wire::frame::{PREFIX_BYTES, Prefix};
@@ -26,6 +28,8 @@ const REQUEST_BYTES: usize = 256;
 pub struct Incoming<'a> {
     pub header: &'a Header,
     pub body: &'a [u8],
+    /// Who has signed it, if there is access control.
+    pub account: Option<&'a Arc<Account>>,
     /// How much more has been read from the connection already.
     pub bytes_behind: usize,
     pub connection: &'a mut Connection,
@@ -51,6 +55,10 @@ impl From<Refusal> for Declined {
 }
 
 impl Incoming<'_> {
+    pub fn caller(&self) -> Caller {
+        Caller(self.account.cloned())
+    }
+
     pub fn check_room(&self, pool: Pool, bytes: usize) -> Result<(), Declined> {
         let is_small = bytes <= SMALL_BYTES;
         let blocked = Declined::Blocked(Blocked::Room { pool, is_small });
@@ -77,7 +85,7 @@ impl Incoming<'_> {
     }
 }
 
-/// The one list of the requests that a broker serves.
+/// The one list of the requests that a broker serves. Each needs a rule in [`crate::state::access`] too.
 fn dispatch(incoming: &mut Incoming<'_>, gather: &mut Gather) -> Result<(), Declined> {
     match incoming.header.code {
         _ if incoming.header.is_response() => registrar::questions::accept_answer(incoming),
@@ -253,10 +261,26 @@ impl Intake {
             Err(Refusal::illegal_message(remark).into())
         } else {
             let (body, bytes_behind) = (&frame[prefix.header_end..], behind.len());
-            dispatch(
-                &mut Incoming { header, body, bytes_behind, connection, catalog, shared, post, now, answers },
-                gather,
-            )
+            let accounts = shared.settings.accounts.as_ref().map(|accounts| accounts.load());
+            match accounts.as_ref().map_or(Ok(None), |it| guard::admit(it, header, body, connection)) {
+                Ok(account) => dispatch(
+                    &mut Incoming {
+                        header,
+                        body,
+                        account,
+                        bytes_behind,
+                        connection,
+                        catalog,
+                        shared,
+                        post,
+                        now,
+                        answers,
+                    },
+                    gather,
+                ),
+                Err(_) if retry::hides_failure(header) => Ok(()),
+                Err(refusal) => Err(refusal.into()),
+            }
         };
         match (outcome, header.answer_to()) {
             (Err(Declined::Blocked(blocked)), _) => return Err(blocked),

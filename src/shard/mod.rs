@@ -11,6 +11,7 @@ mod connections;
 pub mod driver;
 mod engine;
 mod fetch;
+mod guard;
 mod intake;
 mod journal;
 mod keeper;
@@ -50,6 +51,7 @@ use peer::{Peer, Pool};
 use post::{Hop, Post};
 use reads::{ReadKind, Reads, Sources, Wait};
 use registrar::{Desk, Registrar, Request};
+pub use retry::hides_failure;
 pub use settings::Settings;
 use watch::Watch;
 

@@ -8,9 +8,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use arc_swap::ArcSwapOption;
 use crossbeam_utils::CachePadded;
 
 use super::settings::Budget;
+use crate::state::Name;
 use crate::state::members::ConnectionId;
 
 /// A connection with less than this in a pool may add a small request even when others have filled it.
@@ -66,6 +68,8 @@ pub struct Peer {
     pub address: SocketAddr,
     /// Our address, as this client knows it.
     pub store_host: SocketAddr,
+    /// Who signed its last heartbeat. It says what the connection may be sent, never what it may ask for.
+    pub account: ArcSwapOption<Name>,
     held: [AtomicUsize; 5],
     pools: Arc<Pools>,
 }
@@ -78,7 +82,15 @@ impl Peer {
         store_host: SocketAddr,
         pools: Arc<Pools>,
     ) -> Peer {
-        Peer { id, shard, address, store_host, held: Default::default(), pools }
+        Peer {
+            id,
+            shard,
+            address,
+            store_host,
+            account: ArcSwapOption::empty(),
+            held: Default::default(),
+            pools,
+        }
     }
 
     /// The broker as its own client, on the first shard and with pools of its own. No connection has its id.

@@ -10,8 +10,10 @@ use super::post::Post;
 use super::reads::{Done, Read, ReadKind, Sources, Unready, Wait};
 use super::registrar::Request;
 use crate::log::{Position, record};
+use crate::state::access::{Caller, Right};
 use crate::state::{Catalog, Name};
-use crate::wire::header::Language;
+use crate::wire::code::request::SEND_BACK;
+use crate::wire::header::{Header, Language};
 use crate::wire::message::{Draft, Message, push_offset_id};
 use crate::wire::properties::{self, DELAY, ORIGIN_ID, RETRY_TOPIC};
 use crate::wire::schedule::Schedule;
@@ -42,6 +44,7 @@ fn retries_max(asked: Option<i32>, group: &str, catalog: &Catalog) -> i32 {
 
 pub struct SendBack {
     position: Position,
+    caller: Caller,
     group: Name,
     /// 0 leaves it to us, and less asks for a dead letter.
     level: i64,
@@ -52,14 +55,19 @@ pub struct SendBack {
     topic_wait_ends: Option<Instant>,
 }
 
+/// Go takes any answer to a send-back for success, and would drop the message. A timeout makes it keep it.
+pub fn hides_failure(header: &Header) -> bool {
+    header.code == SEND_BACK && header.language == Language::GO
+}
+
 pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
-    // Go takes any answer for success, and would drop the message. A timeout makes it keep it.
-    let hides_failure = incoming.header.language == Language::GO;
+    let hides_failure = hides_failure(incoming.header);
     let field = |name| incoming.header.fields.field(name);
     let decode = || {
         let group = names::check_group(field("group").text()?)?;
         Ok(SendBack {
             position: Position(field("offset").number()?),
+            caller: incoming.caller(),
             group: group.into(),
             level: field("delayLevel").number_or(0)?,
             retries_max: retries_max(
@@ -97,6 +105,7 @@ impl SendBack {
             .filter(|it| it.is_queued())
             .and_then(|it| it.message())
             .ok_or_else(|| no_message(self.position))?;
+        self.caller.check_message(Right::Consume, message.topic)?;
         let attempts = message.draft().reconsume_times;
         let level = (attempts < self.retries_max && self.level >= 0)
             .then(|| if self.level == 0 { FIRST_LEVEL + i64::from(attempts) } else { self.level });

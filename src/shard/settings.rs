@@ -1,10 +1,14 @@
 //! What every shard is told at the start, and how the memory budget is dealt out.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
+
+use arc_swap::ArcSwap;
 
 use crate::flush::Stage;
 use crate::log::{self, reader::CacheBudget};
+use crate::state::access::Accounts;
 use crate::state::meters::METER_BYTES;
 use crate::state::pending;
 use crate::state::resize::Rule;
@@ -28,6 +32,8 @@ pub struct Settings {
     pub omitted_rule: Option<Rule>,
     /// The address in message ids. `None` takes the one on which each client reached us.
     pub store_host: Option<SocketAddr>,
+    /// `None` lets everyone do everything.
+    pub accounts: Option<Arc<ArcSwap<Accounts>>>,
 }
 
 /// One shard's share of the memory. What is not listed goes to the newest index entries and the allocator's slack.

@@ -13,6 +13,7 @@ use super::registrar::Request;
 use super::search::{Boundary, store_ms};
 use crate::log::{QueueKey, TopicId};
 use crate::state::{Catalog, Name};
+use crate::wire::admin::named_topics;
 use crate::wire::code::request;
 use crate::wire::header::Fields;
 use crate::wire::pull::consumer_group;
@@ -85,8 +86,7 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
         }
         code => {
             let purpose = if code == request::GROUP_PROGRESS { Purpose::Progress } else { Purpose::Status };
-            let named = ["topic", "topicList"].into_iter().filter_map(|name| fields.field(name).value);
-            let mut named = named.flat_map(|list| list.split(';')).filter(|name| !name.is_empty()).peekable();
+            let mut named = named_topics(fields).peekable();
             match (consumer_group(fields)?.into(), named.peek()) {
                 (group, None) => {
                     Tour { finds_topics: true, is_finding: true, ..Tour::subscribed(group, purpose, catalog) }

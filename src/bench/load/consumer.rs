@@ -16,10 +16,9 @@ use crate::bench::offsets::Spans;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 use crate::wire::message::Message;
+use crate::wire::names::TOOLS_GROUP;
 use crate::wire::pull::{FLAG_HOLD, FLAG_SUBSCRIPTION};
 
-/// It exists on every broker, and needs no heartbeat.
-const GROUP: &str = "TOOLS_CONSUMER";
 /// As a Java push consumer asks.
 const HOLD_MS: u32 = 15_000;
 /// Before asking again a broker that is busy, or that lacks what it said it had.
@@ -131,7 +130,7 @@ impl Consumer {
                 self.written.push(cursor.link);
             }
             Command::request(out, request::PULL, index as i32)
-                .text("consumerGroup", GROUP)
+                .text("consumerGroup", TOOLS_GROUP)
                 .text("topic", &self.topic)
                 .number("queueId", cursor.queue)
                 .number("queueOffset", cursor.left.start)

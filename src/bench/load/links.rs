@@ -6,6 +6,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::mem::MaybeUninit;
 use std::net::TcpStream;
 use std::os::fd::OwnedFd;
+use std::task::Poll;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
@@ -13,8 +14,10 @@ use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
-use crate::client::Connection;
+use crate::client::transport::{Detached, Session};
+use crate::client::{Connection, Security};
 use crate::wire::frame::Prefix;
+use crate::wire::repeat::Decoder;
 
 /// An input buffer starts at this. It grows to hold the longest frame, which is 16 MiB at most.
 const INPUT_BYTES: usize = 64 << 10;
@@ -25,11 +28,16 @@ const EVENTS_MAX: usize = 256;
 pub struct Links {
     epoll: OwnedFd,
     links: Vec<Link>,
+    security: Security,
+    decoder: Decoder,
+    /// For requests that are being signed, and for answers that have been decrypted.
+    spare: Vec<u8>,
 }
 
 struct Link {
     address: String,
     stream: TcpStream,
+    tls: Option<Session>,
     input: Vec<u8>,
     /// `input[taken..filled]` is read and not yet handed out.
     taken: usize,
@@ -37,27 +45,33 @@ struct Link {
     /// Whoever appends to it bounds it.
     output: Vec<u8>,
     written: usize,
+    /// The frames of `output` up to here have been signed.
+    signed: usize,
     /// The socket took only part of `output`, and `wait` writes the rest.
     is_blocked: bool,
 }
 
 impl Links {
-    pub fn new() -> io::Result<Links> {
+    pub fn new(security: Security) -> io::Result<Links> {
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
-        Ok(Links { epoll, links: Vec::new() })
+        Ok(Links { epoll, links: Vec::new(), security, decoder: Decoder::default(), spare: Vec::new() })
     }
 
     pub async fn open(&mut self, address: &str) -> anyhow::Result<usize> {
-        let (stream, link) = (Connection::connect(address).await?.into_std()?, self.links.len());
+        let Detached { socket: stream, tls, .. } =
+            Connection::connect(address, &self.security).await?.detach()?;
+        let link = self.links.len();
         epoll::add(&self.epoll, &stream, EventData::new_u64(link as u64), EventFlags::IN)?;
         self.links.push(Link {
             address: address.to_owned(),
             stream,
+            tls,
             input: vec![0; INPUT_BYTES],
             taken: 0,
             filled: 0,
             output: Vec::new(),
             written: 0,
+            signed: 0,
             is_blocked: false,
         });
         Ok(link)
@@ -77,11 +91,23 @@ impl Links {
         if link.output.is_empty() {
             return Ok(());
         }
-        let result = link.stream.write(&link.output[link.written..]);
+        if let Some(signer) = &self.security.signer {
+            self.spare.clear();
+            self.spare.extend_from_slice(&link.output[link.signed..]);
+            link.output.truncate(link.signed);
+            let mut rest = &self.spare[..];
+            while let Some(prefix) = Prefix::decode(rest)? {
+                let start = link.output.len();
+                link.output.extend_from_slice(rest.split_off(..prefix.frame_end).expect("frames come whole"));
+                signer.sign(&mut link.output, start, &mut self.decoder);
+            }
+        }
+        let result = link.write();
         link.written += link.unless_blocked(result)?.unwrap_or(0);
         if link.written * 2 >= link.output.len() {
             link.output.drain(..std::mem::take(&mut link.written));
         }
+        link.signed = link.output.len();
         if link.is_blocked == link.output.is_empty() {
             link.is_blocked = !link.is_blocked;
             let flags = if link.is_blocked { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
@@ -137,6 +163,14 @@ impl Links {
         let result = link.stream.read(&mut link.input[link.filled..]);
         match link.unless_blocked(result)? {
             Some(0) => bail!("the broker at {} closed the connection: see its log", link.address),
+            Some(count) if let Some(session) = &mut link.tls => {
+                self.spare.clear();
+                session.decrypt(&link.input[link.filled..][..count], &mut self.spare)?;
+                let end = link.filled + self.spare.len();
+                link.input.resize(link.input.len().max(end), 0);
+                link.input[link.filled..end].copy_from_slice(&self.spare);
+                link.filled = end;
+            }
             count => link.filled += count.unwrap_or(0),
         }
         Ok(())
@@ -154,6 +188,20 @@ impl Links {
 }
 
 impl Link {
+    fn write(&mut self) -> io::Result<usize> {
+        let Link { stream, tls, output, written, .. } = self;
+        let Some(session) = tls else { return stream.write(&output[*written..]) };
+        let mut total = 0;
+        while *written + total < output.len()
+            && let Poll::Ready(count) = session.poll_write(&output[*written + total..], |slices| {
+                Poll::Ready(stream.write_vectored(slices))
+            })?
+        {
+            total += count;
+        }
+        Ok(total)
+    }
+
     fn unless_blocked(&self, result: io::Result<usize>) -> anyhow::Result<Option<usize>> {
         match result {
             Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => Ok(None),

@@ -27,7 +27,7 @@ use self::meter::{Meter, Tally};
 use self::producer::Producer;
 use super::offsets::Spans;
 use super::{Progress, Workload};
-use crate::client::Queue;
+use crate::client::{Queue, Security};
 use crate::runtime::clock::Now;
 
 /// Timeouts and progress are looked at this often, or more.
@@ -53,8 +53,8 @@ pub struct Loaded {
 }
 
 impl Load {
-    pub fn new(workload: Workload, progress: Arc<Progress>) -> anyhow::Result<Load> {
-        Ok(Load { workload, progress, links: Links::new()?, producer: None, consumer: None })
+    pub fn new(workload: Workload, security: Security, progress: Arc<Progress>) -> anyhow::Result<Load> {
+        Ok(Load { workload, progress, links: Links::new(security)?, producer: None, consumer: None })
     }
 
     pub async fn add_producer(&mut self, queues: &[Queue], ledger: &Ledger) -> anyhow::Result<()> {

@@ -110,7 +110,7 @@ impl Bench {
         folder: &mut Option<Folder>,
         runs: &mut Vec<Run>,
     ) -> anyhow::Result<()> {
-        let (cluster, total) = (self.common.cluster(), plan.repeats as usize * plan.workloads.len());
+        let (cluster, total) = (self.common.cluster()?, plan.repeats as usize * plan.workloads.len());
         ensure!(total <= RUNS_MAX, "that makes {total} runs, and the limit is {RUNS_MAX}: lower --repeat");
         let turns = (1..=plan.repeats).flat_map(|repeat| plan.workloads.iter().map(move |it| (repeat, it)));
         for (index, (repeat, workload)) in turns.enumerate() {

@@ -30,7 +30,7 @@ pub struct List {
 
 impl List {
     pub async fn run(self) -> anyhow::Result<()> {
-        let cluster = self.common.cluster();
+        let cluster = self.common.cluster()?;
         let shelves = dead_letters::shelves(&cluster, &self.group).await?;
         let total: u64 = shelves.iter().map(|shelf| Pages::of(shelf, self.all).letters_left()).sum();
         let wanted = self.count.unwrap_or(if self.common.json { u64::MAX } else { ROWS_DEFAULT }).min(total);

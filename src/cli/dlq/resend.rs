@@ -41,7 +41,7 @@ pub struct Resend {
 
 impl Resend {
     pub async fn run(self) -> anyhow::Result<()> {
-        let (cluster, group) = (self.common.cluster(), &self.group);
+        let (cluster, group) = (self.common.cluster()?, &self.group);
         let shelves = dead_letters::shelves(&cluster, group).await?;
         let total: u64 = shelves.iter().map(|shelf| Pages::of(shelf, self.all).letters_left()).sum();
         let wanted = self.count.unwrap_or(total).min(total);

@@ -16,6 +16,7 @@ use super::window::Rules;
 use crate::client::error::Error;
 use crate::client::position::Position;
 use crate::client::raw::{Cluster, Event, Listener};
+use crate::client::security::Security;
 use crate::client::values::{WAIT_MAX, client_id, now_ms};
 use crate::wire::code::request;
 use crate::wire::names;
@@ -29,6 +30,7 @@ const ENDLESS_RETRIES: u32 = i32::MAX as u32;
 #[must_use]
 pub struct ConsumerBuilder {
     name_servers: String,
+    security: Security,
     group: String,
     filters: BTreeMap<String, Filter>,
     is_orderly: bool,
@@ -44,6 +46,7 @@ impl Consumer {
     pub fn builder(name_servers: impl Into<String>, group: impl Into<String>) -> ConsumerBuilder {
         ConsumerBuilder {
             name_servers: name_servers.into(),
+            security: Security::default(),
             group: group.into(),
             filters: BTreeMap::new(),
             is_orderly: false,
@@ -57,6 +60,11 @@ impl Consumer {
 }
 
 impl ConsumerBuilder {
+    /// An account, TLS, or both. The default has neither.
+    pub fn security(self, security: Security) -> Self {
+        ConsumerBuilder { security, ..self }
+    }
+
     /// Adds a topic, or replaces its filter. The topic need not exist yet.
     pub fn subscribe(mut self, topic: impl Into<String>, filter: Filter) -> Self {
         self.filters.insert(topic.into(), filter);
@@ -99,15 +107,15 @@ impl ConsumerBuilder {
         ConsumerBuilder { shutdown_grace: grace.min(WAIT_MAX), ..self }
     }
 
-    /// Joins the group. Fails if a setting is invalid, no name server can be reached, or no broker accepts an SQL92
-    /// filter. Brokers that are down are joined when they are back.
+    /// Joins the group. Fails if a setting is invalid, no name server can be reached, access is denied, or no broker
+    /// accepts an SQL92 filter. Brokers that are down are joined when they are back.
     pub async fn connect(mut self) -> Result<Consumer, Error> {
         self.check()?;
         self.filters.insert(names::retry_topic(&self.group), Filter::all());
         let wake = Arc::new(Notify::new());
         let by_default = if self.is_orderly { ENDLESS_RETRIES } else { CONCURRENT_RETRIES };
         let me = Arc::new(Identity {
-            cluster: Cluster::reach(&self.name_servers, Some(listener(wake.clone()))).await?,
+            cluster: Cluster::reach(&self.name_servers, self.security, Some(listener(wake.clone()))).await?,
             group: self.group,
             client_id: client_id(),
             version: now_ms(),
@@ -122,6 +130,7 @@ impl ConsumerBuilder {
         let mut membership = Membership::new(me.clone(), self.filters);
         membership.check_filters().await?;
         membership.refresh().await;
+        membership.denial.take().map_or(Ok(()), Err)?;
         let (inbox, (stop, stopped)) = (Arc::new(Inbox::default()), oneshot::channel());
         let client_id = me.client_id.clone();
         let task = tokio::spawn(

@@ -14,7 +14,7 @@ use super::requests::Identity;
 use crate::client::error::{Error, ErrorKind};
 use crate::client::position::Position;
 use crate::client::raw::{Connection, REQUEST_MAX};
-use crate::wire::code::request;
+use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 use crate::wire::heartbeat::MessageQueue;
 use crate::wire::route::{PRIMARY_ID, Route};
@@ -28,6 +28,8 @@ pub struct Membership {
     heartbeat: Value,
     /// By the addresses in the routes. A broker ties a member to its connection, so a new one needs a new heartbeat.
     greeted: HashMap<String, (Weak<Connection>, Instant)>,
+    /// What access control said in the last refresh, if it said no.
+    pub denial: Option<Error>,
 }
 
 struct Topic {
@@ -69,6 +71,7 @@ impl Membership {
             topics: filters.into_iter().map(topic).collect(),
             heartbeat,
             greeted: HashMap::new(),
+            denial: None,
         }
     }
 
@@ -99,11 +102,14 @@ impl Membership {
     /// Fetches the routes, sends the heartbeats that are due and works out the shares. It does all that it can, and
     /// returns whether that was everything.
     pub async fn refresh(&mut self) -> bool {
-        let mut is_complete = true;
+        let (mut is_complete, mut denial) = (true, None);
         let mut note = |outcome: Result<(), Error>| {
             if let Err(error) = outcome {
                 tracing::debug!("a member's refresh is incomplete: {error}");
                 is_complete = false;
+                if error.has_code(response::NO_PERMISSION) {
+                    denial = Some(error);
+                }
             }
         };
         for (name, topic) in &mut self.topics {
@@ -123,6 +129,10 @@ impl Membership {
         for address in addresses.iter().filter(|&address| self.greeted.contains_key(address)) {
             note(self.members(address).await.map(|members| drop(lists.insert(address, members))));
         }
+        if let Some(error) = denial.as_ref().filter(|_| self.denial.is_none()) {
+            tracing::warn!("a member of group {} is denied: {error}", self.me.group);
+        }
+        self.denial = denial;
         self.greeted.retain(|address, _| lists.contains_key(address));
         for (name, topic) in &mut self.topics {
             let Some(members) = topic.primaries().find_map(|(_, address)| lists.get(address)) else {

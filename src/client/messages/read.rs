@@ -6,10 +6,9 @@ use std::time::Duration;
 use super::Stored;
 use crate::client::{Cluster, Error, Queue};
 use crate::wire::code::{request, response};
+use crate::wire::names::TOOLS_GROUP;
 use crate::wire::pull::{FLAG_HOLD, FLAG_SUBSCRIPTION, PullOffsets};
 
-/// The group under which RocketMQ's own tools read. It exists on every broker.
-const GROUP: &str = "TOOLS_CONSUMER";
 /// A broker also limits an answer's bytes.
 const MESSAGES_MAX: u32 = 256;
 
@@ -47,7 +46,7 @@ pub async fn read(
     };
     let answer = cluster.call(&queue.address, request::PULL, |command| {
         command
-            .text("consumerGroup", GROUP)
+            .text("consumerGroup", TOOLS_GROUP)
             .text("topic", &queue.topic)
             .number("queueId", queue.id)
             .number("queueOffset", offset)

@@ -14,6 +14,7 @@ use super::transaction::Verdict;
 use super::{Producer, Shared};
 use crate::client::error::Error;
 use crate::client::raw::Cluster;
+use crate::client::security::Security;
 use crate::client::stored::StoredMessage;
 use crate::client::values::WAIT_MAX;
 use crate::wire::names;
@@ -23,6 +24,7 @@ use crate::wire::names;
 #[must_use]
 pub struct ProducerBuilder {
     name_servers: String,
+    security: Security,
     sends_max: usize,
     bytes_max: usize,
     permit_timeout: Duration,
@@ -37,6 +39,7 @@ impl Producer {
     pub fn builder(name_servers: impl Into<String>) -> ProducerBuilder {
         ProducerBuilder {
             name_servers: name_servers.into(),
+            security: Security::default(),
             sends_max: 1024,
             bytes_max: 32 << 20,
             permit_timeout: Duration::from_secs(10),
@@ -49,6 +52,11 @@ impl Producer {
 }
 
 impl ProducerBuilder {
+    /// An account, TLS, or both. The default has neither.
+    pub fn security(self, security: Security) -> Self {
+        ProducerBuilder { security, ..self }
+    }
+
     /// How many sends may be in flight. A batch is one send. The default is 1,024.
     pub fn max_in_flight(self, sends: usize) -> Self {
         ProducerBuilder { sends_max: sends, ..self }
@@ -106,7 +114,7 @@ impl ProducerBuilder {
         let group = self.transactions.as_ref().map(|(group, _)| group.clone());
         group.as_deref().map(names::check_group).transpose().map_err(Error::invalid)?;
         let (checks, listener) = self.transactions.map(|(group, check)| Checks::new(group, check)).unzip();
-        let cluster = Arc::new(Cluster::reach(&self.name_servers, listener).await?);
+        let cluster = Arc::new(Cluster::reach(&self.name_servers, self.security, listener).await?);
         let routes = Arc::new(Routes::new(cluster.clone()));
         let mut tasks = JoinSet::new();
         tasks.spawn(routes.clone().keep_fresh(self.route_refresh));

@@ -49,7 +49,8 @@ impl Checks {
         let listener = move |event: Event<'_>| match event {
             Event::Notice { address, frame } if frame.header.code == request::CHECK_TRANSACTION => {
                 let room = room.clone().try_acquire_many_owned(frame.body.len() as u32).ok();
-                let question = room.map(|_room| Question { address: address.to_owned(), frame, _room });
+                let question =
+                    room.map(|_room| Question { address: address.to_owned(), frame: *frame, _room });
                 if question.is_none_or(|question| asked.try_send(question).is_err()) {
                     tracing::warn!("dropping a transaction check from {address}: too many are waiting");
                 }

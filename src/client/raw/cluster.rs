@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 
-use super::{Answer, Connection, Error, Listener};
+use super::{Answer, Connection, Error, Listener, Security};
 use crate::wire::cluster::ClusterStatus;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
@@ -39,22 +39,32 @@ pub struct Cluster {
     /// One for each address in use. Servers close idle connections, whose slots then go.
     connections: Mutex<HashMap<String, Slot>>,
     listener: Option<Listener>,
+    security: Security,
 }
 
 impl Cluster {
-    pub fn new(name_servers: Vec<String>) -> Cluster {
+    pub fn new(name_servers: Vec<String>, security: Security) -> Cluster {
         Cluster {
             name_servers,
             favourite: AtomicUsize::new(0),
             connections: Mutex::default(),
             listener: None,
+            security,
         }
     }
 
+    pub fn security(&self) -> &Security {
+        &self.security
+    }
+
     /// Takes addresses with `;` or `,` between them, and fails unless one of them accepts a connection.
-    pub(crate) async fn reach(name_servers: &str, listener: Option<Listener>) -> Result<Cluster, Error> {
+    pub(crate) async fn reach(
+        name_servers: &str,
+        security: Security,
+        listener: Option<Listener>,
+    ) -> Result<Cluster, Error> {
         let addresses = name_servers.split([';', ',']).map(str::trim).filter(|address| !address.is_empty());
-        let cluster = Cluster { listener, ..Cluster::new(addresses.map(str::to_owned).collect()) };
+        let cluster = Cluster { listener, ..Cluster::new(addresses.map(str::to_owned).collect(), security) };
         let mut failure = Error::Invalid("no name server address was given".into());
         for index in 0..cluster.name_servers.len() {
             match cluster.connection(&cluster.name_servers[index]).await {
@@ -102,7 +112,9 @@ impl Cluster {
         match slot.as_ref().filter(|connection| !connection.is_closed()) {
             Some(connection) => Ok(connection.clone()),
             None => Ok(slot
-                .insert(Arc::new(Connection::open_with(address, self.listener.clone()).await?))
+                .insert(Arc::new(
+                    Connection::open_with(address, &self.security, self.listener.clone()).await?,
+                ))
                 .clone()),
         }
     }

@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use std::time::Duration;
 
-use tokio::net::TcpStream;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::Error;
 use super::exchange::{self, Answer, Call, Guard, Listener, Request};
+use super::{Error, Security};
+use crate::client::transport::Stream;
 use crate::wire::command::Command;
+use crate::wire::repeat::Decoder;
+use crate::wire::signature::Signer;
 
 const CONNECT_MAX: Duration = Duration::from_secs(3);
 /// Longer than a broker holds a pull or waits for its disk.
@@ -24,26 +26,32 @@ pub struct Connection {
     address: String,
     calls: mpsc::Sender<Call>,
     next_opaque: AtomicI32,
+    signer: Option<Arc<Signer>>,
 }
 
 impl Connection {
-    pub async fn open(address: &str) -> Result<Connection, Error> {
-        Connection::open_with(address, None).await
+    pub async fn open(address: &str, security: &Security) -> Result<Connection, Error> {
+        Connection::open_with(address, security, None).await
     }
 
-    pub(super) async fn open_with(address: &str, listener: Option<Listener>) -> Result<Connection, Error> {
-        let stream = Connection::connect(address).await?;
+    pub(super) async fn open_with(
+        address: &str,
+        security: &Security,
+        listener: Option<Listener>,
+    ) -> Result<Connection, Error> {
+        let stream = Connection::connect(address, security).await?;
         let (calls, queued) = mpsc::channel(QUEUED_MAX);
         tokio::spawn(exchange::run(stream, address.to_owned(), queued, listener));
-        Ok(Connection { address: address.to_owned(), calls, next_opaque: AtomicI32::new(1) })
+        let (address, signer) = (address.to_owned(), security.signer.clone());
+        Ok(Connection { address, calls, next_opaque: AtomicI32::new(1), signer })
     }
 
-    /// A bare socket, for callers that do their own framing.
-    pub async fn connect(address: &str) -> Result<TcpStream, Error> {
-        let connected =
-            timeout(CONNECT_MAX, TcpStream::connect(address)).await.map_err(io::Error::from).flatten();
+    /// A bare stream, for callers that do their own framing and signing.
+    pub async fn connect(address: &str, security: &Security) -> Result<Stream, Error> {
+        let connected = timeout(CONNECT_MAX, Stream::connect(address, security.trust.as_ref())).await;
         connected
-            .and_then(|stream| stream.set_nodelay(true).map(|()| stream))
+            .map_err(io::Error::from)
+            .flatten()
             .map_err(|cause| Error::Unreachable { address: address.to_owned(), cause })
     }
 
@@ -63,6 +71,9 @@ impl Connection {
     ) -> Result<Answer, Error> {
         let (opaque, mut frame) = (self.next_opaque.fetch_add(1, Relaxed), Vec::new());
         finish(Command::request(&mut frame, code, opaque));
+        if let Some(signer) = &self.signer {
+            signer.sign(&mut frame, 0, &mut Decoder::default());
+        }
         let (request, (reply, answer)) = (Arc::new(Request { frame, guard }), oneshot::channel());
         let exchange = async {
             self.calls

@@ -8,11 +8,11 @@ use std::time::Duration;
 use bytes::{Buf, BytesMut};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 
 use super::Error;
+use crate::client::transport::Stream;
 use crate::wire::Refusal;
 use crate::wire::code::response;
 use crate::wire::command::Command;
@@ -35,7 +35,7 @@ pub enum Event<'a> {
     /// A server's own request, which wants no answer.
     Notice {
         address: &'a str,
-        frame: Answer,
+        frame: Box<Answer>,
     },
     Closed,
 }
@@ -75,12 +75,7 @@ pub struct Call {
 }
 
 /// Ends on any fault. Its callers then find their reply dropped.
-pub async fn run(
-    stream: TcpStream,
-    address: String,
-    calls: mpsc::Receiver<Call>,
-    listener: Option<Listener>,
-) {
+pub async fn run(stream: Stream, address: String, calls: mpsc::Receiver<Call>, listener: Option<Listener>) {
     let exchange = Exchange {
         address: &address,
         listener: listener.as_ref(),
@@ -113,8 +108,8 @@ struct Waiting {
 }
 
 impl Exchange<'_> {
-    async fn run(mut self, mut stream: TcpStream, mut calls: mpsc::Receiver<Call>) -> io::Result<()> {
-        let (mut reader, mut writer) = stream.split();
+    async fn run(mut self, stream: Stream, mut calls: mpsc::Receiver<Call>) -> io::Result<()> {
+        let (mut reader, mut writer) = tokio::io::split(stream);
         let mut input = BytesMut::new();
         loop {
             let (is_writing, alarm) = (self.output.has_remaining(), self.alarm());
@@ -191,7 +186,9 @@ impl Exchange<'_> {
                 let _ = reply.send(frame);
             }
         } else if frame.header.answer_to().is_none() {
-            self.listener.inspect(|listener| listener(Event::Notice { address: self.address, frame }));
+            self.listener.inspect(|listener| {
+                listener(Event::Notice { address: self.address, frame: Box::new(frame) })
+            });
         } else if self.output.get_ref().len() < GATHER_BYTES {
             // This spares an admin tool the wait for its timeout.
             Command::refusal(self.output.get_mut(), &Refusal::unsupported(code), opaque);

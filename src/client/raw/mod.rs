@@ -21,3 +21,4 @@ pub(super) use pull::{inflate, pulled_offsets};
 pub(super) use send::{Envelope, Stored};
 
 use super::error::Error;
+use super::security::Security;

@@ -3,8 +3,10 @@
 //! Every node runs one, voter or not. It reports to all voters ten times a second, and learns the cluster's state
 //! from their answers. An answer can be stale but never wrong, and versions only rise.
 
+mod network;
 mod operations;
 pub mod peer;
+pub mod peering;
 mod store;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,16 +14,18 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use network::{Caller, Network};
 use openraft::{BasicNode, Config, Raft, ServerState, SnapshotPolicy};
-use peer::{Caller, Network, Request};
+use peer::Request;
+use peering::Peering;
 use serde::{Deserialize, Serialize};
 use store::{Store, Types};
 use tokio::io::AsyncWriteExt;
-use tokio::net::TcpStream;
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
 use super::elector::{Elector, Groups, Report};
+use crate::client::transport::Stream;
 use crate::runtime::disk::Disk;
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
@@ -61,7 +65,7 @@ struct Knowledge {
 }
 
 pub struct Controller {
-    cluster: String,
+    pub peering: Arc<Peering>,
     address: String,
     /// The voters that the cluster was founded with.
     peers: Vec<String>,
@@ -78,14 +82,14 @@ pub struct Controller {
 
 impl Controller {
     pub async fn start(
-        cluster: &str,
+        peering: Arc<Peering>,
         peers: Vec<String>,
         mut report: Report,
         disk: Arc<dyn Disk>,
     ) -> anyhow::Result<Arc<Controller>> {
         let store = Store::open(disk)?;
         let config = Config {
-            cluster_name: cluster.to_owned(),
+            cluster_name: peering.cluster.clone(),
             heartbeat_interval: 100,
             election_timeout_min: 200,
             election_timeout_max: 400,
@@ -97,7 +101,7 @@ impl Controller {
             enable_elect: false,
             ..Config::default()
         };
-        let network = Network { cluster: cluster.to_owned() };
+        let network = Network { peering: peering.clone() };
         let raft =
             Raft::new(store.raft_id(), Arc::new(config.validate()?), network, store.clone(), store.clone())
                 .await?;
@@ -109,7 +113,7 @@ impl Controller {
             led_at: None,
         };
         Ok(Arc::new(Controller {
-            cluster: cluster.to_owned(),
+            peering,
             address: report.address.clone(),
             peers,
             raft,
@@ -148,9 +152,9 @@ impl Controller {
     }
 
     /// Answers a peer's requests, after its greeting.
-    pub async fn serve(self: &Arc<Self>, mut stream: TcpStream, connection: u64) -> io::Result<()> {
+    pub async fn serve(self: &Arc<Self>, mut stream: Stream, connection: u64) -> io::Result<()> {
         let served = async {
-            while timeout(IDLE_MAX, stream.peek(&mut [0])).await?? > 0 {
+            while timeout(IDLE_MAX, stream.has_input()).await?? {
                 let request = timeout(ANSWER_MAX, peer::read(&mut stream)).await??;
                 let answer = self.answer(request, connection).await;
                 timeout(ANSWER_MAX, stream.write_all(&answer)).await??;
@@ -244,7 +248,7 @@ impl Controller {
     }
 
     async fn report_to(self: Arc<Self>, voter: String) {
-        let (mut caller, mut reports) = (Caller::new(&self.cluster, &voter), self.report.subscribe());
+        let (mut caller, mut reports) = (Caller::new(&self.peering, &voter), self.report.subscribe());
         loop {
             let report = Box::new(reports.borrow_and_update().clone());
             // A decision that we wait for is worth asking for more often.

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use openraft::{BasicNode, ChangeMembers};
 use tokio::time::timeout;
 
-use super::peer::{Caller, Request};
+use super::network::Caller;
+use super::peer::Request;
 use super::{Controller, View};
 use crate::flush::group::Assignment;
 use crate::wire::cluster::{ClusterStatus, ControllerStatus, GroupStatus, MemberStatus, Role};
@@ -43,7 +44,7 @@ impl Controller {
         let current = current
             .ok_or_else(|| Refusal::invalid(format!("the cluster has no broker {}", excerpt(group))))?;
         let done = async {
-            Caller::new(&self.cluster, &current.primary.address)
+            Caller::new(&self.peering, &current.primary.address)
                 .call::<()>(&Request::Resign(current.epoch))
                 .await?;
             let is_served = |view: &View| {
@@ -64,7 +65,7 @@ impl Controller {
             .clone()
             .ok_or_else(|| Refusal::system("the controller has no quorum"))?;
         let request = Request::ReplaceVoter { old: old.to_owned(), new: new.to_owned() };
-        finish("the replacement", Caller::new(&self.cluster, &leader).call::<()>(&request)).await
+        finish("the replacement", Caller::new(&self.peering, &leader).call::<()>(&request)).await
     }
 
     /// Why this node, the primary of `epoch`, could not be succeeded just now.

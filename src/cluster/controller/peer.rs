@@ -1,34 +1,27 @@
 //! The peer port's protocol: a greeting, and then either requests with their answers or a replication link.
 //!
 //! ```text
-//! "KRXP" | u32 protocol version | a message with the Greeting
+//! "KRXP", or "KRXS" if proofs of the secret follow | u32 protocol version | a message with the Greeting
 //! message: u32 length | u32 checksum | the postcard encoding
 //! ```
 
 use std::io;
-use std::time::Duration;
 
-use openraft::error::{InstallSnapshotError, RPCError, RaftError, Unreachable};
-use openraft::network::{Backoff, RPCOption};
-use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, InstallSnapshotRequest, InstallSnapshotResponse,
-    VoteRequest, VoteResponse,
-};
-use openraft::{BasicNode, RaftNetwork, RaftNetworkFactory};
+use openraft::raft::{AppendEntriesRequest, InstallSnapshotRequest, VoteRequest};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
-use tokio::time::timeout;
+use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::store::Types;
 use crate::cluster::elector::Report;
 use crate::wire::excerpt;
 
-const MAGIC: &[u8; 4] = b"KRXP";
+/// Without a secret, and with one.
+const MAGICS: [&[u8; 4]; 2] = [b"KRXP", b"KRXS"];
 const PROTOCOL_VERSION: u32 = 1;
 const MESSAGE_BYTES_MAX: u32 = 1 << 20;
-const CONNECT_MAX: Duration = Duration::from_millis(500);
+/// It is read before its sender has proved anything.
+const GREETING_BYTES_MAX: u64 = 1 << 10;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Greeting {
@@ -53,15 +46,19 @@ pub enum Request {
 }
 
 impl Greeting {
-    pub fn encode(&self) -> Vec<u8> {
-        [MAGIC, &PROTOCOL_VERSION.to_be_bytes(), &encode(self)[..]].concat()
+    pub fn encode(&self, has_secret: bool) -> Vec<u8> {
+        [MAGICS[usize::from(has_secret)], &PROTOCOL_VERSION.to_be_bytes(), &encode(self)[..]].concat()
     }
 
     /// Reads no further than the greeting's end.
-    pub async fn read(stream: &mut TcpStream, cluster: &str) -> io::Result<Greeting> {
+    pub async fn read(
+        stream: &mut (impl AsyncRead + Unpin),
+        cluster: &str,
+        has_secret: bool,
+    ) -> io::Result<Greeting> {
         let mut magic = [0; 4];
         stream.read_exact(&mut magic).await?;
-        if magic != *MAGIC {
+        if !MAGICS.contains(&&magic) {
             return Err(io::Error::other("it is no Kerolox peer"));
         }
         let version = stream.read_u32().await?;
@@ -70,7 +67,14 @@ impl Greeting {
                 "it speaks peer protocol {version}, and we speak {PROTOCOL_VERSION}"
             )));
         }
-        let greeting: Greeting = read(stream).await?;
+        if magic != *MAGICS[usize::from(has_secret)] {
+            return Err(io::Error::other(if has_secret {
+                "it has no peer secret, and we have one"
+            } else {
+                "it has a peer secret, and we have none"
+            }));
+        }
+        let greeting: Greeting = read(&mut stream.take(GREETING_BYTES_MAX)).await?;
         if greeting.cluster != cluster {
             return Err(io::Error::other(format!(
                 "it is in cluster {}, and we are in {cluster}",
@@ -86,88 +90,11 @@ pub fn encode(message: &impl Serialize) -> Vec<u8> {
     [&(payload.len() as u32).to_be_bytes()[..], &crc32fast::hash(&payload).to_be_bytes(), &payload].concat()
 }
 
-pub async fn read<T: DeserializeOwned>(stream: &mut TcpStream) -> io::Result<T> {
+pub async fn read<T: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
     let prefix = stream.read_u64().await?;
     let (length, checksum, mut payload) = ((prefix >> 32) as u32, prefix as u32, Vec::new());
     stream.take(length.min(MESSAGE_BYTES_MAX).into()).read_to_end(&mut payload).await?;
     let message = (payload.len() == length as usize && crc32fast::hash(&payload) == checksum)
         .then(|| postcard::from_bytes(&payload).ok());
     message.flatten().ok_or_else(|| io::Error::other("a message is damaged, cut short or too long"))
-}
-
-/// Asks one peer, one request at a time, connecting as needed.
-#[derive(Debug)]
-pub struct Caller {
-    greeting: Vec<u8>,
-    address: String,
-    /// Put back only after an answer, so that a call which is given up takes its connection with it.
-    stream: Option<TcpStream>,
-}
-
-impl Caller {
-    pub fn new(cluster: &str, address: &str) -> Caller {
-        let greeting = Greeting { cluster: cluster.to_owned(), is_replica: false }.encode();
-        Caller { greeting, address: address.to_owned(), stream: None }
-    }
-
-    pub async fn call<T: DeserializeOwned>(&mut self, request: &Request) -> io::Result<T> {
-        let mut stream = match self.stream.take() {
-            Some(stream) => stream,
-            None => {
-                let mut stream = timeout(CONNECT_MAX, TcpStream::connect(&self.address)).await??;
-                stream.set_nodelay(true)?;
-                stream.write_all(&self.greeting).await?;
-                stream
-            }
-        };
-        stream.write_all(&encode(request)).await?;
-        let answer: Result<T, String> = read(&mut stream).await?;
-        self.stream = Some(stream);
-        answer.map_err(io::Error::other)
-    }
-}
-
-pub struct Network {
-    pub cluster: String,
-}
-
-pub struct Voter(u64, Caller);
-
-type Called<T, E = RaftError<u64>> = Result<T, RPCError<u64, BasicNode, E>>;
-
-impl RaftNetworkFactory<Types> for Network {
-    type Network = Voter;
-
-    async fn new_client(&mut self, target: u64, node: &BasicNode) -> Voter {
-        Voter(target, Caller::new(&self.cluster, &node.addr))
-    }
-}
-
-impl RaftNetwork<Types> for Voter {
-    async fn append_entries(
-        &mut self,
-        request: AppendEntriesRequest<Types>,
-        _: RPCOption,
-    ) -> Called<AppendEntriesResponse<u64>> {
-        self.1.call(&Request::Append(self.0, request)).await.map_err(|error| Unreachable::new(&error).into())
-    }
-
-    async fn vote(&mut self, request: VoteRequest<u64>, _: RPCOption) -> Called<VoteResponse<u64>> {
-        self.1.call(&Request::Vote(self.0, request)).await.map_err(|error| Unreachable::new(&error).into())
-    }
-
-    async fn install_snapshot(
-        &mut self,
-        request: InstallSnapshotRequest<Types>,
-        _: RPCOption,
-    ) -> Called<InstallSnapshotResponse<u64>, RaftError<u64, InstallSnapshotError>> {
-        self.1
-            .call(&Request::Snapshot(self.0, request))
-            .await
-            .map_err(|error| Unreachable::new(&error).into())
-    }
-
-    fn backoff(&self) -> Backoff {
-        Backoff::new(std::iter::repeat(Duration::from_millis(100)))
-    }
 }

@@ -1,20 +1,24 @@
 //! The HTTP port: `/healthz`, `/readyz`, `/metrics` and the status page. Nothing here changes anything.
+//!
+//! The health checks never ask for the token: they name no topic or group, and probes seldom have one.
 
 mod metrics;
 mod page;
 mod snapshot;
+mod token;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
 use axum::extract::State;
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use snapshot::{Snapshot, Source};
+pub use token::Token;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
@@ -30,9 +34,16 @@ const HEAD_WAIT: Duration = Duration::from_secs(10);
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'";
 
 pub async fn serve(listener: TcpListener, node: Arc<Node>, controller: Option<Arc<Controller>>) {
+    let door = node.protection.door.clone();
     let routes = Router::new()
-        .route("/", get(|State(source)| show(source, "text/html; charset=utf-8", page::render)))
-        .route("/metrics", get(|State(source)| show(source, metrics::CONTENT_TYPE, metrics::render)))
+        .route(
+            "/",
+            get(|State(source), request| show(source, request, "text/html; charset=utf-8", page::render)),
+        )
+        .route(
+            "/metrics",
+            get(|State(source), request| show(source, request, metrics::CONTENT_TYPE, metrics::render)),
+        )
         .route("/healthz", get(health))
         .route("/readyz", get(readiness))
         .with_state(Arc::new(Source::new(node, controller)));
@@ -41,17 +52,27 @@ pub async fn serve(listener: TcpListener, node: Arc<Node>, controller: Option<Ar
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_WAIT).max_buf_size(HEAD_BYTES_MAX);
     loop {
         let (stream, slot) = accept(&listener, &slots).await;
-        let connection =
-            http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes.clone()));
-        tokio::spawn(async move { (connection.await, drop(slot)) });
+        let (door, http, service) = (door.clone(), http.clone(), TowerToHyperService::new(routes.clone()));
+        tokio::spawn(async move {
+            if let Some(stream) = door.admit_either(stream).await {
+                let _ = http.serve_connection(TokioIo::new(stream), service).await;
+            }
+            drop(slot);
+        });
     }
 }
 
 async fn show(
     source: Arc<Source>,
+    request: HeaderMap,
     content_type: &'static str,
     render: fn(Arc<Snapshot>) -> anyhow::Result<String>,
 ) -> Response {
+    if source.node.protection.token.as_ref().is_some_and(|token| !token.load().is_in(&request)) {
+        let challenge = [(header::WWW_AUTHENTICATE, r#"Basic realm="Kerolox""#)];
+        let advice = "give the token as a bearer token, or as the password of any user\n";
+        return (StatusCode::UNAUTHORIZED, challenge, advice).into_response();
+    }
     let headers = [
         (header::CONTENT_TYPE, content_type),
         (header::CONTENT_SECURITY_POLICY, POLICY),

@@ -3,6 +3,7 @@
 use super::{Desk, Found, JOBS_MAX, Job, Keeper, Unread};
 use crate::log::record::KIND_TIMER;
 use crate::log::{Position, TopicId};
+use crate::shard::guard::may_decide;
 use crate::shard::peer::{Peer, Pool};
 use crate::shard::registrar::Request;
 use crate::state::change::{Checked, PendingChange};
@@ -51,7 +52,9 @@ impl Keeper {
     fn check(&mut self, found: &Found<'_>, desk: &mut Desk<'_>) {
         let (Found { item, record, message }, settings) = (found, &self.shared.settings);
         let interval_ms = settings.check_interval.as_millis() as i64;
-        let producers: Vec<_> = desk.producers.of(message.text(PRODUCER_GROUP)).map(|it| &it.peer).collect();
+        let (group, topic) = (message.text(PRODUCER_GROUP), message.draft().topic);
+        let producers = desk.producers.of(group).map(|it| &it.peer);
+        let producers: Vec<_> = producers.filter(|peer| may_decide(peer, topic, settings)).collect();
         let first_due_ms = record.trailer().unwrap_or(0) as i64;
         // After a start, no producer is known until its heartbeat.
         let is_abandoned = producers.is_empty()

@@ -12,6 +12,7 @@ use crate::shard::journal::Then;
 use crate::shard::peer::{Pool, Ticket};
 use crate::shard::settings::DISK_DEADLINE;
 use crate::state::Name;
+use crate::state::access::{Caller, Right};
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 use crate::wire::message::{Draft, TRANSACTION_COMMIT, TRANSACTION_ROLLBACK};
@@ -22,6 +23,7 @@ use crate::wire::{Refusal, names};
 pub struct Verdict {
     pub id: Position,
     pub deadline: Instant,
+    caller: Caller,
     kind: Kind,
 }
 
@@ -40,12 +42,12 @@ enum Kind {
 
 pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
     let field = |name| incoming.header.fields.field(name);
-    let deadline = incoming.now.instant + DISK_DEADLINE;
+    let (deadline, caller) = (incoming.now.instant + DISK_DEADLINE, incoming.caller());
     let (verdict, bytes) = if incoming.header.code == request::RECALL {
         let (topic, handle) =
             (names::check_topic(field("topic").text()?)?.into(), field("recallHandle").text()?);
         let id = Position(recalled_id(handle).ok_or_else(bad_handle)?);
-        (Verdict { id, deadline, kind: Kind::Recall { topic, handle: handle.into() } }, handle.len())
+        (Verdict { id, deadline, caller, kind: Kind::Recall { topic, handle: handle.into() } }, handle.len())
     } else {
         let outcome = field("commitOrRollback").number()?;
         if !matches!(outcome, 0 | TRANSACTION_COMMIT | TRANSACTION_ROLLBACK) {
@@ -53,7 +55,7 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
         }
         let group = names::check_group(field("producerGroup").text()?)?.into();
         let kind = Kind::End { group, state_offset: field("tranStateTableOffset").number()?, outcome };
-        (Verdict { id: Position(field("commitLogOffset").number()?), deadline, kind }, 0)
+        (Verdict { id: Position(field("commitLogOffset").number()?), deadline, caller, kind }, 0)
     };
     let ticket = incoming.ticket(Pool::Reads, 256 + bytes)?;
     incoming.post.tell_keeper(News::Verdict(ticket, verdict));
@@ -113,6 +115,9 @@ impl Keeper {
         let found = found
             .transpose()
             .map_err(|(Unread::Damaged(cause) | Unread::Failed(cause))| Refusal::system(cause))?;
+        if let Some(found) = &found {
+            verdict.caller.check_message(Right::Send, found.message.topic)?;
+        }
         match &verdict.kind {
             Kind::End { group, state_offset, .. } => match found.filter(|it| it.record.kind == KIND_HALF) {
                 None => Err(illegal(format!("no half message awaits a verdict at physical offset {id}"))),

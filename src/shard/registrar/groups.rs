@@ -1,13 +1,14 @@
 //! Heartbeats, and consumer groups' members, subscriptions and rebalance notices (34, 35, 38, 40, 46).
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use serde_json::json;
 
 use super::{Desk, Registrar, Request};
 use crate::log::TopicId;
 use crate::shard::intake::{Declined, Incoming};
-use crate::shard::peer::{Pool, Ticket};
+use crate::shard::peer::{Peer, Pool, Ticket};
 use crate::state::Name;
 use crate::state::change::{CatalogChange, Group, Start, Subscription, SubscriptionChange};
 use crate::state::filter::{self, Filter};
@@ -31,6 +32,9 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
         request::HEARTBEAT => {
             let heartbeat = check_heartbeat(json_body("heartbeat", incoming.body)?)?;
             incoming.connection.has_sent_heartbeat = true;
+            if let Some(account) = incoming.account {
+                incoming.connection.peer.account.store(Some(Arc::new(account.name.clone())));
+            }
             let software = Software { language: incoming.header.language, version: incoming.header.version };
             Request::Heartbeat(ticket, heartbeat, software)
         }
@@ -92,7 +96,7 @@ impl Registrar {
         let groups = groups.map(Name::from).collect();
         let producer = Producer {
             peer: peer.clone(),
-            client_id: client_id.clone(),
+            client_id: self.reply_address(&client_id, peer),
             software,
             groups,
             last_seen: desk.now,
@@ -113,6 +117,18 @@ impl Registrar {
             Ok(()) if has_consumers => self.succeed(ticket, desk, |answer| answer.finish()),
             Ok(()) => desk.post.succeed(ticket, |answer| answer.finish()),
             Err(refusal) => desk.post.refuse(ticket, &refusal),
+        }
+    }
+
+    /// Replies go by client id, so an id stays with the account that has it. A latecomer from another account is listed
+    /// under a name that none of its requests carry, and is still asked about transactions.
+    fn reply_address(&self, client_id: &Name, peer: &Peer) -> Name {
+        let holder = self.producers.named(client_id).map(|holder| holder.peer.account.load_full());
+        match peer.account.load_full() {
+            Some(own) if holder.is_some_and(|holder| holder.as_ref() != Some(&own)) => {
+                format!("{client_id} (of account {own})").into()
+            }
+            _ => client_id.clone(),
         }
     }
 

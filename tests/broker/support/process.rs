@@ -1,5 +1,6 @@
 //! The built binary, on ports that the kernel picks.
 
+use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::path::Path;
@@ -53,6 +54,8 @@ pub struct Broker {
     pub address: String,
     pub name_server: String,
     pub http: String,
+    /// For the commands that are run against it.
+    pub variables: BTreeMap<&'static str, String>,
 }
 
 impl Broker {
@@ -70,7 +73,14 @@ impl Broker {
         }
         let port =
             |name| line.split_whitespace().find_map(|word| word.strip_prefix(name)).unwrap().to_owned();
-        Broker { child, log, address: port("broker="), name_server: port("namesrv="), http: port("http=") }
+        Broker {
+            child,
+            log,
+            address: port("broker="),
+            name_server: port("namesrv="),
+            http: port("http="),
+            variables: BTreeMap::new(),
+        }
     }
 
     pub fn connect(&self) -> Socket {
@@ -80,7 +90,7 @@ impl Broker {
     /// Runs a command against this broker.
     pub fn run(&self, args: &[&str], input: &[u8]) -> Output {
         let mut command = kerolox();
-        command.args(args).env("NAMESRV_ADDR", &self.name_server);
+        command.args(args).env("NAMESRV_ADDR", &self.name_server).envs(&self.variables);
         let mut child =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         // A command that fails early does not read it.

@@ -65,6 +65,7 @@ impl Simulation {
             check_interval: Duration::from_secs(30),
             omitted_rule: None,
             store_host: None,
+            accounts: None,
         };
         let now = Now { instant: Instant::now(), wall_ms: 1_800_000_000_000 };
         let (disk, rng) = (FaultyDisk::new(seed), fastrand::Rng::with_seed(seed));

@@ -1,1 +1,7 @@
 //! Access control, TLS and the token, on the built binary.
+
+mod files;
+mod peers;
+mod rights;
+mod site;
+mod tls;

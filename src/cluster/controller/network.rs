@@ -1,0 +1,90 @@
+//! Calls to other nodes' controllers, ours and Raft's.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use openraft::error::{InstallSnapshotError, RPCError, RaftError, Unreachable};
+use openraft::network::{Backoff, RPCOption};
+use openraft::raft::{
+    AppendEntriesRequest, AppendEntriesResponse, InstallSnapshotRequest, InstallSnapshotResponse,
+    VoteRequest, VoteResponse,
+};
+use openraft::{BasicNode, RaftNetwork, RaftNetworkFactory};
+use serde::de::DeserializeOwned;
+use tokio::io::AsyncWriteExt;
+
+use super::peer::{Request, encode, read};
+use super::peering::Peering;
+use super::store::Types;
+use crate::client::transport::Stream;
+
+/// Asks one peer, one request at a time, connecting as needed.
+pub struct Caller {
+    peering: Arc<Peering>,
+    address: String,
+    /// Put back only after an answer, so that a call which is given up takes its connection with it.
+    stream: Option<Stream>,
+}
+
+impl Caller {
+    pub fn new(peering: &Arc<Peering>, address: &str) -> Caller {
+        Caller { peering: peering.clone(), address: address.to_owned(), stream: None }
+    }
+
+    pub async fn call<T: DeserializeOwned>(&mut self, request: &Request) -> io::Result<T> {
+        let mut stream = match self.stream.take() {
+            Some(stream) => stream,
+            None => self.peering.call(&self.address, false).await?,
+        };
+        stream.write_all(&encode(request)).await?;
+        let answer: Result<T, String> = read(&mut stream).await?;
+        self.stream = Some(stream);
+        answer.map_err(io::Error::other)
+    }
+}
+
+pub struct Network {
+    pub peering: Arc<Peering>,
+}
+
+pub struct Voter(u64, Caller);
+
+type Called<T, E = RaftError<u64>> = Result<T, RPCError<u64, BasicNode, E>>;
+
+impl RaftNetworkFactory<Types> for Network {
+    type Network = Voter;
+
+    async fn new_client(&mut self, target: u64, node: &BasicNode) -> Voter {
+        Voter(target, Caller::new(&self.peering, &node.addr))
+    }
+}
+
+impl RaftNetwork<Types> for Voter {
+    async fn append_entries(
+        &mut self,
+        request: AppendEntriesRequest<Types>,
+        _: RPCOption,
+    ) -> Called<AppendEntriesResponse<u64>> {
+        self.1.call(&Request::Append(self.0, request)).await.map_err(|error| Unreachable::new(&error).into())
+    }
+
+    async fn vote(&mut self, request: VoteRequest<u64>, _: RPCOption) -> Called<VoteResponse<u64>> {
+        self.1.call(&Request::Vote(self.0, request)).await.map_err(|error| Unreachable::new(&error).into())
+    }
+
+    async fn install_snapshot(
+        &mut self,
+        request: InstallSnapshotRequest<Types>,
+        _: RPCOption,
+    ) -> Called<InstallSnapshotResponse<u64>, RaftError<u64, InstallSnapshotError>> {
+        self.1
+            .call(&Request::Snapshot(self.0, request))
+            .await
+            .map_err(|error| Unreachable::new(&error).into())
+    }
+
+    fn backoff(&self) -> Backoff {
+        Backoff::new(std::iter::repeat(Duration::from_millis(100)))
+    }
+}

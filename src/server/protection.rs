@@ -1,0 +1,218 @@
+//! Turns the options for access control and TLS into what each port needs, and warns of what is left open.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use arc_swap::ArcSwap;
+
+use super::door::Door;
+use super::http::Token;
+use super::options::{Options, TlsMode};
+use super::plan::Plan;
+use super::reload::{Reloader, read, read_secret};
+use crate::client::Security;
+use crate::client::transport::Trust;
+use crate::cluster::announcer::Registrant;
+use crate::cluster::certificates::Certificates;
+use crate::cluster::controller::peering::{PeerSecret, Peering};
+use crate::state::access::{Accounts, PEER_ACCOUNT};
+
+/// For the secrets that are ours alone. An account's may have come from RocketMQ.
+const SECRET_BYTES_MIN: usize = 16;
+
+type Reloaded<T> = Option<Arc<ArcSwap<T>>>;
+
+pub struct Protection {
+    pub accounts: Reloaded<Accounts>,
+    pub token: Reloaded<Token>,
+    pub door: Arc<Door>,
+    /// `None` for a standalone broker.
+    pub peering: Option<Arc<Peering>>,
+    /// How we register with the other nodes' name servers, and with the outside ones.
+    pub to_peers: Registrant,
+    pub to_outside: Registrant,
+}
+
+impl Protection {
+    /// Fails on a bad file. From then on the files are watched.
+    pub fn load(options: &Options, plan: &Plan) -> anyhow::Result<Protection> {
+        check(options)?;
+        let (mut reloader, mode) = (Reloader::default(), options.tls_mode());
+        let secret = options.peer_secret_file.as_ref();
+        let secret =
+            secret.map(|path| read_secret(path, "--peer-secret-file", SECRET_BYTES_MIN)).transpose()?;
+        let secret = secret.map(|secret| PeerSecret::new(&secret));
+        let registration = secret.as_ref().map(PeerSecret::for_registration);
+
+        let accounts = options.acl_file.clone().map(|path| {
+            let (cluster, registration) = (options.cluster_name.clone(), registration.clone());
+            reloader.watch("accounts", vec![path.clone()], move || {
+                let mut accounts = Accounts::parse(&read(&path, "--acl-file")?, &cluster)
+                    .with_context(|| format!("cannot use --acl-file {}", path.display()))?;
+                registration.iter().for_each(|secret| accounts.add_peers(secret));
+                Ok(accounts)
+            })
+        });
+        let token = options.http_token_file.clone().map(|path| {
+            reloader.watch("HTTP token", vec![path.clone()], move || {
+                read_secret(&path, "--http-token-file", SECRET_BYTES_MIN).map(|token| Token::new(&token))
+            })
+        });
+        let (accounts, token) = (accounts.transpose()?, token.transpose()?);
+        let certificates = watch_certificates(options, plan, &mut reloader)?;
+        let to_outside = to_outside(options, &mut reloader)?;
+        reloader.start()?;
+
+        let signed =
+            registration.map_or_else(Security::default, |it| Security::default().account(PEER_ACCOUNT, &it));
+        let trusting = certificates.clone().filter(|_| registers_by_tls(options));
+        let peering = plan.membership.as_ref().map(|membership| Peering {
+            cluster: options.cluster_name.clone(),
+            address: membership.address.clone(),
+            secret,
+            certificates: certificates.clone().filter(|_| options.peer_tls),
+        });
+        warnings(options).iter().for_each(|warning| tracing::warn!("{warning}"));
+        Ok(Protection {
+            accounts,
+            token,
+            door: Arc::new(Door::new(
+                certificates.filter(|_| mode != TlsMode::Off),
+                mode == TlsMode::Enforcing,
+            )),
+            peering: peering.map(Arc::new),
+            to_peers: Arc::new(move || Security {
+                trust: trusting.as_ref().map(|it| it.load().trust.clone()),
+                ..signed.clone()
+            }),
+            to_outside,
+        })
+    }
+}
+
+fn check(options: &Options) -> anyhow::Result<()> {
+    let (has_certificate, has_secret) = (options.tls_cert.is_some(), options.peer_secret_file.is_some());
+    ensure!(has_certificate == options.tls_key.is_some(), "--tls-cert and --tls-key go together");
+    ensure!(
+        has_certificate || (options.tls_mode() == TlsMode::Off && !options.peer_tls),
+        "--tls and --peer-tls need a certificate: add --tls-cert and --tls-key"
+    );
+    if options.peers.is_some() {
+        ensure!(
+            has_secret || (options.acl_file.is_none() && !options.peer_tls),
+            "anyone could copy the log through the peer port: with --acl-file or --peer-tls, give every node the same --peer-secret-file"
+        );
+    } else {
+        ensure!(
+            !has_secret && !options.peer_tls,
+            "--peer-secret-file and --peer-tls are for a cluster: add --peers"
+        );
+    }
+    ensure!(
+        options.namesrv_access_key.is_some() == options.namesrv_secret_file.is_some(),
+        "--namesrv-access-key and --namesrv-secret-file go together"
+    );
+    Ok(())
+}
+
+/// Not as soon as TLS is permitted, so that a cluster can move from off to enforcing one node at a time.
+fn registers_by_tls(options: &Options) -> bool {
+    options.tls_mode() == TlsMode::Enforcing
+        || (options.tls_mode() == TlsMode::Permissive && options.peer_tls)
+}
+
+fn watch_certificates(
+    options: &Options,
+    plan: &Plan,
+    reloader: &mut Reloader,
+) -> anyhow::Result<Reloaded<Certificates>> {
+    let Some((chain, key)) = options.tls_cert.clone().zip(options.tls_key.clone()) else { return Ok(None) };
+    let trusted = options.tls_ca.clone().unwrap_or_else(|| chain.clone());
+    let dialled_at = plan.membership.iter().flat_map(|membership| {
+        [
+            Some(plan.local.address.clone()).filter(|_| options.tls_mode() != TlsMode::Off),
+            membership.name_server.clone().filter(|_| registers_by_tls(options)),
+            Some(membership.address.clone()).filter(|_| options.peer_tls),
+        ]
+    });
+    let (dialled_at, paths) =
+        (Vec::from_iter(dialled_at.flatten()), vec![chain.clone(), key.clone(), trusted.clone()]);
+    let load = move || {
+        let (chain, key) = (read(&chain, "--tls-cert")?, read(&key, "--tls-key")?);
+        Certificates::new(
+            chain.as_bytes(),
+            key.as_bytes(),
+            read(&trusted, "--tls-ca")?.as_bytes(),
+            &dialled_at,
+        )
+    };
+    reloader.watch("certificates", paths, load).map(Some)
+}
+
+fn to_outside(options: &Options, reloader: &mut Reloader) -> anyhow::Result<Registrant> {
+    let account = options.namesrv_access_key.clone().zip(options.namesrv_secret_file.clone());
+    let trusted = options.namesrv_ca_file.clone();
+    let paths = Vec::from_iter(options.namesrv_secret_file.iter().chain(&trusted).cloned());
+    if paths.is_empty() {
+        return Ok(Arc::new(Security::default));
+    }
+    let security = reloader.watch("credentials for --namesrv", paths, move || {
+        let mut security = Security::default();
+        if let Some((access_key, path)) = &account {
+            security = security.account(access_key, &read_secret(path, "--namesrv-secret-file", 1)?);
+        }
+        if let Some(path) = &trusted {
+            let trust = Trust::new(read(path, "--namesrv-ca-file")?.as_bytes());
+            security.trust = Some(trust.context("--namesrv-ca-file is of no use")?);
+        }
+        Ok(security)
+    })?;
+    Ok(Arc::new(move || Security::clone(&security.load())))
+}
+
+fn warnings(options: &Options) -> Vec<String> {
+    let mut warnings = Vec::new();
+    let open = |address: Option<SocketAddr>| address.filter(|it| !it.ip().to_canonical().is_loopback());
+    if let Some(address) = open(Some(options.listen)).or(open(options.namesrv_listen.0)) {
+        if options.acl_file.is_none() {
+            warnings.push(format!(                "there is no access control, so anyone who can reach {address} can send, read and delete everything: add --acl-file"));
+        } else if options.tls_mode() != TlsMode::Enforcing {
+            warnings.push(format!(                "TLS is not enforced, so anyone who can see the traffic to {address} can read it and reuse its signatures: add --tls-cert and --tls-key"));
+        }
+    }
+    let peer_port = options.peers.as_ref().map(|_| options.peer_listen());
+    if let Some(address) = open(peer_port).filter(|_| options.peer_secret_file.is_none()) {
+        warnings.push(format!(            "peers are not authenticated, so anyone who can reach {address} can copy the log or take over: add --peer-secret-file"));
+    }
+    if let Some(address) = open(options.http_listen.0).filter(|_| options.http_token_file.is_none()) {
+        warnings.push(format!(            "anyone who can reach {address} can see the names and figures of topics and groups: add --http-token-file"));
+    }
+    warnings
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[test]
+    fn each_port_beyond_loopback_draws_a_warning_until_it_is_guarded() {
+        for (flags, remedy) in [
+            ("--listen [::1]:1 --peers 127.0.0.1:1", None),
+            ("--listen 0.0.0.0:1", Some("add --acl-file")),
+            ("--namesrv-listen [::]:1 --tls-cert c", Some("add --acl-file")),
+            ("--listen 0.0.0.0:1 --acl-file a --tls-cert c --tls permissive", Some("TLS is not enforced")),
+            ("--listen 0.0.0.0:1 --acl-file a --tls-cert c", None),
+            ("--peers 127.0.0.1:1 --peer-listen 0.0.0.0:1", Some("add --peer-secret-file")),
+            ("--peers 127.0.0.1:1 --peer-listen 0.0.0.0:1 --peer-secret-file s", None),
+            ("--http-listen 0.0.0.0:1", Some("add --http-token-file")),
+            ("--http-listen 0.0.0.0:1 --http-token-file t", None),
+        ] {
+            let found = warnings(&Options::parse_from(["serve"].into_iter().chain(flags.split(' '))));
+            assert_eq!(found.len(), usize::from(remedy.is_some()), "{flags}: {found:?}");
+            assert!(found.iter().zip(remedy).all(|(warning, remedy)| warning.contains(remedy)), "{found:?}");
+        }
+    }
+}

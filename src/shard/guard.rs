@@ -1,0 +1,37 @@
+//! Access control on the broker's port: what a connection may ask for, and what it may be sent.
+
+use std::sync::Arc;
+
+use super::Settings;
+use super::connections::Connection;
+use super::peer::Peer;
+use crate::state::access::{Account, Accounts, Right};
+use crate::wire::Refusal;
+use crate::wire::header::Header;
+
+/// Clients do not sign their answers. One counts only on the connection that was asked, and only a connection whose
+/// heartbeat has been admitted is ever asked.
+pub fn admit<'a>(
+    accounts: &'a Accounts,
+    header: &Header,
+    body: &[u8],
+    connection: &mut Connection,
+) -> Result<Option<&'a Arc<Account>>, Refusal> {
+    if header.is_response() {
+        return Ok(None);
+    }
+    accounts.admit(header, body).inspect_err(|refusal| {
+        if !std::mem::replace(&mut connection.was_denied, true) {
+            let (peer, cause) = (connection.peer.address, &refusal.remark);
+            tracing::warn!(%peer, request = header.code, %cause, "denied a request");
+        }
+    })
+}
+
+/// Anyone can claim a producer group, and the check of a transaction shows its message.
+pub fn may_decide(producer: &Peer, topic: &str, settings: &Settings) -> bool {
+    settings.accounts.as_ref().is_none_or(|accounts| {
+        let (name, accounts) = (producer.account.load_full(), accounts.load());
+        name.and_then(|name| accounts.get(&name)).is_some_and(|account| account.may(Right::Send, topic))
+    })
+}
