@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
@@ -177,7 +178,7 @@ impl Connections {
         self.open.get_mut(&id)?.inbox = Vec::new();
         self.settle_input(id, now);
         self.starved.retain(|&other| other != id);
-        self.open.remove(&id)
+        self.open.remove(&id).inspect(|connection| connection.peer.is_closed.store(true, Relaxed))
     }
 
     /// Whether the driver should close the socket, once it has tried to send what is left.

@@ -6,7 +6,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use arc_swap::ArcSwapOption;
 use crossbeam_utils::CachePadded;
@@ -70,6 +70,8 @@ pub struct Peer {
     pub store_host: SocketAddr,
     /// Who signed its last heartbeat. It says what the connection may be sent, never what it may ask for.
     pub account: ArcSwapOption<Name>,
+    /// Nothing more reaches its client.
+    pub is_closed: AtomicBool,
     held: [AtomicUsize; 5],
     pools: Arc<Pools>,
 }
@@ -88,6 +90,7 @@ impl Peer {
             address,
             store_host,
             account: ArcSwapOption::empty(),
+            is_closed: AtomicBool::new(false),
             held: Default::default(),
             pools,
         }

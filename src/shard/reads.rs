@@ -3,6 +3,7 @@
 //! A read is simply tried again whenever what it waits for may have happened, and one last time at its deadline.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
@@ -54,7 +55,7 @@ pub enum Done {
     Traced(Vec<u8>, Trace),
     /// The registrar takes over, with the ticket.
     ToRegistrar(Box<dyn FnOnce(Ticket) -> Request>),
-    /// It has become a send, which will be answered.
+    /// It has become a send, which will be answered, or its client has gone.
     Passed,
 }
 
@@ -210,6 +211,10 @@ impl Reads {
         let now = sources.now.instant;
         let Read { ticket, kind } = &mut *read;
         let outcome = match kind {
+            // A client that never read can leave thousands of these behind, at a mebibyte of work each.
+            ReadKind::Pull(..) | ReadKind::Lookup(_) if ticket.peer().is_closed.load(Relaxed) => {
+                Ok(Done::Passed)
+            }
             ReadKind::Pull(key, pull) => {
                 pull.attempt(ticket, *key, sources).map(|it| Done::Traced(it, pull.trace(now)))
             }

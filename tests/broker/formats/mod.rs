@@ -74,9 +74,11 @@ fn frames(files: &Files) -> Vec<Frame> {
 #[test]
 fn the_directories_of_this_version_hold_every_kind_of_record_and_file() {
     let [standalone, member] = ["standalone", "member"].map(|name| read(&folder(FORMAT_VERSION, name)));
-    let mut kinds = BTreeSet::new();
-    frames(&standalone).iter().for_each(|frame| kinds.extend(frame.records().map(|it| it.kind)));
-    for (_, file) in standalone.iter().filter(|(name, _)| name.ends_with(".checkpoint")) {
+    let (repaired, mut kinds) = (read(&folder(FORMAT_VERSION, "repaired")), BTreeSet::new());
+    for frame in [&standalone, &repaired].into_iter().flat_map(frames) {
+        kinds.extend(frame.records().map(|it| it.kind));
+    }
+    for (_, file) in standalone.iter().chain(&repaired).filter(|(name, _)| name.ends_with(".checkpoint")) {
         kinds.extend(record::iter(&payload(file)[24..], Position(0)).map(|it| it.kind));
     }
     // The first column of the table of kinds.
@@ -89,11 +91,15 @@ fn the_directories_of_this_version_hold_every_kind_of_record_and_file() {
         .unwrap();
     let cells = rows.lines().skip(2).flat_map(|row| row.split('|').nth(1).unwrap().split(','));
     assert_eq!(kinds, cells.map(|kind| kind.trim().parse().unwrap()).collect());
-    let names: BTreeSet<_> =
-        standalone.keys().chain(member.keys()).filter_map(|it| it.rsplit('.').next()).collect();
+    let names: BTreeSet<_> = standalone
+        .keys()
+        .chain(member.keys())
+        .chain(repaired.keys())
+        .filter_map(|it| it.rsplit('.').next())
+        .collect();
     assert_eq!(
         names,
-        ["checkpoint", "cut", "identity", "index", "intent", "lock", "log", "mark", "raft"].into()
+        ["checkpoint", "cut", "damaged", "identity", "index", "intent", "lock", "log", "mark", "raft"].into()
     );
 }
 
@@ -142,6 +148,14 @@ fn version_1_of_a_standalone_broker_reads_back_whole() {
     assert!(
         floor > 0 && link.drain("bulk", 0, floor).iter().all(|(offset, body)| *body == write::bulk(*offset))
     );
+}
+
+#[test]
+fn version_1_of_a_repaired_log_reads_back_all_that_was_kept() {
+    let directory = copy(&read(&folder(1, "repaired")));
+    let broker = Broker::spawn(command(directory.path(), &[]));
+    let pulled = broker.stdout(&["consume", "t", "--to-end"]);
+    assert_eq!(pulled.lines().collect::<Vec<_>>(), ["before", "after"]);
 }
 
 #[test]

@@ -12,7 +12,7 @@ use rustix::process::Signal;
 
 use super::{MEMBER, command, folder};
 use crate::support::link::{Link, Request, position};
-use crate::support::process::{Broker, eventually};
+use crate::support::process::{Broker, eventually, kerolox};
 use crate::support::simulation::{SEGMENT_BYTES, Simulation};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -29,6 +29,8 @@ fn the_directories_of_this_version() {
     assert!(!folder(FORMAT_VERSION, "").exists(), "a version's directories never change");
     save(&standalone(), &folder(FORMAT_VERSION, "standalone"));
 
+    repaired(&folder(FORMAT_VERSION, "repaired"));
+
     let (directory, empty) = (folder(FORMAT_VERSION, "member"), started());
     empty.advance(SECOND);
     save(&empty, &directory);
@@ -40,6 +42,19 @@ fn the_directories_of_this_version() {
     let end = super::frames(&super::read(&directory)).last().unwrap().header.end();
     repair::intend_truncation(&empty.disk(), end, end + 4096).unwrap();
     fs::write(directory.join(files::INTENT), content(&empty, files::INTENT)).unwrap();
+}
+
+fn repaired(directory: &Path) {
+    let simulation = started();
+    let mut link = simulation.connect();
+    link.ok(&Request::topic("t", 1));
+    let first = position(&link.ok(&Request::send("t", 0, "before")));
+    link.ok(&Request::batch("t", 0, &["lost to damage".into(), "after".into()]));
+    (0..4).for_each(|offset| _ = link.ok(&Request::send("bulk", 0, bulk(offset))));
+    simulation.advance(2 * SECOND);
+    simulation.disk().tamper(&simulation.files(".log")[0], |bytes| bytes[first as usize + 4096 + 100] ^= 1);
+    save(&simulation, directory);
+    assert!(kerolox().args(["log", "repair", "--data-dir"]).arg(directory).status().unwrap().success());
 }
 
 fn started() -> Simulation {

@@ -3,38 +3,8 @@
 use kerolox::wire::code::request::{self, MAX_OFFSET};
 
 use super::{SECOND, fill, with_topic};
+use crate::fuzzing::seeds::valid_requests;
 use crate::support::link::{Link, Request, raw_frame};
-
-fn valid_requests() -> Vec<Request> {
-    let on_queue = |code| Request::on_queue(code, "t", 1);
-    vec![
-        Request::send("t", 1, "body").tagged("a").with("j", 0),
-        Request::batch("t", 1, &[b"one".to_vec(), b"two".to_vec()]),
-        Request::pull("t", 1, 0).with("sysFlag", 7).with("commitOffset", 0).with("suspendTimeoutMillis", 1),
-        Request::commit("t", 1, 0),
-        on_queue(request::QUERY_OFFSET),
-        on_queue(request::MIN_OFFSET),
-        on_queue(request::SEARCH_OFFSET).with("timestamp", 5),
-        on_queue(request::TOPIC_STATS),
-        on_queue(request::GROUP_MEMBERS),
-        Request::topic("u", 2),
-        Request::resize("u", 3).with("force", true),
-        Request::ordered_topic("o", 2, 4),
-        Request::delete_topic("u"),
-        Request::heartbeat("c", "g", "t", |_| {}),
-        Request::lock(request::LOCK_QUEUES, "c", "g", "t", 1),
-        Request::send_back(4144).with("delayLevel", 1).with("maxReconsumeTimes", 2),
-        Request::verdict(4144, 8),
-        Request::new(request::RECALL).with("topic", "t").with("recallHandle", "MSA0MTQ0"),
-        Request::find("t", "k").with("maxNum", 3).with("beginTimestamp", 0).with("endTimestamp", 9),
-        Request::new(request::FIND_BY_POSITION).with("offset", 4144),
-        Request::reset("t", 5).with("queueId", 1).with("offset", 0).with("isForce", true),
-        on_queue(request::GROUP_PROGRESS),
-        on_queue(request::CONSUME_DIRECTLY).with("clientId", "nobody").with("msgId", "0".repeat(32)),
-        Request::new(request::RATES).with("statsName", "GROUP_GET_NUMS").with("statsKey", "t@g"),
-        Request::new(request::DELETE_GROUP).with("groupName", "h").with("cleanOffset", true),
-    ]
-}
 
 #[test]
 fn each_fault_is_named() {

@@ -97,3 +97,20 @@ fn too_many_held_pulls_are_refused_rather_than_block_their_connection() {
     assert!(answers[0].remark.contains("held pulls"));
     assert!(answers.iter().any(|header| (header.opaque, header.code) == (1, 0)));
 }
+
+#[test]
+fn the_pulls_of_a_client_that_has_gone_are_not_served() {
+    let (simulation, mut link) = with_one_shard();
+    (0..8).for_each(|_| _ = link.ok(&Request::send("t", 0, vec![0; 20_000])));
+    let mut deaf = simulation.connect();
+    deaf.pipe().is_reading = false;
+    deaf.write(&Request::pull("t", 0, 0).encode().repeat(200));
+    simulation.advance(SECOND);
+    let mut served = || {
+        simulation.advance(2 * SECOND);
+        link.figure("msgGetTotalTodayNow")
+    };
+    let before = served();
+    drop(deaf);
+    assert!(before != "0" && served() == before);
+}
