@@ -44,6 +44,8 @@ impl Key {
         let (mut sorted, mut mac) = (Vec::with_capacity(24), self.0.clone());
         sorted.extend(fields);
         sorted.sort_by(|a, b| a.0.bytes().cmp(b.0.bytes()));
+        // Java's binary header has each field of a signed send or pull twice. One with another value still counts.
+        sorted.dedup();
         sorted.iter().for_each(|(_, value)| mac.update(value.as_bytes()));
         mac.chain_update(body)
     }
@@ -133,6 +135,7 @@ mod tests {
         assert!(holds("JAVA", 513, plain));
         assert!(!holds("JAVA", 513, &plain.replace(r#""t""#, r#""u""#)));
         assert!(!holds("JAVA", 513, &format!(r#"{plain},"b":"u""#)));
+        assert!(holds("JAVA", 409, &format!(r#"{plain},"b":"t","e":"3""#)));
         assert!(holds("JAVA", 513, &format!(r#"{plain},"__ZONE_NAME":"z""#)));
 
         let unsigned_token = format!(r#"{plain},"SecurityToken":"k""#);
