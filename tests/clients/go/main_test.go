@@ -20,6 +20,7 @@ import (
 
 var (
 	namesrv = flag.String("namesrv", "", "the address of the name server")
+	kerolox = flag.String("kerolox", "", "the binary, for the tests that start a broker of their own")
 	output  = flag.String("output", "target", "the directory that receives the client's log")
 
 	// Admin calls go to the broker itself.

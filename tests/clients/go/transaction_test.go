@@ -1,3 +1,7 @@
+//go:build !tls
+
+// The commit of the client that has TLS has renamed a constant that these tests use.
+
 package clients
 
 import (
