@@ -2,7 +2,7 @@
 //! message to disk before it answers.
 //!
 //! This crate is the `kerolox` program and [`client`], a library for Kerolox and for Apache RocketMQ. With
-//! `default-features = false` it is the client alone, and builds wherever `tokio` does.
+//! `default-features = false` it is the client alone, and builds wherever `tokio` and `ring` do.
 
 // Only `client` is public API: the other modules are visible for the tests and benchmarks. Each may import only from
 // those listed below it.

@@ -73,7 +73,7 @@ enum Command {
     /// List a group's dead letters, and send them again
     #[command(subcommand)]
     Dlq(dlq::Command),
-    /// Check or print a data directory, without a broker
+    /// Check, print or repair a data directory, without a broker
     #[command(subcommand)]
     Log(log::Command),
     /// Check that this machine and its disk are fit for a broker
