@@ -63,8 +63,8 @@ public final class Soak {
                 if (producer.send(message).getSendStatus() == SendStatus.SEND_OK) {
                     System.out.println("sent " + message.getKeys());
                 }
-            } catch (MQClientException | MQBrokerException | RemotingException | InterruptedException failure) {
-                System.err.println(failure);
+            } catch (MQClientException | MQBrokerException | RemotingException | InterruptedException e) {
+                System.err.println(e);
             }
         }
     }
