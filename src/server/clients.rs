@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use socket2::SockRef;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
@@ -24,6 +25,10 @@ use crate::shard::driver::{Arrivals, Client};
 /// A connection that has no primary to go to for this long is closed.
 const WAIT_MAX: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_millis(50);
+/// What the kernel takes for a client that is not reading. Left alone it takes megabytes for each, beside `--memory`.
+const UNSENT_BYTES_MAX: u32 = 128 << 10;
+/// More handshakes at once would all miss their deadline when a handover moves thousands of connections.
+const TLS_DIALS_MAX: usize = 32;
 
 #[derive(Clone, Default)]
 pub enum Destination {
@@ -41,6 +46,7 @@ pub struct Clients {
     next_shard: AtomicUsize,
     own_address: String,
     door: Arc<Door>,
+    tls_dials: Semaphore,
 }
 
 impl Clients {
@@ -51,12 +57,16 @@ impl Clients {
             next_shard: AtomicUsize::new(0),
             own_address: own_address.to_owned(),
             door,
+            tls_dials: Semaphore::new(TLS_DIALS_MAX),
         })
     }
 
     pub async fn accept(self: Arc<Self>, port: TcpListener, slots: Arc<Semaphore>) {
         loop {
             let (stream, slot) = ports::accept(&port, &slots).await;
+            if let Err(error) = SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES_MAX) {
+                tracing::debug!(%error, "cannot bound a socket's unsent bytes");
+            }
             let clients = self.clone();
             tokio::spawn(async move {
                 if let Some(Ok(stream)) = clients.door.admit(stream).await.map(Stream::detach) {
@@ -94,6 +104,7 @@ impl Clients {
         let mut destinations = self.destination.subscribe();
         let find = async {
             loop {
+                let turn = if is_tls { self.tls_dials.acquire().await.ok() } else { None };
                 let destination = destinations.borrow_and_update().clone();
                 match destination {
                     Destination::Shards(shared, shards) => return Ok((shared, shards)),
@@ -104,6 +115,7 @@ impl Clients {
                     }
                     Destination::Nowhere => {}
                 }
+                drop(turn);
                 let _ = timeout(RETRY, destinations.changed()).await;
             }
         };

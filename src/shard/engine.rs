@@ -94,10 +94,13 @@ impl Shared {
         self.log.geometry.frame_bytes_max() - frame::HEADER_BYTES
     }
 
-    /// A shard's cache of its newest frames, less its part of what the pending messages take.
+    /// A shard's cache of its newest frames, less its part of what pending messages and a large catalog take.
     pub(super) fn tail_bytes(&self) -> usize {
+        let Budget { cache, catalog_bytes_free, tail_bytes_min, .. } = self.budget;
         let pending: usize = self.pending_counts.iter().map(|count| count.load(Relaxed)).sum();
-        self.budget.cache.tail_bytes.saturating_sub(pending * pending::ITEM_BYTES / self.settings.shards)
+        let taken = pending * pending::ITEM_BYTES
+            + self.catalog.load().weight_bytes().saturating_sub(catalog_bytes_free);
+        cache.tail_bytes.saturating_sub(taken / self.settings.shards).max(tail_bytes_min)
     }
 
     pub(super) fn check_fits_frame(&self, record_bytes: usize) -> Result<(), Refusal> {

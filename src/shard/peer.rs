@@ -110,7 +110,9 @@ impl Peer {
     pub fn has_room(&self, pool: Pool, is_small: bool) -> bool {
         let (own, all) = (self.held[pool as usize].load(Relaxed), self.pools.held(pool));
         let limit = self.pools.limits[pool as usize];
-        (own < limit / 4 && all < limit) || (is_small && own < SMALL_BYTES && all < limit + limit / 2)
+        // The last stretch is for one item each, so it takes thousands of connections to fill it.
+        let small_limit = if own == 0 { 2 * limit } else { limit + limit / 2 };
+        (own < limit / 4 && all < limit) || (is_small && own < SMALL_BYTES && all < small_limit)
     }
 
     pub fn permit(self: &Arc<Peer>, pool: Pool, bytes: usize) -> Permit {

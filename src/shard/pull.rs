@@ -111,7 +111,7 @@ impl Pull {
     pub fn add_wait(&mut self, wait: Wait, time: Duration) {
         let kind = match wait {
             Wait::Disk => 1,
-            Wait::Room => 2,
+            Wait::Room(_) => 2,
             _ => 0,
         };
         *self.waited[kind].get_or_insert_default() += time;
@@ -147,6 +147,10 @@ impl Pull {
         }
 
         let (end, wait) = self.reach(ticket, key, topic, sources);
+        // A repair can give up millions of offsets at once.
+        if let Some(gap) = queue.tail().gap_from(self.next).filter(|gap| gap.from <= self.next) {
+            self.next = gap.to.min(end).max(self.next);
+        }
         if self.next < end {
             let (chosen, scanned_to) = self.choose(ticket, key, &filter, end, sources)?;
             let reader = &mut *sources.reader;
@@ -290,7 +294,7 @@ impl Pull {
         let (queue, entries) = (sources.queues.get(key), &mut *sources.entries);
         let has_room = ticket.peer().has_room(Pool::Output, false);
         if !has_room && !ticket.peer().has_room(Pool::Output, true) {
-            return Err(Unready::Stuck(Wait::Room));
+            return Err(Unready::Stuck(Wait::Room(ticket.peer().id)));
         }
         let bytes_max = if has_room { self.bytes_max } else { self.bytes_max.min(SMALL_BYTES) };
         let chosen_max = if filter.reads_all() { MESSAGES_MAX } else { self.messages_max };
@@ -301,7 +305,7 @@ impl Pull {
         for (offset, entry) in (self.next..).zip(&*entries).filter(|(_, entry)| filter.may_match(entry)) {
             bytes += entry.len as usize;
             if chosen.is_empty() && bytes > SMALL_BYTES && !has_room {
-                return Err(Unready::Stuck(Wait::Room));
+                return Err(Unready::Stuck(Wait::Room(ticket.peer().id)));
             } else if chosen.len() == chosen_max || (bytes > bytes_max && !chosen.is_empty()) {
                 scanned_to = offset;
                 break;

@@ -8,11 +8,10 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::Shared;
 use super::activity::Activity;
 use super::fetch::Fetch;
 use super::lookup::Lookup;
-use super::peer::Ticket;
+use super::peer::{Pool, Ticket};
 use super::post::{Hop, Post};
 use super::pull::Pull;
 use super::registrar::Request;
@@ -21,6 +20,7 @@ use super::search::Search;
 use super::settings::DISK_DEADLINE;
 use super::tour::Tour;
 use super::watch::Watch;
+use super::{ConnectionId, Shared};
 use crate::log::index::Entry;
 use crate::log::index::keys::Keys;
 use crate::log::reader::{Miss, Reader};
@@ -69,7 +69,8 @@ pub enum Wait {
     /// For a subscription or a topic.
     Catalog,
     Disk,
-    Room,
+    /// Only the first of a connection's is tried, so that thousands from one client cost no more than one.
+    Room(ConnectionId),
 }
 
 /// Why a read has no answer.
@@ -156,7 +157,8 @@ impl Reads {
     pub fn poll(&mut self, sources: &mut Sources<'_>, post: &mut Post) {
         let now = sources.now.instant;
         if self.retry_at.take_if(|at| *at <= now).is_some() {
-            self.stirred.extend([Wait::Disk, Wait::Room]);
+            self.stirred.push(Wait::Disk);
+            self.deal_room(sources, post);
         }
         let mut stirred = std::mem::take(&mut self.stirred);
         stirred.sort_unstable();
@@ -187,6 +189,24 @@ impl Reads {
         self.deadlines.first().map(|(until, _)| *until).into_iter().chain(self.retry_at).min()
     }
 
+    /// One read for each connection in turn. Those with the fewest unread answers go first, and of them the oldest, so
+    /// that a crowd of newcomers cannot keep an established client waiting.
+    fn deal_room(&mut self, sources: &mut Sources<'_>, post: &mut Post) {
+        let (mut turns, mut from) = (Vec::new(), ConnectionId(0));
+        while let Some(&(Wait::Room(id), number)) = self.lines.range((Wait::Room(from), 0)..).next() {
+            turns.push((self.waiting[&number].read.ticket.peer().held(Pool::Output), id));
+            from = ConnectionId(id.0 + 1);
+        }
+        turns.sort_unstable();
+        while !turns.is_empty() {
+            turns.retain(|&(_, id)| {
+                let wait = Wait::Room(id);
+                let first = self.lines.range((wait, 0)..=(wait, u64::MAX)).next().copied();
+                first.is_some_and(|(_, number)| self.retry(number, sources, post) != Some(wait))
+            });
+        }
+    }
+
     fn retry(&mut self, number: u64, sources: &mut Sources<'_>, post: &mut Post) -> Option<Wait> {
         let Waiting { mut read, wait, since, until } =
             self.waiting.remove(&number).expect("listed reads are waiting");
@@ -195,7 +215,7 @@ impl Reads {
         if let ReadKind::Pull(_, pull) = &mut read.kind {
             pull.add_wait(wait, sources.now.instant - since);
         }
-        let stuck_until = matches!(wait, Wait::Disk | Wait::Room).then_some(until);
+        let stuck_until = matches!(wait, Wait::Disk | Wait::Room(_)).then_some(until);
         self.attempt(number, read, stuck_until, sources, post)
     }
 
@@ -249,7 +269,7 @@ impl Reads {
             }
             Err(Unready::Stuck(wait)) => {
                 let cause = match wait {
-                    Wait::Room => "the client has not read its earlier answers",
+                    Wait::Room(_) => "the client has not read its earlier answers",
                     _ => "the messages or their index could not be read in time",
                 };
                 post.refuse(read.ticket, &Refusal::system(cause));

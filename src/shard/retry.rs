@@ -98,11 +98,11 @@ impl SendBack {
         post: &mut Post,
     ) -> Result<Done, Unready> {
         if !ticket.peer().has_room(Pool::Sends, false) {
-            return Err(Unready::Stuck(Wait::Room));
+            return Err(Unready::Stuck(Wait::Room(ticket.peer().id)));
         }
         let (now, record) = (sources.now, sources.reader.record(self.position)?);
         let message = record
-            .filter(|it| it.is_queued())
+            .filter(|it| it.is_queued() && sources.catalog.topic_by_id(it.topic).is_some())
             .and_then(|it| it.message())
             .ok_or_else(|| no_message(self.position))?;
         self.caller.check_message(Right::Consume, message.topic)?;

@@ -51,6 +51,9 @@ pub struct Budget {
     /// The rest are not divided among the shards.
     pub hold_bytes: usize,
     pub catalog_bytes: usize,
+    /// What the catalog takes beyond this comes out of the cache of the newest frames, down to the other.
+    pub catalog_bytes_free: usize,
+    pub tail_bytes_min: usize,
     pub member_bytes: usize,
     pub producer_bytes: usize,
     pub meters_max: usize,
@@ -72,7 +75,9 @@ impl Settings {
             output_bytes: share(6),
             offsets_max: share(5) / 128,
             hold_bytes: whole(4),
-            catalog_bytes: whole(20),
+            catalog_bytes: whole(32),
+            catalog_bytes_free: whole(20),
+            tail_bytes_min: share(2),
             member_bytes: whole(3),
             producer_bytes: whole(2),
             meters_max: whole(1) / METER_BYTES,

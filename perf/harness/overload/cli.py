@@ -21,6 +21,8 @@ from .loads import BODY, LOADS, QUEUES, TOPIC, Load, Target
 MEMORY = 512 * MIB
 SCALES = 1, 10
 DESCRIPTORS = 11_000
+PATIENCE_SECONDS = 3
+"""A stock client's, for a send."""
 
 
 def main() -> None:
@@ -72,6 +74,8 @@ def measure(program: Path, folder: Path, load: Load, size: int) -> list[str]:
                 await_newcomer(target)
             except (Failure, OSError) as fault:
                 faults.append(f"the well-behaved client: {fault}")
+        if longest > PATIENCE_SECONDS:
+            faults.append("the well-behaved client waited too long")
         if (peak := memory(broker.pid, "VmHWM")) > MEMORY:
             faults.append("over the budget")
     figures = [f"{size:,}", f"{seconds:.1f} s", f"{peak / MIB:.0f} MiB", f"{longest * 1e3:,.0f} ms"]

@@ -114,3 +114,26 @@ fn the_pulls_of_a_client_that_has_gone_are_not_served() {
     drop(deaf);
     assert!(before != "0" && served() == before);
 }
+
+#[test]
+fn a_crowd_that_never_reads_keeps_no_other_client_waiting() {
+    let simulation =
+        Simulation::started(|settings| (settings.shards, settings.log.memory_bytes) = (1, 8 * MEMORY_BYTES));
+    let mut link = simulation.connect();
+    link.ok(&Request::topic("t", 2));
+    (0..8).for_each(|_| _ = link.ok(&Request::send("t", 0, vec![0; 20_000])));
+    let mut deaf: Vec<_> = (0..200).map(|_| simulation.connect()).collect();
+    for link in &mut deaf {
+        link.pipe().is_reading = false;
+        link.write(&Request::pull("t", 0, 0).encode().repeat(100));
+    }
+    simulation.advance(SECOND);
+    let seconds = |link: &mut SimulatedLink, queue| {
+        let began = simulation.world().now.instant;
+        link.ok(&Request::pull("t", queue, 0));
+        (simulation.world().now.instant - began).as_secs()
+    };
+    fill(&mut link, 1, 0..1);
+    assert_eq!(seconds(&mut link, 1), 0, "a small answer needs no room");
+    assert!(seconds(&mut link, 0) < 4, "a large one gets the first room that is made");
+}

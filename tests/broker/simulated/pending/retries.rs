@@ -77,3 +77,13 @@ fn an_offset_that_names_no_queued_message_is_refused_and_go_hears_nothing() {
     simulation.advance(15 * SECOND);
     assert!(link.try_read().is_none(), "neither \"unknown\" nor \"not stored\" may reach it");
 }
+
+#[test]
+fn a_message_of_a_deleted_topic_cannot_be_sent_back_under_its_namesake() {
+    let (_simulation, mut link) = with_topic();
+    let at = position(&link.ok(&Request::send("t", 0, "old")));
+    link.ok(&Request::delete_topic("t"));
+    link.ok(&Request::topic("t", 1));
+    let header = link.call(&Request::send_back(at).with("delayLevel", -1)).header;
+    assert!(header.code != 0 && header.remark.contains("no message"), "{header:?}");
+}
