@@ -165,9 +165,13 @@ impl Elector {
             .partition(|(report, log)| current.in_sync.contains(&member(report, log)));
 
         // A node that has restarted may have lost its tail. It leads only if a second one's log has been compared,
-        // or if every other member is back without one.
+        // or if every other member is back without one, or with a wreck that is not known to hold more.
+        let furthest = restarted.iter().map(|(_, log)| (log.epoch, log.end)).max();
+        let has_no_more = |log: LogStatus| !log.is_wreck || Some((log.epoch, log.end)) <= furthest;
         let is_here = |member: &Member| {
-            reports.iter().any(|report| report.address == member.address && report.log.is_some())
+            reports
+                .iter()
+                .any(|report| report.address == member.address && report.log.is_some_and(has_no_more))
         };
         let is_compared =
             trusts_anyone || unbroken.len() + restarted.len() >= 2 || current.in_sync.iter().all(is_here);
@@ -192,9 +196,13 @@ impl Elector {
     }
 }
 
-/// A group's first primary is the node with the most to lose, such as a standalone broker that joins.
+/// A group's first primary is the node with the most to lose, such as a standalone broker that joins. Nobody
+/// knows how much a wreck has to lose, so there is none until it has been repaired or emptied.
 fn found(reports: &[&Report]) -> Option<Assignment> {
-    let logs: Vec<_> = reports.iter().map(|report| Some((*report, report.log?))).collect::<Option<_>>()?;
+    let logs: Vec<_> = reports
+        .iter()
+        .map(|report| Some((*report, report.log.filter(|log| !log.is_wreck)?)))
+        .collect::<Option<_>>()?;
     let (report, log) = logs.into_iter().rev().max_by_key(|(_, log)| (log.epoch, log.end))?;
     let primary = member(report, &log);
     let in_sync = vec![primary.clone()];
@@ -230,7 +238,7 @@ mod tests {
 
     /// Node `n` is at address `n`, and was in its incarnation 1 when it joined the set.
     fn report(node: u64, incarnation: u64, end: u64) -> Report {
-        let log = Some(LogStatus { node, log_id: 9, epoch: 4, end: Position(end) });
+        let log = Some(LogStatus { node, log_id: 9, epoch: 4, end: Position(end), is_wreck: false });
         Report { address: node.to_string(), incarnation, group: Some("g".into()), log, ..Report::default() }
     }
 
@@ -274,6 +282,16 @@ mod tests {
             "the third may have more"
         );
         assert_eq!(elected(&[1, 2], &[wiped, report(2, 2, 55)], 9), Some((2, 1)));
+    }
+
+    #[test]
+    fn a_wreck_founds_no_group_and_is_not_outvoted_by_a_member_that_has_less() {
+        let log = report(7, 2, 90).log.map(|log| LogStatus { is_wreck: true, ..log });
+        let wreck = Report { address: "1".into(), log, ..report(7, 2, 90) };
+        assert_eq!(found(&[&wreck, &report(2, 1, 0)]), None);
+        assert_eq!(elected(&[1, 2], &[wreck.clone(), report(2, 2, 89)], 9), None);
+        assert_eq!(elected(&[1, 2], &[wreck.clone(), report(2, 2, 90)], 9), Some((2, 1)));
+        assert_eq!(elected(&[1, 2], &[wreck, report(2, 1, 60)], 9), Some((2, 1)), "it has never stopped");
     }
 
     #[test]

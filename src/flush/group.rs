@@ -45,6 +45,8 @@ pub struct LogStatus {
     pub epoch: u64,
     /// Synced up to here.
     pub end: Position,
+    /// It cannot be opened. The two above are then what its mark says.
+    pub is_wreck: bool,
 }
 
 /// The guards of replication. Tests switch off one at a time, to show that the checker notices.

@@ -87,7 +87,12 @@ impl Replica {
             next,
             committed,
         };
-        let Err(error) = replica.reopen(now) else { return Ok(replica) };
+        // A read that fails once must not cost it its log.
+        let opened = match replica.reopen(now) {
+            Err(LogError::NeedsRepair { .. }) => replica.reopen(now),
+            other => other,
+        };
+        let Err(error) = opened else { return Ok(replica) };
         let LogError::NeedsRepair { intact_to, .. } = error else { return Err(error) };
         let Some(wreck) = Wreck::survey(&*replica.setup.disk, intact_to) else { return Err(error) };
         tracing::error!(%error, "cannot open the log; waiting for a primary to mend it from");
@@ -103,7 +108,7 @@ impl Replica {
     /// `None` while it is being seeded.
     pub fn status(&self) -> Option<LogStatus> {
         if let Some((Wreck { log_id, epoch, end, .. }, node)) = self.wreck {
-            return Some(LogStatus { node, log_id, epoch, end });
+            return Some(LogStatus { node, log_id, epoch, end, is_wreck: true });
         }
         let Open { log, node, .. } = self.open.as_ref()?;
         Some(LogStatus {
@@ -111,6 +116,7 @@ impl Replica {
             log_id: log.geometry.log_id,
             epoch: log.epoch(),
             end: log.durable.get(),
+            is_wreck: false,
         })
     }
 

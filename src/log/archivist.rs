@@ -239,7 +239,8 @@ impl Archivist {
         let start = log.start.get();
         let Some(bell) = self.expiry_bell.clone().filter(|_| start >= self.proposed) else { return };
         self.newest_ms.retain(|segment, _| segment.0 >= start);
-        let (mut last, mut left) = (None, EXPIRY_SEGMENTS_MAX);
+        // One of unknown age goes only together with a later segment whose messages have aged.
+        let (mut last, mut left, mut follows_unknown) = (None, EXPIRY_SEGMENTS_MAX, false);
         for segment in log.geometry.segments(start, log.indexed.get()) {
             // Pending messages are written again one segment at a time, so that a full disk gains room as it goes.
             let has_pending = log.first_pending.load(SeqCst) < log.geometry.segment_end(segment.0).0;
@@ -251,23 +252,32 @@ impl Archivist {
             let bytes_from_here = ((log.durable.get() - segment.0) as u64).saturating_sub(allowance);
             let is_surplus = log.settings.retention_bytes.is_some_and(|max| bytes_from_here > max);
             let newest_ms = match self.newest_ms.get(&segment) {
-                Some(&newest_ms) => Ok(newest_ms),
+                Some(&newest_ms) => Ok(Some(newest_ms)),
                 None => IndexFile::read_newest_ms(&log, segment),
             };
             match newest_ms {
-                Ok(newest_ms) if is_surplus || now.has_aged(newest_ms, log.settings.retention) => {
-                    last = Some(segment);
+                Ok(_) if is_surplus => (last, follows_unknown) = (Some(segment), false),
+                Ok(Some(0)) if follows_unknown => continue,
+                Ok(Some(newest_ms)) if now.has_aged(newest_ms, log.settings.retention) => {
+                    (last, follows_unknown) = (Some(segment), false);
                 }
-                Ok(newest_ms) => {
+                Ok(Some(newest_ms)) => {
                     self.newest_ms.insert(segment, newest_ms);
                     if newest_ms <= latest_ms.saturating_add(JUMP_MS_MIN) {
                         break;
                     }
-                    // It was stored by a clock that had jumped ahead, so its age is unknown too.
+                    // It was stored by a clock that had jumped ahead.
+                    follows_unknown = true;
                     continue;
                 }
-                // Its age is unknown, so it goes only together with a later segment.
-                Err(_) => self.suspect(segment),
+                Ok(None) => {
+                    follows_unknown = true;
+                    continue;
+                }
+                Err(_) => {
+                    self.suspect(segment);
+                    follows_unknown = true;
+                }
             }
             left -= 1;
         }

@@ -132,7 +132,8 @@ fn try_open(
     replay.run(&listing)?;
 
     let gap = replay.end;
-    let beyond = frames_beyond(&*log.disk, geometry, gap, &listing)?;
+    let beyond =
+        frames_beyond(&*log.disk, geometry, gap, &listing).map_err(|error| unreadable_from(gap, error))?;
     let vouched = [marked.map(|slot| slot.durable), listing.checkpoints.last().copied()];
     let by_frames = beyond.iter().filter(|_| role == Role::Standalone).map(|frame| frame.origin.durable);
     judge(&geometry, gap, vouched.into_iter().flatten().chain(by_frames))?;
@@ -186,7 +187,7 @@ fn load_checkpoint(log: &Log, listing: &Listing) -> Result<Checkpoint, LogError>
     let mut fault = LogError::damaged("*.checkpoint", "there is none, and the log's first segments are gone");
     for &position in listing.checkpoints.iter().rev() {
         match Checkpoint::read(&*log.disk, &log.geometry, position) {
-            Err(error @ LogError::Damaged { .. }) => {
+            Err(error) if error.is_damage() => {
                 tracing::warn!(%error, "replaying from an earlier point");
                 fault = error;
             }
@@ -216,15 +217,7 @@ impl Replayer<'_> {
             if listing.segments.binary_search(&Segment(self.end)).is_ok() {
                 disk.sync(&disk.open(&files::segment(Segment(self.end)))?)?;
             }
-            let unreadable = |error| match error {
-                LogError::Disk(error) if error.verb == "read" => LogError::NeedsRepair {
-                    file: error.name,
-                    cause: format!("at position {} or soon after, a read failed: {}", self.end, error.cause),
-                    intact_to: Some(self.end),
-                },
-                other => other,
-            };
-            match scanner.frame(self.end).map_err(unreadable)? {
+            match scanner.frame(self.end).map_err(|error| unreadable_from(self.end, error))? {
                 Some(frame) if frame.header.origin.epoch >= self.log.epoch() => self.apply(&frame)?,
                 _ => return Ok(()),
             }
@@ -272,6 +265,17 @@ pub fn apply(log: &Log, state: &mut dyn Replay, frame: &Frame) -> Result<(), Log
         log.archive(Snapshot { epoch: frame.header.origin.epoch, ..state.snapshot(log, segment) });
     }
     Ok(())
+}
+
+fn unreadable_from(position: Position, error: LogError) -> LogError {
+    match error {
+        LogError::Disk(error) if error.verb == "read" => LogError::NeedsRepair {
+            file: error.name,
+            cause: format!("at position {position} or soon after, a read failed: {}", error.cause),
+            intact_to: Some(position),
+        },
+        other => other,
+    }
 }
 
 fn blame(file: String, record: &Record<'_>, error: ApplyError) -> LogError {

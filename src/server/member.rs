@@ -200,6 +200,7 @@ impl Member {
                     log_id: shared.log.geometry.log_id,
                     epoch,
                     end: shared.log.durable.get(),
+                    is_wreck: false,
                 });
 
                 (report.serving, report.is_writable) =

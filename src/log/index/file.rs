@@ -165,11 +165,11 @@ impl IndexFile {
         Ok(IndexFile(bytes))
     }
 
-    /// 0 for a segment that holds no message.
-    pub fn read_newest_ms(log: &Log, segment: Segment) -> Result<i64, LogError> {
+    /// 0 for a segment that holds no message, and `None` if damage may hide its newest.
+    pub fn read_newest_ms(log: &Log, segment: Segment) -> Result<Option<i64>, LogError> {
         let page = log.disk.read(&log.disk.open(&files::index(segment))?, 0, BLOCK_BYTES)?;
         check(&log.geometry, segment, 0, &page)?;
-        Ok(*Head::decode(&page[slot_at(0)..]).times.end())
+        Ok((page[PARTIAL_AT] == 0).then(|| *Head::decode(&page[slot_at(0)..]).times.end()))
     }
 
     /// Whether it must be rebuilt once the log is mended.

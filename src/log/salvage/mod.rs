@@ -7,6 +7,7 @@
 //! The damage is written over last. Until then a second run finds the same, and from then on the losses are durable.
 
 mod plan;
+mod stale;
 mod wound;
 
 use std::ops::Range;
@@ -35,7 +36,7 @@ pub trait Salvager: Default {
     /// Frees what is kept for each message.
     fn forget(&mut self);
     fn log_start(&self) -> Position;
-    /// After the replay, each retained record in turn. False if it is a message whose offset another has.
+    /// After the replay, each retained record in turn. False if it is a message whose offset another has, or will get.
     fn observe(&mut self, record: &Record<'_>) -> bool;
     fn conclude(&mut self, ending: &Ending<'_>) -> Result<Conclusion, ApplyError>;
 }

@@ -1,9 +1,9 @@
 //! Works out a repair by reading the log twice: from the newest intact checkpoint on for the state, and then all that
 //! is retained, for what of that state is still there.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 
+use super::stale::Stale;
 use super::wound::{Part, Patch, Wound};
 use super::{Action, Ending, Plan, Salvager, boundary};
 use crate::log::checkpoint::Checkpoint;
@@ -26,8 +26,24 @@ pub fn plan<S: Salvager>(disk: &dyn Disk, progress: &dyn Fn(u64, u64)) -> Result
              missing, delete the file `{RAFT}` to make it a standalone broker's, and empty the other nodes' directories"
         )));
     }
-    let Directory { geometry, listing, .. } = &directory;
-    let mut planner = Planner::<S>::begin(&directory)?;
+    let mut stale = Stale::default();
+    // A record may turn out to be stale only after it has been built on.
+    loop {
+        let known = stale.positions.len();
+        let outcome = plan_without(&directory, &mut stale, progress);
+        if stale.positions.len() == known {
+            return outcome.map(Some);
+        }
+    }
+}
+
+fn plan_without<S: Salvager>(
+    directory: &Directory<'_>,
+    stale: &mut Stale,
+    progress: &dyn Fn(u64, u64),
+) -> Result<Plan<S>, LogError> {
+    let (Directory { geometry, listing, .. }, disk) = (directory, directory.disk);
+    let mut planner = Planner::<S>::begin(directory, stale)?;
     let end = planner.replay()?;
     let first = listing.segments.first().map_or(Position(u64::MAX), |first| first.0);
     let start = planner.state.log_start().max(first.min(boundary(geometry, end)));
@@ -57,7 +73,7 @@ pub fn plan<S: Salvager>(disk: &dyn Disk, progress: &dyn Fn(u64, u64)) -> Result
     }
     let Planner { state, actions, origin, last_epoch, bad_checkpoints, .. } = planner;
     let (geometry, has_bad_identity) = (*geometry, directory.identity_fault.is_some());
-    Ok(Some(Plan {
+    Ok(Plan {
         state,
         actions,
         geometry,
@@ -71,7 +87,7 @@ pub fn plan<S: Salvager>(disk: &dyn Disk, progress: &dyn Fn(u64, u64)) -> Result
         has_bad_mark,
         bad_checkpoints,
         bad_indexes,
-    }))
+    })
 }
 
 struct Planner<'a, S> {
@@ -81,8 +97,7 @@ struct Planner<'a, S> {
     origin: Position,
     last_epoch: u64,
     bad_checkpoints: Vec<Position>,
-    /// Intact records that have no intact frame and do not fit the state: left-overs of a write that was cut.
-    stale: BTreeSet<Position>,
+    stale: &'a mut Stale,
 }
 
 enum Piece {
@@ -92,10 +107,10 @@ enum Piece {
 
 impl<'a, S: Salvager> Planner<'a, S> {
     /// From the newest intact checkpoint, or else from nothing at the first segment.
-    fn begin(directory: &'a Directory<'a>) -> Result<Planner<'a, S>, LogError> {
+    fn begin(directory: &'a Directory<'a>, stale: &'a mut Stale) -> Result<Planner<'a, S>, LogError> {
         let Directory { disk, geometry, listing, .. } = directory;
         let origin = listing.segments.first().map_or(Position(0), |first| first.0);
-        let (state, actions, bad_checkpoints, stale) = Default::default();
+        let (state, actions, bad_checkpoints) = Default::default();
         let mut planner: Self =
             Planner { directory, state, actions, origin, last_epoch: 0, bad_checkpoints, stale };
         let mut has_base = false;
@@ -138,23 +153,31 @@ impl<'a, S: Salvager> Planner<'a, S> {
             unknown => blame(directory.file_of(record.position), unknown),
         };
         let mut walk = Walk::new(directory, self.origin, None).tolerant();
+        self.stale.begin_walk();
         while let Some(piece) = next_piece(directory, &mut walk, &mut self.last_epoch)? {
             match piece {
-                Piece::Frame(frame) => frame
-                    .records()
-                    .try_for_each(|it| self.state.replay(&it).map_err(|error| blame(&it, error)))?,
+                Piece::Frame(frame) => {
+                    self.stale.handle_intact(&frame);
+                    frame
+                        .records()
+                        .try_for_each(|it| self.state.replay(&it).map_err(|error| blame(&it, error)))?;
+                }
                 Piece::Wound(wound, _) => {
                     // Even one that has cost nothing stops a start, until a checkpoint lies beyond it.
                     self.state.handle_loss(walk.position()..walk.position());
                     for part in wound.parts(&directory.geometry) {
                         match part {
                             Part::Lost(stretch) => self.state.handle_loss(stretch),
+                            Part::Intact(record) if self.stale.positions.contains(&record.position) => {
+                                self.state.handle_loss(extent(&record));
+                            }
                             Part::Intact(record) => match self.state.replay(&record) {
+                                Ok(()) => self.stale.suspect(&record),
                                 Err(ApplyError::Invalid(_)) => {
-                                    self.stale.insert(record.position);
+                                    self.stale.positions.insert(record.position);
                                     self.state.handle_loss(extent(&record));
                                 }
-                                other => other.map_err(|error| blame(&record, error))?,
+                                Err(error) => return Err(blame(&record, error)),
                             },
                         }
                     }
@@ -177,10 +200,12 @@ impl<'a, S: Salvager> Planner<'a, S> {
         let (directory, mut epoch) = (self.directory, 0);
         let (mut patches, mut removed) = (Vec::new(), Vec::new());
         let mut walk = Walk::new(directory, retained.start, Some(retained.end)).tolerant();
+        self.stale.begin_walk();
         while let Some(piece) = next_piece(directory, &mut walk, &mut epoch)? {
             progress((walk.position() - retained.start) as u64, (retained.end - retained.start) as u64);
             let (wound, cause) = match piece {
                 Piece::Frame(frame) => {
+                    self.stale.handle_intact(&frame);
                     frame.records().for_each(|record| _ = self.state.observe(&record));
                     continue;
                 }
@@ -189,7 +214,10 @@ impl<'a, S: Salvager> Planner<'a, S> {
             let (mut patch, mut kept, before) = (wound.patch(), 0, removed.len());
             for part in wound.parts(&directory.geometry) {
                 match part {
-                    Part::Intact(it) if !self.stale.contains(&it.position) && self.state.observe(&it) => {
+                    Part::Intact(it)
+                        if !self.stale.positions.contains(&it.position) && self.state.observe(&it) =>
+                    {
+                        self.stale.suspect(&it);
                         patch.keep(&it);
                         kept += 1;
                     }

@@ -120,7 +120,13 @@ impl Salvager for Salvage {
     fn observe(&mut self, record: &Record<'_>) -> bool {
         let Some(message) = record.message().filter(|_| record.is_queued()) else { return true };
         let place = message.place();
-        let found = self.found.entry(QueueKey { topic: record.topic, queue: place.queue_id }).or_default();
+        let key = QueueKey { topic: record.topic, queue: place.queue_id };
+        if place.queue_offset >= self.state.queues.get(key).end()
+            && self.catalog().topic_by_id(key.topic).is_some()
+        {
+            return false;
+        }
+        let found = self.found.entry(key).or_default();
         if place.queue_offset < found.end {
             return false;
         } else if place.queue_offset > found.end {

@@ -164,3 +164,25 @@ fn an_unknown_kind_of_record_stops_the_start() {
     let error = simulation.start().unwrap_err().to_string();
     assert!(error.contains("newer release") && error.contains("kind 200"), "{error}");
 }
+
+#[test]
+fn a_young_segment_that_has_gone_with_its_index_does_not_pass_for_expired() {
+    let (simulation, _) = stopped();
+    for suffix in [".log", ".index"] {
+        simulation.disk().remove(&simulation.files(suffix)[0]).unwrap();
+    }
+    simulation.start().unwrap();
+    simulation.advance(30 * SECOND);
+    let mut link = simulation.connect();
+    assert_eq!(link.offset(kerolox::wire::code::request::MIN_OFFSET, "t", 1), 0);
+    link.refused(&Request::pull("t", 1, 0), 1, "damaged");
+}
+
+#[test]
+fn a_checkpoint_that_the_disk_will_not_read_gives_way_to_the_other() {
+    let (simulation, stored) = stopped();
+    let newest = simulation.files(".checkpoint").pop().unwrap();
+    simulation.disk().set_faults(|faults| faults.bad_sector = Some((newest, 0)));
+    simulation.start().unwrap();
+    assert!(simulation.connect().drain("t", 0, 0) == stored[0]);
+}

@@ -245,6 +245,8 @@ fn offsets_that_may_have_been_acknowledged_at_a_queues_end_are_never_used_again(
 
     // From the older checkpoint, and from the very beginning, it comes to the same.
     let end = simulation.connect().offset(MAX_OFFSET, "t", 1);
+    let first = simulation.connect().ok(&Request::pull("t", 1, 0).with("maxMsgNums", 1));
+    assert_eq!(messages(&first), [(end - 1, b"next".to_vec())], "one pull crosses the whole gap");
     for count in 1..=2 {
         stop(&simulation);
         simulation
@@ -437,4 +439,41 @@ fn a_group_members_log_is_refused() {
     let (simulation, _) = stopped();
     files::store(&simulation.disk(), files::RAFT, files::RAFT_MAGIC, b"").unwrap();
     assert!(try_repair(&simulation).unwrap_err().to_string().contains("mends it from a peer"));
+}
+
+#[test]
+fn the_remains_of_a_torn_frame_under_a_damaged_skip_frame_take_no_offset() {
+    // Fewer or more messages than were torn come after them, and a checkpoint may too.
+    for (count, is_old) in [(1, false), (1, true), (40, false), (40, true)] {
+        let (simulation, mut link) = with_topic();
+        let mut other = Vec::new();
+        while SEGMENT_BYTES as u64 - log_end(&simulation) > 6 * BLOCK as u64 {
+            other.extend(fill(&mut link, 0, other.len() as u64..other.len() as u64 + 1));
+        }
+        let torn = written_by(&simulation, &mut link, &[Request::batch("t", 1, &vec![vec![7; 500]; 30])]);
+        simulation.kill();
+        zero(&simulation, torn.start..torn.start + 1);
+        harm(&simulation, "mark", "missing");
+        simulation.start().unwrap();
+
+        let (mut link, skip) = (simulation.connect(), log_end(&simulation));
+        other.push((other.len() as u64, body(0, 25_000)));
+        link.ok(&Request::send("t", 0, body(0, 25_000)));
+        let stored = fill(&mut link, 1, 0..if is_old { count } else { count.min(8) });
+        let next = other.len() as u64;
+        other.extend(fill(&mut link, 0, next..next + if is_old { 40 } else { 0 }));
+        stop(&simulation);
+        zero(&simulation, skip..skip + 1);
+        repair(&simulation);
+        let mut link = simulation.connect();
+        let mut expected = stored;
+        expected.push((number(&link.ok(&Request::send("t", 1, "next")), "queueOffset"), b"next".to_vec()));
+        simulation.restart();
+        let (mut served, errors) = read_all(&mut simulation.connect(), "t", 1);
+        assert!(served.is_sorted_by(|a, b| a.0 < b.0) && errors.is_empty(), "{count}, {is_old}: {errors:?}");
+        // One whose offset nothing else has taken cannot be told from a message that was acknowledged.
+        served.retain(|(_, body)| is_old || *body != [7; 500]);
+        assert!(served == expected, "{count}, {is_old}");
+        assert!(read_all(&mut simulation.connect(), "t", 0).0 == other);
+    }
 }

@@ -292,7 +292,8 @@ impl Cluster {
             (Role::Primary(exchange), Some(current)) if current.epoch == exchange.assignment.load().epoch => {
                 let shared = simulation.world().engine.as_ref().unwrap().shared.clone();
                 let (node, log_id, epoch) = (current.primary.node, current.log_id, current.epoch);
-                report.log = Some(LogStatus { node, log_id, epoch, end: shared.log.durable.get() });
+                report.log =
+                    Some(LogStatus { node, log_id, epoch, end: shared.log.durable.get(), is_wreck: false });
                 report.proposal = exchange.proposal.load().as_deref().cloned();
                 report.serving = if shared.is_established() || self.omitted == Some(Guard::ServeCommitted) {
                     epoch

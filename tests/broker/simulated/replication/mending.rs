@@ -151,3 +151,18 @@ fn a_damaged_timer_is_mended_before_retention_gives_it_up() {
     assert!(cluster.log(primary).start.get().0 > 0);
     assert_eq!(bodies(simulation.connect().drain("t", 1, 0)), ["timer"]);
 }
+
+#[test]
+fn one_read_that_fails_at_a_start_does_not_cost_a_member_its_log() {
+    let (mut cluster, primary, stored) = filled(None);
+    let (index, simulation) = ((primary + 1) % 3, node(&cluster, primary + 1));
+    for calls in 0..60 {
+        cluster.crash(index, false);
+        simulation.disk().set_faults(|faults| faults.calls_until_error = Some(calls));
+        // A write that fails stops the start.
+        let _ = cluster.start(index);
+        assert_eq!(*health(&cluster, index).damage, [""; 0], "after {calls} calls");
+    }
+    cluster.crash(index, false);
+    assert_whole(&mut cluster, &stored);
+}

@@ -1,0 +1,47 @@
+//! Tells the left-overs of a torn write from the records of a damaged frame.
+//!
+//! A start cannot see a torn frame whose header never reached the disk, and so does not zero it. Its records can then
+//! last under a skip frame, intact, though their offsets have been given out again.
+
+use std::collections::BTreeSet;
+
+use rustc_hash::FxHashMap;
+
+use crate::log::frame::Frame;
+use crate::log::record::Record;
+use crate::log::{Position, QueueKey};
+
+#[derive(Default)]
+pub(super) struct Stale {
+    pub positions: BTreeSet<Position>,
+    /// The messages that this walk has accepted without an intact frame, by rising offset.
+    suspects: FxHashMap<QueueKey, Vec<(u64, Position)>>,
+}
+
+impl Stale {
+    pub fn begin_walk(&mut self) {
+        self.suspects.clear();
+    }
+
+    pub fn suspect(&mut self, record: &Record<'_>) {
+        if let Some((key, offset)) = place(record) {
+            self.suspects.entry(key).or_default().push((offset, record.position));
+        }
+    }
+
+    /// Offsets rise along the log, and a message in an intact frame has the better claim.
+    pub fn handle_intact(&mut self, frame: &Frame) {
+        if self.suspects.is_empty() {
+            return;
+        }
+        for (key, offset) in frame.records().filter_map(|record| place(&record)) {
+            let suspects = self.suspects.remove(&key).unwrap_or_default();
+            self.positions.extend(suspects.into_iter().filter(|it| it.0 >= offset).map(|it| it.1));
+        }
+    }
+}
+
+fn place(record: &Record<'_>) -> Option<(QueueKey, u64)> {
+    let place = record.message().filter(|_| record.is_queued())?.place();
+    Some((QueueKey { topic: record.topic, queue: place.queue_id }, place.queue_offset))
+}
