@@ -22,8 +22,9 @@ const ATTEMPT_MAX: Duration = Duration::from_secs(1);
 /// Keeps a registration under the frame limit. Name servers add each one to what they have.
 const TOPICS_PER_REGISTRATION: usize = 20_000;
 
-/// Gives the account and the TLS for a registration, which can change with a reload.
-pub type Registrant = Arc<dyn Fn() -> Security + Send + Sync>;
+/// Gives the account and the TLS for a registration, which can change with a reload. It is told how many attempts have
+/// failed, so that it can try one way after another.
+pub type Registrant = Arc<dyn Fn(u64) -> Security + Send + Sync>;
 
 pub struct Announcer {
     routes: Arc<Routes>,
@@ -83,7 +84,7 @@ impl Announcer {
     ) {
         let address = &*address;
         let mut revisions = self.revision.subscribe();
-        let (mut connection, mut was_failing) = (None, false);
+        let (mut connection, mut was_failing, mut failures) = (None, false, 0);
         let mut version = DataVersion { timestamp: Now::read().wall_ms, ..Default::default() };
         loop {
             let revision = *revisions.borrow_and_update();
@@ -92,8 +93,12 @@ impl Announcer {
                 bell.ring();
             };
             let outcome = {
-                let mut attempt =
-                    std::pin::pin!(self.register(address, &registrant, &mut connection, &mut version));
+                let mut attempt = std::pin::pin!(self.register(
+                    address,
+                    registrant(failures),
+                    &mut connection,
+                    &mut version
+                ));
                 let in_time = timeout(ATTEMPT_MAX, &mut attempt).await;
                 report();
                 match in_time {
@@ -111,6 +116,7 @@ impl Announcer {
                 _ => {}
             }
             was_failing = outcome.is_err();
+            failures += u64::from(was_failing);
             let lost = async {
                 match &connection {
                     Some(connection) => connection.closed().await,
@@ -128,13 +134,13 @@ impl Announcer {
     async fn register(
         &self,
         address: &str,
-        registrant: &Registrant,
+        security: Security,
         slot: &mut Option<Connection>,
         version: &mut DataVersion,
     ) -> Result<(), Error> {
         let connection = match slot.take().filter(|connection| !connection.is_closed()) {
             Some(connection) => connection,
-            None => Connection::open(address, &registrant()).await?,
+            None => Connection::open(address, &security).await?,
         };
         let (local, tables) = (self.routes.local(), self.routes.tables());
         let topics: Vec<_> = tables.local_topics().collect();

@@ -66,7 +66,8 @@ impl Protection {
 
         let signed =
             registration.map_or_else(Security::default, |it| Security::default().account(PEER_ACCOUNT, &it));
-        let trusting = certificates.clone().filter(|_| registers_by_tls(options));
+        let (trusting, only_by_tls) =
+            (certificates.clone().filter(|_| mode != TlsMode::Off), registers_by_tls(options));
         let peering = plan.membership.as_ref().map(|membership| Peering {
             cluster: options.cluster_name.clone(),
             address: membership.address.clone(),
@@ -82,8 +83,11 @@ impl Protection {
                 mode == TlsMode::Enforcing,
             )),
             peering: peering.map(Arc::new),
-            to_peers: Arc::new(move || Security {
-                trust: trusting.as_ref().map(|it| it.load().trust.clone()),
+            to_peers: Arc::new(move |failures| Security {
+                trust: trusting
+                    .as_ref()
+                    .filter(|_| only_by_tls || failures % 2 == 1)
+                    .map(|it| it.load().trust.clone()),
                 ..signed.clone()
             }),
             to_outside,
@@ -116,7 +120,7 @@ fn check(options: &Options) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Not as soon as TLS is permitted, so that a cluster can move from off to enforcing one node at a time.
+/// A node that only permits TLS tries both ways, so that a cluster can move from off to enforcing one node at a time.
 fn registers_by_tls(options: &Options) -> bool {
     options.tls_mode() == TlsMode::Enforcing
         || (options.tls_mode() == TlsMode::Permissive && options.peer_tls)
@@ -155,7 +159,7 @@ fn to_outside(options: &Options, reloader: &mut Reloader) -> anyhow::Result<Regi
     let trusted = options.namesrv_ca_file.clone();
     let paths = Vec::from_iter(options.namesrv_secret_file.iter().chain(&trusted).cloned());
     if paths.is_empty() {
-        return Ok(Arc::new(Security::default));
+        return Ok(Arc::new(|_| Security::default()));
     }
     let security = reloader.watch("credentials for --namesrv", paths, move || {
         let mut security = Security::default();
@@ -168,7 +172,7 @@ fn to_outside(options: &Options, reloader: &mut Reloader) -> anyhow::Result<Regi
         }
         Ok(security)
     })?;
-    Ok(Arc::new(move || Security::clone(&security.load())))
+    Ok(Arc::new(move |_| Security::clone(&security.load())))
 }
 
 fn warnings(options: &Options) -> Vec<String> {
@@ -176,17 +180,17 @@ fn warnings(options: &Options) -> Vec<String> {
     let open = |address: Option<SocketAddr>| address.filter(|it| !it.ip().to_canonical().is_loopback());
     if let Some(address) = open(Some(options.listen)).or(open(options.namesrv_listen.0)) {
         if options.acl_file.is_none() {
-            warnings.push(format!(                "there is no access control, so anyone who can reach {address} can send, read and delete everything: add --acl-file"));
+            warnings.push(format!("there is no access control, so anyone who can reach {address} can send, read and delete everything: add --acl-file"));
         } else if options.tls_mode() != TlsMode::Enforcing {
-            warnings.push(format!(                "TLS is not enforced, so anyone who can see the traffic to {address} can read it and reuse its signatures: add --tls-cert and --tls-key"));
+            warnings.push(format!("TLS is not enforced, so anyone who can see the traffic to {address} can read it and reuse its signatures: add --tls-cert and --tls-key"));
         }
     }
     let peer_port = options.peers.as_ref().map(|_| options.peer_listen());
     if let Some(address) = open(peer_port).filter(|_| options.peer_secret_file.is_none()) {
-        warnings.push(format!(            "peers are not authenticated, so anyone who can reach {address} can copy the log or take over: add --peer-secret-file"));
+        warnings.push(format!("peers are not authenticated, so anyone who can reach {address} can copy the log or take over: add --peer-secret-file"));
     }
     if let Some(address) = open(options.http_listen.0).filter(|_| options.http_token_file.is_none()) {
-        warnings.push(format!(            "anyone who can reach {address} can see the names and figures of topics and groups: add --http-token-file"));
+        warnings.push(format!("anyone who can reach {address} can see the names and figures of topics and groups: add --http-token-file"));
     }
     warnings
 }

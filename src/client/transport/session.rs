@@ -8,15 +8,20 @@ use std::task::{Poll, ready};
 
 use rustls::Connection;
 
+/// A record and a client's handshake fit in this. Without it, `rustls` would gather 64 KiB for each connection.
+const BARREN_BYTES_MAX: usize = 24 << 10;
+
 pub struct Session {
     connection: Box<Connection>,
     /// How much of the write in progress has been sealed.
     sealed_bytes: usize,
+    /// How much has been received since the last plaintext.
+    barren_bytes: usize,
 }
 
 impl Session {
     pub fn new(connection: impl Into<Connection>) -> Session {
-        Session { connection: Box::new(connection.into()), sealed_bytes: 0 }
+        Session { connection: Box::new(connection.into()), sealed_bytes: 0, barren_bytes: 0 }
     }
 
     pub fn is_handshaking(&self) -> bool {
@@ -31,13 +36,23 @@ impl Session {
 
     /// Takes all of `received`, and appends to `plain` the records that it completes.
     pub fn decrypt(&mut self, mut received: &[u8], plain: &mut Vec<u8>) -> io::Result<()> {
-        while !received.is_empty() && self.connection.read_tls(&mut received)? > 0 {
+        while !received.is_empty()
+            && let count @ 1.. = self.connection.read_tls(&mut received)?
+        {
+            self.barren_bytes += count;
             self.connection.process_new_packets().map_err(fault)?;
             let mut reader = self.connection.reader();
             while let Ok(chunk @ [_, ..]) = reader.fill_buf() {
                 let count = chunk.len();
                 plain.extend_from_slice(chunk);
                 reader.consume(count);
+                self.barren_bytes = 0;
+            }
+            if self.barren_bytes > BARREN_BYTES_MAX && matches!(*self.connection, Connection::Server(_)) {
+                let kibibytes = BARREN_BYTES_MAX >> 10;
+                return Err(io::Error::other(format!(
+                    "TLS failed: {kibibytes} KiB have come with no request in them"
+                )));
             }
         }
         Ok(())

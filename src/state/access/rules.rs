@@ -74,7 +74,9 @@ pub fn check(account: &Account, header: &Header, body: &[u8], reply_topic: &str)
         | request::CREATE_ORDERED_TOPIC
         | request::DELETE_TOPIC
         | request::DELETE_ROUTE => account.on_topic(Right::Admin, field("topic")?),
-        request::PUT_VALUE | request::DELETE_VALUE if field("namespace")? == TOPIC_NAMESPACE => {
+        request::PUT_VALUE | request::DELETE_VALUE
+            if field("namespace")? == TOPIC_NAMESPACE && !account.has(ClusterRight::Admin) =>
+        {
             account.on_topic(Right::Admin, field("key")?)
         }
         request::UPDATE_GROUP => {
@@ -84,7 +86,7 @@ pub fn check(account: &Account, header: &Header, body: &[u8], reply_topic: &str)
         request::RUNNING_INFO => account.on_group(Right::Admin, field("consumerGroup")?),
         request::RESET_OFFSETS => {
             account.on_group(Right::Admin, field("group")?)?;
-            account.see_topic(field("topic")?)
+            account.on_topic(Right::Consume, field("topic")?)
         }
 
         request::TOPIC_LIST

@@ -8,6 +8,7 @@ use kerolox::wire::pull::PullRequest;
 use kerolox::wire::repeat::Decoder;
 use kerolox::wire::schedule::{Schedule, recalled_id};
 use kerolox::wire::send::{Item, SendRequest};
+use kerolox::wire::signature::Key;
 use kerolox::wire::{properties, route};
 
 use super::seeds;
@@ -24,6 +25,7 @@ pub fn frames(mut input: &[u8]) {
             let body = &frame[prefix.header_end..];
             let _ = (SendRequest::decode(header, body), PullRequest::decode(&header.fields));
             let _ = route::quote_number_keys(body);
+            assert!(!Key::new("no seed is signed with this").has_signed(header, body));
         }
     }
 }

@@ -129,3 +129,19 @@ fn a_broker_registers_with_a_guarded_outside_name_server_only_with_the_right() {
     site.put("secret", "root-hunter2");
     eventually("it has registered", || names.call(&route).header.code == 0);
 }
+
+#[test]
+fn a_node_that_enforces_tls_has_routes_from_a_primary_that_only_permits_it() {
+    let (site, mut nodes) = (Site::new(), Nodes::new());
+    let [pem, key] = site.certify("node", &nodes.host, None);
+    let flags = ["--tls-cert", &pem, "--tls-key", &key, "--tls"];
+    let primary = form(&site, &mut nodes, &[&flags[..], &["permissive"]].concat(), None);
+    Client::of(&nodes.node(primary).address, "shop").ok(&Request::send("t", 0, "m"));
+    let (index, secret) = ((primary + 1) % 3, site.path("secret"));
+    nodes.running[index] = None;
+    nodes.start(index, &[&flags[..], &["enforcing", "--peer-secret-file", &secret]].concat());
+    let mut names = Client::open(&nodes.node(index).name_server, None, Some(&site.trust("node"))).unwrap();
+    eventually("the primary has registered", || {
+        names.call(&Request::new(ROUTE).with("topic", "t")).header.code == 0
+    });
+}

@@ -94,6 +94,17 @@ fn every_request_code_on_both_ports_is_denied_unless_a_right_allows_it() {
 }
 
 #[test]
+fn a_reset_needs_the_right_to_consume_and_the_clusters_admin_writes_every_value() {
+    let site = Site::new();
+    let account = "[accounts.a]\nsecret = 'a-hunter2'\ngroups.admin = ['*']\ncluster = ['admin']";
+    let broker = site.start(&["--acl-file", &site.put("acl.toml", account)]);
+    let reset = Request::new(RESET_OFFSETS).with("group", "g").with("topic", "t").with("timestamp", 0);
+    Client::of(&broker.address, "a").refused(&reset, DENIED, "consume on topic");
+    let value = Request::new(PUT_VALUE).with("namespace", "ORDER_TOPIC_CONFIG").with("key", "t");
+    Client::of(&broker.name_server, "a").ok(&value.with("value", "broker-a:4"));
+}
+
+#[test]
 fn rights_go_by_the_name_that_the_handler_acts_on() {
     let site = Site::new();
     let broker = site.start_with_accounts(&[]);

@@ -58,8 +58,15 @@ fn large_frames_pass_while_a_reader_lags_and_broken_handshakes_are_closed() {
     let site = Site::new();
     let [pem, key] = site.certify("node", "127.0.0.1", None);
     let broker = site.start(&["--memory", "128MiB", "--tls-cert", &pem, "--tls-key", &key]);
-    let hopeless: [&[u8]; 4] =
-        [b"", b"\x16\x03\x01\x02\x00\x01", b"\x16\x03\x01\x00\x04junk", b"\x16\xff\xff\xff\xff"];
+    // Two full records, of a greeting that claims to need four.
+    let record = [&b"\x16\x03\x01\x40\x00\x01\x00\xff\x00"[..], &[0; 16_380]].concat();
+    let hopeless: [&[u8]; 5] = [
+        b"",
+        b"\x16\x03\x01\x02\x00\x01",
+        b"\x16\x03\x01\x00\x04junk",
+        b"\x16\xff\xff\xff\xff",
+        &record.repeat(2),
+    ];
     let hopeless = hopeless.map(|bytes| {
         let mut stream = Socket::to(&broker.address).stream;
         stream.write_all(bytes).unwrap();
@@ -80,6 +87,7 @@ fn large_frames_pass_while_a_reader_lags_and_broken_handshakes_are_closed() {
         assert!(!ended.is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock));
     }
     eventually("the stall is logged", || broker.log().contains("its TLS handshake has stalled"));
+    assert!(broker.log().contains("24 KiB have come with no request in them"));
 }
 
 #[tokio::test]
