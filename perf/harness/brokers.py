@@ -34,6 +34,8 @@ class Broker:
     address: str
     """What clients are given."""
     http: str | None = None
+    credentials: tuple[str, ...] = ()
+    """The flags with which a command gets in."""
 
     def metric(self, name: str) -> float:
         """One of Kerolox's. It first waits until they are gathered anew."""
@@ -72,15 +74,15 @@ def kerolox(
 
 
 @contextmanager
-def kerolox_cluster(program: Path, data: Path, flags: Sequence[str]) -> Iterator[Broker]:
+def kerolox_cluster(program: Path, data: Path, flags: Sequence[str], first_node: int = 0) -> Iterator[Broker]:
     """Two copies and a witness. Yields the primary once both copies are in sync."""
-    peers = [loopback(KEROLOX_PORTS + 10 * node + 3) for node in range(3)]
+    peers = [loopback(KEROLOX_PORTS + 10 * (first_node + node) + 3) for node in range(3)]
     with ExitStack() as stack:
         nodes = {}
         for node, peer in enumerate(peers):
             own = [f"--peer-listen={peer}", f"--peers={','.join(peers)}", f"--witness={str(node == 2).lower()}"]
             own.append("--relay-grace=0s")
-            nodes[peer] = stack.enter_context(kerolox(program, data / str(node), [*flags, *own], node))
+            nodes[peer] = stack.enter_context(kerolox(program, data / str(node), [*flags, *own], first_node + node))
         for _ in range(100):
             time.sleep(0.3)
             status = output([program, "cluster", "status", "--json", f"--namesrv={nodes[peers[0]].address}"])

@@ -1,6 +1,6 @@
 """Measures Kerolox against Apache RocketMQ, Apache Kafka and fio, and writes a report.
 
-All the rows take about 40 minutes, 42 GB of disk and 16 GB of memory. They need cargo, a JDK 17, Maven, fio,
+All the rows take about 45 minutes, 42 GB of disk and 16 GB of memory. They need cargo, a JDK 17, Maven, fio, openssl,
 and for `shards` a valgrind later than 3.19, which VALGRIND may name.
 The exit status is 1 if a row could not be measured. A missed target is a result.
 """

@@ -33,7 +33,7 @@ class Load:
         settings |= dict(flag.split("=", 1) for flag in (*self.flags, *flags))
         if "--duration" in settings:
             settings.setdefault("--warm-up", "0s")
-        command = [str(self.program), "bench", str(workload_file(self.workload)), "--json"]
+        command = [str(self.program), "bench", str(workload_file(self.workload)), "--json", *self.broker.credentials]
         return [*command, f"--namesrv={self.broker.address}", *(f"{name}={it}" for name, it in settings.items())]
 
     def play(self, *flags: str) -> tuple[Sample, Json]:

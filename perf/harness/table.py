@@ -9,10 +9,11 @@ from .report import verdict
 from .report.verdict import Verdict
 from .results import Row
 from .rig import Rig
-from .rows import backlog, expiry, java, kafka, replicated, restart, sends, shards, soak
+from .rows import access, backlog, expiry, java, kafka, replicated, restart, sends, shards, soak
 
 ASYNC, SYNC = "ASYNC_FLUSH", "SYNC_FLUSH"
 ROCKETMQ_WARM_UP_GB = 5
+NO_TARGET = partial(verdict.throughput, times=None)
 
 
 @dataclass(frozen=True)
@@ -73,9 +74,10 @@ TABLE = {
     "beside-expiry": Entry("10,000/s as 10 GiB expire", expiry.at_once, partial(verdict.worst_tail, times=2), 15),
     "ten-minutes": Entry("Ten minutes flat out", soak.flat_out, verdict.soak),
     "restart": Entry("Restart after `kill -9`", restart.after_kill, partial(verdict.restart, seconds=5), 42),
-    "replicated": Entry(
-        "Two synced copies", replicated.two_copies, partial(verdict.throughput, times=None), 25, peer="rocketmq"
-    ),
+    "replicated": Entry("Two synced copies", replicated.two_copies, NO_TARGET, 25, peer="rocketmq"),
+    "accounts": Entry("1,024 in flight, signed", partial(access.accounts, tls=False), NO_TARGET, 22),
+    "tls": Entry("1,024 in flight, signed and by TLS", partial(access.accounts, tls=True), NO_TARGET, 22),
+    "peer-tls": Entry("Two synced copies, by `--peer-tls`", access.encrypted_links, NO_TARGET, 25),
     "shards": Entry("Instructions a message, by shards", shards.instructions, verdict.shards, 1),
 }
 """In the order in which they run."""
