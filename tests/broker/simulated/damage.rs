@@ -174,7 +174,7 @@ fn a_young_segment_that_has_gone_with_its_index_does_not_pass_for_expired() {
     simulation.start().unwrap();
     simulation.advance(30 * SECOND);
     let mut link = simulation.connect();
-    assert_eq!(link.offset(kerolox::wire::code::request::MIN_OFFSET, "t", 1), 0);
+    assert_eq!(simulation.world().engine.as_ref().unwrap().shared.log.start.get().0, 0);
     link.refused(&Request::pull("t", 1, 0), 1, "damaged");
 }
 
