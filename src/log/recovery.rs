@@ -131,7 +131,11 @@ fn try_open(
     drop(checkpoint.records);
     replay.run(&listing)?;
 
-    let gap = replay.end;
+    let (gap, start) = (replay.end, replay.state.log_start());
+    if start > gap || geometry.segment(start).0 != start {
+        let cause = format!("a record says that the log starts at position {start}, which it cannot");
+        return Err(LogError::damaged(files::segment(geometry.segment(gap)), cause));
+    }
     let beyond =
         frames_beyond(&*log.disk, geometry, gap, &listing).map_err(|error| unreadable_from(gap, error))?;
     let vouched = [marked.map(|slot| slot.durable), listing.checkpoints.last().copied()];
@@ -154,7 +158,7 @@ fn try_open(
     let mark = Mark::open(&*log.disk, &geometry, marked)?;
     let node = mark.node();
     // A missing one may be mended, and must then expire like any other.
-    let retained = geometry.segments(replay.state.log_start(), checkpoint.position);
+    let retained = geometry.segments(start, checkpoint.position);
     let segments: BTreeSet<_> = retained.chain(listing.segments.iter().copied()).collect();
     let mut allocator = Allocator::new(log.clone(), mark, segments.into_iter().collect(), now);
     // On a full disk, the current segment is enough to start with.

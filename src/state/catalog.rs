@@ -149,6 +149,9 @@ impl Catalog {
                 }
                 (0, 0)
             }
+            CatalogChange::Topic(topic) if !topic.is_sound() => {
+                return Err(ApplyError::Invalid("a topic has impossible queue counts".into()));
+            }
             CatalogChange::Topic(topic) => {
                 let topic = Arc::new(topic);
                 if topic.phase() == Phase::Steady {

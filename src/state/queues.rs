@@ -15,6 +15,8 @@ use crate::log::{Position, QueueKey, Segment, TopicId};
 
 /// So many stay in the CPU's cache by themselves.
 const CACHED_QUEUES_MAX: usize = 256;
+/// No queue gets this far, so nothing that is added to an offset overflows.
+const OFFSET_MAX: u64 = 1 << 62;
 
 /// A queue takes no memory until something is written to it.
 #[derive(Debug, Default)]
@@ -310,7 +312,7 @@ impl Queues {
                 queue.tail.forget_gaps(queue.floor);
             }
             QueueChange::Lost(Lost { from, to, store_ms, .. }) => {
-                if from >= to || from > queue.end() {
+                if from >= to || from > queue.end() || to > OFFSET_MAX {
                     return Err(ApplyError::Invalid(format!(
                         "the offsets from {from} to {to} cannot be lost"
                     )));
@@ -323,6 +325,9 @@ impl Queues {
                 self.offset_count -= queue.readers.len();
                 self.queues.remove(&key);
                 self.cuts.remove(&topic);
+            }
+            QueueChange::Summary(Summary { end, .. }) if end > OFFSET_MAX => {
+                return Err(ApplyError::Invalid(format!("no queue ends at offset {end}")));
             }
             QueueChange::Summary(Summary { floor, end, first_store_ms, last_store_ms, .. }) => {
                 (queue.floor, queue.tail, queue.next) = (floor.min(end), Tail::at(end), (end, last_store_ms));

@@ -66,6 +66,12 @@ impl Topic {
         }
     }
 
+    /// Whether its counts are in order, as all that uses them assumes.
+    pub fn is_sound(&self) -> bool {
+        [1, self.active_queues, self.read_queues, self.opened_queues, QUEUES_MAX].is_sorted()
+            && [1, self.target.active_queues(), self.target.read_queues, QUEUES_MAX].is_sorted()
+    }
+
     /// A new target replaces the old one in any phase. Only lowering the writes is safe at once.
     pub fn retarget(&self, target: Target) -> Topic {
         let target =
@@ -149,8 +155,7 @@ mod tests {
             topic = topic.retarget(target);
             let steps = rng.usize(..4);
             for _ in 0..steps {
-                assert!((1..=topic.read_queues).contains(&topic.active_queues), "{topic:?}");
-                assert!(topic.read_queues <= topic.opened_queues, "{topic:?}");
+                assert!(topic.is_sound(), "{topic:?}");
                 assert_eq!(topic.changing_queues().is_empty(), topic.phase() == Phase::Steady, "{topic:?}");
                 topic = topic.advanced();
             }

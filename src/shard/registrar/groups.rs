@@ -14,6 +14,7 @@ use crate::state::change::{CatalogChange, Group, Start, Subscription, Subscripti
 use crate::state::filter::{self, Filter};
 use crate::state::members::{ConnectionId, Member, Software};
 use crate::state::producers::Producer;
+use crate::state::topic::SLOTS_MAX;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 use crate::wire::heartbeat::{self, Consumer, FilterCheck, Heartbeat};
@@ -202,7 +203,8 @@ impl Registrar {
             self.members.settle(&name);
         }
         // It must exist now: consumers see it only at a route poll, and tools find groups through it.
-        let queues = self.tentative.group(&name).map_or(1, |group| group.rules.retry_queues);
+        let queues =
+            self.tentative.group(&name).map_or(1, |group| group.rules.retry_queues.clamp(1, SLOTS_MAX));
         self.create_if_missing(&names::retry_topic(&name), queues, desk)
     }
 

@@ -178,7 +178,7 @@ impl Salvage {
 
     /// No message may lie where no consumer reads.
     fn provide_queue(&mut self, key: QueueKey, name: &str) -> Result<(), ApplyError> {
-        let (id, queues) = (key.topic, (key.queue + 1).min(QUEUES_MAX));
+        let (id, queues) = (key.topic, key.queue.saturating_add(1).min(QUEUES_MAX));
         let topic = match self.catalog().topic_by_id(id) {
             Some(topic) if key.queue < topic.read_queues => return Ok(()),
             None if self.catalog().deleting().contains_key(&id) => return Ok(()),
