@@ -60,6 +60,8 @@ pub struct Archivist {
     proposed: Position,
     /// The newest store times of the oldest segments, so that waiting for them to age costs no IO.
     newest_ms: BTreeMap<Segment, i64>,
+    /// When damage was first seen to hide a segment's newest store time. Nothing in it is younger.
+    unknown_since_ms: BTreeMap<Segment, i64>,
     /// The moment that the log's steady clock shows.
     clocked_at: Option<Instant>,
     /// The log's end and the steady time when the wall clock was last behind. What was stored then counts as that
@@ -84,6 +86,7 @@ impl Archivist {
             replayed_to: Position(0),
             proposed: Position(0),
             newest_ms: BTreeMap::new(),
+            unknown_since_ms: BTreeMap::new(),
             clocked_at: None,
             behind: (clock.skew_ms < 0).then_some((Position(u64::MAX), clock.ms)),
             scrub: Scrub::default(),
@@ -239,7 +242,8 @@ impl Archivist {
         let start = log.start.get();
         let Some(bell) = self.expiry_bell.clone().filter(|_| start >= self.proposed) else { return };
         self.newest_ms.retain(|segment, _| segment.0 >= start);
-        // One of unknown age goes only together with a later segment whose messages have aged.
+        self.unknown_since_ms.retain(|segment, _| segment.0 >= start);
+        // One of unknown age goes together with a later segment whose messages have aged.
         let (mut last, mut left, mut follows_unknown) = (None, EXPIRY_SEGMENTS_MAX, false);
         for segment in log.geometry.segments(start, log.indexed.get()) {
             // Pending messages are written again one segment at a time, so that a full disk gains room as it goes.
@@ -271,8 +275,12 @@ impl Archivist {
                     continue;
                 }
                 Ok(None) => {
-                    follows_unknown = true;
-                    continue;
+                    let since_ms = *self.unknown_since_ms.entry(segment).or_insert(latest_ms);
+                    follows_unknown = !now.has_aged(since_ms, log.settings.retention);
+                    if follows_unknown {
+                        continue;
+                    }
+                    last = Some(segment);
                 }
                 Err(_) => {
                     self.suspect(segment);
@@ -287,8 +295,14 @@ impl Archivist {
         }
         let Ok(index) = IndexFile::read(&log, last) else { return self.suspect(last) };
         self.proposed = last.0 + log.geometry.segment_bytes;
-        let floors = index.rows().map(|row| (row.key, row.end())).collect();
-        log.expiry.force_push(Expiry { start: self.proposed, floors });
+        let mut floors: BTreeMap<_, _> = index.rows().map(|row| (row.key, row.end())).collect();
+        // Where damage hides a queue's end, the next segment knows where it goes on.
+        if index.is_partial()
+            && let Ok(next) = IndexFile::read(&log, Segment(self.proposed))
+        {
+            floors.extend(next.rows().map(|row| (row.key, row.first)));
+        }
+        log.expiry.force_push(Expiry { start: self.proposed, floors: floors.into_iter().collect() });
         bell.ring();
     }
 }

@@ -40,7 +40,7 @@ impl Fetch {
     pub fn attempt(&mut self, ticket: &Ticket, sources: &mut Sources<'_>) -> Result<Done, Unready> {
         let peer = ticket.peer().clone();
         if !peer.has_room(Pool::Output, false) {
-            return Err(Unready::Stuck(Wait::Room(ticket.peer().id)));
+            return Err(Unready::Stuck(Wait::Room(ticket.peer().id, Pool::Output)));
         }
         let record = sources
             .reader

@@ -139,7 +139,7 @@ impl Lookup {
     fn read_candidates(&mut self, ticket: &Ticket, sources: &mut Sources<'_>) -> Result<bool, Unready> {
         while let Some(&position) = self.candidates.last().filter(|_| self.wanted > 0) {
             if !ticket.peer().has_room(Pool::Output, false) {
-                return Err(Unready::Stuck(Wait::Room(ticket.peer().id)));
+                return Err(Unready::Stuck(Wait::Room(ticket.peer().id, Pool::Output)));
             }
             match sources.reader.record(position)?.and_then(|record| Some((record.topic, record.message()?)))
             {

@@ -18,7 +18,7 @@ use crate::state::members::ConnectionId;
 /// A connection with less than this in a pool may add a small request even when others have filled it.
 pub const SMALL_BYTES: usize = 8 << 10;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Pool {
     Sends,
     /// Pulls that may be held. All shards share this one, since a consumer's pulls all come on one connection.

@@ -111,7 +111,7 @@ impl Pull {
     pub fn add_wait(&mut self, wait: Wait, time: Duration) {
         let kind = match wait {
             Wait::Disk => 1,
-            Wait::Room(_) => 2,
+            Wait::Room(..) => 2,
             _ => 0,
         };
         *self.waited[kind].get_or_insert_default() += time;
@@ -294,7 +294,7 @@ impl Pull {
         let (queue, entries) = (sources.queues.get(key), &mut *sources.entries);
         let has_room = ticket.peer().has_room(Pool::Output, false);
         if !has_room && !ticket.peer().has_room(Pool::Output, true) {
-            return Err(Unready::Stuck(Wait::Room(ticket.peer().id)));
+            return Err(Unready::Stuck(Wait::Room(ticket.peer().id, Pool::Output)));
         }
         let bytes_max = if has_room { self.bytes_max } else { self.bytes_max.min(SMALL_BYTES) };
         let chosen_max = if filter.reads_all() { MESSAGES_MAX } else { self.messages_max };
@@ -305,7 +305,7 @@ impl Pull {
         for (offset, entry) in (self.next..).zip(&*entries).filter(|(_, entry)| filter.may_match(entry)) {
             bytes += entry.len as usize;
             if chosen.is_empty() && bytes > SMALL_BYTES && !has_room {
-                return Err(Unready::Stuck(Wait::Room(ticket.peer().id)));
+                return Err(Unready::Stuck(Wait::Room(ticket.peer().id, Pool::Output)));
             } else if chosen.len() == chosen_max || (bytes > bytes_max && !chosen.is_empty()) {
                 scanned_to = offset;
                 break;

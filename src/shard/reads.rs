@@ -70,7 +70,7 @@ pub enum Wait {
     Catalog,
     Disk,
     /// Only the first of a connection's is tried, so that thousands from one client cost no more than one.
-    Room(ConnectionId),
+    Room(ConnectionId, Pool),
 }
 
 /// Why a read has no answer.
@@ -192,15 +192,15 @@ impl Reads {
     /// One read for each connection in turn. Those with the fewest unread answers go first, and of them the oldest, so
     /// that a crowd of newcomers cannot keep an established client waiting.
     fn deal_room(&mut self, sources: &mut Sources<'_>, post: &mut Post) {
-        let (mut turns, mut from) = (Vec::new(), ConnectionId(0));
-        while let Some(&(Wait::Room(id), number)) = self.lines.range((Wait::Room(from), 0)..).next() {
-            turns.push((self.waiting[&number].read.ticket.peer().held(Pool::Output), id));
-            from = ConnectionId(id.0 + 1);
+        // These lines sort after all others.
+        let (mut turns, mut after) = (Vec::new(), Wait::Disk);
+        while let Some(&(wait, number)) = self.lines.range((after, u64::MAX)..).next() {
+            turns.push((self.waiting[&number].read.ticket.peer().held(Pool::Output), wait));
+            after = wait;
         }
         turns.sort_unstable();
         while !turns.is_empty() {
-            turns.retain(|&(_, id)| {
-                let wait = Wait::Room(id);
+            turns.retain(|&(_, wait)| {
                 let first = self.lines.range((wait, 0)..=(wait, u64::MAX)).next().copied();
                 first.is_some_and(|(_, number)| self.retry(number, sources, post) != Some(wait))
             });
@@ -215,7 +215,7 @@ impl Reads {
         if let ReadKind::Pull(_, pull) = &mut read.kind {
             pull.add_wait(wait, sources.now.instant - since);
         }
-        let stuck_until = matches!(wait, Wait::Disk | Wait::Room(_)).then_some(until);
+        let stuck_until = matches!(wait, Wait::Disk | Wait::Room(..)).then_some(until);
         self.attempt(number, read, stuck_until, sources, post)
     }
 
@@ -269,7 +269,7 @@ impl Reads {
             }
             Err(Unready::Stuck(wait)) => {
                 let cause = match wait {
-                    Wait::Room(_) => "the client has not read its earlier answers",
+                    Wait::Room(..) => "the client has not read its earlier answers",
                     _ => "the messages or their index could not be read in time",
                 };
                 post.refuse(read.ticket, &Refusal::system(cause));

@@ -98,7 +98,7 @@ impl SendBack {
         post: &mut Post,
     ) -> Result<Done, Unready> {
         if !ticket.peer().has_room(Pool::Sends, false) {
-            return Err(Unready::Stuck(Wait::Room(ticket.peer().id)));
+            return Err(Unready::Stuck(Wait::Room(ticket.peer().id, Pool::Sends)));
         }
         let (now, record) = (sources.now, sources.reader.record(self.position)?);
         let message = record

@@ -1,6 +1,7 @@
 //! Works out a repair by reading the log twice: from the newest intact checkpoint on for the state, and then all that
 //! is retained, for what of that state is still there.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::stale::Stale;
@@ -98,6 +99,8 @@ struct Planner<'a, S> {
     last_epoch: u64,
     bad_checkpoints: Vec<Position>,
     stale: &'a mut Stale,
+    /// Intact records in damaged frames that do not fit the state, as this attempt has built it.
+    misfits: BTreeSet<Position>,
 }
 
 enum Piece {
@@ -110,9 +113,9 @@ impl<'a, S: Salvager> Planner<'a, S> {
     fn begin(directory: &'a Directory<'a>, stale: &'a mut Stale) -> Result<Planner<'a, S>, LogError> {
         let Directory { disk, geometry, listing, .. } = directory;
         let origin = listing.segments.first().map_or(Position(0), |first| first.0);
-        let (state, actions, bad_checkpoints) = Default::default();
+        let (state, actions, bad_checkpoints, misfits) = Default::default();
         let mut planner: Self =
-            Planner { directory, state, actions, origin, last_epoch: 0, bad_checkpoints, stale };
+            Planner { directory, state, actions, origin, last_epoch: 0, bad_checkpoints, stale, misfits };
         let mut has_base = false;
         for &position in listing.checkpoints.iter().rev() {
             let name = files::checkpoint(position);
@@ -157,7 +160,7 @@ impl<'a, S: Salvager> Planner<'a, S> {
         while let Some(piece) = next_piece(directory, &mut walk, &mut self.last_epoch)? {
             match piece {
                 Piece::Frame(frame) => {
-                    self.stale.handle_intact(&frame);
+                    self.stale.handle_framed(frame.records());
                     frame
                         .records()
                         .try_for_each(|it| self.state.replay(&it).map_err(|error| blame(&it, error)))?;
@@ -165,16 +168,13 @@ impl<'a, S: Salvager> Planner<'a, S> {
                 Piece::Wound(wound, _) => {
                     // Even one that has cost nothing stops a start, until a checkpoint lies beyond it.
                     self.state.handle_loss(walk.position()..walk.position());
-                    for part in wound.parts(&directory.geometry) {
+                    for part in self.parts(&wound) {
                         match part {
                             Part::Lost(stretch) => self.state.handle_loss(stretch),
-                            Part::Intact(record) if self.stale.positions.contains(&record.position) => {
-                                self.state.handle_loss(extent(&record));
-                            }
                             Part::Intact(record) => match self.state.replay(&record) {
                                 Ok(()) => self.stale.suspect(&record),
                                 Err(ApplyError::Invalid(_)) => {
-                                    self.stale.positions.insert(record.position);
+                                    self.misfits.insert(record.position);
                                     self.state.handle_loss(extent(&record));
                                 }
                                 Err(error) => return Err(blame(&record, error)),
@@ -205,18 +205,16 @@ impl<'a, S: Salvager> Planner<'a, S> {
             progress((walk.position() - retained.start) as u64, (retained.end - retained.start) as u64);
             let (wound, cause) = match piece {
                 Piece::Frame(frame) => {
-                    self.stale.handle_intact(&frame);
+                    self.stale.handle_framed(frame.records());
                     frame.records().for_each(|record| _ = self.state.observe(&record));
                     continue;
                 }
                 Piece::Wound(wound, cause) => (wound, cause),
             };
             let (mut patch, mut kept, before) = (wound.patch(), 0, removed.len());
-            for part in wound.parts(&directory.geometry) {
+            for part in self.parts(&wound) {
                 match part {
-                    Part::Intact(it)
-                        if !self.stale.positions.contains(&it.position) && self.state.observe(&it) =>
-                    {
+                    Part::Intact(it) if !self.misfits.contains(&it.position) && self.state.observe(&it) => {
                         self.stale.suspect(&it);
                         patch.keep(&it);
                         kept += 1;
@@ -237,6 +235,21 @@ impl<'a, S: Salvager> Planner<'a, S> {
             patches.push(patch);
         }
         Ok((patches, removed))
+    }
+
+    /// What is known to be stale counts as lost.
+    fn parts<'w>(&mut self, wound: &'w Wound) -> Vec<Part<'w>> {
+        let mut parts = wound.parts(&self.directory.geometry);
+        for part in &mut parts {
+            match part {
+                Part::Intact(record) if wound.has_header => self.stale.handle_framed([*record].into_iter()),
+                Part::Intact(record) if self.stale.positions.contains(&record.position) => {
+                    *part = Part::Lost(extent(record));
+                }
+                _ => {}
+            }
+        }
+        parts
     }
 
     fn check_indexes(&mut self) -> Result<Vec<Segment>, LogError> {

@@ -7,14 +7,13 @@ use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
 
-use crate::log::frame::Frame;
 use crate::log::record::Record;
 use crate::log::{Position, QueueKey};
 
 #[derive(Default)]
 pub(super) struct Stale {
     pub positions: BTreeSet<Position>,
-    /// The messages that this walk has accepted without an intact frame, by rising offset.
+    /// The messages that this walk has accepted from damaged frames, by rising offset.
     suspects: FxHashMap<QueueKey, Vec<(u64, Position)>>,
 }
 
@@ -29,12 +28,12 @@ impl Stale {
         }
     }
 
-    /// Offsets rise along the log, and a message in an intact frame has the better claim.
-    pub fn handle_intact(&mut self, frame: &Frame) {
+    /// For the records under an intact header. Offsets rise along the log, and these have the better claim.
+    pub fn handle_framed<'a>(&mut self, records: impl Iterator<Item = Record<'a>>) {
         if self.suspects.is_empty() {
             return;
         }
-        for (key, offset) in frame.records().filter_map(|record| place(&record)) {
+        for (key, offset) in records.filter_map(|record| place(&record)) {
             let suspects = self.suspects.remove(&key).unwrap_or_default();
             self.positions.extend(suspects.into_iter().filter(|it| it.0 >= offset).map(|it| it.1));
         }

@@ -15,6 +15,7 @@ pub(super) struct Wound {
     epoch: u64,
     /// Records lay no further. Without a header, that is the end of the span.
     records_end: Position,
+    pub has_header: bool,
     /// From the start of the span, as far as the file goes.
     bytes: Vec<u8>,
 }
@@ -35,7 +36,7 @@ impl Wound {
     ) -> Result<Wound, LogError> {
         let records_end = header.map_or(span.end, |it| span.start + HEADER_BYTES + it.record_bytes);
         let bytes = read(disk, geometry, span.start..records_end)?;
-        Ok(Wound { span, epoch, records_end, bytes })
+        Ok(Wound { span, epoch, records_end, has_header: header.is_some(), bytes })
     }
 
     /// A record's checksum holds only in its own log and place, so trying every byte finds nothing false.

@@ -1,12 +1,14 @@
 //! Damage is reported, never served and never cut away; what is derived is rebuilt.
 
 use kerolox::log::frame::{Builder, Origin};
-use kerolox::log::{LogError, TopicId, files, record};
+use kerolox::log::{LogError, Position, TopicId, files, record};
 use kerolox::runtime::disk::Disk;
+use kerolox::state::change::{CatalogChange, Lost, QueueChange};
+use kerolox::state::topic::{Target, Topic};
 
 use super::{SECOND, fill, with_topic};
-use crate::support::link::{Link, Messages, Request, messages};
-use crate::support::simulation::Simulation;
+use crate::support::link::{Link, Messages, Request, messages, number};
+use crate::support::simulation::{SEGMENT_BYTES, Simulation};
 
 /// A stopped broker with several segments of messages on queue 0, and a few early ones on queue 1.
 pub fn stopped() -> (Simulation, [Messages; 2]) {
@@ -130,14 +132,19 @@ fn an_identity_that_no_other_file_bears_out_stops_the_start() {
 
 /// Writes a frame with one record of `kind` at `blocks` blocks past the log's end, and kills the broker.
 fn plant(simulation: &Simulation, blocks: usize, kind: u8) {
+    let mut records = Vec::new();
+    record::build(&mut records, kind, TopicId::NONE, |out| out.push(1));
+    plant_records(simulation, blocks, &records);
+}
+
+fn plant_records(simulation: &Simulation, blocks: usize, records: &[u8]) {
     simulation.advance(SECOND);
     let log = simulation.world().engine.as_ref().unwrap().shared.log.clone();
-    let (durable, mut records) = (log.durable.get(), Vec::new());
-    record::build(&mut records, kind, TopicId::NONE, |out| out.push(1));
+    let durable = log.durable.get();
     let position = durable + blocks * 4096;
     let mut frame =
         Builder::new(log.geometry, Origin { position, epoch: log.epoch(), durable }, records.len());
-    frame.push_all(&records);
+    frame.push_all(records);
     let segment = log.geometry.segment(position);
     log.disk.write(&log.writable(segment), segment.offset_of(position), &frame.finish().bytes).unwrap();
     simulation.kill();
@@ -185,4 +192,56 @@ fn a_checkpoint_that_the_disk_will_not_read_gives_way_to_the_other() {
     simulation.disk().set_faults(|faults| faults.bad_sector = Some((newest, 0)));
     simulation.start().unwrap();
     assert!(simulation.connect().drain("t", 0, 0) == stored[0]);
+}
+
+#[test]
+fn segments_of_unknown_age_expire_a_retention_period_later_though_nothing_follows_them() {
+    let (simulation, _) = stopped();
+    simulation.disk().remove(&simulation.files(".log")[0]).unwrap();
+    simulation.files(".index").iter().for_each(|name| simulation.disk().remove(name).unwrap());
+    simulation.world().settings.log.retention = 100 * SECOND;
+    simulation.start().unwrap();
+    simulation.advance(90 * SECOND);
+    simulation.connect().refused(&Request::pull("t", 1, 0), 1, "damaged");
+    simulation.advance(300 * SECOND);
+    let moved = simulation.connect().call(&Request::pull("t", 1, 0));
+    assert_eq!((moved.header.code, number(&moved, "nextBeginOffset")), (21, 20));
+}
+
+#[test]
+fn a_missing_segment_that_expires_moves_the_queues_that_go_on_after_it() {
+    let (simulation, [_, early]) = stopped();
+    for suffix in [".log", ".index"] {
+        simulation.disk().remove(&simulation.files(suffix)[0]).unwrap();
+    }
+    simulation.world().settings.log.retention_bytes = Some(5 * SEGMENT_BYTES as u64);
+    simulation.start().unwrap();
+    simulation.advance(30 * SECOND);
+    let mut link = simulation.connect();
+    let moved = link.call(&Request::pull("t", 1, 0));
+    assert_eq!(moved.header.code, 21, "{}", moved.header.remark);
+    let kept = link.drain("t", 1, number(&moved, "nextBeginOffset"));
+    assert!(!kept.is_empty() && early.ends_with(&kept));
+}
+
+#[test]
+fn a_record_with_a_right_checksum_and_impossible_numbers_stops_the_start() {
+    let (id, sound) = (TopicId(99), Topic::new("x".into(), 6, Target::of(2), None));
+    let changes = [
+        CatalogChange::Topic(Topic { active_queues: 0, ..sound.clone() }),
+        CatalogChange::Topic(Topic { read_queues: 116, ..sound.clone() }),
+        CatalogChange::Topic(Topic { opened_queues: u32::MAX, ..sound.clone() }),
+        CatalogChange::Topic(Topic { target: Target::of(0), ..sound.clone() }),
+        CatalogChange::Topic(Topic { target: Target::of(u32::MAX), ..sound }),
+        CatalogChange::LogStart(Position(1)),
+        CatalogChange::LogStart(Position(1 << 40)),
+    ];
+    let mut cases = vec![Vec::new(); changes.len() + 1];
+    QueueChange::Lost(Lost { queue: 0, from: 0, to: u64::MAX, store_ms: 0 }).encode(id, &mut cases[0]);
+    changes.iter().zip(&mut cases[1..]).for_each(|(change, out)| change.encode(id, out));
+    for records in cases {
+        let (simulation, _) = with_topic();
+        plant_records(&simulation, 0, &records);
+        assert!(matches!(simulation.start(), Err(LogError::NeedsRepair { .. })), "{records:?}");
+    }
 }

@@ -443,8 +443,10 @@ fn a_group_members_log_is_refused() {
 
 #[test]
 fn the_remains_of_a_torn_frame_under_a_damaged_skip_frame_take_no_offset() {
-    // Fewer or more messages than were torn come after them, and a checkpoint may too.
-    for (count, is_old) in [(1, false), (1, true), (40, false), (40, true)] {
+    // Fewer or more messages than were torn come after them, perhaps in a damaged frame, and a checkpoint may too.
+    for (count, is_old, is_flipped) in
+        [(1, false, false), (1, true, false), (8, false, true), (40, true, false), (40, true, true)]
+    {
         let (simulation, mut link) = with_topic();
         let mut other = Vec::new();
         while SEGMENT_BYTES as u64 - log_end(&simulation) > 6 * BLOCK as u64 {
@@ -459,11 +461,17 @@ fn the_remains_of_a_torn_frame_under_a_damaged_skip_frame_take_no_offset() {
         let (mut link, skip) = (simulation.connect(), log_end(&simulation));
         other.push((other.len() as u64, body(0, 25_000)));
         link.ok(&Request::send("t", 0, body(0, 25_000)));
-        let stored = fill(&mut link, 1, 0..if is_old { count } else { count.min(8) });
+        let stored: Messages = (0..count).map(|offset| (offset, body(offset, 100))).collect();
+        let batch: Vec<_> = stored.iter().map(|(_, body)| body.clone()).collect();
+        let frame = written_by(&simulation, &mut link, &[Request::batch("t", 1, &batch)]);
         let next = other.len() as u64;
         other.extend(fill(&mut link, 0, next..next + if is_old { 40 } else { 0 }));
         stop(&simulation);
         zero(&simulation, skip..skip + 1);
+        if is_flipped {
+            // In its padding, so that every record is intact.
+            flip_at(&simulation, frame.end - 1);
+        }
         repair(&simulation);
         let mut link = simulation.connect();
         let mut expected = stored;
