@@ -69,7 +69,8 @@ impl Topic {
     /// Whether its counts are in order, as all that uses them assumes.
     pub fn is_sound(&self) -> bool {
         [1, self.active_queues, self.read_queues, self.opened_queues, QUEUES_MAX].is_sorted()
-            && [1, self.target.active_queues(), self.target.read_queues, QUEUES_MAX].is_sorted()
+            && [self.active_queues, self.target.active_queues(), self.target.read_queues, QUEUES_MAX]
+                .is_sorted()
     }
 
     /// A new target replaces the old one in any phase. Only lowering the writes is safe at once.

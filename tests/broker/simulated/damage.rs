@@ -231,7 +231,7 @@ fn a_record_with_a_right_checksum_and_impossible_numbers_stops_the_start() {
         CatalogChange::Topic(Topic { active_queues: 0, ..sound.clone() }),
         CatalogChange::Topic(Topic { read_queues: 116, ..sound.clone() }),
         CatalogChange::Topic(Topic { opened_queues: u32::MAX, ..sound.clone() }),
-        CatalogChange::Topic(Topic { target: Target::of(0), ..sound.clone() }),
+        CatalogChange::Topic(Topic { target: Target::of(1), ..sound.clone() }),
         CatalogChange::Topic(Topic { target: Target::of(u32::MAX), ..sound }),
         CatalogChange::LogStart(Position(1)),
         CatalogChange::LogStart(Position(1 << 40)),
