@@ -149,8 +149,8 @@ impl Catalog {
                 }
                 (0, 0)
             }
-            CatalogChange::Topic(topic) if !topic.is_sound() => {
-                return Err(ApplyError::Invalid("a topic has impossible queue counts".into()));
+            CatalogChange::Topic(topic) if !topic.is_sound() || id.number() == 0 => {
+                return Err(ApplyError::Invalid("a topic has an impossible id or queue counts".into()));
             }
             CatalogChange::Topic(topic) => {
                 let topic = Arc::new(topic);

@@ -232,13 +232,14 @@ fn a_record_with_a_right_checksum_and_impossible_numbers_stops_the_start() {
         CatalogChange::Topic(Topic { read_queues: 116, ..sound.clone() }),
         CatalogChange::Topic(Topic { opened_queues: u32::MAX, ..sound.clone() }),
         CatalogChange::Topic(Topic { target: Target::of(1), ..sound.clone() }),
-        CatalogChange::Topic(Topic { target: Target::of(u32::MAX), ..sound }),
+        CatalogChange::Topic(Topic { target: Target::of(u32::MAX), ..sound.clone() }),
         CatalogChange::LogStart(Position(1)),
         CatalogChange::LogStart(Position(1 << 40)),
     ];
-    let mut cases = vec![Vec::new(); changes.len() + 1];
+    let mut cases = vec![Vec::new(); changes.len() + 2];
     QueueChange::Lost(Lost { queue: 0, from: 0, to: u64::MAX, store_ms: 0 }).encode(id, &mut cases[0]);
-    changes.iter().zip(&mut cases[1..]).for_each(|(change, out)| change.encode(id, out));
+    CatalogChange::Topic(sound).encode(TopicId::NONE, &mut cases[1]);
+    changes.iter().zip(&mut cases[2..]).for_each(|(change, out)| change.encode(id, out));
     for records in cases {
         let (simulation, _) = with_topic();
         plant_records(&simulation, 0, &records);
