@@ -33,6 +33,10 @@ const PACED_BYTES_MAX: usize = 32 << 10;
 /// The longest that a slow disk keeps a paced connection from being read.
 const PACE_MAX: Duration = Duration::from_millis(5);
 
+/// The executor looks at the sockets only when no task can run, and turns and connections can wake each other for
+/// seconds. So after this much work the next turn waits for the bell.
+const BUSY_MAX: Duration = Duration::from_millis(10);
+
 /// A record is of no use until it is whole, so reading it byte by byte would save no memory.
 const TLS_READ_BYTES_MIN: usize = 4 << 10;
 
@@ -93,12 +97,14 @@ pub fn run(shard: Shard, arrivals: Arc<Arrivals>, started: impl FnOnce()) -> io:
             turn_task,
         }));
         let (mut rung, mut alarm, mut give_up_at) = (pin!(listener.rung()), Alarm::default(), None);
+        let mut busy = Duration::ZERO;
         started();
         poll_fn(|cx| {
             arrivals.nudge.notice(cx);
             let this = &mut *driver.borrow_mut();
             let has_rung = rung.as_mut().poll(cx).is_ready();
             if has_rung {
+                busy = Duration::ZERO;
                 this.yielded.drain().filter_map(|id| this.tasks.get(&id)).for_each(Waker::wake_by_ref);
                 rung.set(listener.rung());
                 // The new read must be polled once to be started. If it is done already, we go round again.
@@ -106,6 +112,10 @@ pub fn run(shard: Shard, arrivals: Arc<Arrivals>, started: impl FnOnce()) -> io:
                     rung.set(listener.rung());
                     cx.waker().wake_by_ref();
                 }
+            }
+            if busy >= BUSY_MAX {
+                this.shard.shared.bells[this.shard.post.shard].ring();
+                return Poll::Pending;
             }
             let now = Now::read();
             this.turn_task.clone_from(cx.waker());
@@ -127,6 +137,7 @@ pub fn run(shard: Shard, arrivals: Arc<Arrivals>, started: impl FnOnce()) -> io:
                 }
             }
             this.shard.turn(now);
+            busy += now.instant.elapsed();
             let paced_until = (!this.paced.is_empty()).then(|| this.paced_since + PACE_MAX);
             let paced_until = paced_until.filter(|&until| this.shard.is_committing() && now.instant < until);
             if paced_until.is_none() {
