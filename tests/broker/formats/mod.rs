@@ -1,6 +1,7 @@
 //! Data directories that releases wrote, in `tests/formats/`, one folder for each format version. They never change,
 //! and neither does what these tests expect of them.
 
+mod peers;
 mod write;
 
 use std::collections::{BTreeMap, BTreeSet};
