@@ -24,6 +24,10 @@ pub struct Progress {
     failure: OnceLock<Failure>,
     /// Writes that have completed, in any order. The log's window bounds their number.
     pub(super) finished: SegQueue<(Frame, Arc<Passage>)>,
+    /// Whether the flush core may block on the disk, and so can take a write off a shard.
+    pub(super) takes_writes: AtomicBool,
+    /// The frame that it has been asked to write. It begins at the committed position, so there is at most one.
+    pub(super) handed_over: SegQueue<(Frame, Arc<Passage>)>,
     /// One for each shard.
     pub(super) watchers: Box<[Watcher]>,
     pub bell: Arc<Doorbell>,
@@ -76,6 +80,8 @@ impl Progress {
             is_short_of_copies: AtomicBool::new(false),
             failure: OnceLock::new(),
             finished: SegQueue::new(),
+            takes_writes: AtomicBool::new(false),
+            handed_over: SegQueue::new(),
             watchers: shard_bells.iter().map(watcher).collect(),
             bell,
         };
@@ -97,6 +103,17 @@ impl Progress {
 
     pub fn is_short_of_copies(&self) -> bool {
         self.is_short_of_copies.load(SeqCst)
+    }
+
+    /// Has the flush core write `frame`, if it has nothing to do before it, and tells whether it will. The sync then
+    /// follows the write on one thread, which spares the shard a wake-up.
+    pub fn hand_over(&self, frame: &Frame, passage: &Arc<Passage>) -> bool {
+        let is_taken = self.takes_writes.load(SeqCst) && frame.position() == self.log.committed.get();
+        if is_taken {
+            self.handed_over.push((frame.clone(), passage.clone()));
+            self.bell.ring();
+        }
+        is_taken
     }
 
     pub fn report_written(&self, frame: Frame, passage: Arc<Passage>) {

@@ -13,12 +13,16 @@ use crate::runtime::disk::{Op, Ring};
 
 /// Replicas that are back within this time cost sends only a wait.
 const SHORTAGE_TOLERATED: Duration = Duration::from_secs(2);
+/// In a group, all other tickets are those of replication's reads. Otherwise there is one more.
 const SYNC_TICKET: u64 = 0;
+const WRITE_TICKET: u64 = 1;
 
 pub struct FlushCore {
     log: Arc<Log>,
     progress: Arc<Progress>,
     ring: Box<dyn Ring>,
+    /// The frame that a shard has handed over, until its write completes.
+    writing: Option<(Frame, Arc<Passage>)>,
     /// Completed writes that lie beyond one still in flight.
     early: BTreeMap<Position, (Frame, Arc<Passage>)>,
     /// The written frames that are not committed, by their ends.
@@ -41,28 +45,32 @@ impl FlushCore {
         replication: Option<Replication>,
         acknowledge_at: Stage,
     ) -> FlushCore {
+        let may_block = replication.is_none() && acknowledge_at != Stage::Written;
+        progress.takes_writes.store(may_block, SeqCst);
         FlushCore {
             log,
             progress,
             ring,
+            writing: None,
             early: BTreeMap::new(),
             passages: VecDeque::new(),
             syncing: None,
-            may_block: replication.is_none() && acknowledge_at != Stage::Written,
+            may_block,
             replication,
             short_of_copies_since: None,
         }
     }
 
     /// Does all that can be done now. Call it whenever the bell has rung or a link has moved. It returns whether
-    /// it has waited for a sync, and must then be called again at once.
+    /// it has waited for the disk, and must then be called again at once.
     pub fn step(&mut self, now: Instant) -> bool {
         while let Some(completion) = self.ring.poll_completion() {
             match (completion.ticket, completion.result, &mut self.replication) {
                 (ticket, result, Some(replication)) if ticket != SYNC_TICKET => {
                     replication.handle_read(ticket, result, now)
                 }
-                (_, Ok(_), _) => self.handle_synced(now),
+                (SYNC_TICKET, Ok(_), _) => self.handle_synced(now),
+                (_, Ok(_), _) => self.handle_written(now),
                 (_, Err(error), _) => self.progress.report_failure(error.to_string()),
             }
         }
@@ -77,7 +85,22 @@ impl FlushCore {
             replication.step(written, &mut *self.ring, now);
         }
         self.commit(now);
-        self.may_block && self.begin_sync(written)
+        self.may_block && (self.begin_write() || self.begin_sync(written))
+    }
+
+    /// Writes the frame that has been handed over, and tells whether there was one.
+    fn begin_write(&mut self) -> bool {
+        let Some((frame, passage)) = self.progress.handed_over.pop() else { return false };
+        let (file, write) = self.log.write_of(&frame);
+        self.ring.submit_in_place(WRITE_TICKET, &file, write);
+        self.writing = Some((frame, passage));
+        true
+    }
+
+    fn handle_written(&mut self, now: Instant) {
+        let (frame, passage) = self.writing.take().expect("a write is in flight");
+        passage.written.get_or_init(|| now);
+        self.early.insert(frame.position(), (frame, passage));
     }
 
     /// Syncs what is written, if no sync is in flight, and tells whether it has.
@@ -90,7 +113,7 @@ impl FlushCore {
         for segment in self.log.geometry.segments(durable, written) {
             let file = self.log.writable(segment);
             match self.may_block {
-                true => self.ring.sync_in_place(SYNC_TICKET, &file),
+                true => self.ring.submit_in_place(SYNC_TICKET, &file, Op::Sync),
                 false => self.ring.submit(SYNC_TICKET, &file, Op::Sync),
             }
             count += 1;

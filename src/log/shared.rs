@@ -15,11 +15,11 @@ use crossbeam_utils::CachePadded;
 
 use super::archivist::{Expiry, Snapshot};
 use super::damage::Damage;
-use super::frame::{Header, Origin};
+use super::frame::{Frame, Header, Origin};
 use super::steady::Steady;
 use super::{Geometry, Position, Segment};
 use crate::runtime::buffer::BLOCK_BYTES;
-use crate::runtime::disk::{Disk, File};
+use crate::runtime::disk::{Disk, File, Op};
 use crate::runtime::doorbell::Doorbell;
 
 #[derive(Clone, Copy, Debug)]
@@ -204,6 +204,13 @@ impl Log {
         let writable = self.writable.load();
         let found = writable.iter().find(|(open, _)| *open == segment);
         found.unwrap_or_else(|| panic!("{segment:?} is not open for writing")).1.clone()
+    }
+
+    /// What puts `frame` in its reserved place.
+    pub fn write_of(&self, frame: &Frame) -> (File, Op) {
+        let segment = self.geometry.segment(frame.position());
+        let write = Op::Write { at: segment.offset_of(frame.position()), data: frame.bytes.clone() };
+        (self.writable(segment), write)
     }
 
     /// Whether the disk is full and half of the reserve is used. The rest is for retention, deletes and restarts,

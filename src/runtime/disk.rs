@@ -49,9 +49,9 @@ pub trait Ring: Send {
     /// Starts `op`. The caller keeps at most [`RING_DEPTH`] in flight.
     fn submit(&mut self, ticket: u64, file: &File, op: Op);
     fn poll_completion(&mut self) -> Option<Completion>;
-    /// Like submitting [`Op::Sync`], for a caller with nothing else to do meanwhile. It may block until it is done.
-    fn sync_in_place(&mut self, ticket: u64, file: &File) {
-        self.submit(ticket, file, Op::Sync);
+    /// Like `submit`, for a caller with nothing else to do meanwhile. It may block until `op` is done.
+    fn submit_in_place(&mut self, ticket: u64, file: &File, op: Op) {
+        self.submit(ticket, file, op);
     }
 }
 

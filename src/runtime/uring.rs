@@ -204,7 +204,7 @@ impl Disk for UringDisk {
         Ok(Box::new(UringRing {
             ring,
             slots: Vec::new(),
-            synced: VecDeque::new(),
+            done_in_place: VecDeque::new(),
             doorbell: doorbell.clone(),
         }))
     }
@@ -214,8 +214,7 @@ struct UringRing {
     ring: IoUring,
     /// Operations in flight, by the `user_data` of their entries.
     slots: Vec<Option<InFlight>>,
-    /// Syncs that were done in place.
-    synced: VecDeque<Completion>,
+    done_in_place: VecDeque<Completion>,
     doorbell: Arc<Doorbell>,
 }
 
@@ -274,14 +273,19 @@ impl Ring for UringRing {
         self.start(InFlight { ticket, file: file.clone(), op, done: 0, sink });
     }
 
-    /// A ring hands every sync to a kernel thread, which costs two more wake-ups.
-    fn sync_in_place(&mut self, ticket: u64, file: &File) {
-        let result = os(file).sync_data().map_err(|cause| DiskError::new("sync", file.name(), cause));
-        self.synced.push_back(Completion { ticket, result: result.map(|()| Bytes::new()) });
+    /// A ring hands every sync, and the end of a write, to a kernel thread, which costs more wake-ups.
+    fn submit_in_place(&mut self, ticket: u64, file: &File, op: Op) {
+        let result = match &op {
+            Op::Read { .. } => return self.submit(ticket, file, op),
+            Op::Write { at, data } => os(file).write_all_at(data, *at),
+            Op::Sync => os(file).sync_data(),
+        };
+        let result = result.map_err(|cause| DiskError::new(op.verb(), file.name(), cause));
+        self.done_in_place.push_back(Completion { ticket, result: result.map(|()| Bytes::new()) });
     }
 
     fn poll_completion(&mut self) -> Option<Completion> {
-        if let Some(completion) = self.synced.pop_front() {
+        if let Some(completion) = self.done_in_place.pop_front() {
             return Some(completion);
         }
         if !self.ring.submission().is_empty() {

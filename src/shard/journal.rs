@@ -23,7 +23,7 @@ use crate::log::frame::{self, Builder, Frame};
 use crate::log::steady::JUMP_MS_MIN;
 use crate::log::{NoRoom, Place, Position, Purpose, QueueKey, Segment, TopicId, record};
 use crate::runtime::clock::Now;
-use crate::runtime::disk::{Op, RING_DEPTH, Ring};
+use crate::runtime::disk::{RING_DEPTH, Ring};
 use crate::state::latency::Trace;
 use crate::state::{Catalog, Queues};
 use crate::wire::Refusal;
@@ -74,8 +74,9 @@ pub struct Journal {
     patient_barriers: VecDeque<(u64, Then)>,
     offsets_due: Option<Instant>,
     retry_at: Option<Instant>,
-    /// The frames being written, by position.
+    /// The frames being written on `ring`, by position.
     writes: FxHashMap<u64, (Frame, Arc<Passage>)>,
+    has_unpolled_frame: bool,
     /// Frames that are not applied yet, with the mark that each reaches and the queues that it adds to.
     frames: VecDeque<(Frame, u64, Vec<QueueKey>)>,
     unanswered: VecDeque<Unanswered>,
@@ -114,6 +115,7 @@ impl Journal {
             offsets_due: None,
             retry_at: None,
             writes: FxHashMap::default(),
+            has_unpolled_frame: false,
             frames: VecDeque::new(),
             unanswered: VecDeque::new(),
             latest_ms: i64::MAX,
@@ -178,6 +180,11 @@ impl Journal {
         !self.frames.is_empty()
     }
 
+    /// The flush core writes a frame whose completions have not been polled, so nothing would wake the shard for it.
+    pub fn has_unpolled_frame(&self) -> bool {
+        self.has_unpolled_frame
+    }
+
     pub fn is_empty(&self) -> bool {
         self.batches.is_empty() && self.bookkeeping.is_empty() && self.frames.is_empty()
     }
@@ -191,6 +198,7 @@ impl Journal {
 
     /// Tells the flush core of finished writes, and answers the sends whose outcome is known.
     pub fn poll_sends(&mut self, post: &mut Post, now: Instant) {
+        self.has_unpolled_frame = false;
         let progress = &self.shared.progress;
         while !self.writes.is_empty()
             && let Some(completion) = self.ring.poll_completion()
@@ -379,12 +387,15 @@ impl Journal {
     }
 
     fn submit(&mut self, frame: Frame, keys: Vec<QueueKey>) -> Arc<Passage> {
-        let (log, position) = (&self.shared.log, frame.position());
-        let segment = log.geometry.segment(position);
-        let write = Op::Write { at: segment.offset_of(position), data: frame.bytes.clone() };
-        self.ring.submit(position.0, &log.writable(segment), write);
-        let passage = Arc::<Passage>::default();
-        self.writes.insert(position.0, (frame.clone(), passage.clone()));
+        let (passage, ticket) = (Arc::<Passage>::default(), frame.position().0);
+        let is_small = frame.bytes.len() < FRAME_BYTES_OVERLAPPED;
+        if is_small && self.shared.progress.hand_over(&frame, &passage) {
+            self.has_unpolled_frame = true;
+        } else {
+            let (file, write) = self.shared.log.write_of(&frame);
+            self.ring.submit(ticket, &file, write);
+            self.writes.insert(ticket, (frame.clone(), passage.clone()));
+        }
         self.frames.push_back((frame, self.sealed_mark, keys));
         passage
     }

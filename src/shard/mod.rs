@@ -209,7 +209,7 @@ impl Shard {
             }
             let (queues, hurry) = (&mut self.applier.state.queues, self.shared.is_stopping());
             self.journal.write(queues, &self.catalog, &mut self.post, hurry, now);
-            if !self.post.flush() {
+            if !self.post.flush() && !self.journal.has_unpolled_frame() {
                 break;
             }
         }

@@ -51,8 +51,13 @@ fn keeps_the_contract(disk: &dyn Disk) {
     assert_eq!(tickets, [1, 2, 3, 4]);
     ring.submit(0, &file, Op::Sync);
     finish(ring, &bell).result.unwrap();
-    ring.submit(0, &disk.open("b").unwrap(), Op::Read { at: 3 * BLOCK, len: 2 * BLOCK_BYTES });
-    assert_eq!(finish(ring, &bell).result.unwrap(), [block(3), block(4)].concat());
+    for (ticket, op) in [(5, Op::Write { at: 5 * BLOCK, data: block(5) }), (6, Op::Sync)] {
+        ring.submit_in_place(ticket, &file, op);
+        let done = finish(ring, &bell);
+        assert_eq!((done.ticket, done.result.unwrap().len()), (ticket, 0));
+    }
+    ring.submit(0, &disk.open("b").unwrap(), Op::Read { at: 3 * BLOCK, len: 3 * BLOCK_BYTES });
+    assert_eq!(finish(ring, &bell).result.unwrap(), [block(3), block(4), block(5)].concat());
     ring.submit(0, &file, Op::Read { at: 7 * BLOCK, len: 2 * BLOCK_BYTES });
     assert_eq!(finish(ring, &bell).result.unwrap_err().kind(), ErrorKind::UnexpectedEof);
 
