@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from broker import Broker, serving
-from chromium import Browser
+from browser import Browser, heights, table_rows
 
 MARKUP = '</svg><img src=x> & "同步"'
 NAMES = [f"{MARKUP} at 200/s", f"{MARKUP} at 400/s", "frozen at 500/s"]
@@ -32,36 +32,37 @@ def has_messages(broker: Broker) -> bool:
 
 
 def check(browser: Browser, scratch: Path) -> None:
-    ladder, frozen, page = scratch / "ladder.json", scratch / "frozen.json", scratch / "report.html"
+    ladder, frozen, report = scratch / "ladder.json", scratch / "frozen.json", scratch / "report.html"
     with serving(scratch / "data") as broker:
         load = "bench --json --mode=end-to-end --rate=200,400 --repeat=2 --warm-up=0s --duration=300ms"
         ladder.write_text(broker.run(*load.split(), f"--label={MARKUP}"))
         frozen.write_text(run_with_a_freeze(broker))
-        broker.run("bench", "report", str(ladder), str(frozen), f"--html={page}")
-    browser.visit(page.as_uri(), "report")
+        broker.run("bench", "report", str(ladder), str(frozen), f"--html={report}")
+    page = browser.visit(report.as_uri(), "report")
 
-    assert not browser.strings("img, script"), "a label became markup"
-    rows = [(row["Run"], row["Repeats"], row["Arrived"]) for row in browser.rows("#throughput")]
+    assert not page.locator("img, script").count(), "a label became markup"
+    rows = [(row["Run"], row["Repeats"], row["Arrived"]) for row in table_rows(page, "#throughput")]
     assert rows == [
         (NAMES[0], "2", "all 120, by id"),
         (NAMES[1], "2", "all 240, by id"),
         (NAMES[2], "1", "all 1,500, by id"),
     ], rows
-    tail = browser.rows("#latency")[-1]
+    tail = table_rows(page, "#latency")[-1]
     assert float(tail["p99"].replace(",", "")) >= 800, tail
 
-    captions = browser.strings("figcaption")
+    captions = page.locator("figcaption").all_text_contents()
     assert {"Latency by percentile", "Throughput over time", "Latency against rate"} <= set(captions), captions
-    assert all(float(height) > 300 for height in browser.strings("svg", "it.getBoundingClientRect().height"))
+    assert all(height > 300 for height in heights(page, "svg"))
     for section in ("#by-percentile", "#over-time"):
-        legend = browser.strings(f"{section} figure:first-child text", "it.textContent.trim()")[-3:]
+        texts = page.locator(f"{section} figure:first-child text").all_text_contents()
+        legend = [text.strip() for text in texts[-3:]]
         assert legend == NAMES, legend
 
     # The frozen run's curve climbs above the grid line of 500 ms, or that of 100 ms on an axis of powers of ten.
-    chart = "#by-percentile figure:first-child"
-    curves = browser.strings(f"{chart} polyline", "it.points.length > 100 ? it.getBBox().y : ''")
-    tops = [float(top) for top in curves if top]
+    chart = page.locator("#by-percentile figure:first-child")
+    curve_tops = "lines => lines.filter(it => it.points.length > 100).map(it => it.getBBox().y)"
+    tops = chart.locator("polyline").evaluate_all(curve_tops)
     ticks = dict(
-        map(json.loads, browser.strings(f"{chart} text", "JSON.stringify([it.textContent.trim(), it.getBBox().y])"))
+        chart.locator("text").evaluate_all("texts => texts.map(it => [it.textContent.trim(), it.getBBox().y])")
     )
     assert len(tops) == 3 and tops[-1] < ticks["500" if "500" in ticks else "100"], (tops, ticks)

@@ -8,7 +8,7 @@ import urllib.request
 from pathlib import Path
 
 from broker import serving
-from chromium import PATIENCE_SECONDS, Browser
+from browser import PATIENCE_SECONDS, Browser, heights, table_rows
 
 MARKUP = '</code></table><img src=x onerror="alert(1)"><script>alert(2)</script> & 同步'
 
@@ -39,17 +39,15 @@ def check(browser: Browser, scratch: Path) -> None:
             broker.run("topic", "resize", "t", "--queues=1")
             url = f"http://{broker.http}/"
             await_text(url, ["3 to go", "Stages of a pull"])
-            browser.visit(url, "status")
-            # Or the page's next refresh could fall between two checks.
-            browser.is_true("window.stop(), true")
+            page = browser.visit(url, "status")
 
-    assert not browser.strings("img, script"), "a client id became markup"
-    [group] = browser.rows("#groups")
+    assert not page.locator("img, script").count(), "a client id became markup"
+    [group] = table_rows(page, "#groups")
     assert (group["Group"], group["Lag"], group["Client ids"]) == ("billing", "4", MARKUP), group
-    assert [(row["Topic"], row["Retained"]) for row in browser.rows("#topics")] == [("t", "4")]
-    [resize] = browser.rows("#resizes")
+    assert [(row["Topic"], row["Retained"]) for row in table_rows(page, "#topics")] == [("t", "4")]
+    [resize] = table_rows(page, "#resizes")
     assert (resize["Phase"], resize["Waits for"]) == ("draining", "billing, which is behind (3 to go)"), resize
-    counts = {(row["Request"], row["Stage"]): row["Count"] for row in browser.rows("#latency")}
+    counts = {(row["Request"], row["Stage"]): row["Count"] for row in table_rows(page, "#latency")}
     assert counts["send", "sync"] == counts["send", "total"] == "4", counts
-    heights = browser.strings("figure svg", "it.getBoundingClientRect().height")
-    assert len(heights) == 4 and all(float(height) > 200 for height in heights), heights
+    charts = heights(page, "figure svg")
+    assert len(charts) == 4 and all(height > 200 for height in charts), charts
