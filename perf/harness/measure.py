@@ -40,8 +40,7 @@ def run(names: list[str], plan: Plan, program: Path | None, folder: Path, saved:
 def prepare(names: list[str], program: Path | None) -> Path:
     """Checks the tools, fetches the peers and, if no program is given, builds one."""
     peers = sorted({peer for name in names if (peer := TABLE[name].peer)})
-    tools = ["fio", "java", "findmnt", "openssl", *(["mvn", "javac", "ss"] if peers else [])]
-    tools += [] if program else ["cargo"]
+    tools = ["cargo", "fio", "java", "findmnt", "openssl", *(["mvn", "javac", "ss"] if peers else [])]
     if missing := [tool for tool in tools if not shutil.which(tool)]:
         raise Failure(f"install {', '.join(missing)} first")
     if "shards" in names and (fault := shards.valgrind_fault()):

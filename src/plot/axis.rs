@@ -4,35 +4,15 @@ use std::ops::Range;
 
 use plotters::coord::ranged1d::{KeyPointHint, NoDefaultFormatting, Ranged, ValueFormatter};
 
-/// Ticks on one axis, roughly.
+/// The number of ticks that a linear axis aims for.
 const TICKS: f64 = 6.0;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scale {
-    /// Takes in zero.
-    Linear,
-    /// Has no place for zero or less.
-    Log,
-    /// From 0 up to but without 100, with equal room for each further nine: 90, 99, 99.9.
-    Percentile,
-}
-
-impl Scale {
-    /// Not finite for a value that has no place.
-    pub(super) fn position(self, value: f64) -> f64 {
-        match self {
-            Scale::Linear => value,
-            Scale::Log => value.log10(),
-            Scale::Percentile => -(1.0 - value / 100.0).log10(),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
+/// The title and the scale of one axis of a chart. Its range comes from the values that are drawn.
+#[derive(Clone, Copy)]
 pub struct Axis<'a> {
-    /// With its unit.
-    pub title: &'a str,
-    pub scale: Scale,
+    /// Includes the unit.
+    pub(super) title: &'a str,
+    pub(super) scale: Scale,
 }
 
 impl<'a> Axis<'a> {
@@ -49,15 +29,38 @@ impl<'a> Axis<'a> {
     }
 }
 
-/// An axis fitted to its values. It has two ticks or more, and ends at the outer ones.
-pub(super) struct Ruler {
+/// How values are spaced along an axis.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Scale {
+    /// The range always includes zero.
+    Linear,
+    /// Cannot show zero or less.
+    Log,
+    /// Runs from 0 to just under 100, with equal room for each further nine: 90, 99, 99.9.
+    Percentile,
+}
+
+impl Scale {
+    /// The distance of `value` along the axis. It is not finite if the scale cannot show the value.
+    pub fn position(self, value: f64) -> f64 {
+        match self {
+            Scale::Linear => value,
+            Scale::Log => value.log10(),
+            Scale::Percentile => -(1.0 - value / 100.0).log10(),
+        }
+    }
+}
+
+/// A scale with ticks that span a chart's values, in the form that `plotters` draws. It has at least two ticks, and
+/// ends at the outer ones.
+pub(super) struct FittedAxis {
     scale: Scale,
     ticks: Vec<f64>,
 }
 
-impl Ruler {
-    /// Every value must have a place on the scale.
-    pub fn fit(scale: Scale, values: impl Iterator<Item = f64>) -> Ruler {
+impl FittedAxis {
+    /// The scale must be able to show every value.
+    pub fn fit(scale: Scale, values: impl Iterator<Item = f64>) -> FittedAxis {
         let bounds = values.map(|value| (value, value)).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
         let (low, high) = bounds.unwrap_or((1.0, 1.0));
         let ticks = match scale {
@@ -68,7 +71,7 @@ impl Ruler {
                 [0.0, 50.0].into_iter().chain((1..=nines).map(|n| 100.0 - 10f64.powi(2 - n))).collect()
             }
         };
-        Ruler { scale, ticks }
+        FittedAxis { scale, ticks }
     }
 }
 
@@ -90,7 +93,7 @@ fn log_ticks(low: f64, high: f64) -> Vec<f64> {
     all[first..=last.max(first + 1)].to_vec()
 }
 
-impl Ranged for Ruler {
+impl Ranged for FittedAxis {
     type FormatOption = NoDefaultFormatting;
     type ValueType = f64;
 
@@ -109,7 +112,7 @@ impl Ranged for Ruler {
     }
 }
 
-impl ValueFormatter<f64> for Ruler {
+impl ValueFormatter<f64> for FittedAxis {
     fn format_ext(&self, value: &f64) -> String {
         let text = number(*value, 9);
         let text = if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.') } else { &text };
@@ -117,7 +120,7 @@ impl ValueFormatter<f64> for Ruler {
     }
 }
 
-/// With commas between the thousands.
+/// Formats a number with commas between the thousands.
 pub fn number(value: f64, decimals: usize) -> String {
     let mut text = format!("{value:.decimals$}");
     let first = usize::from(text.starts_with('-'));
@@ -134,8 +137,8 @@ mod tests {
     use super::*;
 
     fn labels(scale: Scale, values: &[f64]) -> String {
-        let ruler = Ruler::fit(scale, values.iter().copied());
-        ruler.ticks.iter().map(|tick| ruler.format_ext(tick)).collect::<Vec<_>>().join(" ")
+        let axis = FittedAxis::fit(scale, values.iter().copied());
+        axis.ticks.iter().map(|tick| axis.format_ext(tick)).collect::<Vec<_>>().join(" ")
     }
 
     #[test]

@@ -1,13 +1,13 @@
-//! Draws labelled lines.
+//! Draws a line chart and its legend.
 
 use maud::{Markup, PreEscaped, html};
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
-use super::axis::{Axis, Ruler};
+use super::axis::{Axis, FittedAxis};
 
-/// Distinct on a light and on a dark page. Further series take them again, dashed.
-const COLOURS: [RGBColor; 8] = [
+/// The colours of the series, which are distinct on a light and on a dark page. Further series reuse them, dashed.
+pub const COLOURS: [RGBColor; 8] = [
     RGBColor(0x2B, 0x7B, 0xD6),
     RGBColor(0xE0, 0x66, 0x1B),
     RGBColor(0x1A, 0x9E, 0x77),
@@ -17,64 +17,70 @@ const COLOURS: [RGBColor; 8] = [
     RGBColor(0x2A, 0xB0, 0xC8),
     RGBColor(0x8C, 0x7A, 0x6B),
 ];
+/// The colour of text and axes.
 const INK: RGBColor = RGBColor(0x80, 0x86, 0x90);
-const FONT: (&str, u32) = ("sans-serif", 16);
+/// The family and size of all text.
+pub const FONT: (&str, u32) = ("sans-serif", 16);
 /// A series of no more points than this gets a dot on each.
 const DOTTED_POINTS_MAX: usize = 16;
-/// The legend is laid out with no font at hand, so this is a generous width for one Latin character.
+/// The legend is laid out with no font metrics, so this is a generous width for one Latin character.
 const CHARACTER_PIXELS: u32 = 8;
+/// The room for the sample of a line before its label in the legend.
 const KEY_PIXELS: u32 = 30;
 const ROW_PIXELS: u32 = 20;
 const MARGIN_PIXELS: u32 = 12;
 
-type Drawn = Result<(), DrawingAreaErrorKind<std::io::Error>>;
+/// An SVG drawing, or a part of one.
+pub type Canvas<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 
-#[derive(Clone, Debug)]
-pub struct Series {
-    /// Any text. The legend cuts what does not fit on a row, and leaves out a series that has none.
-    pub label: String,
-    /// `(x, y)`, in the order to join them. Those that have no place on the axes are left out.
-    pub points: Vec<(f64, f64)>,
-}
-
-#[derive(Clone, Copy, Debug)]
+/// The axes and the size of a line chart. One chart can draw any number of sets of series.
+#[derive(Clone, Copy)]
 pub struct Chart<'a> {
     pub x: Axis<'a>,
     pub y: Axis<'a>,
-    /// Width and height in pixels, without the legend below. The stylesheet shrinks it to fit.
+    /// Width and height in pixels, without the legend below. The stylesheet shrinks the chart to fit the page.
     pub size: (u32, u32),
 }
 
-/// A label's place in the legend.
-struct Entry {
+/// One line of a chart.
+pub struct Series {
+    /// May be any text. The legend cuts a label that is longer than a row, and leaves out an empty one.
+    pub label: String,
+    /// `(x, y)`, in the order to join them. Points that the axes cannot show are left out.
+    pub points: Vec<(f64, f64)>,
+}
+
+/// A label, and its place in the legend.
+struct LegendEntry {
     text: String,
     left: u32,
     row: u32,
 }
 
 impl Chart<'_> {
-    /// An `<svg>` element, with all text escaped.
-    pub fn svg(&self, series: &[Series]) -> String {
-        let legend = legend(series, self.size.0);
-        let height = self.size.1 + legend.last().map_or(0, |entry| (entry.row + 1) * ROW_PIXELS);
-        let mut svg = String::new();
-        let area = SVGBackend::with_string(&mut svg, (self.size.0, height)).into_drawing_area();
-        self.draw(area, series, &legend).expect("a String takes any drawing");
+    /// Returns an `<svg>` element, with all text escaped.
+    fn svg(&self, series: &[Series]) -> String {
+        let rows = legend(series, self.size.0).last().map_or(0, |entry| entry.row + 1);
+        let (mut svg, size) = (String::new(), (self.size.0, self.size.1 + rows * ROW_PIXELS));
+        self.draw(&SVGBackend::with_string(&mut svg, size).into_drawing_area(), series)
+            .expect("drawing into a String cannot fail");
         svg
     }
 
-    /// The chart under a caption.
-    pub fn figure(&self, caption: &str, series: &[Series]) -> Markup {
+    /// Returns the chart under a caption, for a page.
+    pub(crate) fn figure(&self, caption: &str, series: &[Series]) -> Markup {
         html! { figure { figcaption { (caption) } (PreEscaped(self.svg(series))) } }
     }
 
-    fn draw(&self, area: DrawingArea<SVGBackend<'_>, Shift>, series: &[Series], legend: &[Entry]) -> Drawn {
-        let has_place = |&(x, y): &(f64, f64)| {
+    /// Draws the chart at the top of `area`, and the legend below it.
+    pub fn draw(&self, area: &Canvas<'_>, series: &[Series]) -> anyhow::Result<()> {
+        // The arithmetic of the ticks would overflow on values of extreme size.
+        let can_show = |&(x, y): &(f64, f64)| {
             [self.x.scale.position(x), self.y.scale.position(y)].iter().all(|at| at.is_finite())
                 && [x, y].iter().all(|value| *value == 0.0 || (1e-30..1e30).contains(&value.abs()))
         };
         let lines: Vec<Vec<_>> =
-            series.iter().map(|series| series.points.iter().copied().filter(has_place).collect()).collect();
+            series.iter().map(|series| series.points.iter().copied().filter(can_show).collect()).collect();
         let (above, below) = area.split_vertically(self.size.1);
         let mut chart = ChartBuilder::on(&above)
             .margin(MARGIN_PIXELS)
@@ -82,8 +88,8 @@ impl Chart<'_> {
             .x_label_area_size(44)
             .y_label_area_size(84)
             .build_cartesian_2d(
-                Ruler::fit(self.x.scale, lines.iter().flatten().map(|point| point.0)),
-                Ruler::fit(self.y.scale, lines.iter().flatten().map(|point| point.1)),
+                FittedAxis::fit(self.x.scale, lines.iter().flatten().map(|point| point.0)),
+                FittedAxis::fit(self.y.scale, lines.iter().flatten().map(|point| point.1)),
             )?;
         chart
             .configure_mesh()
@@ -93,7 +99,7 @@ impl Chart<'_> {
             .axis_style(INK)
             .bold_line_style(INK.mix(0.25))
             .draw()?;
-        for (index, (points, entry)) in lines.into_iter().zip(legend).enumerate() {
+        for (index, (points, entry)) in lines.into_iter().zip(legend(series, self.size.0)).enumerate() {
             let colour = COLOURS[index % COLOURS.len()];
             let stroke = colour.stroke_width(2);
             if points.len() <= DOTTED_POINTS_MAX {
@@ -115,12 +121,13 @@ impl Chart<'_> {
                 (left + KEY_PIXELS as i32, top + 2),
             )?;
         }
-        area.present()
+        Ok(())
     }
 }
 
-/// Flows the labels into rows.
-fn legend(series: &[Series], width: u32) -> Vec<Entry> {
+/// Lays the labels out in rows, with one entry for each series.
+fn legend(series: &[Series], width: u32) -> Vec<LegendEntry> {
+    // East Asian scripts, which begin at U+1100, are twice as wide.
     let pixels = |character: char| CHARACTER_PIXELS * if character < '\u{1100}' { 1 } else { 2 };
     let room = width.saturating_sub(2 * MARGIN_PIXELS + KEY_PIXELS);
     let (mut left, mut row, mut entries) = (MARGIN_PIXELS, 0, Vec::new());
@@ -137,7 +144,7 @@ fn legend(series: &[Series], width: u32) -> Vec<Entry> {
         if left > MARGIN_PIXELS && left + KEY_PIXELS + used > width {
             (left, row) = (MARGIN_PIXELS, row + 1);
         }
-        entries.push(Entry { text, left, row });
+        entries.push(LegendEntry { text, left, row });
         left += if used == 0 { 0 } else { KEY_PIXELS + used + MARGIN_PIXELS };
     }
     entries
@@ -146,10 +153,11 @@ fn legend(series: &[Series], width: u32) -> Vec<Entry> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::plot::axis::Scale;
 
     const CHART: Chart<'_> = Chart {
-        x: Axis { title: "a<b", scale: crate::plot::Scale::Percentile },
-        y: Axis { title: "ms", scale: crate::plot::Scale::Log },
+        x: Axis { title: "a<b", scale: Scale::Percentile },
+        y: Axis { title: "ms", scale: Scale::Log },
         size: (600, 300),
     };
 

@@ -1,17 +1,17 @@
-//! Charts as inline SVG, and the page that holds them. A page loads nothing else, and runs no script.
+//! Line charts as SVG, and the HTML page that holds them. The status page, the benchmark's report and `perf/plots.rs`
+//! all draw with this module. A page loads nothing else and runs no script.
 
 mod axis;
 mod chart;
 
-pub use axis::{Axis, Scale, number};
-pub use chart::{Chart, Series};
+pub use axis::Axis;
+pub(crate) use axis::number;
+pub use chart::{COLOURS, Canvas, Chart, FONT, Series};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-/// For light and dark screens. Its classes are described in it.
-pub const STYLE: &str = include_str!("style.css");
-
-/// A whole document. `head` is added to its head.
-pub fn page(title: &str, head: Markup, body: Markup) -> String {
+/// Wraps `body` in a whole document with the stylesheet, whose comments describe its classes. `head` is added to the
+/// document's head.
+pub(crate) fn page(title: &str, head: Markup, body: Markup) -> String {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -20,10 +20,10 @@ pub fn page(title: &str, head: Markup, body: Markup) -> String {
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 meta http-equiv="Content-Security-Policy"
                     content="default-src 'none'; style-src 'unsafe-inline'; img-src data:";
-                // Or the browser asks for /favicon.ico.
+                // Without an icon, the browser asks for /favicon.ico.
                 link rel="icon" href="data:,";
                 title { (title) }
-                style { (PreEscaped(STYLE)) }
+                style { (PreEscaped(include_str!("style.css"))) }
                 (head)
             }
             body { main { (body) } }

@@ -1,88 +1,86 @@
-"""Draws the JSON on standard input as SVG files in the given folder. It runs in matplotlib's own environment."""
+"""Says what each plot shows. `perf/plots.rs` defines the format, and draws the plots with the broker's chart code."""
 
 import json
-import sys
+import math
+import subprocess
 from pathlib import Path
-from typing import Any
 
-import matplotlib  # type: ignore[import-not-found]
-from matplotlib.figure import Figure  # type: ignore[import-not-found]
+from ..plan import MIB, PERF
+from ..process import Failure, last_lines, progress
+from ..results import Json, Row, middle
+from ..rows.soak import STALL_MS
+from . import summary
 
-BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#555555"
-WIDTH_INCHES = 8
-BAR_MAX = 3
-STYLE = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "kerolox",
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "figure.constrained_layout.use": True,
+TITLES = {
+    "targets": "Each row against its target",
+    "open-loop": "Latency by percentile in the open loop",
+    "ten-minutes": "Throughput, worst latency and memory over the ten minutes",
 }
+PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "p999": 99.9, "p9999": 99.99}
 
 
-def targets(bars: list[tuple[str, float, bool]]) -> Figure:
-    figure = Figure(figsize=(WIDTH_INCHES, 0.7 + 0.26 * len(bars)))
-    axes = figure.subplots()
-    labels, values, met = zip(*bars, strict=True)
-    drawn = axes.barh(labels, [min(value, BAR_MAX) for value in values], color=[BLUE if it else ORANGE for it in met])
-    texts = [f"{value:.2f}" + ("" if it else ", missed") for value, it in zip(values, met, strict=True)]
-    axes.bar_label(drawn, texts, padding=3, bbox={"color": "white", "pad": 0.5})
-    axes.axvline(1, color=GREY, linestyle="--", linewidth=1)
-    axes.set(
-        xlim=(0, BAR_MAX * 1.1),
-        ylim=(len(bars) - 0.4, -0.6),
-        xlabel=f"The target is 1, more is better, and bars end at {BAR_MAX}",
-    )
-    return figure
+def describe(rows: dict[str, Row]) -> Json:
+    """The plots that these rows have figures for, by name."""
+    plots: Json = {}
+    if bars := targets(rows):
+        plots["targets"] = {"bars": bars}
+    for name, panels in ("open-loop", open_loop), ("ten-minutes", ten_minutes):
+        if name in rows and not rows[name].failure:
+            plots[name] = {"panels": panels(rows[name])}
+    return plots
 
 
-def open_loop(kinds: dict[str, dict[str, dict[str, float]]]) -> Figure:
-    figure = Figure(figsize=(WIDTH_INCHES, 2.8))
-    panels = figure.subplots(1, len(kinds), sharey=True)
-    for axes, (title, sides) in zip(panels, kinds.items(), strict=True):
-        for (label, curve), color, marker in zip(sides.items(), (BLUE, ORANGE), "os", strict=True):
-            axes.plot(list(curve), list(curve.values()), color=color, marker=marker, label=label)
-        axes.set(title=title, xlabel="Percentile")
-        logarithmic(axes.yaxis)
-    panels[0].set_ylabel("Latency, ms")
-    panels[0].legend(frameon=False)
-    return figure
+def targets(rows: dict[str, Row]) -> list[Json]:
+    return [
+        {
+            "label": summary.title(name, row, verdict.aspect).replace("`", ""),
+            "attained": verdict.attained if math.isfinite(verdict.attained) else None,
+            "is_met": bool(verdict.met),
+        }
+        for name, row in rows.items()
+        for verdict in summary.verdicts(name, row)
+        if verdict.attained is not None
+    ]
 
 
-def ten_minutes(facts: dict[str, Any]) -> Figure:
-    figure = Figure(figsize=(WIDTH_INCHES, 4.8))
-    rate, worst, memory = figure.subplots(3, sharex=True)
-    seconds, rates, latencies = zip(*facts["timeline"], strict=True)
-    rate.plot(seconds, [it / 1e3 for it in rates], color=BLUE, linewidth=1)
-    rate.set(ylabel="Thousand\nmessages/s", ylim=(0, None))
-    worst.plot(seconds, latencies, color=BLUE, linewidth=1)
-    worst.axhline(facts["stall_ms"], color=GREY, linestyle="--", linewidth=1)
-    worst.set_ylabel("Slowest\nsend, ms")
-    logarithmic(worst.yaxis)
-    memory.plot(*zip(*facts["resident"], strict=True), color=BLUE, linewidth=1)
-    memory.axhline(facts["memory"] >> 20, color=GREY, linestyle="--", linewidth=1, label="--memory")
-    memory.set(ylabel="Resident\nmemory, MiB", ylim=(0, 1.15 * max(facts["memory"], facts["peak_memory"]) / 2**20))
-    memory.set_xlabel("Seconds")
-    memory.legend(frameon=False, loc="best")
-    figure.align_ylabels()
-    return figure
+def open_loop(row: Row) -> Json:
+    def panel(kind: str, title: str) -> Json:
+        lines = [
+            (label, [(percent, (middle(samples, kind, name) or 0) / 1e3) for name, percent in PERCENTILES.items()])
+            for label, samples in row.sides.items()
+        ]
+        return {"x": ("percentile", "Percentile"), "y": ("log", title), "lines": lines}
+
+    panels = [panel("latency_us", "Send, ms"), panel("end_to_end_us", "End to end, ms")]
+    return {"columns": 2, "height": 280, "panels": panels}
 
 
-def logarithmic(axis: "matplotlib.axis.YAxis") -> None:
-    axis.axes.set_yscale("log")
-    axis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 3)))
-    axis.set_major_formatter("{x:g}")
-    axis.set_minor_formatter("")
-    axis.grid(color="#dddddd")
+def ten_minutes(row: Row) -> Json:
+    facts = row.facts
+    end = round(facts["seconds"], 1)
+    rates = [(at, rate) for at, rate, _ in facts["timeline"]]
+    slowest = [(at, ms) for at, _, ms in facts["timeline"]]
+    resident = [(at, mib) for at, mib in facts["resident"] if 0 <= at <= end]
+
+    def limit(value: float) -> list[tuple[float, float]]:
+        return [(0, value), (end, value)]
+
+    charts = {
+        ("linear", "Messages a second"): [("Throughput", rates)],
+        ("log", "ms"): [("Slowest send", slowest), ("Slower than this is a stall", limit(STALL_MS))],
+        ("linear", "MiB"): [("Resident memory", resident), ("--memory", limit(facts["memory"] / MIB))],
+    }
+    panels = [{"x": ("linear", "Seconds"), "y": y, "lines": lines} for y, lines in charts.items()]
+    return {"columns": 1, "height": 200, "panels": panels}
 
 
-def main() -> None:
-    matplotlib.rcParams.update(STYLE)
-    painters: dict[str, Any] = {"targets": targets, "open-loop": open_loop, "ten-minutes": ten_minutes}
-    for name, data in json.load(sys.stdin).items():
-        painters[name](data).savefig(Path(sys.argv[1], f"{name}.svg"), facecolor="white", metadata={"Date": None})
-
-
-if __name__ == "__main__":
-    main()
+def draw(plots: Json, out: Path) -> None:
+    """Writes NAME.svg into `out` for each plot, in place of those of an earlier report."""
+    for name in TITLES:
+        (out / f"{name}.svg").unlink(missing_ok=True)
+    progress("building the program that draws the plots")
+    command = ["cargo", "run", "--quiet", "--release", "--locked", "--example", "perf-plots"]
+    files = json.dumps({str(out / f"{name}.svg"): plot for name, plot in plots.items()})
+    done = subprocess.run(command, cwd=PERF.parent, input=files, text=True, capture_output=True, check=False)
+    if done.returncode:
+        raise Failure(f"cannot draw the plots: {last_lines(done.stderr)}")
