@@ -10,6 +10,8 @@ use kerolox::log::frame::{Builder, Origin};
 use kerolox::log::index::{self, Entry, Runs, Tail};
 use kerolox::log::reader::{CacheBudget, Reader};
 use kerolox::log::{Geometry, Position, QueueKey, Segment, Settings, TopicId, files, record, recovery};
+use kerolox::message::send::SendRequest;
+use kerolox::message::{self, Draft, Place};
 use kerolox::runtime::disk::Disk;
 use kerolox::runtime::doorbell::Doorbell;
 use kerolox::runtime::faulty::FaultyDisk;
@@ -17,8 +19,7 @@ use kerolox::state::State;
 use kerolox::wire::command::Command;
 use kerolox::wire::frame::Prefix;
 use kerolox::wire::header::Header;
-use kerolox::wire::message::{self, Draft, Place};
-use kerolox::wire::send::{Receipt, SendRequest};
+use kerolox::wire::send::Receipt;
 
 const BODY: &[u8] = &[b'x'; 1024];
 const ID: &str = "7F00000100002A9F0000000000001040";

@@ -23,7 +23,7 @@ pub mod plot;
 
 #[cfg(feature = "broker")]
 #[doc(hidden)]
-pub mod shard;
+pub mod engine;
 
 #[cfg(feature = "broker")]
 #[doc(hidden)]
@@ -31,6 +31,14 @@ pub mod cluster;
 
 #[warn(missing_docs)]
 pub mod client;
+
+#[cfg(feature = "broker")]
+#[doc(hidden)]
+pub mod security;
+
+#[cfg(feature = "broker")]
+#[doc(hidden)]
+pub mod metrics;
 
 #[cfg(feature = "broker")]
 #[doc(hidden)]
@@ -46,6 +54,15 @@ pub mod log;
 
 #[doc(hidden)]
 pub mod wire;
+
+#[doc(hidden)]
+pub mod message;
+
+#[doc(hidden)]
+pub mod model;
+
+#[doc(hidden)]
+pub mod net;
 
 #[cfg(feature = "broker")]
 #[doc(hidden)]

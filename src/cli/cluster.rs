@@ -6,8 +6,8 @@ use clap::Subcommand;
 
 use super::help::examples;
 use super::{Common, print, progress};
+use crate::model::cluster_status::{ClusterStatus, GroupStatus, Role};
 use crate::server::options::resolve;
-use crate::wire::cluster::{ClusterStatus, GroupStatus, Role};
 
 #[derive(Subcommand)]
 pub enum Command {

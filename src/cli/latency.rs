@@ -10,9 +10,9 @@ use serde_json::json;
 use super::help::examples;
 use super::{Common, print};
 use crate::client::Cluster;
-use crate::state::latency::WINDOW_MAX;
+use crate::metrics::latency::WINDOW_MAX;
+use crate::model::latency_report::{LatencyReport, StageLatency};
 use crate::wire::code::{request, response};
-use crate::wire::latency::{LatencyReport, StageLatency};
 
 const REFRESH: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";

@@ -9,8 +9,8 @@ use super::help::examples;
 use super::{Common, completeness, print, progress, stored};
 use crate::client::Cluster;
 use crate::client::messages::lookup::{self, Found};
+use crate::model::{excerpt, names};
 use crate::wire::code::response;
-use crate::wire::{excerpt, names};
 
 /// With this many, no further topic is searched.
 const MESSAGES_MAX: usize = 4 * lookup::MESSAGES_MAX;

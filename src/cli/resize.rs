@@ -10,7 +10,7 @@ use serde_json::json;
 use super::help::examples;
 use super::{Common, print, progress, status};
 use crate::client::{BrokerTopic, Cluster, Error};
-use crate::wire::resize::Phase;
+use crate::model::topic_status::Phase;
 
 const POLL: Duration = Duration::from_millis(500);
 /// A resize outlives a restart of its broker, so waiting for one does too.

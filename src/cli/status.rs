@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::print::{self, count};
 use crate::client::{BrokerTopic, Cluster};
-use crate::wire::resize::{Blocker, Phase, Reason, TopicStatus};
+use crate::model::topic_status::{Blocker, Phase, Reason, TopicStatus};
 
 pub fn print_in_full(
     topic: &str,

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::print;
 use crate::client::messages::Stored;
-use crate::wire::properties::{self, KEYS, TAGS, UNIQUE_KEY};
+use crate::message::properties::{self, KEYS, TAGS, UNIQUE_KEY};
 
 const EXCERPT_CHARS: usize = 60;
 

@@ -7,8 +7,8 @@ use serde_json::json;
 use super::help::examples;
 use super::{Common, completeness, print, progress, resize, status};
 use crate::client::Cluster;
+use crate::model::names;
 use crate::wire::code::response;
-use crate::wire::names;
 
 #[derive(Subcommand)]
 pub enum Command {

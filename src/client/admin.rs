@@ -13,11 +13,13 @@ use super::position::Position;
 use super::raw::{Cluster, REQUEST_MAX, ResetTo, Scope};
 use super::security::Security;
 use super::values::epoch_ms;
-use crate::wire::admin::{QueueProgress, decode_table};
+use crate::model::names;
+use crate::model::queue::QueueProgress;
+use crate::model::topic_status::{Phase, QueueState};
+use crate::wire::Refusal;
+use crate::wire::admin::decode_table;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
-use crate::wire::resize::{Phase, QueueState};
-use crate::wire::{Refusal, names};
 
 const ROUTE_POLL: Duration = Duration::from_millis(50);
 

@@ -48,9 +48,6 @@ mod raw;
 
 mod security;
 
-#[doc(hidden)]
-pub mod transport;
-
 mod error;
 mod position;
 mod values;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::error::Error;
-use super::transport::Trust;
+use crate::net::Trust;
 use crate::wire::signature::Signer;
 
 /// An account, TLS, or both, for all of a client's connections. The default has neither.

@@ -7,8 +7,8 @@ use std::time::SystemTime;
 use super::error::Error;
 use super::raw::inflate;
 use super::values::system_time;
-use crate::wire::message::{Message, Place};
-use crate::wire::{names, properties};
+use crate::message::{Message, Place, properties};
+use crate::model::names;
 
 /// A message that a broker has delivered, or asks about.
 #[derive(Clone)]

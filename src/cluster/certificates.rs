@@ -8,7 +8,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::server::NoServerSessionStorage;
 use rustls::{Error, ServerConfig};
 
-use crate::client::transport::{Trust, certificates, provider};
+use crate::net::{Trust, certificates, provider};
 
 pub struct Certificates {
     pub server: Arc<ServerConfig>,

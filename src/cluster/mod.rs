@@ -3,7 +3,7 @@
 pub mod announcer;
 pub mod certificates;
 pub mod controller;
-pub mod elector;
+pub mod election;
 pub mod name_server;
 pub mod neighbours;
 mod roster;

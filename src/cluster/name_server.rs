@@ -13,8 +13,8 @@ use tokio::time::timeout;
 use super::controller::Controller;
 use super::routes::{Registration, Routes, Tenure};
 use super::values::Values;
-use crate::client::transport::Stream;
-use crate::state::access::Accounts;
+use crate::net::Stream;
+use crate::security::Accounts;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 use crate::wire::frame::{FRAME_BYTES_MAX, Prefix};
@@ -134,7 +134,7 @@ impl NameServer {
         })
     }
 
-    /// Each request needs a rule in [`crate::state::access`] too.
+    /// Each request needs a rule in [`crate::security`] too.
     async fn handle(
         &self,
         header: &Header,

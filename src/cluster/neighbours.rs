@@ -16,11 +16,13 @@ use tokio::time::timeout;
 use super::announcer::Registrant;
 use super::routes::Routes;
 use crate::client::{Answer, Connection, Error};
-use crate::state::{Name, reader};
-use crate::wire::admin::{QueueProgress, decode_table};
+use crate::model::Name;
+use crate::model::group_status::KnownReader;
+use crate::model::queue::QueueProgress;
+use crate::state::reader;
+use crate::wire::admin::decode_table;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
-use crate::wire::group::KnownReader;
 use crate::wire::route::{PRIMARY_ID, Route};
 
 /// For one request. Asking a name server and then a broker fits in the 5 s that a consumer waits for its offset.

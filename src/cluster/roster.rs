@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::elector::{Extension, FORGET_AFTER, NODES_MAX, Report};
+use super::election::{Extension, FORGET_AFTER, NODES_MAX, Report};
 use crate::flush::levels::FIRST_LEVEL;
 
 /// A node that is no voter counts as a member for this long after it stops, which outlasts a restart or an upgrade.

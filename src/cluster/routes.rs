@@ -11,11 +11,11 @@ use std::time::Instant;
 use arc_swap::ArcSwap;
 use imbl::{OrdMap, OrdSet};
 
-use crate::wire::names::{self, RETRY_PREFIX, check_group};
-use crate::wire::route::{
-    BrokerData, ClusterInfo, PERM_INHERIT, PERM_READ, PERM_WRITE, PRIMARY_ID, QueueData, Queues, Route,
-};
-use crate::wire::{Refusal, excerpt};
+use crate::model::excerpt;
+use crate::model::names::{self, RETRY_PREFIX, check_group};
+use crate::model::queue::{PERM_INHERIT, PERM_READ, PERM_WRITE, Queues};
+use crate::wire::Refusal;
+use crate::wire::route::{BrokerData, ClusterInfo, PRIMARY_ID, QueueData, Route};
 
 const ADDRESSES_MAX: usize = 1024;
 

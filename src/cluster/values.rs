@@ -14,11 +14,12 @@ use tokio::sync::Mutex;
 
 use crate::log::LogError;
 use crate::log::files::{self, VALUES, VALUES_MAGIC};
+use crate::model::excerpt;
 use crate::runtime::clock::Now;
 use crate::runtime::disk::Disk;
+use crate::wire::Refusal;
 use crate::wire::code::{request, response};
 use crate::wire::header::Fields;
-use crate::wire::{Refusal, excerpt};
 
 const BYTES_MAX: usize = 1 << 20;
 /// Nodes that were cut off from each other can each have filled the table.

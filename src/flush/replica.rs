@@ -13,7 +13,7 @@ use std::time::Instant;
 use super::group::{Guard, LogStatus, Member};
 use super::link::{Item, Link, LinkFault, Message, check_frame};
 use crate::log::allocator::Allocator;
-use crate::log::archivist::Archivist;
+use crate::log::archiver::Archiver;
 use crate::log::frame::Frame;
 use crate::log::recovery::{self, Replay, Role};
 use crate::log::repair::{self, Seed, Wreck};
@@ -64,7 +64,7 @@ pub struct Replica {
     seed: Option<Seed>,
     wreck: Option<(Wreck, u64)>,
     /// Another thread steps it, so that indexing never delays an acknowledgement.
-    pub archivist: Arc<Mutex<Option<Archivist>>>,
+    pub archiver: Arc<Mutex<Option<Archiver>>>,
     pub link: Link,
     /// The epoch whose primary is at the other end.
     epoch: u64,
@@ -76,13 +76,13 @@ pub struct Replica {
 
 impl Replica {
     pub fn open(setup: Setup, now: Instant) -> Result<Replica, LogError> {
-        let (archivist, link, arrived, next, committed) = Default::default();
+        let (archiver, link, arrived, next, committed) = Default::default();
         let mut replica = Replica {
             setup,
             open: None,
             seed: None,
             wreck: None,
-            archivist,
+            archiver,
             link,
             epoch: 0,
             arrived,
@@ -183,7 +183,7 @@ impl Replica {
 
     /// Writes the mark a last time.
     pub fn close(mut self, now: Instant) -> Result<(), DiskError> {
-        self.set_archivist(None);
+        self.set_archiver(None);
         self.open
             .as_mut()
             .map_or(Ok(()), |open| open.allocator.write_mark().and_then(|()| open.allocator.mark(now)))
@@ -299,7 +299,7 @@ impl Replica {
     }
 
     fn shut(&mut self) {
-        self.set_archivist(None);
+        self.set_archiver(None);
         (self.open, self.seed) = (None, None);
     }
 
@@ -309,7 +309,7 @@ impl Replica {
         let opened =
             recovery::open(self.setup.disk.clone(), self.setup.settings, Role::Replica, &mut *state, now)?;
         self.next = opened.log.durable.get();
-        self.set_archivist(Some(opened.archivist));
+        self.set_archiver(Some(opened.archiver));
         self.open = Some(Open {
             log: opened.log,
             node: opened.node,
@@ -321,8 +321,8 @@ impl Replica {
     }
 
     /// Waits for a step that is under way.
-    fn set_archivist(&self, archivist: Option<Archivist>) {
-        *self.archivist.lock().expect("no holder panics") = archivist;
+    fn set_archiver(&self, archiver: Option<Archiver>) {
+        *self.archiver.lock().expect("no holder panics") = archiver;
     }
 }
 

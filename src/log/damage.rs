@@ -1,4 +1,4 @@
-//! The damage that the log's threads have met, and what passes between the archivist and the links to mend it.
+//! The damage that the log's threads have met, and what passes between the archiver and the links to mend it.
 //!
 //! Only a read that has gone wrong takes the lock here.
 
@@ -92,7 +92,7 @@ impl Log {
     pub fn damage_at(&self, position: Position, cause: &str) -> LogError {
         let segment = self.geometry.segment(position);
         self.damage.suspect(segment, segment.0);
-        self.archivist_bell.ring();
+        self.archiver_bell.ring();
         self.describe_damage(position, cause)
     }
 
@@ -104,12 +104,12 @@ impl Log {
     /// Has the checkpoints and the other small files checked at once.
     pub fn check_files(&self) {
         self.damage.must_check_files.store(true, SeqCst);
-        self.archivist_bell.ring();
+        self.archiver_bell.ring();
     }
 
     pub fn handle_parcel(&self, link: u64, parcel: Parcel) {
         if self.damage.inbox.push((link, parcel)).is_ok() {
-            self.archivist_bell.ring();
+            self.archiver_bell.ring();
         }
     }
 }

@@ -3,7 +3,7 @@
 //! Only what both ends know to be committed is asked for or lent, so it is the same in both logs. A frame goes back
 //! where it was, and a write that is torn there leaves the damage no worse.
 //!
-//! It runs on the archivist's thread, which alone lets segments be reused: one that is retained stays in place meanwhile.
+//! It runs on the archiver's thread, which alone lets segments be reused: one that is retained stays in place meanwhile.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};

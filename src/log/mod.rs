@@ -1,10 +1,10 @@
 //! The commit log, and all that is kept beside it. `docs/format.md` describes the bytes.
 //!
 //! Shards reserve places in the shared [`Log`] and write [`frame`]s there. The [`allocator`] keeps segments
-//! ready ahead of them, and the [`archivist`] indexes, checkpoints, scrubs and expires the segments behind them.
+//! ready ahead of them, and the [`archiver`] indexes, checkpoints, scrubs and expires the segments behind them.
 
 pub mod allocator;
-pub mod archivist;
+pub mod archiver;
 mod cache;
 mod checkpoint;
 pub mod damage;

@@ -9,7 +9,7 @@
 use bytes::{Buf, BufMut};
 
 use super::{Geometry, Position, TopicId};
-use crate::wire::message::{Draft, Message};
+use crate::message::{Draft, Message};
 
 pub const ENVELOPE_BYTES: usize = 16;
 /// This layer reads four kinds, in order to index them. Each payload is a message's wire form.

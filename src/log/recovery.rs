@@ -18,7 +18,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use super::allocator::Allocator;
-use super::archivist::{Archivist, Snapshot};
+use super::archiver::{Archiver, Snapshot};
 use super::checkpoint::Checkpoint;
 use super::files::{self, Listing};
 use super::frame::{Builder, Frame, Header, Origin};
@@ -68,7 +68,7 @@ pub struct Opened {
     pub node: u64,
     pub log: Arc<Log>,
     pub allocator: Allocator,
-    pub archivist: Archivist,
+    pub archiver: Archiver,
 }
 
 /// `state` starts empty. On success it holds all that the log does, and all of that is synced.
@@ -146,7 +146,7 @@ fn try_open(
     log.epoch.store(checkpoint.epoch, SeqCst);
     let kept = listing.checkpoints.iter().copied().filter(|&position| position <= checkpoint.position);
     let mut replay = Replayer {
-        archivist: Archivist::new(log.clone(), kept.collect()),
+        archiver: Archiver::new(log.clone(), kept.collect()),
         log: &log,
         state,
         role,
@@ -209,16 +209,16 @@ fn try_open(
     // On a full disk that copies on write, the allocator writes the mark later.
     allocator.mark(now).or_else(|error| if error.is_out_of_space() { Ok(()) } else { Err(error) })?;
 
-    let Replayer { mut archivist, state, .. } = replay;
+    let Replayer { mut archiver, state, .. } = replay;
     log.start.raise(state.log_start());
-    archivist.replayed_to = gap;
-    archivist.saved_tails = SavedTails::read(&*log.disk, (role == Role::Replica).then_some(gap))?;
-    log.disk.health().set_damage(archivist.saved_tails.damage().collect());
+    archiver.replayed_to = gap;
+    archiver.saved_tails = SavedTails::read(&*log.disk, (role == Role::Replica).then_some(gap))?;
+    log.disk.health().set_damage(archiver.saved_tails.damage().collect());
     for segment in geometry.segments(log.start.get(), checkpoint.position) {
         if listing.segments.binary_search(&segment).is_err() {
             log.damage.suspect(segment, segment.0);
         } else if listing.indexes.binary_search(&segment).is_err() {
-            archivist.suspect(segment);
+            archiver.suspect(segment);
         }
     }
     let is_orphan = |index: &&Segment| Some(*index) < listing.segments.first() && index.0 < log.start.get();
@@ -226,7 +226,7 @@ fn try_open(
         files::remove_if_present(&*log.disk, &files::index(orphan))?;
     }
     tracing::info!(epoch, end = gap.0, replayed_bytes = gap - checkpoint.position, "opened the log");
-    Ok(Some(Opened { node, log, allocator, archivist }))
+    Ok(Some(Opened { node, log, allocator, archiver }))
 }
 
 /// The newest intact checkpoint, or an empty one if the log is there from its beginning.
@@ -250,7 +250,7 @@ fn load_checkpoint(log: &Log, listing: &Listing) -> Result<Checkpoint, LogError>
 struct Replayer<'a> {
     log: &'a Log,
     state: &'a mut dyn Replay,
-    archivist: Archivist,
+    archiver: Archiver,
     role: Role,
     end: Position,
 }
@@ -279,7 +279,7 @@ impl Replayer<'_> {
             self.log.committed.raise(self.end);
         }
         if self.log.geometry.segment(self.end).0 == self.end {
-            self.archivist.archive();
+            self.archiver.archive();
         }
         Ok(())
     }
@@ -302,7 +302,7 @@ impl Replayer<'_> {
     }
 }
 
-/// Applies a frame to the whole state, and hands the archivist a snapshot if it ends its segment.
+/// Applies a frame to the whole state, and hands the archiver a snapshot if it ends its segment.
 pub fn apply(log: &Log, state: &mut dyn Replay, frame: &Frame) -> Result<(), LogError> {
     let segment = log.geometry.segment(frame.position());
     for record in frame.records() {

@@ -13,7 +13,7 @@ use arc_swap::{ArcSwap, ArcSwapOption};
 use crossbeam_queue::{ArrayQueue, SegQueue};
 use crossbeam_utils::CachePadded;
 
-use super::archivist::{Expiry, Snapshot};
+use super::archiver::{Expiry, Snapshot};
 use super::damage::Damage;
 use super::frame::{Frame, Header, Origin};
 use super::index::times::Times;
@@ -60,7 +60,7 @@ pub struct Log {
     pub(super) named_end: SharedPosition,
     /// The allocator could not make the next segment.
     pub(super) is_full: AtomicBool,
-    /// The archivist could not write an index or a checkpoint, for want of space.
+    /// The archiver could not write an index or a checkpoint, for want of space.
     pub(super) is_archive_full: AtomicBool,
     /// How many frames wait to be written again, because a file system that copies on write had no space for them.
     frames_without_space: AtomicUsize,
@@ -68,7 +68,7 @@ pub struct Log {
     space: ArcSwapOption<Space>,
     /// The segments from the durable position to `named_end`.
     pub(super) writable: ArcSwap<Vec<(Segment, File)>>,
-    /// One per shard and segment. Sends wait for the archivist, so few are ever queued.
+    /// One per shard and segment. Sends wait for the archiver, so few are ever queued.
     pub(super) snapshots: SegQueue<Snapshot>,
     /// Indexes that a reader found missing or damaged. When it is full, readers ask again later.
     pub(super) rebuilds: ArrayQueue<Segment>,
@@ -81,11 +81,11 @@ pub struct Log {
     /// The pending messages, which retention must write again: about how many bytes, and where the first lies.
     pub(super) pending_bytes: AtomicU64,
     pub(super) first_pending: AtomicU64,
-    /// The archivist moves it.
+    /// The archiver moves it.
     pub clock: ArcSwap<Steady>,
     pub damage: Damage,
     pub allocator_bell: Arc<Doorbell>,
-    pub archivist_bell: Arc<Doorbell>,
+    pub archiver_bell: Arc<Doorbell>,
 }
 
 /// The size of the file system that holds the log, and what is left of it.
@@ -155,7 +155,7 @@ impl Log {
             clock: ArcSwap::default(),
             damage: Damage::new(is_in_group),
             allocator_bell: Doorbell::new()?,
-            archivist_bell: Doorbell::new()?,
+            archiver_bell: Doorbell::new()?,
         })
     }
 
@@ -309,7 +309,7 @@ impl Log {
     }
 
     /// Whether `bytes` of pending messages may be written again now. They may use most of the reserve, so that a full
-    /// disk can empty, but leave room for retention's own records, and do not outrun the archivist.
+    /// disk can empty, but leave room for retention's own records, and do not outrun the archiver.
     pub fn has_room_to_carry(&self, bytes: usize) -> bool {
         let (segment_bytes, reserved) = (self.geometry.segment_bytes, self.reserved.get());
         // A frame that does not fit in its segment skips the rest of it.
@@ -328,10 +328,10 @@ impl Log {
         self.first_pending.store(first.map_or(u64::MAX, |first| first.0), SeqCst);
     }
 
-    /// Hands the archivist one shard's share of a segment that is wholly committed.
+    /// Hands the archiver one shard's share of a segment that is wholly committed.
     pub fn archive(&self, snapshot: Snapshot) {
         self.snapshots.push(snapshot);
-        self.archivist_bell.ring();
+        self.archiver_bell.ring();
     }
 
     /// Bounds the index entries in memory.

@@ -14,13 +14,13 @@ use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
-use super::door::Door;
+use super::acceptor::Acceptor;
 use super::ports;
 use super::relay::relay;
-use crate::client::transport::Stream;
+use crate::engine::Shared;
+use crate::engine::driver::{Arrivals, Client};
+use crate::net::Stream;
 use crate::runtime::executor::Nudge;
-use crate::shard::Shared;
-use crate::shard::driver::{Arrivals, Client};
 
 /// A connection that has no primary to go to for this long is closed.
 const WAIT_MAX: Duration = Duration::from_secs(10);
@@ -45,18 +45,18 @@ pub struct Clients {
     pub passing: watch::Sender<usize>,
     next_shard: AtomicUsize,
     own_address: String,
-    door: Arc<Door>,
+    acceptor: Arc<Acceptor>,
     tls_dials: Semaphore,
 }
 
 impl Clients {
-    pub fn new(own_address: &str, door: Arc<Door>) -> Arc<Clients> {
+    pub fn new(own_address: &str, acceptor: Arc<Acceptor>) -> Arc<Clients> {
         Arc::new(Clients {
             destination: watch::Sender::default(),
             passing: watch::Sender::new(0),
             next_shard: AtomicUsize::new(0),
             own_address: own_address.to_owned(),
-            door,
+            acceptor,
             tls_dials: Semaphore::new(TLS_DIALS_MAX),
         })
     }
@@ -69,7 +69,7 @@ impl Clients {
             }
             let clients = self.clone();
             tokio::spawn(async move {
-                if let Some(Ok(stream)) = clients.door.admit(stream).await.map(Stream::detach) {
+                if let Some(Ok(stream)) = clients.acceptor.admit(stream).await.map(Stream::detach) {
                     clients.deliver(Client { stream, slot, output: Vec::new() });
                 }
             });
@@ -109,7 +109,9 @@ impl Clients {
                 match destination {
                     Destination::Shards(shared, shards) => return Ok((shared, shards)),
                     Destination::Relay(address) => {
-                        if let Ok(Ok(primary)) = timeout(10 * RETRY, self.door.dial(&address, is_tls)).await {
+                        if let Ok(Ok(primary)) =
+                            timeout(10 * RETRY, self.acceptor.dial(&address, is_tls)).await
+                        {
                             return Err((primary, address));
                         }
                     }
@@ -132,7 +134,7 @@ impl Clients {
                     Destination::Shards(..) => Some(self.own_address.clone()),
                     Destination::Relay(address) => Some(address.clone()),
                 };
-                relay(stream, first, &self.door, primary_now).await
+                relay(stream, first, &self.acceptor, primary_now).await
             }
         }
     }

@@ -16,7 +16,7 @@ use crate::cluster::controller::peering::Peering;
 use crate::flush::group::LogStatus;
 use crate::flush::link::LinkFault;
 use crate::flush::replica::{Replica, ReplicaError, Setup};
-use crate::log::archivist::Archivist;
+use crate::log::archiver::Archiver;
 use crate::runtime::clock::Now;
 use crate::runtime::doorbell::Doorbell;
 
@@ -52,11 +52,11 @@ impl Follower {
         });
         let shared = exchange.clone();
         let thread = thread::Builder::new().name("replica".into()).spawn(move || {
-            let archivist = replica.archivist.clone();
+            let archiver = replica.archiver.clone();
             thread::scope(|scope| {
                 let archiving = thread::Builder::new()
-                    .name("archivist".into())
-                    .spawn_scoped(scope, || archive(&archivist, &shared))?;
+                    .name("archiver".into())
+                    .spawn_scoped(scope, || archive(&archiver, &shared))?;
                 let followed = follow(replica, &shared, &peering);
                 shared.is_stopping.store(true, SeqCst);
                 archiving.thread().unpark();
@@ -89,10 +89,9 @@ impl Follower {
     }
 }
 
-fn archive(archivist: &Mutex<Option<Archivist>>, exchange: &Exchange) {
+fn archive(archiver: &Mutex<Option<Archiver>>, exchange: &Exchange) {
     while !exchange.is_stopping.load(SeqCst) {
-        let rest =
-            archivist.lock().ok().and_then(|mut archivist| Some(archivist.as_mut()?.step(Now::read())));
+        let rest = archiver.lock().ok().and_then(|mut archiver| Some(archiver.as_mut()?.step(Now::read())));
         // Even when it is busy, the replica must get its turn at the lock.
         thread::park_timeout(rest.unwrap_or(TICK).clamp(Duration::from_millis(1), TICK));
     }

@@ -19,11 +19,11 @@ use super::primary::{Listed, Primary};
 use super::{Node, ports, tunnel};
 use crate::cluster::controller::Controller;
 use crate::cluster::controller::peer::Greeting;
-use crate::cluster::elector::Report;
+use crate::cluster::election::Report;
+use crate::engine::Shared;
 use crate::flush::group::{Assignment, LogStatus};
 use crate::flush::replica::Setup;
 use crate::flush::replication::Exchange;
-use crate::shard::Shared;
 use crate::state::State;
 use crate::state::change::FORMAT_LEVEL;
 

@@ -1,7 +1,7 @@
 //! `kerolox serve`: checks the machine, opens the ports and the log, and is the control thread.
 
+mod acceptor;
 mod clients;
-mod door;
 mod follower;
 mod http;
 mod links;
@@ -36,15 +36,15 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Semaphore, watch};
 
 use crate::cluster::controller::Controller;
-use crate::cluster::elector::Report;
+use crate::cluster::election::Report;
 use crate::cluster::name_server::NameServer;
 use crate::cluster::routes::Routes;
 use crate::cluster::values::Values;
+use crate::engine::Settings;
 use crate::log::{files, random_id};
 use crate::runtime::disk::Disk;
 use crate::runtime::host;
 use crate::runtime::uring::UringDisk;
-use crate::shard::Settings;
 
 const LIVENESS_SCAN: Duration = Duration::from_secs(5);
 
@@ -96,7 +96,7 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
         );
     }
     let routes = Arc::new(Routes::new(local.clone(), routes_max));
-    let clients = Clients::new(&local.address, protection.door.clone());
+    let clients = Clients::new(&local.address, protection.acceptor.clone());
     let node = Arc::new(Node {
         disk: Arc::new(disk),
         data_dir: options.data_dir,
@@ -180,9 +180,9 @@ async fn serve_names(port: TcpListener, slots: Arc<Semaphore>, name_server: Name
     for connection in 0.. {
         tokio::select! {
             (stream, slot) = ports::accept(&port, &slots) => {
-                let (name_server, door) = (name_server.clone(), node.protection.door.clone());
+                let (name_server, acceptor) = (name_server.clone(), node.protection.acceptor.clone());
                 tokio::spawn(async move {
-                    if let Some(stream) = door.admit(stream).await {
+                    if let Some(stream) = acceptor.admit(stream).await {
                         name_server.serve(stream, connection).await;
                     }
                     drop(slot);

@@ -12,9 +12,9 @@ use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 use clap::parser::ValueSource;
 use clap::{ArgAction, ArgMatches, CommandFactory, FromArgMatches, Parser, ValueEnum};
 
-use crate::wire::message::BODY_BYTES_MAX;
-use crate::wire::names;
-use crate::wire::schedule::DelayLevels;
+use crate::message::BODY_BYTES_MAX;
+use crate::message::schedule::DelayLevels;
+use crate::model::names;
 
 #[derive(Debug, Parser)]
 #[command(about = None, long_about = None)]

@@ -12,7 +12,7 @@ use crate::cluster::routes::LocalBroker;
 use crate::flush::Stage;
 use crate::runtime::clock::Boot;
 use crate::runtime::host;
-use crate::{log, shard};
+use crate::{engine, log};
 
 const MEMORY_BYTES_MIN: u64 = 128 * MIB;
 const SHARD_BYTES_MIN: u64 = 32 * MIB;
@@ -23,7 +23,7 @@ const TLS_CONNECTION_BYTES: usize = 48 << 10;
 const ROUTE_BYTES: usize = 2 << 10;
 
 pub struct Plan {
-    pub settings: shard::Settings,
+    pub settings: engine::Settings,
     pub local: LocalBroker,
     pub name_servers: Vec<String>,
     /// `None` for a standalone broker.
@@ -143,7 +143,7 @@ impl Plan {
             retention_bytes: options.retention_size,
         };
         Ok(Plan {
-            settings: shard::Settings {
+            settings: engine::Settings {
                 log,
                 shards,
                 acknowledge_at: if options.durability == Durability::Sync {

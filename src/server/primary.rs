@@ -11,9 +11,9 @@ use super::protection::Protection;
 use super::threads::Threads;
 use crate::cluster::announcer::Registrant;
 use crate::cluster::neighbours::Logins;
+use crate::engine::Engine;
 use crate::flush::replication::Exchange;
 use crate::runtime::clock::Now;
-use crate::shard::Engine;
 
 pub struct Primary {
     node: Arc<Node>,

@@ -6,17 +6,17 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use arc_swap::ArcSwap;
 
-use super::door::Door;
+use super::acceptor::Acceptor;
 use super::http::Token;
 use super::options::{Options, TlsMode};
 use super::plan::Plan;
 use super::reload::{Reloader, read, read_secret};
 use crate::client::Security;
-use crate::client::transport::Trust;
 use crate::cluster::announcer::Registrant;
 use crate::cluster::certificates::Certificates;
 use crate::cluster::controller::peering::{PeerSecret, Peering};
-use crate::state::access::{Accounts, PEER_ACCOUNT};
+use crate::net::Trust;
+use crate::security::{Accounts, PEER_ACCOUNT};
 
 /// For the secrets that are ours alone. An account's may have come from RocketMQ.
 const SECRET_BYTES_MIN: usize = 16;
@@ -26,7 +26,7 @@ type Reloaded<T> = Option<Arc<ArcSwap<T>>>;
 pub struct Protection {
     pub accounts: Reloaded<Accounts>,
     pub token: Reloaded<Token>,
-    pub door: Arc<Door>,
+    pub acceptor: Arc<Acceptor>,
     /// `None` for a standalone broker.
     pub peering: Option<Arc<Peering>>,
     /// How we register with the other nodes' name servers, and with the outside ones.
@@ -78,7 +78,7 @@ impl Protection {
         Ok(Protection {
             accounts,
             token,
-            door: Arc::new(Door::new(
+            acceptor: Arc::new(Acceptor::new(
                 certificates.filter(|_| mode != TlsMode::Off),
                 mode == TlsMode::Enforcing,
             )),

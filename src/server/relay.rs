@@ -16,8 +16,8 @@ use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::door::Door;
-use crate::client::transport::Stream;
+use super::acceptor::Acceptor;
+use crate::net::Stream;
 
 const IDLE_MAX: Duration = Duration::from_secs(120);
 /// For the rest of a frame, once it has begun. A send waits no longer for its commit.
@@ -29,7 +29,7 @@ const SWITCH_PAUSE: Duration = Duration::from_millis(200);
 pub async fn relay(
     client: Stream,
     first: (Stream, String),
-    door: &Door,
+    acceptor: &Acceptor,
     primary_now: impl Fn() -> Option<String>,
 ) -> io::Result<()> {
     let (is_tls, (from_client, to_client)) = (client.tls().is_some(), split(client));
@@ -54,7 +54,7 @@ pub async fn relay(
             if let Some(moved) = primary_now().filter(|serving| *serving != address) {
                 to_primary.flush().await?;
                 sleep(SWITCH_PAUSE).await;
-                let primary = timeout(FRAME_MAX, door.dial(&moved, is_tls)).await??;
+                let primary = timeout(FRAME_MAX, acceptor.dial(&moved, is_tls)).await??;
                 break (primary, moved);
             }
             timeout(FRAME_MAX, pass_frame(&mut from_client, &mut to_primary)).await??;

@@ -10,11 +10,11 @@ use anyhow::{Context, anyhow, bail};
 use crossbeam_queue::SegQueue;
 
 use super::links::Feeds;
+use crate::engine::driver::{self, Arrivals};
+use crate::engine::{Engine, Shared};
 use crate::flush::Failure;
 use crate::runtime::clock::Now;
 use crate::runtime::host::{Core, MEMLOCK_REMEDY};
-use crate::shard::driver::{self, Arrivals};
-use crate::shard::{Engine, Shared};
 
 pub struct Threads {
     pub shared: Arc<Shared>,
@@ -30,7 +30,7 @@ pub struct Threads {
 impl Threads {
     /// Returns when every shard is serving.
     pub fn start(engine: Engine) -> anyhow::Result<Threads> {
-        let Engine { shared, shards, mut flush_core, mut allocator, mut archivist } = engine;
+        let Engine { shared, shards, mut flush_core, mut allocator, mut archiver } = engine;
         // Pinning two threads to one core would do more harm than pinning none.
         let mut cores =
             Some(Core::exclusive()).filter(|cores| cores.len() > shards.len()).into_iter().flatten();
@@ -73,8 +73,8 @@ impl Threads {
                 tracing::error!(%error, "cannot write the mark");
             }
         })?;
-        threads.add_helper("archivist", None, move |is_last| {
-            (!is_last).then(|| log.archivist_bell.wait(Some(archivist.step(Now::read()))));
+        threads.add_helper("archiver", None, move |is_last| {
+            (!is_last).then(|| log.archiver_bell.wait(Some(archiver.step(Now::read()))));
         })?;
         Ok(threads)
     }
@@ -87,7 +87,7 @@ impl Threads {
         let log = &self.shared.log;
         for (stop, thread) in self.helpers {
             stop.store(true, SeqCst);
-            [&self.shared.progress.bell, &log.allocator_bell, &log.archivist_bell]
+            [&self.shared.progress.bell, &log.allocator_bell, &log.archiver_bell]
                 .iter()
                 .for_each(|bell| bell.ring());
             join(thread)?;

@@ -11,7 +11,7 @@ use std::thread;
 
 use tokio::io::{BufReader, copy_buf, split};
 
-use crate::client::transport::{Detached, Stream};
+use crate::net::{Detached, Stream};
 
 const BUFFER_BYTES: usize = 64 << 10;
 

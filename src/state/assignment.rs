@@ -31,7 +31,7 @@ pub fn client_ids<'a, P: 'a>(
     let mut entries = Vec::new();
     for (id, mut twins) in by_id {
         // A client may ask any broker of its topic, so the order must be one that they all see.
-        twins.sort_by_key(|twin| (host(&twin.peer), twin.joined));
+        twins.sort_by_key(|twin| (host(&twin.session), twin.joined));
         let last_joined = twins.iter().map(|twin| twin.joined).max().expect("an id has a member");
         let is_alive = |twin: &&Member<P>| {
             twin.joined == last_joined

@@ -12,12 +12,13 @@ use super::change::{
 };
 use super::effort::Effort;
 use super::filter::{Filter, LazyFilter};
+use super::reader;
 use super::topic::Topic;
-use super::{Name, reader};
 use crate::log::recovery::ApplyError;
 use crate::log::{Epoch, Position, QueueKey, TopicId};
+use crate::model::Name;
+use crate::model::topic_status::Phase;
 use crate::wire::Refusal;
-use crate::wire::resize::Phase;
 
 /// Estimates of the memory that an item costs, here and wherever else it leaves a trace.
 const ITEM_BYTES: usize = 512;

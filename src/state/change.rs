@@ -7,12 +7,12 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::Name;
 use super::pending::ClockChange;
 use super::topic::Topic;
 use crate::log::record::{self, Record};
 use crate::log::recovery::ApplyError;
 use crate::log::{Epoch, Position, TopicId};
+use crate::model::Name;
 
 /// The highest level whose kinds this release knows.
 pub const FORMAT_LEVEL: u32 = 2;
@@ -100,7 +100,7 @@ changes! {
 }
 
 changes! {
-    /// The records that the pending messages' keeper owns, apart from those messages themselves.
+    /// The records that the pending messages' scheduler owns, apart from those messages themselves.
     PendingChange {
         /// The message with this id was recalled or rolled back, or its topic is gone.
         35 => Dropped(Position),

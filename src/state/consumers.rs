@@ -1,21 +1,22 @@
 //! What the shards know of the consumer groups.
 //!
-//! The registrar publishes it as soon as it has decided, without waiting for the log. So consumers can join, change
+//! The coordinator publishes it as soon as it has decided, without waiting for the log. So consumers can join, change
 //! their filters and read while the disk is full or the log has failed.
 
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
 
+use super::Catalog;
 use super::change::Origin;
 use super::members::ConnectionId;
-use super::{Catalog, Name};
+use crate::model::Name;
 use crate::wire::heartbeat::Subscription;
 
 /// An immutable snapshot. A clone shares its structure.
 #[derive(Clone, Debug, Default)]
 pub struct Consumers {
-    /// The registrar's own catalog, for its groups, subscriptions, origins and namespaces. Topics must be looked up
+    /// The coordinator's own catalog, for its groups, subscriptions, origins and namespaces. Topics must be looked up
     /// in the committed catalog.
     pub catalog: Catalog,
     /// By connection and group.

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::members::Member;
-use crate::wire::group::{Fault, FaultKind};
-use crate::wire::{excerpt, java};
+use crate::model::group_status::{Fault, FaultKind};
+use crate::model::{excerpt, java};
 
 /// The first case of each kind among a group's members.
 pub fn among<'a, P: 'a>(members: impl Iterator<Item = &'a Member<P>>) -> Vec<Fault> {

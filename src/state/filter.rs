@@ -5,10 +5,11 @@ use std::sync::{Arc, OnceLock};
 use super::effort::Effort;
 use super::sql::{Progress, Selector};
 use crate::log::index::{Entry, TAG_UNKNOWN, tag_hash};
+use crate::message::Message;
+use crate::message::properties::{self, TAGS};
+use crate::model::{excerpt, java};
+use crate::wire::Refusal;
 use crate::wire::code::response;
-use crate::wire::message::Message;
-use crate::wire::properties::{self, TAGS};
-use crate::wire::{Refusal, excerpt, java};
 
 pub const EXPRESSION_BYTES_MAX: usize = 16 << 10;
 /// The [`Effort`] of going through a byte of properties.

@@ -4,8 +4,9 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::{Catalog, Name};
+use super::Catalog;
 use crate::log::QueueKey;
+use crate::model::Name;
 
 /// Clients renew every 20 s and trust a grant for 30 s.
 pub const LEASE: Duration = Duration::from_secs(60);
@@ -18,7 +19,7 @@ pub type LockKey = (QueueKey, Name);
 pub struct Lease<P> {
     pub renewed: Instant,
     /// `None` after a restart, until the holder renews it.
-    pub peer: Option<P>,
+    pub session: Option<P>,
     /// The journal's mark at which the holder is durable.
     pub mark: u64,
 }
@@ -34,7 +35,7 @@ impl<P> Leases<P> {
     pub fn begin(catalog: &Catalog, now: Instant) -> Leases<P> {
         let mut leases = Leases { leases: BTreeMap::new(), counts: BTreeMap::new() };
         for key in catalog.locks().keys() {
-            leases.put(key.clone(), Lease { renewed: now, peer: None, mark: 0 });
+            leases.put(key.clone(), Lease { renewed: now, session: None, mark: 0 });
         }
         leases
     }

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use imbl::{OrdMap, OrdSet};
 
 use super::consumers::Profile;
-use super::{Name, reader};
+use super::reader;
+use crate::model::Name;
 use crate::wire::header::Language;
 use crate::wire::heartbeat::Subscription;
 
@@ -35,7 +36,7 @@ pub struct Software {
 /// `P` is a way to reach the member.
 #[derive(Debug)]
 pub struct Member<P> {
-    pub peer: P,
+    pub session: P,
     pub client_id: Name,
     pub software: Software,
     /// The application pulls, rather than being called.

@@ -2,9 +2,8 @@
 //!
 //! Nothing here does IO or reads a clock. Every record has one owner: the [`Catalog`], the [`Pending`] messages,
 //! or a single queue among the [`Queues`]. Only the owner writes it, so a shard sees its own records in the log's
-//! order. A release is its queue's, and the pending messages' keeper is told of it.
+//! order. A release is its queue's, and the pending messages' scheduler is told of it.
 
-pub mod access;
 pub mod assignment;
 pub mod catalog;
 pub mod change;
@@ -13,10 +12,9 @@ mod cuts;
 pub mod effort;
 pub mod faults;
 pub mod filter;
-pub mod latency;
 pub mod leases;
 pub mod members;
-pub mod meters;
+pub mod ownership;
 pub mod pending;
 pub mod producers;
 pub mod queues;
@@ -26,24 +24,18 @@ pub mod salvage;
 pub mod sql;
 pub mod start;
 pub mod topic;
-pub mod turns;
-
-use std::sync::Arc;
 
 pub use catalog::Catalog;
 use change::{CatalogChange, PendingChange, QueueChange};
 pub use pending::Pending;
 pub use queues::Queues;
 
-use crate::log::archivist::Snapshot;
+use crate::log::archiver::Snapshot;
 use crate::log::index::Entry;
 use crate::log::index::keys::Keys;
 use crate::log::record::{self, KIND_RELEASE, Record};
 use crate::log::recovery::{ApplyError, Replay};
 use crate::log::{Epoch, Log, Position, QueueKey, Segment, TopicId, random_id};
-
-/// Of a topic, a group or a client.
-pub type Name = Arc<str>;
 
 /// What one shard owns, or in recovery all there is.
 #[derive(Debug)]
@@ -100,7 +92,7 @@ impl State {
     }
 
     pub fn pending_mut(&mut self) -> &mut Pending {
-        self.pending.as_mut().expect("only the keeper's shard meets the pending messages")
+        self.pending.as_mut().expect("only the scheduler's shard meets the pending messages")
     }
 
     /// Drops the index entries that files now hold.

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use super::Name;
 use super::members::{ConnectionId, SILENCE_MAX, Software};
+use crate::model::Name;
 
 /// All the producers of one client. `P` is a way to reach it.
 #[derive(Debug)]
 pub struct Producer<P> {
-    pub peer: P,
+    pub session: P,
     pub client_id: Name,
     pub software: Software,
     pub groups: Vec<Name>,

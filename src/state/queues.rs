@@ -8,11 +8,12 @@ use super::change::{Lost, Offset, OffsetDeleted, QueueChange, QueueMark, Reset, 
 use super::cuts::Cuts;
 use super::start::Extent;
 use super::topic::Topic;
-use super::{Applied, Name, owner};
+use super::{Applied, owner};
 use crate::log::index::{Entry, Gap, Runs, Tail};
 use crate::log::recovery::ApplyError;
 use crate::log::steady::JUMP_MS_MIN;
 use crate::log::{Position, QueueKey, Segment, TopicId};
+use crate::model::Name;
 
 /// So many stay in the CPU's cache by themselves.
 const CACHED_QUEUES_MAX: usize = 256;

@@ -4,7 +4,7 @@
 //! A group is a reader under its own name, and a member under `group@client-id`. No group's name has an `@`, so both
 //! kinds can share the tables of offsets and origins.
 
-use super::Name;
+use crate::model::Name;
 
 const SEPARATOR: char = '@';
 

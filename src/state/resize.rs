@@ -8,10 +8,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::members::ConnectionId;
+use super::reader;
 use super::start::{Extent, StartRule};
 use super::topic::Topic;
-use super::{Name, reader};
-use crate::wire::resize::{Blocker, Phase, Reason};
+use crate::model::Name;
+use crate::model::topic_status::{Blocker, Phase, Reason};
 
 /// Only pulls that come this long into the phase show that a queue has a reader. An earlier one may come from a
 /// consumer that has fetched a route without the queue, and is about to drop it on our next rebalance notice.

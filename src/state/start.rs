@@ -6,9 +6,10 @@
 use std::time::Duration;
 
 use super::change::{Origin, Start};
-use super::{Catalog, Name, reader};
+use super::{Catalog, reader};
 use crate::log::Position;
 use crate::log::index::Entry;
+use crate::model::Name;
 
 impl Origin {
     /// For a group that subscribed at an unknown time, which was before origins were kept or just before a crash.

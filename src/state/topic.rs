@@ -8,10 +8,10 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::Name;
 use super::resize::Rule;
-use crate::wire::resize::{Phase, QueueState};
-use crate::wire::route::Queues;
+use crate::model::Name;
+use crate::model::queue::Queues;
+use crate::model::topic_status::{Phase, QueueState};
 
 pub const QUEUES_MAX: u32 = 65_536;
 pub const SLOTS_MAX: u32 = 1024;

@@ -4,7 +4,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
 use super::header::Fields;
-use super::heartbeat::MessageQueue;
+use crate::model::queue::MessageQueue;
 
 /// The topics to which a request for a group's progress limits itself, if any.
 pub fn named_topics(fields: &Fields) -> impl Iterator<Item = &str> {
@@ -12,22 +12,33 @@ pub fn named_topics(fields: &Fields) -> impl Iterator<Item = &str> {
     lists.flat_map(|list| list.split(';')).filter(|name| !name.is_empty())
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, PartialEq, Eq)]
-#[serde(rename_all = "camelCase")]
-pub struct QueueStats {
-    pub last_update_timestamp: i64,
-    pub max_offset: u64,
-    pub min_offset: u64,
+/// The body of requests 200 and 352, and a row of 201.
+#[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
+#[serde(rename_all = "camelCase", default)]
+pub struct GroupConfig {
+    pub group_name: String,
+    pub consume_enable: bool,
+    pub consume_broadcast_enable: bool,
+    pub consume_from_min_enable: bool,
+    pub consume_message_orderly: bool,
+    pub notify_consumer_ids_changed_enable: bool,
+    pub retry_max_times: i32,
+    pub retry_queue_nums: i32,
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, PartialEq, Eq)]
-#[serde(rename_all = "camelCase", default)]
-pub struct QueueProgress {
-    pub broker_offset: u64,
-    pub consumer_offset: u64,
-    /// When the last message that the group has consumed was stored, or 0.
-    pub last_timestamp: i64,
-    pub pull_offset: u64,
+impl Default for GroupConfig {
+    fn default() -> GroupConfig {
+        GroupConfig {
+            group_name: String::new(),
+            consume_enable: true,
+            consume_broadcast_enable: true,
+            consume_from_min_enable: true,
+            consume_message_orderly: false,
+            notify_consumer_ids_changed_enable: true,
+            retry_max_times: 16,
+            retry_queue_nums: 1,
+        }
+    }
 }
 
 /// Appends `{"offsetTable":{{queue}:value,...}}`, with a named rate after the table if there is one.
@@ -87,6 +98,7 @@ pub fn size_limit_in(config: &[u8]) -> Option<usize> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::queue::QueueStats;
 
     #[test]
     fn a_table_keyed_by_queue_round_trips() {

@@ -4,6 +4,8 @@
 //! i32 length of all that follows | u8 encoding | u24 header length | header | body
 //! ```
 
+use crate::message::bytes::take_array;
+
 /// Java clients drop a connection over a longer frame, and so do we.
 pub const FRAME_BYTES_MAX: usize = 16 << 20;
 /// Room for the longest properties with every character escaped.
@@ -39,11 +41,11 @@ pub enum FramingError {
 impl Prefix {
     /// `None` means that more bytes are needed.
     pub fn decode(mut input: &[u8]) -> Result<Option<Prefix>, FramingError> {
-        let Some(length) = super::take_array(&mut input).map(u32::from_be_bytes) else { return Ok(None) };
+        let Some(length) = take_array(&mut input).map(u32::from_be_bytes) else { return Ok(None) };
         if !(4..=FRAME_BYTES_MAX).contains(&(length as usize)) {
             return Err(FramingError::FrameLength(length));
         }
-        let Some([encoding, high, middle, low]) = super::take_array(&mut input) else { return Ok(None) };
+        let Some([encoding, high, middle, low]) = take_array(&mut input) else { return Ok(None) };
         let encoding = match encoding {
             0 => Encoding::Json,
             1 => Encoding::Binary,

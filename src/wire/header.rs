@@ -7,10 +7,12 @@ use std::str::FromStr;
 use serde::Deserialize;
 use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
 
+use super::Refusal;
 use super::frame::{Encoding, PREFIX_BYTES, Prefix};
 use super::json::Layout;
 use super::lenient::repair_json;
-use super::{Refusal, excerpt, take_array, take_counted, take_i32};
+use crate::message::bytes::{take_array, take_counted, take_i32};
+use crate::model::excerpt;
 
 pub const FLAG_RESPONSE: i32 = 1;
 pub const FLAG_ONEWAY: i32 = 2;

@@ -4,9 +4,10 @@
 //! for it. `codeSet` is wrong in both, so it is never read.
 
 use serde::de::{DeserializeSeed, Error};
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer};
 
 use super::header::Scalar;
+use crate::model::queue::MessageQueue;
 
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -84,14 +85,6 @@ pub struct LockRequest {
     pub client_id: String,
     #[serde(default, deserialize_with = "or_default")]
     pub mq_set: Vec<MessageQueue>,
-}
-
-#[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq, PartialOrd, Ord)]
-#[serde(rename_all = "camelCase")]
-pub struct MessageQueue {
-    pub broker_name: String,
-    pub queue_id: u32,
-    pub topic: String,
 }
 
 fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(json: D) -> Result<T, D::Error> {

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::header::{Header, Language};
-use super::scan::{self, bytes_below, bytes_equal};
+use crate::message::scan::{self, bytes_below, bytes_equal};
 
 /// Where the parts of a header lay, for [`super::repeat`].
 #[derive(Clone, Debug, Default)]

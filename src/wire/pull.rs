@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use super::Refusal;
 use super::code::response;
 use super::command::Command;
 use super::header::Fields;
-use super::{Refusal, excerpt, names};
+use crate::model::{excerpt, names};
 
 pub const FLAG_COMMIT: i32 = 1;
 pub const FLAG_HOLD: i32 = 2;

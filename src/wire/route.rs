@@ -6,9 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-pub const PERM_READ: u8 = 4;
-pub const PERM_WRITE: u8 = 2;
-pub const PERM_INHERIT: u8 = 1;
+use crate::model::queue::Queues;
+
 pub const PRIMARY_ID: u64 = 0;
 /// The one attribute that a topic can have here.
 pub const MESSAGE_TYPE: &str = "message.type";
@@ -36,17 +35,6 @@ pub struct QueueData {
     pub broker_name: String,
     #[serde(flatten)]
     pub queues: Queues,
-}
-
-/// What one broker offers of one topic.
-#[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq)]
-#[serde(rename_all = "camelCase")]
-pub struct Queues {
-    pub perm: u8,
-    pub read_queue_nums: u32,
-    #[serde(default)]
-    pub topic_sys_flag: i32,
-    pub write_queue_nums: u32,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]

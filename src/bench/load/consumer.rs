@@ -13,10 +13,10 @@ use super::meter::Tally;
 use super::schedule::Schedule;
 use crate::bench::Workload;
 use crate::bench::offsets::Spans;
+use crate::message::Message;
+use crate::model::names::TOOLS_GROUP;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
-use crate::wire::message::Message;
-use crate::wire::names::TOOLS_GROUP;
 use crate::wire::pull::{FLAG_HOLD, FLAG_SUBSCRIPTION};
 
 /// As a Java push consumer asks.

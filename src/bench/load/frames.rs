@@ -8,11 +8,11 @@ use memchr::memmem;
 
 use super::id::{ID_BYTES, MessageId};
 use crate::bench::Workload;
+use crate::message::properties;
+use crate::model::names::AUTO_CREATE_TOPIC;
 use crate::wire::code::request;
 use crate::wire::command::Command;
 use crate::wire::frame::PREFIX_BYTES;
-use crate::wire::names::AUTO_CREATE_TOPIC;
-use crate::wire::properties;
 
 /// A request's number is this plus its slot, so that it always has the same length.
 pub const OPAQUE_BASE: i32 = 10_000_000;

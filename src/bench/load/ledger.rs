@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::id::MessageId;
 use crate::bench::Check;
 use crate::bench::outcome::Verdict;
-use crate::wire::properties;
+use crate::message::properties;
 
 /// Messages that are told apart, at two bits each: 256 MiB at most. Later ones are only counted.
 const TRACKED_MAX: usize = 1 << 30;

@@ -14,8 +14,8 @@ use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
-use crate::client::transport::{Detached, Session};
 use crate::client::{Connection, Security};
+use crate::net::{Detached, TlsSession};
 use crate::wire::frame::Prefix;
 use crate::wire::repeat::Decoder;
 
@@ -37,7 +37,7 @@ pub struct Links {
 struct Link {
     address: String,
     stream: TcpStream,
-    tls: Option<Session>,
+    tls: Option<TlsSession>,
     input: Vec<u8>,
     /// `input[taken..filled]` is read and not yet handed out.
     taken: usize,

@@ -7,7 +7,7 @@ use crate::cli::help::examples;
 use crate::cli::{Common, completeness, print, progress, stored};
 use crate::client::Cluster;
 use crate::client::messages::{Stored, dead_letters};
-use crate::wire::properties::{RETRY_TOPIC, UNIQUE_KEY};
+use crate::message::properties::{RETRY_TOPIC, UNIQUE_KEY};
 
 /// A table is laid out in memory, so it has a length unless it is given one.
 const ROWS_DEFAULT: u64 = 100;

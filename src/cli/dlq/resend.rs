@@ -16,8 +16,8 @@ use crate::cli::{Common, completeness, print, progress};
 use crate::client::messages::Stored;
 use crate::client::messages::dead_letters::{self, Shelf};
 use crate::client::{Cluster, Queue};
-use crate::wire::names;
-use crate::wire::properties::RETRY_TOPIC;
+use crate::message::properties::RETRY_TOPIC;
+use crate::model::names;
 
 #[derive(Args)]
 #[command(after_help = examples(&[

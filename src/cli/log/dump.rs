@@ -15,8 +15,8 @@ use crate::client::messages::Stored;
 use crate::log::inspect::{Directory, Step, Walk};
 use crate::log::record::{self, KIND_RELEASE, Record};
 use crate::log::{Position, TopicId};
+use crate::message::properties::{TAGS, UNIQUE_KEY};
 use crate::state::change::CatalogChange;
-use crate::wire::properties::{TAGS, UNIQUE_KEY};
 
 /// Output is written when this much has gathered, and at the end of each frame.
 const OUTPUT_BYTES: usize = 64 << 10;

@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use crate::log::record::{self, Record};
 use crate::log::recovery::ApplyError;
+use crate::message::Message;
 use crate::state::change::{CatalogChange, PendingChange, QueueChange};
-use crate::wire::message::Message;
 
 /// Scripts depend on these.
 pub const KINDS: &[(u8, &str)] = &[

@@ -12,8 +12,9 @@ use super::letter::{Labels, Letter};
 use crate::cli::time;
 use crate::client::messages::{self, Parcel, Receipt};
 use crate::client::{Cluster, Error, Queue};
-use crate::wire::send::Item;
-use crate::wire::{names, properties};
+use crate::message::properties;
+use crate::message::send::Item;
+use crate::model::names;
 
 const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
 /// A bundle stays within both, unless it is one larger message.

@@ -13,8 +13,8 @@ use super::letter::{Labels, When};
 use crate::cli::stored::PLACE_FIELDS;
 use crate::cli::time;
 use crate::client::messages::SPENT_PROPERTIES;
-use crate::wire::excerpt;
-use crate::wire::properties::{KEYS, ORIGIN_ID, RETRY_TOPIC, TAGS, UNIQUE_KEY};
+use crate::message::properties::{KEYS, ORIGIN_ID, RETRY_TOPIC, TAGS, UNIQUE_KEY};
+use crate::model::excerpt;
 
 const AS_BODIES: &str = "to send each line as it is, leave out --format jsonl";
 

@@ -9,9 +9,10 @@ use anyhow::{anyhow, bail};
 
 use crate::cli::time;
 use crate::log::random_id;
-use crate::wire::properties::{self, *};
-use crate::wire::schedule::{Context, DelayLevels, Schedule};
-use crate::wire::{excerpt, send};
+use crate::message::properties::{self, *};
+use crate::message::schedule::{Context, DelayLevels, Schedule};
+use crate::message::send::inspect;
+use crate::model::excerpt;
 
 /// Room for what a broker adds.
 const PROPERTY_BYTES_MAX: usize = properties::BYTES_MAX - 512;
@@ -75,7 +76,7 @@ impl Letter {
         }
         let refused = |refusal: crate::wire::Refusal| anyhow!(refusal.remark);
         properties::check_length(&text, PROPERTY_BYTES_MAX).map_err(refused)?;
-        let is_timed = send::inspect(&text).may_wait;
+        let is_timed = inspect(&text).may_wait;
         let waits = is_timed && {
             // A message with a level waits, whatever the broker's levels are.
             let context =

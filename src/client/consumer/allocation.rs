@@ -4,7 +4,8 @@
 
 use std::cmp::Ordering;
 
-use crate::wire::route::{PERM_READ, Route};
+use crate::model::queue::PERM_READ;
+use crate::wire::route::Route;
 
 /// This member's queues, as broker names and ids: a run of the sorted queues, by its rank among the sorted members.
 ///
@@ -30,7 +31,8 @@ fn java_order(a: &str, b: &str) -> Ordering {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::route::{QueueData, Queues};
+    use crate::model::queue::Queues;
+    use crate::wire::route::QueueData;
 
     fn route(brokers: &[(&str, u8, u32)]) -> Route {
         let data = |&(name, perm, read_queue_nums): &(&str, u8, u32)| QueueData {

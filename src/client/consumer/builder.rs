@@ -19,8 +19,8 @@ use crate::client::position::Position;
 use crate::client::raw::{Cluster, Event, Listener};
 use crate::client::security::Security;
 use crate::client::values::{WAIT_MAX, client_id, now_ms};
+use crate::model::names;
 use crate::wire::code::request;
-use crate::wire::names;
 
 const CONCURRENT_RETRIES: u32 = 16;
 /// The most that the protocol can say.

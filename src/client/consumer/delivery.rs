@@ -12,7 +12,7 @@ use super::window::{Outcome, Ticket};
 use crate::client::error::Error;
 use crate::client::stored::StoredMessage;
 use crate::client::values::WAIT_MAX;
-use crate::wire::message::Message;
+use crate::message::Message;
 
 /// A [`StoredMessage`] that waits for its outcome. It can move to another task or thread.
 ///

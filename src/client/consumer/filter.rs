@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::client::error::Error;
 use crate::client::values::java_hash;
-use crate::wire::{excerpt, java};
+use crate::model::{excerpt, java};
 
 /// Selects messages, on the broker. All members of a group must have the same topics and filters.
 ///

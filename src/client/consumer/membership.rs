@@ -14,9 +14,9 @@ use super::requests::Identity;
 use crate::client::error::{Error, ErrorKind};
 use crate::client::position::Position;
 use crate::client::raw::{Connection, REQUEST_MAX};
+use crate::model::queue::MessageQueue;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
-use crate::wire::heartbeat::MessageQueue;
 use crate::wire::route::{PRIMARY_ID, Route};
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(20);

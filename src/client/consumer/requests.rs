@@ -15,12 +15,12 @@ use crate::client::error::Error;
 use crate::client::position::Position;
 use crate::client::raw::{Answer, Cluster, REQUEST_MAX, pulled_offsets};
 use crate::client::values::epoch_ms;
+use crate::message::{Message, properties};
+use crate::model::names;
+use crate::model::queue::MessageQueue;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
-use crate::wire::heartbeat::MessageQueue;
-use crate::wire::message::Message;
 use crate::wire::pull::{FLAG_COMMIT, FLAG_HOLD, FLAG_SUBSCRIPTION, PullOffsets};
-use crate::wire::{names, properties};
 
 const PULL_HOLD: Duration = Duration::from_secs(15);
 const PULL_MESSAGES_MAX: usize = 256;

@@ -8,8 +8,8 @@ use std::sync::Mutex;
 use tokio::sync::watch;
 
 use crate::client::raw::Answer;
+use crate::model::queue::MessageQueue;
 use crate::wire::admin::decode_table;
-use crate::wire::heartbeat::MessageQueue;
 
 /// The way to the worker of each queue that this member has held.
 #[derive(Default)]

@@ -6,11 +6,11 @@ use super::requests::{Identity, Remote};
 use super::window::{Entry, Outcome};
 use crate::client::error::Error;
 use crate::client::raw::{Envelope, Stored, writable};
+use crate::message::properties::{self, DELAY, RETRY_TOPIC};
+use crate::message::schedule::DelayLevels;
+use crate::message::{CODEC_MASK, FLAG_COMPRESSED, FLAG_MULTI_TAGS, Message};
+use crate::model::names;
 use crate::wire::code::request;
-use crate::wire::message::{CODEC_MASK, FLAG_COMPRESSED, FLAG_MULTI_TAGS, Message};
-use crate::wire::names;
-use crate::wire::properties::{self, DELAY, RETRY_TOPIC};
-use crate::wire::schedule::DelayLevels;
 
 /// The level of a first retry, 10 s by default. Each further one takes the next.
 const FIRST_LEVEL: u32 = 3;

@@ -13,7 +13,7 @@ use super::membership::Membership;
 use super::requests::{Identity, Remote};
 use super::worker::{Order, Worker};
 use crate::client::error::Error;
-use crate::wire::heartbeat::MessageQueue;
+use crate::model::queue::MessageQueue;
 
 /// A notice, a lost connection or a worker's failure brings the next round forward.
 const ROUND_INTERVAL: Duration = Duration::from_secs(10);

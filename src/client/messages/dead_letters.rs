@@ -8,12 +8,13 @@ use serde_json::json;
 
 use super::{Parcel, Receipt, SPENT_PROPERTIES, Stored, lookup, spans, write};
 use crate::client::{Cluster, Error, Queue};
+use crate::message::properties::{self, ORIGIN_ID, RETRY_TOPIC};
+use crate::message::send::Item;
+use crate::message::{CODEC_MASK, FLAG_COMPRESSED, FLAG_MULTI_TAGS, decode_offset_id};
+use crate::model::{excerpt, names};
+use crate::wire::Refusal;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
-use crate::wire::message::{CODEC_MASK, FLAG_COMPRESSED, FLAG_MULTI_TAGS, decode_offset_id};
-use crate::wire::properties::{self, ORIGIN_ID, RETRY_TOPIC};
-use crate::wire::send::Item;
-use crate::wire::{Refusal, excerpt, names};
 
 /// Brokers store it, so it can never change.
 const RESEND_GROUP: &str = "kerolox-dlq-resend";

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 
 use super::Stored;
 use crate::client::{Cluster, Error};
+use crate::message::{Message, decode_offset_id};
 use crate::wire::code::{request, response};
-use crate::wire::message::{Message, decode_offset_id};
 
 /// Where a broker stops: at this many messages, or for Kerolox beyond this many bytes.
 pub const MESSAGES_MAX: usize = 64;

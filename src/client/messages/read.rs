@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use super::Stored;
 use crate::client::{Cluster, Error, Queue};
+use crate::message::properties;
+use crate::model::java;
+use crate::model::names::TOOLS_GROUP;
 use crate::wire::code::{request, response};
-use crate::wire::names::TOOLS_GROUP;
 use crate::wire::pull::{FLAG_HOLD, FLAG_SUBSCRIPTION, PullOffsets};
-use crate::wire::{java, properties};
 
 /// A broker also limits an answer's bytes.
 pub(super) const MESSAGES_MAX: u32 = 256;

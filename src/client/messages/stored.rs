@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 
 use crate::client::Error;
 use crate::client::raw::inflate;
-use crate::wire::message::{Message, Place, push_offset_id};
-use crate::wire::properties::{self, *};
+use crate::message::properties::{self, *};
+use crate::message::{Message, Place, push_offset_id};
 
 /// Properties that have had their effect on a stored message, or that brokers and clients put there on its way. On a
 /// copy they would act again, or be false.

@@ -2,10 +2,10 @@
 
 use crate::client::raw::Envelope;
 use crate::client::{Cluster, Error, Queue};
+use crate::message::BODY_BYTES_MAX;
+use crate::message::send::Item;
 use crate::wire::admin::{SIZE_LIMIT_ONLY, size_limit_in};
 use crate::wire::code::{request, response};
-use crate::wire::message::BODY_BYTES_MAX;
-use crate::wire::send::Item;
 
 /// One request, which a broker stores whole or not at all.
 pub struct Parcel<'a> {

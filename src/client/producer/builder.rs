@@ -17,7 +17,7 @@ use crate::client::raw::Cluster;
 use crate::client::security::Security;
 use crate::client::stored::StoredMessage;
 use crate::client::values::WAIT_MAX;
-use crate::wire::names;
+use crate::model::names;
 
 /// The settings of a [`Producer`].
 #[derive(Clone)]

@@ -14,9 +14,8 @@ use crate::client::error::Error;
 use crate::client::raw::{Answer, Cluster, Event, Listener};
 use crate::client::stored::StoredMessage;
 use crate::client::values::client_id;
+use crate::message::{Message, properties};
 use crate::wire::code::request;
-use crate::wire::message::Message;
-use crate::wire::properties;
 
 /// A question that finds this many, or this many bytes, before it is dropped. The broker asks again.
 const QUESTIONS_MAX: usize = 2048;

@@ -5,8 +5,8 @@ use std::time::{Duration, SystemTime};
 
 use crate::client::error::Error;
 use crate::client::values::{epoch_ms, java_hash};
-use crate::wire::message::BODY_BYTES_MAX;
-use crate::wire::{excerpt, names, properties};
+use crate::message::{BODY_BYTES_MAX, properties};
+use crate::model::{excerpt, names};
 
 /// Properties that a method of [`Message`] sets, or that would mislead a broker or a consumer.
 const RESERVED: [&[u8]; 13] = [

@@ -23,8 +23,8 @@ pub use transaction::{Transaction, Verdict};
 use super::error::Error;
 use super::raw::Envelope;
 use super::values::{now_ms, unique_id};
-use crate::wire::message::{BODY_BYTES_MAX, TRANSACTION_PREPARED};
-use crate::wire::send::Item;
+use crate::message::send::Item;
+use crate::message::{BODY_BYTES_MAX, TRANSACTION_PREPARED};
 
 /// A send must name a producer group, which matters only for transactions.
 const DEFAULT_GROUP: &str = "kerolox-producer";

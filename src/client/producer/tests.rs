@@ -15,11 +15,11 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{Message, Producer};
 use crate::client::ErrorKind;
+use crate::message::send::SendRequest;
 use crate::wire::code::request;
 use crate::wire::command::Command;
 use crate::wire::frame::Prefix;
 use crate::wire::header::Header;
-use crate::wire::send::SendRequest;
 
 const SENDS_MAX: usize = 6;
 const BYTES_MAX: usize = 8000;
@@ -101,7 +101,7 @@ async fn converse(stream: TcpStream, connection: u64, script: Arc<Mutex<Script>>
             continue;
         }
         let item = SendRequest::decode(&header, &frame[prefix.header_end..]).unwrap().single;
-        let number = crate::wire::properties::get(item.properties, b"number").unwrap();
+        let number = crate::message::properties::get(item.properties, b"number").unwrap();
         let key = (connection, str::from_utf8(number).unwrap().parse().unwrap());
         let fate = script.lock().unwrap().arrive(key, item.body.len() + item.properties.len());
         match fate {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use crate::client::error::Error;
 use crate::client::raw::Cluster;
+use crate::message::{TRANSACTION_COMMIT, TRANSACTION_ROLLBACK};
 use crate::wire::code::request;
-use crate::wire::message::{TRANSACTION_COMMIT, TRANSACTION_ROLLBACK};
 
 /// What became of the work that a transactional message stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -10,12 +10,11 @@ use futures_util::{StreamExt, stream};
 use tokio::time::{Instant, timeout_at};
 
 use super::{Answer, Connection, Error, Listener, Scope, Security};
-use crate::wire::cluster::ClusterStatus;
+use crate::model::cluster_status::ClusterStatus;
+use crate::model::queue::{PERM_READ, PERM_WRITE, Queues};
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
-use crate::wire::route::{
-    BrokerData, ClusterInfo, PERM_READ, PERM_WRITE, PRIMARY_ID, QueueData, Queues, Route, TopicList,
-};
+use crate::wire::route::{BrokerData, ClusterInfo, PRIMARY_ID, QueueData, Route, TopicList};
 
 /// For a request that a broker may answer only once it is on disk.
 pub const REQUEST_MAX: Duration = Duration::from_secs(10);

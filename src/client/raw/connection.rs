@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::exchange::{self, Answer, Call, Guard, Listener, Request};
 use super::{Error, Security};
-use crate::client::transport::Stream;
+use crate::net::Stream;
 use crate::wire::command::Command;
 use crate::wire::repeat::Decoder;
 use crate::wire::signature::Signer;

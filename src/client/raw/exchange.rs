@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 
 use super::Error;
-use crate::client::transport::Stream;
+use crate::net::Stream;
 use crate::wire::Refusal;
 use crate::wire::code::response;
 use crate::wire::command::Command;

@@ -9,12 +9,12 @@ use serde::{Deserialize, Serialize};
 use super::cluster::LISTING_REQUESTS;
 use super::topics::names_of;
 use super::{Cluster, Error};
+use crate::model::group_status::GroupReport;
+use crate::model::names;
+use crate::model::queue::MessageQueue;
 use crate::wire::admin::decode_table;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
-use crate::wire::group::GroupReport;
-use crate::wire::heartbeat::MessageQueue;
-use crate::wire::names;
 
 /// A group on one broker.
 #[derive(Debug, Serialize)]

@@ -3,9 +3,8 @@
 use std::io;
 
 use super::{Answer, Error};
+use crate::message::{Message, compression};
 use crate::wire::code::response;
-use crate::wire::compression;
-use crate::wire::message::Message;
 use crate::wire::pull::PullOffsets;
 
 const INFLATED_BYTES_MAX: u64 = 256 << 20;

@@ -7,9 +7,10 @@ use std::fmt;
 
 use super::cluster::primary;
 use super::{Cluster, Error};
+use crate::model::excerpt;
+use crate::wire::Refusal;
 use crate::wire::code::{request, response};
 use crate::wire::route::{BrokerData, ClusterInfo, Route};
-use crate::wire::{Refusal, excerpt};
 
 /// The brokers that are meant. With neither name, all are.
 #[derive(Clone, Debug, Default)]

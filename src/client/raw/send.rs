@@ -1,11 +1,10 @@
 //! Sends to one queue.
 
 use super::{Answer, Cluster, Error, Queue, writable};
+use crate::message::{decode_offset_id, properties};
+use crate::model::names::AUTO_CREATE_TOPIC;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
-use crate::wire::message::decode_offset_id;
-use crate::wire::names::AUTO_CREATE_TOPIC;
-use crate::wire::properties;
 
 /// What stock producers ask for in a topic that their send creates.
 const QUEUES_IF_NEW: u32 = 4;

@@ -6,13 +6,13 @@ use std::collections::btree_map::Entry;
 use serde::Deserialize;
 
 use super::{Cluster, Error};
+use crate::model::group_status::{GroupReport, MemberReport, QueueReport};
+use crate::model::queue::{QueueProgress, QueueStats, Queues};
+use crate::model::topic_status::{Phase, QueueState, QueueStatus, TopicStatus};
 use crate::wire::Refusal;
-use crate::wire::admin::{QueueProgress, QueueStats, decode_table};
+use crate::wire::admin::decode_table;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
-use crate::wire::group::{GroupReport, MemberReport, QueueReport};
-use crate::wire::resize::{Phase, QueueState, QueueStatus, TopicStatus};
-use crate::wire::route::Queues;
 
 /// The answer to a request for a group's connections.
 #[derive(Default, Deserialize)]

@@ -7,12 +7,13 @@ use serde::Serialize;
 
 use super::cluster::offers;
 use super::{Answer, Cluster, Error, Queue};
+use crate::model::names::AUTO_CREATE_TOPIC;
+use crate::model::queue::{PERM_READ, PERM_WRITE};
+use crate::model::topic_status::{QueueState, TopicStatus};
 use crate::wire::Refusal;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
-use crate::wire::names::AUTO_CREATE_TOPIC;
-use crate::wire::resize::{QueueState, TopicStatus};
-use crate::wire::route::{PERM_READ, PERM_WRITE, Route};
+use crate::wire::route::Route;
 
 /// A topic on one broker.
 #[derive(Debug, Serialize)]

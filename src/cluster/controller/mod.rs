@@ -1,4 +1,4 @@
-//! The controller: `openraft` keeps the groups' assignments, and the leader changes them as the [`Elector`] says.
+//! The controller: `openraft` keeps the groups' assignments, and the leader changes them as the [`ElectionPolicy`] says.
 //!
 //! Every node runs one, voter or not. It reports to all voters ten times a second, and learns the cluster's state
 //! from their answers. An answer can be stale but never wrong, and versions only rise.
@@ -25,10 +25,10 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
-use super::elector::{Elector, Extension, Groups, Report};
+use super::election::{ElectionPolicy, Extension, Groups, Report};
 use super::roster::Roster;
 use super::values::Values;
-use crate::client::transport::Stream;
+use crate::net::Stream;
 use crate::runtime::disk::Disk;
 use crate::state::change::FORMAT_LEVEL;
 
@@ -62,7 +62,7 @@ impl View {
 }
 
 struct Knowledge {
-    elector: Elector,
+    elector: ElectionPolicy,
     roster: Roster,
     /// When a leader last appended here.
     appended_at: Option<Instant>,
@@ -118,7 +118,7 @@ impl Controller {
         (report.raft_id, report.has_raft_log) = (store.raft_id(), raft.is_initialized().await?);
         report.extension = Some(Extension { known_level: FORMAT_LEVEL, ..Extension::default() });
         let knowledge = Knowledge {
-            elector: Elector::new(None, Instant::now()),
+            elector: ElectionPolicy::new(None, Instant::now()),
             roster: Roster::default(),
             appended_at: None,
             answers: BTreeMap::new(),

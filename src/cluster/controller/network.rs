@@ -17,7 +17,7 @@ use tokio::io::AsyncWriteExt;
 use super::peer::{Request, encode, read};
 use super::peering::Peering;
 use super::store::Types;
-use crate::client::transport::Stream;
+use crate::net::Stream;
 
 /// Asks one peer, one request at a time, connecting as needed.
 pub struct Caller {

@@ -11,8 +11,9 @@ use super::peer::Request;
 use super::{Controller, View};
 use crate::flush::group::Assignment;
 use crate::flush::levels::FIRST_LEVEL;
-use crate::wire::cluster::{ClusterStatus, ControllerStatus, GroupStatus, MemberStatus, Role};
-use crate::wire::{Refusal, excerpt};
+use crate::model::cluster_status::{ClusterStatus, ControllerStatus, GroupStatus, MemberStatus, Role};
+use crate::model::excerpt;
+use crate::wire::Refusal;
 
 const OPERATION_MAX: Duration = Duration::from_secs(20);
 /// Elections wait for this, so it is short. It is tried again.

@@ -16,9 +16,9 @@ use serde::{Deserialize, Deserializer, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::store::Types;
-use crate::cluster::elector::{Extension, Report};
+use crate::cluster::election::{Extension, Report};
 use crate::cluster::values::Key;
-use crate::wire::excerpt;
+use crate::model::excerpt;
 
 /// Without a secret, and with one.
 const MAGICS: [&[u8; 4]; 2] = [b"KRXP", b"KRXS"];

@@ -23,8 +23,8 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::peer::Greeting;
-use crate::client::transport::{Session, Stream};
 use crate::cluster::certificates::Certificates;
+use crate::net::{Stream, TlsSession};
 
 const CONNECT_MAX: Duration = Duration::from_millis(500);
 const PROOFS_MAX: Duration = Duration::from_secs(1);
@@ -102,7 +102,7 @@ impl Peering {
 
 /// Only the last part has no length of its own.
 fn facts(opening: &[u8], challenge: &[u8; 32], callee: &str, stream: &Stream) -> io::Result<Vec<u8>> {
-    let binding = stream.tls().map_or(Ok([0; 32]), Session::binding)?;
+    let binding = stream.tls().map_or(Ok([0; 32]), TlsSession::binding)?;
     Ok([opening, &challenge[..], &binding[..], callee.as_bytes()].concat())
 }
 

@@ -18,7 +18,7 @@ use openraft::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::elector::{Groups, Put};
+use crate::cluster::election::{Groups, Put};
 use crate::log::files::{self, RAFT, RAFT_MAGIC as MAGIC};
 use crate::log::{LogError, random_id};
 use crate::runtime::disk::Disk;

@@ -156,7 +156,7 @@ pub(super) fn check(geometry: &Geometry, segment: Segment, at: usize, pages: &[u
     Ok(())
 }
 
-/// A whole file, checked, for the archivist. Shards read page by page.
+/// A whole file, checked, for the archiver. Shards read page by page.
 pub(in crate::log) struct IndexFile(Bytes);
 
 impl IndexFile {

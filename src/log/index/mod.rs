@@ -18,8 +18,8 @@ pub(super) use rebuild::rebuild;
 
 use super::record::Record;
 use super::{Position, QueueKey, Segment};
+use crate::message::properties::{self, KEYS, TAGS, UNIQUE_KEY};
 use crate::runtime::buffer;
-use crate::wire::properties::{self, KEYS, TAGS, UNIQUE_KEY};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry {

@@ -8,10 +8,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use bytes::{Buf, Bytes};
 use rustc_hash::FxHashMap;
 
-use super::Entry;
 use super::file::{self, Head, KEYS_PER_SLOT, Row, SLOT_BYTES};
 use super::keys::{self, Search};
-use super::times;
+use super::{Entry, times};
 use crate::log::{Log, LogError, Position, QueueKey, Segment};
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk;
@@ -29,7 +28,7 @@ pub struct GroupId {
 /// What a search needs before it can go on.
 pub enum Need {
     Read(GroupId),
-    /// The archivist has been asked for it.
+    /// The archiver has been asked for it.
     Rebuild,
     Failed(String),
 }
@@ -208,7 +207,7 @@ impl Pages {
 
     fn ask_for_rebuild(&self, segment: Segment) -> Need {
         if self.log.rebuilds.push(segment).is_ok() {
-            self.log.archivist_bell.ring();
+            self.log.archiver_bell.ring();
         }
         Need::Rebuild
     }

@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use crate::log::{Position, Segment};
 
-/// The archivist fills it in, for old segments soon after a start. Only lookups read it, so sends and pulls take no lock.
+/// The archiver fills it in, for old segments soon after a start. Only lookups read it, so sends and pulls take no lock.
 #[derive(Default)]
 pub(in crate::log) struct Times(Mutex<BTreeMap<Segment, RangeInclusive<i64>>>);
 

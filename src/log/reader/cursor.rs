@@ -5,7 +5,7 @@ use crate::log::QueueKey;
 use crate::log::cache::Extent;
 use crate::log::index::Entry;
 use crate::log::record::Record;
-use crate::wire::message::Message;
+use crate::message::Message;
 
 pub struct Cursor<'a> {
     reader: &'a Reader,

@@ -9,11 +9,11 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
 use super::snapshot::{Serving, Snapshot};
-use crate::shard::overview::{Overview, ROWS_MAX, TopicRow};
-use crate::state::latency::{BOUNDS_US, Latencies, STAGES};
-use crate::wire::cluster::{ClusterStatus, MemberStatus, Role};
-use crate::wire::group::FaultKind;
-use crate::wire::resize::Phase;
+use crate::engine::overview::{Overview, ROWS_MAX, TopicRow};
+use crate::metrics::latency::{BOUNDS_US, Latencies, STAGES};
+use crate::model::cluster_status::{ClusterStatus, MemberStatus, Role};
+use crate::model::group_status::FaultKind;
+use crate::model::topic_status::Phase;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 

@@ -35,7 +35,7 @@ const HEAD_WAIT: Duration = Duration::from_secs(10);
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'";
 
 pub async fn serve(listener: TcpListener, node: Arc<Node>, controller: Option<Arc<Controller>>) {
-    let door = node.protection.door.clone();
+    let acceptor = node.protection.acceptor.clone();
     let routes = Router::new()
         .route(
             "/",
@@ -53,9 +53,10 @@ pub async fn serve(listener: TcpListener, node: Arc<Node>, controller: Option<Ar
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_WAIT).max_buf_size(HEAD_BYTES_MAX);
     loop {
         let (stream, slot) = accept(&listener, &slots).await;
-        let (door, http, service) = (door.clone(), http.clone(), TowerToHyperService::new(routes.clone()));
+        let (acceptor, http, service) =
+            (acceptor.clone(), http.clone(), TowerToHyperService::new(routes.clone()));
         tokio::spawn(async move {
-            if let Some(stream) = door.admit_either(stream).await {
+            if let Some(stream) = acceptor.admit_either(stream).await {
                 let _ = http.serve_connection(TokioIo::new(stream), service).await;
             }
             drop(slot);

@@ -8,14 +8,14 @@ use bytesize::ByteSize;
 use maud::{Markup, html};
 
 use super::snapshot::{Serving, Snapshot};
+use crate::engine::overview::{GroupRow, Overview, TopicRow};
+use crate::metrics::latency::{Latencies, STAGES, WINDOW_MAX};
+use crate::model::cluster_status::{ClusterStatus, Role};
+use crate::model::group_status::FaultKind;
+use crate::model::names::is_system_topic;
+use crate::model::topic_status::{Blocker, Phase, Reason};
 use crate::plot::{self, Axis, Chart, Series};
 use crate::runtime::health::HealthReport;
-use crate::shard::overview::{GroupRow, Overview, TopicRow};
-use crate::state::latency::{Latencies, STAGES, WINDOW_MAX};
-use crate::wire::cluster::{ClusterStatus, Role};
-use crate::wire::group::FaultKind;
-use crate::wire::names::is_system_topic;
-use crate::wire::resize::{Blocker, Phase, Reason};
 
 const ROWS_MAX: usize = 200;
 const DAMAGE_MAX: usize = 10;

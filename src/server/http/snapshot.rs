@@ -12,12 +12,12 @@ use tokio::time::timeout;
 use super::stalls;
 use crate::cluster::controller::Controller;
 use crate::cluster::routes::LocalBroker;
+use crate::engine::Shared;
+use crate::engine::overview::Overview;
+use crate::model::cluster_status::ClusterStatus;
 use crate::runtime::health::HealthReport;
 use crate::server::Node;
 use crate::server::clients::Destination;
-use crate::shard::Shared;
-use crate::shard::overview::Overview;
-use crate::wire::cluster::ClusterStatus;
 
 /// However many ask, the shards are asked no more often than this for each page.
 const FRESH_FOR: Duration = Duration::from_secs(1);

@@ -14,11 +14,11 @@ use table::{ABSOLUTE, Packed, RELATIVE, SIZE_UNIT, UNMARKED};
 pub use table::{Item, Stage, Table, TopicHint};
 
 use super::change::{Checked, Listed, PendingChange};
-use crate::log::archivist::Snapshot;
+use crate::log::archiver::Snapshot;
 use crate::log::record::{KIND_HALF, Record};
 use crate::log::recovery::ApplyError;
 use crate::log::{Position, TopicId};
-use crate::wire::schedule;
+use crate::message::schedule;
 
 /// What one costs in memory, with its part of a run.
 pub const ITEM_BYTES: usize = 25;

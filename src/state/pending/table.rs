@@ -11,7 +11,7 @@ use crate::log::{Position, TopicId};
 const RUN_ITEMS_MAX: usize = 128;
 pub(super) const SIZE_UNIT: usize = 256;
 
-/// What the keeper is doing with a message. It is not logged.
+/// What the scheduler is doing with a message. It is not logged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     Waiting,

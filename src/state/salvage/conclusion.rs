@@ -6,12 +6,12 @@ use std::fmt;
 use serde::Serialize;
 
 use super::{Salvage, is_among};
-use crate::log::archivist::Snapshot;
+use crate::log::archiver::Snapshot;
 use crate::log::index::{Gap, Runs, Tail};
 use crate::log::recovery::{ApplyError, Replay};
 use crate::log::salvage::{Conclusion, Ending, Salvager};
 use crate::log::{Position, QueueKey, Segment, TopicId, record};
-use crate::state::Name;
+use crate::model::Name;
 use crate::state::change::{CatalogChange, Lost, PendingChange, QueueChange, QueueMark};
 
 #[derive(Debug, Default)]

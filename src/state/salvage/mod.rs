@@ -19,13 +19,14 @@ use rustc_hash::FxHashMap;
 use super::change::{CatalogChange, Group, Lost, PendingChange, QueueChange, Start};
 use super::pending::Item;
 use super::topic::{QUEUES_MAX, Target, Topic};
-use super::{Catalog, Name, Pending, State};
+use super::{Catalog, Pending, State};
 use crate::log::index::Gap;
 use crate::log::record::{KIND_HALF, KIND_RELEASE, MESSAGE_BYTES_MIN, Record};
 use crate::log::recovery::ApplyError;
 use crate::log::salvage::{Conclusion, Ending, Salvager};
 use crate::log::{Position, QueueKey, TopicId};
-use crate::wire::route::{PERM_READ, PERM_WRITE};
+use crate::model::Name;
+use crate::model::queue::{PERM_READ, PERM_WRITE};
 
 /// Of an ordered topic that is made up: the default of `topic create`.
 const SLOTS: u32 = 64;

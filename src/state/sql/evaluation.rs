@@ -8,8 +8,8 @@ use memchr::memmem;
 use rustc_hash::FxHashMap;
 
 use super::{Scalar, Slot};
+use crate::model::java;
 use crate::state::effort::Effort;
-use crate::wire::java;
 
 /// Searching or comparing a text up to this long costs no more than the rest of its node.
 const SHORT_TEXT_BYTES: usize = 64;

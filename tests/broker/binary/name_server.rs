@@ -1,10 +1,11 @@
 use std::io::Read;
 use std::net::TcpListener;
 
+use kerolox::model::queue::PERM_INHERIT;
 use kerolox::wire::code::request::{
     CLUSTER_INFO, DELETE_VALUE, GET_VALUE, PUT_VALUE, REGISTER_BROKER, ROUTE, UNREGISTER_BROKER,
 };
-use kerolox::wire::route::{PERM_INHERIT, RegistrationBody, Route};
+use kerolox::wire::route::{RegistrationBody, Route};
 use rustix::process::Signal;
 
 use super::nodes::Nodes;

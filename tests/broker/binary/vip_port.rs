@@ -2,7 +2,7 @@
 
 use std::net::{SocketAddr, TcpListener, TcpStream};
 
-use kerolox::wire::message::decode_offset_id;
+use kerolox::message::decode_offset_id;
 use rustix::process::Signal;
 
 use super::nodes::Nodes;

@@ -3,7 +3,7 @@
 
 use kerolox::cluster::controller::View;
 use kerolox::cluster::controller::peer::{Greeting, Request};
-use kerolox::cluster::elector::{Extension, Groups, Put, Report};
+use kerolox::cluster::election::{Extension, Groups, Put, Report};
 use kerolox::flush::group::{Assignment, LogStatus, Member, Proposal};
 use kerolox::flush::link::Message;
 use kerolox::log::{Epoch, Geometry, Position};

@@ -1,9 +1,9 @@
 //! Valid inputs, for a fuzzer to start from.
 
+use kerolox::message::Draft;
+use kerolox::message::send::Item;
 use kerolox::wire::code::request;
 use kerolox::wire::frame::{PREFIX_BYTES, Prefix};
-use kerolox::wire::message::Draft;
-use kerolox::wire::send::Item;
 
 use crate::support::link::{Request, raw_frame};
 

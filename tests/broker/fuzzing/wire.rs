@@ -1,15 +1,15 @@
 //! The protocol's parsers. Where there is a second way to read the input, the two must agree.
 
+use kerolox::message::schedule::{Context, Schedule, recalled_id};
+use kerolox::message::send::{Item, SendRequest};
+use kerolox::message::{Message, decode_offset_id, properties};
 use kerolox::state::filter::Filter;
 use kerolox::wire::frame::{Encoding, PREFIX_BYTES, Prefix};
 use kerolox::wire::header::Header;
-use kerolox::wire::message::{Message, decode_offset_id};
 use kerolox::wire::pull::PullRequest;
 use kerolox::wire::repeat::Decoder;
-use kerolox::wire::schedule::{Context, Schedule, recalled_id};
-use kerolox::wire::send::{Item, SendRequest};
+use kerolox::wire::route;
 use kerolox::wire::signature::Key;
-use kerolox::wire::{properties, route};
 
 use super::seeds;
 

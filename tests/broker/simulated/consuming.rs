@@ -104,7 +104,7 @@ fn a_backlog_is_read_ahead_and_once_only() {
     let stored = fill(&mut link, 0, 0..400);
     simulation.world().settings.shards = 1;
     simulation.restart();
-    // The archivist reads the first page of each index meanwhile.
+    // The archiver reads the first page of each index meanwhile.
     simulation.advance(SECOND);
     let (mut link, before) = (simulation.connect(), simulation.disk().bytes_read());
     link.ok(&Request::pull("t", 0, 0).with("maxMsgNums", 4));

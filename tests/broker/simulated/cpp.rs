@@ -1,8 +1,8 @@
 //! The C++ client's habits, in frames of our own.
 
 use kerolox::client::Answer;
+use kerolox::message::send::Item;
 use kerolox::wire::code::request;
-use kerolox::wire::send::Item;
 use serde_json::{Value, json};
 
 use super::{SECOND, with_topic};

@@ -102,7 +102,7 @@ fn an_index_that_cannot_be_rebuilt_is_not_tried_without_pause() {
     simulation.start().unwrap();
     simulation.advance(SECOND);
     let world = &mut *simulation.world();
-    assert!(!world.engine.as_mut().unwrap().archivist.step(world.now).is_zero());
+    assert!(!world.engine.as_mut().unwrap().archiver.step(world.now).is_zero());
 }
 
 #[test]

@@ -1,8 +1,9 @@
 //! What operators see of groups and do to them.
 
-use kerolox::wire::admin::{QueueProgress, decode_table};
+use kerolox::model::group_status::{FaultKind, GroupReport};
+use kerolox::model::queue::QueueProgress;
+use kerolox::wire::admin::decode_table;
 use kerolox::wire::code::request::{self, QUERY_OFFSET};
-use kerolox::wire::group::{FaultKind, GroupReport};
 use serde_json::{Value, json};
 
 use super::{SECOND, fill, with_topic};

@@ -1,5 +1,5 @@
+use kerolox::message::Message;
 use kerolox::wire::code::request::{MAX_OFFSET, QUERY_OFFSET};
-use kerolox::wire::message::Message;
 
 use super::{SECOND, fill, with_topic};
 use crate::support::link::{Link, Request, number};

@@ -1,14 +1,14 @@
 //! The verbs of the protocol, over a socket or a simulated connection.
 
 use kerolox::client::Answer;
+use kerolox::message::send::Item;
+use kerolox::message::{Message, decode_offset_id};
+use kerolox::model::topic_status::TopicStatus;
 use kerolox::wire::code::request;
 use kerolox::wire::command::Command;
 use kerolox::wire::frame::Prefix;
 use kerolox::wire::header::{FLAG_ONEWAY, Header};
-use kerolox::wire::message::{Message, decode_offset_id};
 use kerolox::wire::pull::{FLAG_HOLD, FLAG_SUBSCRIPTION, PullOffsets};
-use kerolox::wire::resize::TopicStatus;
-use kerolox::wire::send::Item;
 use serde_json::{Value, json};
 
 /// Offsets and bodies.

@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 
 use kerolox::client::Answer;
 use kerolox::cluster::routes::{LocalBroker, Routes};
+use kerolox::engine::{ConnectionId, Engine, Settings};
 use kerolox::flush::Stage;
 use kerolox::flush::replication::Exchange;
 use kerolox::log::{self, LogError};
 use kerolox::runtime::clock::{Boot, Now};
 use kerolox::runtime::disk::Disk;
 use kerolox::runtime::faulty::FaultyDisk;
-use kerolox::shard::{ConnectionId, Engine, Settings};
 
 use super::link::{Link, take_frame};
 
@@ -202,7 +202,7 @@ impl World {
         let Some(engine) = self.engine.as_mut().filter(|_| !self.disk.is_dead()) else { return };
         match self.rng.u8(..20) {
             0 => _ = engine.allocator.step(instant),
-            1 => _ = engine.archivist.step(self.now),
+            1 => _ = engine.archiver.step(self.now),
             2..5 => _ = engine.flush_core.step(instant),
             5..13 => {
                 let index = self.rng.usize(..engine.shards.len());

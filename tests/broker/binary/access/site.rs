@@ -6,7 +6,7 @@ use std::process::{Command, Output};
 use std::time::Duration;
 
 use kerolox::client::Answer;
-use kerolox::client::transport::{Stream, Trust};
+use kerolox::net::{Stream, Trust};
 use kerolox::wire::repeat::Decoder;
 use kerolox::wire::signature::Signer;
 use tempfile::TempDir;

@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 
-use kerolox::client::transport::Stream;
+use kerolox::net::Stream;
 use kerolox::wire::code::request::CLUSTER_INFO;
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use kerolox::wire::cluster::GroupStatus;
+use kerolox::model::cluster_status::GroupStatus;
 use rustix::process::Signal;
 
 use super::super::nodes::Nodes;

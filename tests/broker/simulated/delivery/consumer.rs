@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use kerolox::client::Answer;
+use kerolox::message::Message;
 use kerolox::wire::code::{request, response};
-use kerolox::wire::message::Message;
 use kerolox::wire::pull::{FLAG_COMMIT, FLAG_HOLD};
 use serde_json::{Value, json};
 

@@ -5,9 +5,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use kerolox::message::decode_offset_id;
+use kerolox::message::send::Item;
 use kerolox::state::resize::Rule;
-use kerolox::wire::message::decode_offset_id;
-use kerolox::wire::send::Item;
 
 use super::consumer::{Consumer, Kind, OffsetFile, Setup, TICK};
 use super::site::Site;

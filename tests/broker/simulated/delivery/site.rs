@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use kerolox::client::Answer;
 use kerolox::cluster::neighbours::{Findings, Question};
-use kerolox::shard::Settings;
+use kerolox::engine::Settings;
 use kerolox::wire::code::{request, response};
 use tokio::sync::mpsc::UnboundedReceiver;
 

@@ -1,8 +1,8 @@
 //! A message that was accepted close to a limit can still be retried, made a dead letter, delayed and released.
 
-use kerolox::wire::message::Message;
-use kerolox::wire::properties::BYTES_MAX;
-use kerolox::wire::send::Item;
+use kerolox::message::Message;
+use kerolox::message::properties::BYTES_MAX;
+use kerolox::message::send::Item;
 
 use crate::simulated::{SECOND, with_topic};
 use crate::support::link::{Link, Request, decoded, position};

@@ -7,14 +7,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kerolox::cluster::elector::{Elector, Groups, Put, Report};
+use kerolox::cluster::election::{ElectionPolicy, Groups, Put, Report};
 use kerolox::flush::group::{Assignment, Guard, LogStatus};
 use kerolox::flush::link::Link;
 use kerolox::flush::replica::{Replica, ReplicaError, Setup};
 use kerolox::flush::replication::Exchange;
-use kerolox::log::files;
 use kerolox::log::frame::Header;
-use kerolox::log::{Log, Position};
+use kerolox::log::{Log, Position, files};
 use kerolox::runtime::disk::Disk;
 use kerolox::runtime::faulty::FaultyDisk;
 use kerolox::state::State;
@@ -68,7 +67,7 @@ pub struct Cluster {
     /// Otherwise a log that does not open fails the test, though its node could mend it.
     pub expects_damage: bool,
     omitted: Option<Guard>,
-    elector: Elector,
+    elector: ElectionPolicy,
     groups: Groups,
     past: Vec<Groups>,
     packets: Vec<(u64, Packet)>,
@@ -89,7 +88,7 @@ impl Cluster {
                 groups: Groups::default(),
             }
         });
-        let elector = Elector::new(omitted, nodes[0].simulation.world().now.instant);
+        let elector = ElectionPolicy::new(omitted, nodes[0].simulation.world().now.instant);
         let (is_cut, link_faults, groups, past, packets) = Default::default();
         Cluster {
             nodes,
@@ -406,9 +405,9 @@ impl Cluster {
         }
         let stepped = if is_stalled { Ok(()) } else { replica.step(now.instant) };
         if self.rng.u8(..4) == 0
-            && let Some(archivist) = &mut *replica.archivist.lock().unwrap()
+            && let Some(archiver) = &mut *replica.archiver.lock().unwrap()
         {
-            archivist.step(now);
+            archiver.step(now);
         }
         let outcome = match stepped {
             Ok(()) if is_open => Ok(false),

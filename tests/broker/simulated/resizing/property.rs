@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use kerolox::model::topic_status::Phase;
 use kerolox::state::resize::Rule;
-use kerolox::wire::resize::Phase;
 
 use super::consumer::{Consumer, Kind};
 use crate::support::link::{Link, Request, number};

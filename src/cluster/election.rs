@@ -1,0 +1,319 @@
+//! What the controller decides: who leads each group, and who is in sync. No IO, and the time is passed in.
+//!
+//! Every node reports to every voter, so a new leader knows at once who is alive. Clocks only decide when an
+//! election happens. Whether it is safe depends on the in-sync set alone.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use crate::flush::group::{Assignment, Guard, LogStatus, Member, Proposal};
+use crate::log::Position;
+
+/// Outlasts the stalls of a healthy machine.
+const SILENCE_MAX: Duration = Duration::from_secs(5);
+/// A node whose connection has closed is dead, unless it is back within this time.
+const RECONNECT_WITHIN: Duration = Duration::from_millis(400);
+/// Only a node that has reported this recently is elected.
+const FRESH: Duration = Duration::from_secs(1);
+pub(super) const FORGET_AFTER: Duration = Duration::from_secs(3600);
+pub const NODES_MAX: usize = 256;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    /// Its peer port, which names it.
+    pub address: String,
+    pub incarnation: u64,
+    /// The broker name. A witness has none.
+    pub group: Option<String>,
+    pub client_address: String,
+    pub name_server: Option<String>,
+    /// `None` while its log is being opened or copied.
+    pub log: Option<LogStatus>,
+    /// The epoch in which it serves clients as the primary, or 0.
+    pub serving: u64,
+    pub is_writable: bool,
+    /// The last epoch that it has given up.
+    pub resigned: u64,
+    pub is_leaving: bool,
+    pub proposal: Option<Proposal>,
+    pub raft_id: u64,
+    pub has_raft_log: bool,
+    /// It travels at the end of the message that holds this report. The first release sends none.
+    #[serde(skip)]
+    pub extension: Option<Extension>,
+}
+
+/// What nodes report beyond the fields of the first release.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Extension {
+    /// The highest format level that the node knows.
+    pub known_level: u32,
+    /// The format level of the log that it serves. It means nothing unless the node is serving.
+    pub log_level: u32,
+    /// Stands for its name server's keys and values.
+    pub values_digest: u64,
+}
+
+/// The controller's whole state, by broker name.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Groups(pub BTreeMap<String, Assignment>);
+
+/// Its one command: a compare-and-swap on the version.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Put {
+    pub group: String,
+    pub assignment: Assignment,
+}
+
+impl Groups {
+    pub fn apply(&mut self, Put { group, assignment }: Put) -> bool {
+        let is_next = assignment.version == 1 + self.0.get(&group).map_or(0, |current| current.version);
+        self.0.extend(is_next.then_some((group, assignment)));
+        is_next
+    }
+
+    /// Takes over whatever is newer in `other`.
+    pub fn merge(&mut self, other: Groups) {
+        for (group, assignment) in other.0 {
+            if self.0.get(&group).is_none_or(|current| current.version < assignment.version) {
+                self.0.insert(group, assignment);
+            }
+        }
+    }
+}
+
+struct Seen {
+    report: Report,
+    at: Instant,
+    connection: u64,
+    closed_at: Option<Instant>,
+}
+
+pub struct ElectionPolicy {
+    nodes: BTreeMap<String, Seen>,
+    /// Silence counts from here: we may have been deaf before.
+    listening_since: Instant,
+    last_tick: Instant,
+    omitted: Option<Guard>,
+}
+
+impl ElectionPolicy {
+    pub fn new(omitted: Option<Guard>, now: Instant) -> ElectionPolicy {
+        ElectionPolicy { nodes: BTreeMap::new(), listening_since: now, last_tick: now, omitted }
+    }
+
+    pub fn handle_report(&mut self, report: Report, connection: u64, now: Instant) {
+        if self.nodes.len() < NODES_MAX || self.nodes.contains_key(&report.address) {
+            self.nodes.insert(report.address.clone(), Seen { report, at: now, connection, closed_at: None });
+        }
+    }
+
+    pub fn handle_closed(&mut self, connection: u64, now: Instant) {
+        self.nodes
+            .values_mut()
+            .filter(|seen| seen.connection == connection)
+            .for_each(|seen| seen.closed_at = Some(now));
+    }
+
+    /// Call several times a second. After a pause of our own, nobody else is blamed for the silence.
+    pub fn tick(&mut self, now: Instant) {
+        if now - std::mem::replace(&mut self.last_tick, now) >= FRESH {
+            self.listening_since = now;
+        }
+        self.nodes.retain(|_, seen| now - seen.at < FORGET_AFTER);
+    }
+
+    /// Every node's last report, and whether it is fresh.
+    pub fn nodes(&self, now: Instant) -> impl Iterator<Item = (&Report, bool)> {
+        self.nodes.values().map(move |seen| (&seen.report, seen.closed_at.is_none() && now - seen.at < FRESH))
+    }
+
+    pub fn alive(&self, address: &str, now: Instant) -> Option<&Report> {
+        self.nodes(now)
+            .find(|(report, is_alive)| *is_alive && report.address == address)
+            .map(|(report, _)| report)
+    }
+
+    pub fn decide(&self, groups: &Groups, voters: &[String], now: Instant) -> Vec<Put> {
+        let mut members = BTreeMap::<&String, Vec<&Report>>::new();
+        for (report, _) in self.nodes(now).filter(|(_, is_alive)| *is_alive) {
+            report.group.iter().for_each(|group| members.entry(group).or_default().push(report));
+        }
+        let decide = |(group, reports): (&String, Vec<&Report>)| {
+            let assignment = match groups.0.get(group) {
+                // Any voter that is missing might hold the log that the group is meant to begin with.
+                None => {
+                    voters.iter().all(|voter| self.alive(voter, now).is_some()).then(|| found(&reports))?
+                }
+                Some(current) if self.has_failed(current, now) => self.elect(current, &reports),
+                Some(current) => change_set(current, &reports),
+            };
+            Some(Put { group: group.clone(), assignment: assignment? })
+        };
+        members.into_iter().filter_map(decide).collect()
+    }
+
+    fn has_failed(&self, current: &Assignment, now: Instant) -> bool {
+        let Some(Seen { report, at, closed_at, .. }) = self.nodes.get(&current.primary.address) else {
+            return now - self.listening_since >= SILENCE_MAX;
+        };
+        let is_for = |since: Instant, time| now - since.max(self.listening_since) >= time;
+        report.incarnation != current.primary.incarnation
+            || report.resigned >= current.epoch
+            || closed_at.is_some_and(|closed_at| is_for(closed_at, RECONNECT_WITHIN))
+            || is_for(*at, SILENCE_MAX)
+    }
+
+    /// `None` means that the group stays down: nobody who is here is sure to have every committed record.
+    fn elect(&self, current: &Assignment, reports: &[&Report]) -> Option<Assignment> {
+        let trusts_anyone = self.omitted == Some(Guard::ElectInSync);
+        let holders = reports.iter().filter_map(|report| Some((*report, report.log?)));
+        let holders = holders
+            .filter(|(_, log)| log.log_id == current.log_id && (log.end >= current.floor || trusts_anyone));
+        let is_listed =
+            |log: &LogStatus| trusts_anyone || current.in_sync.iter().any(|member| member.node == log.node);
+        let (unbroken, restarted): (Vec<_>, Vec<_>) = holders
+            .filter(|(_, log)| is_listed(log))
+            .partition(|(report, log)| current.in_sync.contains(&member(report, log)));
+
+        // A node that has restarted may have lost its tail. It leads only if a second one's log has been compared,
+        // or if every other member is back without one, or with a wreck that is not known to hold more.
+        let furthest = restarted.iter().map(|(_, log)| (log.epoch, log.end)).max();
+        let has_no_more = |log: LogStatus| !log.is_wreck || Some((log.epoch, log.end)) <= furthest;
+        let is_here = |member: &Member| {
+            reports
+                .iter()
+                .any(|report| report.address == member.address && report.log.is_some_and(has_no_more))
+        };
+        let is_compared =
+            trusts_anyone || unbroken.len() + restarted.len() >= 2 || current.in_sync.iter().all(is_here);
+        let is_keen = |report: &Report| (!report.is_leaving, report.address != current.primary.address);
+        let best = unbroken.iter().max_by_key(|(report, log)| (is_keen(report), log.epoch, log.end));
+        let (report, log) =
+            best.or(restarted.iter().filter(|_| is_compared).max_by_key(|(_, log)| (log.epoch, log.end)))?;
+
+        let primary = member(report, log);
+        let staying =
+            unbroken.iter().filter(|(report, _)| !report.is_leaving).map(|(report, log)| member(report, log));
+        let mut in_sync: Vec<_> =
+            staying.filter(|other| *other != primary).chain([primary.clone()]).collect();
+        in_sync.sort_unstable();
+        Some(Assignment {
+            version: current.version + 1,
+            epoch: current.epoch.max(log.epoch) + 1,
+            primary,
+            in_sync,
+            ..*current
+        })
+    }
+}
+
+/// A group's first primary is the node with the most to lose, such as a standalone broker that joins. Nobody
+/// knows how much a wreck has to lose, so there is none until it has been repaired or emptied.
+fn found(reports: &[&Report]) -> Option<Assignment> {
+    let logs: Vec<_> = reports
+        .iter()
+        .map(|report| Some((*report, report.log.filter(|log| !log.is_wreck)?)))
+        .collect::<Option<_>>()?;
+    let (report, log) = logs.into_iter().rev().max_by_key(|(_, log)| (log.epoch, log.end))?;
+    let primary = member(report, &log);
+    let in_sync = vec![primary.clone()];
+    Some(Assignment {
+        version: 1,
+        epoch: log.epoch + 1,
+        log_id: log.log_id,
+        primary,
+        in_sync,
+        floor: Position(0),
+    })
+}
+
+fn change_set(current: &Assignment, reports: &[&Report]) -> Option<Assignment> {
+    let primary = reports.iter().find(|report| report.incarnation == current.primary.incarnation)?;
+    let Proposal { in_sync, floor, .. } =
+        primary.proposal.clone().filter(|proposal| proposal.version == current.version)?;
+    in_sync.contains(&current.primary).then(|| Assignment {
+        version: current.version + 1,
+        in_sync,
+        floor,
+        ..current.clone()
+    })
+}
+
+fn member(report: &Report, log: &LogStatus) -> Member {
+    Member { address: report.address.clone(), node: log.node, incarnation: report.incarnation }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Node `n` is at address `n`, and was in its incarnation 1 when it joined the set.
+    fn report(node: u64, incarnation: u64, end: u64) -> Report {
+        let log = Some(LogStatus { node, log_id: 9, epoch: 4, end: Position(end), is_wreck: false });
+        Report { address: node.to_string(), incarnation, group: Some("g".into()), log, ..Report::default() }
+    }
+
+    /// Who is elected when node 1, the primary, has been silent for `seconds`, and the set is `in_sync`.
+    fn elected(in_sync: &[u64], reports: &[Report], seconds: u64) -> Option<(u64, usize)> {
+        let listed = |&node: &u64| Member { address: node.to_string(), node, incarnation: 1 };
+        let in_sync = in_sync.iter().map(listed).collect();
+        let current =
+            Assignment { version: 3, epoch: 4, log_id: 9, primary: listed(&1), in_sync, floor: Position(50) };
+        let (start, groups) = (Instant::now(), Groups([("g".into(), current)].into()));
+        let (mut elector, now) = (ElectionPolicy::new(None, start), start + Duration::from_secs(seconds));
+        reports.iter().for_each(|report| elector.handle_report(report.clone(), 0, now));
+        let Put { assignment, .. } = elector.decide(&groups, &[], now).pop()?;
+        assert_eq!((assignment.version, assignment.epoch), (4, 5));
+        Some((assignment.primary.node, assignment.in_sync.len()))
+    }
+
+    #[test]
+    fn only_a_member_that_is_sure_to_have_everything_is_elected() {
+        assert_eq!(elected(&[1, 2], &[report(2, 1, 60)], 2), None, "a stall is no failure");
+        assert_eq!(elected(&[1, 2], &[report(2, 1, 60), report(3, 1, 90)], 5), Some((2, 1)));
+        assert_eq!(elected(&[1, 2, 3], &[report(2, 1, 60), report(3, 1, 90)], 5), Some((3, 2)));
+        assert_eq!(elected(&[1], &[report(2, 1, 60), report(3, 1, 90)], 5), None);
+    }
+
+    #[test]
+    fn a_restarted_member_leads_only_after_a_comparison_and_never_from_below_the_floor() {
+        assert_eq!(
+            elected(&[1, 2], &[report(1, 2, 55)], 9),
+            None,
+            "the first one back may have lost its tail"
+        );
+        assert_eq!(elected(&[1, 2], &[report(1, 2, 55), report(2, 2, 60)], 0), Some((2, 1)));
+        assert_eq!(elected(&[1], &[report(1, 2, 50)], 0), Some((1, 1)));
+        assert_eq!(elected(&[1], &[report(1, 2, 49), report(2, 1, 90)], 9), None);
+        let wiped = Report { address: "1".into(), ..report(7, 2, 90) };
+        assert_eq!(elected(&[1], std::slice::from_ref(&wiped), 9), None);
+        assert_eq!(
+            elected(&[1, 2, 3], &[wiped.clone(), report(2, 2, 55)], 9),
+            None,
+            "the third may have more"
+        );
+        assert_eq!(elected(&[1, 2], &[wiped, report(2, 2, 55)], 9), Some((2, 1)));
+    }
+
+    #[test]
+    fn a_wreck_founds_no_group_and_is_not_outvoted_by_a_member_that_has_less() {
+        let log = report(7, 2, 90).log.map(|log| LogStatus { is_wreck: true, ..log });
+        let wreck = Report { address: "1".into(), log, ..report(7, 2, 90) };
+        assert_eq!(found(&[&wreck, &report(2, 1, 0)]), None);
+        assert_eq!(elected(&[1, 2], &[wreck.clone(), report(2, 2, 89)], 9), None);
+        assert_eq!(elected(&[1, 2], &[wreck.clone(), report(2, 2, 90)], 9), Some((2, 1)));
+        assert_eq!(elected(&[1, 2], &[wreck, report(2, 1, 60)], 9), Some((2, 1)), "it has never stopped");
+    }
+
+    #[test]
+    fn a_change_applies_only_to_the_version_that_it_was_made_for() {
+        let mut groups = Groups::default();
+        let put =
+            Put { group: "g".into(), assignment: found(&[&report(1, 1, 0), &report(2, 1, 70)]).unwrap() };
+        assert_eq!(put.assignment.primary.node, 2);
+        assert_eq!([groups.apply(put.clone()), groups.apply(put)], [true, false]);
+    }
+}

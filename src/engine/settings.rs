@@ -1,0 +1,113 @@
+//! What every shard is told at the start, and how the memory budget is dealt out.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+
+use crate::flush::Stage;
+use crate::log;
+use crate::log::reader::CacheBudget;
+use crate::message::BODY_BYTES_DEFAULT;
+use crate::message::schedule::DelayLevels;
+use crate::metrics::meters::METER_BYTES;
+use crate::runtime::clock::Boot;
+use crate::security::Accounts;
+use crate::state::pending;
+use crate::state::resize::Rule;
+use crate::wire::Refusal;
+
+/// How long a request may wait for the disk. It outlasts the stalls of a healthy one.
+pub const DISK_DEADLINE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub log: log::Settings,
+    pub shards: usize,
+    /// What a send waits for before its answer.
+    pub acknowledge_at: Stage,
+    pub auto_create_topics: bool,
+    pub young_queue_age: Duration,
+    /// How long a resize waits for a consumer that does not pull, does not answer or has vanished.
+    pub resize_grace: Duration,
+    /// Between two checks of a transaction.
+    pub check_interval: Duration,
+    pub delay_levels: DelayLevels,
+    /// The largest body of a message or a batch.
+    pub message_bytes_max: usize,
+    /// `None` if the host does not tell.
+    pub boot: Option<Boot>,
+    /// Only tests set it.
+    pub omitted_rule: Option<Rule>,
+    /// The address in message ids. `None` takes the one on which each client reached us, and a wildcard takes only
+    /// its host from there, since the client may have come by the VIP port.
+    pub store_host: Option<SocketAddr>,
+    /// `None` lets everyone do everything.
+    pub accounts: Option<Arc<ArcSwap<Accounts>>>,
+}
+
+/// One shard's share of the memory. What is not listed goes to the newest index entries and the allocator's slack.
+#[derive(Clone, Copy, Debug)]
+pub struct Budget {
+    pub cache: CacheBudget,
+    /// Frames that have arrived in part, or wait for their turn.
+    pub input_bytes: usize,
+    pub send_bytes: usize,
+    pub read_bytes: usize,
+    pub control_bytes: usize,
+    /// Answers that their clients have not taken.
+    pub output_bytes: usize,
+    pub offsets_max: usize,
+    /// The rest are not divided among the shards.
+    pub hold_bytes: usize,
+    pub catalog_bytes: usize,
+    /// What the catalog takes beyond this comes out of the cache of the newest frames, down to the other.
+    pub catalog_bytes_free: usize,
+    pub tail_bytes_min: usize,
+    pub member_bytes: usize,
+    pub producer_bytes: usize,
+    pub meters_max: usize,
+    /// Timers and half messages. What they take comes out of the cache of the newest frames.
+    pub pending_max: [usize; 2],
+    /// Retries may go this far beyond the limit on timers, so that no topic's timers can keep them out.
+    pub retries_extra: usize,
+}
+
+impl Settings {
+    /// The largest body of any request. A low limit on messages does not hold for heartbeats and the like.
+    pub(super) fn request_bytes_max(&self) -> usize {
+        self.message_bytes_max.max(BODY_BYTES_DEFAULT)
+    }
+
+    pub(super) fn refuse_body(&self, bytes: usize) -> Refusal {
+        let max = self.message_bytes_max;
+        Refusal::illegal_message(format!(
+            "a body of {bytes} bytes is over the limit of {max} (--max-message-size)"
+        ))
+    }
+
+    pub fn budget(&self) -> Budget {
+        let whole = |percent: usize| self.log.memory_bytes / 100 * percent;
+        let share = |percent: usize| whole(percent) / self.shards;
+        Budget {
+            cache: CacheBudget { tail_bytes: share(15), backlog_bytes: share(12), index_bytes: share(3) },
+            input_bytes: share(5),
+            // More would only lengthen the queue in front of the disk.
+            send_bytes: share(6).min(32 << 20),
+            read_bytes: share(1),
+            control_bytes: share(1),
+            output_bytes: share(6),
+            offsets_max: share(5) / 128,
+            hold_bytes: whole(4),
+            catalog_bytes: whole(32),
+            catalog_bytes_free: whole(20),
+            tail_bytes_min: share(2),
+            member_bytes: whole(3),
+            producer_bytes: whole(2),
+            meters_max: whole(1) / METER_BYTES,
+            pending_max: [whole(12) / pending::ITEM_BYTES, whole(1) / pending::ITEM_BYTES],
+            retries_extra: whole(2) / pending::ITEM_BYTES,
+        }
+    }
+}

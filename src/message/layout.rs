@@ -1,0 +1,178 @@
+//! Serves each message in a layout that its reader can parse.
+//!
+//! The layout has grown over RocketMQ's releases, and no client checks for parts that it does not know. One that meets
+//! such a part crashes, or drops the rest of the answer and commits an offset beyond it.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use super::compression::{inflate, is_falsely_flagged};
+use super::properties::RETRY_TOPIC;
+use super::{CODEC_LZ4, CODEC_MASK, CODEC_ZSTD, Draft, FLAG_COMPRESSED, Message, SHORT_TOPIC_BYTES_MAX};
+use crate::message;
+use crate::model::names;
+use crate::wire::Refusal;
+use crate::wire::header::{Header, Language};
+
+/// The numbers that Java clients announce, for the releases that added something to the layout.
+const VERSION_4_6_0: i32 = 333;
+const VERSION_4_9_4: i32 = 401;
+const VERSION_5_1_0: i32 = 433;
+
+/// Leaves room in a frame for the messages that precede this one.
+const INFLATED_BYTES_MAX: u64 = 12 << 20;
+/// What it takes to inflate a byte, in the steps of [`Served::effort`].
+const EFFORT_PER_BYTE: usize = 16;
+
+/// The parts of the message layout that one client can parse.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layout {
+    has_ipv6_hosts: bool,
+    has_lz4_and_zstd: bool,
+    topic_length: TopicLength,
+    /// It reports a body that it cannot inflate, and goes on with the next message.
+    survives_bad_bodies: bool,
+}
+
+/// How a client reads the length of a message's topic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum TopicLength {
+    SignedByte,
+    UnsignedByte,
+    /// One byte or two, as the message's magic number says.
+    ByMagic,
+}
+
+impl Layout {
+    /// What every client can parse.
+    pub const OLDEST: Layout = Layout {
+        has_ipv6_hosts: false,
+        has_lz4_and_zstd: false,
+        topic_length: TopicLength::SignedByte,
+        survives_bad_bodies: false,
+    };
+
+    /// For the client that sent this request.
+    pub fn of(request: &Header) -> Layout {
+        Layout::of_client(request.language, request.version)
+    }
+
+    pub fn of_client(language: Language, version: i32) -> Layout {
+        match language {
+            // Our own client calls its language `OTHER`, and announces the Java release that it matches.
+            Language::JAVA | Language::OTHER => Layout {
+                has_ipv6_hosts: version >= VERSION_4_6_0,
+                has_lz4_and_zstd: version >= VERSION_4_9_4,
+                survives_bad_bodies: language == Language::OTHER,
+                topic_length: if version >= VERSION_5_1_0 {
+                    TopicLength::ByMagic
+                } else {
+                    TopicLength::SignedByte
+                },
+            },
+            // Every Go release announces the same version, so it gets what the first ones can parse.
+            Language::GO => Layout { topic_length: TopicLength::UnsignedByte, ..Layout::OLDEST },
+            _ => Layout::OLDEST,
+        }
+    }
+
+    /// Refuses a topic whose messages the client could only get under another topic's name. Retry topics pass, because
+    /// clients give those messages their first topic's name anyway.
+    pub fn check_topic(self, topic: &str) -> Result<(), Refusal> {
+        if self.can_name(topic.len()) || topic.starts_with(names::RETRY_PREFIX) {
+            return Ok(());
+        }
+        Err(Refusal::system(format!(
+            "this client cannot parse messages of topic {topic}, whose name is longer than \
+             {SHORT_TOPIC_BYTES_MAX} bytes: use the kerolox command, or a Java client of release 5.1 or later"
+        )))
+    }
+
+    /// Makes a stored message fit for the client. That fails only if its body has to be inflated, and cannot be.
+    pub fn adapt<'a>(self, message: Message<'a>) -> Result<Served<'a>, Refusal> {
+        let flag = message.system_flag();
+        let has_new_codec =
+            flag & FLAG_COMPRESSED != 0 && matches!(flag & CODEC_MASK, CODEC_LZ4 | CODEC_ZSTD);
+        let mut inflated = None;
+        if !self.survives_bad_bodies && is_falsely_flagged(&message) {
+            inflated = Some(message.body.to_vec());
+        } else if has_new_codec && !self.has_lz4_and_zstd {
+            inflated = Some(inflate(&message, INFLATED_BYTES_MAX).map_err(|cause| {
+                Refusal::system(format!(
+                    "this client cannot inflate LZ4 or zstd, and the broker cannot do it for the message at offset \
+                     {}: {cause}",
+                    message.place().queue_offset
+                ))
+            })?);
+        }
+        Ok(Served { message, layout: self, inflated })
+    }
+
+    fn can_name(self, topic_bytes: usize) -> bool {
+        topic_bytes <= SHORT_TOPIC_BYTES_MAX || self.topic_length != TopicLength::SignedByte
+    }
+
+    /// An IPv6 address has no IPv4 form, so a client that knows only those gets 0.0.0.0 and the port.
+    fn host(self, host: SocketAddr) -> SocketAddr {
+        if host.is_ipv6() && !self.has_ipv6_hosts {
+            (Ipv4Addr::UNSPECIFIED, host.port()).into()
+        } else {
+            host
+        }
+    }
+}
+
+/// A stored message that is ready to be written for one client.
+pub struct Served<'a> {
+    message: Message<'a>,
+    layout: Layout,
+    /// The body, if the client could not have inflated it.
+    inflated: Option<Vec<u8>>,
+}
+
+impl Served<'_> {
+    pub fn bytes_max(&self) -> usize {
+        self.message.served_bytes_max() + self.inflated.as_ref().map_or(0, Vec::len)
+    }
+
+    /// The work that went into it, in steps of about a fifth of a nanosecond, as a filter counts its own.
+    pub fn effort(&self) -> usize {
+        self.inflated.as_ref().map_or(0, |body| body.len() * EFFORT_PER_BYTE)
+    }
+
+    /// Appends the message.
+    pub fn write(&self, store_host: SocketAddr, out: &mut Vec<u8>) {
+        let Served { message, layout, inflated } = self;
+        let store_host = layout.host(store_host);
+        let fits_host = layout.has_ipv6_hosts || !message.is_born_on_ipv6();
+        let fits_topic =
+            message.topic.len() <= SHORT_TOPIC_BYTES_MAX || layout.topic_length == TopicLength::ByMagic;
+        if fits_host && fits_topic && inflated.is_none() {
+            return message.serve(store_host, out);
+        }
+
+        let mut draft = message.draft();
+        draft.born_host = layout.host(draft.born_host);
+        if let Some(body) = inflated {
+            draft.body = body;
+            draft.system_flag &= !(FLAG_COMPRESSED | CODEC_MASK);
+        }
+        if !layout.can_name(draft.topic.len()) {
+            draft.topic = short_topic(message, &draft);
+        }
+        let mut copy = Vec::new();
+        draft.encode(&mut copy);
+        message::place(&mut copy, message.place());
+        let (start, copy) = (out.len(), Message::decode(&mut &copy[..]).expect("it was just encoded"));
+        copy.serve(store_host, out);
+        if layout.topic_length == TopicLength::UnsignedByte {
+            message::shorten_topic_length(out, start);
+        }
+    }
+}
+
+/// Stands in for the name of a retry topic that is too long: the topic that the message was first sent to.
+fn short_topic<'a>(message: &Message<'a>, draft: &Draft<'a>) -> &'a str {
+    let first_topic = message.text(RETRY_TOPIC);
+    let name = if first_topic.is_empty() { draft.topic } else { first_topic };
+    &name[..name.floor_char_boundary(SHORT_TOPIC_BYTES_MAX)]
+}

@@ -1,0 +1,104 @@
+//! A message's properties: `name 0x01 value 0x02`, repeated, the last 0x02 optional.
+
+use super::scan::{self, bytes_equal};
+use crate::wire::Refusal;
+
+pub const BYTES_MAX: usize = i16::MAX as usize;
+
+pub const TAGS: &[u8] = b"TAGS";
+pub const KEYS: &[u8] = b"KEYS";
+pub const UNIQUE_KEY: &[u8] = b"UNIQ_KEY";
+pub const CLUSTER: &[u8] = b"CLUSTER";
+pub const DELAY: &[u8] = b"DELAY";
+pub const TIMER_DELAY_SECONDS: &[u8] = b"TIMER_DELAY_SEC";
+pub const TIMER_DELAY_MS: &[u8] = b"TIMER_DELAY_MS";
+pub const TIMER_DELIVER_MS: &[u8] = b"TIMER_DELIVER_MS";
+/// A timer's due time, which the broker adds.
+pub const TIMER_DUE_MS: &[u8] = b"TIMER_OUT_MS";
+/// The values of `TIMER_DELAY_SEC`, `TIMER_DELAY_MS` and `TIMER_DELIVER_MS` when the timer fired, with commas between.
+pub const TIMER_FIRED_FOR: &[u8] = b"TIMER_FIRED_FOR";
+pub const IS_HALF: &[u8] = b"TRAN_MSG";
+pub const PRODUCER_GROUP: &[u8] = b"PGROUP";
+pub const CHECK_AFTER_SECONDS: &[u8] = b"CHECK_IMMUNITY_TIME_IN_SECONDS";
+pub const CHECK_COUNT: &[u8] = b"TRANSACTION_CHECK_TIMES";
+pub const REAL_TOPIC: &[u8] = b"REAL_TOPIC";
+pub const REAL_QUEUE: &[u8] = b"REAL_QID";
+pub const RETRY_TOPIC: &[u8] = b"RETRY_TOPIC";
+pub const ORIGIN_ID: &[u8] = b"ORIGIN_MESSAGE_ID";
+pub const REPLY_TO: &[u8] = b"REPLY_TO_CLIENT";
+pub const REPLY_PUSH_MS: &[u8] = b"PUSH_REPLY_TIME";
+
+/// The pairs in order. Like the clients, it passes over an item with no name or no value.
+#[inline]
+pub fn iter(properties: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+    let mut at = 0;
+    std::iter::from_fn(move || {
+        while at < properties.len() {
+            let start = at;
+            let middle = scan::find(properties, start, |word| bytes_equal(word, 1) | bytes_equal(word, 2));
+            let has_value = properties.get(middle) == Some(&1);
+            let end = if has_value {
+                scan::find(properties, middle + 1, |word| bytes_equal(word, 2))
+            } else {
+                middle
+            };
+            at = end + 1;
+            if start < middle && middle + 1 < end {
+                return Some((&properties[start..middle], &properties[middle + 1..end]));
+            }
+        }
+        None
+    })
+}
+
+/// The last value under `name`, which is the one that a client's map ends up with.
+pub fn get<'a>(properties: &'a [u8], name: &[u8]) -> Option<&'a [u8]> {
+    iter(properties).filter(|(key, _)| *key == name).last().map(|(_, value)| value)
+}
+
+#[inline]
+pub fn push(properties: &mut Vec<u8>, name: &[u8], value: &[u8]) {
+    if properties.last().is_some_and(|&last| last != 2) {
+        properties.push(2);
+    }
+    properties.extend_from_slice(name);
+    properties.push(1);
+    properties.extend_from_slice(value);
+    properties.push(2);
+}
+
+/// A copy that lacks the pairs with these names.
+pub fn without(properties: &[u8], names: &[&[u8]]) -> Vec<u8> {
+    let mut kept = Vec::with_capacity(properties.len() + 128);
+    for (name, value) in iter(properties).filter(|(name, _)| !names.contains(name)) {
+        push(&mut kept, name, value);
+    }
+    kept
+}
+
+pub fn push_number(properties: &mut Vec<u8>, name: &[u8], value: impl itoa::Integer) {
+    push(properties, name, itoa::Buffer::new().format(value).as_bytes());
+}
+
+pub fn check_length(properties: &[u8], bytes_max: usize) -> Result<(), Refusal> {
+    match properties.len() {
+        bytes if bytes > bytes_max => Err(Refusal::illegal_message(format!(
+            "properties of {bytes} bytes are over the limit of {bytes_max}"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn broken_items_are_passed_over_and_a_missing_end_is_mended() {
+        let mut properties = b"a\x01b\x02\x02junk\x02\x01x\x02e\x01\x02a\x01c".to_vec();
+        push(&mut properties, b"k", b"v");
+        let pairs: Vec<_> = iter(&properties).map(|(name, value)| (name[0], value[0])).collect();
+        assert_eq!(pairs, [(b'a', b'b'), (b'a', b'c'), (b'k', b'v')]);
+        assert_eq!(get(&properties, b"a"), Some(&b"c"[..]));
+    }
+}

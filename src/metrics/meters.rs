@@ -1,0 +1,140 @@
+//! How many messages went in and out lately, for tools. It is not logged, so it counts from the last start.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use crate::log::TopicId;
+use crate::model::Name;
+
+/// What one costs in memory.
+pub const METER_BYTES: usize = 512;
+const BUCKETS: u64 = 12;
+const DAY_MS: i64 = 86_400_000;
+
+/// The messages stored in a topic or, with a group, pulled from it.
+pub type Flow = (TopicId, Option<Name>);
+
+#[derive(Clone, Copy, Debug)]
+pub enum Span {
+    Minute,
+    Hour,
+    Day,
+}
+
+impl Span {
+    fn bucket_seconds(self) -> u64 {
+        [60, 3600, 86_400][self as usize] / BUCKETS
+    }
+}
+
+/// A sum over a span that may fall short by a twelfth, and the rate over the time that it does cover.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Reading {
+    pub sum: u64,
+    pub per_second: f64,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Meter {
+    /// For each span, by bucket number modulo [`BUCKETS`].
+    buckets: [[u64; BUCKETS as usize]; 3],
+    /// Since the start.
+    last_second: u64,
+}
+
+impl Meter {
+    fn add(&mut self, count: u64, second: u64) {
+        for span in [Span::Minute, Span::Hour, Span::Day] {
+            let [last, now] = [self.last_second, second].map(|second| second / span.bucket_seconds());
+            let buckets = &mut self.buckets[span as usize];
+            (last + 1..=now.min(last + BUCKETS)).for_each(|passed| buckets[(passed % BUCKETS) as usize] = 0);
+            buckets[(now % BUCKETS) as usize] += count;
+        }
+        self.last_second = second;
+    }
+
+    fn read(&self, span: Span, second: u64) -> Reading {
+        let mut current = self.clone();
+        current.add(0, second);
+        let sum = current.buckets[span as usize].iter().sum();
+        let covered = second.min((BUCKETS - 1) * span.bucket_seconds() + second % span.bucket_seconds());
+        Reading { sum, per_second: sum as f64 / covered.max(1) as f64 }
+    }
+}
+
+/// All topics' messages in one direction.
+#[derive(Debug, Default)]
+pub struct Total {
+    meter: Meter,
+    /// The count now, and as it was when today and yesterday began, in UTC.
+    pub counts: [u64; 3],
+}
+
+#[derive(Debug)]
+pub struct Meters {
+    started: Instant,
+    day: i64,
+    pub stored: Total,
+    pub pulled: Total,
+    flows: BTreeMap<Flow, Meter>,
+    flows_max: usize,
+}
+
+impl Meters {
+    pub fn new(flows_max: usize, now: Instant) -> Meters {
+        let (stored, pulled, flows) = Default::default();
+        Meters { started: now, day: 0, stored, pulled, flows, flows_max }
+    }
+
+    pub fn uptime(&self, now: Instant) -> Duration {
+        now - self.started
+    }
+
+    pub fn add(&mut self, flow: Flow, count: u64, now: Instant) {
+        let second = self.uptime(now).as_secs();
+        let total = if flow.1.is_none() { &mut self.stored } else { &mut self.pulled };
+        total.meter.add(count, second);
+        total.counts[0] += count;
+        if self.flows.len() < self.flows_max || self.flows.contains_key(&flow) {
+            self.flows.entry(flow).or_default().add(count, second);
+        }
+    }
+
+    /// `None` if there was no room to measure it.
+    pub fn read(&self, flow: &Flow, span: Span, now: Instant) -> Option<Reading> {
+        let reading = self.flows.get(flow).map(|meter| meter.read(span, self.uptime(now).as_secs()));
+        reading.or((self.flows.len() < self.flows_max).then(Reading::default))
+    }
+
+    pub fn read_total(&self, total: &Total, span: Span, now: Instant) -> Reading {
+        total.meter.read(span, self.uptime(now).as_secs())
+    }
+
+    pub fn handle_second(&mut self, wall_ms: i64, now: Instant) {
+        if std::mem::replace(&mut self.day, wall_ms / DAY_MS) != self.day {
+            for Total { counts, .. } in [&mut self.stored, &mut self.pulled] {
+                *counts = [counts[0], counts[0], counts[1]];
+            }
+        }
+        let second = self.uptime(now).as_secs();
+        if second.is_multiple_of(60) {
+            self.flows.retain(|_, meter| second - meter.last_second < DAY_MS as u64 / 1000);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_steady_flow_reads_as_its_rate_and_fades() {
+        let (start, flow) = (Instant::now(), (TopicId(1), None));
+        let (mut meters, at) = (Meters::new(1, start), |second| start + Duration::from_secs(second));
+        (0..200).for_each(|second| meters.add(flow.clone(), 10, at(second)));
+        assert_eq!(meters.read(&flow, Span::Minute, at(200)), Some(Reading { sum: 550, per_second: 10.0 }));
+        assert_eq!(meters.read(&flow, Span::Minute, at(260)), Some(Reading::default()));
+        assert_eq!(meters.read(&flow, Span::Hour, at(400)), Some(Reading { sum: 2000, per_second: 5.0 }));
+        assert_eq!(meters.read(&(TopicId(2), None), Span::Day, at(400)), None);
+    }
+}

@@ -1,0 +1,63 @@
+//! A consumer group's configuration as RocketMQ's tools know it, and the status that only a Kerolox broker gives.
+
+use serde::{Deserialize, Serialize};
+
+/// A row of the answer to our own request 9009, which one broker of a topic makes of another.
+#[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
+pub struct KnownReader {
+    /// A group, or `group@client-id` for a broadcast member.
+    pub reader: String,
+    /// For how long it has been known on the topic. `None` means for longer than anyone can say.
+    pub age_ms: Option<i64>,
+    /// The kind and the expression of each filter, if its members have different ones and it alone was asked about.
+    #[serde(default)]
+    pub filters: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq, Eq)]
+pub struct GroupReport {
+    pub broadcast: bool,
+    /// It has taken queue locks.
+    pub orderly: bool,
+    pub members: Vec<MemberReport>,
+    pub queues: Vec<QueueReport>,
+    pub faults: Vec<Fault>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
+pub struct MemberReport {
+    pub client_id: String,
+    pub address: String,
+    pub language: String,
+    /// Each topic with its filter.
+    pub subscriptions: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
+pub struct QueueReport {
+    pub topic: String,
+    pub queue: u32,
+    /// `None` until the group has committed one.
+    pub offset: Option<u64>,
+    pub max_offset: u64,
+    /// The retained messages from the group's offset on, wanted or not.
+    pub lag: u64,
+    /// The client id of the member that pulled it last.
+    pub owner: Option<String>,
+}
+
+/// Something that costs a group messages or time, and that its clients do not notice.
+#[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
+pub struct Fault {
+    pub kind: FaultKind,
+    /// For people. Clients' own text in it is quoted and escaped.
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq, PartialOrd, Ord)]
+#[serde(rename_all = "snake_case")]
+pub enum FaultKind {
+    DifferentSubscriptions,
+    SharedClientId,
+    UnpulledBacklog,
+}

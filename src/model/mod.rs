@@ -1,0 +1,22 @@
+//! The words that every layer shares: names, queues, errors and status reports. Nothing here knows a protocol.
+
+pub mod cluster_status;
+pub mod group_status;
+pub mod java;
+pub mod latency_report;
+pub mod names;
+pub mod queue;
+pub mod topic_status;
+
+use std::sync::Arc;
+
+/// The name of a topic, a group or a client. A clone shares the text.
+pub type Name = Arc<str>;
+
+/// A peer's text made fit for a remark or a log line: quoted, escaped and short.
+pub fn excerpt(text: &str) -> String {
+    match text.char_indices().nth(130) {
+        Some((cut, _)) => format!("{:?}...", &text[..cut]),
+        None => format!("{text:?}"),
+    }
+}

@@ -1,0 +1,9 @@
+//! TCP with or without TLS, for both ends of a connection. The broker's ports use it too.
+
+mod stream;
+mod tls;
+mod trust;
+
+pub use stream::{Detached, Stream};
+pub use tls::TlsSession;
+pub use trust::{Trust, certificates, provider};

@@ -1,0 +1,112 @@
+//! One connection's TLS, apart from any socket, so that it can move between executors.
+//!
+//! It keeps no plaintext: at most one record that has arrived in part, and 64 KiB that are sealed and not sent. Frames
+//! carry their own length, so a connection ends with its socket, and no closing notice is sent or waited for.
+
+use std::io::{self, BufRead, ErrorKind, IoSlice, Write};
+use std::task::{Poll, ready};
+
+use rustls::Connection;
+
+/// A record and a client's handshake fit in this. Without it, `rustls` would gather 64 KiB for each connection.
+const BARREN_BYTES_MAX: usize = 24 << 10;
+
+pub struct TlsSession {
+    connection: Box<Connection>,
+    /// How much of the write in progress has been sealed.
+    sealed_bytes: usize,
+    /// How much has been received since the last plaintext.
+    barren_bytes: usize,
+}
+
+impl TlsSession {
+    pub fn new(connection: impl Into<Connection>) -> TlsSession {
+        TlsSession { connection: Box::new(connection.into()), sealed_bytes: 0, barren_bytes: 0 }
+    }
+
+    pub fn is_handshaking(&self) -> bool {
+        self.connection.is_handshaking()
+    }
+
+    /// A value that only the two ends of this session know, and that differs on the two sides of a go-between.
+    pub fn binding(&self) -> io::Result<[u8; 32]> {
+        let label = b"EXPORTER-Channel-Binding";
+        self.connection.export_keying_material([0; 32], label, None).map_err(fault)
+    }
+
+    /// Takes all of `received`, and appends to `plain` the records that it completes.
+    pub fn decrypt(&mut self, mut received: &[u8], plain: &mut Vec<u8>) -> io::Result<()> {
+        while !received.is_empty()
+            && let count @ 1.. = self.connection.read_tls(&mut received)?
+        {
+            self.barren_bytes += count;
+            self.connection.process_new_packets().map_err(fault)?;
+            let mut reader = self.connection.reader();
+            while let Ok(chunk @ [_, ..]) = reader.fill_buf() {
+                let count = chunk.len();
+                plain.extend_from_slice(chunk);
+                reader.consume(count);
+                self.barren_bytes = 0;
+            }
+            if self.barren_bytes > BARREN_BYTES_MAX && matches!(*self.connection, Connection::Server(_)) {
+                let kibibytes = BARREN_BYTES_MAX >> 10;
+                return Err(io::Error::other(format!(
+                    "TLS failed: {kibibytes} KiB have come with no request in them"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Counts bytes as written only once `send` has taken them, so no flush is needed. After `Pending`, the next call
+    /// must begin with the same data, whoever makes it.
+    pub fn poll_write(
+        &mut self,
+        data: &[u8],
+        send: impl FnMut(&[IoSlice<'_>]) -> Poll<io::Result<usize>>,
+    ) -> Poll<io::Result<usize>> {
+        if self.sealed_bytes == 0 {
+            self.sealed_bytes = self.connection.writer().write(data)?;
+        }
+        ready!(self.poll_send(send))?;
+        Poll::Ready(Ok(std::mem::take(&mut self.sealed_bytes)))
+    }
+
+    pub(super) fn poll_send(
+        &mut self,
+        send: impl FnMut(&[IoSlice<'_>]) -> Poll<io::Result<usize>>,
+    ) -> Poll<io::Result<()>> {
+        let mut sink = Sink(send);
+        while self.connection.wants_write() {
+            match self.connection.write_tls(&mut sink) {
+                Ok(0) => return Poll::Ready(Err(ErrorKind::WriteZero.into())),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Poll::Pending,
+                written => _ = written?,
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+pub(super) fn fault(error: rustls::Error) -> io::Error {
+    io::Error::other(format!("TLS failed: {error}"))
+}
+
+struct Sink<F>(F);
+
+impl<F: FnMut(&[IoSlice<'_>]) -> Poll<io::Result<usize>>> Write for Sink<F> {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        self.write_vectored(&[IoSlice::new(data)])
+    }
+
+    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        match (self.0)(slices) {
+            Poll::Ready(written) => written,
+            Poll::Pending => Err(ErrorKind::WouldBlock.into()),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

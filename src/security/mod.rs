@@ -1,0 +1,188 @@
+//! Access control: the accounts, their rights, and the one check that every request passes.
+
+mod file;
+mod patterns;
+mod rules;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+pub use file::FileError;
+use patterns::Patterns;
+use sha1::{Digest, Sha1};
+
+use crate::model::{Name, excerpt, names};
+use crate::wire::Refusal;
+use crate::wire::code::{request, response};
+use crate::wire::header::Header;
+use crate::wire::signature::{ACCESS_KEY, Key};
+
+/// What the nodes of a cluster register with each other as. No account in a file can have this name.
+pub const PEER_ACCOUNT: &str = "kerolox:peer";
+
+/// One reading of the file. A reload replaces it whole.
+#[derive(Debug)]
+pub struct Accounts {
+    by_access_key: HashMap<Name, Arc<Account>>,
+    has_public_routes: bool,
+    reply_topic: String,
+    /// Is tried for an unknown access key, so that the time of a refusal does not tell which keys exist.
+    decoy: Key,
+}
+
+#[derive(Debug)]
+pub struct Account {
+    pub name: Name,
+    key: Key,
+    /// Tells whether a reload has replaced the secret.
+    secret_digest: [u8; 20],
+    /// Each by [`Right`].
+    topics: [Patterns; 3],
+    groups: [Patterns; 3],
+    cluster: Vec<ClusterRight>,
+}
+
+/// On a topic or a group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Right {
+    Send,
+    Consume,
+    /// It includes the other two.
+    Admin,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum ClusterRight {
+    Monitor,
+    /// It includes monitoring.
+    Admin,
+    Register,
+}
+
+/// Whom a request is from, for the checks that need the record that it names. `None` is allowed everything.
+#[derive(Clone, Debug)]
+pub struct Caller(pub Option<Arc<Account>>);
+
+impl Accounts {
+    /// Lets whoever has `secret` register as [`PEER_ACCOUNT`].
+    pub fn add_peers(&mut self, secret: &str) {
+        let peers = Account { cluster: vec![ClusterRight::Register], ..Account::new(PEER_ACCOUNT, secret) };
+        self.by_access_key.insert(peers.name.clone(), Arc::new(peers));
+    }
+
+    pub fn get(&self, access_key: &str) -> Option<&Arc<Account>> {
+        self.by_access_key.get(access_key)
+    }
+
+    /// What has become of an account from an earlier reading. `None` if it is gone or has another secret now.
+    pub fn current(&self, earlier: &Account) -> Option<&Arc<Account>> {
+        self.get(&earlier.name).filter(|account| account.secret_digest == earlier.secret_digest)
+    }
+
+    /// Returns the account that has signed the request and may make it, or `None` for a public route lookup.
+    pub fn admit(&self, header: &Header, body: &[u8]) -> Result<Option<&Arc<Account>>, Refusal> {
+        if self.has_public_routes && header.code == request::ROUTE {
+            return Ok(None);
+        }
+        // C++ clients without credentials send an empty one.
+        let access_key = header.fields.field(ACCESS_KEY).value.filter(|key| !key.is_empty());
+        let unsigned = || denial("the request is not signed: this server needs an access key and a secret");
+        let account = self.get(access_key.ok_or_else(unsigned)?);
+        let is_signed = account.map_or(&self.decoy, |account| &account.key).has_signed(header, body);
+        let account = account.filter(|_| is_signed);
+        let account = account.ok_or_else(|| denial("the access key or the secret is wrong"))?;
+        rules::check(account, header, body, &self.reply_topic).map(|()| Some(account))
+    }
+}
+
+impl Account {
+    /// With no rights.
+    fn new(name: &str, secret: &str) -> Account {
+        let (topics, groups, cluster) = Default::default();
+        Account {
+            name: name.into(),
+            key: Key::new(secret),
+            secret_digest: Sha1::digest(secret).into(),
+            topics,
+            groups,
+            cluster,
+        }
+    }
+
+    /// A group's consumers also send to its retry and dead-letter topics, and read them.
+    pub fn may(&self, right: Right, topic: &str) -> bool {
+        let group = || {
+            let prefixes = [names::RETRY_PREFIX, names::DEAD_LETTER_PREFIX];
+            prefixes.into_iter().find_map(|prefix| topic.strip_prefix(prefix))
+        };
+        let on_group = if right == Right::Admin { right } else { Right::Consume };
+        is_granted(&self.topics, right, topic)
+            || group().is_some_and(|group| is_granted(&self.groups, on_group, group))
+            || (right == Right::Send && topic == names::TRACE_TOPIC)
+    }
+
+    pub fn may_join(&self, group: &str) -> bool {
+        is_granted(&self.groups, Right::Consume, group)
+    }
+
+    fn has(&self, right: ClusterRight) -> bool {
+        self.cluster.contains(&right)
+            || (right == ClusterRight::Monitor && self.cluster.contains(&ClusterRight::Admin))
+    }
+
+    #[cold]
+    fn lacks(&self, right: &str, on: &str) -> Refusal {
+        denial(format!("account {} lacks the right {right} on {on}", self.name))
+    }
+
+    #[cold]
+    fn lacks_named(&self, right: Right, kind: &str, name: &str) -> Refusal {
+        self.lacks(right.name(), &format!("{kind} {}", excerpt(name)))
+    }
+}
+
+impl Right {
+    fn name(self) -> &'static str {
+        ["send", "consume", "admin"][self as usize]
+    }
+}
+
+impl ClusterRight {
+    fn name(self) -> &'static str {
+        ["monitor", "admin", "register"][self as usize]
+    }
+}
+
+impl Caller {
+    /// For a pull that has waited, since the accounts may have been reloaded after it was admitted.
+    pub fn check_still_reads(&self, accounts: &Accounts, topic: &str, group: &str) -> Result<(), Refusal> {
+        let Some(admitted) = &self.0 else { return Ok(()) };
+        let account =
+            accounts.current(admitted).ok_or_else(|| denial("the access key or the secret is wrong"))?;
+        if !account.may(Right::Consume, topic) {
+            Err(account.lacks_named(Right::Consume, "topic", topic))
+        } else if group != names::TOOLS_GROUP && !account.may_join(group) {
+            Err(account.lacks_named(Right::Consume, "group", group))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// `topic` is that of a stored message, so a refusal does not name it.
+    pub fn check_message(&self, right: Right, topic: &[u8]) -> Result<(), Refusal> {
+        match &self.0 {
+            Some(account) if !str::from_utf8(topic).is_ok_and(|topic| account.may(right, topic)) => {
+                Err(account.lacks(right.name(), "the topic of that message"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn is_granted(rights: &[Patterns; 3], right: Right, name: &str) -> bool {
+    rights[right as usize].matches(name) || rights[Right::Admin as usize].matches(name)
+}
+
+fn denial(remark: impl Into<String>) -> Refusal {
+    Refusal::new(response::NO_PERMISSION, remark)
+}
