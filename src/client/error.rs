@@ -1,5 +1,6 @@
 //! The one error type, and the kinds that callers can act on.
 
+use crate::model::RequestError;
 use crate::wire::Refusal;
 use crate::wire::code::response;
 
@@ -68,6 +69,12 @@ pub enum ErrorKind {
     Malformed,
 }
 
+impl From<RequestError> for Error {
+    fn from(error: RequestError) -> Error {
+        Error::Refused(error.into())
+    }
+}
+
 impl Error {
     /// What it means for the caller.
     pub fn kind(&self) -> ErrorKind {
@@ -99,12 +106,12 @@ impl Error {
     }
 
     /// For a rule of the protocol that we check before any broker does.
-    pub(super) fn invalid(refusal: Refusal) -> Error {
-        Error::Invalid(refusal.remark)
+    pub(super) fn invalid(error: RequestError) -> Error {
+        Error::Invalid(error.remark)
     }
 
     /// For a field that an answer lacks.
-    pub(super) fn malformed(refusal: Refusal) -> Error {
-        Error::Malformed(refusal.remark)
+    pub(super) fn malformed(error: RequestError) -> Error {
+        Error::Malformed(error.remark)
     }
 }

@@ -13,14 +13,15 @@ use tokio::time::timeout;
 use super::controller::Controller;
 use super::routes::{Registration, Routes, Tenure};
 use super::values::Values;
+use crate::model::{ErrorKind, RequestError};
 use crate::net::Stream;
 use crate::security::Accounts;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 use crate::wire::frame::{FRAME_BYTES_MAX, Prefix};
 use crate::wire::header::{Fields, Header};
+use crate::wire::json_body;
 use crate::wire::route::{PRIMARY_ID, RegistrationBody, TopicList, unquote_broker_ids};
-use crate::wire::{Refusal, json_body};
 
 const IDLE_MAX: Duration = Duration::from_secs(120);
 /// For the rest of a frame to arrive, or for an answer to be taken.
@@ -78,17 +79,19 @@ impl NameServer {
                             Ok(()) => self.handle(&header, body, connection, reached_on, &mut answer).await,
                             denied => denied,
                         };
-                        if let Err(refusal) = handled {
+                        if let Err(error) = handled {
                             // The handler may have begun its answer.
                             answer.clear();
-                            Command::refusal(&mut answer, &refusal, header.opaque);
+                            Command::refusal(&mut answer, &error, header.opaque);
                         }
                         header.answer_to().is_none().then(|| answer.clear());
                     }
                     Err(error) => match error.opaque {
-                        Some(opaque) => {
-                            Command::refusal(&mut answer, &Refusal::invalid(error.to_string()), opaque)
-                        }
+                        Some(opaque) => Command::refusal(
+                            &mut answer,
+                            &ErrorKind::Invalid.because(error.to_string()),
+                            opaque,
+                        ),
                         None => return Err(io::Error::other(error)),
                     },
                 }
@@ -125,11 +128,16 @@ impl NameServer {
     }
 
     /// Only a connection's first denial is logged, which takes its address out of `unlogged`.
-    fn admit(&self, header: &Header, body: &[u8], unlogged: &mut Option<SocketAddr>) -> Result<(), Refusal> {
+    fn admit(
+        &self,
+        header: &Header,
+        body: &[u8],
+        unlogged: &mut Option<SocketAddr>,
+    ) -> Result<(), RequestError> {
         let Some(accounts) = &self.accounts else { return Ok(()) };
-        accounts.load().admit(header, body).map(drop).inspect_err(|refusal| {
+        accounts.load().admit(header, body).map(drop).inspect_err(|error| {
             if let Some(peer) = unlogged.take() {
-                tracing::warn!(%peer, request = header.code, cause = %refusal.remark, "denied a request");
+                tracing::warn!(%peer, request = header.code, cause = %error.remark, "denied a request");
             }
         })
     }
@@ -142,13 +150,13 @@ impl NameServer {
         connection: u64,
         reached_on: IpAddr,
         out: &mut Vec<u8>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RequestError> {
         let (routes, fields) = (&self.routes, &header.fields);
         let success = |out| Command::answer(out, response::SUCCESS, header.opaque);
         match header.code {
             request::ROUTE => {
                 let topic = fields.field("topic").text()?;
-                let route = routes.route(topic, reached_on).ok_or_else(|| Refusal::no_topic(topic))?;
+                let route = routes.route(topic, reached_on).ok_or_else(|| RequestError::no_topic(topic))?;
                 if header.version >= VERSION_QUOTED_IDS
                     || fields.field("acceptStandardJsonOnly").flag_or(false)?
                 {
@@ -201,8 +209,7 @@ impl NameServer {
                 success(out).finish();
             }
             request::CLUSTER_STATUS | request::HAND_OVER | request::REPLACE_VOTER => {
-                let standalone =
-                    || Refusal::new(response::REQUEST_CODE_NOT_SUPPORTED, "this broker is not in a cluster");
+                let standalone = || ErrorKind::Unsupported.because("this broker is not in a cluster");
                 let controller = self.controller.as_ref().ok_or_else(standalone)?;
                 if header.code == request::HAND_OVER {
                     controller.hand_over(fields.field("brokerName").text()?).await?;
@@ -213,27 +220,26 @@ impl NameServer {
                 }
                 success(out).json(&controller.status());
             }
-            other => return Err(Refusal::unsupported(other)),
+            other => return Err(crate::wire::code::unsupported(other)),
         }
         Ok(())
     }
 }
 
-fn decode_registration(fields: &Fields, body: &[u8], connection: u64) -> Result<Registration, Refusal> {
+fn decode_registration(fields: &Fields, body: &[u8], connection: u64) -> Result<Registration, RequestError> {
     if fields.field("compressed").flag_or(false)? {
-        return Err(Refusal::system(
-            "compressed registrations are not supported: set compressedRegister=false",
-        ));
+        return Err(ErrorKind::Failed
+            .because("compressed registrations are not supported: set compressedRegister=false"));
     }
     let checksum: u32 = fields.field("bodyCrc32").number_or(0)?;
     if checksum != 0 && checksum != crc32fast::hash(body) & 0x7FFF_FFFF {
-        return Err(Refusal::system("the registration's body fails its checksum"));
+        return Err(ErrorKind::Failed.because("the registration's body fails its checksum"));
     }
     let body: RegistrationBody =
         if body.is_empty() { Default::default() } else { json_body("registration", body)? };
     let short = |what: &str, name: &str| match name.len() {
         1..=NAME_BYTES_MAX => Ok(name.to_owned()),
-        _ => Err(Refusal::invalid(format!("{what} takes 1 to {NAME_BYTES_MAX} bytes"))),
+        _ => Err(ErrorKind::Invalid.because(format!("{what} takes 1 to {NAME_BYTES_MAX} bytes"))),
     };
     let name = |field| short(field, fields.field(field).text()?);
     let topics = body.topic_config_serialize_wrapper.topic_config_table.into_values();
@@ -252,7 +258,7 @@ fn decode_registration(fields: &Fields, body: &[u8], connection: u64) -> Result<
         address: name("brokerAddr")?,
         tenure,
         is_complete: fields.field("keroloxComplete").flag_or(false)?,
-        topics: topics.collect::<Result<_, Refusal>>()?,
+        topics: topics.collect::<Result<_, RequestError>>()?,
         connection,
         expires: Instant::now() + Duration::from_millis(liveness_ms.into()),
     })

@@ -11,10 +11,9 @@ use std::time::Instant;
 use arc_swap::ArcSwap;
 use imbl::{OrdMap, OrdSet};
 
-use crate::model::excerpt;
 use crate::model::names::{self, RETRY_PREFIX, check_group};
 use crate::model::queue::{PERM_INHERIT, PERM_READ, PERM_WRITE, Queues};
-use crate::wire::Refusal;
+use crate::model::{ErrorKind, RequestError, excerpt};
 use crate::wire::route::{BrokerData, ClusterInfo, PRIMARY_ID, QueueData, Route};
 
 const ADDRESSES_MAX: usize = 1024;
@@ -144,7 +143,7 @@ impl Routes {
         });
     }
 
-    pub fn register(&self, registration: &Registration) -> Result<(), Refusal> {
+    pub fn register(&self, registration: &Registration) -> Result<(), RequestError> {
         let mut outcome = Ok(());
         self.tables.rcu(|before| {
             let mut tables = Tables::clone(before);
@@ -159,12 +158,12 @@ impl Routes {
         tables: &mut Tables,
         registration: &Registration,
         entries_max: usize,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RequestError> {
         let Registration { cluster, name, id, address, tenure, topics, is_complete, connection, expires } =
             registration;
         let (broker, held) = (Name::from(&**name), tables.tenures.get(&**name).copied());
         let refuse = |cause: String| {
-            Err(Refusal::system(format!("{} at {} {cause}", excerpt(name), excerpt(address))))
+            Err(ErrorKind::Failed.because(format!("{} at {} {cause}", excerpt(name), excerpt(address))))
         };
         let is_successor = match (held, *tenure) {
             (Some(held), Some(new)) if held.log_id != new.log_id => {

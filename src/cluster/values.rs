@@ -14,11 +14,10 @@ use tokio::sync::Mutex;
 
 use crate::log::LogError;
 use crate::log::files::{self, VALUES, VALUES_MAGIC};
-use crate::model::excerpt;
+use crate::model::{ErrorKind, RequestError, excerpt};
 use crate::runtime::clock::Now;
 use crate::runtime::disk::Disk;
-use crate::wire::Refusal;
-use crate::wire::code::{request, response};
+use crate::wire::code::request;
 use crate::wire::header::Fields;
 
 const BYTES_MAX: usize = 1 << 20;
@@ -72,15 +71,12 @@ impl Values {
     }
 
     /// Returns the value, to a request for one.
-    pub async fn handle(&self, code: i32, fields: &Fields) -> Result<Option<String>, Refusal> {
+    pub async fn handle(&self, code: i32, fields: &Fields) -> Result<Option<String>, RequestError> {
         let key = (fields.field("namespace").text()?.to_owned(), fields.field("key").text()?.to_owned());
         let value = match code {
             request::GET_VALUE => {
                 let remark = || format!("the key {} has no value", excerpt(&key.1));
-                return self
-                    .get(&key)
-                    .ok_or_else(|| Refusal::new(response::QUERY_NOT_FOUND, remark()))
-                    .map(Some);
+                return self.get(&key).ok_or_else(|| ErrorKind::NotFound.because(remark())).map(Some);
             }
             request::PUT_VALUE => Some(fields.field("value").text()?.to_owned()),
             _ => None,
@@ -105,7 +101,7 @@ impl Values {
     }
 
     /// Takes over each of another node's changes that is later than ours.
-    pub async fn merge(&self, theirs: Entries) -> Result<(), Refusal> {
+    pub async fn merge(&self, theirs: Entries) -> Result<(), RequestError> {
         let _writing = self.writing.lock().await;
         let mut entries = self.table.load().0.clone();
         for (key, change) in theirs {
@@ -121,7 +117,7 @@ impl Values {
         self.table.load().0.get(key)?.value.clone()
     }
 
-    async fn set(&self, key: Key, value: Option<String>, now_ms: i64) -> Result<(), Refusal> {
+    async fn set(&self, key: Key, value: Option<String>, now_ms: i64) -> Result<(), RequestError> {
         let _writing = self.writing.lock().await;
         let mut entries = self.table.load().0.clone();
         let time_ms = entries.get(&key).map_or(now_ms, |last| now_ms.max(last.time_ms.saturating_add(1)));
@@ -135,7 +131,7 @@ impl Values {
     }
 
     /// The caller holds `writing`.
-    async fn store(&self, mut entries: Entries) -> Result<(), Refusal> {
+    async fn store(&self, mut entries: Entries) -> Result<(), RequestError> {
         forget_oldest_deletions(&mut entries);
         if entries == self.table.load().0 {
             return Ok(());
@@ -144,7 +140,7 @@ impl Values {
         let digest = digest_of(&payload);
         let stored =
             tokio::task::spawn_blocking(move || files::store(&*disk, VALUES, VALUES_MAGIC, &payload));
-        let failed = |cause: String| Refusal::system(format!("the change was not saved: {cause}"));
+        let failed = |cause: String| ErrorKind::Failed.because(format!("the change was not saved: {cause}"));
         stored
             .await
             .map_err(|error| failed(error.to_string()))?
@@ -162,9 +158,11 @@ fn live_bytes(entries: &Entries) -> usize {
     entries.iter().filter(|(_, change)| change.value.is_some()).map(|(key, change)| weight(key, change)).sum()
 }
 
-fn check_size(bytes: usize, bytes_max: usize) -> Result<(), Refusal> {
+fn check_size(bytes: usize, bytes_max: usize) -> Result<(), RequestError> {
     if bytes > bytes_max {
-        return Err(Refusal::system(format!("keys and values are limited to {bytes_max} bytes in all")));
+        return Err(
+            ErrorKind::OverLimit.because(format!("keys and values are limited to {bytes_max} bytes in all"))
+        );
     }
     Ok(())
 }

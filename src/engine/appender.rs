@@ -24,11 +24,10 @@ use crate::log::frame::{self, Builder, Frame};
 use crate::log::steady::JUMP_MS_MIN;
 use crate::log::{NoRoom, Place, Position, Purpose, QueueKey, Segment, TopicId, record};
 use crate::metrics::latency::Trace;
+use crate::model::{ErrorKind, RequestError};
 use crate::runtime::clock::Now;
 use crate::runtime::disk::{RING_DEPTH, Ring};
 use crate::state::{Catalog, Queues};
-use crate::wire::Refusal;
-use crate::wire::code::response;
 
 /// Less than this waits for the last frame's commit. With 64 sends in flight, that takes a quarter less CPU.
 const FRAME_BYTES_OVERLAPPED: usize = 32 << 10;
@@ -157,13 +156,13 @@ impl Appender {
     }
 
     /// Ask before acting on a request that will stage bookkeeping.
-    pub fn check_open(&self) -> Result<(), Refusal> {
+    pub fn check_open(&self) -> Result<(), RequestError> {
         self.check_open_to_free_space()?;
         if self.shared.log.is_reserve_low() { Err(not_stored("the disk is full")) } else { Ok(()) }
     }
 
     /// The same, for what may use the last of the reserve.
-    pub fn check_open_to_free_space(&self) -> Result<(), Refusal> {
+    pub fn check_open_to_free_space(&self) -> Result<(), RequestError> {
         match self.shared.progress.failure() {
             Some(cause) => Err(not_stored(&cause.to_string())),
             None if self.bookkeeping.len() > BOOKKEEPING_BYTES_MAX => {
@@ -278,7 +277,7 @@ impl Appender {
         Some((frame, keys))
     }
 
-    pub fn pop_barrier(&mut self, now: Instant) -> Option<(Then, Result<(), Refusal>)> {
+    pub fn pop_barrier(&mut self, now: Instant) -> Option<(Then, Result<(), RequestError>)> {
         if let Some((_, then)) = self.patient_barriers.pop_front_if(|(mark, _)| *mark <= self.applied_mark) {
             return Some((then, Ok(())));
         }
@@ -303,9 +302,9 @@ impl Appender {
     ) {
         self.retry_at = None;
         if self.shared.progress.failure().is_some() {
-            let refusal = self.check_open().expect_err("the log has failed");
+            let error = self.check_open().expect_err("the log has failed");
             self.offsets_due = None;
-            return self.refuse_waiting(&refusal, mailbox, |_| true);
+            return self.refuse_waiting(&error, mailbox, |_| true);
         }
         if self.shared.progress.is_short_of_copies() {
             self.refuse_waiting(&not_stored("fewer copies are in sync than --min-in-sync"), mailbox, |_| {
@@ -473,23 +472,23 @@ impl Appender {
 
     fn refuse_waiting(
         &mut self,
-        refusal: &Refusal,
+        error: &RequestError,
         mailbox: &mut Mailbox,
         is_meant: impl Fn(&AppendBatch) -> bool,
     ) {
         while let Some(batch) = self.batches.pop_front_if(|batch| is_meant(batch)) {
             self.routed_batches = self.routed_batches.saturating_sub(1);
             self.batch_bytes -= batch.record_bytes();
-            refuse_unplaced(batch.permit, &batch.sends, refusal, mailbox);
+            refuse_unplaced(batch.permit, &batch.sends, error, mailbox);
         }
     }
 }
 
-pub fn not_stored(cause: &str) -> Refusal {
-    Refusal::new(response::SERVICE_NOT_AVAILABLE, format!("not stored: {cause}"))
+pub fn not_stored(cause: &str) -> RequestError {
+    ErrorKind::NotStored.because(format!("not stored: {cause}"))
 }
 
 /// Never codes 10 to 12, which Java and Go clients take for success.
-pub fn unknown(cause: &Unconfirmed) -> Refusal {
-    Refusal::system(format!("outcome unknown: {cause}"))
+pub fn unknown(cause: &Unconfirmed) -> RequestError {
+    ErrorKind::Unknown.because(format!("outcome unknown: {cause}"))
 }

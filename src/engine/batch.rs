@@ -11,8 +11,8 @@ use super::settings::DISK_DEADLINE;
 use crate::log::record::{KIND_HALF, KIND_MESSAGE, KIND_RELEASE, KIND_TIMER};
 use crate::log::{Position, QueueKey, TopicId};
 use crate::message::schedule::{Kind, Schedule};
+use crate::model::RequestError;
 use crate::state::topic::Topic;
-use crate::wire::Refusal;
 use crate::wire::command::Command;
 
 /// A send's bookkeeping and its answer.
@@ -142,23 +142,23 @@ impl AppendBatch {
 }
 
 /// Refuses sends that have no place, and never will.
-pub fn refuse_unplaced(permit: Permit, sends: &[Append], refusal: &Refusal, mailbox: &mut Mailbox) {
+pub fn refuse_unplaced(permit: Permit, sends: &[Append], error: &RequestError, mailbox: &mut Mailbox) {
     for send in sends {
         if let Delivery::Release(id) | Delivery::ReleaseExpiring(id) = send.delivery {
-            mailbox.tell_scheduler(News::Unplaced(id, refusal.clone()));
+            mailbox.tell_scheduler(News::Unplaced(id, error.clone()));
         }
     }
-    refuse_all(permit, sends.iter().filter_map(Append::failure_opaque), refusal, mailbox);
+    refuse_all(permit, sends.iter().filter_map(Append::failure_opaque), error, mailbox);
 }
 
 /// Answers every one of `opaques` with the same error.
 pub fn refuse_all(
     permit: Permit,
     opaques: impl Iterator<Item = i32>,
-    refusal: &Refusal,
+    error: &RequestError,
     mailbox: &mut Mailbox,
 ) {
     let mut answers = Vec::new();
-    opaques.for_each(|opaque| Command::refusal(&mut answers, refusal, opaque));
+    opaques.for_each(|opaque| Command::refusal(&mut answers, error, opaque));
     mailbox.output(&permit.session().clone(), answers, Some(permit));
 }

@@ -7,13 +7,12 @@ use serde_json::json;
 use super::dispatcher::{Declined, Incoming};
 use crate::flush::Stage;
 use crate::log::TopicId;
-use crate::model::{excerpt, names};
+use crate::model::{RequestError, excerpt, names};
 use crate::state::Catalog;
 use crate::state::change::GroupRules;
 use crate::state::topic::Topic;
-use crate::wire::Refusal;
 use crate::wire::admin::{GroupConfig, SIZE_LIMIT_ONLY};
-use crate::wire::code::{request, response};
+use crate::wire::code::request;
 use crate::wire::route::{DataVersion, MESSAGE_TYPE, TopicConfig, TopicList, TopicTable};
 
 pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
@@ -22,7 +21,7 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
     match incoming.header.code {
         request::TOPIC_CONFIG => {
             let name = fields.field("topic").text()?;
-            let (id, topic) = catalog.topic(name).ok_or_else(|| Refusal::no_topic(name))?;
+            let (id, topic) = catalog.topic(name).ok_or_else(|| RequestError::no_topic(name))?;
             incoming.succeed(|answer| answer.json(&topic_config(catalog, id, topic)))
         }
         request::ALL_TOPIC_CONFIGS => {
@@ -35,7 +34,7 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
         }
         request::GROUP_CONFIG => {
             let name = fields.field("group").text()?;
-            let group = catalog.group(name).ok_or_else(|| no_group(name))?;
+            let group = catalog.group(name).ok_or_else(|| RequestError::no_group(name))?;
             incoming.succeed(|answer| answer.json(&group_config(&group.rules)))
         }
         request::ALL_GROUP_CONFIGS => {
@@ -60,10 +59,6 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
             incoming.succeed(|answer| answer.body(text.as_bytes()))
         }
     }
-}
-
-pub fn no_group(name: &str) -> Refusal {
-    Refusal::new(response::GROUP_NOT_EXIST, format!("group {} does not exist", excerpt(name)))
 }
 
 fn topic_config(catalog: &Catalog, id: TopicId, topic: &Topic) -> TopicConfig {

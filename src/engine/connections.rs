@@ -14,8 +14,8 @@ use rustc_hash::FxHashMap;
 use super::session::{Permit, Pool, Pools, Session};
 use crate::message::BODY_BYTES_MAX;
 use crate::metrics::latency::{Recorder, Trace};
+use crate::model::RequestError;
 use crate::state::members::ConnectionId;
-use crate::wire::Refusal;
 
 pub const READ_BYTES_MAX: usize = 256 << 10;
 /// What a connection may still buffer when the input budget is spent.
@@ -70,7 +70,7 @@ pub struct Connection {
     pub discard_bytes: usize,
     pub blocked: Option<Blocked>,
     /// Why the topic of the first frame in `inbox` was not created.
-    pub topic_refusal: Option<Refusal>,
+    pub topic_refusal: Option<RequestError>,
     /// The bytes of filters that have been parsed since its input was last taken up.
     pub parsed_bytes: usize,
     pub has_sent_heartbeat: bool,

@@ -10,6 +10,7 @@ use super::{
     Shared, configs, coordinator, fetch, guard, lookup, offsets, pull, reply, retry, scheduler, search,
     survey, tour,
 };
+use crate::model::{ErrorKind, RequestError};
 use crate::runtime::clock::Now;
 use crate::security::{Account, Caller};
 use crate::state::Catalog;
@@ -18,7 +19,7 @@ use crate::wire::command::Command;
 use crate::wire::frame::{PREFIX_BYTES, Prefix};
 use crate::wire::header::Header;
 use crate::wire::repeat::Decoder;
-use crate::wire::{Refusal, send};
+use crate::wire::send;
 
 /// What a request costs beyond its own bytes, until it is answered.
 const REQUEST_BYTES: usize = 256;
@@ -44,14 +45,14 @@ pub struct Incoming<'a> {
 
 /// Why a handler did not take a request.
 pub enum Declined {
-    Refused(Refusal),
+    Refused(RequestError),
     /// It will be offered again.
     Blocked(Blocked),
 }
 
-impl From<Refusal> for Declined {
-    fn from(refusal: Refusal) -> Declined {
-        Declined::Refused(refusal)
+impl From<RequestError> for Declined {
+    fn from(error: RequestError) -> Declined {
+        Declined::Refused(error)
     }
 }
 
@@ -140,7 +141,7 @@ fn dispatch(incoming: &mut Incoming<'_>, gather: &mut Gather) -> Result<(), Decl
         request::RUNNING_INFO => coordinator::questions::accept(incoming),
         request::LATENCY => coordinator::census::accept(incoming),
         request::RATES => coordinator::figures::accept(incoming),
-        other => Err(Refusal::unsupported(other).into()),
+        other => Err(crate::wire::code::unsupported(other).into()),
     }
 }
 
@@ -271,7 +272,9 @@ impl Dispatcher {
             Ok(header) => header,
             Err(error) => {
                 match error.opaque {
-                    Some(opaque) => Command::refusal(answers, &Refusal::invalid(error.to_string()), opaque),
+                    Some(opaque) => {
+                        Command::refusal(answers, &ErrorKind::Invalid.because(error.to_string()), opaque)
+                    }
                     None => lose_framing(connection, &error),
                 }
                 return Ok(());
@@ -299,14 +302,14 @@ impl Dispatcher {
                     gather,
                 ),
                 Err(_) if retry::hides_failure(header) => Ok(()),
-                Err(refusal) => Err(refusal.into()),
+                Err(error) => Err(error.into()),
             }
         };
         match (outcome, header.answer_to()) {
             (Err(Declined::Blocked(blocked)), _) => return Err(blocked),
-            (Err(Declined::Refused(refusal)), Some(opaque)) => Command::refusal(answers, &refusal, opaque),
-            (Err(Declined::Refused(refusal)), None) => {
-                tracing::debug!(peer = %connection.session.address, %refusal, "refused a oneway request");
+            (Err(Declined::Refused(error)), Some(opaque)) => Command::refusal(answers, &error, opaque),
+            (Err(Declined::Refused(error)), None) => {
+                tracing::debug!(peer = %connection.session.address, %error, "refused a oneway request");
             }
             (Ok(()), _) => {}
         }

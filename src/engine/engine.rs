@@ -32,14 +32,13 @@ use crate::log::recovery::{Opened, Replay, Role};
 use crate::log::{Log, LogError, Position, frame, salvage};
 use crate::message::schedule::{Kind, Schedule};
 use crate::model::names::RETRY_PREFIX;
+use crate::model::{ErrorKind, RequestError};
 use crate::runtime::clock::Now;
 use crate::runtime::disk::{Disk, DiskError};
 use crate::runtime::doorbell::Doorbell;
 use crate::state::consumers::Consumers;
 use crate::state::salvage::Salvage;
 use crate::state::{Catalog, Queues, State, pending};
-use crate::wire::Refusal;
-use crate::wire::code::response;
 
 /// What all shards see. None of it takes a lock on the message path.
 pub struct Shared {
@@ -116,18 +115,17 @@ impl Shared {
         cache.tail_bytes.saturating_sub(taken / self.settings.shards).max(tail_bytes_min)
     }
 
-    pub(super) fn check_fits_frame(&self, record_bytes: usize) -> Result<(), Refusal> {
+    pub(super) fn check_fits_frame(&self, record_bytes: usize) -> Result<(), RequestError> {
         if record_bytes > self.record_bytes_max() {
             let max = self.log.geometry.frame_bytes_max();
-            return Err(Refusal::illegal_message(format!(
-                "stored, this would take {record_bytes} bytes; the limit is {max}"
-            )));
+            return Err(ErrorKind::IllegalMessage
+                .because(format!("stored, this would take {record_bytes} bytes; the limit is {max}")));
         }
         Ok(())
     }
 
     /// The sends that are in flight when the limit is reached still pass.
-    pub(super) fn check_pending_room(&self, schedule: Schedule, topic: &str) -> Result<(), Refusal> {
+    pub(super) fn check_pending_room(&self, schedule: Schedule, topic: &str) -> Result<(), RequestError> {
         let Budget { pending_max: [timers_max, halves_max], retries_extra, .. } = self.budget;
         let [timers, halves] = &self.pending_counts;
         let (count, max, what) = match schedule.kind {
@@ -139,7 +137,7 @@ impl Shared {
         };
         if count.load(Relaxed) >= max {
             let remark = format!("not stored: the limit of {max} pending {what} is reached: raise --memory");
-            return Err(Refusal::new(response::SERVICE_NOT_AVAILABLE, remark));
+            return Err(ErrorKind::NotStored.because(remark));
         }
         Ok(())
     }
@@ -150,12 +148,11 @@ impl Shared {
     }
 
     /// Whether a shard's queues can take this many more offsets.
-    pub(super) fn check_offset_room(&self, queues: &Queues, new: usize) -> Result<(), Refusal> {
+    pub(super) fn check_offset_room(&self, queues: &Queues, new: usize) -> Result<(), RequestError> {
         let max = self.budget.offsets_max;
         if new > 0 && queues.offset_count() + new > max {
-            return Err(Refusal::system(format!(
-                "the limit of {max} offsets per shard is reached: raise --memory"
-            )));
+            return Err(ErrorKind::OverLimit
+                .because(format!("the limit of {max} offsets per shard is reached: raise --memory")));
         }
         Ok(())
     }

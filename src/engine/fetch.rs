@@ -8,9 +8,9 @@ use super::session::{Pool, ReplyTo};
 use crate::log::Position;
 use crate::message::layout::Layout;
 use crate::message::{decode_offset_id, push_offset_id};
+use crate::model::{ErrorKind, RequestError};
 use crate::security::{Caller, Right};
 use crate::state::effort::Effort;
-use crate::wire::Refusal;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 
@@ -21,8 +21,8 @@ pub struct Fetch {
     consumer: Option<Addressee>,
 }
 
-pub fn no_message(position: Position) -> Refusal {
-    Refusal::system(format!("no message is stored at physical offset {position}"))
+pub fn no_message(position: Position) -> RequestError {
+    ErrorKind::Failed.because(format!("no message is stored at physical offset {position}"))
 }
 
 pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
@@ -32,7 +32,7 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
         Fetch { position: Position(fields.field("offset").number()?), caller, layout, consumer: None }
     } else {
         let (_, offset) = decode_offset_id(fields.field("msgId").text()?)
-            .ok_or_else(|| Refusal::invalid("field msgId is not an offset message id"))?;
+            .ok_or_else(|| ErrorKind::Invalid.because("field msgId is not an offset message id"))?;
         // The consumer reads the message, and the tool's request does not say what the consumer can parse.
         let consumer = Some(Addressee::member(fields)?);
         Fetch { position: Position(offset), caller, layout: Layout::OLDEST, consumer }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::Settings;
 use super::connections::Connection;
 use super::session::Session;
+use crate::model::RequestError;
 use crate::security::{Account, Accounts, Right};
-use crate::wire::Refusal;
 use crate::wire::header::Header;
 
 /// Clients do not sign their answers. One counts only on the connection that was asked, and only a connection whose
@@ -16,13 +16,13 @@ pub fn admit<'a>(
     header: &Header,
     body: &[u8],
     connection: &mut Connection,
-) -> Result<Option<&'a Arc<Account>>, Refusal> {
+) -> Result<Option<&'a Arc<Account>>, RequestError> {
     if header.is_response() {
         return Ok(None);
     }
-    accounts.admit(header, body).inspect_err(|refusal| {
+    accounts.admit(header, body).inspect_err(|error| {
         if !std::mem::replace(&mut connection.was_denied, true) {
-            let (session, cause) = (connection.session.address, &refusal.remark);
+            let (session, cause) = (connection.session.address, &error.remark);
             tracing::warn!(%session, request = header.code, %cause, "denied a request");
         }
     })

@@ -14,9 +14,8 @@ use crate::log::{Position, TopicId};
 use crate::message::Message;
 use crate::message::layout::Layout;
 use crate::message::properties::{self, KEYS, UNIQUE_KEY};
-use crate::model::excerpt;
+use crate::model::{ErrorKind, RequestError, excerpt};
 use crate::state::effort::Effort;
-use crate::wire::Refusal;
 use crate::wire::code::response;
 use crate::wire::command::Command;
 
@@ -62,17 +61,16 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
         || field("lastKey").value.is_some_and(|key| !key.is_empty())
     {
         let remark = "a lookup goes by key or unique key, and has one page";
-        return Err(Refusal::new(response::REQUEST_CODE_NOT_SUPPORTED, remark).into());
+        return Err(ErrorKind::Unsupported.because(remark).into());
     }
     let wanted = field("maxNum").number_or(MESSAGES_MAX)?.min(MESSAGES_MAX);
     if wanted == 0 || !(1..=properties::BYTES_MAX).contains(&key.len()) {
-        return Err(Refusal::invalid(
-            "a lookup takes a key that a message could have, and a maxNum of 1 or more",
-        )
-        .into());
+        return Err(ErrorKind::Invalid
+            .because("a lookup takes a key that a message could have, and a maxNum of 1 or more")
+            .into());
     }
     let times = field("beginTimestamp").number_or(0)?..=field("endTimestamp").number_or(i64::MAX)?;
-    let (topic, _) = incoming.catalog.topic(name).ok_or_else(|| Refusal::no_topic(name))?;
+    let (topic, _) = incoming.catalog.topic(name).ok_or_else(|| RequestError::no_topic(name))?;
     let layout = Layout::of(incoming.header);
     layout.check_topic(name)?;
     let lookup = Lookup {
@@ -121,7 +119,7 @@ impl Lookup {
         searched?;
         if self.found.is_empty() {
             let remark = format!("no message in that time has the key {}", excerpt(&self.key));
-            return Err(Refusal::new(response::QUERY_NOT_FOUND, remark).into());
+            return Err(ErrorKind::NotFound.because(remark).into());
         }
         let mut out = Vec::with_capacity(256 + self.found.len());
         Command::answer(&mut out, response::SUCCESS, reply_to.opaque.unwrap_or(0))
@@ -197,7 +195,7 @@ impl Lookup {
                 let remark = format!(
                     "{CANDIDATES_MAX} messages with this key lie outside the time that was asked for"
                 );
-                return Err(Refusal::system(remark).into());
+                return Err(ErrorKind::Failed.because(remark).into());
             }
         }
         Ok(self.wanted > 0)

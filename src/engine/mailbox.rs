@@ -19,9 +19,9 @@ use super::survey::TopicScan;
 use super::sweep::Fanout;
 use crate::log::QueueKey;
 use crate::metrics::latency::Trace;
+use crate::model::RequestError;
 use crate::runtime::doorbell::Doorbell;
 use crate::state::owner;
-use crate::wire::Refusal;
 use crate::wire::code::response;
 use crate::wire::command::Command;
 
@@ -51,7 +51,7 @@ pub enum ShardMessage {
         trace: Option<Trace>,
     },
     /// The topic or the namespace that the connection's next request needs is there now, or has been refused.
-    Resume(Permit, Option<Refusal>),
+    Resume(Permit, Option<RequestError>),
 }
 
 pub struct Inbox {
@@ -149,8 +149,8 @@ impl Mailbox {
         self.answer_with(reply_to, |out, opaque| finish(Command::answer(out, response::SUCCESS, opaque)));
     }
 
-    pub fn refuse(&mut self, reply_to: ReplyTo, refusal: &Refusal) {
-        self.answer_with(reply_to, |out, opaque| Command::refusal(out, refusal, opaque));
+    pub fn refuse(&mut self, reply_to: ReplyTo, error: &RequestError) {
+        self.answer_with(reply_to, |out, opaque| Command::refusal(out, error, opaque));
     }
 
     /// Takes all that has come for this shard, from itself or from others.

@@ -63,12 +63,12 @@ use watch::Watch;
 
 use crate::log::index::Entry;
 use crate::log::reader::Reader;
+use crate::model::{ErrorKind, RequestError};
 use crate::runtime::clock::Now;
 use crate::state::Catalog;
 use crate::state::consumers::Consumers;
 use crate::state::effort::Effort;
 pub use crate::state::members::ConnectionId;
-use crate::wire::Refusal;
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -225,7 +225,7 @@ impl Shard {
             self.with_reads(now, |reads, cx, mailbox| reads.poll(cx, mailbox));
             if self.shared.is_stopping() {
                 self.reads.refuse_all(
-                    &Refusal::system("the broker is stopping or handing over"),
+                    &ErrorKind::Failed.because("the broker is stopping or handing over"),
                     &mut self.mailbox,
                 );
             }
@@ -333,21 +333,20 @@ impl Shard {
                     self.connections.wake(id);
                 }
             }
-            ShardMessage::Resume(permit, refusal) => {
+            ShardMessage::Resume(permit, error) => {
                 if let Some(connection) = self.connections.get_mut(permit.session().id) {
-                    connection.topic_refusal = refusal;
+                    connection.topic_refusal = error;
                     self.connections.wait_for_room(permit.session().id);
                 }
             }
         }
     }
 
-    fn handle_barrier(&mut self, then: Then, outcome: Result<(), Refusal>, now: Now) {
+    fn handle_barrier(&mut self, then: Then, outcome: Result<(), RequestError>, now: Now) {
         match (then, outcome) {
-            (
-                Then::Answer(reply_to, _) | Then::Announce(reply_to) | Then::Reset(reply_to, _),
-                Err(refusal),
-            ) => self.mailbox.refuse(reply_to, &refusal),
+            (Then::Answer(reply_to, _) | Then::Announce(reply_to) | Then::Reset(reply_to, _), Err(error)) => {
+                self.mailbox.refuse(reply_to, &error)
+            }
             (Then::Answer(reply_to, answer), Ok(())) => {
                 self.mailbox.answer_with(reply_to, |out, _| *out = answer)
             }

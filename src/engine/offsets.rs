@@ -12,8 +12,8 @@ use super::reads::{Read, ReadKind, Reads, Wait};
 use super::session::{Pool, ReplyTo};
 use super::start::{StartQuery, no_offset};
 use crate::log::QueueKey;
-use crate::model::Name;
 use crate::model::topic_status::QueueState;
+use crate::model::{ErrorKind, Name, RequestError};
 use crate::runtime::clock::Now;
 use crate::security::Right;
 use crate::state::consumers::Consumers;
@@ -22,7 +22,6 @@ use crate::state::ownership::QueueOwnership;
 use crate::state::resize::Rule;
 use crate::state::topic::Topic;
 use crate::state::{Catalog, Queues, reader};
-use crate::wire::Refusal;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 use crate::wire::header::Language;
@@ -63,22 +62,20 @@ enum Kind {
 }
 
 /// A retired queue is still found, for clients whose route is stale.
-pub fn find_queue(catalog: &Catalog, name: QueueName<'_>) -> Result<QueueKey, Refusal> {
-    let (id, topic) = catalog.topic(name.topic).ok_or_else(|| Refusal::no_topic(name.topic))?;
+pub fn find_queue(catalog: &Catalog, name: QueueName<'_>) -> Result<QueueKey, RequestError> {
+    let (id, topic) = catalog.topic(name.topic).ok_or_else(|| RequestError::no_topic(name.topic))?;
     if name.queue_id >= topic.opened_queues {
         let (queue, count) = (name.queue_id, topic.read_queues);
-        return Err(Refusal::invalid(format!(
-            "topic {} has {count} queues, so no queue {queue}",
-            topic.name
-        )));
+        return Err(ErrorKind::Invalid
+            .because(format!("topic {} has {count} queues, so no queue {queue}", topic.name)));
     }
     Ok(QueueKey { topic: id, queue: name.queue_id })
 }
 
 /// Asked again on the owner's shard, which writes nothing for a topic once it knows of its deletion.
-pub fn served(catalog: &Catalog, key: QueueKey) -> Result<&Topic, Refusal> {
+pub fn served(catalog: &Catalog, key: QueueKey) -> Result<&Topic, RequestError> {
     let topic = catalog.topic_by_id(key.topic).map(|topic| &**topic);
-    topic.ok_or_else(|| Refusal::new(response::TOPIC_NOT_EXIST, "the topic was deleted"))
+    topic.ok_or_else(|| ErrorKind::NoSuchTopic.because("the topic was deleted"))
 }
 
 pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
@@ -172,7 +169,7 @@ impl Offsets<'_> {
         };
         match served(self.catalog, key).and(offset) {
             Ok(offset) => mailbox.succeed(reply_to, |answer| answer.number("offset", offset).finish()),
-            Err(refusal) => mailbox.refuse(reply_to, &refusal),
+            Err(error) => mailbox.refuse(reply_to, &error),
         }
     }
 
@@ -184,16 +181,15 @@ impl Offsets<'_> {
         offset: u64,
         member: ConnectionId,
         now: Instant,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RequestError> {
         let topic = served(self.catalog, key)?;
         let current = self.queues.get(key).offset(group);
         self.check_room(usize::from(current.is_none()), group, now)?;
         if self.activity.resets.get(key, group).is_some_and(|reset| !reset.is_known_to(member))
             && current != Some(offset)
         {
-            return Err(Refusal::system(
-                "the offset has been reset, and no pull on this connection has taken that up yet",
-            ));
+            return Err(ErrorKind::Failed
+                .because("the offset has been reset, and no pull on this connection has taken that up yet"));
         }
         let offset = match current {
             Some(current) if self.ownership.is_waiting(key, group, member) => {
@@ -293,12 +289,12 @@ impl Offsets<'_> {
         }
     }
 
-    fn check_room(&mut self, new: usize, group: &str, now: Instant) -> Result<(), Refusal> {
-        self.shared.check_offset_room(self.queues, new).inspect_err(|refusal| {
+    fn check_room(&mut self, new: usize, group: &str, now: Instant) -> Result<(), RequestError> {
+        self.shared.check_offset_room(self.queues, new).inspect_err(|error| {
             self.activity.dropped_commits += 1;
             if self.activity.full_table_logged.is_none_or(|at| now - at >= FULL_TABLE_LOG_INTERVAL) {
                 self.activity.full_table_logged = Some(now);
-                tracing::warn!(group, %refusal, "cannot store a group's offsets, so it will get messages again");
+                tracing::warn!(group, %error, "cannot store a group's offsets, so it will get messages again");
             }
         })
     }
@@ -339,7 +335,7 @@ impl Offsets<'_> {
             .commit(key, group, offset, connection, now.instant)
             .and_then(|()| self.appender.check_open());
         match (committed, reply_to.opaque) {
-            (Err(refusal), _) => mailbox.refuse(reply_to, &refusal),
+            (Err(error), _) => mailbox.refuse(reply_to, &error),
             (Ok(()), Some(opaque))
                 if self.shared.is_in_group || !self.queues.get(key).is_offset_durable(group) =>
             {

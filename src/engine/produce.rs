@@ -18,10 +18,9 @@ use crate::log::{QueueKey, TopicId, random_id};
 use crate::message::schedule::{self, Context, Kind, Schedule};
 use crate::message::send::{Inspection, Item, SendRequest, inspect};
 use crate::message::{Draft, properties, push_hex};
-use crate::model::names;
 use crate::model::queue::PERM_WRITE;
+use crate::model::{ErrorKind, RequestError, names};
 use crate::state::topic::Topic;
-use crate::wire::Refusal;
 
 /// A batch is closed at this size, so that frames can be filled evenly.
 const BATCH_BYTES: usize = 128 << 10;
@@ -146,7 +145,7 @@ impl Encoder {
         (topic, delivery): (TopicId, Delivery),
         incoming: &Incoming<'_>,
         out: &mut Vec<u8>,
-    ) -> Result<Option<Range<usize>>, Refusal> {
+    ) -> Result<Option<Range<usize>>, RequestError> {
         let item = request.single;
         self.properties.clear();
         self.properties.extend_from_slice(item.properties);
@@ -187,7 +186,7 @@ fn encode_near_limit(
     message: &Draft<'_>,
     (topic, delivery): (TopicId, Delivery),
     out: &mut Vec<u8>,
-) -> Result<Option<Range<usize>>, Refusal> {
+) -> Result<Option<Range<usize>>, RequestError> {
     let is_retry = names::is_group_topic(message.topic);
     match delivery {
         Delivery::Wait(Schedule { kind: Kind::Half, .. }) => {
@@ -223,7 +222,7 @@ fn encode_near_limit(
 
 /// Refuses a body over `--max-message-size`. A retry passes, since its message may be older than the setting.
 #[cold]
-fn check_large_body(request: &SendRequest<'_>, incoming: &Incoming<'_>) -> Result<(), Refusal> {
+fn check_large_body(request: &SendRequest<'_>, incoming: &Incoming<'_>) -> Result<(), RequestError> {
     if names::is_group_topic(request.topic) {
         return Ok(());
     }
@@ -235,7 +234,7 @@ fn schedule(
     request: &SendRequest<'_>,
     found: Inspection<'_>,
     incoming: &Incoming<'_>,
-) -> Result<Option<Schedule>, Refusal> {
+) -> Result<Option<Schedule>, RequestError> {
     let properties = request.single.properties;
     let schedule = if found.may_wait {
         Schedule::of(request.topic, properties, context(request, incoming))?
@@ -244,9 +243,8 @@ fn schedule(
     };
     if request.is_prepared && !schedule::is_transactional(properties) && !names::is_group_topic(request.topic)
     {
-        return Err(Refusal::illegal_message(
-            "sysFlag says half message, but the property TRAN_MSG does not",
-        ));
+        return Err(ErrorKind::IllegalMessage
+            .because("sysFlag says half message, but the property TRAN_MSG does not"));
     }
     if let Some(schedule) = schedule {
         incoming.shared.check_pending_room(schedule, request.topic)?;
@@ -265,7 +263,7 @@ fn context<'a>(request: &SendRequest<'_>, incoming: &Incoming<'a>) -> Context<'a
 }
 
 /// The most that the request's records can take, which must fit in one frame.
-fn measure(request: &SendRequest<'_>, waits: bool, incoming: &Incoming<'_>) -> Result<usize, Refusal> {
+fn measure(request: &SendRequest<'_>, waits: bool, incoming: &Incoming<'_>) -> Result<usize, RequestError> {
     // Either way there is room for the due time that follows a retry of the message.
     let added =
         if request.is_batch { size_of::<u64>() } else { 64 + incoming.shared.routes.local().cluster.len() };
@@ -283,7 +281,7 @@ fn encode_batch(
     topic: TopicId,
     incoming: &Incoming<'_>,
     out: &mut Vec<u8>,
-) -> Result<(), Refusal> {
+) -> Result<(), RequestError> {
     request.items().try_for_each(|item| {
         let Item { user_flag, body, properties } = check_batch_item(request, item?, incoming)?;
         let message = Draft { user_flag, body, properties, ..draft(request, incoming) };
@@ -297,11 +295,13 @@ fn check_batch_item<'a>(
     request: &SendRequest<'_>,
     item: Item<'a>,
     incoming: &Incoming<'_>,
-) -> Result<Item<'a>, Refusal> {
+) -> Result<Item<'a>, RequestError> {
     if inspect(item.properties).may_wait
         && Schedule::of(request.topic, item.properties, context(request, incoming))?.is_some()
     {
-        return Err(Refusal::illegal_message("a message in a batch cannot be delayed or transactional"));
+        return Err(
+            ErrorKind::IllegalMessage.because("a message in a batch cannot be delayed or transactional")
+        );
     }
     properties::check_length(item.properties, properties::BYTES_MAX).map(|()| item)
 }
@@ -323,14 +323,14 @@ fn draft<'a>(request: &SendRequest<'a>, incoming: &Incoming<'_>) -> Draft<'a> {
 
 /// Holds the connection while the coordinator creates the topic, so that no later send overtakes this one.
 fn create_topic(request: &SendRequest<'_>, incoming: &mut Incoming<'_>) -> Declined {
-    let refusal = names::check_topic(request.topic).err().or(incoming.connection.topic_refusal.take());
+    let error = names::check_topic(request.topic).err().or(incoming.connection.topic_refusal.take());
     let mut items = request.items().filter(|_| request.is_batch);
-    match refusal
+    match error
         .or_else(|| items.find_map(|item| item.and_then(|it| check_batch_item(request, it, incoming)).err()))
     {
-        Some(refusal) => refusal.into(),
+        Some(error) => error.into(),
         None if !incoming.shared.settings.auto_create_topics && !names::is_group_topic(request.topic) => {
-            Refusal::no_topic(request.topic).into()
+            RequestError::no_topic(request.topic).into()
         }
         None => {
             let permit = incoming.connection.session.permit(Pool::Control, SEND_BYTES);

@@ -31,11 +31,11 @@ use crate::log::index::keys::Keys;
 use crate::log::reader::{Miss, Reader};
 use crate::log::{QueueKey, TopicId};
 use crate::metrics::latency::Trace;
+use crate::model::{ErrorKind, RequestError};
 use crate::runtime::clock::Now;
 use crate::state::consumers::Consumers;
 use crate::state::effort::Effort;
 use crate::state::{Catalog, Queues};
-use crate::wire::Refusal;
 
 /// How many reads may wait for the disk at once. The rest wait behind them, so that the cache is not thrashed.
 const ON_DISK_MAX: usize = 64;
@@ -97,12 +97,12 @@ pub enum Unready {
     Paused,
     /// It goes on at this shard.
     Elsewhere(usize),
-    Refused(Refusal),
+    Refused(RequestError),
 }
 
-impl From<Refusal> for Unready {
-    fn from(refusal: Refusal) -> Unready {
-        Unready::Refused(refusal)
+impl From<RequestError> for Unready {
+    fn from(error: RequestError) -> Unready {
+        Unready::Refused(error)
     }
 }
 
@@ -112,7 +112,7 @@ impl From<Miss> for Unready {
             Miss::Pending => Unready::Stuck(Wait::Disk),
             Miss::Failed(cause) => {
                 tracing::error!(cause, "a read failed");
-                Unready::Refused(Refusal::system(cause))
+                Unready::Refused(ErrorKind::Damaged.because(cause))
             }
         }
     }
@@ -212,8 +212,9 @@ impl Reads {
         }
         while let Some(&(_, number)) = self.deadlines.first().filter(|(until, _)| *until <= now) {
             if matches!(self.waiting[&number].wait, Wait::Slice(_)) {
-                let refusal = Refusal::system("the broker is too busy with other reads: try again");
-                mailbox.refuse(self.take(number, now).read.reply_to, &refusal);
+                let error =
+                    ErrorKind::OverLimit.because("the broker is too busy with other reads: try again");
+                mailbox.refuse(self.take(number, now).read.reply_to, &error);
             } else {
                 self.retry(number, cx, mailbox);
             }
@@ -222,11 +223,11 @@ impl Reads {
     }
 
     /// A client that gets no answer would wait 30 s before it pulls again.
-    pub fn refuse_all(&mut self, refusal: &Refusal, mailbox: &mut Mailbox) {
+    pub fn refuse_all(&mut self, error: &RequestError, mailbox: &mut Mailbox) {
         std::mem::take(self)
             .waiting
             .into_values()
-            .for_each(|waiting| mailbox.refuse(waiting.read.reply_to, refusal));
+            .for_each(|waiting| mailbox.refuse(waiting.read.reply_to, error));
     }
 
     pub fn poll_deadline(&self) -> Option<Instant> {
@@ -411,11 +412,11 @@ impl Reads {
                     Wait::Room(..) => "the client has not read its earlier answers",
                     _ => "the messages or their index could not be read in time",
                 };
-                mailbox.refuse(read.reply_to, &Refusal::system(cause));
+                mailbox.refuse(read.reply_to, &ErrorKind::Failed.because(cause));
                 return None;
             }
-            Err(Unready::Refused(refusal)) => {
-                mailbox.refuse(read.reply_to, &refusal);
+            Err(Unready::Refused(error)) => {
+                mailbox.refuse(read.reply_to, &error);
                 return None;
             }
         };

@@ -6,8 +6,7 @@ use super::dispatcher::{Declined, Incoming};
 use super::produce::Gather;
 use crate::message::properties::{self, REPLY_PUSH_MS, REPLY_TO};
 use crate::message::send::SendRequest;
-use crate::model::names;
-use crate::wire::Refusal;
+use crate::model::{ErrorKind, names};
 use crate::wire::code::request;
 use crate::wire::command::Command;
 
@@ -17,7 +16,7 @@ pub fn accept(incoming: &mut Incoming<'_>, gather: &mut Gather) -> Result<(), De
         SendRequest::decode(header, incoming.body)?;
     let requester = properties::get(single.properties, REPLY_TO).filter(|_| !is_batch);
     let requester = requester.ok_or_else(|| {
-        Refusal::illegal_message("a reply is one message with the property REPLY_TO_CLIENT")
+        ErrorKind::IllegalMessage.because("a reply is one message with the property REPLY_TO_CLIENT")
     })?;
     let to = Addressee::Producer(names::check_client_id(&String::from_utf8_lossy(requester))?.into());
 

@@ -5,10 +5,9 @@ use super::batch::{Append, AppendBatch, Delivery, refuse_unplaced};
 use super::mailbox::{Mailbox, ShardMessage};
 use super::session::Pool;
 use crate::log::{QueueKey, TopicId};
+use crate::model::ErrorKind;
 use crate::state::resize::Rule;
 use crate::state::{Catalog, Queues};
-use crate::wire::Refusal;
-use crate::wire::code::response;
 
 /// No more sends are added to a frame beyond this size.
 const FRAME_BYTES_FULL: usize = 1 << 20;
@@ -80,8 +79,8 @@ impl Router<'_> {
         for send in elsewhere {
             let permit = batch.permit.session().permit(Pool::Sends, send.records.len());
             if catalog.topic_by_id(send.key.topic).is_none() {
-                let refusal = Refusal::new(response::TOPIC_NOT_EXIST, "the topic was deleted");
-                refuse_unplaced(permit, &[send], &refusal, mailbox);
+                let error = ErrorKind::NoSuchTopic.because("the topic was deleted");
+                refuse_unplaced(permit, &[send], &error, mailbox);
                 continue;
             }
             let (start, records) = (send.records.start, batch.records[send.records].to_vec());

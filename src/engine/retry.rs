@@ -17,11 +17,10 @@ use crate::message::properties::{self, DELAY, ORIGIN_ID, RETRY_TOPIC};
 use crate::message::schedule::Schedule;
 use crate::message::send::SendRequest;
 use crate::message::{Draft, Message, push_offset_id};
-use crate::model::{Name, names};
+use crate::model::{ErrorKind, Name, names};
 use crate::security::{Caller, Right};
 use crate::state::Catalog;
 use crate::state::topic::Topic;
-use crate::wire::Refusal;
 use crate::wire::code::request::SEND_BACK;
 use crate::wire::header::{Header, Language};
 
@@ -126,7 +125,7 @@ impl SendBack {
                 mailbox.tell_coordinator(Request::CreateOwnTopic(name.as_str().into()));
                 now.instant + TOPIC_WAIT
             });
-            let late = Refusal::system(format!("topic {name} could not be created"));
+            let late = ErrorKind::Failed.because(format!("topic {name} could not be created"));
             return Err(if now.instant < until { Unready::Until(Wait::Catalog, until) } else { late.into() });
         };
 

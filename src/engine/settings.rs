@@ -12,11 +12,11 @@ use crate::log::reader::CacheBudget;
 use crate::message::BODY_BYTES_DEFAULT;
 use crate::message::schedule::DelayLevels;
 use crate::metrics::meters::METER_BYTES;
+use crate::model::{ErrorKind, RequestError};
 use crate::runtime::clock::Boot;
 use crate::security::Accounts;
 use crate::state::pending;
 use crate::state::resize::Rule;
-use crate::wire::Refusal;
 
 /// How long a request may wait for the disk. It outlasts the stalls of a healthy one.
 pub const DISK_DEADLINE: Duration = Duration::from_secs(10);
@@ -80,11 +80,10 @@ impl Settings {
         self.message_bytes_max.max(BODY_BYTES_DEFAULT)
     }
 
-    pub(super) fn refuse_body(&self, bytes: usize) -> Refusal {
+    pub(super) fn refuse_body(&self, bytes: usize) -> RequestError {
         let max = self.message_bytes_max;
-        Refusal::illegal_message(format!(
-            "a body of {bytes} bytes is over the limit of {max} (--max-message-size)"
-        ))
+        ErrorKind::IllegalMessage
+            .because(format!("a body of {bytes} bytes is over the limit of {max} (--max-message-size)"))
     }
 
     pub fn budget(&self) -> Budget {

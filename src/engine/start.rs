@@ -11,11 +11,10 @@ use super::reads::{Done, ReadContext, Unready, Wait};
 use super::session::ReplyTo;
 use crate::log::QueueKey;
 use crate::log::reader::Miss;
-use crate::model::{Name, names};
+use crate::model::{ErrorKind, Name, RequestError, names};
 use crate::state::change::{Origin, Start};
 use crate::state::resize::Rule;
 use crate::state::start::StartRule;
-use crate::wire::Refusal;
 use crate::wire::code::response;
 use crate::wire::command::Command;
 
@@ -41,8 +40,8 @@ pub struct OriginSearch {
     has_tried_last: bool,
 }
 
-pub fn no_offset(group: &str) -> Refusal {
-    Refusal::new(response::QUERY_NOT_FOUND, format!("group {group} has no offset here"))
+pub fn no_offset(group: &str) -> RequestError {
+    ErrorKind::NotFound.because(format!("group {group} has no offset here"))
 }
 
 impl StartQuery {

@@ -7,12 +7,11 @@ use super::mailbox::{Mailbox, ShardMessage};
 use super::session::{Pool, ReplyTo};
 use super::watch::Watch;
 use crate::log::{QueueKey, TopicId};
-use crate::model::Name;
+use crate::model::{Name, RequestError};
 use crate::state::Queues;
 use crate::state::resize::QueueReport;
 use crate::state::start::Extent;
 use crate::state::topic::Topic;
-use crate::wire::Refusal;
 use crate::wire::code::request;
 
 /// A queue's report and its row in the answer, without the names in them.
@@ -40,7 +39,7 @@ pub enum Purpose {
 
 pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
     let name = incoming.header.fields.field("topic").text()?;
-    let (id, topic) = incoming.catalog.topic(name).ok_or_else(|| Refusal::no_topic(name))?;
+    let (id, topic) = incoming.catalog.topic(name).ok_or_else(|| RequestError::no_topic(name))?;
     let reply_to = incoming.reply_to(Pool::Reads, topic.opened_queues as usize * (ROW_BYTES + name.len()))?;
     let purpose = match incoming.header.code {
         request::TOPIC_STATS => Purpose::Stats(reply_to),

@@ -12,10 +12,9 @@ use super::reads::{Done, Read, ReadContext, ReadKind, Unready};
 use super::search::{Boundary, store_ms};
 use super::session::{Pool, ReplyTo};
 use crate::log::{QueueKey, TopicId};
-use crate::model::{Name, names};
+use crate::model::{ErrorKind, Name, RequestError, names};
 use crate::state::Catalog;
 use crate::state::topic::Topic;
-use crate::wire::Refusal;
 use crate::wire::admin::named_topics;
 use crate::wire::code::request;
 use crate::wire::header::Fields;
@@ -80,7 +79,7 @@ impl Row {
 
 pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
     let (fields, catalog) = (&incoming.header.fields, incoming.catalog);
-    let find = |name| catalog.topic(name).map(|(id, _)| id).ok_or_else(|| Refusal::no_topic(name));
+    let find = |name| catalog.topic(name).map(|(id, _)| id).ok_or_else(|| RequestError::no_topic(name));
     let tour = match incoming.header.code {
         request::RESET_OFFSETS => {
             let group = names::check_group(fields.field("group").text()?)?;
@@ -111,7 +110,7 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
     Ok(())
 }
 
-fn decode_reset(fields: &Fields) -> Result<Purpose, Refusal> {
+fn decode_reset(fields: &Fields) -> Result<Purpose, RequestError> {
     let queue = u32::try_from(fields.field("queueId").number_or(-1i32)?).ok();
     let offset = u64::try_from(fields.field("offset").number_or(-1i64)?).ok().filter(|_| queue.is_some());
     let to = match (offset, fields.field("timestamp").number()?) {
@@ -181,12 +180,14 @@ impl GroupProgressScan {
         reply_to: &mut ReplyTo,
         cx: &ReadContext<'_>,
         mailbox: &Mailbox,
-    ) -> Result<usize, Refusal> {
+    ) -> Result<usize, RequestError> {
         let (first, only) =
             (self.rows.len(), if let Purpose::Reset { queue, .. } = self.purpose { queue } else { None });
         // A tour's size is not known when it is admitted.
         if reply_to.permit.is_crowded() {
-            return Err(Refusal::system("too many requests about large groups are under way: ask again"));
+            return Err(
+                ErrorKind::OverLimit.because("too many requests about large groups are under way: ask again")
+            );
         }
         for &topic in &self.topics {
             // A reset covers the retired queues too, which may hold what is to be read again.
@@ -228,7 +229,7 @@ impl GroupProgressScan {
                     Destination::Offset(offset) => {
                         let remark =
                             format!("offset {offset} is outside the queue's {} to {}", row.floor, row.end);
-                        return Err(Refusal::invalid(remark).into());
+                        return Err(ErrorKind::Invalid.because(remark).into());
                     }
                 };
                 (row.new_offset, self.boundary) =

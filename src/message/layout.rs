@@ -9,8 +9,7 @@ use super::compression::{inflate, is_falsely_flagged};
 use super::properties::RETRY_TOPIC;
 use super::{CODEC_LZ4, CODEC_MASK, CODEC_ZSTD, Draft, FLAG_COMPRESSED, Message, SHORT_TOPIC_BYTES_MAX};
 use crate::message;
-use crate::model::names;
-use crate::wire::Refusal;
+use crate::model::{ErrorKind, RequestError, names};
 use crate::wire::header::{Header, Language};
 
 /// The numbers that Java clients announce, for the releases that added something to the layout.
@@ -77,18 +76,18 @@ impl Layout {
 
     /// Refuses a topic whose messages the client could only get under another topic's name. Retry topics pass, because
     /// clients give those messages their first topic's name anyway.
-    pub fn check_topic(self, topic: &str) -> Result<(), Refusal> {
+    pub fn check_topic(self, topic: &str) -> Result<(), RequestError> {
         if self.can_name(topic.len()) || topic.starts_with(names::RETRY_PREFIX) {
             return Ok(());
         }
-        Err(Refusal::system(format!(
+        Err(ErrorKind::Failed.because(format!(
             "this client cannot parse messages of topic {topic}, whose name is longer than \
              {SHORT_TOPIC_BYTES_MAX} bytes: use the kerolox command, or a Java client of release 5.1 or later"
         )))
     }
 
     /// Makes a stored message fit for the client. That fails only if its body has to be inflated, and cannot be.
-    pub fn adapt<'a>(self, message: Message<'a>) -> Result<Served<'a>, Refusal> {
+    pub fn adapt<'a>(self, message: Message<'a>) -> Result<Served<'a>, RequestError> {
         let flag = message.system_flag();
         let has_new_codec =
             flag & FLAG_COMPRESSED != 0 && matches!(flag & CODEC_MASK, CODEC_LZ4 | CODEC_ZSTD);
@@ -97,7 +96,7 @@ impl Layout {
             inflated = Some(message.body.to_vec());
         } else if has_new_codec && !self.has_lz4_and_zstd {
             inflated = Some(inflate(&message, INFLATED_BYTES_MAX).map_err(|cause| {
-                Refusal::system(format!(
+                ErrorKind::Failed.because(format!(
                     "this client cannot inflate LZ4 or zstd, and the broker cannot do it for the message at offset \
                      {}: {cause}",
                     message.place().queue_offset

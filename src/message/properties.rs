@@ -1,7 +1,7 @@
 //! A message's properties: `name 0x01 value 0x02`, repeated, the last 0x02 optional.
 
 use super::scan::{self, bytes_equal};
-use crate::wire::Refusal;
+use crate::model::{ErrorKind, RequestError};
 
 pub const BYTES_MAX: usize = i16::MAX as usize;
 
@@ -80,11 +80,10 @@ pub fn push_number(properties: &mut Vec<u8>, name: &[u8], value: impl itoa::Inte
     push(properties, name, itoa::Buffer::new().format(value).as_bytes());
 }
 
-pub fn check_length(properties: &[u8], bytes_max: usize) -> Result<(), Refusal> {
+pub fn check_length(properties: &[u8], bytes_max: usize) -> Result<(), RequestError> {
     match properties.len() {
-        bytes if bytes > bytes_max => Err(Refusal::illegal_message(format!(
-            "properties of {bytes} bytes are over the limit of {bytes_max}"
-        ))),
+        bytes if bytes > bytes_max => Err(ErrorKind::IllegalMessage
+            .because(format!("properties of {bytes} bytes are over the limit of {bytes_max}"))),
         _ => Ok(()),
     }
 }

@@ -10,8 +10,7 @@ use super::properties::{
     TIMER_DELAY_SECONDS, TIMER_DELIVER_MS, TIMER_DUE_MS, TIMER_FIRED_FOR,
 };
 use crate::model::names::{self, DEAD_LETTER_PREFIX, RETRY_PREFIX};
-use crate::model::{excerpt, java};
-use crate::wire::Refusal;
+use crate::model::{ErrorKind, RequestError, excerpt, java};
 
 /// RocketMQ's default delay levels.
 pub const LEVEL_SECONDS: [i64; 18] =
@@ -120,7 +119,11 @@ pub struct Context<'a> {
 impl Schedule {
     /// `None` means at once. Retries and dead letters carry the properties of their first delivery, which have had
     /// their effect.
-    pub fn of(topic: &str, properties: &[u8], context: Context<'_>) -> Result<Option<Schedule>, Refusal> {
+    pub fn of(
+        topic: &str,
+        properties: &[u8],
+        context: Context<'_>,
+    ) -> Result<Option<Schedule>, RequestError> {
         let Context { now_ms, levels, prepared_by } = context;
         if topic.starts_with(DEAD_LETTER_PREFIX) {
             return Ok(None);
@@ -134,11 +137,12 @@ impl Schedule {
         if !begins_transaction(properties, prepared_by) {
             return Ok(delay);
         } else if delay.is_some() {
-            return Err(Refusal::illegal_message("a transactional message cannot be delayed"));
+            return Err(ErrorKind::IllegalMessage.because("a transactional message cannot be delayed"));
         }
         let group = properties::get(properties, PRODUCER_GROUP).unwrap_or_default();
-        names::check_producer_group(&String::from_utf8_lossy(group))
-            .map_err(|fault| Refusal::illegal_message(format!("in the property PGROUP, {}", fault.remark)))?;
+        names::check_producer_group(&String::from_utf8_lossy(group)).map_err(|fault| {
+            ErrorKind::IllegalMessage.because(format!("in the property PGROUP, {}", fault.remark))
+        })?;
         let seconds = number(properties, CHECK_AFTER_SECONDS)?.filter(|&seconds| seconds >= 0);
         let wait_ms = seconds.map_or(FIRST_CHECK_MS, |seconds| seconds.saturating_mul(1000));
         Schedule::within_limit(Kind::Half, wait_ms, now_ms).map(Some)
@@ -149,7 +153,7 @@ impl Schedule {
         Schedule { kind: Kind::Level, due_ms: now_ms + delay_ms, delay_ms }
     }
 
-    fn timer(properties: &[u8], now_ms: i64) -> Result<Option<Schedule>, Refusal> {
+    fn timer(properties: &[u8], now_ms: i64) -> Result<Option<Schedule>, RequestError> {
         for (index, name) in TIMER_PROPERTIES.into_iter().enumerate() {
             if has_fired(properties, index) {
                 continue;
@@ -169,9 +173,11 @@ impl Schedule {
         Ok(None)
     }
 
-    fn within_limit(kind: Kind, delay_ms: i64, now_ms: i64) -> Result<Schedule, Refusal> {
+    fn within_limit(kind: Kind, delay_ms: i64, now_ms: i64) -> Result<Schedule, RequestError> {
         if delay_ms > DELAY_MS_MAX {
-            return Err(Refusal::illegal_message(format!("a delay is limited to {DELAY_DAYS_MAX} days")));
+            return Err(
+                ErrorKind::IllegalMessage.because(format!("a delay is limited to {DELAY_DAYS_MAX} days"))
+            );
         }
         Ok(Schedule { kind, due_ms: now_ms + delay_ms, delay_ms })
     }
@@ -255,11 +261,12 @@ pub fn is_absolute(properties: &[u8], due_ms: i64) -> bool {
     number(properties, TIMER_DELIVER_MS).is_ok_and(|time_ms| time_ms == Some(due_ms))
 }
 
-fn number(properties: &[u8], name: &[u8]) -> Result<Option<i64>, Refusal> {
+fn number(properties: &[u8], name: &[u8]) -> Result<Option<i64>, RequestError> {
     let Some(text) = properties::get(properties, name).map(String::from_utf8_lossy) else { return Ok(None) };
     java::parse_long(&text).map(Some).ok_or_else(|| {
         let name = String::from_utf8_lossy(name);
-        Refusal::illegal_message(format!("the property {name} is not a whole number: {}", excerpt(&text)))
+        ErrorKind::IllegalMessage
+            .because(format!("the property {name} is not a whole number: {}", excerpt(&text)))
     })
 }
 

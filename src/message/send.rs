@@ -2,7 +2,7 @@
 
 use super::bytes::{take, take_counted, take_i32};
 use super::properties;
-use crate::wire::Refusal;
+use crate::model::{ErrorKind, RequestError};
 
 /// One send, as any front end decodes it. It borrows from the bytes that were received.
 #[derive(Clone, Copy, Debug)]
@@ -34,7 +34,7 @@ pub struct Item<'a> {
 
 impl<'a> SendRequest<'a> {
     /// The messages: one, or those packed in a batch's body. Nothing follows an error.
-    pub fn items(&self) -> impl Iterator<Item = Result<Item<'a>, Refusal>> + use<'a> {
+    pub fn items(&self) -> impl Iterator<Item = Result<Item<'a>, RequestError>> + use<'a> {
         let (is_batch, single) = (self.is_batch, self.single);
         let mut rest = Some(single.body);
         std::iter::from_fn(move || {
@@ -44,11 +44,9 @@ impl<'a> SendRequest<'a> {
             }
             let item = unpack(&mut packed);
             rest = (item.is_some() && !packed.is_empty()).then_some(packed);
-            Some(
-                item.ok_or_else(|| {
-                    Refusal::illegal_message("the batch is empty or its lengths do not add up")
-                }),
-            )
+            Some(item.ok_or_else(|| {
+                ErrorKind::IllegalMessage.because("the batch is empty or its lengths do not add up")
+            }))
         })
     }
 }

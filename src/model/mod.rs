@@ -1,6 +1,7 @@
 //! The words that every layer shares: names, queues, errors and status reports. Nothing here knows a protocol.
 
 pub mod cluster_status;
+mod error;
 pub mod group_status;
 pub mod java;
 pub mod latency_report;
@@ -9,6 +10,8 @@ pub mod queue;
 pub mod topic_status;
 
 use std::sync::Arc;
+
+pub use error::{ErrorKind, RequestError};
 
 /// The name of a topic, a group or a client. A clone shares the text.
 pub type Name = Arc<str>;

@@ -1,7 +1,6 @@
 //! Which names are legal, and which ones mean something.
 
-use super::excerpt;
-use crate::wire::Refusal;
+use super::{ErrorKind, RequestError, excerpt};
 
 /// Producers ask for this topic's route when their own has none, and so find a broker that will create it.
 pub const AUTO_CREATE_TOPIC: &str = "TBW102";
@@ -58,36 +57,35 @@ pub fn is_system_topic(name: &str) -> bool {
         || RESERVED_TOPICS.contains(&name)
 }
 
-pub fn check_topic(name: &str) -> Result<&str, Refusal> {
+pub fn check_topic(name: &str) -> Result<&str, RequestError> {
     if RESERVED_TOPICS.contains(&name) {
         let remark = format!("topic {name} is reserved for the broker's own use");
-        return Err(Refusal::new(crate::wire::code::response::NO_PERMISSION, remark));
+        return Err(ErrorKind::Denied.because(remark));
     }
     check("topic", name, if is_group_topic(name) { GROUP_TOPIC_BYTES_MAX } else { TOPIC_BYTES_MAX })
 }
 
-pub fn check_group(name: &str) -> Result<&str, Refusal> {
+pub fn check_group(name: &str) -> Result<&str, RequestError> {
     check("group", name, GROUP_BYTES_MAX)
 }
 
 /// A producer group's name is part of no topic's, so it may have any character. Go clients do not check it.
-pub fn check_producer_group(name: &str) -> Result<&str, Refusal> {
+pub fn check_producer_group(name: &str) -> Result<&str, RequestError> {
     if name.is_empty() || name.len() > PRODUCER_GROUP_BYTES_MAX {
-        return Err(Refusal::invalid(format!(
-            "a producer group's name takes 1 to {PRODUCER_GROUP_BYTES_MAX} bytes"
-        )));
+        return Err(ErrorKind::Invalid
+            .because(format!("a producer group's name takes 1 to {PRODUCER_GROUP_BYTES_MAX} bytes")));
     }
     Ok(name)
 }
 
-pub fn check_client_id(id: &str) -> Result<&str, Refusal> {
+pub fn check_client_id(id: &str) -> Result<&str, RequestError> {
     if id.is_empty() || id.len() > CLIENT_ID_BYTES_MAX {
-        return Err(Refusal::invalid(format!("a client id takes 1 to {CLIENT_ID_BYTES_MAX} bytes")));
+        return Err(ErrorKind::Invalid.because(format!("a client id takes 1 to {CLIENT_ID_BYTES_MAX} bytes")));
     }
     Ok(id)
 }
 
-fn check<'a>(what: &str, name: &'a str, bytes_max: usize) -> Result<&'a str, Refusal> {
+fn check<'a>(what: &str, name: &'a str, bytes_max: usize) -> Result<&'a str, RequestError> {
     let fault = if name.is_empty() {
         "is empty".to_owned()
     } else if name.len() > bytes_max {
@@ -97,5 +95,5 @@ fn check<'a>(what: &str, name: &'a str, bytes_max: usize) -> Result<&'a str, Ref
     } else {
         return Ok(name);
     };
-    Err(Refusal::invalid(format!("the {what} name {} {fault}", excerpt(name))))
+    Err(ErrorKind::Invalid.because(format!("the {what} name {} {fault}", excerpt(name))))
 }

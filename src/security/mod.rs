@@ -11,9 +11,8 @@ pub use file::FileError;
 use patterns::Patterns;
 use sha1::{Digest, Sha1};
 
-use crate::model::{Name, excerpt, names};
-use crate::wire::Refusal;
-use crate::wire::code::{request, response};
+use crate::model::{ErrorKind, Name, RequestError, excerpt, names};
+use crate::wire::code::request;
 use crate::wire::header::Header;
 use crate::wire::signature::{ACCESS_KEY, Key};
 
@@ -80,7 +79,7 @@ impl Accounts {
     }
 
     /// Returns the account that has signed the request and may make it, or `None` for a public route lookup.
-    pub fn admit(&self, header: &Header, body: &[u8]) -> Result<Option<&Arc<Account>>, Refusal> {
+    pub fn admit(&self, header: &Header, body: &[u8]) -> Result<Option<&Arc<Account>>, RequestError> {
         if self.has_public_routes && header.code == request::ROUTE {
             return Ok(None);
         }
@@ -131,12 +130,12 @@ impl Account {
     }
 
     #[cold]
-    fn lacks(&self, right: &str, on: &str) -> Refusal {
+    fn lacks(&self, right: &str, on: &str) -> RequestError {
         denial(format!("account {} lacks the right {right} on {on}", self.name))
     }
 
     #[cold]
-    fn lacks_named(&self, right: Right, kind: &str, name: &str) -> Refusal {
+    fn lacks_named(&self, right: Right, kind: &str, name: &str) -> RequestError {
         self.lacks(right.name(), &format!("{kind} {}", excerpt(name)))
     }
 }
@@ -155,7 +154,12 @@ impl ClusterRight {
 
 impl Caller {
     /// For a pull that has waited, since the accounts may have been reloaded after it was admitted.
-    pub fn check_still_reads(&self, accounts: &Accounts, topic: &str, group: &str) -> Result<(), Refusal> {
+    pub fn check_still_reads(
+        &self,
+        accounts: &Accounts,
+        topic: &str,
+        group: &str,
+    ) -> Result<(), RequestError> {
         let Some(admitted) = &self.0 else { return Ok(()) };
         let account =
             accounts.current(admitted).ok_or_else(|| denial("the access key or the secret is wrong"))?;
@@ -169,7 +173,7 @@ impl Caller {
     }
 
     /// `topic` is that of a stored message, so a refusal does not name it.
-    pub fn check_message(&self, right: Right, topic: &[u8]) -> Result<(), Refusal> {
+    pub fn check_message(&self, right: Right, topic: &[u8]) -> Result<(), RequestError> {
         match &self.0 {
             Some(account) if !str::from_utf8(topic).is_ok_and(|topic| account.may(right, topic)) => {
                 Err(account.lacks(right.name(), "the topic of that message"))
@@ -183,6 +187,6 @@ fn is_granted(rights: &[Patterns; 3], right: Right, name: &str) -> bool {
     rights[right as usize].matches(name) || rights[Right::Admin as usize].matches(name)
 }
 
-fn denial(remark: impl Into<String>) -> Refusal {
-    Refusal::new(response::NO_PERMISSION, remark)
+fn denial(remark: impl Into<String>) -> RequestError {
+    ErrorKind::Denied.because(remark)
 }

@@ -3,18 +3,18 @@
 //! Every name is read in the way that its handler reads it, so a request cannot show one here and another there.
 
 use super::{Account, ClusterRight, Right, denial, is_granted};
-use crate::model::names;
+use crate::model::{RequestError, names};
 use crate::wire::admin::{self, GroupConfig, SIZE_LIMIT_ONLY};
 use crate::wire::code::request;
 use crate::wire::header::Header;
 use crate::wire::heartbeat::{Heartbeat, LockRequest};
 use crate::wire::pull::FLAG_COMMIT;
-use crate::wire::{Refusal, json_body, send};
+use crate::wire::{json_body, send};
 
 /// Where `mqadmin` keeps a value for each topic that it calls ordered.
 const TOPIC_NAMESPACE: &str = "ORDER_TOPIC_CONFIG";
 
-type Checked = Result<(), Refusal>;
+type Checked = Result<(), RequestError>;
 
 pub fn check(account: &Account, header: &Header, body: &[u8], reply_topic: &str) -> Checked {
     let field = |name| header.fields.field(name).text();

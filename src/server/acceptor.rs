@@ -15,8 +15,6 @@ use tokio::time::timeout;
 
 use crate::cluster::certificates::Certificates;
 use crate::net::Stream;
-use crate::wire::Refusal;
-use crate::wire::code::response;
 use crate::wire::command::Command;
 use crate::wire::frame::{PREFIX_BYTES, Prefix};
 use crate::wire::header::Header;
@@ -95,11 +93,10 @@ async fn refuse_plain(mut stream: Stream) -> io::Result<()> {
     frame.resize(prefix.header_end, 0);
     stream.read_exact(&mut frame[PREFIX_BYTES..]).await?;
     header.decode(prefix, &frame).map_err(io::Error::other)?;
-    let refusal =
-        Refusal::new(response::NO_PERMISSION, "this server takes only TLS: switch it on in the client");
+    let error = crate::model::ErrorKind::Denied.because("this server takes only TLS: switch it on in the client");
     // Go would take a refused send-back for done.
     if let Some(opaque) = header.answer_to().filter(|_| !crate::engine::hides_failure(&header)) {
-        Command::refusal(&mut answer, &refusal, opaque);
+        Command::refusal(&mut answer, &error, opaque);
     }
     stream.write_all(&answer).await?;
     stream.shutdown().await?;

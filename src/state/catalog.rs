@@ -16,9 +16,8 @@ use super::reader;
 use super::topic::Topic;
 use crate::log::recovery::ApplyError;
 use crate::log::{Epoch, Position, QueueKey, TopicId};
-use crate::model::Name;
 use crate::model::topic_status::Phase;
-use crate::wire::Refusal;
+use crate::model::{Name, RequestError};
 
 /// Estimates of the memory that an item costs, here and wherever else it leaves a trace.
 const ITEM_BYTES: usize = 512;
@@ -70,13 +69,13 @@ pub struct Subscribed {
 
 impl Mixed {
     /// The filter of the text with this index.
-    pub fn filter(&self, index: usize, effort: &mut Effort) -> &Result<Filter, Refusal> {
+    pub fn filter(&self, index: usize, effort: &mut Effort) -> &Result<Filter, RequestError> {
         self.filters[index].get(&self.texts[index].kind, &self.texts[index].expression, effort)
     }
 }
 
 impl Subscribed {
-    pub fn filter(&self, effort: &mut Effort) -> &Result<Filter, Refusal> {
+    pub fn filter(&self, effort: &mut Effort) -> &Result<Filter, RequestError> {
         self.filter.get(&self.subscription.kind, &self.subscription.expression, effort)
     }
 }

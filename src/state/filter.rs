@@ -7,9 +7,7 @@ use super::sql::{Progress, Selector};
 use crate::log::index::{Entry, TAG_UNKNOWN, tag_hash};
 use crate::message::Message;
 use crate::message::properties::{self, TAGS};
-use crate::model::{excerpt, java};
-use crate::wire::Refusal;
-use crate::wire::code::response;
+use crate::model::{ErrorKind, RequestError, excerpt, java};
 
 pub const EXPRESSION_BYTES_MAX: usize = 16 << 10;
 /// The [`Effort`] of going through a byte of properties.
@@ -26,15 +24,15 @@ pub enum Filter {
 }
 
 impl Filter {
-    pub fn parse(kind: &str, expression: &str) -> Result<Filter, Refusal> {
+    pub fn parse(kind: &str, expression: &str) -> Result<Filter, RequestError> {
         check_length(expression)?;
         if kind == "SQL92" {
-            let malformed = |error| {
-                Refusal::new(response::SUBSCRIPTION_PARSE_FAILED, format!("bad SQL92 filter: {error}"))
-            };
+            let malformed = |error| ErrorKind::BadFilter.because(format!("bad SQL92 filter: {error}"));
             return Selector::parse(expression).map(Filter::Sql).map_err(malformed);
         } else if !matches!(kind, "" | "TAG") {
-            return Err(Refusal::system(format!("filters of type {} are not supported", excerpt(kind))));
+            return Err(
+                ErrorKind::Failed.because(format!("filters of type {} are not supported", excerpt(kind)))
+            );
         }
         if matches!(java::trim(expression), "" | "*") {
             return Ok(Filter::All);
@@ -46,7 +44,7 @@ impl Filter {
         let mut tags: Vec<_> = tags.map(|tag| (tag_hash(tag.as_bytes()), tag.into())).collect();
         if tags.is_empty() {
             let remark = format!("the subscription {} names no tag", excerpt(expression));
-            return Err(Refusal::new(response::SUBSCRIPTION_PARSE_FAILED, remark));
+            return Err(ErrorKind::BadFilter.because(remark));
         }
         tags.sort_unstable();
         tags.dedup();
@@ -54,7 +52,7 @@ impl Filter {
     }
 
     /// Parses a filter, and adds what that takes to `effort`.
-    pub fn parse_counted(kind: &str, expression: &str, effort: &mut Effort) -> Result<Filter, Refusal> {
+    pub fn parse_counted(kind: &str, expression: &str, effort: &mut Effort) -> Result<Filter, RequestError> {
         effort.add(expression.len() * PARSE_STEPS_PER_BYTE);
         Filter::parse(kind, expression)
     }
@@ -105,19 +103,19 @@ impl Filter {
 
 /// A filter that is parsed when a pull first needs it, because one heartbeat can bring megabytes of them.
 #[derive(Debug, Default)]
-pub struct LazyFilter(OnceLock<Result<Filter, Refusal>>);
+pub struct LazyFilter(OnceLock<Result<Filter, RequestError>>);
 
 impl LazyFilter {
     /// Every call must pass the same text.
-    pub fn get(&self, kind: &str, expression: &str, effort: &mut Effort) -> &Result<Filter, Refusal> {
+    pub fn get(&self, kind: &str, expression: &str, effort: &mut Effort) -> &Result<Filter, RequestError> {
         self.0.get_or_init(|| Filter::parse_counted(kind, expression, effort))
     }
 }
 
-pub fn check_length(expression: &str) -> Result<(), Refusal> {
+pub fn check_length(expression: &str) -> Result<(), RequestError> {
     if expression.len() > EXPRESSION_BYTES_MAX {
         let remark = format!("a subscription is longer than {EXPRESSION_BYTES_MAX} bytes");
-        return Err(Refusal::new(response::SUBSCRIPTION_PARSE_FAILED, remark));
+        return Err(ErrorKind::BadFilter.because(remark));
     }
     Ok(())
 }

@@ -1,5 +1,11 @@
 //! The protocol's request and response codes.
 
+use crate::model::{ErrorKind, RequestError};
+
+pub fn unsupported(request_code: i32) -> RequestError {
+    ErrorKind::Unsupported.because(format!("request code {request_code} is not supported"))
+}
+
 pub mod request {
     pub const SEND: i32 = 10;
     pub const PULL: i32 = 11;

@@ -2,7 +2,9 @@
 
 use super::frame::{FRAME_BYTES_MAX, PREFIX_BYTES};
 use super::header::{FLAG_ONEWAY, FLAG_RESPONSE};
-use super::{Refusal, json};
+use super::json;
+use super::refusal::response_code;
+use crate::model::{ErrorKind, RequestError};
 
 /// The release that we announce, 5.3.3. No client needs a later one to use a feature.
 pub const VERSION: i32 = 479;
@@ -29,8 +31,8 @@ impl<'a> Command<'a> {
         Command::begin(out, code, opaque, FLAG_RESPONSE, None)
     }
 
-    pub fn refusal(out: &'a mut Vec<u8>, refusal: &Refusal, opaque: i32) {
-        Command::begin(out, refusal.code, opaque, FLAG_RESPONSE, Some(&refusal.remark)).finish();
+    pub fn refusal(out: &'a mut Vec<u8>, error: &RequestError, opaque: i32) {
+        Command::begin(out, response_code(error.kind), opaque, FLAG_RESPONSE, Some(&error.remark)).finish();
     }
 
     /// Puts a refusal in place of the answer from `start` on, if a client would drop the connection over it.
@@ -40,7 +42,7 @@ impl<'a> Command<'a> {
             out.shrink_to_fit();
             let remark =
                 format!("the answer would be longer than a frame's {FRAME_BYTES_MAX} bytes: ask for less");
-            Command::refusal(out, &Refusal::system(remark), opaque);
+            Command::refusal(out, &ErrorKind::Failed.because(remark), opaque);
         }
     }
 

@@ -7,12 +7,11 @@ use std::str::FromStr;
 use serde::Deserialize;
 use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
 
-use super::Refusal;
 use super::frame::{Encoding, PREFIX_BYTES, Prefix};
 use super::json::Layout;
 use super::lenient::repair_json;
 use crate::message::bytes::{take_array, take_counted, take_i32};
-use crate::model::excerpt;
+use crate::model::{ErrorKind, RequestError, excerpt};
 
 pub const FLAG_RESPONSE: i32 = 1;
 pub const FLAG_ONEWAY: i32 = 2;
@@ -223,13 +222,13 @@ pub struct Field<'a> {
 
 impl<'a> Field<'a> {
     #[inline]
-    pub fn text(self) -> Result<&'a str, Refusal> {
+    pub fn text(self) -> Result<&'a str, RequestError> {
         self.value.ok_or_else(|| self.refuse(""))
     }
 
     /// An unsigned `T` refuses negative numbers.
     #[inline]
-    pub fn number<T: FromStr + From<u8>>(self) -> Result<T, Refusal> {
+    pub fn number<T: FromStr + From<u8>>(self) -> Result<T, RequestError> {
         match self.value {
             Some(text) if let [digit @ b'0'..=b'9'] = text.as_bytes() => Ok(T::from(digit - b'0')),
             text => text.and_then(|text| text.parse().ok()).ok_or_else(|| self.refuse_as_number()),
@@ -238,13 +237,13 @@ impl<'a> Field<'a> {
 
     /// An empty value counts as none.
     #[inline]
-    pub fn number_or<T: FromStr + From<u8>>(self, default: T) -> Result<T, Refusal> {
+    pub fn number_or<T: FromStr + From<u8>>(self, default: T) -> Result<T, RequestError> {
         if matches!(self.value, None | Some("")) { Ok(default) } else { self.number() }
     }
 
     /// Old C++ clients write booleans as 0 and 1, and Java reads the words in any case.
     #[inline]
-    pub fn flag_or(self, default: bool) -> Result<bool, Refusal> {
+    pub fn flag_or(self, default: bool) -> Result<bool, RequestError> {
         match self.value {
             None | Some("") => Ok(default),
             Some("true" | "1") => Ok(true),
@@ -254,12 +253,12 @@ impl<'a> Field<'a> {
     }
 
     #[cold]
-    fn flag_in_any_case(self, text: &str) -> Result<bool, Refusal> {
+    fn flag_in_any_case(self, text: &str) -> Result<bool, RequestError> {
         text.to_ascii_lowercase().parse().map_err(|_| self.refuse("is not true or false"))
     }
 
     #[cold]
-    fn refuse_as_number(self) -> Refusal {
+    fn refuse_as_number(self) -> RequestError {
         self.refuse(match self.value.unwrap_or_default().parse::<i128>() {
             Ok(..0) => "must not be negative",
             Ok(_) => "is too large",
@@ -269,8 +268,8 @@ impl<'a> Field<'a> {
 
     /// `fault` is that of its value, if it has one.
     #[cold]
-    fn refuse(self, fault: &str) -> Refusal {
-        Refusal::invalid(match self.value {
+    fn refuse(self, fault: &str) -> RequestError {
+        ErrorKind::Invalid.because(match self.value {
             Some(text) => format!("field {} {fault}: {}", self.name, excerpt(text)),
             None => format!("field {} is missing", self.name),
         })
@@ -433,8 +432,8 @@ mod tests {
         assert_eq!((header.code, header.answer_to()), (310, Some(7)));
         assert_eq!(header.fields.iter().collect::<Vec<_>>(), [("e", "-1"), ("m", "1"), ("i", "a\u{1}b")]);
         assert_eq!(header.fields.field("m").flag_or(false), Ok(true));
-        let refusal = header.fields.field("e").number::<u32>().unwrap_err();
-        assert_eq!(refusal.remark, "field e must not be negative: \"-1\"");
+        let error = header.fields.field("e").number::<u32>().unwrap_err();
+        assert_eq!(error.remark, "field e must not be negative: \"-1\"");
     }
 
     #[test]

@@ -2,11 +2,9 @@
 
 use std::time::Duration;
 
-use super::Refusal;
-use super::code::response;
 use super::command::Command;
 use super::header::Fields;
-use crate::model::{excerpt, names};
+use crate::model::{ErrorKind, RequestError, excerpt, names};
 
 pub const FLAG_COMMIT: i32 = 1;
 pub const FLAG_HOLD: i32 = 2;
@@ -19,12 +17,12 @@ pub struct QueueName<'a> {
 }
 
 impl<'a> QueueName<'a> {
-    pub fn decode(fields: &'a Fields) -> Result<QueueName<'a>, Refusal> {
+    pub fn decode(fields: &'a Fields) -> Result<QueueName<'a>, RequestError> {
         Ok(QueueName { topic: fields.field("topic").text()?, queue_id: fields.field("queueId").number()? })
     }
 }
 
-pub fn consumer_group(fields: &Fields) -> Result<&str, Refusal> {
+pub fn consumer_group(fields: &Fields) -> Result<&str, RequestError> {
     names::check_group(fields.field("consumerGroup").text()?)
 }
 
@@ -54,7 +52,7 @@ pub enum PullSubscription<'a> {
 }
 
 impl<'a> PullRequest<'a> {
-    pub fn decode(fields: &'a Fields) -> Result<PullRequest<'a>, Refusal> {
+    pub fn decode(fields: &'a Fields) -> Result<PullRequest<'a>, RequestError> {
         let flag: i32 = fields.field("sysFlag").number()?;
         // These are signed in RocketMQ, which takes any value.
         let unsigned = |name| fields.field(name).number::<i64>().map(|number| u64::try_from(number).ok());
@@ -68,7 +66,7 @@ impl<'a> PullRequest<'a> {
             if fields.is_lossy && expression.contains(char::REPLACEMENT_CHARACTER) {
                 // Stored tags are UTF-8. The client would compare them with its own bytes, and drop every message.
                 let remark = format!("the subscription {} is not UTF-8", excerpt(expression));
-                return Err(Refusal::new(response::SUBSCRIPTION_PARSE_FAILED, remark));
+                return Err(ErrorKind::BadFilter.because(remark));
             }
             PullSubscription::Own { kind: fields.field("expressionType").value.unwrap_or(""), expression }
         };
@@ -103,7 +101,7 @@ impl PullOffsets {
             .number("suggestWhichBrokerId", 0)
     }
 
-    pub fn decode(fields: &Fields) -> Result<PullOffsets, Refusal> {
+    pub fn decode(fields: &Fields) -> Result<PullOffsets, RequestError> {
         Ok(PullOffsets {
             next: fields.field("nextBeginOffset").number()?,
             min: fields.field("minOffset").number()?,

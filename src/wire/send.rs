@@ -2,12 +2,12 @@
 
 use std::net::SocketAddr;
 
-use super::Refusal;
 use super::code::{request, response};
 use super::command::{Command, push_digits};
 use super::header::{Fields, Header};
 use crate::message::send::{Item, SendRequest};
 use crate::message::{self, CODEC_MASK, CODEC_ZLIB, FLAG_COMPRESSED, FLAG_MULTI_TAGS};
+use crate::model::{ErrorKind, RequestError};
 
 pub fn is_send(code: i32) -> bool {
     matches!(code, request::SEND | request::SEND_SHORT | request::SEND_BATCH)
@@ -15,17 +15,17 @@ pub fn is_send(code: i32) -> bool {
 
 /// Of a send or a reply.
 #[inline(always)]
-pub fn topic(fields: &Fields) -> Result<&str, Refusal> {
+pub fn topic(fields: &Fields) -> Result<&str, RequestError> {
     fields.field_or_letter("topic", b'b').text()
 }
 
 impl<'a> SendRequest<'a> {
-    pub fn decode(header: &'a Header, body: &'a [u8]) -> Result<SendRequest<'a>, Refusal> {
+    pub fn decode(header: &'a Header, body: &'a [u8]) -> Result<SendRequest<'a>, RequestError> {
         let fields = &header.fields;
         let system_flag: i32 = fields.field_or_letter("sysFlag", b'f').number()?;
         if system_flag & CODEC_MASK > CODEC_ZLIB && system_flag & FLAG_COMPRESSED != 0 {
             // A Java consumer would drop this message and all that follow it in the same answer.
-            return Err(Refusal::illegal_message("sysFlag names an unknown compression"));
+            return Err(ErrorKind::IllegalMessage.because("sysFlag names an unknown compression"));
         }
         let retries = fields.field_or_letter("maxReconsumeTimes", b'l');
         Ok(SendRequest {

@@ -74,7 +74,7 @@ impl Letter {
             Some(When::AfterMs(ms)) => properties::push_number(&mut text, TIMER_DELAY_MS, ms),
             Some(When::AtMs(ms)) => properties::push_number(&mut text, TIMER_DELIVER_MS, ms),
         }
-        let refused = |refusal: crate::wire::Refusal| anyhow!(refusal.remark);
+        let refused = |error: crate::model::RequestError| anyhow!(error);
         properties::check_length(&text, PROPERTY_BYTES_MAX).map_err(refused)?;
         let is_timed = inspect(&text).may_wait;
         let waits = is_timed && {

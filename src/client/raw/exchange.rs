@@ -191,7 +191,7 @@ impl Exchange<'_> {
             });
         } else if self.output.get_ref().len() < GATHER_BYTES {
             // This spares an admin tool the wait for its timeout.
-            Command::refusal(self.output.get_mut(), &Refusal::unsupported(code), opaque);
+            Command::refusal(self.output.get_mut(), &crate::wire::code::unsupported(code), opaque);
         }
     }
 }

@@ -12,8 +12,7 @@ use super::{Controller, View};
 use crate::flush::group::Assignment;
 use crate::flush::levels::FIRST_LEVEL;
 use crate::model::cluster_status::{ClusterStatus, ControllerStatus, GroupStatus, MemberStatus, Role};
-use crate::model::excerpt;
-use crate::wire::Refusal;
+use crate::model::{ErrorKind, RequestError, excerpt};
 
 const OPERATION_MAX: Duration = Duration::from_secs(20);
 /// Elections wait for this, so it is short. It is tried again.
@@ -41,10 +40,11 @@ impl Controller {
     }
 
     /// Returns once another member serves the group.
-    pub async fn hand_over(&self, group: &str) -> Result<(), Refusal> {
+    pub async fn hand_over(&self, group: &str) -> Result<(), RequestError> {
         let current = self.view.borrow().groups.0.get(group).cloned();
-        let current = current
-            .ok_or_else(|| Refusal::invalid(format!("the cluster has no broker {}", excerpt(group))))?;
+        let current = current.ok_or_else(|| {
+            ErrorKind::Invalid.because(format!("the cluster has no broker {}", excerpt(group)))
+        })?;
         let done = async {
             Caller::new(&self.peering, &current.primary.address)
                 .call::<()>(&Request::Resign(current.epoch))
@@ -59,13 +59,13 @@ impl Controller {
         finish("the handover", done).await
     }
 
-    pub async fn replace_voter(&self, old: &str, new: &str) -> Result<(), Refusal> {
+    pub async fn replace_voter(&self, old: &str, new: &str) -> Result<(), RequestError> {
         let leader = self
             .view
             .borrow()
             .leader
             .clone()
-            .ok_or_else(|| Refusal::system("the controller has no quorum"))?;
+            .ok_or_else(|| ErrorKind::Failed.because("the controller has no quorum"))?;
         let request = Request::ReplaceVoter { old: old.to_owned(), new: new.to_owned() };
         finish("the replacement", Caller::new(&self.peering, &leader).call::<()>(&request)).await
     }
@@ -129,11 +129,11 @@ impl Controller {
     }
 }
 
-async fn finish(what: &str, done: impl Future<Output = std::io::Result<()>>) -> Result<(), Refusal> {
+async fn finish(what: &str, done: impl Future<Output = std::io::Result<()>>) -> Result<(), RequestError> {
     let done = timeout(OPERATION_MAX, done)
         .await
-        .map_err(|_| Refusal::system(format!("{what} has not finished in time")))?;
-    done.map_err(|error| Refusal::system(format!("{what} is not possible: {error}")))
+        .map_err(|_| ErrorKind::Failed.because(format!("{what} has not finished in time")))?;
+    done.map_err(|error| ErrorKind::Failed.because(format!("{what} is not possible: {error}")))
 }
 
 fn group_status(view: &View, name: &str, current: Option<&Assignment>) -> GroupStatus {

@@ -11,13 +11,14 @@ use crate::engine::session::Pool;
 use crate::log::TopicId;
 use crate::metrics::latency::WINDOW_MAX;
 use crate::metrics::meters::{Span, Total};
-use crate::model::Name;
-use crate::wire::Refusal;
+use crate::model::{ErrorKind, Name};
 
 pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
     let window = Duration::from_secs(incoming.header.fields.field("windowSeconds").number()?);
     if window.is_zero() || window > WINDOW_MAX {
-        return Err(Refusal::invalid(format!("a window takes 1 to {} seconds", WINDOW_MAX.as_secs())).into());
+        return Err(ErrorKind::Invalid
+            .because(format!("a window takes 1 to {} seconds", WINDOW_MAX.as_secs()))
+            .into());
     }
     // Each takes milliseconds. Charged as much as this, only a few are ever under way.
     let reply_to = incoming.reply_to(Pool::Control, 256 << 10)?;

@@ -11,10 +11,9 @@ use crate::engine::session::{Pool, ReplyTo};
 use crate::log::{QueueKey, Space, TopicId};
 use crate::metrics::meters::{Flow, Span, Total};
 use crate::model::queue::QueueStats;
-use crate::model::{excerpt, names};
+use crate::model::{ErrorKind, RequestError, excerpt, names};
 use crate::state::reader;
 use crate::state::resize::QueueReport;
-use crate::wire::Refusal;
 use crate::wire::admin::encode_offset_table;
 use crate::wire::command::VERSION;
 
@@ -33,15 +32,18 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
     let (name, group) = match (field("statsName")?, field("statsKey")?) {
         ("TOPIC_PUT_NUMS", topic) => (topic, None),
         ("GROUP_GET_NUMS", key) => {
-            let (topic, group) =
-                key.split_once('@').ok_or_else(|| Refusal::invalid("field statsKey takes TOPIC@GROUP"))?;
+            let (topic, group) = key
+                .split_once('@')
+                .ok_or_else(|| ErrorKind::Invalid.because("field statsKey takes TOPIC@GROUP"))?;
             (topic, Some(names::check_group(group)?.into()))
         }
         (other, _) => {
-            return Err(Refusal::system(format!("the figure {} is not kept", excerpt(other))).into());
+            return Err(ErrorKind::Failed
+                .because(format!("the figure {} is not kept", excerpt(other)))
+                .into());
         }
     };
-    let (topic, _) = incoming.catalog.topic(name).ok_or_else(|| Refusal::no_topic(name))?;
+    let (topic, _) = incoming.catalog.topic(name).ok_or_else(|| RequestError::no_topic(name))?;
     incoming.mailbox.tell_coordinator(Request::Rates(incoming.reply_to(Pool::Control, 256)?, (topic, group)));
     Ok(())
 }
@@ -52,9 +54,10 @@ impl Coordinator {
             self.meters.read(flow, span, cx.now).map(|it| json!({ "sum": it.sum, "tps": it.per_second }))
         };
         let [Some(minute), Some(hour), Some(day)] = SPANS.map(item) else {
-            return cx
-                .mailbox
-                .refuse(reply_to, &Refusal::system("the meters fill their share of memory: raise --memory"));
+            return cx.mailbox.refuse(
+                reply_to,
+                &ErrorKind::OverLimit.because("the meters fill their share of memory: raise --memory"),
+            );
         };
         cx.mailbox.succeed(reply_to, |answer| {
             answer.json(&json!({ "statsMinute": minute, "statsHour": hour, "statsDay": day }))
@@ -100,9 +103,10 @@ impl Coordinator {
     pub(super) fn report_status(&self, reply_to: ReplyTo, oldest_ms: Option<i64>, cx: &mut Context<'_>) {
         let (log, meters) = (&self.shared.log, &self.meters);
         let Some(Space { free_bytes: free, total_bytes: size }) = log.space() else {
-            return cx
-                .mailbox
-                .refuse(reply_to, &Refusal::system("the data directory's space cannot be measured"));
+            return cx.mailbox.refuse(
+                reply_to,
+                &ErrorKind::Failed.because("the data directory's space cannot be measured"),
+            );
         };
         let rates = |total| {
             SPANS.map(|span| format!("{:.2}", meters.read_total(total, span, cx.now).per_second)).join(" ")

@@ -9,12 +9,11 @@ use std::time::{Duration, Instant};
 
 use super::{Context, Coordinator};
 use crate::log::TopicId;
-use crate::model::{Name, excerpt};
+use crate::model::{ErrorKind, Name, RequestError, excerpt};
 use crate::state::Catalog;
 use crate::state::change::{CatalogChange, FilterText, MixedFilters, Presence};
 use crate::state::filter::check_length;
 use crate::state::members::{RETURN_WITHIN, SILENCE_MAX, Subscriptions};
-use crate::wire::Refusal;
 use crate::wire::heartbeat::Subscription;
 
 /// The most filters that the members of a clustering group can have on one topic.
@@ -95,7 +94,7 @@ fn filter_text(subscription: &Subscription) -> FilterText {
 
 impl Coordinator {
     /// Brings the catalog's lists of a group's filters up to date. It fails if the members have too many.
-    pub(super) fn settle_filters(&mut self, group: &Name, cx: &mut Context<'_>) -> Result<(), Refusal> {
+    pub(super) fn settle_filters(&mut self, group: &Name, cx: &mut Context<'_>) -> Result<(), RequestError> {
         let Some(entry) = self.tentative.group(group).cloned() else {
             self.filters.episodes.remove(group);
             return Ok(());
@@ -170,8 +169,8 @@ impl Coordinator {
             let text = FilterText { kind: kind.as_str().into(), expression: expression.as_str().into() };
             episode.absent.insert(text, cx.now + time);
         }
-        if let Err(refusal) = self.settle_filters(group, cx) {
-            tracing::warn!(group = &**group, %refusal, "cannot honour the filters that the group has on another broker");
+        if let Err(error) = self.settle_filters(group, cx) {
+            tracing::warn!(group = &**group, %error, "cannot honour the filters that the group has on another broker");
         }
     }
 
@@ -205,9 +204,9 @@ impl Coordinator {
     }
 }
 
-fn check_count(group: &str, topic: &str, count: usize) -> Result<(), Refusal> {
+fn check_count(group: &str, topic: &str, count: usize) -> Result<(), RequestError> {
     if count > FILTERS_MAX {
-        return Err(Refusal::invalid(format!(
+        return Err(ErrorKind::Invalid.because(format!(
             "the members of group {group} have over {FILTERS_MAX} different filters on topic {}: give each filter its own group",
             excerpt(topic)
         )));

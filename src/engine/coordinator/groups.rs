@@ -10,18 +10,18 @@ use super::{Context, Coordinator, Request};
 use crate::engine::dispatcher::{Declined, Incoming};
 use crate::engine::session::{Pool, ReplyTo, Session};
 use crate::log::TopicId;
-use crate::model::{Name, names};
+use crate::model::{ErrorKind, Name, RequestError, names};
 use crate::state::assignment::{self, TWIN_ANSWERS_WITHIN};
 use crate::state::change::{CatalogChange, Group, Start, Subscription, SubscriptionChange};
 use crate::state::filter::{self, Filter};
 use crate::state::members::{ConnectionId, Member, Software, Subscriptions};
 use crate::state::producers::Producer;
 use crate::state::topic::SLOTS_MAX;
-use crate::wire::code::{request, response};
+use crate::wire::code::request;
 use crate::wire::command::Command;
 use crate::wire::heartbeat::{self, FilterCheck, Heartbeat};
+use crate::wire::json_body;
 use crate::wire::pull::consumer_group;
-use crate::wire::{Refusal, json_body};
 
 /// How much memory a JSON body may take once it is parsed, per byte.
 pub(super) const BODY_EXPANSION: usize = 4;
@@ -61,23 +61,22 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
     Ok(())
 }
 
-fn check_heartbeat(heartbeat: Heartbeat) -> Result<Heartbeat, Refusal> {
+fn check_heartbeat(heartbeat: Heartbeat) -> Result<Heartbeat, RequestError> {
     names::check_client_id(&heartbeat.client_id)?;
     let mut groups = BTreeSet::new();
     for consumer in &heartbeat.consumer_data_set {
         if !groups.insert(names::check_group(&consumer.group_name)?) {
-            return Err(Refusal::invalid(format!("the heartbeat names group {} twice", consumer.group_name)));
+            return Err(ErrorKind::Invalid
+                .because(format!("the heartbeat names group {} twice", consumer.group_name)));
         } else if consumer.subscription_data_set.len() > SUBSCRIPTIONS_MAX {
-            return Err(Refusal::invalid(format!(
-                "a consumer subscribes to over {SUBSCRIPTIONS_MAX} topics"
-            )));
+            return Err(ErrorKind::Invalid
+                .because(format!("a consumer subscribes to over {SUBSCRIPTIONS_MAX} topics")));
         }
         for subscription in &consumer.subscription_data_set {
             filter::check_length(&subscription.sub_string)?;
             if subscription.topic.len().max(subscription.expression_type.len()) > NAME_BYTES_MAX {
-                return Err(Refusal::invalid(format!(
-                    "a subscription's topic or type is over {NAME_BYTES_MAX} bytes"
-                )));
+                return Err(ErrorKind::Invalid
+                    .because(format!("a subscription's topic or type is over {NAME_BYTES_MAX} bytes")));
             }
         }
     }
@@ -110,7 +109,7 @@ impl Coordinator {
         let listed = if is_listed {
             Ok(())
         } else {
-            Err(Refusal::system("producers fill their share of memory: raise --memory"))
+            Err(ErrorKind::OverLimit.because("producers fill their share of memory: raise --memory"))
         };
         let (has_consumers, is_partial) = (!heartbeat.consumer_data_set.is_empty(), heartbeat.without_sub);
         let mut outcome = listed;
@@ -150,7 +149,7 @@ impl Coordinator {
         match outcome {
             Ok(()) if has_consumers => self.answer_consumer(reply_to, cx, finish),
             Ok(()) => cx.mailbox.succeed(reply_to, finish),
-            Err(refusal) => cx.mailbox.refuse(reply_to, &refusal),
+            Err(error) => cx.mailbox.refuse(reply_to, &error),
         }
     }
 
@@ -214,10 +213,9 @@ impl Coordinator {
             cx.now,
         );
         if ids.is_empty() {
-            return cx.mailbox.refuse(
-                reply_to,
-                &Refusal::new(response::SYSTEM_ERROR, format!("group {group} has no members")),
-            );
+            return cx
+                .mailbox
+                .refuse(reply_to, &ErrorKind::Failed.because(format!("group {group} has no members")));
         }
         // A consumer goes on to ask for offsets and to pull, and a restart must not forget its heartbeat after that.
         self.answer_consumer(reply_to, cx, |answer| answer.json(&json!({ "consumerIdList": ids })));
@@ -238,10 +236,12 @@ impl Coordinator {
         member: Member<Arc<Session>>,
         start: Start,
         cx: &mut Context<'_>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RequestError> {
         let (connection, is_broadcast) = (member.session.id, member.is_broadcast);
         if !self.members.has_room(name, connection, &member, self.shared.budget.member_bytes) {
-            return Err(Refusal::system("group members fill their share of memory: raise --memory"));
+            return Err(
+                ErrorKind::OverLimit.because("group members fill their share of memory: raise --memory")
+            );
         }
         let is_new = self.members.get(name, connection).is_none();
         let known = self.tentative.group(name).map(|group| &group.settings);
@@ -270,10 +270,10 @@ impl Coordinator {
         self.watch_for_locks(name, cx.now);
         if self.members.is_unsettled(name) {
             let logged = self.log_subscriptions(name, cx);
-            if let Err(refusal) = self.settle_filters(name, cx) {
+            if let Err(error) = self.settle_filters(name, cx) {
                 // The other members' pulls could not honour its filter.
                 self.leave(name, connection, cx);
-                return Err(refusal);
+                return Err(error);
             }
             logged?;
             self.members.settle(name);
@@ -293,7 +293,7 @@ impl Coordinator {
     }
 
     /// Makes the group's subscriptions in the catalog those of its members.
-    fn log_subscriptions(&mut self, group: &Name, cx: &mut Context<'_>) -> Result<(), Refusal> {
+    fn log_subscriptions(&mut self, group: &Name, cx: &mut Context<'_>) -> Result<(), RequestError> {
         let logged = self.tentative.group(group).map(|group| group.subscriptions.clone()).unwrap_or_default();
         let wanted = self.members.subscriptions(group);
         let dropped = logged.keys().filter(|topic| !wanted.contains_key(&***topic));

@@ -20,14 +20,14 @@ use crate::engine::settings::DISK_DEADLINE;
 use crate::flush::Unconfirmed;
 use crate::log::TopicId;
 use crate::model::queue::MessageQueue;
-use crate::model::{Name, names};
+use crate::model::{Name, RequestError, names};
 use crate::state::Catalog;
 use crate::state::change::{CatalogChange, Group, Lock};
 use crate::state::leases::{Lease, Leases, LockKey};
 use crate::wire::code::request;
 use crate::wire::heartbeat::LockRequest;
+use crate::wire::json_body;
 use crate::wire::pull::QueueName;
-use crate::wire::{Refusal, json_body};
 
 /// Java waits one second for an answer, and then closes its connection.
 const ANSWER_WITHIN: Duration = Duration::from_millis(750);
@@ -127,8 +127,8 @@ impl Coordinator {
 
     fn grant(&mut self, arrived: Instant, reply_to: ReplyTo, request: LockRequest, cx: &mut Context<'_>) {
         let (group, client) = (Name::from(request.consumer_group), Name::from(request.client_id));
-        if let Err(refusal) = self.check_may_lead(cx).and_then(|()| self.note_orderly(&group, cx)) {
-            return cx.mailbox.refuse(reply_to, &refusal);
+        if let Err(error) = self.check_may_lead(cx).and_then(|()| self.note_orderly(&group, cx)) {
+            return cx.mailbox.refuse(reply_to, &error);
         }
         let has_twin = self
             .members
@@ -168,8 +168,8 @@ impl Coordinator {
     }
 
     pub(super) fn unlock(&mut self, reply_to: ReplyTo, request: LockRequest, cx: &mut Context<'_>) {
-        if let Err(refusal) = self.check_may_lead(cx) {
-            return cx.mailbox.refuse(reply_to, &refusal);
+        if let Err(error) = self.check_may_lead(cx) {
+            return cx.mailbox.refuse(reply_to, &error);
         }
         let group = Name::from(request.consumer_group);
         for queue in &request.mq_set {
@@ -256,7 +256,7 @@ impl Coordinator {
     }
 
     /// In a cluster a failed log means that another node is taking over, and will grant the locks.
-    fn check_may_lead(&self, cx: &Context<'_>) -> Result<(), Refusal> {
+    fn check_may_lead(&self, cx: &Context<'_>) -> Result<(), RequestError> {
         if self.shared.is_in_group && self.shared.progress.failure().is_some() {
             return cx.appender.check_open();
         }
@@ -290,7 +290,7 @@ impl Coordinator {
     }
 
     /// Heartbeats do not say that a group is orderly; only a request for a lock does.
-    fn note_orderly(&mut self, name: &Name, cx: &mut Context<'_>) -> Result<(), Refusal> {
+    fn note_orderly(&mut self, name: &Name, cx: &mut Context<'_>) -> Result<(), RequestError> {
         self.locks.lockless.remove(name);
         let known = self.tentative.group(name).map(|group| group.settings.clone());
         // Older Java clients take locks for a broadcast group too, but it commits nothing that could pass a cut.

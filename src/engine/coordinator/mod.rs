@@ -39,14 +39,13 @@ use crate::log::archiver::Expiry;
 use crate::log::{Position, TopicId};
 use crate::metrics::latency::{Count, Latencies};
 use crate::metrics::meters::{Flow, Meters};
-use crate::model::{Name, names};
+use crate::model::{ErrorKind, Name, RequestError, names};
 use crate::security::Accounts;
 use crate::state::Catalog;
 use crate::state::change::{CatalogChange, GroupRules, Origin, Resource};
 use crate::state::consumers::Consumers;
 use crate::state::members::{ConnectionId, Members, Software};
 use crate::state::producers::Producers;
-use crate::wire::Refusal;
 use crate::wire::code::response;
 use crate::wire::command::Command;
 use crate::wire::heartbeat::{Heartbeat, LockRequest};
@@ -245,7 +244,10 @@ impl Coordinator {
             | Request::Producers(reply_to, _)
                 if !reply_to.session().has_room(Pool::Output, true) =>
             {
-                cx.mailbox.refuse(reply_to, &Refusal::system("the client has not read its earlier answers"));
+                cx.mailbox.refuse(
+                    reply_to,
+                    &ErrorKind::Failed.because("the client has not read its earlier answers"),
+                );
             }
             Request::Toured(reply_to, tour) => self.handle_tour(reply_to, tour, cx),
             Request::UpdateGroup(reply_to, rules) => self.update_group(reply_to, rules, cx),
@@ -383,13 +385,13 @@ impl Coordinator {
     }
 
     /// Call before staging a record of this format level. It fails while a node of the group may not know the level.
-    pub fn raise_format_level(&mut self, level: u32, cx: &mut Context<'_>) -> Result<(), Refusal> {
+    pub fn raise_format_level(&mut self, level: u32, cx: &mut Context<'_>) -> Result<(), RequestError> {
         if self.tentative.format_level() < level {
             cx.appender.check_open()?;
             self.shared
                 .progress
                 .allow_format_level(level)
-                .map_err(|cause| Refusal::system(cause.to_string()))?;
+                .map_err(|cause| ErrorKind::Failed.because(cause.to_string()))?;
             tracing::info!(level, "raising the log's format level");
             self.stage(TopicId::NONE, CatalogChange::FormatLevel(level), cx);
         }
@@ -409,14 +411,14 @@ impl Coordinator {
     }
 
     /// Ask before staging anything that makes the catalog larger.
-    fn check_room(&self, cx: &Context<'_>) -> Result<(), Refusal> {
+    fn check_room(&self, cx: &Context<'_>) -> Result<(), RequestError> {
         self.check_memory()?;
         cx.appender.check_open()
     }
 
-    fn check_memory(&self) -> Result<(), Refusal> {
+    fn check_memory(&self) -> Result<(), RequestError> {
         if self.tentative.weight_bytes() >= self.shared.budget.catalog_bytes {
-            return Err(Refusal::system(
+            return Err(ErrorKind::OverLimit.because(
                 "topics, queues, groups and locks fill their share of memory: delete some, or raise --memory",
             ));
         }

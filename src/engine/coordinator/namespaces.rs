@@ -11,11 +11,11 @@ use crate::engine::dispatcher::{Declined, Incoming};
 use crate::engine::mailbox::ShardMessage;
 use crate::engine::session::{Permit, Pool};
 use crate::log::TopicId;
-use crate::model::{Name, excerpt, names};
+use crate::model::{ErrorKind, Name, RequestError, excerpt, names};
 use crate::state::change::{CatalogChange, NamespaceClaim, Resource};
-use crate::wire::code::{request, response};
+use crate::wire::code::request;
 use crate::wire::heartbeat::{Heartbeat, LockRequest};
-use crate::wire::{Refusal, json_body, send};
+use crate::wire::{json_body, send};
 
 const NAMESPACE_BYTES_MAX: usize = 255;
 
@@ -23,7 +23,9 @@ const NAMESPACE_BYTES_MAX: usize = 255;
 #[cold]
 pub fn check(incoming: &mut Incoming<'_>, namespace: &str) -> Result<(), Declined> {
     if namespace.len() > NAMESPACE_BYTES_MAX {
-        return Err(Refusal::invalid(format!("a namespace takes at most {NAMESPACE_BYTES_MAX} bytes")).into());
+        return Err(ErrorKind::Invalid
+            .because(format!("a namespace takes at most {NAMESPACE_BYTES_MAX} bytes"))
+            .into());
     }
     let consumers = incoming.shared.consumers.load();
     let mut unclaimed = Vec::new();
@@ -46,8 +48,8 @@ pub fn check(incoming: &mut Incoming<'_>, namespace: &str) -> Result<(), Decline
     });
     if unclaimed.is_empty() {
         return Ok(());
-    } else if let Some(refusal) = incoming.connection.topic_refusal.take() {
-        return Err(refusal.into());
+    } else if let Some(error) = incoming.connection.topic_refusal.take() {
+        return Err(error.into());
     }
     let permit = incoming.connection.session.permit(Pool::Control, 512 * unclaimed.len());
     incoming.mailbox.tell_coordinator(Request::ClaimNamespace {
@@ -59,7 +61,7 @@ pub fn check(incoming: &mut Incoming<'_>, namespace: &str) -> Result<(), Decline
 }
 
 /// The topics and groups that a request names, apart from those that all clients share.
-fn resources(incoming: &Incoming<'_>) -> Result<Vec<Resource>, Refusal> {
+fn resources(incoming: &Incoming<'_>) -> Result<Vec<Resource>, RequestError> {
     let (fields, mut found) = (&incoming.header.fields, Vec::new());
     match incoming.header.code {
         code if send::is_send(code) => found.extend(topic(send::topic(fields)?)),
@@ -95,7 +97,7 @@ fn group(name: &str) -> Option<Resource> {
         .map(|name| Resource::Group(name.into()))
 }
 
-fn clash(resource: &Resource, owner: &str, namespace: &str) -> Refusal {
+fn clash(resource: &Resource, owner: &str, namespace: &str) -> RequestError {
     let (kind, name) = match resource {
         Resource::Topic(name) => ("topic", name),
         Resource::Group(name) => ("group", name),
@@ -106,7 +108,7 @@ fn clash(resource: &Resource, owner: &str, namespace: &str) -> Refusal {
         excerpt(owner),
         excerpt(namespace),
     );
-    Refusal::new(response::NO_PERMISSION, remark)
+    ErrorKind::Denied.because(remark)
 }
 
 impl Coordinator {
@@ -118,16 +120,16 @@ impl Coordinator {
         resources: Vec<Resource>,
         cx: &mut Context<'_>,
     ) {
-        let mut refusal = None;
+        let mut error = None;
         for resource in resources {
-            refusal = self.check_memory().err();
-            if refusal.is_none() && self.tentative.namespace(&resource).is_none() {
+            error = self.check_memory().err();
+            if error.is_none() && self.tentative.namespace(&resource).is_none() {
                 let claim = NamespaceClaim { resource, namespace: namespace.clone() };
                 self.note(TopicId::NONE, CatalogChange::Namespace(claim), cx);
             }
         }
-        if refusal.is_some() || self.is_log_closed() {
-            cx.mailbox.send(permit.session().shard, ShardMessage::Resume(permit, refusal));
+        if error.is_some() || self.is_log_closed() {
+            cx.mailbox.send(permit.session().shard, ShardMessage::Resume(permit, error));
         } else {
             cx.appender.after_staged(Then::Resume(permit), cx.now);
         }

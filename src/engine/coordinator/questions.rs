@@ -13,9 +13,8 @@ use crate::engine::guard::is_trusted;
 use crate::engine::mailbox::{Mailbox, ShardMessage};
 use crate::engine::session::{Permit, Pool, ReplyTo, Session};
 use crate::engine::settings::DISK_DEADLINE;
-use crate::model::{Name, excerpt, names};
+use crate::model::{ErrorKind, Name, RequestError, excerpt, names};
 use crate::state::members::ConnectionId;
-use crate::wire::Refusal;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 use crate::wire::header::Fields;
@@ -49,7 +48,7 @@ pub enum Purpose {
 pub struct Answer {
     permit: Permit,
     number: i32,
-    outcome: Result<Vec<u8>, Refusal>,
+    outcome: Result<Vec<u8>, RequestError>,
 }
 
 /// Each holds a permit, or is one a second for a member.
@@ -60,7 +59,7 @@ pub struct Questions {
 }
 
 impl Addressee {
-    pub fn member(fields: &Fields) -> Result<Addressee, Refusal> {
+    pub fn member(fields: &Fields) -> Result<Addressee, RequestError> {
         let client = names::check_client_id(fields.field("clientId").text()?)?;
         Ok(Addressee::Member(consumer_group(fields)?.into(), client.into()))
     }
@@ -86,10 +85,8 @@ pub fn accept_answer(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
             (incoming.header, incoming.reply_to(Pool::Control, 2 * incoming.body.len())?.permit);
         let outcome = match header.code {
             response::SUCCESS => Ok(incoming.body.to_vec()),
-            code => Err(Refusal::system(format!(
-                "the client answered with code {code}: {}",
-                excerpt(&header.remark)
-            ))),
+            code => Err(ErrorKind::Failed
+                .because(format!("the client answered with code {code}: {}", excerpt(&header.remark)))),
         };
         incoming.mailbox.tell_coordinator(Request::Answered(Answer {
             permit,
@@ -101,11 +98,11 @@ pub fn accept_answer(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
 }
 
 impl Purpose {
-    fn fail(self, refusal: &Refusal, mailbox: &mut Mailbox) {
+    fn fail(self, error: &RequestError, mailbox: &mut Mailbox) {
         match self {
             Purpose::Progress(..) => {}
-            Purpose::Relay(reply_to) => mailbox.refuse(reply_to, refusal),
-            Purpose::Store(_, batch) => refuse_unplaced(batch.permit, &batch.sends, refusal, mailbox),
+            Purpose::Relay(reply_to) => mailbox.refuse(reply_to, error),
+            Purpose::Store(_, batch) => refuse_unplaced(batch.permit, &batch.sends, error, mailbox),
         }
     }
 }
@@ -120,7 +117,8 @@ impl Questions {
         cx: &mut Context<'_>,
     ) {
         if !session.has_room(Pool::Output, true) {
-            return purpose.fail(&Refusal::system("the client does not read what it is sent"), cx.mailbox);
+            return purpose
+                .fail(&ErrorKind::Failed.because("the client does not read what it is sent"), cx.mailbox);
         }
         self.next_number = self.next_number.wrapping_add(1);
         let mut frame = Vec::new();
@@ -133,7 +131,7 @@ impl Questions {
     pub fn give_up(&mut self, to: Option<ConnectionId>, cause: &str, mailbox: &mut Mailbox) {
         let (first, last) = to.map_or((ConnectionId(0), ConnectionId(u64::MAX)), |id| (id, id));
         for (_, (_, purpose)) in self.open.extract_if((first, i32::MIN)..=(last, i32::MAX), |_, _| true) {
-            purpose.fail(&Refusal::system(cause), mailbox);
+            purpose.fail(&ErrorKind::Failed.because(cause), mailbox);
         }
     }
 }
@@ -145,7 +143,9 @@ impl Coordinator {
         for (_, (_, purpose)) in late {
             match purpose {
                 Purpose::Progress(question) => self.handle_progress(question, None, cx),
-                other => other.fail(&Refusal::system("the client did not answer in time"), cx.mailbox),
+                other => {
+                    other.fail(&ErrorKind::Failed.because("the client did not answer in time"), cx.mailbox)
+                }
             }
         }
     }
@@ -162,8 +162,10 @@ impl Coordinator {
         };
         match session.filter(|session| is_trusted(session, &self.shared.settings)) {
             Some(session) => self.questions.ask(session, code, write, purpose, cx),
-            None => purpose
-                .fail(&Refusal::system(format!("the client {} is not online", excerpt(client))), cx.mailbox),
+            None => purpose.fail(
+                &ErrorKind::Failed.because(format!("the client {} is not online", excerpt(client))),
+                cx.mailbox,
+            ),
         }
     }
 
@@ -173,7 +175,7 @@ impl Coordinator {
             (Some((_, Purpose::Progress(question))), outcome) => {
                 self.handle_progress(question, outcome.as_deref().ok(), cx);
             }
-            (Some((_, purpose)), Err(refusal)) => purpose.fail(&refusal, cx.mailbox),
+            (Some((_, purpose)), Err(error)) => purpose.fail(&error, cx.mailbox),
             (Some((_, Purpose::Relay(reply_to))), Ok(body)) => {
                 cx.mailbox.succeed(reply_to, |answer| answer.body(&body))
             }

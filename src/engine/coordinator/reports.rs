@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use super::{Context, Coordinator, Request};
-use crate::engine::configs::no_group;
 use crate::engine::dispatcher::{Declined, Incoming};
 use crate::engine::reads::ReadKind;
 use crate::engine::session::{Pool, ReplyTo, Session};
@@ -16,13 +15,12 @@ use crate::log::QueueKey;
 use crate::metrics::meters::Span;
 use crate::model::group_status::{Fault, FaultKind, GroupReport, MemberReport, QueueReport};
 use crate::model::queue::{MessageQueue, QueueProgress};
-use crate::model::{Name, java, names};
+use crate::model::{ErrorKind, Name, RequestError, java, names};
 use crate::state::change::Start;
 use crate::state::faults;
 use crate::state::members::{Member, Software};
-use crate::wire::Refusal;
 use crate::wire::admin::encode_offset_table;
-use crate::wire::code::{request, response};
+use crate::wire::code::request;
 use crate::wire::heartbeat::Subscription;
 use crate::wire::pull::consumer_group;
 
@@ -67,7 +65,7 @@ impl Coordinator {
     pub(super) fn list_consumers(&self, reply_to: ReplyTo, group: &str, cx: &mut Context<'_>) {
         let Some(newest) = self.members.of(group).max_by_key(|member| member.joined) else {
             let remark = format!("group {group} has no members");
-            return cx.mailbox.refuse(reply_to, &Refusal::new(response::CONSUMER_NOT_ONLINE, remark));
+            return cx.mailbox.refuse(reply_to, &ErrorKind::GroupOffline.because(remark));
         };
         let settings = self.tentative.group(group).map(|group| &group.settings);
         let subscriptions =
@@ -90,9 +88,10 @@ impl Coordinator {
         let all: Vec<_> =
             self.producers.of(group).map(|it| connection(&it.session, &it.client_id, it.software)).collect();
         if all.is_empty() {
-            return cx
-                .mailbox
-                .refuse(reply_to, &Refusal::system(format!("producer group {group} has no members")));
+            return cx.mailbox.refuse(
+                reply_to,
+                &ErrorKind::Failed.because(format!("producer group {group} has no members")),
+            );
         }
         cx.mailbox.succeed(reply_to, |answer| answer.json(&json!({ "connectionSet": all })));
     }
@@ -102,7 +101,7 @@ impl Coordinator {
             Purpose::Reset { .. } => self.reset_offsets(reply_to, tour, cx),
             Purpose::Progress => self.report_progress(reply_to, tour, cx),
             Purpose::Status if tour.rows.is_empty() && self.tentative.group(&tour.group).is_none() => {
-                cx.mailbox.refuse(reply_to, &no_group(&tour.group));
+                cx.mailbox.refuse(reply_to, &RequestError::no_group(&tour.group));
             }
             Purpose::Status => {
                 cx.mailbox.succeed(reply_to, |answer| answer.json(&self.report(&tour, cx.now)))

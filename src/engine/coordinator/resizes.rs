@@ -9,8 +9,8 @@ use super::{Context, Coordinator, Finish};
 use crate::engine::survey::{Purpose, TopicScan};
 use crate::engine::sweep::Fanout;
 use crate::log::TopicId;
-use crate::model::Name;
 use crate::model::topic_status::{Blocker, GroupStatus, Phase, QueueStatus, TopicStatus};
+use crate::model::{ErrorKind, Name};
 use crate::state::change::CatalogChange;
 use crate::state::members::RETURN_WITHIN;
 use crate::state::ownership::UNSETTLED_FOR;
@@ -18,8 +18,6 @@ use crate::state::reader;
 use crate::state::resize::{Evidence, QueueReport, Readers, Resize, Rule, Step};
 use crate::state::start::StartRule;
 use crate::state::topic::{Target, Topic};
-use crate::wire::Refusal;
-use crate::wire::code::response;
 
 const BLOCKERS_KEPT: usize = 10;
 
@@ -176,9 +174,9 @@ impl Coordinator {
         };
         let Some(topic) = self.tentative.topic_by_id(id).cloned() else {
             match purpose {
-                Purpose::Status(reply_to) => cx
-                    .mailbox
-                    .refuse(reply_to, &Refusal::new(response::TOPIC_NOT_EXIST, "the topic was deleted")),
+                Purpose::Status(reply_to) => {
+                    cx.mailbox.refuse(reply_to, &ErrorKind::NoSuchTopic.because("the topic was deleted"))
+                }
                 Purpose::Resize => _ = self.resizes.jobs.remove(&id),
                 _ => {}
             }

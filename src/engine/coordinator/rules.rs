@@ -5,14 +5,13 @@ use std::time::Duration;
 
 use super::{Context, Coordinator, Finish, Request};
 use crate::engine::appender::Then;
-use crate::engine::configs::no_group;
 use crate::engine::dispatcher::{Declined, Incoming};
 use crate::engine::session::{Pool, ReplyTo};
 use crate::engine::sweep::Fanout;
 use crate::engine::tour::{GroupProgressScan, Row};
 use crate::log::TopicId;
 use crate::model::queue::MessageQueue;
-use crate::model::{Name, names};
+use crate::model::{ErrorKind, Name, RequestError, names};
 use crate::state::change::{CatalogChange, Group, GroupRules, Start};
 use crate::state::reader;
 use crate::state::topic::SLOTS_MAX;
@@ -20,7 +19,7 @@ use crate::wire::admin::{GroupConfig, encode_offset_table};
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 use crate::wire::header::Language;
-use crate::wire::{Refusal, json_body};
+use crate::wire::json_body;
 
 /// 4.x and Go consumers let go of a queue for 10 s when its offset moves, and take it again only at a rebalance.
 const NUDGE_FOR: Duration = Duration::from_secs(13);
@@ -43,12 +42,11 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
     Ok(())
 }
 
-fn decode_rules(config: GroupConfig) -> Result<GroupRules, Refusal> {
+fn decode_rules(config: GroupConfig) -> Result<GroupRules, RequestError> {
     // With no retry queue, RocketMQ answers a send-back with success and drops the message.
     if !(1..=SLOTS_MAX as i32).contains(&config.retry_queue_nums) || config.retry_max_times < 0 {
-        return Err(Refusal::invalid(format!(
-            "retryQueueNums takes 1 to {SLOTS_MAX}, and retryMaxTimes 0 or more"
-        )));
+        return Err(ErrorKind::Invalid
+            .because(format!("retryQueueNums takes 1 to {SLOTS_MAX}, and retryMaxTimes 0 or more")));
     }
     Ok(GroupRules {
         group: names::check_group(&config.group_name)?.into(),
@@ -65,8 +63,8 @@ fn decode_rules(config: GroupConfig) -> Result<GroupRules, Refusal> {
 impl Coordinator {
     pub(super) fn update_group(&mut self, reply_to: ReplyTo, rules: GroupRules, cx: &mut Context<'_>) {
         let is_new = self.tentative.group(&rules.group).is_none();
-        if let Err(refusal) = if is_new { self.check_room(cx) } else { cx.appender.check_open() } {
-            return cx.mailbox.refuse(reply_to, &refusal);
+        if let Err(error) = if is_new { self.check_room(cx) } else { cx.appender.check_open() } {
+            return cx.mailbox.refuse(reply_to, &error);
         } else if is_new {
             let group = Group {
                 name: rules.group.clone(),
@@ -91,8 +89,8 @@ impl Coordinator {
     ) {
         // The broker's copies of broadcast members' offsets are of no use without the group.
         let is_broadcast = self.tentative.group(&group).is_some_and(|it| it.settings.is_broadcast);
-        if let Err(refusal) = cx.appender.check_open_to_free_space() {
-            cx.mailbox.refuse(reply_to, &refusal);
+        if let Err(error) = cx.appender.check_open_to_free_space() {
+            cx.mailbox.refuse(reply_to, &error);
         } else if with_offsets || is_broadcast {
             self.sweep_for(reply_to, Fanout::Forget(group.clone()), Finish::DeleteGroup(group), cx);
         } else {
@@ -101,8 +99,8 @@ impl Coordinator {
     }
 
     pub(super) fn finish_deleting_group(&mut self, reply_to: ReplyTo, group: Name, cx: &mut Context<'_>) {
-        if let Err(refusal) = cx.appender.check_open_to_free_space() {
-            return cx.mailbox.refuse(reply_to, &refusal);
+        if let Err(error) = cx.appender.check_open_to_free_space() {
+            return cx.mailbox.refuse(reply_to, &error);
         } else if self.tentative.group(&group).is_some() {
             self.members.unsettle(&group);
             self.stage(TopicId::NONE, CatalogChange::GroupDeleted(group), cx);
@@ -116,8 +114,8 @@ impl Coordinator {
     /// A clustering group's offsets are logged, and each member hears of them at its next pull. Retired queues that the
     /// group must read again return to the route.
     pub(super) fn reset_offsets(&mut self, reply_to: ReplyTo, tour: GroupProgressScan, cx: &mut Context<'_>) {
-        if let Err(refusal) = self.check_reset(&tour, cx) {
-            return cx.mailbox.refuse(reply_to, &refusal);
+        if let Err(error) = self.check_reset(&tour, cx) {
+            return cx.mailbox.refuse(reply_to, &error);
         } else if self.shared.format_level() < self.tentative.format_level() {
             // The queues' owners may log the reset only after the new level has committed.
             return cx.appender.after_staged(Then::Reset(reply_to, tour), cx.now);
@@ -136,8 +134,8 @@ impl Coordinator {
         let (routed_moves, retired_moves) = (moves(&routed), moves(&retired));
 
         let (readers, rows) = if self.tentative.group(&group).is_some_and(|it| it.settings.is_broadcast) {
-            if let Err(refusal) = self.move_broadcast_members(&group, &routed_moves, cx) {
-                return cx.mailbox.refuse(reply_to, &refusal);
+            if let Err(error) = self.move_broadcast_members(&group, &routed_moves, cx) {
+                return cx.mailbox.refuse(reply_to, &error);
             }
             // Only a push consumer that is online is moved by that, and only on the queues that it has. The others
             // are moved back when they pull.
@@ -167,13 +165,13 @@ impl Coordinator {
         &mut self,
         GroupProgressScan { group, rows, .. }: &GroupProgressScan,
         cx: &mut Context<'_>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RequestError> {
         if rows.first().is_none_or(|row| self.tentative.topic_by_id(row.key.topic).is_none()) {
-            return Err(Refusal::invalid("the topic has no such queue"));
+            return Err(ErrorKind::Invalid.because("the topic has no such queue"));
         }
         let known = self.tentative.group(group);
         if known.is_none() && rows.iter().all(|row| row.offset.is_none()) {
-            return Err(no_group(group));
+            return Err(RequestError::no_group(group));
         }
         // Only a running consumer can commit over a reset, so only then must the reset itself be logged.
         let may_be_running = known.is_some_and(|known| known.has_members && !known.settings.is_broadcast);
@@ -188,13 +186,15 @@ impl Coordinator {
         group: &str,
         moves: &[(MessageQueue, u64)],
         cx: &mut Context<'_>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RequestError> {
         if self.members.of(group).next().is_none() {
             let remark =
                 format!("broadcast group {group} keeps its offsets in its members, and has none online");
-            return Err(Refusal::new(response::CONSUMER_NOT_ONLINE, remark));
+            return Err(ErrorKind::GroupOffline.because(remark));
         } else if self.members.of(group).any(|member| !member.session.has_room(Pool::Output, true)) {
-            return Err(Refusal::system(format!("a member of group {group} does not read what it is sent")));
+            return Err(
+                ErrorKind::Failed.because(format!("a member of group {group} does not read what it is sent"))
+            );
         }
         let Some((first, _)) = moves.first() else { return Ok(()) };
         for member in self.members.of(group) {

@@ -8,13 +8,12 @@ use crate::engine::session::{Permit, Pool, ReplyTo};
 use crate::engine::sweep::Fanout;
 use crate::log::TopicId;
 use crate::model::queue::{PERM_INHERIT, PERM_READ, PERM_WRITE, Queues};
-use crate::model::{Name, excerpt, names};
+use crate::model::{ErrorKind, Name, RequestError, excerpt, names};
 use crate::state::Catalog;
 use crate::state::change::{CatalogChange, TopicLabels};
 use crate::state::topic::{
     HIDE_MASK, HIDE_READ_QUEUES, HIDE_WRITE_QUEUES, QUEUES_MAX, SLOTS_MAX, Target, Topic,
 };
-use crate::wire::Refusal;
 use crate::wire::code::request;
 use crate::wire::header::Field;
 use crate::wire::route::MESSAGE_TYPE;
@@ -70,7 +69,9 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
             let write_queues = count_or_zero(field("writeQueueNums"))?;
             let perm = field("perm").number_or(PERM_DEFAULT)?;
             if perm > PERM_DEFAULT | PERM_INHERIT {
-                return Err(Refusal::invalid("field perm takes 2 (write), 4 (read) or 6 (both)").into());
+                return Err(ErrorKind::Invalid
+                    .because("field perm takes 2 (write), 4 (read) or 6 (both)")
+                    .into());
             }
             // Stock tools send a `force` field of their own, which must never give up messages.
             (Target { read_queues, write_queues, is_forced: false }, UpdateKind::Put { perm })
@@ -88,16 +89,15 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
     Ok(())
 }
 
-fn count(field: Field<'_>, what: &str, max: u32) -> Result<u32, Refusal> {
+fn count(field: Field<'_>, what: &str, max: u32) -> Result<u32, RequestError> {
     match field.number::<i64>()? {
         count if (1..=max.into()).contains(&count) => Ok(count as u32),
-        count => {
-            Err(Refusal::invalid(format!("a topic takes 1 to {max} {what}, but {} is {count}", field.name)))
-        }
+        count => Err(ErrorKind::Invalid
+            .because(format!("a topic takes 1 to {max} {what}, but {} is {count}", field.name))),
     }
 }
 
-fn count_or_zero(field: Field<'_>) -> Result<u32, Refusal> {
+fn count_or_zero(field: Field<'_>) -> Result<u32, RequestError> {
     if field.number::<i64>()? == 0 { Ok(0) } else { count(field, "queues", QUEUES_MAX) }
 }
 
@@ -119,7 +119,7 @@ fn split_zero_counts(old: Option<&Topic>, asked: Target) -> (Target, u8) {
 
 /// From `+key=value,-key`. Any topic takes any kind of message and any queue takes batches, but other attributes would
 /// promise what is not done.
-fn message_type(attributes: Field<'_>) -> Result<Option<Name>, Refusal> {
+fn message_type(attributes: Field<'_>) -> Result<Option<Name>, RequestError> {
     let mut found = None;
     for change in attributes.value.unwrap_or("").split(',').filter(|change| !change.is_empty()) {
         match change.strip_prefix('+').and_then(|added| added.split_once('=')) {
@@ -136,21 +136,24 @@ fn message_type(attributes: Field<'_>) -> Result<Option<Name>, Refusal> {
             ) => {}
             None if change.strip_prefix('-') == Some(MESSAGE_TYPE) => found = Some(Name::default()),
             None if matches!(change, "-cleanup.policy" | "-queue.type" | "-reserve.time") => {}
-            _ => return Err(Refusal::invalid(format!("the attribute {} is not supported", excerpt(change)))),
+            _ => {
+                return Err(
+                    ErrorKind::Invalid.because(format!("the attribute {} is not supported", excerpt(change)))
+                );
+            }
         }
     }
     Ok(found)
 }
 
 /// What the update makes of the topic.
-fn updated(old: Option<&Topic>, Update { name, target, kind, .. }: Update) -> Result<Topic, Refusal> {
+fn updated(old: Option<&Topic>, Update { name, target, kind, .. }: Update) -> Result<Topic, RequestError> {
     let slots = match (old, kind) {
-        (None, UpdateKind::Resize) => return Err(Refusal::no_topic(&name)),
+        (None, UpdateKind::Resize) => return Err(RequestError::no_topic(&name)),
         (Some(old), UpdateKind::CreateOrdered { slots }) if old.slots != Some(slots) => {
             let kind = old.slots.map_or("is not ordered".into(), |slots| format!("has {slots} slots"));
-            return Err(Refusal::invalid(format!(
-                "topic {name} exists already and {kind}, which cannot change"
-            )));
+            return Err(ErrorKind::Invalid
+                .because(format!("topic {name} exists already and {kind}, which cannot change")));
         }
         (_, UpdateKind::CreateOrdered { slots }) => Some(slots),
         _ => old.and_then(|old| old.slots),
@@ -162,7 +165,7 @@ fn updated(old: Option<&Topic>, Update { name, target, kind, .. }: Update) -> Re
                 "ordered topic {name} has {slots} slots, so it cannot have {} queues",
                 target.read_queues
             );
-            return Err(Refusal::invalid(remark));
+            return Err(ErrorKind::Invalid.because(remark));
         }
         Some(_) => Target { write_queues: target.read_queues, ..target },
         None => target,
@@ -217,7 +220,7 @@ impl Coordinator {
                 self.prove_lead(cx);
                 cx.appender.after_staged(Then::Announce(reply_to), cx.now);
             }
-            Err(refusal) => cx.mailbox.refuse(reply_to, &refusal),
+            Err(error) => cx.mailbox.refuse(reply_to, &error),
         }
     }
 
@@ -225,15 +228,13 @@ impl Coordinator {
         let queues = if names::is_group_topic(&name) { 1 } else { queues.clamp(1, AUTO_CREATE_QUEUES_MAX) };
         match self.create_if_missing(&name, queues, cx) {
             Ok(()) => cx.appender.after_staged(Then::Resume(permit), cx.now),
-            Err(refusal) => {
-                cx.mailbox.send(permit.session().shard, ShardMessage::Resume(permit, Some(refusal)))
-            }
+            Err(error) => cx.mailbox.send(permit.session().shard, ShardMessage::Resume(permit, Some(error))),
         }
     }
 
     pub(super) fn create_own_topic(&mut self, name: &str, cx: &mut Context<'_>) {
-        if let Err(refusal) = self.create_if_missing(name, 1, cx) {
-            tracing::warn!(topic = name, %refusal, "cannot create a system topic");
+        if let Err(error) = self.create_if_missing(name, 1, cx) {
+            tracing::warn!(topic = name, %error, "cannot create a system topic");
         }
     }
 
@@ -242,7 +243,7 @@ impl Coordinator {
         name: &str,
         queues: u32,
         cx: &mut Context<'_>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RequestError> {
         if self.tentative.topic(name).is_some() {
             return Ok(());
         }
@@ -254,8 +255,8 @@ impl Coordinator {
     /// Logs the intent. The answer need not wait for the queues' seals: the name is free, and ids are not reused.
     pub(super) fn delete_topic(&mut self, reply_to: ReplyTo, name: &str, cx: &mut Context<'_>) {
         if let Some((id, _)) = self.tentative.topic(name) {
-            if let Err(refusal) = cx.appender.check_open_to_free_space() {
-                return cx.mailbox.refuse(reply_to, &refusal);
+            if let Err(error) = cx.appender.check_open_to_free_space() {
+                return cx.mailbox.refuse(reply_to, &error);
             }
             self.stage(id, CatalogChange::TopicDeleting(()), cx);
             cx.appender.after_staged(Then::Seal(id), cx.now);
@@ -269,8 +270,8 @@ impl Coordinator {
         self.sweep(Fanout::Seal(topic), Finish::Delete(topic), cx);
     }
 
-    fn label(&mut self, name: &str, labels: TopicLabels, cx: &mut Context<'_>) -> Result<(), Refusal> {
-        let (id, _) = self.tentative.topic(name).ok_or_else(|| Refusal::no_topic(name))?;
+    fn label(&mut self, name: &str, labels: TopicLabels, cx: &mut Context<'_>) -> Result<(), RequestError> {
+        let (id, _) = self.tentative.topic(name).ok_or_else(|| RequestError::no_topic(name))?;
         let old = self.tentative.labels(id);
         let message_type = labels.message_type.or(old.message_type.clone()).filter(|kind| !kind.is_empty());
         let labels = TopicLabels { message_type, ..labels };
@@ -281,7 +282,7 @@ impl Coordinator {
         Ok(())
     }
 
-    fn put_topic(&mut self, update: Update, cx: &mut Context<'_>) -> Result<(), Refusal> {
+    fn put_topic(&mut self, update: Update, cx: &mut Context<'_>) -> Result<(), RequestError> {
         let old = self.tentative.topic(&update.name).map(|(id, topic)| (id, &**topic));
         let topic = updated(old.map(|(_, old)| old), update)?;
         if old.is_some_and(|(_, old)| *old == topic) {
@@ -302,7 +303,7 @@ impl Coordinator {
             }
         }
         let id = old.map(|(id, _)| id).or(self.tentative.next_topic_id(topic.slots.is_some()));
-        let id = id.ok_or_else(|| Refusal::system("every topic id has been used"))?;
+        let id = id.ok_or_else(|| ErrorKind::OverLimit.because("every topic id has been used"))?;
         if topic.perm & HIDE_MASK != 0 {
             self.raise_format_level(2, cx)?;
         }

@@ -12,11 +12,11 @@ use crate::engine::offsets::MemberOffsets;
 use crate::engine::reads::{ReadContext, Unready, Wait};
 use crate::engine::start::NEIGHBOURS_WAIT;
 use crate::log::QueueKey;
+use crate::model::ErrorKind;
 use crate::state::consumers::Profile;
 use crate::state::members::ConnectionId;
 use crate::state::resize::Rule;
 use crate::state::topic::Topic;
-use crate::wire::Refusal;
 
 impl Pull {
     /// Call before anything is served. It sets where the pull begins, and has the member's offset noted.
@@ -49,9 +49,8 @@ impl Pull {
         let Some(reader) = &profile.broadcast_reader else { return Ok(()) };
         if cx.consumers.is_provisional(&topic.name, reader) {
             let until = self.arrived + NEIGHBOURS_WAIT;
-            let late = Refusal::system(
-                "the topic's other brokers have not said yet whether they know this consumer",
-            );
+            let late = ErrorKind::Failed
+                .because("the topic's other brokers have not said yet whether they know this consumer");
             return Err(if now < until { Unready::Until(Wait::Catalog, until) } else { late.into() });
         }
         let Some(origin) = catalog.origin(&topic.name, reader).filter(|_| self.asked <= queue.end()) else {

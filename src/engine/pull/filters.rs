@@ -15,15 +15,13 @@ use crate::engine::session::ReplyTo;
 use crate::log::TopicId;
 use crate::log::index::Entry;
 use crate::message::Message;
-use crate::model::{Name, names};
+use crate::model::{ErrorKind, Name, RequestError, names};
 use crate::state::catalog::Mixed;
 use crate::state::consumers::Profile;
 use crate::state::effort::Effort;
 use crate::state::filter::Filter;
 use crate::state::resize::Rule;
 use crate::state::topic::Topic;
-use crate::wire::Refusal;
-use crate::wire::code::response;
 
 /// How long a pull that has overtaken its consumer's heartbeat waits for it.
 const HEARTBEAT_WAIT: Duration = Duration::from_secs(3);
@@ -111,7 +109,7 @@ impl<'a> Filters<'a> {
 }
 
 /// A member's filter. It is nearly always among its group's, which saves parsing it at every attempt.
-fn parsed(mixed: &Mixed, kind: &str, expression: &str, effort: &mut Effort) -> Result<Filter, Refusal> {
+fn parsed(mixed: &Mixed, kind: &str, expression: &str, effort: &mut Effort) -> Result<Filter, RequestError> {
     let index = mixed.texts.iter().position(|text| *text.kind == *kind && *text.expression == *expression);
     match index {
         Some(index) => mixed.filter(index, effort).clone(),
@@ -131,10 +129,10 @@ pub fn await_heartbeat(
         return Unready::Until(Wait::Catalog, arrived + HEARTBEAT_WAIT);
     }
     let (code, fault) = match has_older {
-        true => (response::SUBSCRIPTION_NOT_LATEST, "only an older subscription"),
-        false => (response::SUBSCRIPTION_NOT_EXIST, "no subscription"),
+        true => (ErrorKind::StaleSubscription, "only an older subscription"),
+        false => (ErrorKind::NoSubscription, "no subscription"),
     };
-    Refusal::new(code, format!("group {group} has sent {fault} to topic {}", topic.name)).into()
+    code.because(format!("group {group} has sent {fault} to topic {}", topic.name)).into()
 }
 
 /// Copies of messages for other members, on their way to the retry topic as one send.

@@ -20,9 +20,9 @@ use super::start::OriginSearch;
 use crate::log::QueueKey;
 use crate::message::layout::{Layout, Served};
 use crate::metrics::latency::Trace;
-use crate::model::Name;
 use crate::model::queue::PERM_READ;
 use crate::model::topic_status::{Phase, QueueState};
+use crate::model::{ErrorKind, Name, RequestError};
 use crate::security::Caller;
 use crate::state::filter::Filter;
 use crate::state::members::ConnectionId;
@@ -31,7 +31,6 @@ use crate::state::queues::Queue;
 use crate::state::resize::Rule;
 use crate::state::start::StartRule;
 use crate::state::topic::Topic;
-use crate::wire::Refusal;
 use crate::wire::code::response;
 use crate::wire::command::Command;
 use crate::wire::pull::{PullOffsets, PullRequest, PullSubscription};
@@ -91,7 +90,7 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
         incoming.reply_to(Pool::Reads, bytes)?
     } else {
         // Waiting for a hold to end would keep this connection's heartbeats and sends waiting too.
-        let full = |_| Refusal::system("held pulls fill their share of memory: raise --memory");
+        let full = |_| ErrorKind::OverLimit.because("held pulls fill their share of memory: raise --memory");
         incoming.reply_to(Pool::Holds, bytes).map_err(full)?
     };
     let pull = Pull {
@@ -301,16 +300,13 @@ impl Pull {
     }
 
     /// The topic, if this pull may still read it. That can change while the pull is held.
-    fn readable<'a>(&self, key: QueueKey, cx: &ReadContext<'a>) -> Result<&'a Topic, Refusal> {
+    fn readable<'a>(&self, key: QueueKey, cx: &ReadContext<'a>) -> Result<&'a Topic, RequestError> {
         let (topic, group) = (served(cx.catalog, key)?, &self.group);
         if let Some(accounts) = &cx.shared.settings.accounts {
             self.caller.check_still_reads(&accounts.load(), &topic.name, group)?;
         }
         if topic.perm & PERM_READ == 0 {
-            return Err(Refusal::new(
-                response::NO_PERMISSION,
-                format!("topic {} is not readable", topic.name),
-            ));
+            return Err(ErrorKind::Denied.because(format!("topic {} is not readable", topic.name)));
         }
         let rule = match cx.consumers.catalog.group(group) {
             Some(group) if !group.rules.may_consume => "consumeEnable",
@@ -319,7 +315,7 @@ impl Pull {
             }
             _ => return Ok(topic),
         };
-        Err(Refusal::new(response::NO_PERMISSION, format!("group {group} has {rule} switched off")))
+        Err(ErrorKind::Denied.because(format!("group {group} has {rule} switched off")))
     }
 }
 

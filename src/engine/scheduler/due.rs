@@ -9,11 +9,11 @@ use crate::log::{Position, TopicId};
 use crate::message::layout::Layout;
 use crate::message::properties::{self, CHECK_COUNT, IS_HALF, PRODUCER_GROUP, UNIQUE_KEY};
 use crate::message::{self, Draft, Message, TRANSACTION_PREPARED, push_offset_id};
+use crate::model::RequestError;
 use crate::model::names::UNDECIDED_TOPIC;
 use crate::state::change::{Checked, PendingChange};
 use crate::state::members::SILENCE_MAX;
 use crate::state::pending::Stage;
-use crate::wire::Refusal;
 use crate::wire::code::request;
 use crate::wire::command::Command;
 
@@ -101,7 +101,7 @@ impl Scheduler {
             &self.shared.routes.local().name,
         ) {
             Ok(check) => cx.mailbox.output(&producer.session, check, None),
-            Err(refusal) => tracing::warn!(topic, group, %refusal, "cannot ask a producer for its verdict"),
+            Err(error) => tracing::warn!(topic, group, %error, "cannot ask a producer for its verdict"),
         }
         PendingChange::Checked(checked).encode(TopicId::NONE, cx.appender.stage());
     }
@@ -141,7 +141,7 @@ fn encode_check(
     producer: &Session,
     layout: Layout,
     broker: &str,
-) -> Result<Vec<u8>, Refusal> {
+) -> Result<Vec<u8>, RequestError> {
     let (place, draft, key) = (half.place(), half.draft(), half.text(UNIQUE_KEY));
     let mut properties = properties::without(half.properties, &[CHECK_COUNT]);
     properties::push_number(&mut properties, CHECK_COUNT, checks);

@@ -35,12 +35,12 @@ use crate::log::record::{self, KIND_TIMER, Record};
 use crate::log::{Position, TopicId};
 use crate::message::schedule::note_firing;
 use crate::message::{Draft, Message};
+use crate::model::RequestError;
 use crate::runtime::clock::Now;
 use crate::state::change::PendingChange;
 use crate::state::pending::{Frozen, Item, Stage};
 use crate::state::topic::Topic;
 use crate::state::{Catalog, Pending};
-use crate::wire::Refusal;
 
 /// The most by which a half message's record, or its properties, can grow on release or in a check.
 pub const RELEASE_GROWTH_BYTES: usize = 64;
@@ -54,7 +54,7 @@ pub enum News {
     Verdict(ReplyTo, verdicts::Verdict),
     /// Releases that have committed: each one's id and position.
     Released(Vec<(Position, Position)>),
-    Unplaced(Position, Refusal),
+    Unplaced(Position, RequestError),
 }
 
 enum Job {
@@ -135,10 +135,10 @@ impl Scheduler {
                     }
                 }
             }
-            News::Unplaced(id, refusal) => {
+            News::Unplaced(id, error) => {
                 self.put_back(id, cx);
                 self.carry.handle_unplaced(id, self.paused_until);
-                self.settle(id, None).into_iter().for_each(|reply_to| cx.mailbox.refuse(reply_to, &refusal));
+                self.settle(id, None).into_iter().for_each(|reply_to| cx.mailbox.refuse(reply_to, &error));
             }
         }
     }
@@ -222,9 +222,9 @@ impl Scheduler {
         } else {
             cx.appender.check_open()
         };
-        if let Err(refusal) = is_open {
+        if let Err(error) = is_open {
             match self.jobs.pop_front().map(|(_, job)| job) {
-                Some(Job::Verdict(reply_to, _)) => cx.mailbox.refuse(reply_to, &refusal),
+                Some(Job::Verdict(reply_to, _)) => cx.mailbox.refuse(reply_to, &error),
                 Some(Job::Due) if cx.pending.get(id).is_some_and(|item| item.stage == Stage::Taken) => {
                     self.put_back(id, cx)
                 }

@@ -14,9 +14,8 @@ use crate::log::record::{KIND_HALF, KIND_TIMER};
 use crate::message::properties::{self, PRODUCER_GROUP, UNIQUE_KEY};
 use crate::message::schedule::{recall_handle, recalled_id};
 use crate::message::{Draft, TRANSACTION_COMMIT, TRANSACTION_ROLLBACK};
-use crate::model::{Name, names};
+use crate::model::{ErrorKind, Name, RequestError, names};
 use crate::security::{Caller, Right};
-use crate::wire::Refusal;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 
@@ -51,7 +50,7 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
     } else {
         let outcome = field("commitOrRollback").number()?;
         if !matches!(outcome, 0 | TRANSACTION_COMMIT | TRANSACTION_ROLLBACK) {
-            return Err(Refusal::invalid("field commitOrRollback takes 8, 12 or 0").into());
+            return Err(ErrorKind::Invalid.because("field commitOrRollback takes 8, 12 or 0").into());
         }
         let group = names::check_producer_group(field("producerGroup").text()?)?.into();
         let kind = Kind::End { group, state_offset: field("tranStateTableOffset").number()?, outcome };
@@ -73,14 +72,13 @@ impl Scheduler {
     ) {
         let found = match self.verify(verdict, found) {
             Ok(found) => found,
-            Err(refusal) => return cx.mailbox.refuse(reply_to, &refusal),
+            Err(error) => return cx.mailbox.refuse(reply_to, &error),
         };
         match (&verdict.kind, cx.catalog.topic_by_id(found.record.topic)) {
             (Kind::End { outcome: 0, .. }, _) => cx.mailbox.succeed(reply_to, |answer| answer.finish()),
             (Kind::End { outcome: TRANSACTION_COMMIT, .. }, None) => {
                 Scheduler::drop_message(verdict.id, cx);
-                cx.mailbox
-                    .refuse(reply_to, &Refusal::new(response::TOPIC_NOT_EXIST, "the topic was deleted"));
+                cx.mailbox.refuse(reply_to, &ErrorKind::NoSuchTopic.because("the topic was deleted"));
             }
             (Kind::End { outcome: TRANSACTION_COMMIT, .. }, Some(topic)) => {
                 let half = found.message.draft();
@@ -112,11 +110,11 @@ impl Scheduler {
         &self,
         verdict: &Verdict,
         found: Option<Result<Found<'a>, Unread>>,
-    ) -> Result<Found<'a>, Refusal> {
-        let (id, illegal) = (verdict.id, |remark| Refusal::new(response::ILLEGAL_OPERATION, remark));
+    ) -> Result<Found<'a>, RequestError> {
+        let (id, illegal) = (verdict.id, |remark| ErrorKind::NotPending.because(remark));
         let found = found
             .transpose()
-            .map_err(|(Unread::Damaged(cause) | Unread::Failed(cause))| Refusal::system(cause))?;
+            .map_err(|(Unread::Damaged(cause) | Unread::Failed(cause))| ErrorKind::Failed.because(cause))?;
         if let Some(found) = &found {
             verdict.caller.check_message(Right::Send, found.message.topic)?;
         }
@@ -144,7 +142,7 @@ impl Scheduler {
     }
 }
 
-fn bad_handle() -> Refusal {
+fn bad_handle() -> RequestError {
     let remark = "the recall handle names no pending timer of this topic: it is false, or the timer has fired or was recalled";
-    Refusal::new(response::ILLEGAL_OPERATION, remark)
+    ErrorKind::NotPending.because(remark)
 }
