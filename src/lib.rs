@@ -4,6 +4,12 @@
 //! This crate is the `kerolox` program and [`client`], a library for Kerolox and for Apache RocketMQ. With
 //! `default-features = false` it is the client alone, and builds wherever `tokio` and `ring` do.
 
+// It comes first so that every module can use its macro.
+#[cfg(feature = "broker")]
+#[doc(hidden)]
+#[macro_use]
+pub mod mutation;
+
 // Only `client` is public API: the other modules are visible for the tests and benchmarks. Each may import only from
 // those listed below it.
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use crate::flush::group::{Assignment, Guard, LogStatus, Member, Proposal};
+use crate::flush::group::{Assignment, LogStatus, Member, Proposal};
 use crate::log::Position;
 
 /// Outlasts the stalls of a healthy machine.
@@ -96,12 +96,11 @@ pub struct ElectionPolicy {
     /// Silence counts from here: we may have been deaf before.
     listening_since: Instant,
     last_tick: Instant,
-    omitted: Option<Guard>,
 }
 
 impl ElectionPolicy {
-    pub fn new(omitted: Option<Guard>, now: Instant) -> ElectionPolicy {
-        ElectionPolicy { nodes: BTreeMap::new(), listening_since: now, last_tick: now, omitted }
+    pub fn new(now: Instant) -> ElectionPolicy {
+        ElectionPolicy { nodes: BTreeMap::new(), listening_since: now, last_tick: now }
     }
 
     pub fn handle_report(&mut self, report: Report, connection: u64, now: Instant) {
@@ -168,7 +167,7 @@ impl ElectionPolicy {
 
     /// `None` means that the group stays down: nobody who is here is sure to have every committed record.
     fn elect(&self, current: &Assignment, reports: &[&Report]) -> Option<Assignment> {
-        let trusts_anyone = self.omitted == Some(Guard::ElectInSync);
+        let trusts_anyone = is_disabled!(ElectInSync);
         let holders = reports.iter().filter_map(|report| Some((*report, report.log?)));
         let holders = holders
             .filter(|(_, log)| log.log_id == current.log_id && (log.end >= current.floor || trusts_anyone));
@@ -263,7 +262,7 @@ mod tests {
         let current =
             Assignment { version: 3, epoch: 4, log_id: 9, primary: listed(&1), in_sync, floor: Position(50) };
         let (start, groups) = (Instant::now(), Groups([("g".into(), current)].into()));
-        let (mut elector, now) = (ElectionPolicy::new(None, start), start + Duration::from_secs(seconds));
+        let (mut elector, now) = (ElectionPolicy::new(start), start + Duration::from_secs(seconds));
         reports.iter().for_each(|report| elector.handle_report(report.clone(), 0, now));
         let Put { assignment, .. } = elector.decide(&groups, &[], now).pop()?;
         assert_eq!((assignment.version, assignment.epoch), (4, 5));

@@ -359,15 +359,8 @@ impl Appender {
     }
 
     fn route(&mut self, queues: &mut Queues, catalog: &Catalog, mailbox: &mut Mailbox) {
-        let omitted = self.shared.settings.omitted_rule;
-        let mut router = Router {
-            catalog,
-            queues,
-            bookkeeping: &mut self.bookkeeping,
-            gate: &mut self.gate,
-            mailbox,
-            omitted,
-        };
+        let mut router =
+            Router { catalog, queues, bookkeeping: &mut self.bookkeeping, gate: &mut self.gate, mailbox };
         while let Some(batch) = self.batches.get_mut(self.routed_batches) {
             self.batch_bytes -= batch.record_bytes();
             router.route(batch);

@@ -88,7 +88,7 @@ impl Delivery {
 impl Append {
     /// One that the broker makes itself. [`AppendBatch::post_alone`] gives it its record.
     pub fn own(delivery: Delivery, (id, topic): (TopicId, &Topic), asked_queue: u32) -> Append {
-        let key = QueueKey { topic: id, queue: topic.queue_for(asked_queue, None) };
+        let key = QueueKey { topic: id, queue: topic.queue_for(asked_queue) };
         Append {
             opaque: None,
             hides_failure: false,

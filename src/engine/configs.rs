@@ -7,7 +7,7 @@ use serde_json::json;
 use super::dispatcher::{Declined, Incoming};
 use crate::flush::Stage;
 use crate::log::TopicId;
-use crate::model::{RequestError, excerpt, names};
+use crate::model::{RequestError, names};
 use crate::state::Catalog;
 use crate::state::change::GroupRules;
 use crate::state::topic::Topic;
@@ -64,7 +64,7 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
 fn topic_config(catalog: &Catalog, id: TopicId, topic: &Topic) -> TopicConfig {
     let labels = catalog.labels(id);
     let attributes = labels.message_type.map(|kind| (MESSAGE_TYPE, kind.to_string())).into_iter().collect();
-    TopicConfig { order: labels.order, attributes, ..TopicConfig::new(&topic.name, topic.offer(None)) }
+    TopicConfig { order: labels.order, attributes, ..TopicConfig::new(&topic.name, topic.offer()) }
 }
 
 fn group_config(rules: &GroupRules) -> GroupConfig {

@@ -19,7 +19,6 @@ use crate::security::Right;
 use crate::state::consumers::Consumers;
 use crate::state::members::ConnectionId;
 use crate::state::ownership::QueueOwnership;
-use crate::state::resize::Rule;
 use crate::state::topic::Topic;
 use crate::state::{Catalog, Queues, reader};
 use crate::wire::code::{request, response};
@@ -272,8 +271,7 @@ impl Offsets<'_> {
             fits
         });
         self.queues.log_offsets(self.appender.stage());
-        let is_logged =
-            self.catalog.format_level() >= 2 && self.shared.settings.omitted_rule != Some(Rule::LogResets);
+        let is_logged = self.catalog.format_level() >= 2 && !is_disabled!(LogResets);
         for (key, offset) in offsets {
             let offset = offset.min(self.queues.get(key).end());
             let member = self.activity.handle_moved(key, reader, offset);

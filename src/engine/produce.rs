@@ -76,8 +76,7 @@ impl Gather {
             // The bit only keeps producers away, as in RocketMQ, except from the broker's own topics.
             names::check_topic(request.topic)?;
         }
-        let key =
-            QueueKey { topic, queue: settings.queue_for(asked_queue, incoming.shared.settings.omitted_rule) };
+        let key = QueueKey { topic, queue: settings.queue_for(asked_queue) };
 
         let delivery = Delivery::of(schedule);
         let owner = delivery.owner(key, incoming.mailbox);

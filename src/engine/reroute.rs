@@ -6,7 +6,6 @@ use super::mailbox::{Mailbox, ShardMessage};
 use super::session::Pool;
 use crate::log::{QueueKey, TopicId};
 use crate::model::ErrorKind;
-use crate::state::resize::Rule;
 use crate::state::{Catalog, Queues};
 
 /// No more sends are added to a frame beyond this size.
@@ -48,13 +47,12 @@ pub struct Router<'a> {
     pub bookkeeping: &'a mut Vec<u8>,
     pub gate: &'a mut SendGate,
     pub mailbox: &'a mut Mailbox,
-    pub omitted: Option<Rule>,
 }
 
 impl Router<'_> {
     /// Takes out the sends that this shard cannot place, and refuses or forwards them.
     pub fn route(&mut self, batch: &mut AppendBatch) {
-        let Router { catalog, queues, bookkeeping, gate, mailbox, omitted } = self;
+        let Router { catalog, queues, bookkeeping, gate, mailbox } = self;
         let mut last = (TopicId::NONE, None);
         let is_elsewhere = |send: &mut Append| {
             let id = send.key.topic;
@@ -72,7 +70,7 @@ impl Router<'_> {
             if !id.is_ordered() && send.key.queue < topic.active_queues {
                 return false;
             }
-            send.key = QueueKey { topic: id, queue: topic.queue_for(send.asked_queue, *omitted) };
+            send.key = QueueKey { topic: id, queue: topic.queue_for(send.asked_queue) };
             mailbox.owner(send.key) != mailbox.shard
         };
         let elsewhere: Vec<_> = batch.sends.extract_if(.., is_elsewhere).collect();

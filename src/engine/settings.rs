@@ -16,7 +16,6 @@ use crate::model::{ErrorKind, RequestError};
 use crate::runtime::clock::Boot;
 use crate::security::Accounts;
 use crate::state::pending;
-use crate::state::resize::Rule;
 
 /// How long a request may wait for the disk. It outlasts the stalls of a healthy one.
 pub const DISK_DEADLINE: Duration = Duration::from_secs(10);
@@ -38,8 +37,6 @@ pub struct Settings {
     pub message_bytes_max: usize,
     /// `None` if the host does not tell.
     pub boot: Option<Boot>,
-    /// Only tests set it.
-    pub omitted_rule: Option<Rule>,
     /// The address in message ids. `None` takes the one on which each client reached us, and a wildcard takes only
     /// its host from there, since the client may have come by the VIP port.
     pub store_host: Option<SocketAddr>,

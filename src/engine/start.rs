@@ -13,7 +13,6 @@ use crate::log::QueueKey;
 use crate::log::reader::Miss;
 use crate::model::{ErrorKind, Name, RequestError, names};
 use crate::state::change::{Origin, Start};
-use crate::state::resize::Rule;
 use crate::state::start::StartRule;
 use crate::wire::code::response;
 use crate::wire::command::Command;
@@ -95,7 +94,7 @@ impl StartQuery {
                 Ok(rule_from(Origin::UNKNOWN))
             };
         }
-        let uses_origins = settings.omitted_rule != Some(Rule::StartAtOrigin);
+        let uses_origins = !is_disabled!(StartAtOrigin);
         let known = StartRule::of(catalog, topic, &self.group, settings.young_queue_age);
         if let Some(rule) = known.filter(|_| uses_origins) {
             return Ok(rule);

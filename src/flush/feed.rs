@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::group::{Guard, Member};
+use super::group::Member;
 use super::levels::LevelGate;
 use super::link::{Item, Link, LinkFault, Message};
 use crate::log::frame::{Frame, Header};
@@ -30,7 +30,6 @@ pub(super) struct Source<'a> {
     pub recent: &'a VecDeque<Frame>,
     pub written: Position,
     pub levels: &'a LevelGate,
-    pub omitted: Option<Guard>,
     pub now: Instant,
 }
 
@@ -195,9 +194,10 @@ impl Feed {
                 log.geometry.log_id
             )));
         }
-        let shared = match source.omitted {
-            Some(Guard::TruncateByEpoch) => end.min(source.written),
-            _ => shared_end((source.epochs, source.written), (epochs, end)),
+        let shared = if is_disabled!(TruncateByEpoch) {
+            end.min(source.written)
+        } else {
+            shared_end((source.epochs, source.written), (epochs, end))
         };
         let start = log.start.get();
         if !is_ours || shared < start {

@@ -48,20 +48,3 @@ pub struct LogStatus {
     /// It cannot be opened. The two above are then what its mark says.
     pub is_wreck: bool,
 }
-
-/// The guards of replication. Tests switch off one at a time, to show that the checker notices.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Guard {
-    /// A commit waits for every in-sync replica.
-    AwaitReplicas,
-    /// While the set is being changed, a commit waits for the old set and the new.
-    AwaitBothSets,
-    /// A replica syncs before it acknowledges.
-    SyncOnReplica,
-    /// A replica drops what lies beyond the last epoch that it shares with the primary.
-    TruncateByEpoch,
-    /// Only an in-sync member is elected.
-    ElectInSync,
-    /// A new primary serves nothing until its epoch is committed.
-    ServeCommitted,
-}

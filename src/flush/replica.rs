@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use super::group::{Guard, LogStatus, Member};
+use super::group::{LogStatus, Member};
 use super::link::{Item, Link, LinkFault, Message, check_frame};
 use crate::log::allocator::Allocator;
 use crate::log::archiver::Archiver;
@@ -45,7 +45,6 @@ pub struct Setup {
     pub incarnation: u64,
     /// The highest format level whose records that state can apply.
     pub format_level: u32,
-    pub omitted: Option<Guard>,
 }
 
 struct Open {
@@ -288,7 +287,7 @@ impl Replica {
             written => written?,
         };
         for file in files {
-            if self.setup.omitted != Some(Guard::SyncOnReplica) {
+            if !is_disabled!(SyncOnReplica) {
                 log.disk.sync(&file)?;
             }
         }

@@ -12,7 +12,7 @@ use arc_swap::{ArcSwap, ArcSwapOption};
 use bytes::Bytes;
 
 use super::feed::{Feed, Source};
-use super::group::{Assignment, Guard, Member, Proposal};
+use super::group::{Assignment, Member, Proposal};
 use super::levels::{LevelGate, NodeBelowLevel};
 use super::link::{Link, LinkFault};
 use crate::log::frame::Frame;
@@ -32,17 +32,15 @@ pub struct Exchange {
     pub proposal: ArcSwapOption<Proposal>,
     pub levels: LevelGate,
     pub min_in_sync: usize,
-    pub omitted: Option<Guard>,
 }
 
 impl Exchange {
-    pub fn new(assignment: Assignment, min_in_sync: usize, omitted: Option<Guard>) -> Arc<Exchange> {
+    pub fn new(assignment: Assignment, min_in_sync: usize) -> Arc<Exchange> {
         Arc::new(Exchange {
             assignment: ArcSwap::from_pointee(assignment),
             proposal: Default::default(),
             levels: LevelGate::default(),
             min_in_sync,
-            omitted,
         })
     }
 
@@ -142,8 +140,8 @@ impl Replication {
 
     pub(super) fn step(&mut self, written: Position, ring: &mut dyn Ring, now: Instant) {
         let Replication { log, epochs, recent, feeds, exchange, .. } = self;
-        let (levels, omitted) = (&exchange.levels, exchange.omitted);
-        let source = Source { log, epochs, recent, written, levels, omitted, now };
+        let levels = &exchange.levels;
+        let source = Source { log, epochs, recent, written, levels, now };
         for (&number, feed) in feeds.iter_mut().filter(|(_, feed)| !feed.is_dropped) {
             if let Err(fault) = feed.receive(&source, number).and_then(|()| feed.send(&source, ring, number))
             {
@@ -169,10 +167,10 @@ impl Replication {
     /// How far every required replica has synced.
     pub(super) fn synced_elsewhere(&self) -> Position {
         let everything = Position(u64::MAX);
-        let required: Vec<_> = match (self.exchange.omitted, &self.proposal) {
-            (Some(Guard::AwaitReplicas), _) => return everything,
-            (Some(Guard::AwaitBothSets), Some(proposal)) => proposal.in_sync.iter().collect(),
-            (_, proposal) => {
+        let required: Vec<_> = match &self.proposal {
+            _ if is_disabled!(AwaitReplicas) => return everything,
+            Some(proposal) if is_disabled!(AwaitBothSets) => proposal.in_sync.iter().collect(),
+            proposal => {
                 self.assignment.in_sync.iter().chain(proposal.iter().flat_map(|it| &it.in_sync)).collect()
             }
         };

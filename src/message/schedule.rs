@@ -289,9 +289,9 @@ mod tests {
     }
 
     /// The kind and the due time at 100 ms, or the code of the refusal.
-    fn of(topic: &str, text: &str, prepared_by: Option<&str>) -> Result<Option<(Kind, i64)>, i32> {
+    fn of(topic: &str, text: &str, prepared_by: Option<&str>) -> Result<Option<(Kind, i64)>, ErrorKind> {
         let context = Context { now_ms: 100, levels: &DelayLevels::default(), prepared_by };
-        let schedule = Schedule::of(topic, &encoded(text), context).map_err(|it| it.code)?;
+        let schedule = Schedule::of(topic, &encoded(text), context).map_err(|it| it.kind)?;
         Ok(schedule.map(|it| (it.kind, it.due_ms)))
     }
 
@@ -315,13 +315,13 @@ mod tests {
             ),
             ("TIMER_DELAY_SEC=2;TIMER_FIRED_FOR=2,,", Ok(Some((Kind::After, 2100)))),
             ("TIMER_DELAY_SEC=31622400", Ok(Some((Kind::After, 31_622_400_100)))),
-            ("TIMER_DELAY_SEC=31622401", Err(13)),
-            ("TIMER_DELAY_SEC=9223372036854775807", Err(13)),
-            ("TIMER_DELAY_MS=soon", Err(13)),
+            ("TIMER_DELAY_SEC=31622401", Err(ErrorKind::IllegalMessage)),
+            ("TIMER_DELAY_SEC=9223372036854775807", Err(ErrorKind::IllegalMessage)),
+            ("TIMER_DELAY_MS=soon", Err(ErrorKind::IllegalMessage)),
             ("TRAN_MSG=true;PGROUP=p", Ok(Some((Kind::Half, 6100)))),
             ("TRAN_MSG=true;PGROUP=p;CHECK_IMMUNITY_TIME_IN_SECONDS=1", Ok(Some((Kind::Half, 1100)))),
             ("TRAN_MSG=true", Ok(None)),
-            ("TRAN_MSG=true;PGROUP=p;DELAY=1", Err(13)),
+            ("TRAN_MSG=true;PGROUP=p;DELAY=1", Err(ErrorKind::IllegalMessage)),
             ("TRAN_MSG=true;PGROUP=p;REAL_TOPIC=t", Ok(None)),
             ("TRAN_MSG=true;PGROUP=p;REAL_TOPIC=t;DELAY=1", Ok(Some((Kind::Level, 1100)))),
         ];

@@ -9,6 +9,7 @@ mod direct;
 pub mod disk;
 pub mod doorbell;
 pub mod executor;
+#[cfg(feature = "testing")]
 pub mod faulty;
 pub mod health;
 pub mod host;

@@ -93,7 +93,8 @@ async fn refuse_plain(mut stream: Stream) -> io::Result<()> {
     frame.resize(prefix.header_end, 0);
     stream.read_exact(&mut frame[PREFIX_BYTES..]).await?;
     header.decode(prefix, &frame).map_err(io::Error::other)?;
-    let error = crate::model::ErrorKind::Denied.because("this server takes only TLS: switch it on in the client");
+    let error =
+        crate::model::ErrorKind::Denied.because("this server takes only TLS: switch it on in the client");
     // Go would take a refused send-back for done.
     if let Some(opaque) = header.answer_to().filter(|_| !crate::engine::hides_failure(&header)) {
         Command::refusal(&mut answer, &error, opaque);

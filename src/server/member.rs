@@ -93,7 +93,6 @@ impl Member {
             address,
             incarnation,
             format_level: FORMAT_LEVEL,
-            omitted: None,
         };
         let peering = self.controller.peering.clone();
         let started = spawn_blocking(|| Follower::start(setup, peering)).await?;
@@ -158,7 +157,7 @@ impl Member {
         let (epoch, node_id) = (assignment.epoch, assignment.primary.node);
         tracing::info!(epoch, "taking over as the primary");
         self.node.clients.destination.send_replace(Destination::Nowhere);
-        let exchange = Exchange::new(assignment, self.membership.min_in_sync, None);
+        let exchange = Exchange::new(assignment, self.membership.min_in_sync);
         exchange.levels.expect(self.controller.levels_in_group());
         let mut primary = Primary::start(&self.node, Some(exchange.clone())).await?;
         let (shared, feeds) = (primary.threads.shared.clone(), primary.threads.feeds.clone());

@@ -158,7 +158,6 @@ impl Plan {
                 delay_levels: options.delay_levels.clone(),
                 message_bytes_max: options.max_message_size,
                 boot: Boot::read(),
-                omitted_rule: None,
                 store_host: Some(store_host),
                 accounts: None,
             },

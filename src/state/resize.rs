@@ -18,31 +18,6 @@ use crate::model::topic_status::{Blocker, Phase, Reason};
 /// consumer that has fetched a route without the queue, and is about to drop it on our next rebalance notice.
 const PULLS_COUNT_AFTER: Duration = Duration::from_secs(2);
 
-/// The rules that keep consumers from missing messages. Tests leave out one at a time, to show that each is needed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rule {
-    /// A send goes to its queue id modulo the active count.
-    MapSends,
-    /// Reads fall only once the retiring queues are consumed.
-    Drain,
-    /// An ordered topic's write count never changes.
-    FixSlots,
-    /// An orderly group finishes what came before a switch first.
-    FenceCuts,
-    /// A retired queue returns to the route for a reader that needs it.
-    Reopen,
-    /// A group without an offset on a queue begins at its origin.
-    StartAtOrigin,
-    /// A reader that is new to this broker may be known to the topic's other brokers.
-    AskNeighbours,
-    /// A broadcast member that begins a queue at its end is moved back to what it is owed.
-    FollowBroadcastMembers,
-    /// A pull does not pass over what another member of its group wants.
-    ShareFiltered,
-    /// A reset that no consumer has taken up survives a restart.
-    LogResets,
-}
-
 /// One queue, as its owner sees it.
 #[derive(Clone, Debug, Default)]
 pub struct QueueReport {
@@ -134,7 +109,6 @@ pub struct Resize {
     pub topic: Arc<Topic>,
     since: Instant,
     grace: Duration,
-    omitted: Option<Rule>,
     swept: Swept,
     /// Of the broadcast members, by group and client.
     progress: BTreeMap<(Name, Name), Progress>,
@@ -160,8 +134,8 @@ struct Progress {
 }
 
 impl Resize {
-    pub fn begin(topic: Arc<Topic>, grace: Duration, omitted: Option<Rule>, now: Instant) -> Resize {
-        Resize { topic, since: now, grace, omitted, swept: Swept::Nothing, progress: BTreeMap::new() }
+    pub fn begin(topic: Arc<Topic>, grace: Duration, now: Instant) -> Resize {
+        Resize { topic, since: now, grace, swept: Swept::Nothing, progress: BTreeMap::new() }
     }
 
     pub fn handle_prepared(&mut self) {
@@ -206,7 +180,7 @@ impl Resize {
                 vec![Blocker { reason: Reason::NoMemory, group: None, member: None, messages: 0 }]
             }
             Phase::AwaitingReaders if now - self.since < self.grace => self.not_pulling(evidence),
-            Phase::Draining if !self.topic.target.is_forced && self.omitted != Some(Rule::Drain) => {
+            Phase::Draining if !self.topic.target.is_forced && !is_disabled!(Drain) => {
                 self.not_drained(evidence, now)
             }
             _ => Vec::new(),

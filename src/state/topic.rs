@@ -8,7 +8,6 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::resize::Rule;
 use crate::model::Name;
 use crate::model::queue::Queues;
 use crate::model::topic_status::{Phase, QueueState};
@@ -133,16 +132,16 @@ impl Topic {
 
     /// Where a send goes. A stale route may name any queue: no client would retry a refusal, and every one accepts
     /// another queue in the answer.
-    pub fn queue_for(&self, asked: u32, omitted: Option<Rule>) -> u32 {
-        asked % if omitted == Some(Rule::MapSends) { self.opened_queues } else { self.active_queues }
+    pub fn queue_for(&self, asked: u32) -> u32 {
+        asked % if is_disabled!(MapSends) { self.opened_queues } else { self.active_queues }
     }
 
     /// What the route says.
-    pub fn offer(&self, omitted: Option<Rule>) -> Queues {
+    pub fn offer(&self) -> Queues {
         let read_queue_nums = if self.perm & HIDE_READ_QUEUES == 0 { self.read_queues } else { 0 };
         let write_queue_nums = match self.slots {
             _ if self.perm & HIDE_WRITE_QUEUES != 0 => 0,
-            Some(slots) if omitted != Some(Rule::FixSlots) => slots,
+            Some(slots) if !is_disabled!(FixSlots) => slots,
             _ if self.active_queues == self.target.active_queues() => self.target.write_queues,
             _ => self.active_queues,
         };
@@ -169,7 +168,7 @@ mod tests {
                 topic = topic.advanced();
             }
             if steps >= 2 {
-                let offer = topic.offer(None);
+                let offer = topic.offer();
                 assert_eq!(
                     (offer.read_queue_nums, offer.write_queue_nums),
                     (target.read_queues, target.write_queues)

@@ -118,7 +118,7 @@ impl Controller {
         (report.raft_id, report.has_raft_log) = (store.raft_id(), raft.is_initialized().await?);
         report.extension = Some(Extension { known_level: FORMAT_LEVEL, ..Extension::default() });
         let knowledge = Knowledge {
-            elector: ElectionPolicy::new(None, Instant::now()),
+            elector: ElectionPolicy::new(Instant::now()),
             roster: Roster::default(),
             appended_at: None,
             answers: BTreeMap::new(),

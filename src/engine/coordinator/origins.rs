@@ -17,7 +17,7 @@ use crate::model::group_status::KnownReader;
 use crate::model::{Name, names};
 use crate::state::change::{CatalogChange, Origin, OriginChange};
 use crate::state::reader;
-use crate::state::resize::{QueueReport, Rule};
+use crate::state::resize::QueueReport;
 
 /// A running consumer finds a new broker within this time: it fetches routes every 30 s and acts on them every 20 s.
 const DISCOVERY: Duration = Duration::from_secs(60);
@@ -76,10 +76,7 @@ impl Coordinator {
     /// Asks about one reader, or about all. Returns false if no other broker can have the topic.
     pub(super) fn ask_neighbours(&mut self, topic: &Name, name: Option<&Name>) -> bool {
         let neighbours = &self.shared.neighbours;
-        if !neighbours.may_have(topic)
-            || !self.has_origin_room("")
-            || self.shared.settings.omitted_rule == Some(Rule::AskNeighbours)
-        {
+        if !neighbours.may_have(topic) || !self.has_origin_room("") || is_disabled!(AskNeighbours) {
             return false;
         }
         let (inboxes, topic, reader) = (Arc::downgrade(&self.shared.inboxes), topic.clone(), name.cloned());

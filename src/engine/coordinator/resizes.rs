@@ -15,7 +15,7 @@ use crate::state::change::CatalogChange;
 use crate::state::members::RETURN_WITHIN;
 use crate::state::ownership::UNSETTLED_FOR;
 use crate::state::reader;
-use crate::state::resize::{Evidence, QueueReport, Readers, Resize, Rule, Step};
+use crate::state::resize::{Evidence, QueueReport, Readers, Resize, Step};
 use crate::state::start::StartRule;
 use crate::state::topic::{Target, Topic};
 
@@ -79,7 +79,7 @@ impl Coordinator {
         tracing::info!(topic = &*topic.name, ?phase, read, active, "resizing");
         self.resizes.settling.insert(id, now + UNSETTLED_FOR);
         let settings = &self.shared.settings;
-        let resize = Resize::begin(topic, settings.resize_grace, settings.omitted_rule, now);
+        let resize = Resize::begin(topic, settings.resize_grace, now);
         self.resizes.jobs.insert(
             id,
             Job {
@@ -129,7 +129,7 @@ impl Coordinator {
     pub(super) fn reopen(&mut self, id: TopicId, read_queues: u32, cx: &mut Context<'_>) {
         let Some(topic) = self.tentative.topic_by_id(id) else { return };
         let read_queues = read_queues.max(topic.read_queues);
-        if read_queues > topic.target.read_queues && self.shared.settings.omitted_rule != Some(Rule::Reopen) {
+        if read_queues > topic.target.read_queues && !is_disabled!(Reopen) {
             let target = Target { is_forced: false, ..topic.target };
             self.stage(id, CatalogChange::Topic(Topic { read_queues, target, ..Topic::clone(topic) }), cx);
         }
@@ -297,7 +297,7 @@ impl Coordinator {
             phase: topic.phase(),
             read_queues: topic.read_queues,
             active_queues: topic.active_queues,
-            write_queues: topic.offer(None).write_queue_nums,
+            write_queues: topic.offer().write_queue_nums,
             target_read_queues: topic.target.read_queues,
             target_active_queues: topic.target.active_queues(),
             slots: topic.slots,

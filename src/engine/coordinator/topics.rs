@@ -181,9 +181,8 @@ fn updated(old: Option<&Topic>, Update { name, target, kind, .. }: Update) -> Re
 impl Coordinator {
     /// Publishes the recovered topics, and creates those that clients expect of every broker.
     pub(super) fn open_routes(&mut self, cx: &mut Context<'_>) {
-        let omitted = self.shared.settings.omitted_rule;
         let mut routes: Vec<_> =
-            self.tentative.topics().map(|(_, t)| (t.name.clone(), Some(t.offer(omitted)))).collect();
+            self.tentative.topics().map(|(_, t)| (t.name.clone(), Some(t.offer()))).collect();
         if self.shared.settings.auto_create_topics {
             let (perm, count) = (PERM_DEFAULT | PERM_INHERIT, AUTO_CREATE_QUEUES_MAX);
             let queues = Queues { perm, read_queue_nums: count, topic_sys_flag: 0, write_queue_nums: count };
@@ -198,9 +197,7 @@ impl Coordinator {
 
     /// Brings the routes of the `changed` topics from one committed catalog to the next.
     pub fn publish_routes(&self, changed: &[TopicId], before: &Catalog, after: &Catalog) {
-        let omitted = self.shared.settings.omitted_rule;
-        let offer =
-            |catalog: &Catalog, name: &str| catalog.topic(name).map(|(_, topic)| topic.offer(omitted));
+        let offer = |catalog: &Catalog, name: &str| catalog.topic(name).map(|(_, topic)| topic.offer());
         let names = changed.iter().filter_map(|&id| after.topic_by_id(id).or(before.topic_by_id(id)));
         let moved = names.filter(|topic| offer(before, &topic.name) != offer(after, &topic.name));
         let routes: Vec<_> = moved.map(|topic| (topic.name.clone(), offer(after, &topic.name))).collect();

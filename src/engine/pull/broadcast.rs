@@ -15,7 +15,6 @@ use crate::log::QueueKey;
 use crate::model::ErrorKind;
 use crate::state::consumers::Profile;
 use crate::state::members::ConnectionId;
-use crate::state::resize::Rule;
 use crate::state::topic::Topic;
 
 impl Pull {
@@ -33,7 +32,7 @@ impl Pull {
             cx.activity.resets.get(key, reader).is_none()
                 || cx.activity.last_pull(key, reader).is_some_and(|last| last.next == self.next)
         });
-        if is_settled || cx.shared.settings.omitted_rule == Some(Rule::FollowBroadcastMembers) {
+        if is_settled || is_disabled!(FollowBroadcastMembers) {
             return Ok(());
         }
         let was_told_end =

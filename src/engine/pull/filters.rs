@@ -20,7 +20,6 @@ use crate::state::catalog::Mixed;
 use crate::state::consumers::Profile;
 use crate::state::effort::Effort;
 use crate::state::filter::Filter;
-use crate::state::resize::Rule;
 use crate::state::topic::Topic;
 
 /// How long a pull that has overtaken its consumer's heartbeat waits for it.
@@ -53,7 +52,7 @@ impl<'a> Filters<'a> {
         cx: &mut ReadContext<'a>,
     ) -> Result<Filters<'a>, Unready> {
         let entry = cx.consumers.catalog.group(group);
-        let is_shared = cx.shared.settings.omitted_rule != Some(Rule::ShareFiltered);
+        let is_shared = !is_disabled!(ShareFiltered);
         let mixed = entry.and_then(|entry| entry.mixed.get(&topic.name)).filter(|_| is_shared);
         let subscribed = entry.and_then(|entry| entry.subscriptions.get(&topic.name));
         let own = match requested {

@@ -28,7 +28,6 @@ use crate::state::filter::Filter;
 use crate::state::members::ConnectionId;
 use crate::state::ownership::Verdict;
 use crate::state::queues::Queue;
-use crate::state::resize::Rule;
 use crate::state::start::StartRule;
 use crate::state::topic::Topic;
 use crate::wire::code::response;
@@ -283,7 +282,7 @@ impl Pull {
     /// The cut of an ordered topic that an orderly group must not read past yet, if there is one.
     fn fence(&self, key: QueueKey, topic: &Topic, cx: &ReadContext<'_>) -> Option<u64> {
         let (catalog, settings) = (&cx.consumers.catalog, &cx.shared.settings);
-        if !key.topic.is_ordered() || settings.omitted_rule == Some(Rule::FenceCuts) {
+        if !key.topic.is_ordered() || is_disabled!(FenceCuts) {
             return None;
         }
         let rule = StartRule::of(catalog, &topic.name, &self.group, settings.young_queue_age);

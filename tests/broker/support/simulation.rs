@@ -67,7 +67,6 @@ impl Simulation {
             delay_levels: Default::default(),
             message_bytes_max: 4 << 20,
             boot: Some(Boot { id: seed, began: now.instant }),
-            omitted_rule: None,
             store_host: None,
             accounts: None,
         };

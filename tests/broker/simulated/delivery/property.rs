@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use kerolox::message::decode_offset_id;
 use kerolox::message::send::Item;
-use kerolox::state::resize::Rule;
+use kerolox::mutation::switches::{Guard, Mutation};
 
 use super::consumer::{Consumer, Kind, OffsetFile, Setup, TICK};
 use super::site::Site;
@@ -74,9 +74,8 @@ struct Run {
 }
 
 impl Run {
-    fn new(seed: u64, omitted: Option<Rule>) -> Run {
+    fn new(seed: u64) -> Run {
         let site = Site::start(seed, 2, |settings| {
-            settings.omitted_rule = omitted;
             (settings.log.memory_bytes, settings.log.segment_bytes) =
                 (16 << 20, Some(SEGMENT_BYTES as usize));
         });
@@ -368,7 +367,7 @@ fn no_wanted_message_is_skipped() {
     let first = setting("SEED").unwrap_or(0);
     let runs = setting("RUNS").unwrap_or(if setting("SEED").is_some() { 1 } else { RUNS });
     for seed in first..first + runs {
-        match Run::new(seed, None).finish() {
+        match Run::new(seed).finish() {
             Ok(acknowledged) => {
                 assert!(acknowledged > 1000, "seed {seed}: only {acknowledged} were acknowledged")
             }
@@ -380,15 +379,16 @@ fn no_wanted_message_is_skipped() {
 #[test]
 fn leaving_out_any_one_rule_skips_messages() {
     let rules = [
-        Rule::Reopen,
-        Rule::StartAtOrigin,
-        Rule::AskNeighbours,
-        Rule::FollowBroadcastMembers,
-        Rule::ShareFiltered,
-        Rule::LogResets,
+        Guard::Reopen,
+        Guard::StartAtOrigin,
+        Guard::AskNeighbours,
+        Guard::FollowBroadcastMembers,
+        Guard::ShareFiltered,
+        Guard::LogResets,
     ];
     for rule in rules {
-        let failed = (0..200).find(|&seed| Run::new(seed, Some(rule)).finish().is_err());
+        let _mutation = Mutation::disable(rule);
+        let failed = (0..200).find(|&seed| Run::new(seed).finish().is_err());
         println!("without {rule:?}, the first seed that skips messages is {failed:?}");
         assert!(failed.is_some(), "nothing was skipped without {rule:?}");
     }

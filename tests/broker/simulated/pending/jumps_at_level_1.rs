@@ -18,7 +18,7 @@ fn lead(simulation: &Simulation, epoch: u64, level: u32) -> Arc<Exchange> {
     let primary = Member { address: "primary".into(), node: 1, incarnation: epoch };
     let in_sync = vec![primary.clone()];
     let assignment = Assignment { version: epoch, epoch, log_id: 0, primary, in_sync, floor: Position(0) };
-    let exchange = Exchange::new(assignment, 1, None);
+    let exchange = Exchange::new(assignment, 1);
     exchange.levels.expect([("other".into(), level)].into());
     simulation.start_in(Some(exchange.clone())).unwrap();
     exchange

@@ -8,12 +8,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kerolox::cluster::election::{ElectionPolicy, Groups, Put, Report};
-use kerolox::flush::group::{Assignment, Guard, LogStatus};
+use kerolox::flush::group::{Assignment, LogStatus};
 use kerolox::flush::link::Link;
 use kerolox::flush::replica::{Replica, ReplicaError, Setup};
 use kerolox::flush::replication::Exchange;
 use kerolox::log::frame::Header;
 use kerolox::log::{Log, Position, files};
+use kerolox::mutation::switches::Guard;
 use kerolox::runtime::disk::Disk;
 use kerolox::runtime::faulty::FaultyDisk;
 use kerolox::state::State;
@@ -66,7 +67,6 @@ pub struct Cluster {
     pub link_faults: Vec<String>,
     /// Otherwise a log that does not open fails the test, though its node could mend it.
     pub expects_damage: bool,
-    omitted: Option<Guard>,
     elector: ElectionPolicy,
     groups: Groups,
     past: Vec<Groups>,
@@ -76,7 +76,7 @@ pub struct Cluster {
 
 impl Cluster {
     /// No node is started yet.
-    pub fn new(seed: u64, omitted: Option<Guard>) -> Cluster {
+    pub fn new(seed: u64) -> Cluster {
         let mut rng = fastrand::Rng::with_seed(seed);
         let nodes = [0, 1, 2].map(|index: usize| {
             let report = Report { address: index.to_string(), group: Some("g".into()), ..Report::default() };
@@ -88,7 +88,7 @@ impl Cluster {
                 groups: Groups::default(),
             }
         });
-        let elector = ElectionPolicy::new(omitted, nodes[0].simulation.world().now.instant);
+        let elector = ElectionPolicy::new(nodes[0].simulation.world().now.instant);
         let (is_cut, link_faults, groups, past, packets) = Default::default();
         Cluster {
             nodes,
@@ -98,7 +98,6 @@ impl Cluster {
             delay_ticks_max: 3,
             link_faults,
             expects_damage: false,
-            omitted,
             elector,
             groups,
             past,
@@ -277,8 +276,7 @@ impl Cluster {
                 let is_us = |it: &Assignment| it.primary.incarnation == report.incarnation;
                 match current.filter(is_us) {
                     Some(current) if Some(current.primary.node) == report.log.map(|log| log.node) => {
-                        let (simulation, exchange) =
-                            (simulation.clone(), Exchange::new(current, 2, self.omitted));
+                        let (simulation, exchange) = (simulation.clone(), Exchange::new(current, 2));
                         self.hang_up(index);
                         self.nodes[index].role = Role::Primary(exchange.clone());
                         simulation.world().settings.shards = self.rng.usize(1..=3);
@@ -294,11 +292,8 @@ impl Cluster {
                 report.log =
                     Some(LogStatus { node, log_id, epoch, end: shared.log.durable.get(), is_wreck: false });
                 report.proposal = exchange.proposal.load().as_deref().cloned();
-                report.serving = if shared.is_established() || self.omitted == Some(Guard::ServeCommitted) {
-                    epoch
-                } else {
-                    0
-                };
+                report.serving =
+                    if shared.is_established() || Guard::ServeCommitted.is_disabled() { epoch } else { 0 };
                 exchange.assignment.store(Arc::new(current));
             }
             (Role::Primary(exchange), _) => {
@@ -324,7 +319,6 @@ impl Cluster {
             address: report.address.clone(),
             incarnation: report.incarnation,
             format_level: kerolox::state::change::FORMAT_LEVEL,
-            omitted: self.omitted,
         };
         *role = Role::Down;
         let replica = Replica::open(setup, world.now.instant).map_err(|error| error.to_string())?;

@@ -36,8 +36,7 @@ impl Primary {
         let log = recovery::open(Arc::new(disk.clone()), settings, role, &mut state, now).unwrap().log;
         let (log_id, primary, in_sync) = (log.geometry.log_id, member(0), vec![member(0)]);
         let assignment = Assignment { version: 1, epoch: 1, log_id, primary, in_sync, floor: Position(0) };
-        let replication =
-            Replication::new(log.clone(), Exchange::new(assignment, 1, None), state.epochs(), now);
+        let replication = Replication::new(log.clone(), Exchange::new(assignment, 1), state.epochs(), now);
         let progress = Arc::new(Progress::new(log.clone(), &[], Doorbell::new().unwrap()));
         let ring = disk.ring(&progress.bell).unwrap();
         let core = FlushCore::new(log.clone(), progress.clone(), ring, Some(replication), Stage::Copied);

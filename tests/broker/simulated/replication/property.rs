@@ -1,6 +1,6 @@
 //! Random load and random faults on three nodes. `RUNS=1000` runs more seeds, and `SEED=n` replays one.
 
-use kerolox::flush::group::Guard;
+use kerolox::mutation::switches::{Guard, Mutation};
 
 use super::cluster::Cluster;
 use crate::support::load::{Client, Load};
@@ -12,7 +12,8 @@ const VIOLATION: &str = "the history shows";
 
 /// Returns how many messages were acknowledged, and the last epoch.
 fn run(seed: u64, omitted: Option<Guard>) -> Result<(u64, u64), String> {
-    let (mut cluster, mut load) = (Cluster::new(seed, omitted), Load::new(seed));
+    let _mutation = omitted.map(Mutation::disable);
+    let (mut cluster, mut load) = (Cluster::new(seed), Load::new(seed));
     let retention_bytes = cluster.rng.bool().then_some(12 * SEGMENT_BYTES as u64);
     for node in &cluster.nodes {
         let settings = &mut node.simulation.world().settings;

@@ -11,7 +11,7 @@ use crate::support::simulation::{SEGMENT_BYTES, SimulatedLink};
 
 /// Three nodes in sync, with the topic `t`. Returns the primary and a connection to it too.
 pub fn formed() -> (Cluster, usize, SimulatedLink) {
-    let mut cluster = Cluster::new(1, None);
+    let mut cluster = Cluster::new(1);
     let primary = cluster.settle().unwrap();
     let mut link = cluster.nodes[primary].simulation.connect();
     assert_eq!(call(&mut cluster, &mut link, &Request::topic("t", 2), 1), Some(0));
@@ -98,7 +98,7 @@ fn a_deposed_primary_acknowledges_nothing_and_its_tail_is_truncated() {
 
 #[test]
 fn a_standalone_log_that_has_expired_in_part_founds_a_group_and_its_copies_can_lead() {
-    let mut cluster = Cluster::new(1, None);
+    let mut cluster = Cluster::new(1);
     cluster.nodes.iter().for_each(|node| {
         node.simulation.world().settings.log.retention_bytes = Some(8 * SEGMENT_BYTES as u64)
     });

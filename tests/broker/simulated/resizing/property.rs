@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use kerolox::model::topic_status::Phase;
-use kerolox::state::resize::Rule;
+use kerolox::mutation::switches::{Guard, Mutation};
 
 use super::consumer::{Consumer, Kind};
 use crate::support::link::{Link, Request, number};
@@ -50,12 +50,12 @@ struct Run {
 }
 
 impl Run {
-    fn new(seed: u64, omitted: Option<Rule>) -> Run {
+    fn new(seed: u64) -> Run {
         let (simulation, mut rng, is_ordered) =
             (Simulation::new(seed), fastrand::Rng::with_seed(seed), seed % 2 == 1);
         {
             let settings = &mut simulation.world().settings;
-            (settings.omitted_rule, settings.young_queue_age) = (omitted, Duration::ZERO);
+            settings.young_queue_age = Duration::ZERO;
             (settings.log.memory_bytes, settings.log.segment_bytes) = (32 << 20, Some(1 << 20));
         }
         simulation.start().unwrap();
@@ -202,7 +202,7 @@ impl Run {
 fn random_resizes_fail_no_send_lose_nothing_and_keep_order() {
     let only = std::env::var("SEED").ok().map(|seed| seed.parse::<u64>().unwrap());
     for seed in only.map_or(0..SEEDS, |seed| seed..seed + 1) {
-        let outcome = Run::new(seed, None).finish();
+        let outcome = Run::new(seed).finish();
         assert!(outcome.as_ref().is_ok_and(|&messages| messages > 1000), "seed {seed}: {outcome:?}");
     }
 }
@@ -210,13 +210,14 @@ fn random_resizes_fail_no_send_lose_nothing_and_keep_order() {
 #[test]
 fn leaving_out_any_one_rule_fails() {
     let expected = [
-        (Rule::MapSends, Fault::Stranded),
-        (Rule::Drain, Fault::Lost("away")),
-        (Rule::FixSlots, Fault::Inversion),
-        (Rule::FenceCuts, Fault::Inversion),
+        (Guard::MapSends, Fault::Stranded),
+        (Guard::Drain, Fault::Lost("away")),
+        (Guard::FixSlots, Fault::Inversion),
+        (Guard::FenceCuts, Fault::Inversion),
     ];
     for (rule, expected) in expected {
-        let mut faults = (0..SEEDS).filter_map(|seed| Run::new(seed, Some(rule)).finish().err());
+        let _mutation = Mutation::disable(rule);
+        let mut faults = (0..SEEDS).filter_map(|seed| Run::new(seed).finish().err());
         assert!(faults.any(|fault| fault == expected), "nothing of the kind went wrong without {rule:?}");
     }
 }
