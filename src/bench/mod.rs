@@ -9,10 +9,10 @@ mod offsets;
 mod outcome;
 mod progress;
 pub mod report;
-mod trial;
+mod runner;
 mod workload;
 
-pub use outcome::{Measured, Run};
+pub use outcome::{Measurement, Run};
 pub use progress::Progress;
-pub use trial::run;
+pub use runner::run;
 pub use workload::{Check, Mode, Workload};

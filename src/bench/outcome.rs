@@ -10,7 +10,7 @@ use super::{Check, Mode};
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Run {
     #[serde(flatten)]
-    pub shape: Shape,
+    pub params: Params,
     /// When the warm-up ended, since 1970.
     pub started_ms: i64,
     pub seconds: f64,
@@ -32,7 +32,7 @@ pub struct Run {
     pub send_delay_us: Option<Percentiles>,
     /// The CPU that the load itself took.
     pub generator_cores: Option<f64>,
-    pub check: Verdict,
+    pub check: CheckResult,
     /// In the last of several repeats, over all of them.
     pub spread: Option<Spreads>,
     pub latency: Detail,
@@ -41,7 +41,7 @@ pub struct Run {
 
 /// Runs of one shape are repeats of each other.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Shape {
+pub struct Params {
     pub label: Option<String>,
     pub workload: Option<String>,
     pub mode: Mode,
@@ -78,7 +78,7 @@ impl Percentiles {
 
 /// Whether what was acknowledged arrived.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Verdict {
+pub struct CheckResult {
     pub method: Check,
     /// Acknowledged, the warm-up included; or, for a drain by itself, what the queues held.
     pub expected: u64,
@@ -88,10 +88,10 @@ pub struct Verdict {
     pub damaged: u64,
 }
 
-impl Verdict {
-    pub fn by_offsets(expected: u64, found: u64) -> Verdict {
+impl CheckResult {
+    pub fn by_offsets(expected: u64, found: u64) -> CheckResult {
         let missing = expected.saturating_sub(found);
-        Verdict { method: Check::Offsets, expected, missing, duplicates: 0, damaged: 0 }
+        CheckResult { method: Check::Offsets, expected, missing, duplicates: 0, damaged: 0 }
     }
 }
 
@@ -146,7 +146,7 @@ pub struct Interval {
 }
 
 /// Sums up intervals.
-pub fn digest(intervals: &[Interval]) -> (Percentiles, Detail) {
+pub fn summarize(intervals: &[Interval]) -> (Percentiles, Detail) {
     let (mut total, mut timeline) = (histogram::new(), Vec::new());
     for interval in intervals {
         let latencies = interval.latencies.unpack();
@@ -162,7 +162,7 @@ pub fn digest(intervals: &[Interval]) -> (Percentiles, Detail) {
 
 /// A run, and the intervals that only HdrHistogram's log keeps.
 #[derive(Debug)]
-pub struct Measured {
+pub struct Measurement {
     pub run: Run,
     pub latency: Vec<Interval>,
     pub end_to_end: Option<Vec<Interval>>,

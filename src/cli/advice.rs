@@ -3,7 +3,7 @@
 use crate::client::Error;
 use crate::wire::code::response;
 
-pub fn on(error: &anyhow::Error) -> Option<&'static str> {
+pub fn for_error(error: &anyhow::Error) -> Option<&'static str> {
     Some(match error.downcast_ref()? {
         Error::Unreachable { cause, .. } if cause.to_string().contains("TLS") => {
             "With --ca-file, the server needs TLS on, and a certificate for its address that the file vouches for."

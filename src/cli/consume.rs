@@ -20,7 +20,7 @@ pub struct Consume {
     topic: String,
     /// Where to start in each queue
     #[arg(long, value_enum, default_value = "first")]
-    from: From,
+    from: Start,
     /// Only messages with one of these tags, such as "a || b"
     #[arg(long, value_name = "TAGS", default_value = "*")]
     tag: String,
@@ -38,7 +38,7 @@ pub struct Consume {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum From {
+enum Start {
     /// The oldest message that is kept
     First,
     /// The next message to arrive
@@ -50,7 +50,7 @@ impl Consume {
         let cluster = Arc::new(self.common.cluster()?);
         let filter = self.sql.clone().map_or_else(|| Filter::Tags(self.tag.clone()), Filter::Sql);
         let mut reader = TopicReader::open(cluster.clone(), &self.topic, filter).await?;
-        if self.from == From::Last {
+        if self.from == Start::Last {
             reader.skip_round();
         }
         let total = reader.offsets_left();

@@ -80,7 +80,7 @@ impl Doctor {
         checks.extend(disk(&options)?);
         drop(spinner);
         let failed = checks.iter().filter(|check| check.status == Status::Failed).count() as u64;
-        print::whoever_reads(if self.json {
+        print::ignore_closed(if self.json {
             print::json(&json!({ "ok": failed == 0, "checks": checks }))
         } else {
             print_checks(&checks)

@@ -131,9 +131,9 @@ fn describe(name: &str, brokers: &[BrokerGroup]) -> anyhow::Result<()> {
     let most = brokers.iter().map(|it| &it.report.members).max_by_key(|members| members.len());
     if let Some(members) = most.filter(|members| !members.is_empty()) {
         let rows = members.iter().map(|member| {
-            let wishes = member.subscriptions.iter().map(|(topic, filter)| format!("{topic} ({filter})"));
-            let wishes = wishes.collect::<Vec<_>>().join(", ");
-            [member.client_id.clone(), member.address.clone(), member.language.clone(), wishes]
+            let filters = member.subscriptions.iter().map(|(topic, filter)| format!("{topic} ({filter})"));
+            let filters = filters.collect::<Vec<_>>().join(", ");
+            [member.client_id.clone(), member.address.clone(), member.language.clone(), filters]
         });
         print::line("")?;
         print::table(["MEMBER", "ADDRESS", "LANGUAGE", "SUBSCRIPTIONS"], rows)?;

@@ -25,12 +25,12 @@ impl Interrupt {
         Ok(Interrupt(noted))
     }
 
-    pub fn has_come(&self) -> bool {
+    pub fn is_set(&self) -> bool {
         *self.0.borrow()
     }
 
-    pub async fn comes(&mut self) {
+    pub async fn wait(&mut self) {
         // The sender's task never ends.
-        let _ = self.0.wait_for(|&has_come| has_come).await;
+        let _ = self.0.wait_for(|&is_set| is_set).await;
     }
 }

@@ -18,9 +18,7 @@ mod logging;
 mod message;
 mod print;
 mod progress;
-mod resize;
 mod send;
-mod status;
 mod stored;
 mod time;
 mod topic;
@@ -67,7 +65,7 @@ enum Command {
     #[command(subcommand)]
     Cluster(cluster::Command),
     /// Send a message, or one for each line of a file or of standard input
-    Send(send::Send),
+    Send(send::SendCommand),
     /// Print a topic's messages, without joining a group
     Consume(consume::Consume),
     /// Find messages by id or key
@@ -132,11 +130,11 @@ pub fn main() -> ExitCode {
     let Err(error) = runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(run(&matches))) else {
         return ExitCode::SUCCESS;
     };
-    if error.is::<print::ReaderGone>() {
+    if error.is::<print::StdoutClosed>() {
         return ExitCode::SUCCESS;
     }
     eprintln!("error: {}", print::escaped_lines(&format!("{error:#}")));
-    advice::on(&error).inspect(|advice| eprintln!("{advice}"));
+    advice::for_error(&error).inspect(|advice| eprintln!("{advice}"));
     ExitCode::FAILURE
 }
 

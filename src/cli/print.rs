@@ -10,12 +10,12 @@ use serde::Serialize;
 /// The other end of the pipe has what it wanted, as `head` does.
 #[derive(Debug, thiserror::Error)]
 #[error("standard output was closed")]
-pub struct ReaderGone;
+pub struct StdoutClosed;
 
 /// Whole lines, as they are.
 pub fn raw(lines: &[u8]) -> anyhow::Result<()> {
     match io::stdout().write_all(lines) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(ReaderGone.into()),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(StdoutClosed.into()),
         result => Ok(result?),
     }
 }
@@ -29,8 +29,8 @@ pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
 }
 
 /// For output that only reports on work, which goes on even if nobody reads of it.
-pub fn whoever_reads(printed: anyhow::Result<()>) -> anyhow::Result<()> {
-    printed.or_else(|error| if error.is::<ReaderGone>() { Ok(()) } else { Err(error) })
+pub fn ignore_closed(printed: anyhow::Result<()>) -> anyhow::Result<()> {
+    printed.or_else(|error| if error.is::<StdoutClosed>() { Ok(()) } else { Err(error) })
 }
 
 pub fn table<const N: usize>(

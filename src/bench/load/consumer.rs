@@ -7,10 +7,10 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 
 use super::answer::Answer;
-use super::ledger::Ledger;
-use super::links::Links;
-use super::meter::Tally;
+use super::meter::Stats;
 use super::schedule::Schedule;
+use super::sockets::Sockets;
+use super::tracker::Tracker;
 use crate::bench::Workload;
 use crate::bench::offsets::Spans;
 use crate::message::Message;
@@ -30,7 +30,7 @@ const CHECK_PULL_SIZE: u32 = 1024;
 const CHECK_IN_FLIGHT: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reading {
+pub enum ReadMode {
     /// Waits at the end of every span, and times each message of the run from its planned send.
     Follow,
     /// Reads the spans, and times each pull.
@@ -41,7 +41,7 @@ pub enum Reading {
 
 /// A pull's number is the index of its cursor. A cursor that has more to read is in flight, ready or paused.
 pub struct Consumer {
-    reading: Reading,
+    mode: ReadMode,
     topic: String,
     pull_size: u32,
     in_flight_max: usize,
@@ -56,11 +56,11 @@ pub struct Consumer {
     passed: u64,
     total: u64,
     last_progress: Duration,
-    tally: Tally,
+    stats: Stats,
 }
 
 struct Cursor {
-    link: usize,
+    socket: usize,
     broker: String,
     queue: u32,
     left: Range<u64>,
@@ -70,22 +70,22 @@ struct Cursor {
 impl Consumer {
     /// The spans of one broker are next to each other.
     pub async fn connect(
-        links: &mut Links,
+        sockets: &mut Sockets,
         spans: &Spans,
-        reading: Reading,
+        mode: ReadMode,
         workload: &Workload,
     ) -> anyhow::Result<Consumer> {
         let mut cursors = Vec::new();
         for spans in spans.0.chunk_by(|a, b| a.queue.broker == b.queue.broker) {
             let mut own = Vec::new();
             for span in spans.iter().take(workload.connections) {
-                own.push(links.open(&span.queue.address).await?);
+                own.push(sockets.open(&span.queue.address).await?);
             }
-            cursors.extend(spans.iter().zip(own.iter().cycle()).map(|(span, &link)| Cursor {
-                link,
+            cursors.extend(spans.iter().zip(own.iter().cycle()).map(|(span, &socket)| Cursor {
+                socket,
                 broker: span.queue.broker.clone(),
                 queue: span.queue.id,
-                left: if reading == Reading::Follow {
+                left: if mode == ReadMode::Follow {
                     span.offsets.end..u64::MAX
                 } else {
                     span.offsets.clone()
@@ -93,13 +93,13 @@ impl Consumer {
                 asked_at: None,
             }));
         }
-        let (pull_size, in_flight_max) = match reading {
-            Reading::Follow => (workload.pull_size, cursors.len()),
-            Reading::Drain => (workload.pull_size, workload.in_flight),
-            Reading::Check => (CHECK_PULL_SIZE, CHECK_IN_FLIGHT),
+        let (pull_size, in_flight_max) = match mode {
+            ReadMode::Follow => (workload.pull_size, cursors.len()),
+            ReadMode::Drain => (workload.pull_size, workload.in_flight),
+            ReadMode::Check => (CHECK_PULL_SIZE, CHECK_IN_FLIGHT),
         };
         Ok(Consumer {
-            reading,
+            mode,
             topic: workload.topic.clone(),
             pull_size,
             in_flight_max,
@@ -111,23 +111,22 @@ impl Consumer {
             passed: 0,
             total: spans.messages(),
             last_progress: Duration::ZERO,
-            tally: Tally::new(Schedule::window(workload)),
+            stats: Stats::new(Schedule::window(workload)),
         })
     }
 
-    pub fn write(&mut self, links: &mut Links, now: Duration) -> anyhow::Result<()> {
+    pub fn write(&mut self, sockets: &mut Sockets, now: Duration) -> anyhow::Result<()> {
         while let Some((_, index)) = self.paused.pop_front_if(|(until, _)| *until <= now) {
             self.ready.push_back(index);
         }
-        let (hold_flag, hold_ms) =
-            if self.reading == Reading::Follow { (FLAG_HOLD, HOLD_MS) } else { (0, 0) };
+        let (hold_flag, hold_ms) = if self.mode == ReadMode::Follow { (FLAG_HOLD, HOLD_MS) } else { (0, 0) };
         while self.in_flight < self.in_flight_max
             && let Some(index) = self.ready.pop_front()
         {
             let cursor = &mut self.cursors[index];
-            let out = links.output(cursor.link);
+            let out = sockets.output(cursor.socket);
             if out.is_empty() {
-                self.written.push(cursor.link);
+                self.written.push(cursor.socket);
             }
             Command::request(out, request::PULL, index as i32)
                 .text("consumerGroup", TOOLS_GROUP)
@@ -145,16 +144,16 @@ impl Consumer {
                 .finish();
             cursor.asked_at = Some(now);
             self.in_flight += 1;
-            self.tally.stall.expect(now);
+            self.stats.stall.start(now);
         }
-        self.written.drain(..).try_for_each(|link| links.flush(link))
+        self.written.drain(..).try_for_each(|socket| sockets.flush(socket))
     }
 
     pub fn handle_answer(
         &mut self,
         answer: &Answer<'_>,
         now: Duration,
-        ledger: &mut Ledger,
+        tracker: &mut Tracker,
     ) -> anyhow::Result<()> {
         let index = answer.opaque as usize;
         let Some(asked_at) = self.cursors.get_mut(index).and_then(|cursor| cursor.asked_at.take()) else {
@@ -167,16 +166,16 @@ impl Consumer {
                 answer.next_offset.context("the answer to a pull names no next offset")?
             }
             SYSTEM_BUSY | FLOW_CONTROL => {
-                self.tally.refuse(answer, now);
+                self.stats.count_refusal(answer, now);
                 offset
             }
             _ => bail!("the broker refused a pull: {}", answer.refusal().escape_debug()),
         };
         if answer.code == response::SUCCESS {
-            self.take_messages(answer.body, offset, now, ledger)?;
-            if self.reading == Reading::Drain {
-                self.tally.meter.time(now, asked_at, 1);
-                self.tally.stall.end(now, self.in_flight > 0);
+            self.take_messages(answer.body, offset, now, tracker)?;
+            if self.mode == ReadMode::Drain {
+                self.stats.meter.record(now, asked_at, 1);
+                self.stats.stall.end(now, self.in_flight > 0);
             }
         }
         let left = &mut self.cursors[index].left;
@@ -184,7 +183,7 @@ impl Consumer {
             left.start = next.min(left.end);
             self.passed += left.start - offset;
             self.ready.extend((!left.is_empty()).then_some(index));
-            if self.reading != Reading::Follow {
+            if self.mode != ReadMode::Follow {
                 self.last_progress = now;
             }
         } else if now - asked_at >= PAUSE && answer.code == response::PULL_NOT_FOUND {
@@ -208,8 +207,8 @@ impl Consumer {
         now - self.last_progress
     }
 
-    pub fn finish(self) -> Tally {
-        self.tally
+    pub fn finish(self) -> Stats {
+        self.stats
     }
 
     /// A drain counts each offset from `offset` on once, so that a repeat cannot make up for a gap.
@@ -218,20 +217,20 @@ impl Consumer {
         mut records: &[u8],
         mut offset: u64,
         now: Duration,
-        ledger: &mut Ledger,
+        tracker: &mut Tracker,
     ) -> anyhow::Result<()> {
         while !records.is_empty() {
             let message = Message::decode(&mut records).context("a pulled message is malformed")?;
-            match (self.reading, ledger.arrive(message.properties, message.body)) {
-                (Reading::Follow, Some(planned)) => {
-                    self.tally.meter.count(now, 1);
-                    self.tally.meter.time(now, planned, 1);
+            match (self.mode, tracker.arrive(message.properties, message.body)) {
+                (ReadMode::Follow, Some(planned)) => {
+                    self.stats.meter.count(now, 1);
+                    self.stats.meter.record(now, planned, 1);
                     self.last_progress = now;
                 }
-                (Reading::Drain, _) if message.place().queue_offset >= offset => {
+                (ReadMode::Drain, _) if message.place().queue_offset >= offset => {
                     offset = message.place().queue_offset.saturating_add(1);
-                    self.tally.meter.count(now, 1);
-                    self.tally.pulled_bytes += message.body.len() as u64;
+                    self.stats.meter.count(now, 1);
+                    self.stats.pulled_bytes += message.body.len() as u64;
                 }
                 _ => {}
             }

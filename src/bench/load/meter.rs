@@ -14,9 +14,9 @@ const INTERVALS_MAX: u32 = 1000;
 const DOUBLE_AFTER: usize = 2000;
 
 /// All that is known of one kind of request.
-pub struct Tally {
+pub struct Stats {
     pub meter: Meter,
-    pub stall: Stall,
+    pub stall: StallTimer,
     pub errors: u64,
     pub first_error: Option<String>,
     pub unsent: u64,
@@ -25,10 +25,10 @@ pub struct Tally {
     pub pulled_bytes: u64,
 }
 
-impl Tally {
-    pub fn new(window: Range<Duration>) -> Tally {
-        Tally {
-            stall: Stall { since: None, floor: window.start, longest: Duration::ZERO },
+impl Stats {
+    pub fn new(window: Range<Duration>) -> Stats {
+        Stats {
+            stall: StallTimer { since: None, floor: window.start, longest: Duration::ZERO },
             meter: Meter::new(window),
             errors: 0,
             first_error: None,
@@ -38,7 +38,7 @@ impl Tally {
         }
     }
 
-    pub fn refuse(&mut self, answer: &Answer<'_>, now: Duration) {
+    pub fn count_refusal(&mut self, answer: &Answer<'_>, now: Duration) {
         if self.meter.has_begun(now) {
             self.errors += 1;
             self.first_error.get_or_insert_with(|| answer.refusal());
@@ -47,15 +47,15 @@ impl Tally {
 }
 
 /// The longest time in which answers were due and none succeeded.
-pub struct Stall {
+pub struct StallTimer {
     since: Option<Duration>,
     /// The end of the warm-up, or the last success.
     floor: Duration,
     longest: Duration,
 }
 
-impl Stall {
-    pub fn expect(&mut self, since: Duration) {
+impl StallTimer {
+    pub fn start(&mut self, since: Duration) {
         self.since.get_or_insert(since);
     }
 
@@ -108,7 +108,7 @@ impl Meter {
         }
     }
 
-    pub fn time(&mut self, now: Duration, planned: Duration, samples: u64) {
+    pub fn record(&mut self, now: Duration, planned: Duration, samples: u64) {
         if self.has_begun(planned) {
             self.advance(now);
             histogram::record(&mut self.open_latencies, now.saturating_sub(planned), samples);
@@ -167,7 +167,7 @@ mod tests {
         let mut meter = Meter::new(MS * 100..MS * 400);
         for (planned, now) in [(10, 20), (90, 110), (120, 130), (150, 450)] {
             meter.count(MS * now, 1);
-            meter.time(MS * now, MS * planned, 1);
+            meter.record(MS * now, MS * planned, 1);
         }
         assert_eq!(meter.messages(), 2);
         let row =
@@ -178,9 +178,9 @@ mod tests {
 
     #[test]
     fn neither_idle_time_nor_the_warm_up_is_a_stall() {
-        let mut stall = Tally::new(MS * 100..MS * 9000).stall;
+        let mut stall = Stats::new(MS * 100..MS * 9000).stall;
         for (planned, answered) in [(0, 110), (5000, 5030), (5001, 5050)] {
-            stall.expect(MS * planned);
+            stall.start(MS * planned);
             stall.end(MS * answered, false);
         }
         assert_eq!(stall.longest(), MS * 30);

@@ -4,27 +4,27 @@
 
 mod answer;
 mod consumer;
-mod frames;
 mod id;
-mod ledger;
-mod links;
 mod meter;
 mod producer;
 mod schedule;
+mod sockets;
+mod template;
 mod thread;
+mod tracker;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
-pub use consumer::Reading;
-pub use ledger::Ledger;
+pub use consumer::ReadMode;
+pub use tracker::Tracker;
 
 use self::answer::Scanner;
 use self::consumer::Consumer;
-use self::links::Links;
-use self::meter::{Meter, Tally};
+use self::meter::{Meter, Stats};
 use self::producer::Producer;
+use self::sockets::Sockets;
 use super::offsets::Spans;
 use super::{Progress, Workload};
 use crate::client::{Queue, Security};
@@ -37,93 +37,93 @@ const SLEEP_MAX: Duration = Duration::from_millis(20);
 pub struct Load {
     workload: Workload,
     progress: Arc<Progress>,
-    links: Links,
+    sockets: Sockets,
     producer: Option<Producer>,
     consumer: Option<Consumer>,
 }
 
-pub struct Loaded {
+pub struct LoadResult {
     pub started_ms: i64,
     pub elapsed: Duration,
     pub cores: Option<f64>,
     /// Of the sends or, if there were none, of the pulls.
-    pub tally: Tally,
+    pub stats: Stats,
     /// From producer to consumer, if there were both.
     pub deliveries: Option<Meter>,
 }
 
 impl Load {
     pub fn new(workload: Workload, security: Security, progress: Arc<Progress>) -> anyhow::Result<Load> {
-        Ok(Load { workload, progress, links: Links::new(security)?, producer: None, consumer: None })
+        Ok(Load { workload, progress, sockets: Sockets::new(security)?, producer: None, consumer: None })
     }
 
-    pub async fn add_producer(&mut self, queues: &[Queue], ledger: &Ledger) -> anyhow::Result<()> {
-        self.producer = Some(Producer::connect(&mut self.links, queues, &self.workload, ledger).await?);
+    pub async fn add_producer(&mut self, queues: &[Queue], tracker: &Tracker) -> anyhow::Result<()> {
+        self.producer = Some(Producer::connect(&mut self.sockets, queues, &self.workload, tracker).await?);
         Ok(())
     }
 
-    pub async fn add_consumer(&mut self, spans: &Spans, reading: Reading) -> anyhow::Result<()> {
-        self.consumer = Some(Consumer::connect(&mut self.links, spans, reading, &self.workload).await?);
+    pub async fn add_consumer(&mut self, spans: &Spans, mode: ReadMode) -> anyhow::Result<()> {
+        self.consumer = Some(Consumer::connect(&mut self.sockets, spans, mode, &self.workload).await?);
         Ok(())
     }
 
     /// Runs to the end on another thread, and enters in `ledger` what is acknowledged and what arrives.
-    pub async fn run(self, ledger: &mut Ledger) -> anyhow::Result<Loaded> {
-        let mut lent = std::mem::take(ledger);
-        let loaded;
-        (loaded, *ledger) = tokio::task::spawn_blocking(move || (self.play(&mut lent), lent)).await?;
-        loaded
+    pub async fn run(self, tracker: &mut Tracker) -> anyhow::Result<LoadResult> {
+        let mut lent = std::mem::take(tracker);
+        let result;
+        (result, *tracker) = tokio::task::spawn_blocking(move || (self.run_loop(&mut lent), lent)).await?;
+        result
     }
 
-    fn play(mut self, ledger: &mut Ledger) -> anyhow::Result<Loaded> {
-        thread::sharpen_timers();
+    fn run_loop(mut self, tracker: &mut Tracker) -> anyhow::Result<LoadResult> {
+        thread::reduce_timer_slack();
         let (mut scanner, mut ready) = (Scanner::new(), Vec::new());
         let (cpu_before, start) = (thread::cpu_time(), Now::read());
         let elapsed = loop {
             let now = start.instant.elapsed();
             if let Some(producer) = &mut self.producer {
                 producer.plan(now);
-                producer.write(&mut self.links, now, (start + now).wall_ms)?;
+                producer.write(&mut self.sockets, now, (start + now).wall_ms)?;
             }
             if let Some(consumer) = &mut self.consumer {
-                consumer.write(&mut self.links, now)?;
+                consumer.write(&mut self.sockets, now)?;
             }
-            if self.is_over(now, ledger)? {
+            if self.is_over(now, tracker)? {
                 break now.max(Duration::from_micros(1));
             }
             let deadline = self.producer.as_ref().and_then(Producer::deadline);
             let sleep = deadline.map(|at| at.saturating_sub(start.instant.elapsed()));
-            self.links.wait(sleep.filter(|&sleep| sleep < SLEEP_MAX), SLEEP_MAX, &mut ready)?;
-            for &link in &ready {
-                self.receive(link, start.instant, &mut scanner, ledger)?;
+            self.sockets.wait(sleep.filter(|&sleep| sleep < SLEEP_MAX), SLEEP_MAX, &mut ready)?;
+            for &socket in &ready {
+                self.receive(socket, start.instant, &mut scanner, tracker)?;
             }
         };
         let cpu = thread::cpu_time().zip(cpu_before).map(|(after, before)| after - before);
         let pulls = self.consumer.map(Consumer::finish);
-        let (tally, deliveries) = match (self.producer, pulls) {
-            (Some(producer), pulls) => (producer.finish(elapsed), pulls.map(|tally| tally.meter)),
+        let (stats, deliveries) = match (self.producer, pulls) {
+            (Some(producer), pulls) => (producer.finish(elapsed), pulls.map(|stats| stats.meter)),
             (None, pulls) => (pulls.expect("a load has a producer or a consumer"), None),
         };
         let cores = cpu.map(|cpu| (cpu.div_duration_f64(elapsed) * 100.0).round() / 100.0);
-        Ok(Loaded { started_ms: start.wall_ms, elapsed, cores, tally, deliveries })
+        Ok(LoadResult { started_ms: start.wall_ms, elapsed, cores, stats, deliveries })
     }
 
     fn receive(
         &mut self,
-        link: usize,
+        socket: usize,
         start: Instant,
         scanner: &mut Scanner,
-        ledger: &mut Ledger,
+        tracker: &mut Tracker,
     ) -> anyhow::Result<()> {
-        self.links.read(link)?;
+        self.sockets.read(socket)?;
         let now = start.elapsed();
-        let mut producer = self.producer.as_mut().filter(|producer| producer.owns(link));
-        while let Some((prefix, frame)) = self.links.next_frame(link)? {
+        let mut producer = self.producer.as_mut().filter(|producer| producer.owns(socket));
+        while let Some((prefix, frame)) = self.sockets.next_frame(socket)? {
             let Some(answer) = scanner.scan(prefix, frame)? else { continue };
             if let Some(producer) = &mut producer {
-                producer.handle_answer(&answer, now, ledger);
+                producer.handle_answer(&answer, now, tracker);
             } else if let Some(consumer) = &mut self.consumer {
-                consumer.handle_answer(&answer, now, ledger)?;
+                consumer.handle_answer(&answer, now, tracker)?;
             }
         }
         // At the same `now`, so that a closed loop replaces every send that it counts.
@@ -134,12 +134,12 @@ impl Load {
     }
 
     /// Also notes the progress, and fails if the broker has been silent for too long.
-    fn is_over(&self, now: Duration, ledger: &Ledger) -> anyhow::Result<bool> {
+    fn is_over(&self, now: Duration, tracker: &Tracker) -> anyhow::Result<bool> {
         let timeout = self.workload.timeout;
         let (is_over, share, silence) = match (&self.producer, &self.consumer) {
             (Some(producer), Some(consumer)) if producer.is_over(now) => {
                 let quiet = consumer.silence(now).min(now - producer.last_answer());
-                return Ok(ledger.verdict().missing == 0 || quiet > timeout);
+                return Ok(tracker.result().missing == 0 || quiet > timeout);
             }
             (Some(producer), _) => (producer.is_over(now), producer.share_done(now), producer.silence(now)),
             (None, Some(consumer)) => (consumer.is_over(), consumer.share_done(), consumer.silence(now)),

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::answer::Answer;
-use super::frames::{Frames, OPAQUE_BASE, Payload};
 use super::id::MessageId;
-use super::ledger::Ledger;
-use super::links::Links;
-use super::meter::Tally;
+use super::meter::Stats;
 use super::schedule::Schedule;
+use super::sockets::Sockets;
+use super::template::{OPAQUE_BASE, Payload, Template};
+use super::tracker::Tracker;
 use crate::bench::{Workload, histogram};
 use crate::client::Queue;
 use crate::wire::code::response;
@@ -27,7 +27,7 @@ pub struct Producer {
     batch: u64,
     brokers: Vec<Broker>,
     /// A lane's index is also that of its link.
-    lanes: Vec<Lane>,
+    outboxes: Vec<Outbox>,
     /// The lanes that have sends to encode.
     busy: Vec<usize>,
     slots: Vec<Option<MessageId>>,
@@ -36,16 +36,16 @@ pub struct Producer {
     last_answer: Duration,
     /// When the number in flight last rose from zero.
     busy_since: Duration,
-    tally: Tally,
+    stats: Stats,
 }
 
 struct Broker {
-    frames: Frames,
+    template: Template,
     /// Taken in turn, from the front.
     queues: VecDeque<u32>,
 }
 
-struct Lane {
+struct Outbox {
     broker: usize,
     /// Slots that wait for room in the socket.
     unsent: VecDeque<usize>,
@@ -54,43 +54,43 @@ struct Lane {
 impl Producer {
     /// `links` must have none yet. The queues of one broker are next to each other.
     pub async fn connect(
-        links: &mut Links,
+        sockets: &mut Sockets,
         queues: &[Queue],
         workload: &Workload,
-        ledger: &Ledger,
+        tracker: &Tracker,
     ) -> anyhow::Result<Producer> {
         let hosts: Vec<_> = queues.chunk_by(|a, b| a.broker == b.broker).collect();
-        let mut lanes = Vec::new();
-        for lane in 0..(hosts.len() * workload.connections).min(workload.in_flight) {
-            let broker = lane % hosts.len();
-            assert_eq!(links.open(&hosts[broker][0].address).await?, lane);
-            lanes.push(Lane { broker, unsent: VecDeque::new() });
+        let mut outboxes = Vec::new();
+        for socket in 0..(hosts.len() * workload.connections).min(workload.in_flight) {
+            let broker = socket % hosts.len();
+            assert_eq!(sockets.open(&hosts[broker][0].address).await?, socket);
+            outboxes.push(Outbox { broker, unsent: VecDeque::new() });
         }
-        let payload = Arc::new(Payload::new(ledger.body(), workload.batch));
+        let payload = Arc::new(Payload::new(tracker.body(), workload.batch));
         let brokers = hosts.iter().map(|queues| Broker {
-            frames: Frames::new(&workload.topic, &queues[0].broker, payload.clone()),
+            template: Template::new(&workload.topic, &queues[0].broker, payload.clone()),
             queues: queues.iter().map(|queue| queue.id).collect(),
         });
-        let mut tally = Tally::new(Schedule::window(workload));
-        tally.send_delay = workload.rate.map(|_| histogram::new());
+        let mut stats = Stats::new(Schedule::window(workload));
+        stats.send_delay = workload.rate.map(|_| histogram::new());
         Ok(Producer {
             schedule: Schedule::new(workload),
-            run: ledger.run(),
+            run: tracker.run(),
             batch: workload.batch.into(),
             brokers: brokers.collect(),
-            lanes,
+            outboxes,
             busy: Vec::new(),
             slots: vec![None; workload.in_flight],
             free: (0..workload.in_flight).collect(),
             last_planning: Duration::ZERO,
             last_answer: Duration::ZERO,
             busy_since: Duration::ZERO,
-            tally,
+            stats,
         })
     }
 
-    pub fn owns(&self, link: usize) -> bool {
-        link < self.lanes.len()
+    pub fn owns(&self, socket: usize) -> bool {
+        socket < self.outboxes.len()
     }
 
     /// Gives free slots to the sends that are due.
@@ -103,54 +103,54 @@ impl Producer {
             }
             self.free.pop_front();
             self.slots[slot] = Some(MessageId { run: self.run, planned, number: number * self.batch });
-            let lane = slot % self.lanes.len();
-            if self.lanes[lane].unsent.is_empty() {
-                self.busy.push(lane);
+            let socket = slot % self.outboxes.len();
+            if self.outboxes[socket].unsent.is_empty() {
+                self.busy.push(socket);
             }
-            self.lanes[lane].unsent.push_back(slot);
-            self.tally.stall.expect(planned);
+            self.outboxes[socket].unsent.push_back(slot);
+            self.stats.stall.start(planned);
             self.last_planning = now;
         }
     }
 
     /// Writes planned sends until there are none, or their sockets are full.
-    pub fn write(&mut self, links: &mut Links, now: Duration, wall_ms: i64) -> anyhow::Result<()> {
-        for &link in &self.busy {
-            let Lane { broker, unsent } = &mut self.lanes[link];
-            let Broker { frames, queues } = &mut self.brokers[*broker];
-            while !unsent.is_empty() && !links.is_blocked(link) {
-                let out = links.output(link);
+    pub fn write(&mut self, sockets: &mut Sockets, now: Duration, wall_ms: i64) -> anyhow::Result<()> {
+        for &socket in &self.busy {
+            let Outbox { broker, unsent } = &mut self.outboxes[socket];
+            let Broker { template, queues } = &mut self.brokers[*broker];
+            while !unsent.is_empty() && !sockets.is_blocked(socket) {
+                let out = sockets.output(socket);
                 while out.len() < WRITE_BYTES
                     && let Some(slot) = unsent.pop_front()
                 {
                     let Some(id) = self.slots[slot] else { continue };
-                    frames.push(out, slot, queues[0], wall_ms, id);
+                    template.push(out, slot, queues[0], wall_ms, id);
                     queues.rotate_left(1);
-                    if let Some(delays) = &mut self.tally.send_delay
-                        && self.tally.meter.has_begun(id.planned)
+                    if let Some(delays) = &mut self.stats.send_delay
+                        && self.stats.meter.has_begun(id.planned)
                     {
                         histogram::record(delays, now - id.planned, 1);
                     }
                 }
-                links.flush(link)?;
+                sockets.flush(socket)?;
             }
         }
-        self.busy.retain(|&lane| !self.lanes[lane].unsent.is_empty());
+        self.busy.retain(|&socket| !self.outboxes[socket].unsent.is_empty());
         Ok(())
     }
 
-    pub fn handle_answer(&mut self, answer: &Answer<'_>, now: Duration, ledger: &mut Ledger) {
+    pub fn handle_answer(&mut self, answer: &Answer<'_>, now: Duration, tracker: &mut Tracker) {
         let slot = answer.opaque.wrapping_sub(OPAQUE_BASE) as usize;
         let Some(id) = self.slots.get_mut(slot).and_then(Option::take) else { return };
         self.free.push_back(slot);
         self.last_answer = now;
         if answer.code != response::SUCCESS {
-            return self.tally.refuse(answer, now);
+            return self.stats.count_refusal(answer, now);
         }
-        ledger.acknowledge(id.number..id.number + self.batch);
-        self.tally.meter.count(now, self.batch);
-        self.tally.meter.time(now, id.planned, self.batch);
-        self.tally.stall.end(now, !self.is_idle());
+        tracker.acknowledge(id.number..id.number + self.batch);
+        self.stats.meter.count(now, self.batch);
+        self.stats.meter.record(now, id.planned, self.batch);
+        self.stats.stall.end(now, !self.is_idle());
     }
 
     /// When to call `plan` again, if no answer comes first.
@@ -176,15 +176,15 @@ impl Producer {
         if self.is_idle() { Duration::ZERO } else { now - self.last_answer.max(self.busy_since) }
     }
 
-    pub fn finish(mut self, now: Duration) -> Tally {
+    pub fn finish(mut self, now: Duration) -> Stats {
         for (sends, planned) in self.schedule.abandoned() {
-            if self.tally.meter.has_begun(planned) {
-                self.tally.unsent += sends * self.batch;
-                self.tally.meter.time(now, planned, sends * self.batch);
+            if self.stats.meter.has_begun(planned) {
+                self.stats.unsent += sends * self.batch;
+                self.stats.meter.record(now, planned, sends * self.batch);
             }
         }
-        self.tally.stall.end(self.last_answer, false);
-        self.tally
+        self.stats.stall.end(self.last_answer, false);
+        self.stats
     }
 
     fn is_idle(&self) -> bool {

@@ -67,9 +67,9 @@ impl Schedule {
 
     /// The sends that an open loop never got to, in 10,000 lots at most: the size and last planned time of each.
     pub fn abandoned(&self) -> impl Iterator<Item = (u64, Duration)> {
-        let lot = (self.left.end - self.left.start).div_ceil(10_000).max(1);
-        self.left.clone().step_by(lot as usize).map_while(move |first| {
-            let size = lot.min(self.left.end - first);
+        let step = (self.left.end - self.left.start).div_ceil(10_000).max(1);
+        self.left.clone().step_by(step as usize).map_while(move |first| {
+            let size = step.min(self.left.end - first);
             Some((size, self.planned(first + size - 1)?))
         })
     }

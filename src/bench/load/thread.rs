@@ -8,7 +8,7 @@ use std::time::Duration;
 const TICK: Duration = Duration::from_millis(10);
 
 /// Asks to be woken on time. By default Linux may add 50 µs, which an open loop would charge to the broker.
-pub fn sharpen_timers() {
+pub fn reduce_timer_slack() {
     if let Some(id) = fs::read_link("/proc/thread-self").ok().as_deref().and_then(Path::file_name) {
         let _ = fs::write(Path::new("/proc").join(id).join("timerslack_ns"), "1000");
     }

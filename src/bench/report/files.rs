@@ -6,24 +6,24 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 
-use super::{Group, hdr, page};
+use super::{RunGroup, hdr, page};
 use crate::bench::outcome::Interval;
-use crate::bench::{Measured, Run, Workload, histogram};
+use crate::bench::{Measurement, Run, Workload, histogram};
 
 const RESULTS_BYTES_MAX: u64 = 256 << 20;
 /// Of a label, or a workload's name, within a file's name.
 const NAME_BYTES_MAX: usize = 64;
 
 /// The files of one command. Their names share a stem that no earlier command has used there.
-pub struct Folder {
+pub struct OutputFiles {
     directory: PathBuf,
     stem: String,
     results: File,
     is_empty: bool,
 }
 
-impl Folder {
-    pub fn create(directory: &Path, workload: &Workload) -> anyhow::Result<Folder> {
+impl OutputFiles {
+    pub fn create(directory: &Path, workload: &Workload) -> anyhow::Result<OutputFiles> {
         let advice = || format!("cannot write in {}: give --out another folder", directory.display());
         fs::create_dir_all(directory).with_context(advice)?;
         let parts: Vec<_> =
@@ -35,7 +35,12 @@ impl Folder {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => attempt += 1,
                 results => {
                     let results = results.with_context(advice)?;
-                    return Ok(Folder { directory: directory.to_owned(), stem, results, is_empty: true });
+                    return Ok(OutputFiles {
+                        directory: directory.to_owned(),
+                        stem,
+                        results,
+                        is_empty: true,
+                    });
                 }
             }
             stem = format!("{first}-{attempt}");
@@ -43,13 +48,13 @@ impl Folder {
     }
 
     /// Appends to the JSON, and writes the run's histograms.
-    pub fn add(&mut self, measured: &Measured, repeat: u32) -> anyhow::Result<()> {
+    pub fn add(&mut self, measured: &Measurement, repeat: u32) -> anyhow::Result<()> {
         let run = &measured.run;
         let line = serde_json::to_string(run)? + "\n";
         self.results.write_all(line.as_bytes()).with_context(|| cannot_write(&self.path("json")))?;
         self.is_empty = false;
-        let rate = run.shape.rate.map_or("closed".into(), |rate| rate.to_string());
-        let kind = if measured.end_to_end.is_some() { "send" } else { run.shape.mode.name() };
+        let rate = run.params.rate.map_or("closed".into(), |rate| rate.to_string());
+        let kind = if measured.end_to_end.is_some() { "send" } else { run.params.mode.name() };
         let save = |kind: &str, encoded: &str, intervals: &[Interval]| {
             let (name, total) = (format!("{kind}-{rate}-{repeat}"), histogram::sum([encoded])?);
             write(&self.path(&format!("{name}.hgrm")), |out| hdr::write_percentiles(out, &total))?;
@@ -68,7 +73,7 @@ impl Folder {
 }
 
 /// A command that measured nothing leaves nothing.
-impl Drop for Folder {
+impl Drop for OutputFiles {
     fn drop(&mut self) {
         if self.is_empty {
             let _ = fs::remove_file(self.path("json"));
@@ -76,7 +81,7 @@ impl Drop for Folder {
     }
 }
 
-pub fn write_page(path: &Path, groups: &[Group<'_>]) -> anyhow::Result<()> {
+pub fn write_page(path: &Path, groups: &[RunGroup<'_>]) -> anyhow::Result<()> {
     write(path, |out| out.write_all(page::render(groups).as_bytes()))
 }
 
@@ -91,7 +96,7 @@ pub fn read_runs(path: &Path) -> anyhow::Result<Vec<Run>> {
         format!("{} is not what `kerolox bench` writes with --json or --out", path.display())
     })?;
     for run in &mut runs {
-        run.shape.label.get_or_insert_with(|| path.file_stem().unwrap_or_default().to_string_lossy().into());
+        run.params.label.get_or_insert_with(|| path.file_stem().unwrap_or_default().to_string_lossy().into());
     }
     Ok(runs)
 }

@@ -4,18 +4,18 @@ use serde::Serialize;
 
 use crate::bench::Mode;
 use crate::bench::histogram::{self, Histogram};
-use crate::bench::outcome::{Detail, Run, Shape, Spread, Spreads};
+use crate::bench::outcome::{Detail, Params, Run, Spread, Spreads};
 use crate::plot::number;
 
 /// The repeats of one shape. There is at least one.
 #[derive(Serialize)]
-pub struct Group<'a> {
+pub struct RunGroup<'a> {
     pub name: String,
     /// The name of the groups that differ from it only in their rate.
     #[serde(skip)]
     pub ladder: String,
     #[serde(flatten)]
-    pub shape: &'a Shape,
+    pub params: &'a Params,
     #[serde(skip)]
     pub runs: Vec<&'a Run>,
     #[serde(rename = "spread")]
@@ -34,7 +34,7 @@ pub struct Latency<'a> {
     pub worst: &'a Detail,
 }
 
-impl Group<'_> {
+impl RunGroup<'_> {
     pub fn longest_stall_ms(&self) -> f64 {
         self.runs.iter().map(|run| run.longest_stall_ms).fold(0.0, f64::max)
     }
@@ -45,16 +45,16 @@ impl Group<'_> {
 }
 
 /// In the order of their first runs.
-pub fn groups(runs: &[Run]) -> anyhow::Result<Vec<Group<'_>>> {
-    let mut lots: Vec<Vec<&Run>> = Vec::new();
+pub fn groups(runs: &[Run]) -> anyhow::Result<Vec<RunGroup<'_>>> {
+    let mut sets: Vec<Vec<&Run>> = Vec::new();
     for run in runs {
-        match lots.iter_mut().find(|lot| lot[0].shape == run.shape) {
-            Some(lot) => lot.push(run),
-            None => lots.push(vec![run]),
+        match sets.iter_mut().find(|set| set[0].params == run.params) {
+            Some(set) => set.push(run),
+            None => sets.push(vec![run]),
         }
     }
-    let shapes: Vec<_> = lots.iter().map(|lot| &lot[0].shape).collect();
-    lots.into_iter().map(|runs| group(runs, &shapes)).collect()
+    let all: Vec<_> = sets.iter().map(|set| &set[0].params).collect();
+    sets.into_iter().map(|runs| group(runs, &all)).collect()
 }
 
 /// `None` if there are no runs.
@@ -67,11 +67,11 @@ pub fn spreads(runs: &[&Run]) -> Option<Spreads> {
     })
 }
 
-fn group<'a>(runs: Vec<&'a Run>, all: &[&Shape]) -> anyhow::Result<Group<'a>> {
-    let (shape, spreads) = (&runs[0].shape, spreads(&runs).expect("a lot has a run"));
-    let worst = runs.iter().max_by_key(|run| run.latency_us.max).expect("a lot has a run");
+fn group<'a>(runs: Vec<&'a Run>, all: &[&Params]) -> anyhow::Result<RunGroup<'a>> {
+    let (params, spreads) = (&runs[0].params, spreads(&runs).expect("a group has a run"));
+    let worst = runs.iter().max_by_key(|run| run.latency_us.max).expect("a group has a run");
     let mut latencies = vec![Latency {
-        kind: if shape.mode == Mode::Drain { "pull" } else { "send" },
+        kind: if params.mode == Mode::Drain { "pull" } else { "send" },
         histogram: histogram::sum(runs.iter().map(|run| run.latency.histogram.as_str()))?,
         p99_us: spreads.p99_us,
         worst: &worst.latency,
@@ -80,34 +80,34 @@ fn group<'a>(runs: Vec<&'a Run>, all: &[&Shape]) -> anyhow::Result<Group<'a>> {
         let parts = runs.iter().flat_map(|run| &run.end_to_end).map(|detail| detail.histogram.as_str());
         latencies.push(Latency { kind: "end to end", histogram: histogram::sum(parts)?, p99_us, worst });
     }
-    let ladder = ladder_name(shape, all);
-    let name = shape.rate.map_or(ladder.clone(), |rate| format!("{ladder} at {}/s", number(rate as f64, 0)));
-    Ok(Group { name, ladder, shape, runs, spreads, latencies })
+    let ladder = ladder_name(params, all);
+    let name = params.rate.map_or(ladder.clone(), |rate| format!("{ladder} at {}/s", number(rate as f64, 0)));
+    Ok(RunGroup { name, ladder, params, runs, spreads, latencies })
 }
 
 /// The label and the workload, then each setting that tells the shape from another with the same name so far.
-fn ladder_name(shape: &Shape, all: &[&Shape]) -> String {
-    let settings: [fn(&Shape) -> String; 8] = [
-        |shape| shape.mode.name().into(),
-        |shape| format!("{} bytes", shape.body_bytes),
-        |shape| format!("batches of {}", shape.batch),
-        |shape| format!("{} queues", shape.queues),
-        |shape| format!("{} in flight", shape.in_flight),
-        |shape| format!("{} connections", shape.connections),
-        |shape| format!("pulls of {}", shape.pull_size.unwrap_or(0)),
-        |shape| format!("topic {}", shape.topic),
+fn ladder_name(params: &Params, all: &[&Params]) -> String {
+    let settings: [fn(&Params) -> String; 8] = [
+        |params| params.mode.name().into(),
+        |params| format!("{} bytes", params.body_bytes),
+        |params| format!("batches of {}", params.batch),
+        |params| format!("{} queues", params.queues),
+        |params| format!("{} in flight", params.in_flight),
+        |params| format!("{} connections", params.connections),
+        |params| format!("pulls of {}", params.pull_size.unwrap_or(0)),
+        |params| format!("topic {}", params.topic),
     ];
-    let mut parts: Vec<_> = [&shape.label, &shape.workload].into_iter().flatten().cloned().collect();
+    let mut parts: Vec<_> = [&params.label, &params.workload].into_iter().flatten().cloned().collect();
     let mut alike: Vec<_> = all
         .iter()
-        .filter(|other| (&other.label, &other.workload) == (&shape.label, &shape.workload))
+        .filter(|other| (&other.label, &other.workload) == (&params.label, &params.workload))
         .collect();
     for setting in settings {
-        let (own, before) = (setting(shape), alike.len());
+        let (own, before) = (setting(params), alike.len());
         alike.retain(|other| setting(other) == own);
         if alike.len() < before {
             parts.push(own);
         }
     }
-    if parts.is_empty() { shape.mode.name().into() } else { parts.join(", ") }
+    if parts.is_empty() { params.mode.name().into() } else { parts.join(", ") }
 }

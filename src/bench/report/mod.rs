@@ -6,6 +6,6 @@ mod hdr;
 mod page;
 mod tables;
 
-pub use files::{Folder, read_runs, write_page};
-pub use group::{Group, groups, spreads};
+pub use files::{OutputFiles, read_runs, write_page};
+pub use group::{RunGroup, groups, spreads};
 pub use tables::{LATENCY_HEADER, THROUGHPUT_HEADER, faults, latency_rows, throughput_row, warnings};

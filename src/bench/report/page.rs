@@ -4,7 +4,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use maud::{Markup, html};
 
-use super::Group;
+use super::RunGroup;
 use super::group::Latency;
 use super::tables::{self, count, milliseconds};
 use crate::bench::histogram::Histogram;
@@ -25,7 +25,7 @@ const SETTINGS_HEADER: [&str; 10] = [
     "Started",
 ];
 
-pub fn render(groups: &[Group<'_>]) -> String {
+pub fn render(groups: &[RunGroup<'_>]) -> String {
     let has_repeats = groups.iter().any(|group| group.runs.len() > 1);
     let body = html! {
         h1 { "Benchmark report" }
@@ -71,26 +71,26 @@ fn table<const N: usize>(
     }
 }
 
-fn settings_row(group: &Group<'_>) -> [String; 10] {
-    let (shape, first) = (group.shape, group.runs[0]);
+fn settings_row(group: &RunGroup<'_>) -> [String; 10] {
+    let (params, first) = (group.params, group.runs[0]);
     let delay = group.runs.iter().filter_map(|run| Some(run.send_delay_us?.p99)).max();
     // The format ends with the year 9999.
     let started = UNIX_EPOCH + Duration::from_millis(first.started_ms.clamp(0, 253_402_300_799_000) as u64);
     [
         group.name.clone(),
-        shape.topic.clone(),
-        count(shape.queues as u64),
-        format!("{} B", count(shape.body_bytes as u64)),
-        count(shape.batch.into()),
-        count(shape.in_flight as u64),
-        count(shape.connections as u64),
+        params.topic.clone(),
+        count(params.queues as u64),
+        format!("{} B", count(params.body_bytes as u64)),
+        count(params.batch.into()),
+        count(params.in_flight as u64),
+        count(params.connections as u64),
         number(first.seconds, 1),
         delay.map_or("-".into(), |us| format!("{} ms", milliseconds(us as f64))),
         humantime::format_rfc3339_seconds(started).to_string(),
     ]
 }
 
-fn by_percentile(groups: &[Group<'_>]) -> Markup {
+fn by_percentile(groups: &[RunGroup<'_>]) -> Markup {
     let chart = Chart { x: Axis::percentile("Percentile"), y: Axis::log("Milliseconds"), size: CHART_SIZE };
     for_each_kind(groups, &chart, "Latency by percentile", |latency| curve(&latency.histogram))
 }
@@ -106,7 +106,7 @@ fn curve(histogram: &Histogram) -> Vec<(f64, f64)> {
     if histogram.is_empty() { Vec::new() } else { (0..=CURVE_POINTS).map(point).collect() }
 }
 
-fn over_time(groups: &[Group<'_>]) -> Markup {
+fn over_time(groups: &[RunGroup<'_>]) -> Markup {
     let throughput = groups.iter().map(|group| {
         // What completes after the end is no sustained rate.
         let end = group.runs.iter().map(|run| run.seconds).fold(0.0, f64::max) + 1e-3;
@@ -134,13 +134,13 @@ fn worst_latencies(latency: &Latency<'_>) -> Vec<(f64, f64)> {
 
 /// A chart for the requests, and one from end to end if any run has that. A group has one colour in all of them.
 fn for_each_kind(
-    groups: &[Group<'_>],
+    groups: &[RunGroup<'_>],
     chart: &Chart<'_>,
     caption: &str,
     points: impl Fn(&Latency<'_>) -> Vec<(f64, f64)>,
 ) -> Markup {
     let series = |kind: usize| -> Vec<_> {
-        let line = |group: &Group<'_>| match group.latencies.get(kind) {
+        let line = |group: &RunGroup<'_>| match group.latencies.get(kind) {
             Some(latency) => Series { label: group.name.clone(), points: points(latency) },
             None => Series { label: String::new(), points: Vec::new() },
         };
@@ -155,11 +155,11 @@ fn for_each_kind(
 }
 
 /// A line for each ladder. A closed loop is a dot at the rate that it reached.
-fn by_rate(groups: &[Group<'_>]) -> Markup {
+fn by_rate(groups: &[RunGroup<'_>]) -> Markup {
     let mut lines: Vec<Series> = Vec::new();
     for group in groups {
-        let rate = group.shape.rate.map_or(group.spreads.messages_per_second.median, |rate| rate as f64);
-        let way = if group.shape.rate.is_some() { "" } else { ", closed loop" };
+        let rate = group.params.rate.map_or(group.spreads.messages_per_second.median, |rate| rate as f64);
+        let way = if group.params.rate.is_some() { "" } else { ", closed loop" };
         for latency in &group.latencies {
             let label = format!("{} ({}{way})", group.ladder, latency.kind);
             let point = (rate, latency.histogram.value_at_quantile(0.99) as f64 / 1e6);

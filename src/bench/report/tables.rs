@@ -1,6 +1,6 @@
 //! The words and figures that the terminal and the page share.
 
-use super::Group;
+use super::RunGroup;
 use crate::bench::Check;
 use crate::bench::outcome::{Percentiles, Spread};
 use crate::plot::number;
@@ -13,7 +13,7 @@ pub const THROUGHPUT_HEADER: [&str; 7] =
 pub const LATENCY_HEADER: [&str; 9] =
     ["Run", "Latency in ms", "p50", "p90", "p99", "p99.9", "p99.99", "max", "p99 by repeat"];
 
-pub fn throughput_row(group: &Group<'_>) -> [String; 7] {
+pub fn throughput_row(group: &RunGroup<'_>) -> [String; 7] {
     let rate = group.spreads.messages_per_second;
     let (expected, missing) = (group.sum(|run| run.check.expected), group.sum(|run| run.check.missing));
     let is_by_ids = group.runs.iter().all(|run| run.check.method == Check::Ids);
@@ -21,7 +21,7 @@ pub fn throughput_row(group: &Group<'_>) -> [String; 7] {
         group.name.clone(),
         group.runs.len().to_string(),
         spread(rate, group, |rate| number(rate, 0)),
-        number(rate.median * group.shape.body_bytes as f64 / 1e6, 1),
+        number(rate.median * group.params.body_bytes as f64 / 1e6, 1),
         format!("{} ms", milliseconds(group.longest_stall_ms() * 1e3)),
         count(group.sum(|run| run.errors)),
         format!(
@@ -37,7 +37,7 @@ pub fn throughput_row(group: &Group<'_>) -> [String; 7] {
     ]
 }
 
-pub fn latency_rows(group: &Group<'_>) -> Vec<[String; 9]> {
+pub fn latency_rows(group: &RunGroup<'_>) -> Vec<[String; 9]> {
     let rows = group.latencies.iter().map(|latency| {
         let Percentiles { p50, p90, p99, p999, p9999, max } = Percentiles::of(&latency.histogram);
         let shown = |us: u64| if latency.histogram.is_empty() { "-".into() } else { milliseconds(us as f64) };
@@ -50,7 +50,7 @@ pub fn latency_rows(group: &Group<'_>) -> Vec<[String; 9]> {
 }
 
 /// What the broker did wrong.
-pub fn faults(group: &Group<'_>) -> Vec<String> {
+pub fn faults(group: &RunGroup<'_>) -> Vec<String> {
     let (missing, damaged) = (group.sum(|run| run.check.missing), group.sum(|run| run.check.damaged));
     let expected = count(group.sum(|run| run.check.expected));
     let first_error = group.runs.iter().find_map(|run| run.first_error.as_ref());
@@ -71,7 +71,7 @@ pub fn faults(group: &Group<'_>) -> Vec<String> {
 }
 
 /// What to know before trusting the figures.
-pub fn warnings(group: &Group<'_>) -> Vec<String> {
+pub fn warnings(group: &RunGroup<'_>) -> Vec<String> {
     let (unsent, duplicates) = (group.sum(|run| run.unsent), group.sum(|run| run.check.duplicates));
     let cores = group.runs.iter().filter_map(|run| run.generator_cores.filter(|_| run.seconds >= 1.0));
     let warnings = [
@@ -97,11 +97,11 @@ pub fn milliseconds(us: f64) -> String {
     number(us / 1e3, [1e3, 1e4, 1e5].into_iter().filter(|&limit| us < limit).count())
 }
 
-fn spread(spread: Spread, group: &Group<'_>, show: impl Fn(f64) -> String) -> String {
+fn spread(spread: Spread, group: &RunGroup<'_>, show: impl Fn(f64) -> String) -> String {
     let [median, min, max] = [spread.median, spread.min, spread.max].map(show);
     if group.runs.len() > 1 { format!("{median} ({min} to {max})") } else { median }
 }
 
-fn named<const N: usize>(group: &Group<'_>, lines: [Option<String>; N]) -> Vec<String> {
+fn named<const N: usize>(group: &RunGroup<'_>, lines: [Option<String>; N]) -> Vec<String> {
     lines.into_iter().flatten().map(|line| format!("{}: {line}", group.name)).collect()
 }

@@ -14,8 +14,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 use self::settings::{Plan, Settings};
 use super::help::examples;
 use super::{Common, print};
-use crate::bench::report::{self, Folder, Group};
-use crate::bench::{self, Measured, Progress, Run, Workload};
+use crate::bench::report::{self, OutputFiles, RunGroup};
+use crate::bench::{self, Measurement, Progress, Run, Workload};
 use crate::client::Cluster;
 
 const REDRAW: Duration = Duration::from_millis(200);
@@ -76,64 +76,66 @@ enum Command {
 impl Bench {
     pub async fn run(self) -> anyhow::Result<()> {
         if let Some(Command::Report { files, html, json }) = &self.command {
-            return combine(files, html, *json);
+            return write_report(files, html, *json);
         }
         let plan = self.settings.clone().plan(self.file.as_deref())?;
-        let folder = self.out.as_ref().map(|out| Folder::create(out, &plan.workloads[0]));
-        let (mut folder, mut runs) = (folder.transpose()?, Vec::new());
+        let output = self.out.as_ref().map(|out| OutputFiles::create(out, &plan.workloads[0]));
+        let (mut output, mut runs) = (output.transpose()?, Vec::new());
         // What was measured before a failure is still shown.
-        let played = self.play(&plan, &mut folder, &mut runs).await;
+        let outcome = self.run_all(&plan, &mut output, &mut runs).await;
         if runs.is_empty() {
-            return played;
+            return outcome;
         }
         let groups = report::groups(&runs)?;
-        let page = folder.map(|folder| folder.path("html"));
+        let page = output.map(|output| output.path("html"));
         if let Some(page) = &page {
             report::write_page(page, &groups)?;
         }
         if !self.common.json {
-            print::whoever_reads(print_tables(&groups, page.as_deref()))?;
+            print::ignore_closed(print_tables(&groups, page.as_deref()))?;
         }
         warn(groups.iter().flat_map(report::warnings));
         let faults: Vec<_> = groups.iter().flat_map(report::faults).map(|it| print::escaped(&it)).collect();
-        if played.is_ok() && !faults.is_empty() {
+        if outcome.is_ok() && !faults.is_empty() {
             bail!("{}", faults.join("\n"));
         }
         warn(groups.iter().flat_map(report::faults));
-        played
+        outcome
     }
 
     /// Climbs the whole ladder before it repeats a rate, so that a slow spell does not fall on one rate alone.
-    async fn play(
+    async fn run_all(
         &self,
         plan: &Plan,
-        folder: &mut Option<Folder>,
+        output: &mut Option<OutputFiles>,
         runs: &mut Vec<Run>,
     ) -> anyhow::Result<()> {
         let (cluster, total) = (self.common.cluster()?, plan.repeats as usize * plan.workloads.len());
         ensure!(total <= RUNS_MAX, "that makes {total} runs, and the limit is {RUNS_MAX}: lower --repeat");
-        let turns = (1..=plan.repeats).flat_map(|repeat| plan.workloads.iter().map(move |it| (repeat, it)));
-        for (index, (repeat, workload)) in turns.enumerate() {
-            for mut measured in with_bar(&cluster, workload, format!("Run {} of {total}", index + 1)).await? {
+        let order = (1..=plan.repeats).flat_map(|repeat| plan.workloads.iter().map(move |it| (repeat, it)));
+        for (index, (repeat, workload)) in order.enumerate() {
+            for mut measured in
+                run_with_bar(&cluster, workload, format!("Run {} of {total}", index + 1)).await?
+            {
                 let run = &mut measured.run;
                 if runs.is_empty()
-                    && plan.queues.is_some_and(|asked| !run.shape.queues.is_multiple_of(asked as usize))
+                    && plan.queues.is_some_and(|asked| !run.params.queues.is_multiple_of(asked as usize))
                 {
-                    let (topic, queues) = (&workload.topic, print::count(run.shape.queues as u64, "queue"));
+                    let (topic, queues) = (&workload.topic, print::count(run.params.queues as u64, "queue"));
                     warn([format!(
                         "topic {topic} exists already, with {queues}: for --queues, name a new --topic"
                     )]);
                 }
                 if repeat > 1 && repeat == plan.repeats {
                     let repeats: Vec<_> =
-                        runs.iter().chain([&*run]).filter(|it| it.shape == run.shape).collect();
+                        runs.iter().chain([&*run]).filter(|it| it.params == run.params).collect();
                     run.spread = report::spreads(&repeats);
                 }
-                if let Some(folder) = folder {
-                    folder.add(&measured, repeat)?;
+                if let Some(output) = output {
+                    output.add(&measured, repeat)?;
                 }
                 if self.common.json {
-                    print::whoever_reads(print::json(&measured.run))?;
+                    print::ignore_closed(print::json(&measured.run))?;
                 }
                 runs.push(measured.run);
             }
@@ -143,7 +145,11 @@ impl Bench {
 }
 
 /// indicatif draws on standard error, and only if that is a terminal.
-async fn with_bar(cluster: &Cluster, workload: &Workload, title: String) -> anyhow::Result<Vec<Measured>> {
+async fn run_with_bar(
+    cluster: &Cluster,
+    workload: &Workload,
+    title: String,
+) -> anyhow::Result<Vec<Measurement>> {
     let style = ProgressStyle::with_template("{prefix}: {msg:12} {wide_bar} {percent:>3}% {elapsed}")?;
     let bar = ProgressBar::new(Progress::WHOLE).with_style(style).with_prefix(title);
     let progress = Arc::new(Progress::default());
@@ -159,7 +165,7 @@ async fn with_bar(cluster: &Cluster, workload: &Workload, title: String) -> anyh
     }
 }
 
-fn combine(files: &[PathBuf], html: &Path, json: bool) -> anyhow::Result<()> {
+fn write_report(files: &[PathBuf], html: &Path, json: bool) -> anyhow::Result<()> {
     let mut runs = Vec::new();
     for file in files {
         runs.extend(report::read_runs(file)?);
@@ -181,7 +187,7 @@ fn combine(files: &[PathBuf], html: &Path, json: bool) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn print_tables(groups: &[Group<'_>], page: Option<&Path>) -> anyhow::Result<()> {
+fn print_tables(groups: &[RunGroup<'_>], page: Option<&Path>) -> anyhow::Result<()> {
     print::table(report::THROUGHPUT_HEADER, groups.iter().map(report::throughput_row))?;
     print::line("")?;
     print::table(report::LATENCY_HEADER, groups.iter().flat_map(report::latency_rows))?;

@@ -45,7 +45,7 @@ pub struct Settings {
     #[arg(long, value_name = "TIME", value_parser = time)]
     warm_up: Option<Duration>,
     /// How long to measure [default: 5s]
-    #[arg(long, value_name = "TIME", value_parser = some_time)]
+    #[arg(long, value_name = "TIME", value_parser = nonzero_time)]
     duration: Option<Duration>,
     /// How many times to run it [default: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1000))]
@@ -60,7 +60,7 @@ pub struct Settings {
     #[arg(long)]
     check: Option<Check>,
     /// How long to wait for a silent broker, or a missing message [default: 30s]
-    #[arg(long, value_name = "TIME", value_parser = some_time)]
+    #[arg(long, value_name = "TIME", value_parser = nonzero_time)]
     timeout: Option<Duration>,
 }
 
@@ -161,7 +161,7 @@ fn time(text: &str) -> Result<Duration, &'static str> {
     time.ok_or("expected a time with its unit, such as 500ms, 5s or 10m, and a year at most")
 }
 
-fn some_time(text: &str) -> Result<Duration, &'static str> {
+fn nonzero_time(text: &str) -> Result<Duration, &'static str> {
     Some(time(text)?).filter(|time| !time.is_zero()).ok_or("expected more than 0s")
 }
 

@@ -49,9 +49,9 @@ impl Resend {
         let wanted = self.count.unwrap_or(total).min(total);
         let (bar, interrupt) = (progress::items(wanted, "dead letters"), Interrupt::watch()?);
         let mut run =
-            Run { options: &self, cluster, interrupt, bar, wanted, sent: 0, queues: HashMap::new() };
+            Resender { options: &self, cluster, interrupt, bar, wanted, sent: 0, queues: HashMap::new() };
         for shelf in &shelves {
-            let outcome = run.clear(shelf).await;
+            let outcome = run.resend_queue(shelf).await;
             outcome.with_context(|| format!("stopped with {} of {wanted} sent again", run.sent))?;
         }
         let sent = run.sent;
@@ -69,7 +69,7 @@ impl Resend {
     }
 }
 
-struct Run<'a> {
+struct Resender<'a> {
     options: &'a Resend,
     cluster: Cluster,
     interrupt: Interrupt,
@@ -80,8 +80,8 @@ struct Run<'a> {
     queues: HashMap<String, Queue>,
 }
 
-impl Run<'_> {
-    async fn clear(&mut self, shelf: &Shelf) -> anyhow::Result<()> {
+impl Resender<'_> {
+    async fn resend_queue(&mut self, shelf: &Shelf) -> anyhow::Result<()> {
         let (mut pages, mut resent_to) = (Pages::of(shelf, self.options.all), shelf.resent_to);
         if self.sent < self.wanted && pages.letters_left() > 0 {
             // If progress cannot be recorded, it is better to learn that before anything is sent.
@@ -105,7 +105,7 @@ impl Run<'_> {
         resent_to: &mut u64,
     ) -> anyhow::Result<()> {
         for letter in letters.iter().take((self.wanted - self.sent) as usize) {
-            if self.interrupt.has_come() {
+            if self.interrupt.is_set() {
                 bail!("interrupted; run it again to go on");
             }
             let to = self.destination(shelf, letter).await?;

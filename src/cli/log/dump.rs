@@ -101,7 +101,7 @@ impl Printer<'_> {
         let newest = directory.listing.checkpoints.last();
         let records = directory
             .checkpoint(*newest.context("there is no checkpoint until the log's first segment is full")?)?;
-        record::iter(&records, Position(0)).for_each(|record| self.learn(&record));
+        record::iter(&records, Position(0)).for_each(|record| self.note_topic(&record));
         self.print_header();
         record::iter(&records, Position(0)).try_for_each(|record| self.print(&record, None))?;
         self.flush()
@@ -122,7 +122,7 @@ impl Printer<'_> {
         let mut named_to = first;
         for &position in &listing.checkpoints {
             if let Ok(records) = directory.checkpoint(position) {
-                record::iter(&records, Position(0)).for_each(|record| self.learn(&record));
+                record::iter(&records, Position(0)).for_each(|record| self.note_topic(&record));
                 named_to = position;
             }
         }
@@ -159,7 +159,7 @@ impl Printer<'_> {
             };
             let Some(frame) = frame else { continue };
             for record in frame.records().filter(|record| is_intact || record.is_intact(geometry)) {
-                self.learn(&record);
+                self.note_topic(&record);
                 if record.position >= from && to.is_none_or(|to| record.position < to) {
                     self.print(&record, Some(frame.header.origin.epoch))?;
                 }
@@ -170,7 +170,7 @@ impl Printer<'_> {
         self.flush()
     }
 
-    fn learn(&mut self, record: &Record<'_>) {
+    fn note_topic(&mut self, record: &Record<'_>) {
         if let Ok(Some(CatalogChange::Topic(topic))) = CatalogChange::decode(record) {
             self.topics.insert(record.topic, topic.name.to_string());
         } else if let Some(message) = record.message() {

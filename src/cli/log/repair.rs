@@ -53,7 +53,7 @@ impl Repair {
         if self.json || plan.actions.is_empty() {
             return Ok(());
         }
-        print::whoever_reads(print::line("Repaired. The broker can start."))
+        print::ignore_closed(print::line("Repaired. The broker can start."))
     }
 
     /// Prints it before anything is changed, so that no crash can keep a loss from being told.
@@ -66,10 +66,10 @@ impl Repair {
         drop(bar);
         let plan = plan?.ok_or_else(|| super::no_log(path))?;
         let (actions, losses) = (&plan.actions, &plan.state.losses);
-        print::whoever_reads(if self.json {
+        print::ignore_closed(if self.json {
             print_json(actions, losses)
         } else {
-            print_in_words(actions, losses)
+            print_text(actions, losses)
         })?;
         Ok(plan)
     }
@@ -84,7 +84,7 @@ fn print_json(actions: &[Action], losses: &Losses) -> anyhow::Result<()> {
     }))
 }
 
-fn print_in_words(actions: &[Action], Losses { offsets, pending, topics }: &Losses) -> anyhow::Result<()> {
+fn print_text(actions: &[Action], Losses { offsets, pending, topics }: &Losses) -> anyhow::Result<()> {
     if actions.is_empty() {
         print::line("Nothing needs repair.")?;
     }

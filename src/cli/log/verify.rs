@@ -45,7 +45,7 @@ impl Verify {
         });
         drop(bar);
         let report = report?.ok_or_else(|| super::no_log(&path))?;
-        print::whoever_reads(if self.json { print_json(&report) } else { print_in_words(&report) })?;
+        print::ignore_closed(if self.json { print_json(&report) } else { print_text(&report) })?;
         match report.findings.damage_count {
             0 => Ok(()),
             count => bail!("{} is damaged in {}", path.display(), print::count(count, "place")),
@@ -68,7 +68,7 @@ fn print_json(report: &Report) -> anyhow::Result<()> {
     }))
 }
 
-fn print_in_words(report: &Report) -> anyhow::Result<()> {
+fn print_text(report: &Report) -> anyhow::Result<()> {
     for Finding { severity, file, byte, position, detail, remedy } in &report.findings.listed {
         let label = match severity {
             Severity::Damage => "DAMAGE",

@@ -8,7 +8,7 @@ use clap::ValueEnum;
 use tokio::sync::mpsc;
 
 use super::json_line;
-use super::letter::{Labels, Letter};
+use super::outgoing::{Metadata, Outgoing};
 use crate::cli::time;
 use crate::client::messages::{self, Parcel, Receipt};
 use crate::client::{Cluster, Error, Queue};
@@ -18,11 +18,11 @@ use crate::model::names;
 
 const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
 /// A bundle stays within both, unless it is one larger message.
-const BUNDLE_BYTES_MAX: usize = 256 << 10;
-const BUNDLE_LETTERS_MAX: usize = 1024;
+const BATCH_BYTES_MAX: usize = 256 << 10;
+const BATCH_MESSAGES_MAX: usize = 1024;
 /// What a message takes in a batch, beside its body and its properties.
 const BATCH_ENTRY_BYTES: usize = 22;
-const BUNDLES_QUEUED_MAX: usize = 2;
+const BATCHES_QUEUED_MAX: usize = 2;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Format {
@@ -34,17 +34,17 @@ pub enum Format {
 
 /// The messages of one request, which follow one another in the input. It is never empty when it is sent.
 #[derive(Default)]
-pub struct Bundle {
+pub struct Batch {
     /// With their line numbers.
-    pub letters: Vec<(Option<u64>, Letter)>,
+    pub messages: Vec<(Option<u64>, Outgoing)>,
     pub bytes: usize,
     /// How much of the input had been read with the last of them.
     pub input_bytes: u64,
 }
 
-impl Bundle {
+impl Batch {
     pub async fn send(&self, cluster: &Cluster, queue: &Queue) -> Result<Receipt, Error> {
-        let items = self.letters.iter().map(|(_, it)| Item {
+        let items = self.messages.iter().map(|(_, it)| Item {
             user_flag: 0,
             body: &it.body,
             properties: &it.properties,
@@ -59,40 +59,40 @@ pub fn read(
     source: File,
     format: Format,
     topic: String,
-    labels: Labels,
+    metadata: Metadata,
     body_bytes_max: usize,
-) -> mpsc::Receiver<anyhow::Result<Bundle>> {
-    let (out, bundles) = mpsc::channel(BUNDLES_QUEUED_MAX);
+) -> mpsc::Receiver<anyhow::Result<Batch>> {
+    let (out, batches) = mpsc::channel(BATCHES_QUEUED_MAX);
     std::thread::spawn(move || {
-        let source = BufReader::with_capacity(BUNDLE_BYTES_MAX, source);
+        let source = BufReader::with_capacity(BATCH_BYTES_MAX, source);
         let mut reader = Reader {
             source,
             format,
             topic,
-            labels,
+            metadata,
             body_bytes_max,
             input_bytes: 0,
-            open: Bundle::default(),
+            open: Batch::default(),
             out,
         };
         let outcome = reader.run();
-        reader.close();
+        reader.flush();
         // Nobody listens once a send has failed.
         let _ = outcome.map_err(|error| reader.out.blocking_send(Err(error)));
     });
-    bundles
+    batches
 }
 
 struct Reader {
     source: BufReader<File>,
     format: Format,
     topic: String,
-    labels: Labels,
+    metadata: Metadata,
     /// The broker's limit, for a message and for a batch.
     body_bytes_max: usize,
     input_bytes: u64,
-    open: Bundle,
-    out: mpsc::Sender<anyhow::Result<Bundle>>,
+    open: Batch,
+    out: mpsc::Sender<anyhow::Result<Batch>>,
 }
 
 impl Reader {
@@ -102,20 +102,20 @@ impl Reader {
             number += 1;
             // The next read may wait, and what has come so far must not wait with it.
             if memchr::memchr(b'\n', self.source.buffer()).is_none() {
-                self.close();
+                self.flush();
             }
             let at_line = || format!("line {number}");
-            let Some(line) = self.line(number).with_context(at_line)? else { break };
+            let Some(line) = self.read_line(number).with_context(at_line)? else { break };
             if !line.trim_ascii().is_empty() {
-                let letter = self.letter(line).with_context(at_line)?;
-                self.add(number, letter);
+                let message = self.parse(line).with_context(at_line)?;
+                self.add(number, message);
             }
         }
         Ok(())
     }
 
     /// Without its ending, and without the byte order mark that each of several joined files can start with.
-    fn line(&mut self, number: u64) -> anyhow::Result<Option<Vec<u8>>> {
+    fn read_line(&mut self, number: u64) -> anyhow::Result<Option<Vec<u8>>> {
         let bytes_max = match self.format {
             Format::Lines => self.body_bytes_max + 8,
             // JSON takes up to six bytes for one.
@@ -142,35 +142,35 @@ impl Reader {
         Ok(Some(line))
     }
 
-    fn letter(&self, line: Vec<u8>) -> anyhow::Result<Letter> {
-        let letter = if self.format == Format::Lines {
-            Letter::new(&self.topic, line, &self.labels)?
+    fn parse(&self, line: Vec<u8>) -> anyhow::Result<Outgoing> {
+        let message = if self.format == Format::Lines {
+            Outgoing::new(&self.topic, line, &self.metadata)?
         } else {
-            let (body, labels) = json_line::parse(&line, &self.labels)?;
-            Letter::new(&self.topic, body, &labels)?
+            let (body, metadata) = json_line::parse(&line, &self.metadata)?;
+            Outgoing::new(&self.topic, body, &metadata)?
         };
-        if letter.body.len() > self.body_bytes_max {
+        if message.body.len() > self.body_bytes_max {
             bail!("a body is limited to {} bytes", self.body_bytes_max);
         }
-        Ok(letter)
+        Ok(message)
     }
 
-    fn add(&mut self, number: u64, letter: Letter) {
-        let bytes = letter.body.len() + letter.properties.len();
-        let goes_alone = letter.is_timed || names::is_group_topic(&self.topic);
-        let batch_bytes = self.open.bytes + bytes + BATCH_ENTRY_BYTES * (self.open.letters.len() + 1);
-        if goes_alone || batch_bytes > BUNDLE_BYTES_MAX.min(self.body_bytes_max) {
-            self.close();
+    fn add(&mut self, number: u64, message: Outgoing) {
+        let bytes = message.body.len() + message.properties.len();
+        let goes_alone = message.is_timed || names::is_group_topic(&self.topic);
+        let batch_bytes = self.open.bytes + bytes + BATCH_ENTRY_BYTES * (self.open.messages.len() + 1);
+        if goes_alone || batch_bytes > BATCH_BYTES_MAX.min(self.body_bytes_max) {
+            self.flush();
         }
-        self.open.letters.push((Some(number), letter));
+        self.open.messages.push((Some(number), message));
         (self.open.bytes, self.open.input_bytes) = (self.open.bytes + bytes, self.input_bytes);
-        if goes_alone || self.open.letters.len() == BUNDLE_LETTERS_MAX {
-            self.close();
+        if goes_alone || self.open.messages.len() == BATCH_MESSAGES_MAX {
+            self.flush();
         }
     }
 
-    fn close(&mut self) {
-        if !self.open.letters.is_empty() {
+    fn flush(&mut self) {
+        if !self.open.messages.is_empty() {
             // `run` notices if nobody listens.
             let _ = self.out.blocking_send(Ok(std::mem::take(&mut self.open)));
         }

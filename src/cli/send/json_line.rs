@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use super::letter::{Labels, When};
+use super::outgoing::{Due, Metadata};
 use crate::cli::stored::PLACE_FIELDS;
 use crate::cli::time;
 use crate::client::messages::SPENT_PROPERTIES;
@@ -34,7 +34,7 @@ struct Fields {
 }
 
 /// The body and the labels. What the line leaves out, or gives as null, comes from `defaults`.
-pub fn parse(line: &[u8], defaults: &Labels) -> anyhow::Result<(Vec<u8>, Labels)> {
+pub fn parse(line: &[u8], defaults: &Metadata) -> anyhow::Result<(Vec<u8>, Metadata)> {
     let fields = decode(line)?;
     if let Some(name) = fields.others.keys().find(|name| !PLACE_FIELDS.contains(&name.as_str())) {
         bail!(
@@ -52,7 +52,7 @@ pub fn parse(line: &[u8], defaults: &Labels) -> anyhow::Result<(Vec<u8>, Labels)
         (Value::Null, _) => bail!("body_base64 must be a string"),
         _ => bail!("it has both body and body_base64: keep one"),
     };
-    let mut labels = defaults.clone();
+    let mut metadata = defaults.clone();
     let mut properties = properties(fields.properties)?;
     // Only a message that has been stored has either.
     if fields.others.contains_key("store_ms") || properties.keys().any(|name| name.as_bytes() == UNIQUE_KEY) {
@@ -61,23 +61,23 @@ pub fn parse(line: &[u8], defaults: &Labels) -> anyhow::Result<(Vec<u8>, Labels)
     }
     let mut take = |name| properties.remove(&*String::from_utf8_lossy(name));
     let (tag, words) = (take(TAGS), take(KEYS));
-    labels.tag = scalar("tag", fields.tag)?.or(tag).or(labels.tag);
+    metadata.tag = scalar("tag", fields.tag)?.or(tag).or(metadata.tag);
     let keys = Some(keys(fields.keys)?).filter(|keys| !keys.is_empty());
-    labels.keys = keys.or(words.map(|words| vec![words])).unwrap_or(labels.keys);
-    labels.properties.extend(properties);
+    metadata.keys = keys.or(words.map(|words| vec![words])).unwrap_or(metadata.keys);
+    metadata.properties.extend(properties);
     let read = |name, value, parse: fn(&str) -> Result<i64, String>| {
         let text = scalar(name, value)?;
         text.map(|text| parse(&text).map_err(|cause| anyhow!("{name} is {}: {cause}", excerpt(&text))))
             .transpose()
     };
-    labels.when = match (
+    metadata.due = match (
         read("delay", fields.delay, time::duration_ms)?,
         read("deliver_at", fields.deliver_at, time::instant_ms)?,
     ) {
         (Some(_), Some(_)) => bail!("it has both delay and deliver_at: keep one"),
-        (delay, at) => delay.map(When::AfterMs).or(at.map(When::AtMs)).or(labels.when),
+        (delay, at) => delay.map(Due::AfterMs).or(at.map(Due::AtMs)).or(metadata.due),
     };
-    Ok((body, labels))
+    Ok((body, metadata))
 }
 
 fn decode(line: &[u8]) -> anyhow::Result<Fields> {

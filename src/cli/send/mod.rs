@@ -2,9 +2,9 @@
 
 mod input;
 mod json_line;
-mod letter;
+mod outgoing;
 mod pipeline;
-mod tally;
+mod report;
 
 use std::fs::File;
 use std::io::{self, IsTerminal};
@@ -14,11 +14,11 @@ use std::path::PathBuf;
 use anyhow::{Context, bail};
 use clap::Args;
 use indicatif::ProgressBar;
-use input::{Bundle, Format};
-use letter::{Labels, Letter, When};
+use input::{Batch, Format};
+use outgoing::{Due, Metadata, Outgoing};
 use pipeline::Pipeline;
+use report::Report;
 use serde_json::json;
-use tally::Tally;
 
 use super::help::examples;
 use super::interrupt::Interrupt;
@@ -33,7 +33,7 @@ use crate::client::{Cluster, Queue};
     ("Each line of a file, in order", "kerolox send orders --file orders.txt --quiet"),
     ("Copy a topic", "kerolox consume orders --to-end --json | kerolox send archive --format jsonl --quiet"),
 ]))]
-pub struct Send {
+pub struct SendCommand {
     topic: String,
     /// The message [default: each line of --file, or of standard input, that is not blank]
     #[arg(conflicts_with_all = ["file", "format"])]
@@ -69,16 +69,17 @@ pub struct Send {
     common: Common,
 }
 
-impl Send {
+impl SendCommand {
     pub async fn run(self) -> anyhow::Result<()> {
-        let labels = Labels {
+        let metadata = Metadata {
             tag: self.tag.clone(),
             keys: self.key.clone(),
             properties: self.property.iter().cloned().collect(),
-            when: self.delay.map(When::AfterMs).or(self.deliver_at.map(When::AtMs)),
+            due: self.delay.map(Due::AfterMs).or(self.deliver_at.map(Due::AtMs)),
         };
         // This also finds a fault in the flags before a line can be blamed for it.
-        let single = Letter::new(&self.topic, self.body.clone().unwrap_or_default().into_bytes(), &labels)?;
+        let single =
+            Outgoing::new(&self.topic, self.body.clone().unwrap_or_default().into_bytes(), &metadata)?;
         let source = if self.body.is_none() { Some(self.open()?) } else { None };
         let cluster = self.common.cluster()?;
         let queues = cluster.checked_send_queues(&self.topic).await?;
@@ -87,10 +88,10 @@ impl Send {
             .get(index)
             .with_context(|| format!("topic {} has queues 0 to {}", self.topic, queues.len() - 1))?;
         let sent = match source {
-            Some(source) => self.send_lines(&cluster, queue, source, labels).await?,
+            Some(source) => self.send_lines(&cluster, queue, source, metadata).await?,
             None => {
-                let bundle = Bundle { letters: vec![(None, single)], ..Bundle::default() };
-                self.print_receipts(queue, &bundle, &bundle.send(&cluster, queue).await?)?;
+                let batch = Batch { messages: vec![(None, single)], ..Batch::default() };
+                self.print_receipts(queue, &batch, &batch.send(&cluster, queue).await?)?;
                 1
             }
         };
@@ -120,7 +121,7 @@ impl Send {
         cluster: &Cluster,
         queue: &Queue,
         source: File,
-        labels: Labels,
+        metadata: Metadata,
     ) -> anyhow::Result<u64> {
         let size = source.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
         let bar = if source.is_terminal() {
@@ -134,44 +135,44 @@ impl Send {
         let mut pipeline = Pipeline::new(cluster, queue, messages::keeps_order(cluster, queue).await?);
         let body_bytes_max = messages::body_bytes_max(cluster, queue).await?;
         let mut interrupt = Interrupt::watch()?;
-        let mut bundles = input::read(source, self.format, self.topic.clone(), labels, body_bytes_max);
-        let (mut tally, mut has_more) = (Tally::default(), true);
+        let mut batches = input::read(source, self.format, self.topic.clone(), metadata, body_bytes_max);
+        let (mut report, mut has_more) = (Report::default(), true);
         loop {
-            let is_reading = has_more && !tally.has_failed();
+            let is_reading = has_more && !report.has_failed();
             tokio::select! {
                 biased;
-                () = interrupt.comes(), if is_reading => tally.stop(anyhow::anyhow!("interrupted")),
-                (bundle, outcome) = pipeline.next(), if !pipeline.is_empty() => {
-                    bar.set_position(bundle.input_bytes);
-                    let printed = outcome.as_ref().map_or(Ok(()), |receipt| self.print_receipts(queue, &bundle, receipt));
-                    tally.add(&bundle, outcome.err());
-                    printed.unwrap_or_else(|error| tally.stop(error));
+                () = interrupt.wait(), if is_reading => report.stop(anyhow::anyhow!("interrupted")),
+                (batch, outcome) = pipeline.next(), if !pipeline.is_empty() => {
+                    bar.set_position(batch.input_bytes);
+                    let printed = outcome.as_ref().map_or(Ok(()), |receipt| self.print_receipts(queue, &batch, receipt));
+                    report.add(&batch, outcome.err());
+                    printed.unwrap_or_else(|error| report.stop(error));
                 }
-                bundle = bundles.recv(), if is_reading && pipeline.has_room() => match bundle {
-                    Some(Ok(bundle)) => pipeline.push(bundle),
-                    Some(Err(error)) => tally.stop(error),
+                batch = batches.recv(), if is_reading && pipeline.has_room() => match batch {
+                    Some(Ok(batch)) => pipeline.push(batch),
+                    Some(Err(error)) => report.stop(error),
                     None => has_more = false,
                 },
-                else => return tally.finish(!has_more),
+                else => return report.finish(!has_more),
             }
         }
     }
 
-    fn print_receipts(&self, queue: &Queue, bundle: &Bundle, receipt: &Receipt) -> anyhow::Result<()> {
+    fn print_receipts(&self, queue: &Queue, batch: &Batch, receipt: &Receipt) -> anyhow::Result<()> {
         if self.quiet {
             return Ok(());
         }
         let (mut out, topic) = (String::new(), &queue.topic);
-        for (index, (line, Letter { id, waits, .. })) in bundle.letters.iter().enumerate() {
+        for (index, (line, Outgoing { id, is_delayed, .. })) in batch.messages.iter().enumerate() {
             // A message that waits gets its offset when it is delivered.
-            let offset = (!waits).then_some(receipt.offset + index as u64);
+            let offset = (!is_delayed).then_some(receipt.offset + index as u64);
             out += &match offset {
                 _ if self.common.json => json!({
                     "id": id,
                     "offset_id": receipt.offset_ids.get(index),
                     "topic": topic,
                     "broker": queue.broker,
-                    "queue": if *waits { queue.id } else { receipt.queue },
+                    "queue": if *is_delayed { queue.id } else { receipt.queue },
                     "offset": offset,
                     "line": line,
                 })
@@ -181,7 +182,7 @@ impl Send {
             };
             out.push('\n');
         }
-        print::whoever_reads(print::raw(out.as_bytes()))
+        print::ignore_closed(print::raw(out.as_bytes()))
     }
 }
 

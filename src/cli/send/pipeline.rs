@@ -5,15 +5,15 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::Poll;
 
-use super::input::Bundle;
+use super::input::Batch;
 use crate::client::messages::Receipt;
 use crate::client::{Cluster, Error, Queue};
 
 /// No bundle starts beyond either.
-const BUNDLES_MAX: usize = 64;
+const BATCHES_MAX: usize = 64;
 const BYTES_MAX: usize = 4 << 20;
 
-type Outcome = (Bundle, Result<Receipt, Error>);
+type Outcome = (Batch, Result<Receipt, Error>);
 
 enum Flight<'a> {
     Waiting(Pin<Box<dyn Future<Output = Outcome> + 'a>>),
@@ -23,8 +23,8 @@ enum Flight<'a> {
 pub struct Pipeline<'a> {
     cluster: &'a Cluster,
     queue: &'a Queue,
-    flights: VecDeque<Flight<'a>>,
-    flights_max: usize,
+    sends: VecDeque<Flight<'a>>,
+    sends_max: usize,
     bytes: usize,
 }
 
@@ -34,26 +34,26 @@ impl<'a> Pipeline<'a> {
         Pipeline {
             cluster,
             queue,
-            flights: VecDeque::new(),
-            flights_max: if keeps_order { BUNDLES_MAX } else { 1 },
+            sends: VecDeque::new(),
+            sends_max: if keeps_order { BATCHES_MAX } else { 1 },
             bytes: 0,
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.flights.is_empty()
+        self.sends.is_empty()
     }
 
     pub fn has_room(&self) -> bool {
-        self.flights.len() < self.flights_max && self.bytes < BYTES_MAX
+        self.sends.len() < self.sends_max && self.bytes < BYTES_MAX
     }
 
-    pub fn push(&mut self, bundle: Bundle) {
+    pub fn push(&mut self, batch: Batch) {
         let (cluster, queue) = (self.cluster, self.queue);
-        self.bytes += bundle.bytes;
-        self.flights.push_back(Flight::Waiting(Box::pin(async move {
-            let outcome = bundle.send(cluster, queue).await;
-            (bundle, outcome)
+        self.bytes += batch.bytes;
+        self.sends.push_back(Flight::Waiting(Box::pin(async move {
+            let outcome = batch.send(cluster, queue).await;
+            (batch, outcome)
         })));
     }
 
@@ -62,14 +62,14 @@ impl<'a> Pipeline<'a> {
     /// Requests reach the connection in the order in which they are polled, so they are not tasks of their own.
     pub async fn next(&mut self) -> Outcome {
         poll_fn(|cx| {
-            for flight in &mut self.flights {
+            for flight in &mut self.sends {
                 if let Flight::Waiting(future) = flight
                     && let Poll::Ready(outcome) = future.as_mut().poll(cx)
                 {
                     *flight = Flight::Answered(outcome);
                 }
             }
-            match self.flights.pop_front_if(|flight| matches!(flight, Flight::Answered(_))) {
+            match self.sends.pop_front_if(|flight| matches!(flight, Flight::Answered(_))) {
                 Some(Flight::Answered(outcome)) => {
                     self.bytes -= outcome.0.bytes;
                     Poll::Ready(outcome)

@@ -7,8 +7,9 @@ use anyhow::bail;
 use clap::Args;
 use serde_json::json;
 
-use super::help::examples;
-use super::{Common, print, progress, status};
+use super::status;
+use crate::cli::help::examples;
+use crate::cli::{Common, print, progress};
 use crate::client::{BrokerTopic, Cluster, Error};
 use crate::model::topic_status::Phase;
 
@@ -50,11 +51,11 @@ impl Resize {
             // Writes to the retiring queues have stopped, so these figures can only fall.
             brokers = self.follow(&cluster, |phase| matches!(phase, Phase::Draining | Phase::Steady)).await?;
             given_up.extend(brokers.iter().flat_map(|broker| broker.status.blockers.clone()));
-            for loser in &given_up {
+            for blocker in &given_up {
                 eprintln!(
                     "Forcing: {} gives up {}.",
-                    status::who(loser),
-                    print::count(loser.messages, "message")
+                    status::who(blocker),
+                    print::count(blocker.messages, "message")
                 );
             }
             cluster.resize_topic(name, self.queues, true).await?;

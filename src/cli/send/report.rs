@@ -1,36 +1,36 @@
 //! What became of each line, for the report after a failure.
 
-use super::input::Bundle;
+use super::input::Batch;
 use crate::client::Error;
 use crate::wire::code::response;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Fate {
+enum LineStatus {
     Sent,
     Unknown,
     NotSent,
 }
 
 #[derive(Default)]
-pub struct Tally {
+pub struct Report {
     sent: u64,
     /// Each fate with the last line that has it. There is more than one only among the bundles in flight at a failure.
-    runs: Vec<(Fate, u64)>,
+    runs: Vec<(LineStatus, u64)>,
     failure: Option<anyhow::Error>,
 }
 
-impl Tally {
+impl Report {
     /// Bundles come in the order of the input.
-    pub fn add(&mut self, bundle: &Bundle, error: Option<Error>) {
-        let last = bundle.letters.last().and_then(|(line, _)| *line).unwrap_or_default();
-        self.extend(fate(error.as_ref()), last);
+    pub fn add(&mut self, batch: &Batch, error: Option<Error>) {
+        let last = batch.messages.last().and_then(|(line, _)| *line).unwrap_or_default();
+        self.extend(status(error.as_ref()), last);
         match error {
             // It lies before any bad line that the reader has found meanwhile.
             Some(error) if !self.failure.as_ref().is_some_and(|it| it.is::<Error>()) => {
                 self.failure = Some(error.into())
             }
             Some(_) => {}
-            None => self.sent += bundle.letters.len() as u64,
+            None => self.sent += batch.messages.len() as u64,
         }
     }
 
@@ -47,44 +47,44 @@ impl Tally {
     pub fn finish(mut self, is_input_over: bool) -> anyhow::Result<u64> {
         let Some(failure) = self.failure.take() else { return Ok(self.sent) };
         if !is_input_over {
-            self.extend(Fate::NotSent, u64::MAX);
+            self.extend(LineStatus::NotSent, u64::MAX);
         }
-        eprintln!("{}", self.report());
+        eprintln!("{}", self.text());
         Err(failure)
     }
 
-    fn extend(&mut self, fate: Fate, last: u64) {
-        self.runs.pop_if(|(before, _)| *before == fate);
-        self.runs.push((fate, last));
+    fn extend(&mut self, status: LineStatus, last: u64) {
+        self.runs.pop_if(|(before, _)| *before == status);
+        self.runs.push((status, last));
     }
 
-    fn report(&self) -> String {
+    fn text(&self) -> String {
         let firsts = std::iter::once(1).chain(self.runs.iter().map(|(_, last)| last.saturating_add(1)));
-        let rows = firsts.zip(&self.runs).map(|(first, &(fate, last))| {
-            let fate = match fate {
-                Fate::Sent => "sent",
-                Fate::Unknown => "may or may not have been stored",
-                Fate::NotSent => "not sent",
+        let rows = firsts.zip(&self.runs).map(|(first, &(status, last))| {
+            let status = match status {
+                LineStatus::Sent => "sent",
+                LineStatus::Unknown => "may or may not have been stored",
+                LineStatus::NotSent => "not sent",
             };
             match last {
-                u64::MAX => format!("Lines from {first} on: {fate}."),
-                _ if first == last => format!("Line {first}: {fate}."),
-                _ => format!("Lines {first} to {last}: {fate}."),
+                u64::MAX => format!("Lines from {first} on: {status}."),
+                _ if first == last => format!("Line {first}: {status}."),
+                _ => format!("Lines {first} to {last}: {status}."),
             }
         });
         rows.collect::<Vec<_>>().join("\n")
     }
 }
 
-fn fate(error: Option<&Error>) -> Fate {
+fn status(error: Option<&Error>) -> LineStatus {
     match error {
-        None => Fate::Sent,
+        None => LineStatus::Sent,
         // 10 to 12 are RocketMQ's "stored, but not known to be safe".
         Some(Error::Refused(refusal)) if matches!(refusal.code, response::SYSTEM_ERROR | 10..=12) => {
-            Fate::Unknown
+            LineStatus::Unknown
         }
-        Some(Error::Refused(_) | Error::Unreachable { .. }) => Fate::NotSent,
-        Some(_) => Fate::Unknown,
+        Some(Error::Refused(_) | Error::Unreachable { .. }) => LineStatus::NotSent,
+        Some(_) => LineStatus::Unknown,
     }
 }
 
@@ -94,7 +94,7 @@ mod tests {
     use crate::wire::Refusal;
 
     #[test]
-    fn every_line_has_one_fate_even_when_a_later_bundle_outlives_a_failed_one() {
+    fn every_line_has_one_status_even_when_a_later_batch_outlives_a_failed_one() {
         let refused = |code| Some(Error::Refused(Refusal::new(code, "")));
         let outcomes = [
             (3, None),
@@ -105,10 +105,10 @@ mod tests {
             (12, Some(Error::Lost("b".into()))),
             (u64::MAX, refused(13)),
         ];
-        let mut tally = Tally::default();
-        outcomes.iter().for_each(|(last, error)| tally.extend(fate(error.as_ref()), *last));
+        let mut report = Report::default();
+        outcomes.iter().for_each(|(last, error)| report.extend(status(error.as_ref()), *last));
         assert_eq!(
-            tally.report(),
+            report.text(),
             "Lines 1 to 5: sent.\nLine 6: not sent.\nLines 7 to 9: sent.\n\
              Lines 10 to 12: may or may not have been stored.\nLines from 13 on: not sent."
         );

@@ -19,35 +19,35 @@ const PROPERTY_BYTES_MAX: usize = properties::BYTES_MAX - 512;
 
 /// All of a message but its body.
 #[derive(Clone, Default)]
-pub struct Labels {
+pub struct Metadata {
     pub tag: Option<String>,
     pub keys: Vec<String>,
     pub properties: BTreeMap<String, String>,
-    pub when: Option<When>,
+    pub due: Option<Due>,
 }
 
 #[derive(Clone, Copy)]
-pub enum When {
+pub enum Due {
     AfterMs(i64),
     AtMs(i64),
 }
 
-pub struct Letter {
+pub struct Outgoing {
     pub id: String,
     pub body: Vec<u8>,
     pub properties: Vec<u8>,
     /// It is delivered later.
-    pub waits: bool,
+    pub is_delayed: bool,
     /// It names a time, even if a past one, and so cannot be in a batch.
     pub is_timed: bool,
 }
 
-impl Letter {
-    pub fn new(topic: &str, body: Vec<u8>, labels: &Labels) -> anyhow::Result<Letter> {
-        let (keys, id) = (labels.keys.join(" "), next_id());
-        let own = [(TAGS, labels.tag.as_deref().unwrap_or_default()), (KEYS, &keys)].into_iter();
+impl Outgoing {
+    pub fn new(topic: &str, body: Vec<u8>, metadata: &Metadata) -> anyhow::Result<Outgoing> {
+        let (keys, id) = (metadata.keys.join(" "), next_id());
+        let own = [(TAGS, metadata.tag.as_deref().unwrap_or_default()), (KEYS, &keys)].into_iter();
         let own = own.filter(|(_, value)| !value.is_empty());
-        let others = labels.properties.iter().map(|(name, value)| (name.as_bytes(), &**value));
+        let others = metadata.properties.iter().map(|(name, value)| (name.as_bytes(), &**value));
         let mut text = Vec::with_capacity(128);
         for (name, value) in
             others.filter(|(name, _)| own.clone().all(|(set, _)| set != *name)).chain(own.clone())
@@ -60,7 +60,7 @@ impl Letter {
                 }
                 UNIQUE_KEY | IS_HALF => bail!("the property {} cannot be set here: leave it out", shown()),
                 DELAY | TIMER_DELAY_SECONDS | TIMER_DELAY_MS | TIMER_DELIVER_MS | TIMER_DUE_MS
-                    if labels.when.is_some() =>
+                    if metadata.due.is_some() =>
                 {
                     bail!("the property {} competes with the delay or delivery time: give only one", shown())
                 }
@@ -69,21 +69,21 @@ impl Letter {
         }
         properties::push(&mut text, UNIQUE_KEY, id.as_bytes());
         properties::push(&mut text, b"WAIT", b"true");
-        match labels.when {
-            Some(When::AfterMs(0)) | None => {}
-            Some(When::AfterMs(ms)) => properties::push_number(&mut text, TIMER_DELAY_MS, ms),
-            Some(When::AtMs(ms)) => properties::push_number(&mut text, TIMER_DELIVER_MS, ms),
+        match metadata.due {
+            Some(Due::AfterMs(0)) | None => {}
+            Some(Due::AfterMs(ms)) => properties::push_number(&mut text, TIMER_DELAY_MS, ms),
+            Some(Due::AtMs(ms)) => properties::push_number(&mut text, TIMER_DELIVER_MS, ms),
         }
         let refused = |error: crate::model::RequestError| anyhow!(error);
         properties::check_length(&text, PROPERTY_BYTES_MAX).map_err(refused)?;
         let is_timed = inspect(&text).may_wait;
-        let waits = is_timed && {
+        let is_delayed = is_timed && {
             // A message with a level waits, whatever the broker's levels are.
             let context =
                 Context { now_ms: time::now_ms(), levels: &DelayLevels::default(), prepared_by: None };
             Schedule::of(topic, &text, context).map_err(refused)?.is_some()
         };
-        Ok(Letter { id, body, properties: text, waits, is_timed })
+        Ok(Outgoing { id, body, properties: text, is_delayed, is_timed })
     }
 }
 

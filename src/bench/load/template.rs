@@ -49,14 +49,14 @@ impl Payload {
 }
 
 /// The sends to one topic on one broker.
-pub struct Frames {
+pub struct Template {
     /// One for each length of a queue's id.
-    heads: Vec<Head>,
+    headers: Vec<HeaderTemplate>,
     payload: Arc<Payload>,
 }
 
 /// A frame's prefix and header, and the places in it that change.
-struct Head {
+struct HeaderTemplate {
     bytes: Vec<u8>,
     opaque: Range<usize>,
     queue: Range<usize>,
@@ -64,15 +64,17 @@ struct Head {
     id_at: usize,
 }
 
-impl Frames {
-    pub fn new(topic: &str, broker: &str, payload: Arc<Payload>) -> Frames {
-        let heads = (1..=QUEUE_DIGITS_MAX).map(|digits| Head::new(topic, broker, digits, &payload)).collect();
-        Frames { heads, payload }
+impl Template {
+    pub fn new(topic: &str, broker: &str, payload: Arc<Payload>) -> Template {
+        let headers = (1..=QUEUE_DIGITS_MAX)
+            .map(|digits| HeaderTemplate::new(topic, broker, digits, &payload))
+            .collect();
+        Template { headers, payload }
     }
 
     /// The messages of a batch are numbered upwards from `id`.
     pub fn push(&self, out: &mut Vec<u8>, slot: usize, queue: u32, born_ms: i64, id: MessageId) {
-        let (head, start) = (&self.heads[queue.checked_ilog10().unwrap_or(0) as usize], out.len());
+        let (head, start) = (&self.headers[queue.checked_ilog10().unwrap_or(0) as usize], out.len());
         out.extend_from_slice(&head.bytes);
         out.extend_from_slice(&self.payload.bytes);
         let (header, payload) = out[start..].split_at_mut(head.bytes.len());
@@ -86,9 +88,9 @@ impl Frames {
     }
 }
 
-impl Head {
+impl HeaderTemplate {
     /// With the fields and properties that a Java producer sends.
-    fn new(topic: &str, broker: &str, queue_digits: usize, payload: &Payload) -> Head {
+    fn new(topic: &str, broker: &str, queue_digits: usize, payload: &Payload) -> HeaderTemplate {
         let is_batch = !payload.ids_at.is_empty();
         let code = if is_batch { request::SEND_BATCH } else { request::SEND_SHORT };
         let mut bytes = Vec::new();
@@ -115,7 +117,7 @@ impl Head {
             let start = PREFIX_BYTES + found + key.len();
             start..start + length
         };
-        Head {
+        HeaderTemplate {
             opaque: after(r#""opaque":"#, OPAQUE_DIGITS),
             queue: after(r#""e":""#, queue_digits),
             born: after(r#""g":""#, TIME_DIGITS),
@@ -153,11 +155,11 @@ mod tests {
 
     #[test]
     fn a_patched_frame_has_the_fields_of_a_java_send() {
-        let frames = Frames::new("t", "b", Arc::new(Payload::new(b"body", 1)));
+        let template = Template::new("t", "b", Arc::new(Payload::new(b"body", 1)));
         let id = MessageId { run: 0xAB, planned: Duration::from_micros(0x123), number: 9 };
         for queue in [0, 9, 10, 9999, u32::MAX] {
             let (mut out, mut header) = (b"earlier".to_vec(), Header::default());
-            frames.push(&mut out, 999_999, queue, 1_700_000_000_123, id);
+            template.push(&mut out, 999_999, queue, 1_700_000_000_123, id);
             let frame = &out[7..];
             let prefix = Prefix::decode(frame).unwrap().unwrap();
             header.decode(prefix, frame).unwrap();

@@ -25,16 +25,16 @@ const INPUT_BYTES: usize = 64 << 10;
 const EVENTS_MAX: usize = 256;
 
 /// Links are numbered in the order in which they were opened.
-pub struct Links {
+pub struct Sockets {
     epoll: OwnedFd,
-    links: Vec<Link>,
+    sockets: Vec<Socket>,
     security: Security,
     decoder: Decoder,
     /// For requests that are being signed, and for answers that have been decrypted.
     spare: Vec<u8>,
 }
 
-struct Link {
+struct Socket {
     address: String,
     stream: TcpStream,
     tls: Option<TlsSession>,
@@ -51,18 +51,18 @@ struct Link {
     is_blocked: bool,
 }
 
-impl Links {
-    pub fn new(security: Security) -> io::Result<Links> {
+impl Sockets {
+    pub fn new(security: Security) -> io::Result<Sockets> {
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
-        Ok(Links { epoll, links: Vec::new(), security, decoder: Decoder::default(), spare: Vec::new() })
+        Ok(Sockets { epoll, sockets: Vec::new(), security, decoder: Decoder::default(), spare: Vec::new() })
     }
 
     pub async fn open(&mut self, address: &str) -> anyhow::Result<usize> {
         let Detached { socket: stream, tls, .. } =
             Connection::connect(address, &self.security).await?.detach()?;
-        let link = self.links.len();
-        epoll::add(&self.epoll, &stream, EventData::new_u64(link as u64), EventFlags::IN)?;
-        self.links.push(Link {
+        let socket = self.sockets.len();
+        epoll::add(&self.epoll, &stream, EventData::new_u64(socket as u64), EventFlags::IN)?;
+        self.sockets.push(Socket {
             address: address.to_owned(),
             stream,
             tls,
@@ -74,44 +74,46 @@ impl Links {
             signed: 0,
             is_blocked: false,
         });
-        Ok(link)
+        Ok(socket)
     }
 
-    pub fn output(&mut self, link: usize) -> &mut Vec<u8> {
-        &mut self.links[link].output
+    pub fn output(&mut self, socket: usize) -> &mut Vec<u8> {
+        &mut self.sockets[socket].output
     }
 
-    pub fn is_blocked(&self, link: usize) -> bool {
-        self.links[link].is_blocked
+    pub fn is_blocked(&self, socket: usize) -> bool {
+        self.sockets[socket].is_blocked
     }
 
     /// Writes as much of the output as the socket takes.
     pub fn flush(&mut self, number: usize) -> anyhow::Result<()> {
-        let link = &mut self.links[number];
-        if link.output.is_empty() {
+        let socket = &mut self.sockets[number];
+        if socket.output.is_empty() {
             return Ok(());
         }
         if let Some(signer) = &self.security.signer {
             self.spare.clear();
-            self.spare.extend_from_slice(&link.output[link.signed..]);
-            link.output.truncate(link.signed);
+            self.spare.extend_from_slice(&socket.output[socket.signed..]);
+            socket.output.truncate(socket.signed);
             let mut rest = &self.spare[..];
             while let Some(prefix) = Prefix::decode(rest)? {
-                let start = link.output.len();
-                link.output.extend_from_slice(rest.split_off(..prefix.frame_end).expect("frames come whole"));
-                signer.sign(&mut link.output, start, &mut self.decoder);
+                let start = socket.output.len();
+                socket
+                    .output
+                    .extend_from_slice(rest.split_off(..prefix.frame_end).expect("frames come whole"));
+                signer.sign(&mut socket.output, start, &mut self.decoder);
             }
         }
-        let result = link.write();
-        link.written += link.unless_blocked(result)?.unwrap_or(0);
-        if link.written * 2 >= link.output.len() {
-            link.output.drain(..std::mem::take(&mut link.written));
+        let result = socket.write();
+        socket.written += socket.unless_blocked(result)?.unwrap_or(0);
+        if socket.written * 2 >= socket.output.len() {
+            socket.output.drain(..std::mem::take(&mut socket.written));
         }
-        link.signed = link.output.len();
-        if link.is_blocked == link.output.is_empty() {
-            link.is_blocked = !link.is_blocked;
-            let flags = if link.is_blocked { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
-            epoll::modify(&self.epoll, &link.stream, EventData::new_u64(number as u64), flags)?;
+        socket.signed = socket.output.len();
+        if socket.is_blocked == socket.output.is_empty() {
+            socket.is_blocked = !socket.is_blocked;
+            let flags = if socket.is_blocked { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+            epoll::modify(&self.epoll, &socket.stream, EventData::new_u64(number as u64), flags)?;
         }
         Ok(())
     }
@@ -149,47 +151,47 @@ impl Links {
     }
 
     /// Reads once. Take every whole frame before the next read.
-    pub fn read(&mut self, link: usize) -> anyhow::Result<()> {
-        let link = &mut self.links[link];
-        if link.taken > 0 {
-            link.input.copy_within(link.taken..link.filled, 0);
-            link.filled -= std::mem::take(&mut link.taken);
+    pub fn read(&mut self, socket: usize) -> anyhow::Result<()> {
+        let socket = &mut self.sockets[socket];
+        if socket.taken > 0 {
+            socket.input.copy_within(socket.taken..socket.filled, 0);
+            socket.filled -= std::mem::take(&mut socket.taken);
         }
-        if let Some(prefix) = Prefix::decode(&link.input[..link.filled])?
-            && link.input.len() < prefix.frame_end
+        if let Some(prefix) = Prefix::decode(&socket.input[..socket.filled])?
+            && socket.input.len() < prefix.frame_end
         {
-            link.input.resize(prefix.frame_end.next_power_of_two(), 0);
+            socket.input.resize(prefix.frame_end.next_power_of_two(), 0);
         }
-        let result = link.stream.read(&mut link.input[link.filled..]);
-        match link.unless_blocked(result)? {
-            Some(0) => bail!("the broker at {} closed the connection: see its log", link.address),
-            Some(count) if let Some(session) = &mut link.tls => {
+        let result = socket.stream.read(&mut socket.input[socket.filled..]);
+        match socket.unless_blocked(result)? {
+            Some(0) => bail!("the broker at {} closed the connection: see its log", socket.address),
+            Some(count) if let Some(session) = &mut socket.tls => {
                 self.spare.clear();
-                session.decrypt(&link.input[link.filled..][..count], &mut self.spare)?;
-                let end = link.filled + self.spare.len();
-                link.input.resize(link.input.len().max(end), 0);
-                link.input[link.filled..end].copy_from_slice(&self.spare);
-                link.filled = end;
+                session.decrypt(&socket.input[socket.filled..][..count], &mut self.spare)?;
+                let end = socket.filled + self.spare.len();
+                socket.input.resize(socket.input.len().max(end), 0);
+                socket.input[socket.filled..end].copy_from_slice(&self.spare);
+                socket.filled = end;
             }
-            count => link.filled += count.unwrap_or(0),
+            count => socket.filled += count.unwrap_or(0),
         }
         Ok(())
     }
 
-    pub fn next_frame(&mut self, link: usize) -> anyhow::Result<Option<(Prefix, &[u8])>> {
-        let link = &mut self.links[link];
-        let rest = &link.input[link.taken..link.filled];
+    pub fn next_frame(&mut self, socket: usize) -> anyhow::Result<Option<(Prefix, &[u8])>> {
+        let socket = &mut self.sockets[socket];
+        let rest = &socket.input[socket.taken..socket.filled];
         let Some(prefix) = Prefix::decode(rest)?.filter(|prefix| prefix.frame_end <= rest.len()) else {
             return Ok(None);
         };
-        link.taken += prefix.frame_end;
+        socket.taken += prefix.frame_end;
         Ok(Some((prefix, &rest[..prefix.frame_end])))
     }
 }
 
-impl Link {
+impl Socket {
     fn write(&mut self) -> io::Result<usize> {
-        let Link { stream, tls, output, written, .. } = self;
+        let Socket { stream, tls, output, written, .. } = self;
         let Some(session) = tls else { return stream.write(&output[*written..]) };
         let mut total = 0;
         while *written + total < output.len()

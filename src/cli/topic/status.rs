@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::print::{self, count};
+use crate::cli::print::{self, count};
 use crate::client::{BrokerTopic, Cluster};
 use crate::model::topic_status::{Blocker, Phase, Reason, TopicStatus};
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::id::MessageId;
 use crate::bench::Check;
-use crate::bench::outcome::Verdict;
+use crate::bench::outcome::CheckResult;
 use crate::message::properties;
 
 /// Messages that are told apart, at two bits each: 256 MiB at most. Later ones are only counted.
@@ -14,11 +14,11 @@ const ACKNOWLEDGED: u8 = 1;
 const ARRIVED: u8 = 2;
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct Tracker {
     run: u32,
     body: Vec<u8>,
     /// Four messages to a byte. The kernel supplies its pages as they are touched.
-    marks: Vec<u8>,
+    flags: Vec<u8>,
     acknowledged: u64,
     /// Tracked, acknowledged and not arrived.
     awaited: u64,
@@ -28,13 +28,13 @@ pub struct Ledger {
     damaged: u64,
 }
 
-impl Ledger {
-    pub fn new(body_bytes: usize, check: Check) -> Ledger {
-        Ledger {
+impl Tracker {
+    pub fn new(body_bytes: usize, check: Check) -> Tracker {
+        Tracker {
             run: fastrand::u32(..),
             body: std::iter::repeat_with(|| fastrand::alphanumeric() as u8).take(body_bytes).collect(),
-            marks: vec![0; if check == Check::Ids { TRACKED_MAX / 4 } else { 0 }],
-            ..Ledger::default()
+            flags: vec![0; if check == Check::Ids { TRACKED_MAX / 4 } else { 0 }],
+            ..Tracker::default()
         }
     }
 
@@ -55,7 +55,7 @@ impl Ledger {
     pub fn acknowledge(&mut self, numbers: Range<u64>) {
         for number in numbers {
             self.acknowledged += 1;
-            match self.mark(number, ACKNOWLEDGED) {
+            match self.set_flag(number, ACKNOWLEDGED) {
                 Some(before) => self.awaited += u64::from(before == 0),
                 None => self.untracked += 1,
             }
@@ -67,7 +67,7 @@ impl Ledger {
         let (_, id) = properties::iter(properties).find(|(name, _)| *name == properties::UNIQUE_KEY)?;
         let id = MessageId::parse(id).filter(|id| id.run == self.run)?;
         self.damaged += u64::from(body != self.body);
-        match self.mark(id.number, ARRIVED) {
+        match self.set_flag(id.number, ARRIVED) {
             Some(0) => {}
             Some(ACKNOWLEDGED) => self.awaited -= 1,
             Some(_) => {
@@ -79,9 +79,9 @@ impl Ledger {
         Some(id.planned)
     }
 
-    pub fn verdict(&self) -> Verdict {
-        Verdict {
-            method: if self.marks.is_empty() { Check::Offsets } else { Check::Ids },
+    pub fn result(&self) -> CheckResult {
+        CheckResult {
+            method: if self.flags.is_empty() { Check::Offsets } else { Check::Ids },
             expected: self.acknowledged,
             missing: self.awaited + self.untracked.max(0) as u64,
             duplicates: self.duplicates,
@@ -90,10 +90,10 @@ impl Ledger {
     }
 
     /// The marks that the message had before, if it is tracked.
-    fn mark(&mut self, number: u64, mark: u8) -> Option<u8> {
-        let (byte, shift) = (self.marks.get_mut((number / 4) as usize)?, number % 4 * 2);
+    fn set_flag(&mut self, number: u64, flag: u8) -> Option<u8> {
+        let (byte, shift) = (self.flags.get_mut((number / 4) as usize)?, number % 4 * 2);
         let before = *byte >> shift & (ACKNOWLEDGED | ARRIVED);
-        *byte |= mark << shift;
+        *byte |= flag << shift;
         Some(before)
     }
 }
@@ -102,32 +102,32 @@ impl Ledger {
 mod tests {
     use super::*;
 
-    fn deliver(ledger: &mut Ledger, run: u32, number: u64, body: &[u8]) -> bool {
+    fn deliver(tracker: &mut Tracker, run: u32, number: u64, body: &[u8]) -> bool {
         let mut properties = *b"UNIQ_KEY\x01................................";
         MessageId { run, planned: Duration::ZERO, number }.write(&mut properties[9..]);
-        ledger.arrive(&properties, body).is_some()
+        tracker.arrive(&properties, body).is_some()
     }
 
     #[test]
     fn no_other_message_makes_up_for_a_lost_one() {
-        let mut ledger = Ledger::new(8, Check::Ids);
-        let (run, body) = (ledger.run(), ledger.body().to_vec());
-        assert!(deliver(&mut ledger, run, 0, &body), "before its acknowledgement");
-        ledger.acknowledge(0..3);
-        assert!(deliver(&mut ledger, run, 1, b"other"));
-        assert!(!deliver(&mut ledger, run, 0, &body), "a duplicate");
-        assert!(!deliver(&mut ledger, !run, 2, &body), "of another run");
-        assert!(deliver(&mut ledger, run, 3, &body), "stored, though never acknowledged");
-        let Verdict { expected, missing, duplicates, damaged, .. } = ledger.verdict();
+        let mut tracker = Tracker::new(8, Check::Ids);
+        let (run, body) = (tracker.run(), tracker.body().to_vec());
+        assert!(deliver(&mut tracker, run, 0, &body), "before its acknowledgement");
+        tracker.acknowledge(0..3);
+        assert!(deliver(&mut tracker, run, 1, b"other"));
+        assert!(!deliver(&mut tracker, run, 0, &body), "a duplicate");
+        assert!(!deliver(&mut tracker, !run, 2, &body), "of another run");
+        assert!(deliver(&mut tracker, run, 3, &body), "stored, though never acknowledged");
+        let CheckResult { expected, missing, duplicates, damaged, .. } = tracker.result();
         assert_eq!([expected, missing, duplicates, damaged], [3, 1, 1, 1]);
     }
 
     #[test]
     fn messages_past_the_bound_are_counted() {
-        let (mut ledger, last) = (Ledger::new(0, Check::Ids), TRACKED_MAX as u64 - 1);
-        ledger.acknowledge(last..last + 3);
-        let run = ledger.run();
-        assert!(deliver(&mut ledger, run, last, b"") && deliver(&mut ledger, run, last + 2, b""));
-        assert_eq!(ledger.verdict().missing, 1);
+        let (mut tracker, last) = (Tracker::new(0, Check::Ids), TRACKED_MAX as u64 - 1);
+        tracker.acknowledge(last..last + 3);
+        let run = tracker.run();
+        assert!(deliver(&mut tracker, run, last, b"") && deliver(&mut tracker, run, last + 2, b""));
+        assert_eq!(tracker.result().missing, 1);
     }
 }

@@ -1,11 +1,14 @@
 //! `kerolox topic`.
 
+mod resize;
+mod status;
+
 use anyhow::bail;
 use clap::Subcommand;
 use serde_json::json;
 
 use super::help::examples;
-use super::{Common, completeness, print, progress, resize, status};
+use super::{Common, completeness, print, progress};
 use crate::client::Cluster;
 use crate::model::names;
 use crate::wire::code::response;

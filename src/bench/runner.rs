@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 
-use super::load::{Ledger, Load, Loaded, Reading};
+use super::load::{Load, LoadResult, ReadMode, Tracker};
 use super::offsets::Spans;
-use super::outcome::{Measured, Percentiles, Run, Shape, Verdict, digest};
+use super::outcome::{CheckResult, Measurement, Params, Percentiles, Run, summarize};
 use super::{Check, Mode, Progress, Workload};
 use crate::client::{Cluster, Queue};
 use crate::wire::code::response;
@@ -21,80 +21,80 @@ pub async fn run(
     cluster: &Cluster,
     workload: &Workload,
     progress: &Arc<Progress>,
-) -> anyhow::Result<Vec<Measured>> {
-    let trial = Trial { cluster, workload, progress };
+) -> anyhow::Result<Vec<Measurement>> {
+    let runner = Runner { cluster, workload, progress };
     progress.begin("preparing");
-    if workload.mode == Mode::Drain { Ok(vec![trial.drain_topic().await?]) } else { trial.send().await }
+    if workload.mode == Mode::Drain { Ok(vec![runner.drain_topic().await?]) } else { runner.send().await }
 }
 
-struct Trial<'a> {
+struct Runner<'a> {
     cluster: &'a Cluster,
     workload: &'a Workload,
     progress: &'a Arc<Progress>,
 }
 
-impl Trial<'_> {
-    async fn send(&self) -> anyhow::Result<Vec<Measured>> {
+impl Runner<'_> {
+    async fn send(&self) -> anyhow::Result<Vec<Measurement>> {
         let Workload { topic, mode, check, timeout, .. } = self.workload;
         let queues = self.write_queues().await?;
         let before = Spans::stored(self.cluster, topic).await?;
-        let mut ledger = Ledger::new(self.workload.body_bytes, *check);
+        let mut tracker = Tracker::new(self.workload.body_bytes, *check);
         let mut load = self.load("sending")?;
-        load.add_producer(&queues, &ledger).await?;
+        load.add_producer(&queues, &tracker).await?;
         if *mode == Mode::EndToEnd {
-            load.add_consumer(&before, Reading::Follow).await?;
+            load.add_consumer(&before, ReadMode::Follow).await?;
         }
-        let sent = load.run(&mut ledger).await?;
+        let sent = load.run(&mut tracker).await?;
 
         self.progress.begin("checking");
-        let grown = before.growth(self.cluster, topic, ledger.acknowledged(), *timeout).await?;
-        let by_offsets = Verdict::by_offsets(ledger.acknowledged(), grown.messages());
+        let grown = before.growth(self.cluster, topic, tracker.acknowledged(), *timeout).await?;
+        let by_offsets = CheckResult::by_offsets(tracker.acknowledged(), grown.messages());
         if *mode == Mode::Backlog {
-            let fill = self.measured(Mode::Fill, queues.len(), sent, by_offsets);
-            return Ok(vec![fill, self.drain(&grown, ledger).await?]);
+            let fill = self.measurement(Mode::Fill, queues.len(), sent, by_offsets);
+            return Ok(vec![fill, self.drain(&grown, tracker).await?]);
         }
         if *check == Check::Ids && *mode != Mode::EndToEnd {
-            self.read_back(&grown, &mut ledger).await.context("cannot read the messages back")?;
+            self.read_back(&grown, &mut tracker).await.context("cannot read the messages back")?;
         }
-        let verdict = if *check == Check::Ids { ledger.verdict() } else { by_offsets };
-        Ok(vec![self.measured(*mode, queues.len(), sent, verdict)])
+        let checked = if *check == Check::Ids { tracker.result() } else { by_offsets };
+        Ok(vec![self.measurement(*mode, queues.len(), sent, checked)])
     }
 
-    async fn drain_topic(&self) -> anyhow::Result<Measured> {
+    async fn drain_topic(&self) -> anyhow::Result<Measurement> {
         let topic = &self.workload.topic;
         let stored = match Spans::stored(self.cluster, topic).await {
             Err(error) if error.has_code(response::TOPIC_NOT_EXIST) => Spans(Vec::new()),
             stored => stored?,
         };
         ensure!(stored.messages() > 0, "topic {topic} has nothing to drain: run with --mode fill first");
-        self.drain(&stored, Ledger::new(0, Check::Offsets)).await
+        self.drain(&stored, Tracker::new(0, Check::Offsets)).await
     }
 
-    async fn drain(&self, spans: &Spans, mut ledger: Ledger) -> anyhow::Result<Measured> {
+    async fn drain(&self, spans: &Spans, mut tracker: Tracker) -> anyhow::Result<Measurement> {
         let mut load = self.load("draining")?;
-        load.add_consumer(spans, Reading::Drain).await?;
-        let drained = load.run(&mut ledger).await?;
-        let verdict = match ledger.verdict() {
-            verdict if verdict.method == Check::Ids => verdict,
-            _ => Verdict::by_offsets(spans.messages(), drained.tally.meter.messages()),
+        load.add_consumer(spans, ReadMode::Drain).await?;
+        let drained = load.run(&mut tracker).await?;
+        let checked = match tracker.result() {
+            checked if checked.method == Check::Ids => checked,
+            _ => CheckResult::by_offsets(spans.messages(), drained.stats.meter.messages()),
         };
-        Ok(self.measured(Mode::Drain, spans.0.len(), drained, verdict))
+        Ok(self.measurement(Mode::Drain, spans.0.len(), drained, checked))
     }
 
-    async fn read_back(&self, spans: &Spans, ledger: &mut Ledger) -> anyhow::Result<()> {
-        self.read(spans, ledger).await?;
-        if ledger.verdict().missing > 0 {
+    async fn read_back(&self, spans: &Spans, tracker: &mut Tracker) -> anyhow::Result<()> {
+        self.read(spans, tracker).await?;
+        if tracker.result().missing > 0 {
             tokio::time::sleep(SECOND_LOOK_AFTER).await;
             let late = spans.growth(self.cluster, &self.workload.topic, 0, Duration::ZERO).await?;
-            self.read(&late, ledger).await?;
+            self.read(&late, tracker).await?;
         }
         Ok(())
     }
 
-    async fn read(&self, spans: &Spans, ledger: &mut Ledger) -> anyhow::Result<()> {
+    async fn read(&self, spans: &Spans, tracker: &mut Tracker) -> anyhow::Result<()> {
         let mut load = self.load("reading back")?;
-        load.add_consumer(spans, Reading::Check).await?;
-        load.run(ledger).await.map(drop)
+        load.add_consumer(spans, ReadMode::Check).await?;
+        load.run(tracker).await.map(drop)
     }
 
     fn load(&self, step: &'static str) -> anyhow::Result<Load> {
@@ -123,23 +123,23 @@ impl Trial<'_> {
         }
     }
 
-    fn measured(&self, mode: Mode, queues: usize, loaded: Loaded, check: Verdict) -> Measured {
-        let (workload, tally, deliveries) = (self.workload, loaded.tally, loaded.deliveries);
-        let (messages, measured) = (tally.meter.messages(), tally.meter.measured(loaded.elapsed));
+    fn measurement(&self, mode: Mode, queues: usize, result: LoadResult, check: CheckResult) -> Measurement {
+        let (workload, stats, deliveries) = (self.workload, result.stats, result.deliveries);
+        let (messages, measured) = (stats.meter.messages(), stats.meter.measured(result.elapsed));
         let (is_drain, seconds) =
             (mode == Mode::Drain, measured.end.saturating_sub(measured.start).as_secs_f64());
-        let intervals = tally.meter.finish(loaded.elapsed);
-        let deliveries = deliveries.map(|meter| meter.finish(loaded.elapsed));
-        let (latency_us, latency) = digest(&intervals);
-        let (end_to_end_us, end_to_end) = deliveries.as_deref().map(digest).unzip();
-        let shape = Shape {
+        let intervals = stats.meter.finish(result.elapsed);
+        let deliveries = deliveries.map(|meter| meter.finish(result.elapsed));
+        let (latency_us, latency) = summarize(&intervals);
+        let (end_to_end_us, end_to_end) = deliveries.as_deref().map(summarize).unzip();
+        let params = Params {
             label: workload.label.clone(),
             workload: workload.name.clone(),
             mode,
             topic: workload.topic.clone(),
             queues,
             body_bytes: if is_drain {
-                (tally.pulled_bytes / messages.max(1)) as usize
+                (stats.pulled_bytes / messages.max(1)) as usize
             } else {
                 workload.body_bytes
             },
@@ -150,24 +150,24 @@ impl Trial<'_> {
             rate: workload.rate.filter(|_| !is_drain),
         };
         let run = Run {
-            shape,
-            started_ms: loaded.started_ms + measured.start.as_millis() as i64,
+            params,
+            started_ms: result.started_ms + measured.start.as_millis() as i64,
             seconds,
             messages,
             messages_per_second: messages as f64 / seconds,
-            errors: tally.errors,
-            first_error: tally.first_error,
-            unsent: tally.unsent,
-            longest_stall_ms: tally.stall.longest().as_micros() as f64 / 1e3,
+            errors: stats.errors,
+            first_error: stats.first_error,
+            unsent: stats.unsent,
+            longest_stall_ms: stats.stall.longest().as_micros() as f64 / 1e3,
             latency_us,
             end_to_end_us,
-            send_delay_us: tally.send_delay.as_ref().map(Percentiles::of),
-            generator_cores: loaded.cores,
+            send_delay_us: stats.send_delay.as_ref().map(Percentiles::of),
+            generator_cores: result.cores,
             check,
             spread: None,
             latency,
             end_to_end,
         };
-        Measured { run, latency: intervals, end_to_end: deliveries }
+        Measurement { run, latency: intervals, end_to_end: deliveries }
     }
 }
