@@ -7,7 +7,7 @@ use clap::Subcommand;
 use super::help::examples;
 use super::{Common, print, progress};
 use crate::model::cluster_status::{ClusterStatus, GroupStatus, Role};
-use crate::server::options::resolve;
+use crate::server::config::options::resolve;
 
 #[derive(Subcommand)]
 pub enum Command {

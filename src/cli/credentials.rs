@@ -6,7 +6,7 @@ use anyhow::{Context, bail};
 use clap::Args;
 
 use crate::client::Security;
-use crate::server::reload::{read, read_secret};
+use crate::server::config::reload::{read, read_secret};
 
 /// No flag takes the secret itself, since other users can see a command line.
 const SECRET_VARIABLE: &str = "KEROLOX_SECRET";

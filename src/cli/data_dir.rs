@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Args, CommandFactory};
 
-use crate::server::options::Options;
+use crate::server::config::options::Options;
 
 #[derive(Args)]
 pub struct DataDir {

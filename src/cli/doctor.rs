@@ -18,7 +18,7 @@ use crate::log::inspect::Directory;
 use crate::runtime::host::{self, MEMLOCK_BYTES_MIN, MEMLOCK_REMEDY};
 use crate::runtime::probe::{Medium, Scratch, Volume};
 use crate::runtime::read_only::ReadOnlyDisk;
-use crate::server::options::Options;
+use crate::server::config::options::Options;
 
 /// A spinning disk takes longer than this, and an SSD or a cloud volume less.
 const SYNC_SLOW: Duration = Duration::from_millis(5);

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal};
 
 use tracing_subscriber::EnvFilter;
 
-use crate::server::options::LogFormat;
+use crate::server::config::options::LogFormat;
 
 pub fn init(format: LogFormat) {
     // glommio warns of IO buffers that we do not use, and openraft of every message to a node that is down.

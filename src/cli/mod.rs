@@ -31,7 +31,7 @@ use credentials::Credentials;
 use help::examples;
 
 use crate::client::{Cluster, Scope};
-use crate::server::options::{Addresses, LogFormat, Options, addresses};
+use crate::server::config::options::{Addresses, LogFormat, Options, addresses};
 
 /// A message broker for stock Apache RocketMQ clients that syncs every message to disk.
 #[derive(Parser)]

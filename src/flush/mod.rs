@@ -5,12 +5,12 @@
 
 mod completion;
 mod core;
-mod feed;
 pub mod group;
 pub mod levels;
 pub mod link;
 pub mod replica;
 pub mod replication;
+mod sender;
 
 pub use self::completion::{Completion, Failure, Passage, Progress, Stage, Unconfirmed};
 pub use self::core::FlushCore;

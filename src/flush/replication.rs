@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 use arc_swap::{ArcSwap, ArcSwapOption};
 use bytes::Bytes;
 
-use super::feed::{Feed, Source};
 use super::group::{Assignment, Member, Proposal};
 use super::levels::{LevelGate, NodeBelowLevel};
 use super::link::{Link, LinkFault};
+use super::sender::{Feed, Source};
 use crate::log::frame::Frame;
 use crate::log::{Epoch, Log, Position};
 use crate::runtime::disk::{self, Opening, Ring};

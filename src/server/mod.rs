@@ -1,36 +1,25 @@
 //! `kerolox serve`: checks the machine, opens the ports and the log, and is the control thread.
 
-mod acceptor;
-mod clients;
-mod follower;
+pub mod config;
 mod http;
-mod links;
-mod listeners;
-mod member;
-pub mod options;
-mod plan;
-mod ports;
-mod primary;
-mod protection;
-mod relay;
-pub mod reload;
-mod threads;
-mod tunnel;
-mod vip;
+mod listen;
+mod node;
+mod roles;
 
 use std::io::Write;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
-use clients::Clients;
-use listeners::Listeners;
-use member::Member;
-use options::Options;
-use plan::Plan;
-use primary::Primary;
-use protection::Protection;
+use config::options::Options;
+use config::plan::Plan;
+use config::security::{self, Protection};
+use listen::listeners::Listeners;
+use listen::ports;
+use listen::router::Clients;
+use node::Node;
+use roles::member::Member;
+use roles::primary::Primary;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Semaphore, watch};
@@ -40,25 +29,12 @@ use crate::cluster::election::Report;
 use crate::cluster::name_server::NameServer;
 use crate::cluster::routes::Routes;
 use crate::cluster::values::Values;
-use crate::engine::Settings;
 use crate::log::{files, random_id};
 use crate::runtime::disk::Disk;
 use crate::runtime::host;
 use crate::runtime::uring::UringDisk;
 
 const LIVENESS_SCAN: Duration = Duration::from_secs(5);
-
-/// What lasts as long as the process, through every role that it has.
-struct Node {
-    disk: Arc<dyn Disk>,
-    data_dir: PathBuf,
-    settings: Settings,
-    routes: Arc<Routes>,
-    /// The outside ones.
-    name_servers: Vec<String>,
-    clients: Arc<Clients>,
-    protection: Protection,
-}
 
 /// Serves until SIGTERM or SIGINT.
 pub async fn serve(options: Options) -> anyhow::Result<()> {
@@ -72,7 +48,7 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
     host::check_io_uring()?;
     let mut stopping = watch_signals()?;
 
-    protection::check_exposure(&options)?;
+    security::check_exposure(&options)?;
     let Listeners { broker: broker_port, vip, name_server: name_port, http: http_port, peer: peer_port } =
         Listeners::bind(&options).await?;
     let bound = |port: &Option<TcpListener>| port.as_ref().and_then(|port| port.local_addr().ok());

@@ -9,7 +9,7 @@ use clap::{Args, value_parser};
 use super::file;
 use crate::bench::{Check, Mode, Workload};
 use crate::message::BODY_BYTES_MAX;
-use crate::server::options::size;
+use crate::server::config::options::size;
 
 // None has a default that clap knows of, or a flag that was left out would win over the file.
 #[derive(Args, Clone, Debug, Default)]

@@ -6,7 +6,6 @@ mod metrics;
 mod page;
 mod snapshot;
 mod stalls;
-mod token;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,13 +18,12 @@ use axum::routing::get;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use snapshot::{Snapshot, Source};
-pub use token::Token;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
-use super::Node;
-use super::clients::Destination;
-use super::ports::accept;
+use super::listen::ports::accept;
+use super::listen::router::Destination;
+use super::node::Node;
 use crate::cluster::controller::Controller;
 
 const CONNECTIONS_MAX: usize = 64;

@@ -16,8 +16,8 @@ use crate::engine::Shared;
 use crate::engine::overview::Overview;
 use crate::model::cluster_status::ClusterStatus;
 use crate::runtime::health::HealthReport;
-use crate::server::Node;
-use crate::server::clients::Destination;
+use crate::server::listen::router::Destination;
+use crate::server::node::Node;
 
 /// However many ask, the shards are asked no more often than this for each page.
 const FRESH_FOR: Duration = Duration::from_secs(1);

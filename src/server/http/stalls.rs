@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use crate::server::clients::{Clients, Destination};
+use crate::server::listen::router::{Clients, Destination};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(500);
 /// A shard that has taken no turn in this many samples, which is 5 s, has stalled.

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use anyhow::Context;
 use tokio::task::{JoinSet, spawn_blocking};
 
-use super::Node;
-use super::clients::Destination;
-use super::protection::Protection;
 use super::threads::Threads;
 use crate::cluster::announcer::Registrant;
 use crate::cluster::neighbours::Logins;
 use crate::engine::Engine;
 use crate::flush::replication::Exchange;
 use crate::runtime::clock::Now;
+use crate::server::config::security::Protection;
+use crate::server::listen::router::Destination;
+use crate::server::node::Node;
 
 pub struct Primary {
     node: Arc<Node>,

@@ -6,17 +6,17 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use arc_swap::ArcSwap;
 
-use super::acceptor::Acceptor;
-use super::http::Token;
 use super::options::{Options, TlsMode};
 use super::plan::Plan;
 use super::reload::{Reloader, read, read_secret};
+use super::token::Token;
 use crate::client::Security;
 use crate::cluster::announcer::Registrant;
 use crate::cluster::certificates::Certificates;
 use crate::cluster::controller::peering::{PeerSecret, Peering};
 use crate::net::Trust;
 use crate::security::{Accounts, PEER_ACCOUNT};
+use crate::server::listen::acceptor::Acceptor;
 
 /// For the secrets that are ours alone. An account's may have come from RocketMQ.
 const SECRET_BYTES_MIN: usize = 16;

@@ -12,11 +12,9 @@ use tokio::sync::{Semaphore, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::clients::Destination;
-use super::follower::Follower;
-use super::plan::Membership;
 use super::primary::{Listed, Primary};
-use super::{Node, ports, tunnel};
+use super::replica::Follower;
+use super::tunnel;
 use crate::cluster::controller::Controller;
 use crate::cluster::controller::peer::Greeting;
 use crate::cluster::election::Report;
@@ -24,6 +22,10 @@ use crate::engine::Shared;
 use crate::flush::group::{Assignment, LogStatus};
 use crate::flush::replica::Setup;
 use crate::flush::replication::Exchange;
+use crate::server::config::plan::Membership;
+use crate::server::listen::ports;
+use crate::server::listen::router::Destination;
+use crate::server::node::Node;
 use crate::state::State;
 use crate::state::change::FORMAT_LEVEL;
 

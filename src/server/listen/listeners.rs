@@ -6,8 +6,8 @@ use std::net::SocketAddr;
 use anyhow::anyhow;
 use tokio::net::TcpListener;
 
-use super::options::{Options, Port};
 use super::{ports, vip};
+use crate::server::config::options::{Options, Port};
 
 /// With port 0, how often the kernel may pick the broker's port before we do without a VIP port.
 const PICKS_MAX: usize = 16;

@@ -1,0 +1,8 @@
+//! What a node does with its log: serves it as the primary, or copies it as a replica.
+
+mod links;
+pub mod member;
+pub mod primary;
+mod replica;
+mod threads;
+mod tunnel;
