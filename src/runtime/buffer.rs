@@ -1,4 +1,4 @@
-//! Memory that direct IO accepts.
+//! Buffers that are aligned for direct IO, and hints that bring memory into the CPU's cache.
 
 use bytes::{Buf, BytesMut};
 
@@ -30,10 +30,12 @@ pub const fn round_up(bytes: usize) -> usize {
 /// Asks the CPU to fetch the cache line at `at`, if that lies in `bytes`.
 #[inline(always)]
 pub fn prefetch(bytes: &[u8], at: usize) {
-    bytes.get(at).inspect(|byte| prefetch_address(std::ptr::from_ref(*byte)));
+    if let Some(byte) = bytes.get(at) {
+        prefetch_address(byte);
+    }
 }
 
-/// The same, for where the item after `item` would end.
+/// Asks the CPU to fetch the cache line in which the array element after `item` would end.
 #[inline(always)]
 pub fn prefetch_after<T>(item: &T) {
     prefetch_address(std::ptr::from_ref(item).wrapping_add(2).cast::<u8>().wrapping_sub(1));

@@ -3,7 +3,7 @@
 use std::ops::Add;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-/// One moment on both clocks.
+/// One moment, on both the monotonic clock and the wall clock. A thread reads it once and passes it down.
 #[derive(Clone, Copy, Debug)]
 pub struct Now {
     /// For deadlines.
@@ -46,7 +46,7 @@ impl Boot {
     }
 }
 
-/// The reading of the clock behind [`Instant`], which does not show it.
+/// Reads the clock behind [`Instant`], whose value the standard library hides.
 fn monotonic_time() -> Option<Duration> {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: the call only writes to `time`, which outlives it.

@@ -1,19 +1,22 @@
-//! The one door to the data directory.
+//! The traits through which all IO on the data directory goes.
 //!
-//! [`super::uring::UringDisk`] is the real thing and [`super::faulty::FaultyDisk`] its misbehaving twin. The
-//! directory is flat. Every buffer, offset and length is a multiple of [`super::buffer::BLOCK_BYTES`].
+//! The broker runs on [`UringDisk`](super::uring::UringDisk), and the tests also on a simulated disk that injects
+//! faults. The directory is flat. Every buffer address, offset and length is a multiple of [`BLOCK_BYTES`].
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::buffer::BLOCK_BYTES;
 use super::doorbell::Doorbell;
 use super::health::Health;
 
 pub type Result<T> = std::result::Result<T, DiskError>;
 
-/// The methods block, and serve start-up and housekeeping. The message path uses a [`Ring`].
+/// A data directory, shared by all threads. Its methods block, so they are for start-up and the background threads.
+/// Shards and the flush core use a [`Ring`].
 pub trait Disk: Send + Sync {
     fn list(&self) -> Result<Vec<String>>;
     fn open(&self, name: &str) -> Result<File>;
@@ -49,14 +52,15 @@ pub trait Disk: Send + Sync {
     fn ring(&self, doorbell: &Arc<Doorbell>) -> Result<Box<dyn Ring>>;
 }
 
-/// Operations in flight. They finish in any order, and none can be cancelled.
+/// One thread's queue of disk operations. The caller names each operation with a ticket of its choice, which comes back
+/// with the result. Operations finish in any order, and none can be cancelled.
 pub trait Ring: Send {
     /// Starts `op`. The caller keeps at most [`RING_DEPTH`] in flight.
     fn submit(&mut self, ticket: u64, file: &File, op: Op);
     fn poll_completion(&mut self) -> Option<Completion>;
-    /// Starts to open a file for reading. It counts as an operation in flight.
+    /// Starts to open a file for reading, which counts as an operation in flight.
     fn submit_open(&mut self, ticket: u64, name: &str);
-    /// An opening that has finished. Call it after `poll_completion` has returned `None`.
+    /// Returns the result of a `submit_open` that has finished. Call it after `poll_completion` has returned `None`.
     fn poll_opened(&mut self) -> Option<Opening>;
     /// Like `submit`, for a caller with nothing else to do meanwhile. It may block until `op` is done.
     fn submit_in_place(&mut self, ticket: u64, file: &File, op: Op) {
@@ -64,9 +68,10 @@ pub trait Ring: Send {
     }
 }
 
+/// The most operations that one [`Ring`] may have in flight.
 pub const RING_DEPTH: usize = 128;
 
-/// The ring owns an operation's buffer until the kernel has finished with it.
+/// An operation on an open file. The ring owns the operation's buffer until the kernel has finished with it.
 #[derive(Debug)]
 pub enum Op {
     /// Reads exactly `len` bytes, at a lower priority than writes.
@@ -82,7 +87,7 @@ pub enum Op {
 }
 
 impl Op {
-    pub(super) fn verb(&self) -> &'static str {
+    pub fn verb(&self) -> &'static str {
         match self {
             Op::Read { .. } => "read",
             Op::Write { .. } => "write",
@@ -91,6 +96,7 @@ impl Op {
     }
 }
 
+/// The result of one [`Op`].
 #[derive(Debug)]
 pub struct Completion {
     pub ticket: u64,
@@ -106,18 +112,21 @@ pub struct Opening {
     pub result: Result<(File, u64)>,
 }
 
-/// An open file. It stays usable after a rename or removal.
+/// An open file, which is cheap to clone. It stays usable after a rename or removal.
 #[derive(Clone, Debug)]
 pub struct File(Arc<(String, Handle)>);
 
+/// What a [`File`] refers to.
 #[derive(Debug)]
-pub(super) enum Handle {
+pub enum Handle {
     Os(std::fs::File),
-    Twin(u64),
+    /// An inode number on a test's simulated disk.
+    #[cfg(feature = "testing")]
+    Simulated(u64),
 }
 
 impl File {
-    pub(super) fn new(name: &str, handle: Handle) -> File {
+    pub fn new(name: &str, handle: Handle) -> File {
         File(Arc::new((name.to_owned(), handle)))
     }
 
@@ -126,11 +135,37 @@ impl File {
         &self.0.0
     }
 
-    pub(super) fn handle(&self) -> &Handle {
+    pub fn handle(&self) -> &Handle {
         &self.0.1
+    }
+
+    /// The operating system's file. Only a real disk may ask for it.
+    pub(super) fn os(&self) -> &std::fs::File {
+        match self.handle() {
+            Handle::Os(file) => file,
+            #[cfg(feature = "testing")]
+            Handle::Simulated(_) => panic!("{} was opened on a simulated disk", self.name()),
+        }
+    }
+
+    pub(super) fn size(&self) -> Result<u64> {
+        Ok(self.os().metadata().map_err(|cause| DiskError::new("measure", self.name(), cause))?.len())
     }
 }
 
+/// The names in a real directory.
+pub(super) fn list(path: &Path) -> Result<Vec<String>> {
+    std::fs::read_dir(path)
+        .and_then(|entries| entries.map(|e| Ok(e?.file_name().to_string_lossy().into_owned())).collect())
+        .map_err(|cause| DiskError::new("list", &path.to_string_lossy(), cause))
+}
+
+/// Checks, in debug builds, that direct IO can transfer `len` bytes at `at`.
+pub(super) fn debug_assert_aligned(at: u64, len: usize) {
+    debug_assert!((at as usize | len).is_multiple_of(BLOCK_BYTES), "direct IO refuses {len} bytes at {at}");
+}
+
+/// A failed disk operation, with what was tried and on which file.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot {verb} {name}: {cause}")]
 pub struct DiskError {
@@ -146,6 +181,15 @@ impl DiskError {
 
     pub fn kind(&self) -> io::ErrorKind {
         self.cause.kind()
+    }
+
+    pub fn is_not_found(&self) -> bool {
+        self.kind() == io::ErrorKind::NotFound
+    }
+
+    /// Whether a read has failed, which may mean that the file is damaged.
+    pub fn is_failed_read(&self) -> bool {
+        self.verb == "read"
     }
 
     pub fn is_out_of_space(&self) -> bool {

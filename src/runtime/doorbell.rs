@@ -42,7 +42,7 @@ impl Doorbell {
         }
     }
 
-    /// The same, and also until one of `others` is ready. They are left with their events.
+    /// Like [`Doorbell::wait`], but also returns when one of `others` is ready. The caller can then read their events.
     pub fn wait_with<'a>(&'a self, others: &mut Vec<PollFd<'a>>, timeout: Duration) {
         others.push(PollFd::new(&self.eventfd, PollFlags::IN));
         // An interruption is an early return.
@@ -52,7 +52,8 @@ impl Doorbell {
         }
     }
 
-    /// Call after the eventfd has been read. A swap, so that what a silent ringer published is seen.
+    /// Call after the eventfd has been read. The swap makes visible the work of a thread that found the flag set, and
+    /// so did not write to the eventfd.
     pub(super) fn reset(&self) {
         self.rung.swap(false, Ordering::SeqCst);
     }

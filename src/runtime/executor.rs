@@ -29,6 +29,7 @@ const RING_DEPTH: usize = 256;
 /// The least that `glommio` takes. File IO has its own rings and buffers, so little memory is ever locked.
 const IO_MEMORY_BYTES: usize = 64 << 10;
 
+/// Runs one shard's tasks on the thread that made it.
 pub struct Executor(glommio::LocalExecutor);
 
 impl Executor {
@@ -50,6 +51,7 @@ pub fn spawn(future: impl Future<Output = ()> + 'static) {
     glommio::spawn_local_into(future, queue).expect("the current task queue exists").detach();
 }
 
+/// A TCP connection that belongs to the current thread's executor.
 pub struct Socket(glommio::net::TcpStream);
 
 impl Socket {
@@ -83,7 +85,7 @@ impl Socket {
     }
 }
 
-/// The listening end of a [`Doorbell`], for a task.
+/// Lets an async task wait for a [`Doorbell`].
 pub struct Listener {
     doorbell: Arc<Doorbell>,
     eventfd: BufferedFile,
@@ -105,7 +107,8 @@ impl Listener {
     }
 }
 
-/// One timer that stands for all of a task's deadlines.
+/// One timer that serves all of a task's deadlines. It is armed again only for an earlier deadline, or after it has
+/// fired.
 #[derive(Default)]
 pub struct Alarm(Option<(Instant, Timer)>);
 
@@ -129,12 +132,13 @@ impl Alarm {
 #[derive(Default)]
 pub struct Nudge {
     waker: OnceLock<Waker>,
-    /// Each holds a reference to the task, and `glommio` counts those in 16 bits.
+    /// The wake-ups sent since the task was last polled. They are bounded, because each holds a reference to the task
+    /// and `glommio` counts references in 16 bits.
     unseen: AtomicU32,
 }
 
 impl Nudge {
-    /// An executor with fewer sockets than this needs none.
+    /// An executor with fewer sockets than this needs no nudging.
     pub const SOCKETS: usize = RING_DEPTH / 4;
 
     /// Call at every poll of one long-lived task.
@@ -144,8 +148,10 @@ impl Nudge {
     }
 
     pub fn send(&self) {
-        if self.unseen.fetch_add(1, Relaxed) < 1000 {
-            self.waker.get().inspect(|waker| waker.wake_by_ref());
+        if self.unseen.fetch_add(1, Relaxed) < 1000
+            && let Some(waker) = self.waker.get()
+        {
+            waker.wake_by_ref();
         }
     }
 }

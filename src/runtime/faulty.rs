@@ -17,8 +17,9 @@ use super::health::Health;
 
 const SECTOR_BYTES: usize = 512;
 
+/// The simulated disk. Clones share one disk, so a test keeps a clone to inject faults and to cut the power.
 #[derive(Clone)]
-pub struct FaultyDisk(Arc<Mutex<Platter>>, Arc<Health>);
+pub struct FaultyDisk(Arc<Mutex<State>>, Arc<Health>);
 
 /// What goes wrong, besides reordering. A crash clears the two countdowns.
 #[derive(Clone, Debug, Default)]
@@ -39,7 +40,8 @@ pub struct Faults {
     pub bad_sector: Option<(String, u64)>,
 }
 
-struct Platter {
+/// Everything on the disk and in its caches.
+struct State {
     rng: fastrand::Rng,
     faults: Faults,
     inodes: BTreeMap<u64, Inode>,
@@ -56,6 +58,7 @@ struct Platter {
     truncations: Vec<u64>,
 }
 
+/// One file, as a read sees it and as a power cut would leave it.
 #[derive(Default)]
 struct Inode {
     current: Vec<u8>,
@@ -66,6 +69,7 @@ struct Inode {
     is_copied_on_write: bool,
 }
 
+/// An operation that a ring has started and that has not yet taken effect.
 struct Submitted {
     ring: u64,
     ticket: u64,
@@ -76,7 +80,7 @@ struct Submitted {
 
 impl FaultyDisk {
     pub fn new(seed: u64) -> FaultyDisk {
-        let platter = Platter {
+        let state = State {
             rng: fastrand::Rng::with_seed(seed),
             faults: Faults::default(),
             inodes: BTreeMap::new(),
@@ -90,60 +94,60 @@ impl FaultyDisk {
             blocking_calls: 0,
             truncations: Vec::new(),
         };
-        FaultyDisk(Arc::new(Mutex::new(platter)), Arc::default())
+        FaultyDisk(Arc::new(Mutex::new(state)), Arc::default())
     }
 
     pub fn set_faults(&self, change: impl FnOnce(&mut Faults)) {
-        change(&mut self.platter().faults);
+        change(&mut self.state().faults);
     }
 
     /// Makes every write to this file need free space, as on btrfs without `chattr +C`. A file that replaces it needs none.
     pub fn copy_on_write(&self, name: &str) {
-        let mut platter = self.platter();
-        let id = platter.names[name];
-        platter.inodes.get_mut(&id).expect("a name has a file").is_copied_on_write = true;
+        let mut state = self.state();
+        let id = state.names[name];
+        state.inodes.get_mut(&id).expect("a name has a file").is_copied_on_write = true;
     }
 
     pub fn is_dead(&self) -> bool {
-        self.platter().faults.calls_until_death == Some(0)
+        self.state().faults.calls_until_death == Some(0)
     }
 
     pub fn is_stalled(&self) -> bool {
-        self.platter().faults.stalled
+        self.state().faults.stalled
     }
 
     /// Changes whenever the disk is written to.
     pub fn write_clock(&self) -> u64 {
-        self.platter().clock
+        self.state().clock
     }
 
     pub fn bytes_read(&self) -> u64 {
-        self.platter().bytes_read
+        self.state().bytes_read
     }
 
     pub fn read_count(&self) -> u64 {
-        self.platter().read_count
+        self.state().read_count
     }
 
     /// How many calls have been made that would have blocked the calling thread on a real disk.
     pub fn blocking_calls(&self) -> u64 {
-        self.platter().blocking_calls
+        self.state().blocking_calls
     }
 
     /// How many reads the rings have in flight.
     pub fn reads_in_flight(&self) -> usize {
-        self.platter().in_flight.iter().filter(|it| matches!(it.op, Op::Read { .. })).count()
+        self.state().in_flight.iter().filter(|it| matches!(it.op, Op::Read { .. })).count()
     }
 
     /// The sizes that files have been cut to.
     pub fn truncations(&self) -> Vec<u64> {
-        self.platter().truncations.clone()
+        self.state().truncations.clone()
     }
 
     /// Changes a file behind the broker's back, durably.
     pub fn tamper(&self, name: &str, change: impl FnOnce(&mut Vec<u8>)) {
-        let platter = &mut *self.platter();
-        let inode = platter.inodes.get_mut(&platter.names[name]).expect("a name has an inode");
+        let state = &mut *self.state();
+        let inode = state.inodes.get_mut(&state.names[name]).expect("a name has an inode");
         change(&mut inode.current);
         inode.durable.clone_from(&inode.current);
         inode.unsynced.clear();
@@ -151,34 +155,34 @@ impl FaultyDisk {
 
     /// The process dies and the machine lives: writes in flight may land, and nothing is synced or lost.
     pub fn kill(&self) {
-        let mut platter = self.platter();
-        for submitted in std::mem::take(&mut platter.in_flight) {
+        let mut state = self.state();
+        for submitted in std::mem::take(&mut state.in_flight) {
             if let Op::Write { at, data } = submitted.op
-                && platter.rng.bool()
+                && state.rng.bool()
             {
-                platter.write(&submitted.file, at, data);
+                state.write(&submitted.file, at, data);
             }
         }
-        platter.faults.calls_until_death = None;
-        platter.faults.calls_until_error = None;
+        state.faults.calls_until_death = None;
+        state.faults.calls_until_error = None;
     }
 
     /// The machine dies.
     pub fn cut_power(&self) {
         self.kill();
-        let platter = &mut *self.platter();
-        for step in std::mem::take(&mut platter.unsynced_names) {
-            if platter.rng.bool() {
-                rebind(&mut platter.durable_names, &step);
+        let state = &mut *self.state();
+        for step in std::mem::take(&mut state.unsynced_names) {
+            if state.rng.bool() {
+                rebind(&mut state.durable_names, &step);
             }
         }
-        platter.names.clone_from(&platter.durable_names);
-        platter.inodes.retain(|id, _| platter.names.values().any(|named| named == id));
-        for inode in platter.inodes.values_mut() {
+        state.names.clone_from(&state.durable_names);
+        state.inodes.retain(|id, _| state.names.values().any(|named| named == id));
+        for inode in state.inodes.values_mut() {
             for (_, at, data) in std::mem::take(&mut inode.unsynced) {
-                let kept_percent = [0, 50, 95, 100][platter.rng.usize(..4)];
+                let kept_percent = [0, 50, 95, 100][state.rng.usize(..4)];
                 for (index, sector) in data.chunks(SECTOR_BYTES).enumerate() {
-                    if platter.rng.u8(..100) < kept_percent {
+                    if state.rng.u8(..100) < kept_percent {
                         overwrite(&mut inode.durable, at + index * SECTOR_BYTES, sector);
                     }
                 }
@@ -187,30 +191,30 @@ impl FaultyDisk {
         }
     }
 
-    fn platter(&self) -> MutexGuard<'_, Platter> {
+    fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock().expect("no holder panics")
     }
 
-    fn call(&self, verb: &'static str, name: &str) -> Result<MutexGuard<'_, Platter>> {
-        self.platter().blocking_calls += 1;
+    fn call(&self, verb: &'static str, name: &str) -> Result<MutexGuard<'_, State>> {
+        self.state().blocking_calls += 1;
         self.operate(verb, name)
     }
 
     /// The disk's space is measured all the time. That does not count down to a fault, which a test may mean for a write.
-    fn measure(&self) -> MutexGuard<'_, Platter> {
-        let mut platter = self.platter();
-        platter.blocking_calls += 1;
-        platter
+    fn measure(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state();
+        state.blocking_calls += 1;
+        state
     }
 
     /// Counts one call, and fails it if its time has come.
-    fn operate(&self, verb: &'static str, name: &str) -> Result<MutexGuard<'_, Platter>> {
-        let mut platter = self.platter();
-        let faults = &mut platter.faults;
+    fn operate(&self, verb: &'static str, name: &str) -> Result<MutexGuard<'_, State>> {
+        let mut state = self.state();
+        let faults = &mut state.faults;
         let fails = faults.calls_until_death == Some(0) || faults.calls_until_error == Some(0);
         faults.calls_until_death = faults.calls_until_death.map(|calls| calls.saturating_sub(1));
         faults.calls_until_error = faults.calls_until_error.and_then(|calls| calls.checked_sub(1));
-        if fails { Err(DiskError::new(verb, name, rustix::io::Errno::IO)) } else { Ok(platter) }
+        if fails { Err(DiskError::new(verb, name, rustix::io::Errno::IO)) } else { Ok(state) }
     }
 }
 
@@ -228,14 +232,16 @@ fn rebind(names: &mut BTreeMap<String, u64>, step: &[(String, Option<u64>)]) {
     }
 }
 
-impl Platter {
+impl State {
     fn tick(&mut self) -> u64 {
         self.clock += 1;
         self.clock
     }
 
     fn inode(&mut self, file: &File) -> &mut Inode {
-        let Handle::Twin(id) = file.handle() else { panic!("{} was opened on another disk", file.name()) };
+        let Handle::Simulated(id) = file.handle() else {
+            panic!("{} was opened on another disk", file.name())
+        };
         self.inodes.get_mut(id).expect("no file is used across a power cut")
     }
 
@@ -322,35 +328,35 @@ impl Disk for FaultyDisk {
     }
 
     fn open(&self, name: &str) -> Result<File> {
-        Ok(File::new(name, Handle::Twin(self.call("open", name)?.look_up("open", name)?)))
+        Ok(File::new(name, Handle::Simulated(self.call("open", name)?.look_up("open", name)?)))
     }
 
     fn create(&self, name: &str) -> Result<File> {
-        let mut platter = self.call("create", name)?;
-        let id = platter.tick();
-        platter.inodes.insert(id, Inode::default());
-        platter.rename(vec![(name.to_owned(), Some(id))]);
-        Ok(File::new(name, Handle::Twin(id)))
+        let mut state = self.call("create", name)?;
+        let id = state.tick();
+        state.inodes.insert(id, Inode::default());
+        state.rename(vec![(name.to_owned(), Some(id))]);
+        Ok(File::new(name, Handle::Simulated(id)))
     }
 
     fn rename(&self, from: &str, to: &str) -> Result<()> {
-        let mut platter = self.call("rename", from)?;
-        let id = platter.look_up("rename", from)?;
-        platter.rename(vec![(from.to_owned(), None), (to.to_owned(), Some(id))]);
+        let mut state = self.call("rename", from)?;
+        let id = state.look_up("rename", from)?;
+        state.rename(vec![(from.to_owned(), None), (to.to_owned(), Some(id))]);
         Ok(())
     }
 
     fn remove(&self, name: &str) -> Result<()> {
-        let mut platter = self.call("remove", name)?;
-        platter.look_up("remove", name)?;
-        platter.rename(vec![(name.to_owned(), None)]);
+        let mut state = self.call("remove", name)?;
+        state.look_up("remove", name)?;
+        state.rename(vec![(name.to_owned(), None)]);
         Ok(())
     }
 
     fn sync_names(&self) -> Result<()> {
-        let mut platter = self.call("sync", ".")?;
-        platter.durable_names = platter.names.clone();
-        platter.unsynced_names.clear();
+        let mut state = self.call("sync", ".")?;
+        state.durable_names = state.names.clone();
+        state.unsynced_names.clear();
         Ok(())
     }
 
@@ -371,28 +377,28 @@ impl Disk for FaultyDisk {
     }
 
     fn allocate(&self, file: &File, len: u64) -> Result<()> {
-        let mut platter = self.call("allocate", file.name())?;
-        platter.check_room("allocate", file, len)?;
-        platter.inode(file).current.resize(len as usize, 0);
+        let mut state = self.call("allocate", file.name())?;
+        state.check_room("allocate", file, len)?;
+        state.inode(file).current.resize(len as usize, 0);
         Ok(())
     }
 
     fn is_worth_reusing(&self, name: &str) -> bool {
-        let platter = self.platter();
-        !platter.names.get(name).is_some_and(|id| platter.inodes[id].is_copied_on_write)
+        let state = self.state();
+        !state.names.get(name).is_some_and(|id| state.inodes[id].is_copied_on_write)
     }
 
     fn truncate(&self, file: &File, len: u64) -> Result<()> {
-        let mut platter = self.call("truncate", file.name())?;
-        assert!(!platter.durable_names.contains_key(file.name()), "a power cut would leave a short file");
-        platter.truncations.push(len);
-        platter.inode(file).current.truncate(len as usize);
+        let mut state = self.call("truncate", file.name())?;
+        assert!(!state.durable_names.contains_key(file.name()), "a power cut would leave a short file");
+        state.truncations.push(len);
+        state.inode(file).current.truncate(len as usize);
         Ok(())
     }
 
     fn first_unwritten(&self, file: &File, at: u64) -> Result<u64> {
-        let mut platter = self.call("inspect", file.name())?;
-        let blocks = platter.inode(file).current[at as usize..].chunks(BLOCK_BYTES);
+        let mut state = self.call("inspect", file.name())?;
+        let blocks = state.inode(file).current[at as usize..].chunks(BLOCK_BYTES);
         Ok(at + (blocks.take_while(|block| block.iter().any(|&byte| byte != 0)).count() * BLOCK_BYTES) as u64)
     }
 
@@ -402,10 +408,10 @@ impl Disk for FaultyDisk {
 
     fn write(&self, file: &File, at: u64, data: &[u8]) -> Result<()> {
         assert_writable(at, data);
-        let mut platter = self.call("write", file.name())?;
-        platter.check_room("write", file, at + data.len() as u64)?;
-        platter.check_room_to_copy(file, data.len())?;
-        platter.write(file, at, Bytes::copy_from_slice(data));
+        let mut state = self.call("write", file.name())?;
+        state.check_room("write", file, at + data.len() as u64)?;
+        state.check_room_to_copy(file, data.len())?;
+        state.write(file, at, Bytes::copy_from_slice(data));
         Ok(())
     }
 
@@ -414,13 +420,14 @@ impl Disk for FaultyDisk {
         Ok(())
     }
 
-    /// The twin's rings never use the doorbell: a simulation polls them.
+    /// These rings never use the doorbell: a simulation polls them.
     fn ring(&self, _: &Arc<Doorbell>) -> Result<Box<dyn Ring>> {
-        let id = self.platter().tick();
+        let id = self.state().tick();
         Ok(Box::new(FaultyRing { disk: self.clone(), id, opening: Vec::new() }))
     }
 }
 
+/// A ring whose operations finish at random polls, in random order.
 struct FaultyRing {
     disk: FaultyDisk,
     id: u64,
@@ -436,32 +443,32 @@ impl Ring for FaultyRing {
         if self.disk.is_dead() {
             return;
         }
-        let mut platter = self.disk.platter();
-        assert!(platter.in_flight.iter().filter(|other| other.ring == self.id).count() < RING_DEPTH);
-        let at_clock = platter.clock;
-        platter.in_flight.push(Submitted { ring: self.id, ticket, file: file.clone(), op, at_clock });
+        let mut state = self.disk.state();
+        assert!(state.in_flight.iter().filter(|other| other.ring == self.id).count() < RING_DEPTH);
+        let at_clock = state.clock;
+        state.in_flight.push(Submitted { ring: self.id, ticket, file: file.clone(), op, at_clock });
     }
 
     fn poll_completion(&mut self) -> Option<Completion> {
         let Submitted { ticket, file, op, at_clock, .. } = {
-            let platter = &mut *self.disk.platter();
-            let waiting = &mut platter.in_flight;
+            let state = &mut *self.disk.state();
+            let waiting = &mut state.in_flight;
             let ours: Vec<_> = (0..waiting.len()).filter(|&index| waiting[index].ring == self.id).collect();
-            let dead = platter.faults.calls_until_death == Some(0);
-            if ours.is_empty() || dead || platter.faults.stalled || platter.rng.bool() {
+            let dead = state.faults.calls_until_death == Some(0);
+            if ours.is_empty() || dead || state.faults.stalled || state.rng.bool() {
                 return None;
             }
-            waiting.remove(ours[platter.rng.usize(..ours.len())])
+            waiting.remove(ours[state.rng.usize(..ours.len())])
         };
-        let result = self.disk.operate(op.verb(), file.name()).and_then(|mut platter| {
+        let result = self.disk.operate(op.verb(), file.name()).and_then(|mut state| {
             match op {
-                Op::Read { at, len } => return platter.read(&file, at, len),
+                Op::Read { at, len } => return state.read(&file, at, len),
                 Op::Write { at, data } => {
-                    platter.check_room_to_copy(&file, data.len())?;
-                    platter.write(&file, at, data);
+                    state.check_room_to_copy(&file, data.len())?;
+                    state.write(&file, at, data);
                 }
-                Op::Sync if platter.faults.skip_ring_syncs => {}
-                Op::Sync => platter.sync(&file, at_clock),
+                Op::Sync if state.faults.skip_ring_syncs => {}
+                Op::Sync => state.sync(&file, at_clock),
             }
             Ok(Bytes::new())
         });
@@ -474,13 +481,13 @@ impl Ring for FaultyRing {
 
     /// An opening finishes even on a stalled disk, as if the name were cached.
     fn poll_opened(&mut self) -> Option<Opening> {
-        if self.opening.is_empty() || self.disk.is_dead() || self.disk.platter().rng.bool() {
+        if self.opening.is_empty() || self.disk.is_dead() || self.disk.state().rng.bool() {
             return None;
         }
         let (ticket, name) = self.opening.remove(0);
-        let result = self.disk.operate("open", &name).and_then(|mut platter| {
-            let file = File::new(&name, Handle::Twin(platter.look_up("open", &name)?));
-            let size = platter.inode(&file).current.len() as u64;
+        let result = self.disk.operate("open", &name).and_then(|mut state| {
+            let file = File::new(&name, Handle::Simulated(state.look_up("open", &name)?));
+            let size = state.inode(&file).current.len() as u64;
             Ok((file, size))
         });
         Some(Opening { ticket, result })

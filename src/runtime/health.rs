@@ -1,10 +1,12 @@
-//! What is known of a data directory's soundness. It lasts through every role that the node has.
+//! What the scrub has found in a data directory, for the metrics and the status page.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use arc_swap::ArcSwap;
 
+/// The scrub's counters and its current findings. The disk owns them, so they outlast each change of the node's role.
+/// The archiver's thread updates them, and any thread may ask for a report.
 #[derive(Debug, Default)]
 pub struct Health {
     scrubbed_bytes: AtomicU64,
@@ -13,7 +15,7 @@ pub struct Health {
     damage: ArcSwap<Vec<String>>,
 }
 
-/// The counts are since the process started.
+/// A copy of [`Health`] at one moment. The counts are since the process started.
 #[derive(Clone, Debug)]
 pub struct HealthReport {
     pub scrubbed_bytes: u64,

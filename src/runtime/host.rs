@@ -12,6 +12,7 @@ pub const MEMLOCK_BYTES_MIN: u64 = 512 << 10;
 
 pub const MEMLOCK_REMEDY: &str = "raise it to 8 MiB or more with `ulimit -l 8192`, systemd's LimitMEMLOCK=8M or Docker's --ulimit memlock=8388608";
 
+/// Why this machine cannot run a broker. Each message says how to fix it.
 #[derive(Debug, thiserror::Error)]
 pub enum HostError {
     #[error("the memlock limit of {} KiB is too low for io_uring: {MEMLOCK_REMEDY}", .0 >> 10)]
@@ -23,6 +24,7 @@ pub enum HostError {
     IoUring(io::Error),
 }
 
+/// Raises the memlock limit, and checks that io_uring works under it.
 pub fn check_io_uring() -> Result<(), HostError> {
     let memlock = raise_memlock_limit();
     if memlock < MEMLOCK_BYTES_MIN {

@@ -1,6 +1,8 @@
 //! What the broker needs from Linux: executors, rings, files, aligned memory and wake-ups.
 //!
-//! This is the only module that names `glommio` or contains `unsafe`.
+//! The layers above reach the data directory only through the traits in [`disk`], and take the time as a
+//! [`clock::Now`], so tests can run them on a simulated disk and clock. This is the only module that names `glommio` or
+//! contains `unsafe`.
 #![allow(unsafe_code)]
 
 pub mod buffer;

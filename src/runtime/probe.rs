@@ -1,4 +1,4 @@
-//! Tries out the file system that a data directory is on, and leaves nothing behind.
+//! Measures the file system under a data directory for `kerolox doctor`, and leaves no file behind.
 
 use std::fs::{self, OpenOptions};
 use std::io;
@@ -12,7 +12,7 @@ use super::direct;
 const SYNCS_MAX: usize = 200;
 const SYNCING_MAX: Duration = Duration::from_secs(2);
 
-/// A file without a name.
+/// A temporary file for timing syncs. Its name is removed at once, so it disappears when it is closed.
 pub struct Scratch {
     file: fs::File,
     pub is_direct: bool,
@@ -27,7 +27,8 @@ impl Scratch {
         Ok(Scratch { file, is_direct })
     }
 
-    /// Times what a lone send waits for: a block written over old space, and a sync. Sorted, and never empty.
+    /// Times what a lone send waits for: a block written over old space, and a sync. The result is sorted, and never
+    /// empty.
     pub fn time_syncs(&self) -> io::Result<Vec<Duration>> {
         let mut blocks = buffer::zeroed(SYNCS_MAX * BLOCK_BYTES);
         self.file.write_all_at(&blocks, 0)?;
@@ -49,12 +50,14 @@ impl Scratch {
     }
 }
 
+/// The file system that holds a directory.
 pub struct Volume {
     /// For a user who is not root. `None` where the file system reports no size.
     pub free_bytes: Option<u64>,
     pub medium: Medium,
 }
 
+/// Where a file system keeps its data, which decides whether the data outlives a reboot or a container.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Medium {
     Disk,

@@ -8,12 +8,14 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::disk::{Disk, DiskError, File, Handle, Result, Ring};
+use super::disk::{self, Disk, DiskError, File, Handle, Result, Ring};
 use super::doorbell::Doorbell;
 use super::health::Health;
-use super::uring::{LOCK_FILE, os};
+use super::uring::LOCK_FILE;
 use super::{buffer, direct};
 
+/// The [`Disk`] of the commands that only read a log, such as `kerolox log verify`. Every method that would write
+/// returns an error.
 pub struct ReadOnlyDisk {
     path: PathBuf,
     directory: fs::File,
@@ -26,7 +28,7 @@ impl ReadOnlyDisk {
         Ok(ReadOnlyDisk { path: path.to_owned(), directory, health: Health::default() })
     }
 
-    /// Keeps brokers from starting here until [`Self::unlock`] or the drop. It is false if one is running.
+    /// Keeps brokers from starting here until [`Self::unlock`] or the drop. Returns false if a broker is running.
     pub fn try_lock(&self) -> io::Result<bool> {
         match self.directory.try_lock_shared() {
             Ok(()) => {}
@@ -36,7 +38,7 @@ impl ReadOnlyDisk {
         // Waits for the last writes of a broker that was killed. A copy need not have the file.
         match fs::File::open(self.path.join(LOCK_FILE)) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(true),
-            stragglers => stragglers?.lock_shared().map(|()| true),
+            lock_file => lock_file?.lock_shared().map(|()| true),
         }
     }
 
@@ -51,12 +53,10 @@ fn refuse<T>(verb: &'static str, name: &str) -> Result<T> {
 
 impl Disk for ReadOnlyDisk {
     fn list(&self) -> Result<Vec<String>> {
-        fs::read_dir(&self.path)
-            .and_then(|entries| entries.map(|e| Ok(e?.file_name().to_string_lossy().into_owned())).collect())
-            .map_err(|cause| DiskError::new("list", &self.path.to_string_lossy(), cause))
+        disk::list(&self.path)
     }
 
-    /// Direct where it can be, so that what is checked is the disk and not the page cache.
+    /// Uses direct IO where it can, so that what is checked is the disk and not the page cache.
     fn open(&self, name: &str) -> Result<File> {
         fs::File::open(self.path.join(name))
             .and_then(|file| direct::try_enable(&file).map(|_| file))
@@ -69,16 +69,16 @@ impl Disk for ReadOnlyDisk {
     }
 
     fn size(&self, file: &File) -> Result<u64> {
-        os(file).metadata().map(|meta| meta.len()).map_err(|e| DiskError::new("measure", file.name(), e))
+        file.size()
     }
 
     fn read(&self, file: &File, at: u64, len: usize) -> Result<Bytes> {
         let mut data = buffer::zeroed(len);
-        os(file).read_exact_at(&mut data, at).map_err(|cause| DiskError::new("read", file.name(), cause))?;
+        file.os().read_exact_at(&mut data, at).map_err(|cause| DiskError::new("read", file.name(), cause))?;
         Ok(data.freeze())
     }
 
-    // The rest serve only those who write.
+    // Only writers call the remaining methods.
 
     fn create(&self, name: &str) -> Result<File> {
         refuse("create", name)

@@ -14,15 +14,16 @@ use bytes::{Bytes, BytesMut};
 use io_uring::{IoUring, opcode, squeue, types};
 
 use super::buffer;
-use super::disk::{Completion, DiskError, File, Handle, Op, Opening, Ring};
+use super::disk::{self, Completion, DiskError, File, Handle, Op, Opening, Ring};
 use super::doorbell::Doorbell;
-use super::uring::os;
 
 /// The best-effort class at its lowest level.
 const READ_PRIORITY: u16 = (2 << 13) | 7;
-/// How often an operation that the kernel has put off is submitted again before it counts as failed.
-const REPEATS_MAX: u32 = 64;
+/// How often an operation is submitted again after a transient error, before it counts as failed.
+const RETRIES_MAX: u32 = 64;
 
+/// One io_uring instance. It owns the memory of every operation in flight, continues short transfers, and retries those
+/// that fail with `EAGAIN` or `EINTR`.
 pub(super) struct UringRing {
     ring: IoUring,
     /// Operations in flight, by the `user_data` of their entries.
@@ -38,8 +39,8 @@ pub(super) struct UringRing {
 struct InFlight {
     ticket: u64,
     work: Work,
-    /// How often the kernel has put it off.
-    repeats: u32,
+    /// How many transient errors the operation has had.
+    retries: u32,
 }
 
 /// What an entry asks for.
@@ -58,11 +59,11 @@ struct Transfer {
     sink: BytesMut,
 }
 
-/// Makes a blocking read or write, and again if the kernel puts it off.
-pub(super) fn repeat(mut call: impl FnMut() -> io::Result<()>) -> io::Result<()> {
-    for _ in 0..REPEATS_MAX {
+/// Makes a blocking read or write, and retries it after a transient error.
+pub(super) fn retry(mut call: impl FnMut() -> io::Result<()>) -> io::Result<()> {
+    for _ in 0..RETRIES_MAX {
         match call() {
-            Err(error) if is_put_off(&error) => std::thread::yield_now(),
+            Err(error) if is_transient(&error) => std::thread::yield_now(),
             outcome => return outcome,
         }
     }
@@ -70,13 +71,13 @@ pub(super) fn repeat(mut call: impl FnMut() -> io::Result<()>) -> io::Result<()>
 }
 
 /// `EAGAIN` and `EINTR` say that nothing was done, and nothing about the disk.
-fn is_put_off(error: &io::Error) -> bool {
+fn is_transient(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
 }
 
 impl Transfer {
     fn entry(&mut self) -> squeue::Entry {
-        let (fd, done) = (types::Fd(os(&self.file).as_raw_fd()), self.done);
+        let (fd, done) = (types::Fd(self.file.os().as_raw_fd()), self.done);
         match &self.op {
             Op::Read { at, len } => {
                 let spare = &mut self.sink.spare_capacity_mut()[done..*len];
@@ -118,8 +119,8 @@ impl UringRing {
                 opcode::OpenAt::new(types::Fd(libc::AT_FDCWD), path.as_ptr()).flags(flags).build()
             }
         };
-        // This goes to a kernel thread that may wait. Otherwise a part of an opening would run on our own thread.
-        if flight.repeats > 0 || matches!(flight.work, Work::Open { .. }) {
+        // ASYNC hands the entry to a kernel thread that may wait. Without it, part of an open runs on our own thread.
+        if flight.retries > 0 || matches!(flight.work, Work::Open { .. }) {
             entry = entry.flags(squeue::Flags::ASYNC);
         }
         let slot = self.slots.iter().position(Option::is_none).unwrap_or_else(|| {
@@ -141,15 +142,15 @@ impl UringRing {
         }
     }
 
-    /// Takes the kernel's answer to an entry, which is a count or a descriptor, or else a negated error number.
-    /// Returns the completion if that has ended a read, a write or a sync.
-    fn handle_answer(&mut self, flight: InFlight, answer: i32) -> Option<Completion> {
-        let InFlight { ticket, work, repeats } = flight;
+    /// Handles the kernel's answer to an entry, which is a count or a descriptor, or else a negated error number.
+    /// Returns the completion if a read, a write or a sync has ended.
+    fn handle_result(&mut self, flight: InFlight, answer: i32) -> Option<Completion> {
+        let InFlight { ticket, work, retries } = flight;
         let outcome = if answer < 0 { Err(io::Error::from_raw_os_error(-answer)) } else { Ok(answer) };
         // A sync that has failed in any way may have dropped what it was to write, so a second one proves nothing.
         let is_sync = matches!(work, Work::Transfer(Transfer { op: Op::Sync, .. }));
-        if outcome.as_ref().is_err_and(is_put_off) && repeats < REPEATS_MAX && !is_sync {
-            self.start(InFlight { ticket, work, repeats: repeats + 1 });
+        if outcome.as_ref().is_err_and(is_transient) && retries < RETRIES_MAX && !is_sync {
+            self.start(InFlight { ticket, work, retries: retries + 1 });
             return None;
         }
         let mut transfer = match work {
@@ -173,7 +174,7 @@ impl UringRing {
             Ok(count) if count == 0 || !count.is_multiple_of(512) => Err(ErrorKind::UnexpectedEof.into()),
             Ok(count) => {
                 transfer.done += count;
-                self.start(InFlight { ticket, work: Work::Transfer(transfer), repeats });
+                self.start(InFlight { ticket, work: Work::Transfer(transfer), retries });
                 return None;
             }
         };
@@ -191,17 +192,21 @@ impl UringRing {
 
 impl Ring for UringRing {
     fn submit(&mut self, ticket: u64, file: &File, op: Op) {
-        let sink = if let Op::Read { len, .. } = op { buffer::aligned(len) } else { BytesMut::new() };
+        let mut sink = BytesMut::new();
+        if let Op::Read { at, len } = op {
+            disk::debug_assert_aligned(at, len);
+            sink = buffer::aligned(len);
+        }
         let work = Work::Transfer(Transfer { file: file.clone(), op, done: 0, sink });
-        self.start(InFlight { ticket, work, repeats: 0 });
+        self.start(InFlight { ticket, work, retries: 0 });
     }
 
     /// A ring hands every sync, and the end of a write, to a kernel thread, which costs more wake-ups.
     fn submit_in_place(&mut self, ticket: u64, file: &File, op: Op) {
         let result = match &op {
             Op::Read { .. } => return self.submit(ticket, file, op),
-            Op::Write { at, data } => repeat(|| os(file).write_all_at(data, *at)),
-            Op::Sync => os(file).sync_data(),
+            Op::Write { at, data } => retry(|| file.os().write_all_at(data, *at)),
+            Op::Sync => file.os().sync_data(),
         };
         let result = result.map_err(|cause| DiskError::new(op.verb(), file.name(), cause));
         self.done_in_place.push_back(Completion { ticket, result: result.map(|()| Bytes::new()) });
@@ -217,7 +222,7 @@ impl Ring for UringRing {
         loop {
             let entry = self.ring.completion().next()?;
             let flight = self.slots[entry.user_data() as usize].take().expect("one completion per entry");
-            if let Some(completion) = self.handle_answer(flight, entry.result()) {
+            if let Some(completion) = self.handle_result(flight, entry.result()) {
                 return Some(completion);
             }
         }
@@ -226,7 +231,7 @@ impl Ring for UringRing {
     fn submit_open(&mut self, ticket: u64, name: &str) {
         let path = self.directory.join(name).into_os_string().into_vec();
         let path = CString::new(path).expect("the directory has been opened, so its path has no NUL");
-        self.start(InFlight { ticket, work: Work::Open { name: name.to_owned(), path }, repeats: 0 });
+        self.start(InFlight { ticket, work: Work::Open { name: name.to_owned(), path }, retries: 0 });
     }
 
     fn poll_opened(&mut self) -> Option<Opening> {
@@ -263,7 +268,7 @@ mod tests {
             let flight = ring.slots[entry.user_data() as usize].take().unwrap();
             let answer = if failures > 0 { -errno } else { entry.result() };
             failures = failures.saturating_sub(1);
-            if let Some(completion) = ring.handle_answer(flight, answer) {
+            if let Some(completion) = ring.handle_result(flight, answer) {
                 assert_eq!(completion.ticket, 7);
                 return completion.result;
             }
@@ -276,9 +281,9 @@ mod tests {
             let file = File::new("f", Handle::Os(tempfile::tempfile().unwrap()));
             let data = Bytes::from(vec![errno as u8; BLOCK_BYTES]);
             let write = || Op::Write { at: 0, data: data.clone() };
-            run(&file, write(), errno, REPEATS_MAX).unwrap();
+            run(&file, write(), errno, RETRIES_MAX).unwrap();
             assert_eq!(run(&file, Op::Read { at: 0, len: BLOCK_BYTES }, errno, 3).unwrap(), data);
-            let failure = run(&file, write(), errno, REPEATS_MAX + 1).unwrap_err();
+            let failure = run(&file, write(), errno, RETRIES_MAX + 1).unwrap_err();
             assert_eq!(failure.cause.raw_os_error(), Some(errno));
             assert!(run(&file, Op::Sync, errno, 1).is_err());
             assert!(run(&file, write(), libc::EIO, 1).is_err());

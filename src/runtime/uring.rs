@@ -12,7 +12,7 @@ use io_uring::IoUring;
 use rustix::fs::{Advice, FallocateFlags, IFlags, SeekFrom, ioctl_getflags, ioctl_setflags};
 use rustix::io::Errno;
 
-use super::disk::{Disk, DiskError, File, Handle, RING_DEPTH, Result, Ring};
+use super::disk::{self, Disk, DiskError, File, Handle, RING_DEPTH, Result, Ring};
 use super::doorbell::Doorbell;
 use super::health::Health;
 use super::ring::{self, UringRing};
@@ -20,17 +20,19 @@ use super::{buffer, direct};
 
 pub(super) const LOCK_FILE: &str = "lock";
 
+/// The [`Disk`] of a running broker. It holds the directory's lock, so no other broker can use the directory meanwhile.
 pub struct UringDisk {
     path: PathBuf,
     /// Locked for as long as this process uses the directory.
     directory: fs::File,
     /// Locked too, and registered with every ring. The kernel finishes a killed broker's writes after the
     /// process has gone, and only then lets go of this file, so no such write can land on a successor's.
-    stragglers: fs::File,
+    lock_file: fs::File,
     direct: bool,
     health: Health,
 }
 
+/// Why a data directory cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
     #[error(
@@ -55,31 +57,30 @@ impl UringDisk {
             Err(TryLockError::Error(cause)) => return Err(unwritable(cause)),
         }
         let lock_path = path.join(LOCK_FILE);
-        let stragglers = OpenOptions::new().append(true).create(true).open(&lock_path).map_err(unwritable)?;
-        stragglers.lock().map_err(unwritable)?;
+        let lock_file = OpenOptions::new().append(true).create(true).open(&lock_path).map_err(unwritable)?;
+        lock_file.lock().map_err(unwritable)?;
         let direct = match OpenOptions::new().read(true).custom_flags(libc::O_DIRECT).open(&lock_path) {
             Ok(file) => direct::suits_blocks(&file),
             Err(cause) if cause.kind() == ErrorKind::InvalidInput => false,
             Err(cause) => return Err(unwritable(cause)),
         };
-        Ok(UringDisk { path: path.to_owned(), directory, stragglers, direct, health: Health::default() })
+        Ok(UringDisk { path: path.to_owned(), directory, lock_file, direct, health: Health::default() })
     }
 
-    /// False where the file system refuses `O_DIRECT`, or its sectors are larger than a block. Writes are then buffered, and synced just the same.
+    /// False where the file system refuses `O_DIRECT`, or its sectors are larger than a block. Writes are then
+    /// buffered, and synced just the same.
     pub fn is_direct(&self) -> bool {
         self.direct
     }
 
-    fn open_file(&self, name: &str, create: bool) -> Result<File> {
-        OpenOptions::new()
+    fn open_file(&self, verb: &'static str, name: &str, options: &mut OpenOptions) -> Result<File> {
+        options
             .read(true)
             .write(true)
-            .create(create)
-            .truncate(create)
             .custom_flags(if self.direct { libc::O_DIRECT } else { 0 })
             .open(self.path.join(name))
             .map(|file| File::new(name, Handle::Os(file)))
-            .map_err(|cause| DiskError::new(if create { "create" } else { "open" }, name, cause))
+            .map_err(|cause| DiskError::new(verb, name, cause))
     }
 
     fn directory_error(&self, verb: &'static str, cause: impl Into<io::Error>) -> DiskError {
@@ -95,32 +96,23 @@ fn create_directories(path: &Path) -> io::Result<()> {
     missing.iter().filter_map(|new| new.parent()).try_for_each(|parent| fs::File::open(parent)?.sync_all())
 }
 
-pub(super) fn os(file: &File) -> &fs::File {
-    match file.handle() {
-        Handle::Os(file) => file,
-        Handle::Twin(_) => panic!("{} was opened on another disk", file.name()),
-    }
-}
-
 impl Disk for UringDisk {
     fn list(&self) -> Result<Vec<String>> {
-        fs::read_dir(&self.path)
-            .and_then(|entries| entries.map(|e| Ok(e?.file_name().to_string_lossy().into_owned())).collect())
-            .map_err(|cause| self.directory_error("list", cause))
+        disk::list(&self.path)
     }
 
     fn open(&self, name: &str) -> Result<File> {
-        let file = self.open_file(name, false)?;
+        let file = self.open_file("open", name, &mut OpenOptions::new())?;
         if !self.direct {
             // A failed sync leaves pages clean that the disk never got, and recovery must not believe them.
-            rustix::fs::fadvise(os(&file), 0, None, Advice::DontNeed)
+            rustix::fs::fadvise(file.os(), 0, None, Advice::DontNeed)
                 .map_err(|e| DiskError::new("open", name, e))?;
         }
         Ok(file)
     }
 
     fn create(&self, name: &str) -> Result<File> {
-        self.open_file(name, true)
+        self.open_file("create", name, OpenOptions::new().create(true).truncate(true))
     }
 
     fn rename(&self, from: &str, to: &str) -> Result<()> {
@@ -153,14 +145,14 @@ impl Disk for UringDisk {
     }
 
     fn size(&self, file: &File) -> Result<u64> {
-        os(file).metadata().map(|meta| meta.len()).map_err(|e| DiskError::new("measure", file.name(), e))
+        file.size()
     }
 
     fn allocate(&self, file: &File, len: u64) -> Result<()> {
         if self.size(file)? == 0 {
             switch_off_copying(file)?;
         }
-        match rustix::fs::fallocate(os(file), FallocateFlags::empty(), 0, len) {
+        match rustix::fs::fallocate(file.os(), FallocateFlags::empty(), 0, len) {
             Err(Errno::OPNOTSUPP) => {
                 // Where space cannot be promised, only writing takes it.
                 let zeros = buffer::zeroed(1 << 20);
@@ -177,34 +169,36 @@ impl Disk for UringDisk {
     }
 
     fn truncate(&self, file: &File, len: u64) -> Result<()> {
-        os(file).set_len(len).map_err(|cause| DiskError::new("truncate", file.name(), cause))
+        file.os().set_len(len).map_err(|cause| DiskError::new("truncate", file.name(), cause))
     }
 
     fn first_unwritten(&self, file: &File, at: u64) -> Result<u64> {
-        rustix::fs::seek(os(file), SeekFrom::Hole(at)).map_err(|e| DiskError::new("inspect", file.name(), e))
+        rustix::fs::seek(file.os(), SeekFrom::Hole(at)).map_err(|e| DiskError::new("inspect", file.name(), e))
     }
 
     fn read(&self, file: &File, at: u64, len: usize) -> Result<Bytes> {
+        disk::debug_assert_aligned(at, len);
         let mut data = buffer::zeroed(len);
-        ring::repeat(|| os(file).read_exact_at(&mut data, at))
+        ring::retry(|| file.os().read_exact_at(&mut data, at))
             .map_err(|cause| DiskError::new("read", file.name(), cause))?;
         Ok(data.freeze())
     }
 
     fn write(&self, file: &File, at: u64, data: &[u8]) -> Result<()> {
-        ring::repeat(|| os(file).write_all_at(data, at))
+        disk::debug_assert_aligned(at, data.len());
+        ring::retry(|| file.os().write_all_at(data, at))
             .map_err(|cause| DiskError::new("write", file.name(), cause))
     }
 
     fn sync(&self, file: &File) -> Result<()> {
-        os(file).sync_data().map_err(|cause| DiskError::new("sync", file.name(), cause))
+        file.os().sync_data().map_err(|cause| DiskError::new("sync", file.name(), cause))
     }
 
     fn ring(&self, doorbell: &Arc<Doorbell>) -> Result<Box<dyn Ring>> {
         let set_up = || {
             let ring = IoUring::new(RING_DEPTH as u32)?;
             ring.submitter().register_eventfd(doorbell.as_fd().as_raw_fd())?;
-            ring.submitter().register_files(&[self.stragglers.as_raw_fd()])?;
+            ring.submitter().register_files(&[self.lock_file.as_raw_fd()])?;
             Ok(ring)
         };
         let ring = set_up().map_err(|cause: io::Error| self.directory_error("set up io_uring for", cause))?;
@@ -221,8 +215,9 @@ fn is_copied_on_write(file: &fs::File) -> bool {
 
 /// Asks btrfs to overwrite an empty file in place, so that its allocated space lasts on a full disk.
 fn switch_off_copying(file: &File) -> Result<()> {
-    if is_copied_on_write(os(file)) {
-        let set = ioctl_getflags(os(file)).and_then(|flags| ioctl_setflags(os(file), flags | IFlags::NOCOW));
+    if is_copied_on_write(file.os()) {
+        let set =
+            ioctl_getflags(file.os()).and_then(|flags| ioctl_setflags(file.os(), flags | IFlags::NOCOW));
         // It refuses for a file that is to be compressed, which then works as on any file system that copies.
         if let Err(cause @ (Errno::NOSPC | Errno::IO)) = set {
             return Err(DiskError::new("allocate", file.name(), cause));
