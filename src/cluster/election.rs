@@ -84,7 +84,7 @@ impl Groups {
     }
 }
 
-struct Seen {
+struct LastReport {
     report: Report,
     at: Instant,
     connection: u64,
@@ -92,7 +92,7 @@ struct Seen {
 }
 
 pub struct ElectionPolicy {
-    nodes: BTreeMap<String, Seen>,
+    nodes: BTreeMap<String, LastReport>,
     /// Silence counts from here: we may have been deaf before.
     listening_since: Instant,
     last_tick: Instant,
@@ -105,15 +105,16 @@ impl ElectionPolicy {
 
     pub fn handle_report(&mut self, report: Report, connection: u64, now: Instant) {
         if self.nodes.len() < NODES_MAX || self.nodes.contains_key(&report.address) {
-            self.nodes.insert(report.address.clone(), Seen { report, at: now, connection, closed_at: None });
+            self.nodes
+                .insert(report.address.clone(), LastReport { report, at: now, connection, closed_at: None });
         }
     }
 
     pub fn handle_closed(&mut self, connection: u64, now: Instant) {
         self.nodes
             .values_mut()
-            .filter(|seen| seen.connection == connection)
-            .for_each(|seen| seen.closed_at = Some(now));
+            .filter(|last| last.connection == connection)
+            .for_each(|last| last.closed_at = Some(now));
     }
 
     /// Call several times a second. After a pause of our own, nobody else is blamed for the silence.
@@ -121,12 +122,12 @@ impl ElectionPolicy {
         if now - std::mem::replace(&mut self.last_tick, now) >= FRESH {
             self.listening_since = now;
         }
-        self.nodes.retain(|_, seen| now - seen.at < FORGET_AFTER);
+        self.nodes.retain(|_, last| now - last.at < FORGET_AFTER);
     }
 
     /// Every node's last report, and whether it is fresh.
     pub fn nodes(&self, now: Instant) -> impl Iterator<Item = (&Report, bool)> {
-        self.nodes.values().map(move |seen| (&seen.report, seen.closed_at.is_none() && now - seen.at < FRESH))
+        self.nodes.values().map(move |last| (&last.report, last.closed_at.is_none() && now - last.at < FRESH))
     }
 
     pub fn alive(&self, address: &str, now: Instant) -> Option<&Report> {
@@ -155,7 +156,7 @@ impl ElectionPolicy {
     }
 
     fn has_failed(&self, current: &Assignment, now: Instant) -> bool {
-        let Some(Seen { report, at, closed_at, .. }) = self.nodes.get(&current.primary.address) else {
+        let Some(LastReport { report, at, closed_at, .. }) = self.nodes.get(&current.primary.address) else {
             return now - self.listening_since >= SILENCE_MAX;
         };
         let is_for = |since: Instant, time| now - since.max(self.listening_since) >= time;
@@ -180,7 +181,7 @@ impl ElectionPolicy {
         // A node that has restarted may have lost its tail. It leads only if a second one's log has been compared,
         // or if every other member is back without one, or with a wreck that is not known to hold more.
         let furthest = restarted.iter().map(|(_, log)| (log.epoch, log.end)).max();
-        let has_no_more = |log: LogStatus| !log.is_wreck || Some((log.epoch, log.end)) <= furthest;
+        let has_no_more = |log: LogStatus| !log.is_damaged || Some((log.epoch, log.end)) <= furthest;
         let is_here = |member: &Member| {
             reports
                 .iter()
@@ -214,7 +215,7 @@ impl ElectionPolicy {
 fn found(reports: &[&Report]) -> Option<Assignment> {
     let logs: Vec<_> = reports
         .iter()
-        .map(|report| Some((*report, report.log.filter(|log| !log.is_wreck)?)))
+        .map(|report| Some((*report, report.log.filter(|log| !log.is_damaged)?)))
         .collect::<Option<_>>()?;
     let (report, log) = logs.into_iter().rev().max_by_key(|(_, log)| (log.epoch, log.end))?;
     let primary = member(report, &log);
@@ -251,7 +252,7 @@ mod tests {
 
     /// Node `n` is at address `n`, and was in its incarnation 1 when it joined the set.
     fn report(node: u64, incarnation: u64, end: u64) -> Report {
-        let log = Some(LogStatus { node, log_id: 9, epoch: 4, end: Position(end), is_wreck: false });
+        let log = Some(LogStatus { node, log_id: 9, epoch: 4, end: Position(end), is_damaged: false });
         Report { address: node.to_string(), incarnation, group: Some("g".into()), log, ..Report::default() }
     }
 
@@ -262,9 +263,9 @@ mod tests {
         let current =
             Assignment { version: 3, epoch: 4, log_id: 9, primary: listed(&1), in_sync, floor: Position(50) };
         let (start, groups) = (Instant::now(), Groups([("g".into(), current)].into()));
-        let (mut elector, now) = (ElectionPolicy::new(start), start + Duration::from_secs(seconds));
-        reports.iter().for_each(|report| elector.handle_report(report.clone(), 0, now));
-        let Put { assignment, .. } = elector.decide(&groups, &[], now).pop()?;
+        let (mut policy, now) = (ElectionPolicy::new(start), start + Duration::from_secs(seconds));
+        reports.iter().for_each(|report| policy.handle_report(report.clone(), 0, now));
+        let Put { assignment, .. } = policy.decide(&groups, &[], now).pop()?;
         assert_eq!((assignment.version, assignment.epoch), (4, 5));
         Some((assignment.primary.node, assignment.in_sync.len()))
     }
@@ -299,7 +300,7 @@ mod tests {
 
     #[test]
     fn a_wreck_founds_no_group_and_is_not_outvoted_by_a_member_that_has_less() {
-        let log = report(7, 2, 90).log.map(|log| LogStatus { is_wreck: true, ..log });
+        let log = report(7, 2, 90).log.map(|log| LogStatus { is_damaged: true, ..log });
         let wreck = Report { address: "1".into(), log, ..report(7, 2, 90) };
         assert_eq!(found(&[&wreck, &report(2, 1, 0)]), None);
         assert_eq!(elected(&[1, 2], &[wreck.clone(), report(2, 2, 89)], 9), None);

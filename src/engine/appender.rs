@@ -19,7 +19,7 @@ use super::seal::{self, Placed};
 use super::session::{Permit, ReplyTo};
 use super::settings::DISK_DEADLINE;
 use super::tour::GroupProgressScan;
-use crate::flush::{Completion, Passage, Stage, Unconfirmed};
+use crate::flush::{Completion, FrameTimes, Stage, Unconfirmed};
 use crate::log::frame::{self, Builder, Frame};
 use crate::log::steady::JUMP_MS_MIN;
 use crate::log::{NoRoom, Place, Position, Purpose, QueueKey, Segment, TopicId, record};
@@ -76,7 +76,7 @@ pub struct Appender {
     offsets_due: Option<Instant>,
     retry_at: Option<Instant>,
     /// The frames being written on `ring`, by position.
-    writes: FxHashMap<u64, (Frame, Arc<Passage>)>,
+    writes: FxHashMap<u64, (Frame, Arc<FrameTimes>)>,
     has_unpolled_frame: bool,
     /// Frames that are not applied yet, with the mark that each reaches and the queues that it adds to.
     frames: VecDeque<(Frame, u64, Vec<QueueKey>)>,
@@ -93,7 +93,7 @@ struct Unanswered {
     /// One for each of `placed`.
     deadlines: Vec<Instant>,
     sealed: Instant,
-    passage: Arc<Passage>,
+    passage: Arc<FrameTimes>,
 }
 
 impl Unanswered {
@@ -245,7 +245,7 @@ impl Appender {
                 Err(Unconfirmed::Deadline) => sends.take_overdue(now),
                 _ => std::mem::take(&mut sends.placed),
             };
-            let (sealed, Passage { written, durable, committed }) = (sends.sealed, &*sends.passage);
+            let (sealed, FrameTimes { written, durable, committed }) = (sends.sealed, &*sends.passage);
             let [written, durable, committed] = [written, durable, committed].map(|time| time.get().copied());
             if sends.placed.is_empty() {
                 self.unanswered.pop_front();
@@ -449,8 +449,8 @@ impl Appender {
         Ok(())
     }
 
-    fn submit(&mut self, frame: Frame, keys: Vec<QueueKey>) -> Arc<Passage> {
-        let (passage, reply_to) = (Arc::<Passage>::default(), frame.position().0);
+    fn submit(&mut self, frame: Frame, keys: Vec<QueueKey>) -> Arc<FrameTimes> {
+        let (passage, reply_to) = (Arc::<FrameTimes>::default(), frame.position().0);
         let is_small = frame.bytes.len() < FRAME_BYTES_OVERLAPPED;
         if is_small && self.shared.progress.hand_over(&frame, &passage) {
             self.has_unpolled_frame = true;

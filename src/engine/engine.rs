@@ -23,7 +23,7 @@ use super::watch::Watch;
 use crate::cluster::announcer::Announcer;
 use crate::cluster::neighbours::Neighbours;
 use crate::cluster::routes::{Routes, Tenure};
-use crate::flush::replication::{Exchange, Replication};
+use crate::flush::replication::{Replication, ReplicationState};
 use crate::flush::{FlushCore, Progress};
 use crate::log::allocator::Allocator;
 use crate::log::archiver::Archiver;
@@ -172,7 +172,7 @@ impl Engine {
         disk: Arc<dyn Disk>,
         settings: Settings,
         routes: Arc<Routes>,
-        group: Option<Arc<Exchange>>,
+        group: Option<Arc<ReplicationState>>,
         clock: impl Fn() -> Now,
     ) -> Result<Engine, LogError> {
         let role = group

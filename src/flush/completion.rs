@@ -9,7 +9,7 @@ use atomic_waker::AtomicWaker;
 use crossbeam_queue::SegQueue;
 
 use super::levels::NodeBelowLevel;
-use super::replication::Exchange;
+use super::replication::ReplicationState;
 use crate::log::frame::Frame;
 use crate::log::{Log, Position, SharedPosition};
 use crate::runtime::disk::DiskError;
@@ -26,30 +26,30 @@ pub struct Progress {
     /// Why nothing more will be committed.
     failure: OnceLock<Failure>,
     /// Writes that have completed, in any order. The log's window bounds their number.
-    pub(super) finished: SegQueue<(Frame, Arc<Passage>)>,
+    pub(super) finished: SegQueue<(Frame, Arc<FrameTimes>)>,
     /// Whether the flush core may block on the disk, and so can take a write off a shard.
     pub(super) takes_writes: AtomicBool,
     /// The frame that it has been asked to write. It begins at the committed position, so there is at most one.
-    pub(super) handed_over: SegQueue<(Frame, Arc<Passage>)>,
+    pub(super) handed_over: SegQueue<(Frame, Arc<FrameTimes>)>,
     /// Frames whose write has found no space. The flush core writes them again. The log's window bounds their number.
-    pub(super) without_space: SegQueue<(Frame, Arc<Passage>)>,
+    pub(super) without_space: SegQueue<(Frame, Arc<FrameTimes>)>,
     /// One for each shard.
-    pub(super) watchers: Box<[Watcher]>,
+    pub(super) waiters: Box<[Waiter]>,
     /// The flush core sets this in a group, before any shard runs.
-    pub(super) group: OnceLock<Arc<Exchange>>,
+    pub(super) group: OnceLock<Arc<ReplicationState>>,
     pub bell: Arc<Doorbell>,
 }
 
 /// When a frame reached each stage. The flush core sets a time before it publishes the position.
 #[derive(Debug, Default)]
-pub struct Passage {
+pub struct FrameTimes {
     pub written: OnceLock<Instant>,
     pub durable: OnceLock<Instant>,
     /// Only in a group.
     pub committed: OnceLock<Instant>,
 }
 
-pub(super) struct Watcher {
+pub(super) struct Waiter {
     /// Set while the shard has a completion pending, by the stage that it waits for.
     pub wakers: [AtomicWaker; 3],
     /// Where those completions end, so that a commit wakes only the shards that it concerns.
@@ -75,7 +75,7 @@ pub enum Failure {
 
 impl Progress {
     pub fn new(log: Arc<Log>, shard_bells: &[Arc<Doorbell>], bell: Arc<Doorbell>) -> Progress {
-        let watcher = |bell: &Arc<Doorbell>| Watcher {
+        let waiter = |bell: &Arc<Doorbell>| Waiter {
             wakers: Default::default(),
             awaited: Default::default(),
             bell: bell.clone(),
@@ -90,7 +90,7 @@ impl Progress {
             takes_writes: AtomicBool::new(false),
             handed_over: SegQueue::new(),
             without_space: SegQueue::new(),
-            watchers: shard_bells.iter().map(watcher).collect(),
+            waiters: shard_bells.iter().map(waiter).collect(),
             group: OnceLock::new(),
             bell,
         };
@@ -122,29 +122,29 @@ impl Progress {
 
     /// Has the flush core write `frame`, if it has nothing to do before it, and tells whether it will. The sync then
     /// follows the write on one thread, which spares the shard a wake-up.
-    pub fn hand_over(&self, frame: &Frame, passage: &Arc<Passage>) -> bool {
+    pub fn hand_over(&self, frame: &Frame, times: &Arc<FrameTimes>) -> bool {
         let is_taken = self.takes_writes.load(SeqCst) && frame.position() == self.log.committed.get();
         if is_taken {
-            self.handed_over.push((frame.clone(), passage.clone()));
+            self.handed_over.push((frame.clone(), times.clone()));
             self.bell.ring();
         }
         is_taken
     }
 
-    pub fn report_written(&self, frame: Frame, passage: Arc<Passage>) {
-        self.finished.push((frame, passage));
+    pub fn report_written(&self, frame: Frame, times: Arc<FrameTimes>) {
+        self.finished.push((frame, times));
         self.bell.ring();
     }
 
     /// A write that has found no space can be made again, and succeeds once there is some. Any other failure stops the log.
-    pub fn report_unwritten(&self, frame: Frame, passage: Arc<Passage>, error: &DiskError) {
+    pub fn report_unwritten(&self, frame: Frame, times: Arc<FrameTimes>, error: &DiskError) {
         if !error.is_out_of_space() {
             return self.report_failure(error.to_string());
         }
         self.log.report_no_space();
-        self.without_space.push((frame, passage));
+        self.without_space.push((frame, times));
         self.bell.ring();
-        self.watchers.iter().for_each(|watcher| watcher.bell.ring());
+        self.waiters.iter().for_each(|waiter| waiter.bell.ring());
     }
 
     /// Stops the log for good. After a failed write or sync the disk's state is unknown, so a retry proves nothing.
@@ -162,7 +162,7 @@ impl Progress {
 
     fn fail(&self, failure: Failure) {
         self.failure.get_or_init(|| failure);
-        self.watchers.iter().for_each(|watcher| watcher.bell.ring());
+        self.waiters.iter().for_each(|waiter| waiter.bell.ring());
     }
 }
 
@@ -189,9 +189,9 @@ pub struct Completion {
 impl Completion {
     pub fn poll(&self, progress: &Progress, waker: &Waker, now: Instant) -> Poll<Result<(), Unconfirmed>> {
         if progress.reached(self.stage) < self.end {
-            let watcher = &progress.watchers[self.shard];
-            watcher.awaited[self.stage as usize].store(self.end.0, SeqCst);
-            watcher.wakers[self.stage as usize].register(waker);
+            let waiter = &progress.waiters[self.shard];
+            waiter.awaited[self.stage as usize].store(self.end.0, SeqCst);
+            waiter.wakers[self.stage as usize].register(waker);
         }
         // Looked at again, because the flush core may have passed just before the waker was there.
         if progress.reached(self.stage) >= self.end {

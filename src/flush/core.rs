@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use super::replication::Replication;
-use super::{Passage, Progress, Stage};
+use super::{FrameTimes, Progress, Stage};
 use crate::log::frame::Frame;
 use crate::log::{Log, Position};
 use crate::runtime::disk::{Op, Ring};
@@ -24,11 +24,11 @@ pub struct FlushCore {
     progress: Arc<Progress>,
     ring: Box<dyn Ring>,
     /// The frame that a shard has handed over, until its write completes.
-    writing: Option<(Frame, Arc<Passage>)>,
+    writing: Option<(Frame, Arc<FrameTimes>)>,
     /// Completed writes that lie beyond one still in flight.
-    early: BTreeMap<Position, (Frame, Arc<Passage>)>,
+    early: BTreeMap<Position, (Frame, Arc<FrameTimes>)>,
     /// The written frames that are not committed, by their ends.
-    passages: VecDeque<(Position, Arc<Passage>)>,
+    uncommitted: VecDeque<(Position, Arc<FrameTimes>)>,
     /// What the syncs in flight will make durable, and how many of them are left.
     syncing: Option<(Position, usize)>,
     /// Nobody needs this thread during a sync: no replica, and no send that is answered once it is written.
@@ -52,7 +52,7 @@ impl FlushCore {
         let may_block = replication.is_none() && acknowledge_at != Stage::Written;
         progress.takes_writes.store(may_block, SeqCst);
         if let Some(replication) = &replication {
-            progress.group.get_or_init(|| replication.exchange.clone());
+            progress.group.get_or_init(|| replication.state.clone());
         }
         FlushCore {
             log,
@@ -60,7 +60,7 @@ impl FlushCore {
             ring,
             writing: None,
             early: BTreeMap::new(),
-            passages: VecDeque::new(),
+            uncommitted: VecDeque::new(),
             syncing: None,
             may_block,
             replication,
@@ -81,8 +81,8 @@ impl FlushCore {
                 (_, Ok(_), _) => self.handle_written(now),
                 (SYNC_TICKET, Err(error), _) => self.progress.report_failure(error.to_string()),
                 (_, Err(error), _) => {
-                    let (frame, passage) = self.writing.take().expect("a write is in flight");
-                    self.progress.report_unwritten(frame, passage, &error);
+                    let (frame, times) = self.writing.take().expect("a write is in flight");
+                    self.progress.report_unwritten(frame, times, &error);
                 }
             }
         }
@@ -119,17 +119,17 @@ impl FlushCore {
             return;
         }
         self.rewrite_at = Some(now + SPACE_RETRY);
-        while let Some((frame, passage)) = self.progress.without_space.pop() {
+        while let Some((frame, times)) = self.progress.without_space.pop() {
             let segment = self.log.geometry.segment(frame.position());
             let at = segment.offset_of(frame.position());
             match self.log.disk.write(&self.log.writable(segment), at, &frame.bytes) {
                 Ok(()) => {
                     self.log.report_space_found();
-                    passage.written.get_or_init(|| now);
-                    self.early.insert(frame.position(), (frame, passage));
+                    times.written.get_or_init(|| now);
+                    self.early.insert(frame.position(), (frame, times));
                 }
                 Err(error) if error.is_out_of_space() => {
-                    return self.progress.without_space.push((frame, passage));
+                    return self.progress.without_space.push((frame, times));
                 }
                 Err(error) => return self.progress.report_failure(error.to_string()),
             }
@@ -138,17 +138,17 @@ impl FlushCore {
 
     /// Writes the frame that has been handed over, and tells whether there was one.
     fn begin_write(&mut self) -> bool {
-        let Some((frame, passage)) = self.progress.handed_over.pop() else { return false };
+        let Some((frame, times)) = self.progress.handed_over.pop() else { return false };
         let (file, write) = self.log.write_of(&frame);
         self.ring.submit_in_place(WRITE_TICKET, &file, write);
-        self.writing = Some((frame, passage));
+        self.writing = Some((frame, times));
         true
     }
 
     fn handle_written(&mut self, now: Instant) {
-        let (frame, passage) = self.writing.take().expect("a write is in flight");
-        passage.written.get_or_init(|| now);
-        self.early.insert(frame.position(), (frame, passage));
+        let (frame, times) = self.writing.take().expect("a write is in flight");
+        times.written.get_or_init(|| now);
+        self.early.insert(frame.position(), (frame, times));
     }
 
     /// Syncs what is written, if no sync is in flight, and tells whether it has.
@@ -172,14 +172,14 @@ impl FlushCore {
 
     /// Moves over the writes that have completed with no gap before them.
     fn advance_written(&mut self) -> Position {
-        while let Some((frame, passage)) = self.progress.finished.pop() {
-            self.early.insert(frame.position(), (frame, passage));
+        while let Some((frame, times)) = self.progress.finished.pop() {
+            self.early.insert(frame.position(), (frame, times));
         }
         let before = self.progress.written.get();
         let mut written = before;
-        while let Some((frame, passage)) = self.early.remove(&written) {
+        while let Some((frame, times)) = self.early.remove(&written) {
             written = frame.header.end();
-            self.passages.push_back((written, passage));
+            self.uncommitted.push_back((written, times));
             if let Some(replication) = &mut self.replication {
                 replication.handle_written(frame);
             }
@@ -194,8 +194,8 @@ impl FlushCore {
     fn handle_synced(&mut self, now: Instant) {
         match self.syncing.take().expect("a sync is in flight") {
             (target, 1) if self.progress.failure().is_none() => {
-                let synced = self.passages.iter().take_while(|(end, _)| *end <= target);
-                synced.for_each(|(_, passage)| _ = passage.durable.set(now));
+                let synced = self.uncommitted.iter().take_while(|(end, _)| *end <= target);
+                synced.for_each(|(_, times)| _ = times.durable.set(now));
                 self.log.durable.raise(target);
             }
             (target, left) => self.syncing = Some((target, left - 1)),
@@ -215,8 +215,8 @@ impl FlushCore {
         }
         let committed = committed.max(before);
         let has_enough_copies = self.replication.as_ref().is_none_or(Replication::has_enough_copies);
-        while let Some((_, passage)) = self.passages.pop_front_if(|(end, _)| *end <= committed) {
-            self.replication.is_some().then(|| passage.committed.set(now));
+        while let Some((_, times)) = self.uncommitted.pop_front_if(|(end, _)| *end <= committed) {
+            self.replication.is_some().then(|| times.committed.set(now));
         }
         if committed > before {
             self.log.committed.raise(committed);
@@ -233,14 +233,14 @@ impl FlushCore {
             self.progress.is_short_of_copies.store(is_short, SeqCst);
         }
         if has_changed || committed >= self.log.geometry.segment_end(before) {
-            self.progress.watchers.iter().for_each(|watcher| watcher.bell.ring());
+            self.progress.waiters.iter().for_each(|waiter| waiter.bell.ring());
         }
     }
 
     fn wake(&self, stage: Stage) {
         let (reached, stage) = (self.progress.reached(stage), stage as usize);
         let due =
-            self.progress.watchers.iter().filter(|watcher| watcher.awaited[stage].load(SeqCst) <= reached.0);
-        due.for_each(|watcher| watcher.wakers[stage].wake());
+            self.progress.waiters.iter().filter(|waiter| waiter.awaited[stage].load(SeqCst) <= reached.0);
+        due.for_each(|waiter| waiter.wakers[stage].wake());
     }
 }

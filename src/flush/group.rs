@@ -46,5 +46,5 @@ pub struct LogStatus {
     /// Synced up to here.
     pub end: Position,
     /// It cannot be opened. The two above are then what its mark says.
-    pub is_wreck: bool,
+    pub is_damaged: bool,
 }

@@ -12,6 +12,6 @@ pub mod replica;
 pub mod replication;
 mod sender;
 
-pub use self::completion::{Completion, Failure, Passage, Progress, Stage, Unconfirmed};
+pub use self::completion::{Completion, Failure, FrameTimes, Progress, Stage, Unconfirmed};
 pub use self::core::FlushCore;
 pub use self::levels::NodeBelowLevel;

@@ -37,7 +37,7 @@ impl From<DiskError> for ReplicaError {
 }
 
 #[derive(Clone)]
-pub struct Setup {
+pub struct ReplicaConfig {
     pub disk: Arc<dyn Disk>,
     pub settings: Settings,
     pub empty_state: fn() -> Box<dyn Replay + Send>,
@@ -57,7 +57,7 @@ struct Open {
 }
 
 pub struct Replica {
-    setup: Setup,
+    config: ReplicaConfig,
     /// One of these three, between calls. A wreck comes with the node id that it goes by.
     open: Option<Open>,
     seed: Option<Seed>,
@@ -74,10 +74,10 @@ pub struct Replica {
 }
 
 impl Replica {
-    pub fn open(setup: Setup, now: Instant) -> Result<Replica, LogError> {
+    pub fn open(config: ReplicaConfig, now: Instant) -> Result<Replica, LogError> {
         let (archiver, link, arrived, next, committed) = Default::default();
         let mut replica = Replica {
-            setup,
+            config,
             open: None,
             seed: None,
             wreck: None,
@@ -95,21 +95,21 @@ impl Replica {
         };
         let Err(error) = opened else { return Ok(replica) };
         let LogError::NeedsRepair { intact_to, .. } = error else { return Err(error) };
-        let Some(wreck) = Wreck::survey(&*replica.setup.disk, intact_to) else { return Err(error) };
+        let Some(wreck) = Wreck::survey(&*replica.config.disk, intact_to) else { return Err(error) };
         tracing::error!(%error, "cannot open the log; waiting for a primary to mend it from");
-        replica.setup.disk.health().set_damage(vec![error.to_string()]);
+        replica.config.disk.health().set_damage(vec![error.to_string()]);
         replica.wreck = Some((wreck, random_id()));
         Ok(replica)
     }
 
-    pub fn is_wrecked(&self) -> bool {
+    pub fn is_damaged(&self) -> bool {
         self.wreck.is_some()
     }
 
     /// `None` while it is being seeded.
     pub fn status(&self) -> Option<LogStatus> {
         if let Some((Wreck { log_id, epoch, end, .. }, node)) = self.wreck {
-            return Some(LogStatus { node, log_id, epoch, end, is_wreck: true });
+            return Some(LogStatus { node, log_id, epoch, end, is_damaged: true });
         }
         let Open { log, node, .. } = self.open.as_ref()?;
         Some(LogStatus {
@@ -117,7 +117,7 @@ impl Replica {
             log_id: log.geometry.log_id,
             epoch: log.epoch(),
             end: log.durable.get(),
-            is_wreck: false,
+            is_damaged: false,
         })
     }
 
@@ -138,7 +138,7 @@ impl Replica {
         self.epoch = epoch;
         let Some(LogStatus { node, log_id, end, .. }) = self.status() else { return };
         let member =
-            Member { address: self.setup.address.clone(), node, incarnation: self.setup.incarnation };
+            Member { address: self.config.address.clone(), node, incarnation: self.config.incarnation };
         let mut epochs = Vec::new();
         if let Some(Open { state, unapplied, .. }) = &self.open {
             epochs = state.epochs();
@@ -146,7 +146,7 @@ impl Replica {
                 unapplied.iter().flat_map(Frame::records).filter_map(|record| state.epoch_in(&record)),
             );
         }
-        let format_level = self.setup.format_level;
+        let format_level = self.config.format_level;
         self.link.send(&Message::Follow { member, epoch, log_id, epochs, end, format_level });
     }
 
@@ -210,9 +210,9 @@ impl Replica {
         if matches!(message, Message::Truncate(_) | Message::Seed { .. })
             && let Some((wreck, _)) = self.wreck.take_if(|(wreck, _)| wreck.epoch <= self.epoch)
         {
-            wreck.abandon(&*self.setup.disk)?;
+            wreck.abandon(&*self.config.disk)?;
             self.reopen(now)?;
-            self.setup.disk.health().count_mended();
+            self.config.disk.health().count_mended();
             return Err(LinkFault("we have given up what was damaged, and will fetch it again".into()).into());
         }
         match (message, &self.open, &mut self.seed) {
@@ -234,7 +234,7 @@ impl Replica {
                     .into());
                 }
                 self.shut();
-                repair::intend_truncation(&*self.setup.disk, at, end)?;
+                repair::intend_truncation(&*self.config.disk, at, end)?;
                 self.reopen(now)?;
                 self.follow(self.epoch);
             }
@@ -243,14 +243,14 @@ impl Replica {
                     return Err(LinkFault("the primary's log has an impossible shape".into()).into());
                 }
                 geometry
-                    .check_fit(&self.setup.settings)
+                    .check_fit(&self.config.settings)
                     .map_err(|error| LinkFault(format!("cannot copy the group's log: {error}")))?;
                 tracing::info!(bytes = end - start, "copying the primary's log");
                 self.shut();
-                (self.seed, self.next) = (Some(Seed::begin(self.setup.disk.clone(), geometry, end)?), start);
+                (self.seed, self.next) = (Some(Seed::begin(self.config.disk.clone(), geometry, end)?), start);
             }
             (Message::Checkpoint(chunk), _, Some(seed))
-                if seed.checkpoint.len() < self.setup.settings.memory_bytes =>
+                if seed.checkpoint.len() < self.config.settings.memory_bytes =>
             {
                 seed.checkpoint.extend(chunk);
             }
@@ -304,9 +304,9 @@ impl Replica {
 
     fn reopen(&mut self, now: Instant) -> Result<(), LogError> {
         self.shut();
-        let mut state = (self.setup.empty_state)();
+        let mut state = (self.config.empty_state)();
         let opened =
-            recovery::open(self.setup.disk.clone(), self.setup.settings, Role::Replica, &mut *state, now)?;
+            recovery::open(self.config.disk.clone(), self.config.settings, Role::Replica, &mut *state, now)?;
         self.next = opened.log.durable.get();
         self.set_archiver(Some(opened.archiver));
         self.open = Some(Open {

@@ -14,12 +14,12 @@ use bytes::Bytes;
 use super::group::{Assignment, Member, Proposal};
 use super::levels::{LevelGate, NodeBelowLevel};
 use super::link::{Link, LinkFault};
-use super::sender::{Feed, Source};
+use super::sender::{Sender, SenderContext};
 use crate::log::frame::Frame;
 use crate::log::{Epoch, Log, Position};
 use crate::runtime::disk::{self, Opening, Ring};
 
-const FEEDS_MAX: usize = 16;
+const LINKS_MAX: usize = 16;
 /// How long a new primary waits for an in-sync member to connect, before it goes on without.
 const CONNECT_WITHIN: Duration = Duration::from_millis(1500);
 
@@ -27,16 +27,16 @@ const CONNECT_WITHIN: Duration = Duration::from_millis(1500);
 const RECONNECT_WITHIN: Duration = Duration::from_millis(300);
 
 /// Between the primary and its control thread, which rings the flush core after a new assignment.
-pub struct Exchange {
+pub struct ReplicationState {
     pub assignment: ArcSwap<Assignment>,
     pub proposal: ArcSwapOption<Proposal>,
     pub levels: LevelGate,
     pub min_in_sync: usize,
 }
 
-impl Exchange {
-    pub fn new(assignment: Assignment, min_in_sync: usize) -> Arc<Exchange> {
-        Arc::new(Exchange {
+impl ReplicationState {
+    pub fn new(assignment: Assignment, min_in_sync: usize) -> Arc<ReplicationState> {
+        Arc::new(ReplicationState {
             assignment: ArcSwap::from_pointee(assignment),
             proposal: Default::default(),
             levels: LevelGate::default(),
@@ -57,7 +57,7 @@ impl Exchange {
 
 pub struct Replication {
     log: Arc<Log>,
-    pub(super) exchange: Arc<Exchange>,
+    pub(super) state: Arc<ReplicationState>,
     assignment: Arc<Assignment>,
     proposal: Option<Arc<Proposal>>,
     epochs: Vec<Epoch>,
@@ -66,17 +66,17 @@ pub struct Replication {
     /// Until when each member of the set may be without a link.
     excused: BTreeMap<Member, Instant>,
     /// By number, which is also the ticket of their reads. 0 is the flush core's own.
-    feeds: BTreeMap<u64, Feed>,
-    next_feed: u64,
+    senders: BTreeMap<u64, Sender>,
+    last_link: u64,
     recent: VecDeque<Frame>,
 }
 
 impl Replication {
-    pub fn new(log: Arc<Log>, exchange: Arc<Exchange>, epochs: Vec<Epoch>, now: Instant) -> Replication {
+    pub fn new(log: Arc<Log>, state: Arc<ReplicationState>, epochs: Vec<Epoch>, now: Instant) -> Replication {
         Replication {
-            assignment: exchange.assignment.load_full(),
+            assignment: state.assignment.load_full(),
             opened: log.durable.get(),
-            excused: exchange
+            excused: state
                 .assignment
                 .load()
                 .in_sync
@@ -84,37 +84,37 @@ impl Replication {
                 .map(|member| (member.clone(), now + CONNECT_WITHIN))
                 .collect(),
             log,
-            exchange,
+            state,
             proposal: None,
             epochs,
 
-            feeds: BTreeMap::new(),
-            next_feed: 0,
+            senders: BTreeMap::new(),
+            last_link: 0,
             recent: VecDeque::new(),
         }
     }
 
     /// Takes on a replica's connection, if there is room.
     pub fn open_link(&mut self, now: Instant) -> Option<u64> {
-        self.next_feed += 1;
-        (self.feeds.len() < FEEDS_MAX)
-            .then(|| self.feeds.insert(self.next_feed, Feed::new(now)))
-            .map(|_| self.next_feed)
+        self.last_link += 1;
+        (self.senders.len() < LINKS_MAX)
+            .then(|| self.senders.insert(self.last_link, Sender::new(now)))
+            .map(|_| self.last_link)
     }
 
     /// The link, and whether to close it after one more try at sending.
     pub fn link(&mut self, number: u64) -> Option<(&mut Link, bool)> {
-        self.feeds.get_mut(&number).map(|feed| (&mut feed.link, feed.is_dropped))
+        self.senders.get_mut(&number).map(|sender| (&mut sender.link, sender.is_dropped))
     }
 
     pub fn close_link(&mut self, number: u64) {
-        self.feeds.remove(&number);
-        self.exchange.levels.close(number);
+        self.senders.remove(&number);
+        self.state.levels.close(number);
     }
 
     /// How long the flush core may rest if nothing happens.
     pub fn rest(&self, now: Instant) -> Duration {
-        Duration::from_millis(if self.feeds.values().any(|feed| feed.is_paced(now)) { 2 } else { 100 })
+        Duration::from_millis(if self.senders.values().any(|sender| sender.is_paced(now)) { 2 } else { 100 })
     }
 
     /// Frames come in the log's order.
@@ -123,39 +123,38 @@ impl Replication {
     }
 
     pub(super) fn handle_read(&mut self, ticket: u64, result: disk::Result<Bytes>, now: Instant) {
-        if let Some(feed) = self.feeds.get_mut(&ticket)
-            && let Err(fault) = feed.handle_read(result, &self.log, now)
+        if let Some(sender) = self.senders.get_mut(&ticket)
+            && let Err(fault) = sender.handle_read(result, &self.log, now)
         {
-            feed.drop_for(&fault);
+            sender.drop_for(&fault);
         }
     }
 
     pub(super) fn handle_opened(&mut self, Opening { ticket, result }: Opening) {
-        if let Some(feed) = self.feeds.get_mut(&ticket)
-            && let Err(fault) = feed.handle_opened(result, &self.log)
+        if let Some(sender) = self.senders.get_mut(&ticket)
+            && let Err(fault) = sender.handle_opened(result, &self.log)
         {
-            feed.drop_for(&fault);
+            sender.drop_for(&fault);
         }
     }
 
     pub(super) fn step(&mut self, written: Position, ring: &mut dyn Ring, now: Instant) {
-        let Replication { log, epochs, recent, feeds, exchange, .. } = self;
-        let levels = &exchange.levels;
-        let source = Source { log, epochs, recent, written, levels, now };
-        for (&number, feed) in feeds.iter_mut().filter(|(_, feed)| !feed.is_dropped) {
-            if let Err(fault) = feed.receive(&source, number).and_then(|()| feed.send(&source, ring, number))
-            {
-                feed.drop_for(&fault);
+        let Replication { log, epochs, recent, senders, state, .. } = self;
+        let levels = &state.levels;
+        let cx = SenderContext { log, epochs, recent, written, levels, now };
+        for (&number, sender) in senders.iter_mut().filter(|(_, sender)| !sender.is_dropped) {
+            if let Err(fault) = sender.receive(&cx, number).and_then(|()| sender.send(&cx, ring, number)) {
+                sender.drop_for(&fault);
             }
         }
         while let Some((to, parcel)) = log.damage.outbox.pop() {
-            let streaming = feeds.iter_mut().filter(|(_, feed)| feed.synced().is_some());
+            let streaming = senders.iter_mut().filter(|(_, sender)| sender.synced().is_some());
             streaming
                 .filter(|(number, _)| to.is_none_or(|to| to == **number))
-                .for_each(|(_, feed)| feed.link.send_parcel(parcel.clone()));
+                .for_each(|(_, sender)| sender.link.send_parcel(parcel.clone()));
         }
         // Whoever is in sync is within the window. The others can read from disk.
-        let needed = feeds.values().filter_map(Feed::sent).min().unwrap_or(written);
+        let needed = senders.values().filter_map(Sender::sent).min().unwrap_or(written);
         let is_stale = |frame: &mut Frame| {
             frame.position() < needed || written - frame.header.end() > log.geometry.window_bytes()
         };
@@ -175,7 +174,7 @@ impl Replication {
             }
         };
         let replicas = required.into_iter().filter(|member| **member != self.assignment.primary);
-        let joining = self.feeds.values().filter(|feed| feed.is_joining).filter_map(Feed::synced);
+        let joining = self.senders.values().filter(|sender| sender.is_joining).filter_map(Sender::synced);
         replicas
             .map(|member| self.synced(member).unwrap_or_default())
             .chain(joining)
@@ -191,20 +190,20 @@ impl Replication {
     /// Whether whichever set the controller ends up with is large enough for sends.
     pub(super) fn has_enough_copies(&self) -> bool {
         let proposed = self.proposal.as_ref().map_or(usize::MAX, |proposal| proposal.in_sync.len());
-        self.assignment.in_sync.len().min(proposed) >= self.exchange.min_in_sync
+        self.assignment.in_sync.len().min(proposed) >= self.state.min_in_sync
     }
 
     fn synced(&self, member: &Member) -> Option<Position> {
-        self.feeds.values().filter(|feed| feed.member.as_ref() == Some(member)).find_map(Feed::synced)
+        self.senders.values().filter(|sender| sender.member.as_ref() == Some(member)).find_map(Sender::synced)
     }
 
     /// A node that has connected again has given up its earlier link, though we may not have heard.
     fn drop_superseded_links(&mut self) {
         let mut seen = Vec::new();
-        for feed in self.feeds.values_mut().rev().filter(|feed| !feed.is_dropped) {
-            match feed.member.as_ref().map(|member| member.node) {
+        for sender in self.senders.values_mut().rev().filter(|sender| !sender.is_dropped) {
+            match sender.member.as_ref().map(|member| member.node) {
                 Some(node) if seen.contains(&node) => {
-                    feed.drop_for(&LinkFault("it has connected again".into()))
+                    sender.drop_for(&LinkFault("it has connected again".into()))
                 }
                 node => seen.extend(node),
             }
@@ -212,16 +211,19 @@ impl Replication {
     }
 
     fn review_set(&mut self, now: Instant) {
-        let latest = self.exchange.assignment.load_full();
+        let latest = self.state.assignment.load_full();
         if latest.version > self.assignment.version && latest.epoch == self.assignment.epoch {
             let in_sync: Vec<_> = latest.in_sync.iter().map(|member| &member.address).collect();
             tracing::info!(?in_sync, "the in-sync set has changed");
             self.excused.retain(|member, _| latest.in_sync.contains(member));
             (self.assignment, self.proposal) = (latest, None);
-            self.exchange.proposal.store(None);
+            self.state.proposal.store(None);
         }
-        let silent =
-            self.feeds.values().filter(|feed| feed.is_silent).filter_map(|feed| feed.member.as_ref());
+        let silent = self
+            .senders
+            .values()
+            .filter(|sender| sender.is_silent)
+            .filter_map(|sender| sender.member.as_ref());
         silent.for_each(|member| _ = self.excused.remove(member));
         if self.proposal.is_some() {
             return;
@@ -230,17 +232,17 @@ impl Replication {
         // Until this epoch is committed, the committed position is only a lower bound.
         let complete = committed.max(self.opened);
         let mut in_sync = Vec::new();
-        for feed in self.feeds.values_mut().filter(|feed| !feed.is_dropped) {
-            let Some(member) = feed.member.clone().filter(|member| member.node != current.primary.node)
+        for sender in self.senders.values_mut().filter(|sender| !sender.is_dropped) {
+            let Some(member) = sender.member.clone().filter(|member| member.node != current.primary.node)
             else {
                 continue;
             };
-            let (is_in, synced) = (current.in_sync.contains(&member), feed.synced());
-            feed.is_joining = !is_in
-                && feed.is_keeping_up(now)
+            let (is_in, synced) = (current.in_sync.contains(&member), sender.synced());
+            sender.is_joining = !is_in
+                && sender.is_keeping_up(now)
                 && synced.is_some_and(|synced| complete - synced <= self.log.geometry.frame_bytes_max());
             // One that acknowledges nothing is level only because commits have been waiting for it.
-            let is_level = synced >= Some(complete) && (feed.is_keeping_up(now) || synced == feed.sent());
+            let is_level = synced >= Some(complete) && (sender.is_keeping_up(now) || synced == sender.sent());
             if is_in {
                 self.excused.insert(member.clone(), now + RECONNECT_WITHIN);
             } else if !is_in && is_level {
@@ -254,16 +256,15 @@ impl Replication {
         in_sync.sort_unstable();
 
         // No send is acknowledged while the set is too small, so a floor that is stated then covers them all.
-        let must_state_floor = in_sync.len() < self.exchange.min_in_sync
-            && current.floor < self.opened
-            && committed >= self.opened;
+        let must_state_floor =
+            in_sync.len() < self.state.min_in_sync && current.floor < self.opened && committed >= self.opened;
         if in_sync != current.in_sync || must_state_floor {
             self.proposal = Some(Arc::new(Proposal {
                 version: current.version,
                 in_sync,
                 floor: committed.max(current.floor),
             }));
-            self.exchange.proposal.store(self.proposal.clone());
+            self.state.proposal.store(self.proposal.clone());
         }
     }
 }

@@ -22,8 +22,8 @@ const OUTPUT_BYTES_MAX: usize = 4 << 20;
 /// Beside live traffic, a replica gains on the log by this much a second.
 const CATCH_UP_BYTES_PER_SECOND: f64 = (64 << 20) as f64;
 
-/// What the feeds share.
-pub(super) struct Source<'a> {
+/// What the senders share.
+pub(super) struct SenderContext<'a> {
     pub log: &'a Log,
     pub epochs: &'a [Epoch],
     /// The last frames that were written, with no gap up to `written`.
@@ -34,7 +34,7 @@ pub(super) struct Source<'a> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Stage {
+enum Phase {
     /// For a `Follow`.
     Waiting,
     /// Its checkpoint comes first.
@@ -45,7 +45,7 @@ enum Stage {
     Streaming,
 }
 
-pub(super) struct Feed {
+pub(super) struct Sender {
     pub link: Link,
     pub member: Option<Member>,
     /// Commits wait for it although it is in no set yet, so that it can draw level.
@@ -54,7 +54,7 @@ pub(super) struct Feed {
     pub is_dropped: bool,
     /// It was dropped for owing an answer, so connecting again will not keep it in the set.
     pub is_silent: bool,
-    stage: Stage,
+    phase: Phase,
     sent: Position,
     synced: Position,
     /// When it last owed nothing, or paid some of what it owed.
@@ -73,16 +73,16 @@ pub(super) struct Feed {
     pace: (Position, Instant),
 }
 
-impl Feed {
-    pub fn new(now: Instant) -> Feed {
+impl Sender {
+    pub fn new(now: Instant) -> Sender {
         let start = Position(0);
-        Feed {
+        Sender {
             link: Link::default(),
             member: None,
             is_joining: false,
             is_dropped: false,
             is_silent: false,
-            stage: Stage::Waiting,
+            phase: Phase::Waiting,
             sent: start,
             synced: start,
             heard_at: now,
@@ -98,7 +98,7 @@ impl Feed {
 
     /// How much of our log the replica has synced.
     pub fn synced(&self) -> Option<Position> {
-        (self.stage == Stage::Streaming && !self.is_dropped).then_some(self.synced)
+        (self.phase == Phase::Streaming && !self.is_dropped).then_some(self.synced)
     }
 
     /// The first position that it still needs.
@@ -123,56 +123,56 @@ impl Feed {
     }
 
     /// `number` is this link's.
-    pub fn receive(&mut self, source: &Source<'_>, number: u64) -> Result<(), LinkFault> {
+    pub fn receive(&mut self, cx: &SenderContext<'_>, number: u64) -> Result<(), LinkFault> {
         while let Some(item) = self.link.receive()? {
-            match (item, self.stage) {
+            match (item, self.phase) {
                 (
                     Item::Message(Message::Follow { member, epoch, log_id, epochs, end, format_level }),
-                    Stage::Waiting,
+                    Phase::Waiting,
                 ) => {
-                    let admitted = source.levels.admit(number, &member, format_level);
+                    let admitted = cx.levels.admit(number, &member, format_level);
                     self.member = Some(member);
                     if let Err(required) = admitted {
                         return Err(LinkFault(format!(
                             "the log has format level {required}, and this replica knows only level {format_level}: upgrade it"
                         )));
                     }
-                    if epoch != source.log.epoch() {
+                    if epoch != cx.log.epoch() {
                         return Err(LinkFault(format!(
                             "it follows epoch {epoch}, and this is {}",
-                            source.log.epoch()
+                            cx.log.epoch()
                         )));
                     }
-                    self.follow(log_id, &epochs, end, source)?;
+                    self.follow(log_id, &epochs, end, cx)?;
                 }
-                (Item::Message(Message::Synced(position)), Stage::Streaming) => {
+                (Item::Message(Message::Synced(position)), Phase::Streaming) => {
                     if position > self.sent || position < self.synced {
                         let (from, to) = (self.synced, self.sent);
                         return Err(LinkFault(format!(
                             "it acknowledged {position}, outside the {from} to {to} that it was sent"
                         )));
                     }
-                    (self.synced, self.acknowledged_at) = (position, Some(source.now));
+                    (self.synced, self.acknowledged_at) = (position, Some(cx.now));
                 }
                 // No sign of life: a replica that only asks, and syncs nothing, must not hold up commits.
-                (Item::Parcel(parcel), stage) => {
-                    (stage == Stage::Streaming).then(|| source.log.handle_parcel(number, parcel));
+                (Item::Parcel(parcel), phase) => {
+                    (phase == Phase::Streaming).then(|| cx.log.handle_parcel(number, parcel));
                     continue;
                 }
                 _ => return Err(LinkFault("it sent something out of turn".into())),
             }
-            self.heard_at = source.now;
+            self.heard_at = cx.now;
         }
-        let patience = match self.stage {
-            Stage::Streaming if self.synced == self.sent => {
-                self.heard_at = source.now;
+        let patience = match self.phase {
+            Phase::Streaming if self.synced == self.sent => {
+                self.heard_at = cx.now;
                 return Ok(());
             }
-            Stage::Streaming => SILENCE_MAX,
-            Stage::Waiting if self.member.is_none() => SILENCE_MAX,
+            Phase::Streaming => SILENCE_MAX,
+            Phase::Waiting if self.member.is_none() => SILENCE_MAX,
             _ => FOLLOW_WITHIN,
         };
-        if source.now - self.heard_at >= patience {
+        if cx.now - self.heard_at >= patience {
             self.is_silent = true;
             return Err(LinkFault(format!("it has been silent for {} s", patience.as_secs())));
         }
@@ -184,9 +184,9 @@ impl Feed {
         log_id: u64,
         epochs: &[Epoch],
         end: Position,
-        source: &Source<'_>,
+        cx: &SenderContext<'_>,
     ) -> Result<(), LinkFault> {
-        let log = source.log;
+        let log = cx.log;
         let is_ours = log_id == log.geometry.log_id;
         if !is_ours && end > Position(0) {
             return Err(LinkFault(format!(
@@ -195,9 +195,9 @@ impl Feed {
             )));
         }
         let shared = if is_disabled!(TruncateByEpoch) {
-            end.min(source.written)
+            end.min(cx.written)
         } else {
-            shared_end((source.epochs, source.written), (epochs, end))
+            shared_end((cx.epochs, cx.written), (epochs, end))
         };
         let start = log.start.get();
         if !is_ours || shared < start {
@@ -205,57 +205,62 @@ impl Feed {
             log.check_files();
             self.checkpoint_bytes = 0;
             self.link.send(&Message::Seed { geometry: log.geometry, start, end });
-            (self.stage, self.sent) = (Stage::Seeding { end, has_checkpoint: end == Position(0) }, start);
+            (self.phase, self.sent) = (Phase::Seeding { end, has_checkpoint: end == Position(0) }, start);
         } else if shared < end {
             self.link.send(&Message::Truncate(shared));
         } else {
-            (self.stage, self.sent, self.synced) = (Stage::Streaming, end, end);
+            (self.phase, self.sent, self.synced) = (Phase::Streaming, end, end);
         }
         Ok(())
     }
 
     /// Queues as much as the link has room for. What is no longer in memory is read under `ticket`.
-    pub fn send(&mut self, source: &Source<'_>, ring: &mut dyn Ring, ticket: u64) -> Result<(), LinkFault> {
-        let (log, now) = (source.log, source.now);
+    pub fn send(
+        &mut self,
+        cx: &SenderContext<'_>,
+        ring: &mut dyn Ring,
+        ticket: u64,
+    ) -> Result<(), LinkFault> {
+        let (log, now) = (cx.log, cx.now);
         let committed = log.committed.get();
-        let has_news = committed > self.told.0 && self.sent < source.written;
-        if self.stage == Stage::Streaming && (has_news || now - self.told.1 >= HEARTBEAT) && self.has_room() {
+        let has_news = committed > self.told.0 && self.sent < cx.written;
+        if self.phase == Phase::Streaming && (has_news || now - self.told.1 >= HEARTBEAT) && self.has_room() {
             self.link.send(&Message::Committed(committed));
             self.told = (committed, now);
         }
         while !self.is_reading && self.has_room() {
-            let end = match self.stage {
-                Stage::Waiting => break,
-                Stage::Seeding { end, has_checkpoint: false } => {
+            let end = match self.phase {
+                Phase::Waiting => break,
+                Phase::Seeding { end, has_checkpoint: false } => {
                     let Some((file, size)) = self.file(&files::checkpoint(end), ring, ticket) else { break };
                     let len = CHUNK_BYTES.min(size - self.checkpoint_bytes);
                     if len == 0 {
-                        self.stage = Stage::Seeding { end, has_checkpoint: true };
+                        self.phase = Phase::Seeding { end, has_checkpoint: true };
                         continue;
                     }
                     ring.submit(ticket, &file, Op::Read { at: self.checkpoint_bytes as u64, len });
                     self.is_reading = true;
                     break;
                 }
-                Stage::Seeding { end, .. } if self.sent < log.start.get().min(end) => {
+                Phase::Seeding { end, .. } if self.sent < log.start.get().min(end) => {
                     self.sent = log.start.get().min(end);
                     self.link.send(&Message::SkipTo(self.sent));
                     continue;
                 }
-                Stage::Seeding { end, .. } if self.sent == end => {
+                Phase::Seeding { end, .. } if self.sent == end => {
                     self.link.send(&Message::SeedEnd);
-                    self.stage = Stage::Waiting;
+                    self.phase = Phase::Waiting;
                     break;
                 }
-                Stage::Seeding { end, .. } => end,
-                Stage::Streaming if self.sent < log.start.get() => {
+                Phase::Seeding { end, .. } => end,
+                Phase::Streaming if self.sent < log.start.get() => {
                     return Err(LinkFault("retention has overtaken it".into()));
                 }
-                Stage::Streaming => source.written,
+                Phase::Streaming => cx.written,
             };
-            if let Ok(index) = source.recent.binary_search_by_key(&self.sent, Frame::position) {
+            if let Ok(index) = cx.recent.binary_search_by_key(&self.sent, Frame::position) {
                 self.file = None;
-                self.send_frame(source.recent[index].clone());
+                self.send_frame(cx.recent[index].clone());
             } else if self.sent < end && !self.is_paced(now) {
                 let segment = log.geometry.segment(self.sent);
                 let len = CHUNK_BYTES
@@ -263,12 +268,10 @@ impl Feed {
                     .min(end.min(log.geometry.segment_end(self.sent)) - self.sent);
                 let Some((file, _)) = self.file(&files::segment(segment), ring, ticket) else { break };
                 ring.submit(ticket, &file, Op::Read { at: segment.offset_of(self.sent), len });
-                let grown = source.written - self.pace.0;
+                let grown = cx.written - self.pace.0;
                 let gained = if grown == 0 { 0 } else { len.saturating_sub(grown) };
-                self.pace = (
-                    source.written,
-                    now + Duration::from_secs_f64(gained as f64 / CATCH_UP_BYTES_PER_SECOND),
-                );
+                self.pace =
+                    (cx.written, now + Duration::from_secs_f64(gained as f64 / CATCH_UP_BYTES_PER_SECOND));
                 self.is_reading = true;
             } else {
                 break;
@@ -292,7 +295,7 @@ impl Feed {
     ) -> Result<(), LinkFault> {
         self.is_reading = false;
         let mut bytes = result.map_err(|error| self.damaged(log, &error.to_string()))?;
-        if let Stage::Seeding { has_checkpoint, .. } = self.stage {
+        if let Phase::Seeding { has_checkpoint, .. } = self.phase {
             // A seed is not acknowledged. That the link had room for more is the sign of life.
             self.heard_at = now;
             if !has_checkpoint {
@@ -331,7 +334,7 @@ impl Feed {
 
     /// Has the place mended from another replica, so that this one gets further when it comes again.
     fn damaged(&self, log: &Log, cause: &str) -> LinkFault {
-        if matches!(self.stage, Stage::Seeding { has_checkpoint: false, .. }) {
+        if matches!(self.phase, Phase::Seeding { has_checkpoint: false, .. }) {
             LinkFault(cause.into())
         } else if self.sent < log.start.get() {
             LinkFault("retention has overtaken it".into())

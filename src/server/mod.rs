@@ -11,12 +11,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
+use config::Config;
 use config::options::Options;
-use config::plan::Plan;
-use config::security::{self, Protection};
+use config::security::{self, SecurityConfig};
 use listen::listeners::Listeners;
 use listen::ports;
-use listen::router::Clients;
+use listen::router::ClientRouter;
 use node::Node;
 use roles::member::Member;
 use roles::primary::Primary;
@@ -53,10 +53,10 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
         Listeners::bind(&options).await?;
     let bound = |port: &Option<TcpListener>| port.as_ref().and_then(|port| port.local_addr().ok());
     let (broker, namesrv, http) = (broker_port.local_addr()?, bound(&name_port), bound(&http_port));
-    let plan = Plan::new(&options, broker, namesrv)?;
-    let protection = Protection::load(&options, &plan)?;
-    let Plan { mut settings, local, name_servers, membership, connections_max, routes_max } = plan;
-    settings.accounts.clone_from(&protection.accounts);
+    let config = Config::new(&options, broker, namesrv)?;
+    let security = SecurityConfig::load(&options, &config)?;
+    let Config { mut settings, local, name_servers, membership, connections_max, routes_max } = config;
+    settings.accounts.clone_from(&security.accounts);
 
     let disk = UringDisk::open(&options.data_dir)?;
     if !disk.is_direct() {
@@ -72,18 +72,18 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
         );
     }
     let routes = Arc::new(Routes::new(local.clone(), routes_max));
-    let clients = Clients::new(&local.address, protection.acceptor.clone());
+    let router = ClientRouter::new(&local.address, security.acceptor.clone());
     let node = Arc::new(Node {
         disk: Arc::new(disk),
         data_dir: options.data_dir,
         settings,
         routes,
         name_servers,
-        clients,
-        protection,
+        router,
+        security,
     });
     let values = Arc::new(Values::open(node.disk.clone())?);
-    let controller = match membership.as_ref().zip(node.protection.peering.clone()) {
+    let controller = match membership.as_ref().zip(node.security.peering.clone()) {
         Some((membership, peering)) => {
             let report = Report {
                 address: membership.address.clone(),
@@ -101,18 +101,18 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
 
     let slots = Arc::new(Semaphore::new(connections_max));
     let name_server =
-        NameServer::new(node.routes.clone(), controller.clone(), node.protection.accounts.clone(), values);
+        NameServer::new(node.routes.clone(), controller.clone(), node.security.accounts.clone(), values);
     let observed = controller.clone();
     let open_ports = || {
-        tokio::spawn(node.clients.clone().accept(broker_port, slots.clone()));
+        tokio::spawn(node.router.clone().accept(broker_port, slots.clone()));
         if let Some((port, offer)) = vip {
-            let serving = node.clients.clone().accept(port, slots.clone());
+            let serving = node.router.clone().accept(port, slots.clone());
             match offer {
                 Some(offer) => tokio::spawn(offer.serve_until_asked(serving)),
                 None => tokio::spawn(serving),
             };
         }
-        tokio::spawn(node.clients.clone().nudge_shards(slots.clone(), connections_max));
+        tokio::spawn(node.router.clone().nudge_shards(slots.clone(), connections_max));
         name_port.map(|port| tokio::spawn(serve_names(port, slots, name_server, node.clone())));
         http_port.map(|port| tokio::spawn(http::serve(port, node.clone(), observed)));
         let [namesrv, http] =
@@ -156,7 +156,7 @@ async fn serve_names(port: TcpListener, slots: Arc<Semaphore>, name_server: Name
     for connection in 0.. {
         tokio::select! {
             (stream, slot) = ports::accept(&port, &slots) => {
-                let (name_server, acceptor) = (name_server.clone(), node.protection.acceptor.clone());
+                let (name_server, acceptor) = (name_server.clone(), node.security.acceptor.clone());
                 tokio::spawn(async move {
                     if let Some(stream) = acceptor.admit(stream).await {
                         name_server.serve(stream, connection).await;

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::config::security::Protection;
-use super::listen::router::Clients;
+use super::config::security::SecurityConfig;
+use super::listen::router::ClientRouter;
 use crate::cluster::routes::Routes;
 use crate::engine::Settings;
 use crate::runtime::disk::Disk;
@@ -17,6 +17,6 @@ pub struct Node {
     pub routes: Arc<Routes>,
     /// The outside ones.
     pub name_servers: Vec<String>,
-    pub clients: Arc<Clients>,
-    pub protection: Protection,
+    pub router: Arc<ClientRouter>,
+    pub security: SecurityConfig,
 }

@@ -15,7 +15,7 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use network::{Caller, Network};
+use network::{Network, PeerClient};
 use openraft::{BasicNode, Config, Raft, ServerState, SnapshotPolicy};
 use peer::Request;
 use peering::Peering;
@@ -61,8 +61,8 @@ impl View {
     }
 }
 
-struct Knowledge {
-    elector: ElectionPolicy,
+struct LocalState {
+    policy: ElectionPolicy,
     roster: Roster,
     /// When a leader last appended here.
     appended_at: Option<Instant>,
@@ -80,7 +80,7 @@ pub struct Controller {
     raft: Raft<Types>,
     store: Store,
     values: Arc<Values>,
-    knowledge: Mutex<Knowledge>,
+    local: Mutex<LocalState>,
     /// This node's. A change that should not wait for the next interval is sent with `send_modify`.
     pub report: watch::Sender<Report>,
     pub view: watch::Sender<View>,
@@ -117,8 +117,8 @@ impl Controller {
                 .await?;
         (report.raft_id, report.has_raft_log) = (store.raft_id(), raft.is_initialized().await?);
         report.extension = Some(Extension { known_level: FORMAT_LEVEL, ..Extension::default() });
-        let knowledge = Knowledge {
-            elector: ElectionPolicy::new(Instant::now()),
+        let local = LocalState {
+            policy: ElectionPolicy::new(Instant::now()),
             roster: Roster::default(),
             appended_at: None,
             answers: BTreeMap::new(),
@@ -131,7 +131,7 @@ impl Controller {
             raft,
             store,
             values,
-            knowledge: Mutex::new(knowledge),
+            local: Mutex::new(local),
             report: watch::Sender::new(report),
             view: watch::Sender::default(),
             resignation: watch::Sender::new(0),
@@ -159,7 +159,7 @@ impl Controller {
             self.report.send_if_modified(|report| {
                 !std::mem::replace(&mut report.has_raft_log, !voters.is_empty()) && !voters.is_empty()
             });
-            self.knowledge().elector.tick(Instant::now());
+            self.local().policy.tick(Instant::now());
             self.raft.runtime_config().elect(self.would_win(&voters));
             tokio::time::sleep(TICK).await;
         }
@@ -169,7 +169,7 @@ impl Controller {
     pub fn levels_in_group(&self) -> BTreeMap<String, u32> {
         let group = self.report.borrow().group.clone().unwrap_or_default();
         let voters = self.view.borrow().voters.clone();
-        let mut levels = self.knowledge().roster.levels_in(&group, &voters, Instant::now());
+        let mut levels = self.local().roster.levels_in(&group, &voters, Instant::now());
         levels.remove(&self.address);
         levels
     }
@@ -185,7 +185,7 @@ impl Controller {
             Ok(())
         };
         let served = served.await;
-        self.knowledge().elector.handle_closed(connection, Instant::now());
+        self.local().policy.handle_closed(connection, Instant::now());
         served
     }
 
@@ -196,7 +196,7 @@ impl Controller {
         match request {
             Request::Report(report, extension) => {
                 let report = Report { extension, ..*report };
-                self.knowledge().elector.handle_report(report, connection, Instant::now());
+                self.local().policy.handle_report(report, connection, Instant::now());
                 self.has_news.notify_one();
                 encode(Ok::<_, String>(self.own_view()))
             }
@@ -208,7 +208,7 @@ impl Controller {
             Request::Append(_, request) => {
                 let answer = self.raft.append_entries(request).await;
                 if answer.as_ref().is_ok_and(|answer| answer.is_success() || answer.is_conflict()) {
-                    self.knowledge().appended_at = Some(Instant::now());
+                    self.local().appended_at = Some(Instant::now());
                 }
                 encode(answer)
             }
@@ -220,8 +220,8 @@ impl Controller {
         }
     }
 
-    fn knowledge(&self) -> MutexGuard<'_, Knowledge> {
-        self.knowledge.lock().expect("no holder panics")
+    fn local(&self) -> MutexGuard<'_, LocalState> {
+        self.local.lock().expect("no holder panics")
     }
 
     /// By Raft id.
@@ -246,7 +246,7 @@ impl Controller {
             ServerState::Leader => {
                 metrics.millis_since_quorum_ack.is_some_and(|ms| ms < 1000) || self.voters().len() == 1
             }
-            _ => self.knowledge().appended_at.is_some_and(|at| at.elapsed() < LEADER_SILENCE),
+            _ => self.local().appended_at.is_some_and(|at| at.elapsed() < LEADER_SILENCE),
         };
         let leader = metrics.membership_config.membership().get_node(&metrics.current_leader?)?;
         is_heard.then(|| leader.addr.clone())
@@ -254,7 +254,7 @@ impl Controller {
 
     /// A vote in advance. Without it, a node that is cut off would raise its term and depose the leader on its return.
     fn would_win(&self, voters: &[String]) -> bool {
-        let answers = &self.knowledge().answers;
+        let answers = &self.local().answers;
         let is_willing = |voter: &&String| {
             answers.get(*voter).is_some_and(|(at, is_led)| !is_led && at.elapsed() < LEADER_SILENCE)
         };
@@ -264,8 +264,8 @@ impl Controller {
     fn own_view(&self) -> View {
         let leader = self.heard_leader();
         let nodes: Vec<_> = self
-            .knowledge()
-            .elector
+            .local()
+            .policy
             .nodes(Instant::now())
             .map(|(report, is_alive)| (report.clone(), is_alive))
             .collect();
@@ -274,7 +274,7 @@ impl Controller {
     }
 
     async fn report_to(self: Arc<Self>, voter: String) {
-        let (mut caller, mut reports) = (Caller::new(&self.peering, &voter), self.report.subscribe());
+        let (mut caller, mut reports) = (PeerClient::new(&self.peering, &voter), self.report.subscribe());
         loop {
             let report = Box::new(reports.borrow_and_update().clone());
             // A decision that we wait for is worth asking for more often.
@@ -294,22 +294,19 @@ impl Controller {
     }
 
     fn learn(&self, voter: &str, View { groups, mut nodes, voters, leader, extensions }: View) {
-        let (now, knowledge) = (Instant::now(), &mut *self.knowledge());
+        let (now, local) = (Instant::now(), &mut *self.local());
         for ((report, _), extension) in nodes.iter_mut().zip(extensions) {
             report.extension = extension;
         }
-        knowledge.roster.learn(&nodes, &self.view.borrow().voters, now);
+        local.roster.learn(&nodes, &self.view.borrow().voters, now);
         for (report, _) in &mut nodes {
-            report.extension = knowledge.roster.extension_of(report);
+            report.extension = local.roster.extension_of(report);
         }
-        knowledge.answers.insert(voter.to_owned(), (now, leader.is_some()));
+        local.answers.insert(voter.to_owned(), (now, leader.is_some()));
         let is_from_leader = leader.as_deref() == Some(voter);
-        knowledge.led_at = if is_from_leader {
-            Some(now)
-        } else {
-            knowledge.led_at.filter(|at| now - *at < 2 * LEADER_SILENCE)
-        };
-        let is_best = is_from_leader || (knowledge.led_at.is_none() && !voters.is_empty());
+        local.led_at =
+            if is_from_leader { Some(now) } else { local.led_at.filter(|at| now - *at < 2 * LEADER_SILENCE) };
+        let is_best = is_from_leader || (local.led_at.is_none() && !voters.is_empty());
         self.view.send_modify(|view| {
             view.groups.merge(groups);
             if is_best {
@@ -326,7 +323,7 @@ impl Controller {
             if voters.is_empty() {
                 self.found_if_first(now).await;
             } else if self.is_leader() {
-                let puts = self.knowledge().elector.decide(&self.store.groups(), &voters, now);
+                let puts = self.local().policy.decide(&self.store.groups(), &voters, now);
                 for put in puts {
                     let (group, epoch, primary) =
                         (put.group.clone(), put.assignment.epoch, put.assignment.primary.address.clone());
@@ -346,8 +343,7 @@ impl Controller {
     /// Only the first of the peers founds, and only when none of them has a past.
     async fn found_if_first(&self, now: Instant) {
         let fresh = |peer: &String| {
-            let raft_id =
-                self.knowledge().elector.alive(peer, now).filter(|report| !report.has_raft_log)?.raft_id;
+            let raft_id = self.local().policy.alive(peer, now).filter(|report| !report.has_raft_log)?.raft_id;
             Some((raft_id, BasicNode::new(peer)))
         };
         if self.peers.iter().min() == Some(&self.address)

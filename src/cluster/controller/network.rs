@@ -20,16 +20,16 @@ use super::store::Types;
 use crate::net::Stream;
 
 /// Asks one peer, one request at a time, connecting as needed.
-pub struct Caller {
+pub struct PeerClient {
     peering: Arc<Peering>,
     address: String,
     /// Put back only after an answer, so that a call which is given up takes its connection with it.
     stream: Option<Stream>,
 }
 
-impl Caller {
-    pub fn new(peering: &Arc<Peering>, address: &str) -> Caller {
-        Caller { peering: peering.clone(), address: address.to_owned(), stream: None }
+impl PeerClient {
+    pub fn new(peering: &Arc<Peering>, address: &str) -> PeerClient {
+        PeerClient { peering: peering.clone(), address: address.to_owned(), stream: None }
     }
 
     pub async fn call<T: DeserializeOwned>(&mut self, request: &Request) -> io::Result<T> {
@@ -48,19 +48,19 @@ pub struct Network {
     pub peering: Arc<Peering>,
 }
 
-pub struct Voter(u64, Caller);
+pub struct RaftClient(u64, PeerClient);
 
 type Called<T, E = RaftError<u64>> = Result<T, RPCError<u64, BasicNode, E>>;
 
 impl RaftNetworkFactory<Types> for Network {
-    type Network = Voter;
+    type Network = RaftClient;
 
-    async fn new_client(&mut self, target: u64, node: &BasicNode) -> Voter {
-        Voter(target, Caller::new(&self.peering, &node.addr))
+    async fn new_client(&mut self, target: u64, node: &BasicNode) -> RaftClient {
+        RaftClient(target, PeerClient::new(&self.peering, &node.addr))
     }
 }
 
-impl RaftNetwork<Types> for Voter {
+impl RaftNetwork<Types> for RaftClient {
     async fn append_entries(
         &mut self,
         request: AppendEntriesRequest<Types>,

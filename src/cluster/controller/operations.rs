@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use openraft::{BasicNode, ChangeMembers};
 use tokio::time::timeout;
 
-use super::network::Caller;
+use super::network::PeerClient;
 use super::peer::Request;
 use super::{Controller, View};
 use crate::flush::group::Assignment;
@@ -46,7 +46,7 @@ impl Controller {
             ErrorKind::Invalid.because(format!("the cluster has no broker {}", excerpt(group)))
         })?;
         let done = async {
-            Caller::new(&self.peering, &current.primary.address)
+            PeerClient::new(&self.peering, &current.primary.address)
                 .call::<()>(&Request::Resign(current.epoch))
                 .await?;
             let is_served = |view: &View| {
@@ -67,7 +67,7 @@ impl Controller {
             .clone()
             .ok_or_else(|| ErrorKind::Failed.because("the controller has no quorum"))?;
         let request = Request::ReplaceVoter { old: old.to_owned(), new: new.to_owned() };
-        finish("the replacement", Caller::new(&self.peering, &leader).call::<()>(&request)).await
+        finish("the replacement", PeerClient::new(&self.peering, &leader).call::<()>(&request)).await
     }
 
     /// Why this node, the primary of `epoch`, could not be succeeded just now.
@@ -99,7 +99,7 @@ impl Controller {
 
     pub(super) async fn replace_voter_here(&self, old: &str, new: &str) -> Result<(), String> {
         let mut voters = self.voter_ids();
-        let new_id = self.knowledge().elector.alive(new, Instant::now()).map(|report| report.raft_id);
+        let new_id = self.local().policy.alive(new, Instant::now()).map(|report| report.raft_id);
         let new_id =
             new_id.ok_or_else(|| format!("no node at {} is running with these --peers", excerpt(new)))?;
         let has_old = voters.iter().any(|(&id, address)| address == old && id != new_id);
@@ -121,7 +121,7 @@ impl Controller {
     /// A voter that has lost its disk comes back under another id, and takes its old self's place.
     pub(super) async fn readmit_wiped_voter(&self, now: Instant) {
         let is_wiped = |(id, address): &(u64, String)| {
-            self.knowledge().elector.alive(address, now).is_some_and(|it| it.raft_id != *id)
+            self.local().policy.alive(address, now).is_some_and(|it| it.raft_id != *id)
         };
         if let Some((_, address)) = self.voter_ids().into_iter().find(is_wiped) {
             let _ = timeout(READMISSION_MAX, self.replace_voter_here(&address, &address)).await;

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use tokio::time::{sleep, timeout};
 
-use super::network::Caller;
+use super::network::PeerClient;
 use super::peer::Request;
 use super::{ANSWER_MAX, Controller, REPORT_INTERVAL};
 use crate::cluster::values::Entries;
@@ -19,7 +19,7 @@ impl Controller {
         let mut copied = BTreeMap::new();
         loop {
             sleep(REPORT_INTERVAL).await;
-            let digests = self.knowledge().roster.values_digests(Instant::now());
+            let digests = self.local().roster.values_digests(Instant::now());
             copied.retain(|address, _| digests.iter().any(|(alive, _)| alive == address));
             for (address, digest) in digests {
                 let is_known = digest == self.values.digest() || copied.get(&address) == Some(&digest);
@@ -38,7 +38,7 @@ impl Controller {
     }
 
     async fn copy_values(&self, address: &str) -> io::Result<()> {
-        let (mut caller, mut after) = (Caller::new(&self.peering, address), None);
+        let (mut caller, mut after) = (PeerClient::new(&self.peering, address), None);
         loop {
             let page: Entries = timeout(ANSWER_MAX, caller.call(&Request::Values { after })).await??;
             after = page.keys().next_back().cloned();

@@ -39,7 +39,7 @@ struct Saved {
     vote: Option<(u64, u64, bool)>,
     purged: Option<Id>,
     entries: BTreeMap<u64, (Id, Payload)>,
-    snapshot: Option<(String, Machine)>,
+    snapshot: Option<(String, StateMachine)>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -50,7 +50,7 @@ enum Payload {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-struct Machine {
+struct StateMachine {
     applied: Option<Id>,
     members: (Option<Id>, Members),
     groups: Groups,
@@ -61,7 +61,7 @@ pub struct Store {
     disk: Arc<dyn Disk>,
     /// Held from a change until its sync, so that changes reach the disk in order.
     writing: Arc<tokio::sync::Mutex<()>>,
-    state: Arc<Mutex<(Saved, Machine)>>,
+    state: Arc<Mutex<(Saved, StateMachine)>>,
 }
 
 impl Store {
@@ -92,7 +92,7 @@ impl Store {
         self.state().1.groups.clone()
     }
 
-    fn state(&self) -> MutexGuard<'_, (Saved, Machine)> {
+    fn state(&self) -> MutexGuard<'_, (Saved, StateMachine)> {
         self.state.lock().expect("no holder panics")
     }
 
@@ -152,7 +152,7 @@ fn membership((voters, nodes): Members) -> Membership<u64, BasicNode> {
     )
 }
 
-impl Machine {
+impl StateMachine {
     fn membership(&self) -> StoredMembership<u64, BasicNode> {
         StoredMembership::new(self.members.0.map(log_id), membership(self.members.1.clone()))
     }
@@ -298,7 +298,7 @@ impl RaftStateMachine<Types> for Store {
         meta: &SnapshotMeta<u64, BasicNode>,
         data: Box<Cursor<Vec<u8>>>,
     ) -> Stored<()> {
-        let machine = Machine {
+        let machine = StateMachine {
             applied: meta.last_log_id.map(id_of),
             members: (
                 meta.last_membership.log_id().map(id_of),

@@ -1,7 +1,182 @@
 //! What the operator has asked for: the options, fitted to this machine, and the files that hold secrets.
 
 pub mod options;
-pub mod plan;
 pub mod reload;
 pub mod security;
 pub mod token;
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{anyhow, bail};
+use bytesize::{GIB, MIB};
+
+use self::options::{Durability, Options, TlsMode};
+use crate::cluster::routes::LocalBroker;
+use crate::flush::Stage;
+use crate::runtime::clock::Boot;
+use crate::runtime::host;
+use crate::{engine, log};
+
+const MEMORY_BYTES_MIN: u64 = 128 * MIB;
+const SHARD_BYTES_MIN: u64 = 32 * MIB;
+/// What an idle connection may cost, with room for the small requests that always pass.
+const CONNECTION_BYTES: usize = 16 << 10;
+/// The same with a session, and a record that has arrived in part.
+const TLS_CONNECTION_BYTES: usize = 48 << 10;
+const ROUTE_BYTES: usize = 2 << 10;
+
+pub struct Config {
+    pub settings: engine::Settings,
+    pub local: LocalBroker,
+    pub name_servers: Vec<String>,
+    /// `None` for a standalone broker.
+    pub membership: Option<ClusterConfig>,
+    /// On the broker's port and the name server's together.
+    pub connections_max: usize,
+    pub routes_max: usize,
+}
+
+pub struct ClusterConfig {
+    /// Our peer port and our name server, as the other nodes reach them.
+    pub address: String,
+    pub name_server: Option<String>,
+    pub peers: Vec<String>,
+    pub min_in_sync: usize,
+    pub is_witness: bool,
+    pub relay_grace: Duration,
+}
+
+impl ClusterConfig {
+    fn new(
+        options: &Options,
+        advertised: SocketAddr,
+        name_port: Option<SocketAddr>,
+    ) -> anyhow::Result<Option<ClusterConfig>> {
+        let Some(peers) = &options.peers else {
+            if options.peer_listen.is_some() || options.witness {
+                bail!("--peer-listen and --witness are for a cluster: add --peers");
+            }
+            return Ok(None);
+        };
+        let resolve = |peer: &String| {
+            options::resolve(peer).map_err(|cause| anyhow!("cannot resolve the peer {peer}: {cause}"))
+        };
+        let peers: BTreeSet<_> =
+            peers.0.iter().map(|peer| Ok(resolve(peer)?.to_string())).collect::<anyhow::Result<_>>()?;
+        if advertised.ip().is_unspecified() {
+            bail!("the other nodes cannot hand out the address {advertised}: add --advertise HOST:PORT");
+        }
+        let reachable = |port: SocketAddr| {
+            SocketAddr::new(if port.ip().is_unspecified() { advertised.ip() } else { port.ip() }, port.port())
+                .to_string()
+        };
+        let address = reachable(options.peer_listen());
+        if peers.is_empty() {
+            bail!("--peers names no address");
+        } else if !peers.contains(&address) {
+            tracing::info!(address, "this node is not among --peers, so it does not vote");
+        }
+        Ok(Some(ClusterConfig {
+            address,
+            name_server: name_port.map(reachable),
+            peers: peers.into_iter().collect(),
+            min_in_sync: options.min_in_sync,
+            is_witness: options.witness,
+            relay_grace: options.relay_grace,
+        }))
+    }
+}
+
+impl Config {
+    /// `listening` is the broker's bound address, and `name_port` the name server's.
+    pub fn new(
+        options: &Options,
+        listening: SocketAddr,
+        name_port: Option<SocketAddr>,
+    ) -> anyhow::Result<Config> {
+        let cgroup = host::cgroup_memory_bytes();
+        let memory = options.memory.unwrap_or(cgroup.map_or(GIB, |limit| GIB.min(limit / 4 * 3)));
+        if memory < MEMORY_BYTES_MIN {
+            bail!(
+                "a memory budget of {}MiB is too low: raise --memory, or the cgroup's limit, to allow 128MiB",
+                memory / MIB
+            );
+        }
+        if cgroup.is_some_and(|limit| memory > limit) {
+            tracing::warn!(
+                "--memory is above the cgroup's limit, so the kernel may kill the broker under load"
+            );
+        }
+        let shards_max = (memory / SHARD_BYTES_MIN) as usize;
+        let shards = options.shards.unwrap_or((host::cores() - 1).clamp(1, shards_max));
+        if shards > shards_max {
+            bail!("{shards} shards need --memory {}MiB or more", shards as u64 * SHARD_BYTES_MIN / MIB);
+        }
+
+        let name_servers = options.namesrv.clone().unwrap_or_default().0;
+        if options.advertise.is_none() && listening.ip().is_unspecified() && !name_servers.is_empty() {
+            bail!(
+                "an outside name server cannot hand out the address {listening}: add --advertise HOST:PORT"
+            );
+        }
+        if options.namesrv_listen.0.is_none() && name_servers.is_empty() && options.peers.is_none() {
+            tracing::warn!("with --namesrv-listen off and no --namesrv, clients cannot find this broker");
+        }
+        let resolve = |address| {
+            options::resolve(address)
+                .map_err(|cause| anyhow!("cannot resolve --advertise {address}: {cause}"))
+        };
+        let store_host = options.advertise.as_deref().map(resolve).transpose()?.unwrap_or(listening);
+
+        // Rings, eventfds and open segments and indexes, and some for the rest of the process.
+        let own_descriptors = 128 + 80 * shards as u64;
+        let descriptors = host::raise_descriptor_limit();
+        if descriptors < own_descriptors + 16 {
+            bail!(
+                "a limit of {descriptors} open files is too low: raise it with `ulimit -n 65536` or LimitNOFILE"
+            );
+        }
+        let memory_bytes = memory as usize;
+        let connection_bytes =
+            if options.tls_mode() == TlsMode::Off { CONNECTION_BYTES } else { TLS_CONNECTION_BYTES };
+        let log = log::Settings {
+            segment_bytes: options.segment_size,
+            memory_bytes,
+            retention: options.retention,
+            retention_bytes: options.retention_size,
+        };
+        Ok(Config {
+            settings: engine::Settings {
+                log,
+                shards,
+                acknowledge_at: if options.durability == Durability::Sync {
+                    Stage::Copied
+                } else {
+                    Stage::Written
+                },
+                auto_create_topics: options.auto_create_topics,
+                young_queue_age: options.young_queue_age,
+                resize_grace: options.resize_grace,
+                check_interval: options.transaction_check_interval,
+                delay_levels: options.delay_levels.clone(),
+                message_bytes_max: options.max_message_size,
+                boot: Boot::read(),
+                store_host: Some(store_host),
+                accounts: None,
+            },
+            local: LocalBroker {
+                cluster: options.cluster_name.clone(),
+                name: options.broker_name.clone(),
+                address: options.advertise.clone().unwrap_or(listening.to_string()),
+            },
+            name_servers,
+            membership: ClusterConfig::new(options, store_host, name_port)?,
+            // A relayed connection takes two descriptors.
+            connections_max: (memory_bytes / connection_bytes)
+                .min((descriptors - own_descriptors) as usize >> u8::from(options.peers.is_some())),
+            routes_max: memory_bytes / ROUTE_BYTES,
+        })
+    }
+}

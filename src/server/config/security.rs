@@ -6,8 +6,8 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use arc_swap::ArcSwap;
 
+use super::Config;
 use super::options::{Options, TlsMode};
-use super::plan::Plan;
 use super::reload::{Reloader, read, read_secret};
 use super::token::Token;
 use crate::client::Security;
@@ -23,7 +23,7 @@ const SECRET_BYTES_MIN: usize = 16;
 
 type Reloaded<T> = Option<Arc<ArcSwap<T>>>;
 
-pub struct Protection {
+pub struct SecurityConfig {
     pub accounts: Reloaded<Accounts>,
     pub token: Reloaded<Token>,
     pub acceptor: Arc<Acceptor>,
@@ -34,9 +34,9 @@ pub struct Protection {
     pub to_outside: Registrant,
 }
 
-impl Protection {
+impl SecurityConfig {
     /// Fails on a bad file. From then on the files are watched.
-    pub fn load(options: &Options, plan: &Plan) -> anyhow::Result<Protection> {
+    pub fn load(options: &Options, config: &Config) -> anyhow::Result<SecurityConfig> {
         check(options)?;
         let (mut reloader, mode) = (Reloader::default(), options.tls_mode());
         let secret = options.peer_secret_file.as_ref();
@@ -60,7 +60,7 @@ impl Protection {
             })
         });
         let (accounts, token) = (accounts.transpose()?, token.transpose()?);
-        let certificates = watch_certificates(options, plan, &mut reloader)?;
+        let certificates = watch_certificates(options, config, &mut reloader)?;
         let to_outside = to_outside(options, &mut reloader)?;
         reloader.start()?;
 
@@ -68,14 +68,14 @@ impl Protection {
             registration.map_or_else(Security::default, |it| Security::default().account(PEER_ACCOUNT, &it));
         let (trusting, only_by_tls) =
             (certificates.clone().filter(|_| mode != TlsMode::Off), registers_by_tls(options));
-        let peering = plan.membership.as_ref().map(|membership| Peering {
+        let peering = config.membership.as_ref().map(|membership| Peering {
             cluster: options.cluster_name.clone(),
             address: membership.address.clone(),
             secret,
             certificates: certificates.clone().filter(|_| options.peer_tls),
         });
         warnings(options).iter().for_each(|warning| tracing::warn!("{warning}"));
-        Ok(Protection {
+        Ok(SecurityConfig {
             accounts,
             token,
             acceptor: Arc::new(Acceptor::new(
@@ -128,14 +128,14 @@ fn registers_by_tls(options: &Options) -> bool {
 
 fn watch_certificates(
     options: &Options,
-    plan: &Plan,
+    config: &Config,
     reloader: &mut Reloader,
 ) -> anyhow::Result<Reloaded<Certificates>> {
     let Some((chain, key)) = options.tls_cert.clone().zip(options.tls_key.clone()) else { return Ok(None) };
     let trusted = options.tls_ca.clone().unwrap_or_else(|| chain.clone());
-    let dialled_at = plan.membership.iter().flat_map(|membership| {
+    let dialled_at = config.membership.iter().flat_map(|membership| {
         [
-            Some(plan.local.address.clone()).filter(|_| options.tls_mode() != TlsMode::Off),
+            Some(config.local.address.clone()).filter(|_| options.tls_mode() != TlsMode::Off),
             membership.name_server.clone().filter(|_| registers_by_tls(options)),
             Some(membership.address.clone()).filter(|_| options.peer_tls),
         ]

@@ -17,7 +17,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use snapshot::{Snapshot, Source};
+use snapshot::{Snapshot, SnapshotSource};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
@@ -33,7 +33,7 @@ const HEAD_WAIT: Duration = Duration::from_secs(10);
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'";
 
 pub async fn serve(listener: TcpListener, node: Arc<Node>, controller: Option<Arc<Controller>>) {
-    let acceptor = node.protection.acceptor.clone();
+    let acceptor = node.security.acceptor.clone();
     let routes = Router::new()
         .route(
             "/",
@@ -45,7 +45,7 @@ pub async fn serve(listener: TcpListener, node: Arc<Node>, controller: Option<Ar
         )
         .route("/healthz", get(health))
         .route("/readyz", get(readiness))
-        .with_state(Arc::new(Source::new(node, controller)));
+        .with_state(Arc::new(SnapshotSource::new(node, controller)));
     let slots = Arc::new(Semaphore::new(CONNECTIONS_MAX));
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_WAIT).max_buf_size(HEAD_BYTES_MAX);
@@ -63,12 +63,12 @@ pub async fn serve(listener: TcpListener, node: Arc<Node>, controller: Option<Ar
 }
 
 async fn show(
-    source: Arc<Source>,
+    source: Arc<SnapshotSource>,
     request: HeaderMap,
     content_type: &'static str,
     render: fn(Arc<Snapshot>) -> anyhow::Result<String>,
 ) -> Response {
-    if source.node.protection.token.as_ref().is_some_and(|token| !token.load().is_in(&request)) {
+    if source.node.security.token.as_ref().is_some_and(|token| !token.load().is_in(&request)) {
         let challenge = [(header::WWW_AUTHENTICATE, r#"Basic realm="Kerolox""#)];
         let advice = "give the token as a bearer token, or as the password of any user\n";
         return (StatusCode::UNAUTHORIZED, challenge, advice).into_response();
@@ -86,8 +86,8 @@ async fn show(
 }
 
 /// Fails only when a restart is the remedy.
-async fn health(State(source): State<Arc<Source>>) -> (StatusCode, String) {
-    match &*source.node.clients.destination.borrow() {
+async fn health(State(source): State<Arc<SnapshotSource>>) -> (StatusCode, String) {
+    match &*source.node.router.destination.borrow() {
         Destination::Shards(shared, _) if let Some(cause) = shared.progress.failure() => {
             (StatusCode::SERVICE_UNAVAILABLE, format!("{cause}\n"))
         }
@@ -99,8 +99,8 @@ async fn health(State(source): State<Arc<Source>>) -> (StatusCode, String) {
 }
 
 /// Whether a client that connects here is served, by this node or through it.
-async fn readiness(State(source): State<Arc<Source>>) -> (StatusCode, String) {
-    if matches!(*source.node.clients.destination.borrow(), Destination::Nowhere) {
+async fn readiness(State(source): State<Arc<SnapshotSource>>) -> (StatusCode, String) {
+    if matches!(*source.node.router.destination.borrow(), Destination::Nowhere) {
         return (StatusCode::SERVICE_UNAVAILABLE, "no primary serves through this node\n".into());
     }
     health(State(source)).await

@@ -47,7 +47,7 @@ pub struct Serving {
     pub committed_bytes: u64,
 }
 
-pub struct Source {
+pub struct SnapshotSource {
     pub node: Arc<Node>,
     pub stalled_shards: watch::Receiver<Vec<usize>>,
     controller: Option<Arc<Controller>>,
@@ -55,10 +55,16 @@ pub struct Source {
     rendered: Mutex<HashMap<&'static str, (Instant, Bytes)>>,
 }
 
-impl Source {
-    pub fn new(node: Arc<Node>, controller: Option<Arc<Controller>>) -> Source {
-        let stalled_shards = stalls::watch(node.clients.clone());
-        Source { node, stalled_shards, controller, started: Instant::now(), rendered: Mutex::default() }
+impl SnapshotSource {
+    pub fn new(node: Arc<Node>, controller: Option<Arc<Controller>>) -> SnapshotSource {
+        let stalled_shards = stalls::watch(node.router.clone());
+        SnapshotSource {
+            node,
+            stalled_shards,
+            controller,
+            started: Instant::now(),
+            rendered: Mutex::default(),
+        }
     }
 
     /// `kind` tells the pages apart.
@@ -79,7 +85,7 @@ impl Source {
     }
 
     async fn take(&self) -> anyhow::Result<Snapshot> {
-        let destination = self.node.clients.destination.borrow().clone();
+        let destination = self.node.router.destination.borrow().clone();
         let serving = match &destination {
             Destination::Shards(shared, _) => self.ask_shards(shared).await,
             _ => None,

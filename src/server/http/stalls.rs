@@ -10,19 +10,19 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use crate::server::listen::router::{Clients, Destination};
+use crate::server::listen::router::{ClientRouter, Destination};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(500);
 /// A shard that has taken no turn in this many samples, which is 5 s, has stalled.
 const QUIET_SAMPLES_MAX: u32 = 10;
 
 /// Keeps the numbers of the stalled shards up to date, and logs each change.
-pub fn watch(clients: Arc<Clients>) -> watch::Receiver<Vec<usize>> {
+pub fn watch(router: Arc<ClientRouter>) -> watch::Receiver<Vec<usize>> {
     let (publisher, stalled) = watch::channel(Vec::new());
     tokio::spawn(async move {
         let mut samples = Samples::default();
         loop {
-            let turns = match &*clients.destination.borrow() {
+            let turns = match &*router.destination.borrow() {
                 Destination::Shards(_, shards) => shards.iter().map(|it| it.turns.load(Relaxed)).collect(),
                 _ => Vec::new(),
             };

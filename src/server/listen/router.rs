@@ -39,21 +39,21 @@ pub enum Destination {
     Relay(String),
 }
 
-pub struct Clients {
+pub struct ClientRouter {
     pub destination: watch::Sender<Destination>,
     /// How many connections wait for a primary or are relayed.
-    pub passing: watch::Sender<usize>,
+    pub in_transit: watch::Sender<usize>,
     next_shard: AtomicUsize,
     own_address: String,
     acceptor: Arc<Acceptor>,
     tls_dials: Semaphore,
 }
 
-impl Clients {
-    pub fn new(own_address: &str, acceptor: Arc<Acceptor>) -> Arc<Clients> {
-        Arc::new(Clients {
+impl ClientRouter {
+    pub fn new(own_address: &str, acceptor: Arc<Acceptor>) -> Arc<ClientRouter> {
+        Arc::new(ClientRouter {
             destination: watch::Sender::default(),
-            passing: watch::Sender::new(0),
+            in_transit: watch::Sender::new(0),
             next_shard: AtomicUsize::new(0),
             own_address: own_address.to_owned(),
             acceptor,
@@ -67,23 +67,23 @@ impl Clients {
             if let Err(error) = SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES_MAX) {
                 tracing::debug!(%error, "cannot bound a socket's unsent bytes");
             }
-            let clients = self.clone();
+            let router = self.clone();
             tokio::spawn(async move {
-                if let Some(Ok(stream)) = clients.acceptor.admit(stream).await.map(Stream::detach) {
-                    clients.deliver(Client { stream, slot, output: Vec::new() });
+                if let Some(Ok(stream)) = router.acceptor.admit(stream).await.map(Stream::detach) {
+                    router.deliver(Client { stream, slot, output: Vec::new() });
                 }
             });
         }
     }
 
     pub fn deliver(self: &Arc<Self>, client: Client) {
-        let clients = self.clone();
-        clients.passing.send_modify(|count| *count += 1);
+        let router = self.clone();
+        router.in_transit.send_modify(|count| *count += 1);
         tokio::spawn(async move {
-            if let Err(error) = clients.pass_on(client).await {
+            if let Err(error) = router.pass_on(client).await {
                 tracing::debug!(%error, "closed a connection on its way to the primary");
             }
-            clients.passing.send_modify(|count| *count -= 1);
+            router.in_transit.send_modify(|count| *count -= 1);
         });
     }
 

@@ -49,9 +49,9 @@ pub fn send(socket: &mut TcpStream, link: &mut Link) -> io::Result<()> {
 
 /// The flush core's sockets, with the number of each one's link and whether it has something to read.
 #[derive(Default)]
-pub struct Feeds(Vec<(u64, TcpStream, bool)>);
+pub struct ReplicaSockets(Vec<(u64, TcpStream, bool)>);
 
-impl Feeds {
+impl ReplicaSockets {
     /// Steps the flush core once, and then waits until there is more to do.
     pub fn turn(&mut self, core: &mut FlushCore, arrivals: &SegQueue<TcpStream>, bell: &Doorbell) {
         let now = Instant::now();

@@ -12,17 +12,17 @@ use tokio::sync::{Semaphore, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::primary::{Listed, Primary};
-use super::replica::Follower;
+use super::primary::{Primary, Registration};
+use super::replica::ReplicaThread;
 use super::tunnel;
 use crate::cluster::controller::Controller;
 use crate::cluster::controller::peer::Greeting;
 use crate::cluster::election::Report;
 use crate::engine::Shared;
 use crate::flush::group::{Assignment, LogStatus};
-use crate::flush::replica::Setup;
-use crate::flush::replication::Exchange;
-use crate::server::config::plan::Membership;
+use crate::flush::replica::ReplicaConfig;
+use crate::flush::replication::ReplicationState;
+use crate::server::config::ClusterConfig;
 use crate::server::listen::ports;
 use crate::server::listen::router::Destination;
 use crate::server::node::Node;
@@ -44,7 +44,7 @@ type FeedSink = Option<Box<dyn Fn(std::net::TcpStream) + Send + Sync>>;
 pub struct Member {
     node: Arc<Node>,
     controller: Arc<Controller>,
-    membership: Membership,
+    membership: ClusterConfig,
     feeds: Arc<watch::Sender<FeedSink>>,
     /// When a signal came.
     stopping: watch::Receiver<Option<Instant>>,
@@ -54,7 +54,7 @@ impl Member {
     pub fn new(
         node: Arc<Node>,
         controller: Arc<Controller>,
-        membership: Membership,
+        membership: ClusterConfig,
         port: TcpListener,
         stopping: watch::Receiver<Option<Instant>>,
     ) -> Member {
@@ -85,10 +85,10 @@ impl Member {
         }
     }
 
-    async fn start_follower(&self) -> anyhow::Result<Follower> {
+    async fn start_follower(&self) -> anyhow::Result<ReplicaThread> {
         let Report { address, incarnation, .. } = self.controller.report.borrow().clone();
         let (disk, settings) = (self.node.disk.clone(), self.node.settings.log);
-        let setup = Setup {
+        let config = ReplicaConfig {
             disk,
             settings,
             empty_state: || Box::new(State::empty()),
@@ -97,12 +97,12 @@ impl Member {
             format_level: FORMAT_LEVEL,
         };
         let peering = self.controller.peering.clone();
-        let started = spawn_blocking(|| Follower::start(setup, peering)).await?;
+        let started = spawn_blocking(|| ReplicaThread::start(config, peering)).await?;
         started.with_context(|| format!("cannot open the log in {}", self.node.data_dir.display()))
     }
 
     /// Returns the assignment that makes this node the primary, or `None` to exit.
-    async fn follow(&self, follower: &Follower, mut listed: Option<Listed>) -> Option<Assignment> {
+    async fn follow(&self, follower: &ReplicaThread, mut listed: Option<Registration>) -> Option<Assignment> {
         let (mut views, began) = (self.controller.view.subscribe(), Instant::now());
         let mut served_at = began;
         while !follower.has_failed() {
@@ -130,7 +130,7 @@ impl Member {
                 views.borrow().node(&it.primary.address).filter(|node| node.serving == it.epoch).cloned()
             });
             let is_served = primary.is_some();
-            self.node.clients.destination.send_replace(
+            self.node.router.destination.send_replace(
                 primary.map_or(Destination::Nowhere, |node| Destination::Relay(node.client_address)),
             );
             served_at = if is_served { Instant::now() } else { served_at };
@@ -143,7 +143,7 @@ impl Member {
                 };
                 // Having resigned, we are a voter that our successor may need.
                 let is_needed = me.resigned > 0 && !is_served && views.borrow().nodes.iter().any(is_staying);
-                let is_done = *self.node.clients.passing.borrow() == 0
+                let is_done = *self.node.router.in_transit.borrow() == 0
                     || since.elapsed() >= self.membership.relay_grace;
                 if is_hopeless || (is_done && !is_needed) {
                     break;
@@ -155,11 +155,11 @@ impl Member {
     }
 
     /// Serves for one epoch. Returns `None` to exit, rather than carry on as a replica.
-    async fn lead(&self, assignment: Assignment) -> anyhow::Result<Option<Listed>> {
+    async fn lead(&self, assignment: Assignment) -> anyhow::Result<Option<Registration>> {
         let (epoch, node_id) = (assignment.epoch, assignment.primary.node);
         tracing::info!(epoch, "taking over as the primary");
-        self.node.clients.destination.send_replace(Destination::Nowhere);
-        let exchange = Exchange::new(assignment, self.membership.min_in_sync);
+        self.node.router.destination.send_replace(Destination::Nowhere);
+        let exchange = ReplicationState::new(assignment, self.membership.min_in_sync);
         exchange.levels.expect(self.controller.levels_in_group());
         let mut primary = Primary::start(&self.node, Some(exchange.clone())).await?;
         let (shared, feeds) = (primary.threads.shared.clone(), primary.threads.feeds.clone());
@@ -196,7 +196,7 @@ impl Member {
                 let others = views.borrow().nodes.clone().into_iter().filter(|(node, _)| node.address != own);
                 others
                     .filter_map(|(node, _)| node.name_server)
-                    .for_each(|address| primary.announce_to(&address, &self.node.protection.to_peers));
+                    .for_each(|address| primary.announce_to(&address, &self.node.security.to_peers));
             }
             self.report(|report| {
                 report.log = Some(LogStatus {
@@ -204,7 +204,7 @@ impl Member {
                     log_id: shared.log.geometry.log_id,
                     epoch,
                     end: shared.log.durable.get(),
-                    is_wreck: false,
+                    is_damaged: false,
                 });
                 if let Some(extension) = &mut report.extension {
                     extension.log_level = shared.format_level();
@@ -248,7 +248,7 @@ impl Member {
 
     /// Carries the flush core's proposal to the controller, and the decision and the members' levels back. False once
     /// we are deposed.
-    fn exchange_with(&self, exchange: &Exchange, shared: &Shared) -> bool {
+    fn exchange_with(&self, exchange: &ReplicationState, shared: &Shared) -> bool {
         let known = exchange.assignment.load();
         let Some(current) = self.assignment().filter(|current| current.epoch == known.epoch) else {
             if shared.progress.failure().is_none() {

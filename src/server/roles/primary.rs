@@ -9,9 +9,9 @@ use super::threads::Threads;
 use crate::cluster::announcer::Registrant;
 use crate::cluster::neighbours::Logins;
 use crate::engine::Engine;
-use crate::flush::replication::Exchange;
+use crate::flush::replication::ReplicationState;
 use crate::runtime::clock::Now;
-use crate::server::config::security::Protection;
+use crate::server::config::security::SecurityConfig;
 use crate::server::listen::router::Destination;
 use crate::server::node::Node;
 
@@ -24,7 +24,7 @@ pub struct Primary {
 
 impl Primary {
     /// Opens the log and its next epoch. No client is served before [`Primary::serve`].
-    pub async fn start(node: &Arc<Node>, group: Option<Arc<Exchange>>) -> anyhow::Result<Primary> {
+    pub async fn start(node: &Arc<Node>, group: Option<Arc<ReplicationState>>) -> anyhow::Result<Primary> {
         let opening = node.clone();
         let threads = spawn_blocking(move || {
             let Node { disk, settings, routes, data_dir, .. } = &*opening;
@@ -43,11 +43,11 @@ impl Primary {
     pub fn serve(&mut self) {
         let (node, shared) = (self.node.clone(), self.threads.shared.clone());
         node.routes.open_local(shared.announcer.tenure());
-        let Protection { to_peers, to_outside, .. } = &node.protection;
+        let SecurityConfig { to_peers, to_outside, .. } = &node.security;
         let logins = Logins { to_peers: to_peers.clone(), to_outside: to_outside.clone() };
         self.announcers.spawn(shared.neighbours.serve(node.name_servers.clone(), logins));
-        node.clients.destination.send_replace(Destination::Shards(shared, self.threads.arrivals.clone()));
-        node.name_servers.iter().for_each(|address| self.announce_to(address, &node.protection.to_outside));
+        node.router.destination.send_replace(Destination::Shards(shared, self.threads.arrivals.clone()));
+        node.name_servers.iter().for_each(|address| self.announce_to(address, &node.security.to_outside));
         self.is_serving = true;
     }
 
@@ -58,26 +58,26 @@ impl Primary {
     }
 
     /// Finishes what was accepted, and passes the clients' connections on. Fails if the log did.
-    pub async fn stop(self) -> (Listed, anyhow::Result<()>) {
+    pub async fn stop(self) -> (Registration, anyhow::Result<()>) {
         let Primary { node, threads, announcers, .. } = self;
-        node.clients.destination.send_replace(Destination::Nowhere);
+        node.router.destination.send_replace(Destination::Nowhere);
         let arrivals = threads.arrivals.clone();
         let stopped = spawn_blocking(|| threads.stop()).await.map_err(Into::into).flatten();
         for shard in arrivals {
             std::iter::from_fn(|| shard.departures.pop().or_else(|| shard.sockets.pop()))
-                .for_each(|client| node.clients.deliver(client));
+                .for_each(|client| node.router.deliver(client));
         }
-        (Listed { node, _announcers: announcers }, stopped)
+        (Registration { node, _announcers: announcers }, stopped)
     }
 }
 
 /// Keeps a former primary in the routes, so that they have no gap before its successor replaces it there.
-pub struct Listed {
+pub struct Registration {
     node: Arc<Node>,
     _announcers: JoinSet<()>,
 }
 
-impl Drop for Listed {
+impl Drop for Registration {
     fn drop(&mut self) {
         self.node.routes.close_local();
     }

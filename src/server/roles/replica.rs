@@ -15,7 +15,7 @@ use super::{links, tunnel};
 use crate::cluster::controller::peering::Peering;
 use crate::flush::group::LogStatus;
 use crate::flush::link::LinkFault;
-use crate::flush::replica::{Replica, ReplicaError, Setup};
+use crate::flush::replica::{Replica, ReplicaConfig, ReplicaError};
 use crate::log::archiver::Archiver;
 use crate::runtime::clock::Now;
 use crate::runtime::doorbell::Doorbell;
@@ -26,7 +26,7 @@ const TICK: Duration = Duration::from_millis(50);
 const BATCH_BYTES: usize = 4 << 20;
 
 /// Between the replica's thread and the control thread.
-struct Exchange {
+struct Control {
     /// The primary's peer port and epoch.
     target: ArcSwapOption<(SocketAddr, u64)>,
     status: ArcSwapOption<LogStatus>,
@@ -34,23 +34,19 @@ struct Exchange {
     bell: Arc<Doorbell>,
 }
 
-pub struct Follower {
-    exchange: Arc<Exchange>,
+pub struct ReplicaThread {
+    control: Arc<Control>,
     thread: JoinHandle<anyhow::Result<()>>,
 }
 
-impl Follower {
+impl ReplicaThread {
     /// Blocks while the log is opened.
-    pub fn start(setup: Setup, peering: Arc<Peering>) -> anyhow::Result<Follower> {
-        let replica = Replica::open(setup, Instant::now())?;
+    pub fn start(config: ReplicaConfig, peering: Arc<Peering>) -> anyhow::Result<ReplicaThread> {
+        let replica = Replica::open(config, Instant::now())?;
         let (target, status) = (ArcSwapOption::empty(), ArcSwapOption::from_pointee(replica.status()));
-        let exchange = Arc::new(Exchange {
-            target,
-            status,
-            is_stopping: AtomicBool::new(false),
-            bell: Doorbell::new()?,
-        });
-        let shared = exchange.clone();
+        let control =
+            Arc::new(Control { target, status, is_stopping: AtomicBool::new(false), bell: Doorbell::new()? });
+        let shared = control.clone();
         let thread = thread::Builder::new().name("replica".into()).spawn(move || {
             let archiver = replica.archiver.clone();
             thread::scope(|scope| {
@@ -63,18 +59,18 @@ impl Follower {
                 followed
             })
         })?;
-        Ok(Follower { exchange, thread })
+        Ok(ReplicaThread { control, thread })
     }
 
     pub fn follow(&self, target: Option<(SocketAddr, u64)>) {
-        if self.exchange.target.load().as_deref() != target.as_ref() {
-            self.exchange.target.store(target.map(Arc::new));
-            self.exchange.bell.ring();
+        if self.control.target.load().as_deref() != target.as_ref() {
+            self.control.target.store(target.map(Arc::new));
+            self.control.bell.ring();
         }
     }
 
     pub fn status(&self) -> Option<LogStatus> {
-        self.exchange.status.load().as_deref().copied()
+        self.control.status.load().as_deref().copied()
     }
 
     pub fn has_failed(&self) -> bool {
@@ -83,36 +79,36 @@ impl Follower {
 
     /// Blocks. When it returns, the old primary gets no further acknowledgement from this node.
     pub fn stop(self) -> anyhow::Result<()> {
-        self.exchange.is_stopping.store(true, SeqCst);
-        self.exchange.bell.ring();
+        self.control.is_stopping.store(true, SeqCst);
+        self.control.bell.ring();
         self.thread.join().map_err(|_| anyhow!("a thread panicked"))?
     }
 }
 
-fn archive(archiver: &Mutex<Option<Archiver>>, exchange: &Exchange) {
-    while !exchange.is_stopping.load(SeqCst) {
+fn archive(archiver: &Mutex<Option<Archiver>>, control: &Control) {
+    while !control.is_stopping.load(SeqCst) {
         let rest = archiver.lock().ok().and_then(|mut archiver| Some(archiver.as_mut()?.step(Now::read())));
         // Even when it is busy, the replica must get its turn at the lock.
         thread::park_timeout(rest.unwrap_or(TICK).clamp(Duration::from_millis(1), TICK));
     }
 }
 
-fn follow(mut replica: Replica, exchange: &Exchange, peering: &Peering) -> anyhow::Result<()> {
+fn follow(mut replica: Replica, control: &Control, peering: &Peering) -> anyhow::Result<()> {
     let runtime = Builder::new_current_thread().enable_all().build()?;
     let mut last_fault = None;
-    while !exchange.is_stopping.load(SeqCst) {
-        let target = exchange.target.load().as_deref().copied();
+    while !control.is_stopping.load(SeqCst) {
+        let target = control.target.load().as_deref().copied();
         let socket = target.and_then(|(address, _)| connect(address, peering, &runtime).ok());
         if let Some((socket, target)) = socket.zip(target) {
             replica.follow(target.1);
             let connected_at = Instant::now();
-            match converse(&mut replica, socket, target, exchange) {
+            match converse(&mut replica, socket, target, control) {
                 Err(ReplicaError::Link(fault)) if last_fault.as_ref() != Some(&fault) => {
                     tracing::warn!(primary = %target.0, %fault, "the link to the primary has ended");
                     last_fault = Some(fault);
                 }
                 // The same again would only fill both logs.
-                Err(ReplicaError::Link(_)) => exchange.bell.wait(Some(20 * TICK)),
+                Err(ReplicaError::Link(_)) => control.bell.wait(Some(20 * TICK)),
                 Ok(()) => last_fault = None,
                 Err(ReplicaError::Log(error)) => return Err(error.into()),
             }
@@ -120,9 +116,9 @@ fn follow(mut replica: Replica, exchange: &Exchange, peering: &Peering) -> anyho
             replica.reset_link(Instant::now())?;
         }
         replica.step(Instant::now())?;
-        exchange.status.store(replica.status().map(Arc::new));
-        if exchange.target.load().as_deref() == target.as_ref() && !exchange.is_stopping.load(SeqCst) {
-            exchange.bell.wait(Some(TICK));
+        control.status.store(replica.status().map(Arc::new));
+        if control.target.load().as_deref() == target.as_ref() && !control.is_stopping.load(SeqCst) {
+            control.bell.wait(Some(TICK));
         }
     }
     Ok(replica.close(Instant::now())?)
@@ -137,15 +133,15 @@ fn converse(
     replica: &mut Replica,
     mut socket: TcpStream,
     target: (SocketAddr, u64),
-    exchange: &Exchange,
+    control: &Control,
 ) -> Result<(), ReplicaError> {
     let broken = |error: std::io::Error| LinkFault(error.to_string());
     let mut heard_at = Instant::now();
-    while !exchange.is_stopping.load(SeqCst) && exchange.target.load().as_deref() == Some(&target) {
+    while !control.is_stopping.load(SeqCst) && control.target.load().as_deref() == Some(&target) {
         links::send(&mut socket, &mut replica.link).map_err(broken)?;
         let is_reading = replica.wants_input();
         let mut sockets = is_reading.then(|| PollFd::new(&socket, PollFlags::IN)).into_iter().collect();
-        exchange.bell.wait_with(&mut sockets, if is_reading { TICK } else { TICK / 25 });
+        control.bell.wait_with(&mut sockets, if is_reading { TICK } else { TICK / 25 });
         if is_reading && links::receive(&mut socket, &mut replica.link, BATCH_BYTES).map_err(broken)? > 0 {
             heard_at = Instant::now();
         } else if heard_at.elapsed() >= SILENCE_MAX {
@@ -157,7 +153,7 @@ fn converse(
             return Err(LinkFault(cause.into()).into());
         }
         replica.step(Instant::now())?;
-        exchange.status.store(replica.status().map(Arc::new));
+        control.status.store(replica.status().map(Arc::new));
     }
     Ok(())
 }

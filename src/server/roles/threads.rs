@@ -9,7 +9,7 @@ use std::time::Instant;
 use anyhow::{Context, anyhow, bail};
 use crossbeam_queue::SegQueue;
 
-use super::links::Feeds;
+use super::links::ReplicaSockets;
 use crate::engine::driver::{self, Arrivals};
 use crate::engine::{Engine, Shared};
 use crate::flush::Failure;
@@ -57,7 +57,7 @@ impl Threads {
         }
 
         let (log, bell) = (shared.log.clone(), shared.progress.bell.clone());
-        let (mut feeds, sockets) = (Feeds::default(), threads.feeds.clone());
+        let (mut feeds, sockets) = (ReplicaSockets::default(), threads.feeds.clone());
         threads.add_helper("flush", cores.next(), move |is_last| {
             if is_last {
                 while flush_core.step(Instant::now()) {}

@@ -47,7 +47,7 @@ fn version_1_of_the_controllers_messages() {
         group: Some("g".into()),
         client_address: "c".into(),
         name_server: Some("n".into()),
-        log: Some(LogStatus { node: 3, log_id: 4, epoch: 5, end: Position(6), is_wreck: true }),
+        log: Some(LogStatus { node: 3, log_id: 4, epoch: 5, end: Position(6), is_damaged: true }),
         serving: 7,
         is_writable: true,
         resigned: 8,

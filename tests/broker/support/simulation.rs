@@ -10,7 +10,7 @@ use kerolox::client::Answer;
 use kerolox::cluster::routes::{LocalBroker, Routes};
 use kerolox::engine::{ConnectionId, Engine, Settings};
 use kerolox::flush::Stage;
-use kerolox::flush::replication::Exchange;
+use kerolox::flush::replication::ReplicationState;
 use kerolox::log::{self, LogError};
 use kerolox::runtime::clock::{Boot, Now};
 use kerolox::runtime::disk::Disk;
@@ -107,7 +107,7 @@ impl Simulation {
         self.start_in(None)
     }
 
-    pub fn start_in(&self, group: Option<Arc<Exchange>>) -> Result<(), LogError> {
+    pub fn start_in(&self, group: Option<Arc<ReplicationState>>) -> Result<(), LogError> {
         let world = &mut *self.world();
         let local =
             LocalBroker { cluster: "c".into(), name: "broker-a".into(), address: "127.0.0.1:1".into() };

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use kerolox::flush::group::{Assignment, Member};
-use kerolox::flush::replication::Exchange;
+use kerolox::flush::replication::ReplicationState;
 use kerolox::log::Position;
 use kerolox::runtime::clock::Now;
 use kerolox::wire::code::request::CHECK_TRANSACTION;
@@ -14,17 +14,17 @@ use crate::support::link::{Link, Request};
 use crate::support::simulation::{SimulatedLink, Simulation};
 
 /// Starts the only in-sync member of a group, whose other node knows format levels up to `level`.
-fn lead(simulation: &Simulation, epoch: u64, level: u32) -> Arc<Exchange> {
+fn lead(simulation: &Simulation, epoch: u64, level: u32) -> Arc<ReplicationState> {
     let primary = Member { address: "primary".into(), node: 1, incarnation: epoch };
     let in_sync = vec![primary.clone()];
     let assignment = Assignment { version: epoch, epoch, log_id: 0, primary, in_sync, floor: Position(0) };
-    let exchange = Exchange::new(assignment, 1);
+    let exchange = ReplicationState::new(assignment, 1);
     exchange.levels.expect([("other".into(), level)].into());
     simulation.start_in(Some(exchange.clone())).unwrap();
     exchange
 }
 
-fn at_level_1() -> (Simulation, Arc<Exchange>, SimulatedLink) {
+fn at_level_1() -> (Simulation, Arc<ReplicationState>, SimulatedLink) {
     let simulation = Simulation::new(1);
     let exchange = lead(&simulation, 1, 1);
     let mut link = simulation.connect();

@@ -1,6 +1,6 @@
 //! Three nodes and a controller on one virtual clock, over a network that delays and loses.
 //!
-//! The primary, the replica and the elector are the product's. Raft is not simulated: the controller is a register
+//! The primary, the replica and the policy are the product's. Raft is not simulated: the controller is a register
 //! that can be down, and whose writes land late.
 
 use std::collections::VecDeque;
@@ -10,8 +10,8 @@ use std::time::Duration;
 use kerolox::cluster::election::{ElectionPolicy, Groups, Put, Report};
 use kerolox::flush::group::{Assignment, LogStatus};
 use kerolox::flush::link::Link;
-use kerolox::flush::replica::{Replica, ReplicaError, Setup};
-use kerolox::flush::replication::Exchange;
+use kerolox::flush::replica::{Replica, ReplicaConfig, ReplicaError};
+use kerolox::flush::replication::ReplicationState;
 use kerolox::log::frame::Header;
 use kerolox::log::{Log, Position, files};
 use kerolox::mutation::switches::Guard;
@@ -28,7 +28,7 @@ pub const CONTROLLER: usize = 3;
 pub enum Role {
     Down,
     Replica(Box<Replica>, Option<Wire>),
-    Primary(Arc<Exchange>),
+    Primary(Arc<ReplicationState>),
 }
 
 /// A replica's connection to a primary, with the bytes that are under way.
@@ -67,7 +67,7 @@ pub struct Cluster {
     pub link_faults: Vec<String>,
     /// Otherwise a log that does not open fails the test, though its node could mend it.
     pub expects_damage: bool,
-    elector: ElectionPolicy,
+    policy: ElectionPolicy,
     groups: Groups,
     past: Vec<Groups>,
     packets: Vec<(u64, Packet)>,
@@ -88,7 +88,7 @@ impl Cluster {
                 groups: Groups::default(),
             }
         });
-        let elector = ElectionPolicy::new(nodes[0].simulation.world().now.instant);
+        let policy = ElectionPolicy::new(nodes[0].simulation.world().now.instant);
         let (is_cut, link_faults, groups, past, packets) = Default::default();
         Cluster {
             nodes,
@@ -98,7 +98,7 @@ impl Cluster {
             delay_ticks_max: 3,
             link_faults,
             expects_damage: false,
-            elector,
+            policy,
             groups,
             past,
             packets,
@@ -251,16 +251,16 @@ impl Cluster {
                 Packet::Groups(index, groups) => self.nodes[index].groups.merge(groups),
                 _ if self.is_controller_down => {}
                 Packet::Report(index, report) => {
-                    self.elector.handle_report((*report).clone(), report.incarnation, now);
+                    self.policy.handle_report((*report).clone(), report.incarnation, now);
                     self.post(CONTROLLER, index, Packet::Groups(index, self.groups.clone()));
                 }
-                Packet::Closed(incarnation) => self.elector.handle_closed(incarnation, now),
+                Packet::Closed(incarnation) => self.policy.handle_closed(incarnation, now),
                 Packet::Put(put) => self.past.extend(self.groups.apply(put).then(|| self.groups.clone())),
             }
         }
         if !self.is_controller_down && self.ticks.is_multiple_of(5) {
-            self.elector.tick(now);
-            for put in self.elector.decide(&self.groups, &["0", "1", "2"].map(String::from), now) {
+            self.policy.tick(now);
+            for put in self.policy.decide(&self.groups, &["0", "1", "2"].map(String::from), now) {
                 self.post(CONTROLLER, CONTROLLER, Packet::Put(put));
             }
         }
@@ -276,7 +276,7 @@ impl Cluster {
                 let is_us = |it: &Assignment| it.primary.incarnation == report.incarnation;
                 match current.filter(is_us) {
                     Some(current) if Some(current.primary.node) == report.log.map(|log| log.node) => {
-                        let (simulation, exchange) = (simulation.clone(), Exchange::new(current, 2));
+                        let (simulation, exchange) = (simulation.clone(), ReplicationState::new(current, 2));
                         self.hang_up(index);
                         self.nodes[index].role = Role::Primary(exchange.clone());
                         simulation.world().settings.shards = self.rng.usize(1..=3);
@@ -290,7 +290,7 @@ impl Cluster {
                 let shared = simulation.world().engine.as_ref().unwrap().shared.clone();
                 let (node, log_id, epoch) = (current.primary.node, current.log_id, current.epoch);
                 report.log =
-                    Some(LogStatus { node, log_id, epoch, end: shared.log.durable.get(), is_wreck: false });
+                    Some(LogStatus { node, log_id, epoch, end: shared.log.durable.get(), is_damaged: false });
                 report.proposal = exchange.proposal.load().as_deref().cloned();
                 report.serving =
                     if shared.is_established() || Guard::ServeCommitted.is_disabled() { epoch } else { 0 };
@@ -312,7 +312,7 @@ impl Cluster {
     fn become_replica(&mut self, index: usize) -> Result<(), String> {
         let Node { simulation, role, report, .. } = &mut self.nodes[index];
         let world = simulation.world();
-        let setup = Setup {
+        let config = ReplicaConfig {
             disk: Arc::new(world.disk.clone()),
             settings: world.settings.log,
             empty_state: || Box::new(State::empty()),
@@ -321,8 +321,8 @@ impl Cluster {
             format_level: kerolox::state::change::FORMAT_LEVEL,
         };
         *role = Role::Down;
-        let replica = Replica::open(setup, world.now.instant).map_err(|error| error.to_string())?;
-        if replica.is_wrecked() && !self.expects_damage {
+        let replica = Replica::open(config, world.now.instant).map_err(|error| error.to_string())?;
+        if replica.is_damaged() && !self.expects_damage {
             return Err(world.disk.health().report().damage.concat());
         }
         *role = Role::Replica(Box::new(replica), None);

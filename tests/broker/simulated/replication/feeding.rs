@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use kerolox::flush::group::{Assignment, Member};
 use kerolox::flush::link::{Item, Link, Message};
-use kerolox::flush::replication::{Exchange, Replication};
+use kerolox::flush::replication::{Replication, ReplicationState};
 use kerolox::flush::{FlushCore, Progress, Stage};
 use kerolox::log::recovery::{self, Replay, Role};
 use kerolox::log::{Log, Position, files};
@@ -36,7 +36,8 @@ impl Primary {
         let log = recovery::open(Arc::new(disk.clone()), settings, role, &mut state, now).unwrap().log;
         let (log_id, primary, in_sync) = (log.geometry.log_id, member(0), vec![member(0)]);
         let assignment = Assignment { version: 1, epoch: 1, log_id, primary, in_sync, floor: Position(0) };
-        let replication = Replication::new(log.clone(), Exchange::new(assignment, 1), state.epochs(), now);
+        let replication =
+            Replication::new(log.clone(), ReplicationState::new(assignment, 1), state.epochs(), now);
         let progress = Arc::new(Progress::new(log.clone(), &[], Doorbell::new().unwrap()));
         let ring = disk.ring(&progress.bell).unwrap();
         let core = FlushCore::new(log.clone(), progress.clone(), ring, Some(replication), Stage::Copied);
