@@ -1,7 +1,7 @@
-//! Measures any broker that speaks the protocol.
+//! The benchmark behind `kerolox bench`. It measures any broker that speaks RocketMQ's protocol.
 //!
-//! [`run`] plays a [`Workload`] once: `load` makes the traffic on a thread of its own, and `offsets` and the
-//! ledger check what arrived. The result is a [`Run`], which [`report`] turns into tables and files.
+//! [`run`] runs a [`Workload`] once. `load` makes the traffic on a thread of its own, and what arrived is checked by
+//! message id or by the queues' offsets. The result is a [`Run`], which [`report`] turns into tables and files.
 
 mod histogram;
 mod load;

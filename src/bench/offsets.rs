@@ -1,4 +1,4 @@
-//! Where a topic's queues begin and end.
+//! Asks where a topic's queues begin and end, to learn what a run has added and what a drain must read.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -8,26 +8,24 @@ use crate::client::{Cluster, Error, Queue, messages};
 
 const POLL: Duration = Duration::from_millis(100);
 
-/// A stretch of one queue.
-#[derive(Clone, Debug)]
+/// A range of offsets in one queue.
 pub struct Span {
     pub queue: Queue,
     pub offsets: Range<u64>,
 }
 
-/// A stretch of each readable queue.
-#[derive(Clone, Debug)]
+/// One span for each readable queue of a topic. The spans of one broker are next to each other.
 pub struct Spans(pub Vec<Span>);
 
 impl Spans {
-    /// All that the topic holds now.
+    /// Returns all that the topic holds now.
     pub async fn stored(cluster: &Cluster, topic: &str) -> Result<Spans, Error> {
         let spans = messages::spans(cluster, topic).await?;
         Ok(Spans(spans.into_iter().map(|(queue, offsets)| Span { queue, offsets }).collect()))
     }
 
-    /// What has come after these, retained or not. Waits for it to be `expected` messages, because Apache's
-    /// broker acknowledges before it indexes.
+    /// Returns the offsets that were added after these spans, retained or not. Waits up to `patience` for them to number
+    /// `expected`, because Apache's broker acknowledges a message before it indexes it.
     pub async fn growth(
         &self,
         cluster: &Cluster,
@@ -35,17 +33,15 @@ impl Spans {
         expected: u64,
         patience: Duration,
     ) -> Result<Spans, Error> {
-        let ends: HashMap<_, _> = self
-            .0
-            .iter()
-            .map(|span| ((span.queue.broker.as_str(), span.queue.id), span.offsets.end))
-            .collect();
+        let ends: HashMap<_, _> =
+            self.0.iter().map(|it| ((&it.queue.broker, it.queue.id), it.offsets.end)).collect();
         let give_up_at = Instant::now() + patience;
         loop {
             let mut grown = Spans::stored(cluster, topic).await?;
             for Span { queue, offsets } in &mut grown.0 {
-                offsets.start =
-                    ends.get(&(queue.broker.as_str(), queue.id)).copied().unwrap_or(offsets.start);
+                if let Some(&end) = ends.get(&(&queue.broker, queue.id)) {
+                    offsets.start = end;
+                }
             }
             if grown.messages() >= expected || Instant::now() > give_up_at {
                 return Ok(grown);

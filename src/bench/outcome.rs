@@ -1,4 +1,4 @@
-//! What a run found. [`Run`] is its JSON, on whose field names scripts and saved results depend.
+//! The results of a run. Scripts and saved results depend on the field names of [`Run`] and of the types in it.
 
 use std::time::Duration;
 
@@ -7,22 +7,23 @@ use serde::{Deserialize, Serialize};
 use super::histogram::{self, Histogram, Packed};
 use super::{Check, Mode};
 
-#[derive(Debug, Serialize, Deserialize)]
+/// The result of one run: a line of `kerolox bench --json`, which `kerolox bench report` reads back.
+#[derive(Serialize, Deserialize)]
 pub struct Run {
     #[serde(flatten)]
     pub params: Params,
-    /// When the warm-up ended, since 1970.
+    /// When the warm-up ended, in Unix time.
     pub started_ms: i64,
     pub seconds: f64,
-    /// Acknowledged within `seconds` or, in a drain, pulled.
+    /// The messages acknowledged within `seconds` or, in a drain, pulled.
     pub messages: u64,
     pub messages_per_second: f64,
     /// Requests that were refused after the warm-up.
     pub errors: u64,
     pub first_error: Option<String>,
-    /// Messages that an open loop planned and never got to. Each is in the latencies with the wait that it had.
+    /// Messages that an open loop planned but never sent. Each counts in the latencies with its wait until the end.
     pub unsent: u64,
-    /// The longest that answers were due and none was a success.
+    /// The longest time in which requests were waiting and none succeeded.
     pub longest_stall_ms: f64,
     /// From a send's planned time, or from a drain's pull, until its answer.
     pub latency_us: Percentiles,
@@ -33,22 +34,22 @@ pub struct Run {
     /// The CPU that the load itself took.
     pub generator_cores: Option<f64>,
     pub check: CheckResult,
-    /// In the last of several repeats, over all of them.
+    /// Sums up all repeats. Only the last of several repeats has it.
     pub spread: Option<Spreads>,
     pub latency: Detail,
     pub end_to_end: Option<Detail>,
 }
 
-/// Runs of one shape are repeats of each other.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// What a run was asked to do. Runs with equal parameters are repeats of each other.
+#[derive(PartialEq, Serialize, Deserialize)]
 pub struct Params {
     pub label: Option<String>,
     pub workload: Option<String>,
     pub mode: Mode,
     pub topic: String,
-    /// On all brokers together.
+    /// The number of queues on all brokers together.
     pub queues: usize,
-    /// In a drain, the mean.
+    /// A drain reports the mean size of the bodies that it pulled.
     pub body_bytes: usize,
     pub batch: u32,
     pub in_flight: usize,
@@ -57,7 +58,8 @@ pub struct Params {
     pub rate: Option<u64>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+/// The usual percentiles of a latency, in microseconds.
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Percentiles {
     pub p50: u64,
     pub p90: u64,
@@ -68,7 +70,6 @@ pub struct Percentiles {
 }
 
 impl Percentiles {
-    /// In microseconds.
     pub fn of(histogram: &Histogram) -> Percentiles {
         let [p50, p90, p99, p999, p9999, max] =
             [0.5, 0.9, 0.99, 0.999, 0.9999, 1.0].map(|quantile| histogram.value_at_quantile(quantile) / 1000);
@@ -76,15 +77,15 @@ impl Percentiles {
     }
 }
 
-/// Whether what was acknowledged arrived.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+/// Says whether the messages that the broker acknowledged can also be read.
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct CheckResult {
     pub method: Check,
-    /// Acknowledged, the warm-up included; or, for a drain by itself, what the queues held.
+    /// The messages acknowledged, the warm-up included. For a drain by itself, the messages that the queues held.
     pub expected: u64,
     pub missing: u64,
     pub duplicates: u64,
-    /// With another body than was sent.
+    /// The messages that arrived with another body than was sent.
     pub damaged: u64,
 }
 
@@ -95,7 +96,8 @@ impl CheckResult {
     }
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+/// How the main figures vary among the repeats of a run.
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Spreads {
     pub repeats: usize,
     pub messages_per_second: Spread,
@@ -103,6 +105,7 @@ pub struct Spreads {
     pub end_to_end_p99_us: Option<Spread>,
 }
 
+/// The median and the range of one figure.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Spread {
     pub median: f64,
@@ -120,34 +123,35 @@ impl Spread {
 }
 
 /// One kind of latency in full, so that a report can be drawn later.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Detail {
     /// See [`histogram::encode`].
     pub histogram: String,
     pub timeline: Vec<Point>,
 }
 
-/// An interval, by what completed in it.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+/// Sums up the requests that completed in one [`Interval`].
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Point {
-    /// Its end.
+    /// The interval's end.
     pub seconds: f64,
     pub messages_per_second: f64,
     pub max_us: Option<u64>,
 }
 
-#[derive(Debug)]
+/// A short part of a run, with the latencies of the requests that completed in it.
 pub struct Interval {
-    /// Since the warm-up ended.
+    /// Counts from the end of the warm-up.
     pub start: Duration,
     pub length: Duration,
     pub messages: u64,
     pub latencies: Packed,
 }
 
-/// Sums up intervals.
+/// Adds up intervals into the percentiles and the timeline of a whole run.
 pub fn summarize(intervals: &[Interval]) -> (Percentiles, Detail) {
-    let (mut total, mut timeline) = (histogram::new(), Vec::new());
+    let mut total = histogram::new();
+    let mut timeline = Vec::new();
     for interval in intervals {
         let latencies = interval.latencies.unpack();
         timeline.push(Point {
@@ -160,8 +164,7 @@ pub fn summarize(intervals: &[Interval]) -> (Percentiles, Detail) {
     (Percentiles::of(&total), Detail { histogram: histogram::encode(&total), timeline })
 }
 
-/// A run, and the intervals that only HdrHistogram's log keeps.
-#[derive(Debug)]
+/// A run with the histogram of each of its intervals. Only the `.hlog` files keep those histograms.
 pub struct Measurement {
     pub run: Run,
     pub latency: Vec<Interval>,

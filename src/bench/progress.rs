@@ -1,20 +1,20 @@
-//! How far a run has come.
+//! Passes the progress of a run to the progress bar.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// The load writes it and someone else draws it, so a slow terminal delays no send.
-#[derive(Debug, Default)]
+/// The step that a run is in, and how much of it is done. The load writes it and another thread draws it, so a slow
+/// terminal delays no send.
+#[derive(Default)]
 pub struct Progress {
     step: Mutex<&'static str>,
     done: AtomicU64,
 }
 
 impl Progress {
-    /// A finished step.
+    /// The value that stands for a finished step.
     pub const WHOLE: u64 = 1000;
 
-    /// The present step, and how much of it is done.
     pub fn read(&self) -> (&'static str, u64) {
         (*self.step.lock().expect("no holder panics"), self.done.load(Relaxed))
     }

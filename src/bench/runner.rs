@@ -16,7 +16,8 @@ use crate::wire::code::response;
 const SECOND_LOOK_AFTER: Duration = Duration::from_secs(1);
 const ROUTE_POLL: Duration = Duration::from_millis(100);
 
-/// One result, or for a backlog two: the fill's and the drain's. Lost messages are a result, not an error.
+/// Runs a workload once. A backlog gives two results, the fill's and the drain's, and any other mode gives one.
+/// Lost messages are a result, not an error.
 pub async fn run(
     cluster: &Cluster,
     workload: &Workload,
@@ -27,6 +28,7 @@ pub async fn run(
     if workload.mode == Mode::Drain { Ok(vec![runner.drain_topic().await?]) } else { runner.send().await }
 }
 
+/// Takes one run through its steps. Each step that makes traffic is one [`Load`].
 struct Runner<'a> {
     cluster: &'a Cluster,
     workload: &'a Workload,
@@ -34,6 +36,7 @@ struct Runner<'a> {
 }
 
 impl Runner<'_> {
+    /// Runs any mode that begins by sending.
     async fn send(&self) -> anyhow::Result<Vec<Measurement>> {
         let Workload { topic, mode, check, timeout, .. } = self.workload;
         let queues = self.write_queues().await?;
@@ -47,8 +50,8 @@ impl Runner<'_> {
         let sent = load.run(&mut tracker).await?;
 
         self.progress.begin("checking");
-        let grown = before.growth(self.cluster, topic, tracker.acknowledged(), *timeout).await?;
-        let by_offsets = CheckResult::by_offsets(tracker.acknowledged(), grown.messages());
+        let grown = before.growth(self.cluster, topic, tracker.acknowledged, *timeout).await?;
+        let by_offsets = CheckResult::by_offsets(tracker.acknowledged, grown.messages());
         if *mode == Mode::Backlog {
             let fill = self.measurement(Mode::Fill, queues.len(), sent, by_offsets);
             return Ok(vec![fill, self.drain(&grown, tracker).await?]);
@@ -74,10 +77,10 @@ impl Runner<'_> {
         let mut load = self.load("draining")?;
         load.add_consumer(spans, ReadMode::Drain).await?;
         let drained = load.run(&mut tracker).await?;
-        let checked = match tracker.result() {
-            checked if checked.method == Check::Ids => checked,
-            _ => CheckResult::by_offsets(spans.messages(), drained.stats.meter.messages()),
-        };
+        let mut checked = tracker.result();
+        if checked.method == Check::Offsets {
+            checked = CheckResult::by_offsets(spans.messages(), drained.stats.meter.messages);
+        }
         Ok(self.measurement(Mode::Drain, spans.0.len(), drained, checked))
     }
 
@@ -102,7 +105,7 @@ impl Runner<'_> {
         Load::new(self.workload.clone(), self.cluster.security().clone(), self.progress.clone())
     }
 
-    /// Creates the topic if need be.
+    /// Returns the queues to send to, and creates the topic if need be.
     async fn write_queues(&self) -> anyhow::Result<Vec<Queue>> {
         let Workload { topic, queues, timeout, .. } = self.workload;
         let brokers = match self.cluster.write_queues(topic).await {
@@ -124,45 +127,48 @@ impl Runner<'_> {
     }
 
     fn measurement(&self, mode: Mode, queues: usize, result: LoadResult, check: CheckResult) -> Measurement {
-        let (workload, stats, deliveries) = (self.workload, result.stats, result.deliveries);
-        let (messages, measured) = (stats.meter.messages(), stats.meter.measured(result.elapsed));
-        let (is_drain, seconds) =
-            (mode == Mode::Drain, measured.end.saturating_sub(measured.start).as_secs_f64());
-        let intervals = stats.meter.finish(result.elapsed);
-        let deliveries = deliveries.map(|meter| meter.finish(result.elapsed));
+        let workload = self.workload;
+        let LoadResult { started_ms, elapsed, cores, stats, deliveries } = result;
+        let messages = stats.meter.messages;
+        let window = stats.meter.measured(elapsed);
+        let seconds = window.end.saturating_sub(window.start).as_secs_f64();
+        let intervals = stats.meter.finish(elapsed);
+        let deliveries = deliveries.map(|meter| meter.finish(elapsed));
         let (latency_us, latency) = summarize(&intervals);
         let (end_to_end_us, end_to_end) = deliveries.as_deref().map(summarize).unzip();
-        let params = Params {
+        let mut params = Params {
             label: workload.label.clone(),
             workload: workload.name.clone(),
             mode,
             topic: workload.topic.clone(),
             queues,
-            body_bytes: if is_drain {
-                (stats.pulled_bytes / messages.max(1)) as usize
-            } else {
-                workload.body_bytes
-            },
-            batch: if is_drain { 1 } else { workload.batch },
-            in_flight: if is_drain { workload.in_flight.min(queues) } else { workload.in_flight },
+            body_bytes: workload.body_bytes,
+            batch: workload.batch,
+            in_flight: workload.in_flight,
             connections: workload.connections,
             pull_size: matches!(mode, Mode::Drain | Mode::EndToEnd).then_some(workload.pull_size),
-            rate: workload.rate.filter(|_| !is_drain),
+            rate: workload.rate,
         };
+        if mode == Mode::Drain {
+            params.body_bytes = (stats.pulled_bytes / messages.max(1)) as usize;
+            params.batch = 1;
+            params.in_flight = workload.in_flight.min(queues);
+            params.rate = None;
+        }
         let run = Run {
             params,
-            started_ms: result.started_ms + measured.start.as_millis() as i64,
+            started_ms: started_ms + window.start.as_millis() as i64,
             seconds,
             messages,
             messages_per_second: messages as f64 / seconds,
             errors: stats.errors,
             first_error: stats.first_error,
             unsent: stats.unsent,
-            longest_stall_ms: stats.stall.longest().as_micros() as f64 / 1e3,
+            longest_stall_ms: stats.stall.longest.as_micros() as f64 / 1e3,
             latency_us,
             end_to_end_us,
             send_delay_us: stats.send_delay.as_ref().map(Percentiles::of),
-            generator_cores: result.cores,
+            generator_cores: cores,
             check,
             spread: None,
             latency,

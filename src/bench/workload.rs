@@ -1,4 +1,4 @@
-//! What to measure.
+//! Describes what one run measures.
 
 use std::time::Duration;
 
@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::message::BODY_BYTES_MAX;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+/// The kind of traffic that a run makes.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Mode {
     /// Time each send until its answer
@@ -24,18 +25,14 @@ pub enum Mode {
 }
 
 impl Mode {
-    pub fn name(self) -> &'static str {
-        match self {
-            Mode::Send => "send",
-            Mode::EndToEnd => "end-to-end",
-            Mode::Fill => "fill",
-            Mode::Drain => "drain",
-            Mode::Backlog => "backlog",
-        }
+    /// The value of `--mode`.
+    pub fn name(self) -> String {
+        self.to_possible_value().expect("no mode is hidden").get_name().into()
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+/// How a run checks that the acknowledged messages were stored.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Check {
     /// Read every message back, and compare its id and body
@@ -44,29 +41,30 @@ pub enum Check {
     Offsets,
 }
 
-#[derive(Clone, Debug)]
+/// All the settings of one run. `kerolox bench` builds it from flags, a file and defaults.
+#[derive(Clone)]
 pub struct Workload {
     /// Names the broker, or whatever else sets this run apart from others of the workload.
     pub label: Option<String>,
-    /// That of its file.
+    /// The name of the workload's file, without its extension.
     pub name: Option<String>,
     pub mode: Mode,
     pub topic: String,
-    /// On each broker, if the topic has to be created.
+    /// The queues on each broker, if the topic has to be created.
     pub queues: u32,
     pub body_bytes: usize,
     /// Messages in one send.
     pub batch: u32,
-    /// Requests: sends, or the pulls of a drain.
+    /// How many sends, or pulls of a drain, may wait for their answer.
     pub in_flight: usize,
-    /// To each broker. Consumers get as many again.
+    /// The connections to each broker. Consumers get as many again.
     pub connections: usize,
-    /// Messages a second, in an open loop. `None` closes the loop.
+    /// Messages a second, in an open loop. `None` is a closed loop, which sends whenever an answer makes room.
     pub rate: Option<u64>,
     pub pull_size: u32,
     pub warm_up: Duration,
     pub duration: Duration,
-    /// Of bodies.
+    /// The bytes of bodies that a fill sends.
     pub backlog_bytes: u64,
     pub check: Check,
     /// How long the broker may be silent.

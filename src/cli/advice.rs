@@ -1,4 +1,4 @@
-//! What to do about an error from a broker or a name server.
+//! Tells the user what to do about an error from a broker or a name server.
 
 use crate::client::Error;
 use crate::wire::code::response;

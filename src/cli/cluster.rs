@@ -1,14 +1,16 @@
-//! `kerolox cluster`.
+//! `kerolox cluster`: shows a cluster, moves a primary, or replaces a voter.
 
 use anyhow::ensure;
 use bytesize::ByteSize;
 use clap::Subcommand;
 
 use super::help::examples;
-use super::{Common, print, progress};
+use super::print::{self, row};
+use super::{Common, progress};
 use crate::model::cluster_status::{ClusterStatus, GroupStatus, Role};
 use crate::server::config::options::resolve;
 
+/// The subcommands of `kerolox cluster`.
 #[derive(Subcommand)]
 pub enum Command {
     /// Show the groups with their roles, epochs, in-sync sets, lag and format levels
@@ -45,7 +47,7 @@ pub enum Command {
 }
 
 impl Command {
-    /// Each ends by showing the status.
+    /// Every subcommand ends by showing the status.
     pub async fn run(self) -> anyhow::Result<()> {
         let (Command::Status { common }
         | Command::Handover { common, .. }
@@ -73,31 +75,22 @@ impl Command {
 }
 
 fn print_status(ClusterStatus { controller, groups }: &ClusterStatus) -> anyhow::Result<()> {
-    match (&controller.leader, controller.voters.join(", ")) {
-        (_, voters) if voters.is_empty() => {
-            print::line("Controller: waiting until all of --peers are up together")
-        }
-        (Some(leader), voters) => print::line(format!("Controller: led by {leader}; voters {voters}")),
-        (None, voters) => print::line(format!("Controller: NO QUORUM; voters {voters}")),
-    }?;
+    let voters = controller.voters.join(", ");
+    if voters.is_empty() {
+        print::line("Controller: waiting until all of --peers are up together")?;
+    } else if let Some(leader) = &controller.leader {
+        print::line(format!("Controller: led by {leader}; voters {voters}"))?;
+    } else {
+        print::line(format!("Controller: NO QUORUM; voters {voters}"))?;
+    }
     for GroupStatus { broker, epoch, writable, format_level, members } in groups {
         let level = format_level.map(|level| format!(", format level {level}")).unwrap_or_default();
-        print::line(format!(
-            "\n{broker}: epoch {epoch}, {}{level}",
-            if *writable { "writable" } else { "NOT WRITABLE" }
-        ))?;
-        let yes = |is: bool| if is { "yes" } else { "no" }.to_owned();
+        let writable = if *writable { "writable" } else { "NOT WRITABLE" };
+        print::line(format!("\n{broker}: epoch {epoch}, {writable}{level}"))?;
         let rows = members.iter().map(|it| {
             let role = if it.role == Role::Primary { "primary" } else { "replica" };
-            [
-                it.peer.clone(),
-                it.address.clone(),
-                role.into(),
-                yes(it.alive),
-                yes(it.in_sync),
-                ByteSize(it.lag_bytes).to_string(),
-                it.max_format_level.to_string(),
-            ]
+            let [alive, in_sync] = [it.alive, it.in_sync].map(print::yes_or_no);
+            row![it.peer, it.address, role, alive, in_sync, ByteSize(it.lag_bytes), it.max_format_level]
         });
         print::table(["PEER", "CLIENTS", "ROLE", "ALIVE", "IN SYNC", "LAG", "MAX LEVEL"], rows)?;
     }

@@ -1,11 +1,12 @@
-//! Tells of the brokers whose part is missing from what a command has shown.
+//! Reports the brokers that a command's output leaves out, so that a partial result never looks whole.
 
 use anyhow::bail;
 
 use super::print;
 use crate::client::{Cluster, Error};
 
-/// For lists and descriptions, which show what they can. `failures` are the brokers that were asked in vain.
+/// Warns of each broker that has no primary, and of `failures`, the brokers that were asked and failed. Lists and
+/// descriptions call this, and show what they can.
 pub async fn warn(cluster: &Cluster, failures: &[(String, Error)]) {
     for (broker, error) in failures {
         eprintln!("Warning: {}", print::escaped(&format!("this leaves out {broker}: {error}")));
@@ -15,7 +16,8 @@ pub async fn warn(cluster: &Cluster, failures: &[(String, Error)]) {
     }
 }
 
-/// For commands that promise all of a topic's messages. Return its outcome after printing those that there are.
+/// Fails if a broker has no primary. A command that promises all of a topic's messages prints the messages that it can
+/// get, and then returns this result.
 pub async fn check(cluster: &Cluster) -> anyhow::Result<()> {
     let absent = cluster.absent_brokers().await;
     if !absent.is_empty() {

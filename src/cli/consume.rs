@@ -1,4 +1,4 @@
-//! `kerolox consume`.
+//! `kerolox consume`: prints a topic's messages without joining a group.
 
 use std::io::{self, IsTerminal};
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use super::help::examples;
 use super::{Common, completeness, print, progress, stored};
 use crate::client::messages::{Filter, Stored, TopicReader};
 
+/// The arguments of `kerolox consume`.
 #[derive(Args)]
 #[command(after_help = examples(&[
     ("Watch what arrives", "kerolox consume orders --from last"),
@@ -37,7 +38,8 @@ pub struct Consume {
     common: Common,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+/// The values of `--from`.
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Start {
     /// The oldest message that is kept
     First,
@@ -48,7 +50,10 @@ enum Start {
 impl Consume {
     pub async fn run(self) -> anyhow::Result<()> {
         let cluster = Arc::new(self.common.cluster()?);
-        let filter = self.sql.clone().map_or_else(|| Filter::Tags(self.tag.clone()), Filter::Sql);
+        let filter = match &self.sql {
+            Some(sql) => Filter::Sql(sql.clone()),
+            None => Filter::Tags(self.tag.clone()),
+        };
         let mut reader = TopicReader::open(cluster.clone(), &self.topic, filter).await?;
         if self.from == Start::Last {
             reader.skip_round();
@@ -61,7 +66,8 @@ impl Consume {
         };
         // A broker that is away now is not read, even if it is back by the end.
         let outcome = if self.to_end { completeness::check(&cluster).await } else { Ok(()) };
-        let (mut left, is_terminal) = (self.count.unwrap_or(u64::MAX), io::stdout().is_terminal());
+        let mut left = self.count.unwrap_or(u64::MAX);
+        let is_terminal = io::stdout().is_terminal();
         loop {
             while let Some(messages) = reader.next().await? {
                 for message in &messages {
@@ -80,7 +86,7 @@ impl Consume {
         }
     }
 
-    /// A pipe or a file gets the very bytes of the body.
+    /// A pipe or a file gets the exact bytes of the body.
     fn print(&self, message: &Stored, is_terminal: bool) -> anyhow::Result<()> {
         if self.common.json {
             print::json(&stored::json(message)?)

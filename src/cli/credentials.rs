@@ -11,6 +11,7 @@ use crate::server::config::reload::{read, read_secret};
 /// No flag takes the secret itself, since other users can see a command line.
 const SECRET_VARIABLE: &str = "KEROLOX_SECRET";
 
+/// The flags that name an account, its secret and the certificates to trust.
 #[derive(Args)]
 pub struct Credentials {
     /// The account to sign as. Its secret comes from --secret-file, or else from the variable KEROLOX_SECRET

@@ -1,4 +1,4 @@
-//! How the commands that need no broker find its directory: just as `serve` does.
+//! Finds the data directory for the commands that need no broker, by the same rules as `serve`.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -7,6 +7,7 @@ use clap::{Args, CommandFactory};
 
 use crate::server::config::options::Options;
 
+/// The flags that lead to a data directory.
 #[derive(Args)]
 pub struct DataDir {
     /// The broker's data directory [default: as for `serve`, with its variables and config file]
@@ -18,12 +19,14 @@ pub struct DataDir {
 }
 
 impl DataDir {
-    /// The options that `serve` would have.
+    /// Returns the options that `serve` would have.
     pub fn options(&self) -> anyhow::Result<Options> {
-        let flags = [("--data-dir=", &self.data_dir), ("--config=", &self.config)].into_iter();
-        let words = flags.filter_map(|(flag, path)| {
-            Some(OsString::from_iter([flag.as_ref(), path.as_ref()?.as_os_str()]))
-        });
+        let mut words = Vec::new();
+        for (flag, path) in [("--data-dir=", &self.data_dir), ("--config=", &self.config)] {
+            if let Some(path) = path {
+                words.push(OsString::from_iter([flag.as_ref(), path.as_os_str()]));
+            }
+        }
         Options::resolve(&Options::command().no_binary_name(true).try_get_matches_from(words)?)
     }
 }

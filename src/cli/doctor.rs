@@ -1,10 +1,10 @@
-//! `kerolox doctor`.
+//! `kerolox doctor`: checks that this machine and its disk can run a broker.
 
 use std::io::ErrorKind;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::ensure;
 use bytesize::ByteSize;
 use clap::Args;
 use serde::Serialize;
@@ -12,7 +12,8 @@ use serde_json::json;
 
 use super::data_dir::DataDir;
 use super::help::examples;
-use super::{print, progress};
+use super::print::{self, row};
+use super::progress;
 use crate::log::SEGMENT_BYTES_DEFAULT;
 use crate::log::inspect::Directory;
 use crate::runtime::host::{self, MEMLOCK_BYTES_MIN, MEMLOCK_REMEDY};
@@ -25,6 +26,7 @@ const SYNC_SLOW: Duration = Duration::from_millis(5);
 const SYNC_STALL: Duration = Duration::from_secs(1);
 const OPEN_FILES_AMPLE: u64 = 4096;
 
+/// The arguments of `kerolox doctor`.
 #[derive(Args)]
 #[command(after_help = examples(&[
     ("Before the first start, as the broker's user", "kerolox doctor --data-dir /var/lib/kerolox"),
@@ -38,6 +40,7 @@ pub struct Doctor {
     json: bool,
 }
 
+/// One row of the output: what was checked, what was found, and what to do if that is a problem.
 #[derive(Serialize)]
 struct Check {
     name: &'static str,
@@ -46,7 +49,8 @@ struct Check {
     remedy: Option<&'static str>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+/// How a check turned out.
+#[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 enum Status {
     Ok,
@@ -61,12 +65,16 @@ impl Check {
         Check { name, status: Status::Ok, found: found.to_string(), remedy: None }
     }
 
+    fn failed(name: &'static str, found: impl ToString, remedy: &'static str) -> Check {
+        Check { status: Status::Failed, remedy: Some(remedy), ..Check::new(name, found) }
+    }
+
     fn warn_if(self, holds: bool, remedy: &'static str) -> Check {
         if holds { Check { status: Status::Warning, remedy: Some(remedy), ..self } } else { self }
     }
 
     fn fail_if(self, holds: bool, remedy: &'static str) -> Check {
-        if holds { Check { status: Status::Failed, remedy: Some(remedy), ..self } } else { self }
+        if holds { Check::failed(self.name, self.found, remedy) } else { self }
     }
 }
 
@@ -85,9 +93,7 @@ impl Doctor {
         } else {
             print_checks(&checks)
         })?;
-        if failed > 0 {
-            bail!("{} failed, so a broker cannot work here yet", print::count(failed, "check"));
-        }
+        ensure!(failed == 0, "{} failed, so a broker cannot work here yet", print::count(failed, "check"));
         Ok(())
     }
 }
@@ -99,11 +105,15 @@ fn print_checks(checks: &[Check]) -> anyhow::Result<()> {
             Status::Warning => "warning",
             Status::Failed => "FAILED",
         };
-        [check.name.into(), status.into(), check.found.clone()]
+        row![check.name, status, check.found]
     });
     print::table(["CHECK", "STATUS", "FOUND"], rows)?;
-    let mut remedies = checks.iter().filter_map(|check| Some((check.name, check.remedy?)));
-    remedies.try_for_each(|(name, remedy)| print::line(format!("\n{name}: {remedy}.")))
+    for Check { name, remedy, .. } in checks {
+        if let Some(remedy) = remedy {
+            print::line(format!("\n{name}: {remedy}."))?;
+        }
+    }
+    Ok(())
 }
 
 fn io_uring() -> Check {
@@ -115,7 +125,7 @@ fn io_uring() -> Check {
              allows io_uring, such as tools/docker/seccomp.json"
         }
     };
-    Check::new("io_uring", error).fail_if(true, remedy)
+    Check::failed("io_uring", error, remedy)
 }
 
 fn memlock() -> Check {
@@ -139,25 +149,19 @@ fn disk(options: &Options) -> anyhow::Result<Vec<Check>> {
     let scratch = match Scratch::create(existing) {
         Ok(scratch) => scratch,
         Err(error) => {
-            let found = format!(
-                "cannot write in {}: {error}; direct IO and syncs were not tried",
-                existing.display()
-            );
+            let existing = existing.display();
+            let found = format!("cannot write in {existing}: {error}; direct IO and syncs were not tried");
             let remedy = "give the broker's user a directory that it can write, with --data-dir, and run this as that user";
-            return Ok(vec![Check::new("data_dir", found).fail_if(true, remedy), space]);
+            return Ok(vec![Check::failed("data_dir", found, remedy), space]);
         }
     };
     let found =
         format!("{} {}", path.display(), if existing == path { "is writable" } else { "can be created" });
+    let in_memory = "it is in memory, so a reboot loses every message: use a disk";
+    let in_overlay = "it is in a container's own layer, and goes with it: mount a volume there";
     let directory = Check::new("data_dir", found)
-        .warn_if(
-            volume.medium == Medium::Memory,
-            "it is in memory, so a reboot loses every message: use a disk",
-        )
-        .warn_if(
-            volume.medium == Medium::Overlay,
-            "it is in a container's own layer, and goes with it: mount a volume there",
-        );
+        .warn_if(volume.medium == Medium::Memory, in_memory)
+        .warn_if(volume.medium == Medium::Overlay, in_overlay);
     let direct = Check::new("direct_io", if scratch.is_direct { "supported" } else { "refused" }).warn_if(
         !scratch.is_direct,
         "writes will go through the page cache, as safe but slower: use ext4 or XFS, on sectors of at most 4 KiB",
@@ -169,22 +173,18 @@ fn sync_latency(scratch: &Scratch) -> Check {
     let times = match scratch.time_syncs() {
         Ok(times) => times,
         Err(error) => {
-            return Check::new("sync_latency", error).fail_if(
-                true,
-                "a write or a sync failed: free some space, or see `dmesg` for a fault of the disk",
-            );
+            let remedy = "a write or a sync failed: free some space, or see `dmesg` for a fault of the disk";
+            return Check::failed("sync_latency", error, remedy);
         }
     };
     let (median, worst) = (times[times.len() / 2], times[times.len() - 1]);
-    Check::new(
-        "sync_latency",
-        format!("median {median:.2?}, worst {worst:.2?}, of {} synced writes of 4 KiB", times.len()),
-    )
-    .warn_if(worst > SYNC_STALL, "the disk stalls, and clients give up after 3 s: move other work off it")
-    .warn_if(
-        median > SYNC_SLOW,
-        "every send waits for a sync: use an SSD or a faster volume, or keep more sends in flight",
-    )
+    let found = format!("median {median:.2?}, worst {worst:.2?}, of {} synced writes of 4 KiB", times.len());
+    Check::new("sync_latency", found)
+        .warn_if(worst > SYNC_STALL, "the disk stalls, and clients give up after 3 s: move other work off it")
+        .warn_if(
+            median > SYNC_SLOW,
+            "every send waits for a sync: use an SSD or a faster volume, or keep more sends in flight",
+        )
 }
 
 fn free_space(options: &Options, volume: &Volume) -> Check {

@@ -1,15 +1,17 @@
-//! `kerolox group`.
+//! `kerolox group`: lists, describes, resets and deletes consumer groups.
 
 use std::collections::BTreeSet;
 
 use anyhow::bail;
 use clap::Subcommand;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::help::examples;
-use super::{Common, completeness, print, progress, time};
+use super::print::{self, or_dash, row};
+use super::{Common, completeness, progress, time};
 use crate::client::{BrokerGroup, ResetTo};
 
+/// The subcommands of `kerolox group`.
 #[derive(Subcommand)]
 pub enum Command {
     /// List the groups, with their members and lag
@@ -74,11 +76,10 @@ impl Command {
                 if common.json {
                     let queues = offsets.map(|(it, offset)| json!({ "broker": it.broker_name, "queue": it.queue_id, "offset": offset }));
                     return print::json(
-                        &json!({ "group": name, "topic": topic, "queues": queues.collect::<Vec<_>>() }),
+                        &json!({ "group": name, "topic": topic, "queues": Value::from_iter(queues) }),
                     );
                 }
-                let rows =
-                    offsets.map(|(it, offset)| [it.broker_name, it.queue_id.to_string(), offset.to_string()]);
+                let rows = offsets.map(|(it, offset)| row![it.broker_name, it.queue_id, offset]);
                 print::table(["BROKER", "QUEUE", "NEW OFFSET"], rows)
             }
             Command::Delete { name, common } => {
@@ -98,33 +99,30 @@ impl Command {
 }
 
 async fn list(common: &Common) -> anyhow::Result<()> {
-    let (cluster, spinner) = (common.cluster()?, progress::spinner("Listing the groups"));
+    let cluster = common.cluster()?;
+    let spinner = progress::spinner("Listing the groups");
     let list = cluster.list_groups().await?;
     drop(spinner);
     completeness::warn(&cluster, &list.failures).await;
+    let mut values = Vec::new();
     let mut rows = Vec::new();
     for (name, brokers) in list.groups {
         let faults: BTreeSet<_> =
             brokers.iter().flat_map(|it| &it.report.faults).map(|fault| fault.kind).collect();
-        rows.push((name, kind(&brokers), member_count(&brokers), lag(&brokers), faults));
+        let (kind, members, lag) = (kind(&brokers), member_count(&brokers), lag(&brokers));
+        values.push(json!({ "group": name, "kind": kind, "members": members, "lag": lag, "faults": faults }));
+        rows.push(row![name, kind, members, lag, faults.len()]);
     }
     if common.json {
-        let row = |(group, kind, members, lag, faults)| json!({ "group": group, "kind": kind, "members": members, "lag": lag, "faults": faults });
-        return print::json(&rows.into_iter().map(row).collect::<Vec<_>>());
+        return print::json(&values);
     }
-    let rows = rows.into_iter().map(|(name, kind, members, lag, faults)| {
-        [name, kind.into(), members.to_string(), lag.to_string(), faults.len().to_string()]
-    });
     print::table(["GROUP", "KIND", "MEMBERS", "LAG", "FAULTS"], rows)
 }
 
 fn describe(name: &str, brokers: &[BrokerGroup]) -> anyhow::Result<()> {
-    let (members, lag) = (member_count(brokers), print::count(lag(brokers), "message"));
-    print::line(format!(
-        "Group {name}: {}, {}, {lag} behind",
-        kind(brokers),
-        print::count(members, "member")
-    ))?;
+    let members = print::count(member_count(brokers), "member");
+    let lag = print::count(lag(brokers), "message");
+    print::line(format!("Group {name}: {}, {members}, {lag} behind", kind(brokers)))?;
     let faults: BTreeSet<_> =
         brokers.iter().flat_map(|it| &it.report.faults).map(|fault| &fault.detail).collect();
     faults.iter().try_for_each(|detail| print::line(format!("Warning: {detail}")))?;
@@ -132,28 +130,18 @@ fn describe(name: &str, brokers: &[BrokerGroup]) -> anyhow::Result<()> {
     if let Some(members) = most.filter(|members| !members.is_empty()) {
         let rows = members.iter().map(|member| {
             let filters = member.subscriptions.iter().map(|(topic, filter)| format!("{topic} ({filter})"));
-            let filters = filters.collect::<Vec<_>>().join(", ");
-            [member.client_id.clone(), member.address.clone(), member.language.clone(), filters]
+            row![member.client_id, member.address, member.language, filters.collect::<Vec<_>>().join(", ")]
         });
         print::line("")?;
         print::table(["MEMBER", "ADDRESS", "LANGUAGE", "SUBSCRIPTIONS"], rows)?;
     }
-    let rows = brokers
-        .iter()
-        .flat_map(|it| it.report.queues.iter().map(move |queue| (&it.broker, queue)))
-        .map(|(broker, it)| {
-            let [offset, owner] = [it.offset.map(|offset| offset.to_string()), it.owner.clone()]
-                .map(|known| known.unwrap_or_else(|| "-".into()));
-            [
-                it.topic.clone(),
-                broker.clone(),
-                it.queue.to_string(),
-                offset,
-                it.max_offset.to_string(),
-                it.lag.to_string(),
-                owner,
-            ]
-        });
+    let mut rows = Vec::new();
+    for BrokerGroup { broker, report, .. } in brokers {
+        for it in &report.queues {
+            let owner = or_dash(it.owner.as_ref());
+            rows.push(row![it.topic, broker, it.queue, or_dash(it.offset), it.max_offset, it.lag, owner]);
+        }
+    }
     print::line("")?;
     print::table(["TOPIC", "BROKER", "QUEUE", "OFFSET", "MAX OFFSET", "LAG", "OWNER"], rows)
 }
@@ -167,7 +155,7 @@ fn kind(brokers: &[BrokerGroup]) -> &'static str {
     }
 }
 
-/// A member has a connection to each broker.
+/// Every member connects to each broker, so the largest count stands for the group.
 fn member_count(brokers: &[BrokerGroup]) -> u64 {
     brokers.iter().map(|it| it.report.members.len() as u64).max().unwrap_or(0)
 }
@@ -176,6 +164,7 @@ fn lag(brokers: &[BrokerGroup]) -> u64 {
     brokers.iter().flat_map(|it| &it.report.queues).map(|queue| queue.lag).sum()
 }
 
+/// Parses the value of `--to`.
 fn destination(text: &str) -> Result<ResetTo, String> {
     let by_age = || Some(time::now_ms().saturating_sub(time::duration_ms(text).ok()?).max(0));
     let in_utc = || time::instant_ms(&format!("{text}Z")).ok();

@@ -8,9 +8,10 @@ use clap_complete::Shell;
 
 use super::print;
 
-/// Each is what it is for, and a line for a shell.
+/// Formats the examples at the end of a command's help. Each example is a purpose and a line for a shell.
 pub fn examples(examples: &[(&str, &str)]) -> StyledStr {
-    let (mut text, header) = (StyledStr::new(), *Styles::default().get_header());
+    let mut text = StyledStr::new();
+    let header = *Styles::default().get_header();
     let listed: Vec<_> = examples.iter().map(|(purpose, line)| format!("  # {purpose}\n  {line}")).collect();
     write!(text, "{header}Examples:{header:#}\n{}", listed.join("\n\n")).expect("a string takes any text");
     text

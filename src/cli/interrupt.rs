@@ -1,28 +1,29 @@
-//! Ctrl-C and SIGTERM, for commands that must finish what is in flight and say how far they came.
+//! Catches Ctrl-C and SIGTERM, for commands that must finish what is in flight and say how far they came.
 
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
+/// Tells a command whether Ctrl-C or SIGTERM has arrived.
 pub struct Interrupt(watch::Receiver<bool>);
 
 impl Interrupt {
-    /// From now on the first signal is only noted. A second ends the process.
+    /// Starts catching the signals. The first one only sets the flag, and a second ends the process.
     pub fn watch() -> anyhow::Result<Interrupt> {
-        let (mut interrupt, mut terminate) =
-            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        let (note, noted) = watch::channel(false);
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut terminate = signal(SignalKind::terminate())?;
+        let (sender, receiver) = watch::channel(false);
         tokio::spawn(async move {
             loop {
                 tokio::select! {
                     _ = interrupt.recv() => {}
                     _ = terminate.recv() => {}
                 }
-                if note.send_replace(true) {
+                if sender.send_replace(true) {
                     std::process::exit(1);
                 }
             }
         });
-        Ok(Interrupt(noted))
+        Ok(Interrupt(receiver))
     }
 
     pub fn is_set(&self) -> bool {

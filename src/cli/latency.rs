@@ -1,14 +1,15 @@
-//! `kerolox latency`.
+//! `kerolox latency`: shows how long each stage of a send and of a pull takes inside the brokers.
 
 use std::io::{self, IsTerminal};
 use std::time::Duration;
 
 use anyhow::bail;
 use clap::Args;
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::Common;
 use super::help::examples;
-use super::{Common, print};
+use super::print::{self, row};
 use crate::client::Cluster;
 use crate::metrics::latency::WINDOW_MAX;
 use crate::model::latency_report::{LatencyReport, StageLatency};
@@ -17,6 +18,7 @@ use crate::wire::code::{request, response};
 const REFRESH: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
+/// The arguments of `kerolox latency`.
 #[derive(Args)]
 #[command(after_help = examples(&[
     ("Watch the last 10 s, refreshed every second", "kerolox latency"),
@@ -40,12 +42,9 @@ impl Latency {
         loop {
             let brokers = self.ask(&cluster).await?;
             if self.common.json {
-                let brokers = brokers
-                    .iter()
-                    .map(|(broker, report)| json!({ "broker": broker, "stages": report.stages }));
-                print::json(
-                    &json!({ "window_seconds": self.window.as_secs(), "brokers": brokers.collect::<Vec<_>>() }),
-                )?;
+                let brokers: Value =
+                    brokers.iter().map(|(name, it)| json!({ "broker": name, "stages": it.stages })).collect();
+                print::json(&json!({ "window_seconds": self.window.as_secs(), "brokers": brokers }))?;
             } else {
                 if !self.once {
                     print::line(if io::stdout().is_terminal() { CLEAR_SCREEN } else { "" })?;
@@ -59,7 +58,7 @@ impl Latency {
         }
     }
 
-    /// Of each broker that measures them.
+    /// Returns the name and the report of each broker that times its stages.
     async fn ask(&self, cluster: &Cluster) -> anyhow::Result<Vec<(String, LatencyReport)>> {
         let mut reports = Vec::new();
         for (broker, address) in cluster.primaries().await? {
@@ -80,33 +79,26 @@ impl Latency {
     }
 }
 
-fn print_report(
-    broker: &str,
-    LatencyReport { window_seconds, stages }: &LatencyReport,
-) -> anyhow::Result<()> {
+fn print_report(broker: &str, report: &LatencyReport) -> anyhow::Result<()> {
+    let LatencyReport { window_seconds: seconds, stages } = report;
     let broker = print::escaped(broker);
     if stages.is_empty() {
-        return print::line(format!(
-            "{broker}: no send or pull was answered in the last {window_seconds} s."
-        ));
+        return print::line(format!("{broker}: no send or pull was answered in the last {seconds} s."));
     }
-    print::line(format!("{broker}, the last {window_seconds} s:"))?;
+    print::line(format!("{broker}, the last {seconds} s:"))?;
     let is_work = |it: &&StageLatency| !matches!(&*it.stage, "total" | "held");
     let rows = stages.iter().map(|it| {
-        let slowest = stages
-            .iter()
-            .filter(|other| other.request == it.request)
-            .filter(is_work)
-            .max_by_key(|it| it.p99_us);
+        let siblings = stages.iter().filter(|other| other.request == it.request);
+        let slowest = siblings.filter(is_work).max_by_key(|it| it.p99_us);
         let [p50, p90, p99, p999, max] = [it.p50_us, it.p90_us, it.p99_us, it.p999_us, it.max_us]
             .map(|us| format!("{:.3}", us as f64 / 1e3));
         let note = if slowest == Some(it) { "<- slowest at p99" } else { "" };
-        [it.request.clone(), it.stage.clone(), it.count.to_string(), p50, p90, p99, p999, max, note.into()]
+        row![it.request, it.stage, it.count, p50, p90, p99, p999, max, note]
     });
     print::table(["REQUEST", "STAGE", "COUNT", "P50 MS", "P90", "P99", "P99.9", "MAX", ""], rows)
 }
 
 fn window(text: &str) -> Result<Duration, String> {
     let time = humantime::parse_duration(text).map_err(|error| error.to_string())?;
-    Some(time).filter(|time| (REFRESH..=WINDOW_MAX).contains(time)).ok_or_else(|| "expected 1s to 1m".into())
+    if (REFRESH..=WINDOW_MAX).contains(&time) { Ok(time) } else { Err("expected 1s to 1m".into()) }
 }

@@ -1,4 +1,4 @@
-//! Log lines, on standard error.
+//! Sets up the log lines on standard error. `RUST_LOG` chooses their levels.
 
 use std::io::{self, IsTerminal};
 

@@ -1,4 +1,4 @@
-//! `kerolox message`.
+//! `kerolox message`: finds messages by id or key.
 
 use anyhow::bail;
 use clap::Args;
@@ -12,11 +12,12 @@ use crate::client::messages::lookup::{self, Found};
 use crate::model::{excerpt, names};
 use crate::wire::code::response;
 
-/// With this many, no further topic is searched.
+/// Once this many messages are found, no further topic is searched.
 const MESSAGES_MAX: usize = 4 * lookup::MESSAGES_MAX;
 /// How many topics are searched at once.
 const LOOKUPS_MAX: usize = 16;
 
+/// The arguments of `kerolox message`.
 #[derive(Args)]
 #[command(after_help = examples(&[
     ("By the id that its producer got, with its retries and dead letters", "kerolox message 7F0000011A2B18B4AAC25D3C9F010003"),
@@ -36,7 +37,8 @@ pub struct Message {
 
 impl Message {
     pub async fn run(self) -> anyhow::Result<()> {
-        let (cluster, topic) = (self.common.cluster()?, self.topic.as_deref());
+        let cluster = self.common.cluster()?;
+        let topic = self.topic.as_deref();
         let at_offset = lookup::by_offset_id(&cluster, &self.wanted, topic).await?;
         let found = match (at_offset, topic) {
             (Some(message), _) => Found { messages: vec![message], is_cut_short: false },
@@ -55,7 +57,9 @@ impl Message {
             if self.common.json {
                 print::json(&stored::json(message)?)?;
             } else {
-                print::raw(if index > 0 { b"\n" } else { b"" })?;
+                if index > 0 {
+                    print::line("")?;
+                }
                 stored::print_in_full(message)?;
             }
         }
@@ -68,14 +72,16 @@ impl Message {
     }
 
     async fn search_everywhere(&self, cluster: &Cluster) -> anyhow::Result<Found> {
-        let (mut topics, mut all) = (cluster.topics().await?, Found::default());
+        let mut topics = cluster.topics().await?;
         topics.retain(|it| {
             !names::is_system_topic(it) || names::is_group_topic(it) || it == names::UNDECIDED_TOPIC
         });
         topics.sort_unstable();
-        let lookups = stream::iter(progress::over(topics, "topics"))
+        let topics = progress::items(topics.len() as u64, "topics").wrap_iter(topics.into_iter());
+        let lookups = stream::iter(topics)
             .map(|topic| async move { lookup::by_key(cluster, &topic, &self.wanted).await });
         let mut lookups = lookups.buffered(LOOKUPS_MAX);
+        let mut all = Found::default();
         while let Some(found) = lookups.next().await {
             if all.messages.len() >= MESSAGES_MAX {
                 all.is_cut_short = true;

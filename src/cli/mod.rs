@@ -1,4 +1,7 @@
-//! The command line: parse, call, print.
+//! The command line. Each command parses its flags, calls the client or the log, and prints the result.
+//!
+//! A new command gets a file here, a variant in [`Command`] and an arm in [`run`]. The comments on clap's fields and
+//! variants are the text of `--help`.
 
 mod advice;
 mod bench;
@@ -45,6 +48,7 @@ struct Cli {
     command: Command,
 }
 
+/// The commands of `kerolox`.
 #[derive(Subcommand)]
 enum Command {
     /// Run a broker and its name server
@@ -91,7 +95,7 @@ enum Command {
     Latency(latency::Latency),
 }
 
-/// What every command that talks to a broker takes.
+/// The flags of every command that talks to a broker.
 #[derive(Args)]
 struct Common {
     /// Name servers, with , or ; between them
@@ -121,8 +125,10 @@ impl Common {
     }
 }
 
+/// Runs the command on the command line. An error goes to standard error, followed by advice if there is any.
 pub fn main() -> ExitCode {
     let matches = Cli::command().get_matches();
+    // `serve` sets up logging once it has read its options.
     if matches.subcommand_name() != Some("serve") {
         logging::init(LogFormat::Text);
     }
@@ -134,14 +140,16 @@ pub fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     eprintln!("error: {}", print::escaped_lines(&format!("{error:#}")));
-    advice::for_error(&error).inspect(|advice| eprintln!("{advice}"));
+    if let Some(advice) = advice::for_error(&error) {
+        eprintln!("{advice}");
+    }
     ExitCode::FAILURE
 }
 
 async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
     match Cli::from_arg_matches(matches)?.command {
         Command::Serve(_) => {
-            let matches = matches.subcommand().map_or(matches, |(_, serve)| serve);
+            let matches = matches.subcommand_matches("serve").expect("the command is serve");
             let options = Options::resolve(matches)?;
             logging::init(options.log_format);
             crate::server::serve(options).await

@@ -1,4 +1,4 @@
-//! Standard output, for people and for scripts.
+//! Writes to standard output. Text for people is escaped, so that a name or a body cannot control the terminal.
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
@@ -7,12 +7,18 @@ use std::time::{Duration, UNIX_EPOCH};
 use comfy_table::{Table, presets};
 use serde::Serialize;
 
-/// The other end of the pipe has what it wanted, as `head` does.
+/// The reader of our output has closed the pipe, as `head` does. The command then ends with success.
 #[derive(Debug, thiserror::Error)]
 #[error("standard output was closed")]
 pub struct StdoutClosed;
 
-/// Whole lines, as they are.
+/// Builds a row for [`table`] from values of any type that has `Display`.
+macro_rules! row {
+    ($($cell:expr),*) => { [$($cell.to_string()),*] };
+}
+pub(super) use row;
+
+/// Writes whole lines without escaping them.
 pub fn raw(lines: &[u8]) -> anyhow::Result<()> {
     match io::stdout().write_all(lines) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(StdoutClosed.into()),
@@ -28,42 +34,52 @@ pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
     raw((serde_json::to_string(value)? + "\n").as_bytes())
 }
 
-/// For output that only reports on work, which goes on even if nobody reads of it.
+/// Lets a command go on with its work although nobody reads its output any more.
 pub fn ignore_closed(printed: anyhow::Result<()>) -> anyhow::Result<()> {
     printed.or_else(|error| if error.is::<StdoutClosed>() { Ok(()) } else { Err(error) })
 }
 
+/// Prints rows, which [`row!`] builds, in aligned columns.
 pub fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> anyhow::Result<()> {
-    let (mut table, rows) = (Table::new(), rows.into_iter().map(|row| row.map(|cell| escaped(&cell))));
-    table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header);
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| escaped(&cell))));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
     line(table.trim_fmt())
 }
 
+/// Formats a time in RFC 3339, or as "-" if it is unknown or out of range.
 pub fn time(wall_ms: Option<i64>) -> String {
     // The format ends with the year 9999.
-    let time = wall_ms
-        .filter(|ms| (0..253_402_300_800_000).contains(ms))
-        .map(|ms| UNIX_EPOCH + Duration::from_millis(ms as u64));
-    time.map_or("-".into(), |time| humantime::format_rfc3339_seconds(time).to_string())
+    let known = wall_ms.filter(|ms| (0..253_402_300_800_000).contains(ms));
+    or_dash(known.map(|ms| humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(ms as u64))))
 }
 
-/// "1 queue", "2 queues".
+pub fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+pub fn yes_or_no(value: bool) -> &'static str {
+    if value { "yes" } else { "no" }
+}
+
+/// Formats a number with its noun: "1 queue", "2 queues".
 pub fn count(number: impl Into<u64>, noun: &str) -> String {
     let number = number.into();
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// Someone else's text, with nothing left in it that a terminal would act on: no control characters, and none of
-/// those that reorder what follows them.
+/// Escapes all that a terminal would act on: control characters, and the characters that reorder the text after them.
 pub fn escaped(text: &str) -> String {
     escaped_but(text, &[])
 }
 
-/// The same for text that may have several lines.
+/// Like [`escaped`], but keeps line breaks and tabs.
 pub fn escaped_lines(text: &str) -> String {
     escaped_but(text, &['\n', '\t'])
 }

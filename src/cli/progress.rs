@@ -1,4 +1,4 @@
-//! Progress on standard error. It is drawn only on a terminal, and wiped when it is dropped.
+//! Progress bars on standard error. A bar is drawn only on a terminal, and wiped when it is dropped.
 
 use std::io::{self, IsTerminal};
 use std::time::Duration;
@@ -7,7 +7,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 const TICK: Duration = Duration::from_millis(120);
 
-/// For a wait of unknown length.
+/// Starts a spinner, for a wait of unknown length.
 pub fn spinner(doing: &'static str) -> ProgressBar {
     start(None, "{spinner} {elapsed} {msg}").with_message(doing)
 }
@@ -23,15 +23,17 @@ pub fn items(total: u64, plural: &'static str) -> ProgressBar {
     start(Some(total), "{wide_bar} {human_pos} of {human_len} {msg}, {eta} left").with_message(plural)
 }
 
-pub fn over<T>(
-    all: impl IntoIterator<Item = T, IntoIter: ExactSizeIterator>,
-    plural: &'static str,
-) -> impl Iterator<Item = T> {
-    let all = all.into_iter();
-    items(all.len() as u64, plural).wrap_iter(all)
+/// Starts a bar of bytes, and returns a callback that sets how many are done and their total. The callback owns the bar.
+pub fn bytes_callback() -> impl Fn(u64, u64) {
+    let bar = bytes(Some(0));
+    move |done, total| {
+        bar.set_length(total);
+        bar.set_position(done);
+    }
 }
 
-/// For work that prints as it goes. On a terminal that shows its progress, and a bar would be in the way.
+/// Starts a bar only if standard output is not a terminal. A command that prints as it goes shows its progress there
+/// already, and a bar would be in the way.
 pub fn unless_printing(bar: impl FnOnce() -> ProgressBar) -> ProgressBar {
     if io::stdout().is_terminal() { ProgressBar::hidden() } else { bar() }
 }

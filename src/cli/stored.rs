@@ -1,4 +1,4 @@
-//! A stored message in JSON and in words, the same for every command that shows one.
+//! Formats a stored message as JSON or as text, in the same way for every command that shows one.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use crate::message::properties::{self, KEYS, TAGS, UNIQUE_KEY};
 
 const EXCERPT_CHARS: usize = 60;
 
-/// The fields that say where a message was, and not what it is. `send` passes over them.
+/// The JSON fields that say where and when a message was stored. `kerolox send` ignores them in its input.
 pub const PLACE_FIELDS: [&str; 10] =
     ["id", "offset_id", "topic", "broker", "queue", "offset", "born_ms", "store_ms", "retries", "resent"];
 
@@ -39,7 +39,8 @@ pub fn json(message: &Stored) -> anyhow::Result<Value> {
 }
 
 pub fn print_in_full(message: &Stored) -> anyhow::Result<()> {
-    let (text, place) = (|name| message.property(name).unwrap_or_default().into_owned(), message.place);
+    let text = |name| message.property(name).unwrap_or_default().into_owned();
+    let place = message.place;
     let mut rows = vec![
         ("Id", text(UNIQUE_KEY)),
         ("Offset id", message.offset_id()),
@@ -50,10 +51,11 @@ pub fn print_in_full(message: &Stored) -> anyhow::Result<()> {
         ("Tag", text(TAGS)),
         ("Keys", text(KEYS)),
     ];
-    let others = all_properties(message)
-        .into_iter()
-        .filter(|(name, _)| ![UNIQUE_KEY, TAGS, KEYS].contains(&name.as_bytes()));
-    rows.extend(others.map(|(name, value)| ("Property", format!("{name}={value}"))));
+    for (name, value) in all_properties(message) {
+        if ![UNIQUE_KEY, TAGS, KEYS].contains(&name.as_bytes()) {
+            rows.push(("Property", format!("{name}={value}")));
+        }
+    }
     for (label, value) in rows.into_iter().filter(|(_, value)| !value.is_empty()) {
         print::line(format!("{label:<10} {}", print::escaped(&value)))?;
     }
@@ -65,13 +67,15 @@ pub fn print_in_full(message: &Stored) -> anyhow::Result<()> {
     }
 }
 
-/// The start of the body, for a table.
+/// Returns the start of the body, for a table.
 pub fn excerpt(message: &Stored) -> String {
     let Ok(body) = message.body() else { return "(cannot be inflated)".into() };
-    match str::from_utf8(&body).map(|text| (text, text.char_indices().nth(EXCERPT_CHARS))) {
-        Ok((text, Some((cut, _)))) => format!("{}...", &text[..cut]),
-        Ok((text, None)) => text.into(),
-        Err(_) => format!("({}, not text)", print::count(body.len() as u64, "byte")),
+    let Ok(text) = str::from_utf8(&body) else {
+        return format!("({}, not text)", print::count(body.len() as u64, "byte"));
+    };
+    match text.char_indices().nth(EXCERPT_CHARS) {
+        Some((cut, _)) => format!("{}...", &text[..cut]),
+        None => text.into(),
     }
 }
 

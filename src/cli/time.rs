@@ -1,4 +1,4 @@
-//! Times and durations as people write them, in the protocol's milliseconds.
+//! Parses times and durations, as people write them, into the protocol's milliseconds.
 
 use std::time::UNIX_EPOCH;
 
@@ -14,27 +14,26 @@ pub fn duration_ms(text: &str) -> Result<i64, String> {
     Ok(duration.as_millis().try_into().unwrap_or(i64::MAX))
 }
 
-/// RFC 3339. The zone is required, since the writer's, ours and the broker's can all differ.
+/// Parses RFC 3339. The zone is required, since the writer's, ours and the broker's can all differ.
 pub fn instant_ms(text: &str) -> Result<i64, String> {
-    let parse = |text: &str| {
-        let (local, east_minutes) = match text.strip_suffix(['Z', 'z']) {
-            Some(local) => (local, 0),
-            None => {
-                let (local, zone) = text.split_at(text.rfind(['+', '-'])?);
-                let (hours, minutes) = zone[1..].split_at_checked(2)?;
-                let minutes = if minutes.is_empty() { "0" } else { minutes.trim_start_matches(':') };
-                let number =
-                    |digits: &str, limit| digits.parse::<u8>().ok().filter(|&it| it < limit).map(i64::from);
-                let minutes = 60 * number(hours, 24)? + number(minutes, 60)?;
-                (local, if zone.starts_with('-') { -minutes } else { minutes })
-            }
-        };
-        let since = humantime::parse_rfc3339_weak(local).ok()?.duration_since(UNIX_EPOCH).ok()?;
-        Some(since.as_millis() as i64 - 60_000 * east_minutes)
-    };
-    parse(text.trim()).ok_or_else(|| {
-        "expected a time with its zone, such as 2026-01-31T12:00:00Z or 2026-01-31T20:00:00+08:00".into()
-    })
+    let expected = "expected a time with its zone, such as 2026-01-31T12:00:00Z or 2026-01-31T20:00:00+08:00";
+    let (local, east_minutes) = split_zone(text.trim()).ok_or(expected)?;
+    let time = humantime::parse_rfc3339_weak(local).map_err(|_| expected)?;
+    let since = time.duration_since(UNIX_EPOCH).map_err(|_| expected)?;
+    Ok(since.as_millis() as i64 - 60_000 * east_minutes)
+}
+
+/// Returns the text before the zone, and how many minutes the zone is ahead of UTC.
+fn split_zone(text: &str) -> Option<(&str, i64)> {
+    if let Some(local) = text.strip_suffix(['Z', 'z']) {
+        return Some((local, 0));
+    }
+    let (local, zone) = text.split_at(text.rfind(['+', '-'])?);
+    let (hours, minutes) = zone[1..].split_at_checked(2)?;
+    let minutes = if minutes.is_empty() { "0" } else { minutes.trim_start_matches(':') };
+    let number = |digits: &str, limit| digits.parse::<u8>().ok().filter(|&it| it < limit).map(i64::from);
+    let minutes = 60 * number(hours, 24)? + number(minutes, 60)?;
+    Some((local, if zone.starts_with('-') { -minutes } else { minutes }))
 }
 
 #[cfg(test)]

@@ -30,7 +30,7 @@ impl<'a> Axis<'a> {
 }
 
 /// How values are spaced along an axis.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Scale {
     /// The range always includes zero.
     Linear,
@@ -61,8 +61,9 @@ pub(super) struct FittedAxis {
 impl FittedAxis {
     /// The scale must be able to show every value.
     pub fn fit(scale: Scale, values: impl Iterator<Item = f64>) -> FittedAxis {
-        let bounds = values.map(|value| (value, value)).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
-        let (low, high) = bounds.unwrap_or((1.0, 1.0));
+        let values: Vec<f64> = values.collect();
+        let low = values.iter().copied().reduce(f64::min).unwrap_or(1.0);
+        let high = values.iter().copied().reduce(f64::max).unwrap_or(1.0);
         let ticks = match scale {
             Scale::Linear => linear_ticks(low.min(0.0), high.max(0.0)),
             Scale::Log => log_ticks(low, high),

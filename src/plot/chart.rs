@@ -34,7 +34,6 @@ const MARGIN_PIXELS: u32 = 12;
 pub type Canvas<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 
 /// The axes and the size of a line chart. One chart can draw any number of sets of series.
-#[derive(Clone, Copy)]
 pub struct Chart<'a> {
     pub x: Axis<'a>,
     pub y: Axis<'a>,
@@ -61,7 +60,8 @@ impl Chart<'_> {
     /// Returns an `<svg>` element, with all text escaped.
     fn svg(&self, series: &[Series]) -> String {
         let rows = legend(series, self.size.0).last().map_or(0, |entry| entry.row + 1);
-        let (mut svg, size) = (String::new(), (self.size.0, self.size.1 + rows * ROW_PIXELS));
+        let mut svg = String::new();
+        let size = (self.size.0, self.size.1 + rows * ROW_PIXELS);
         self.draw(&SVGBackend::with_string(&mut svg, size).into_drawing_area(), series)
             .expect("drawing into a String cannot fail");
         svg
@@ -81,6 +81,7 @@ impl Chart<'_> {
         };
         let lines: Vec<Vec<_>> =
             series.iter().map(|series| series.points.iter().copied().filter(can_show).collect()).collect();
+        let font = FONT.into_font().color(&INK);
         let (above, below) = area.split_vertically(self.size.1);
         let mut chart = ChartBuilder::on(&above)
             .margin(MARGIN_PIXELS)
@@ -95,7 +96,7 @@ impl Chart<'_> {
             .configure_mesh()
             .x_desc(self.x.title)
             .y_desc(self.y.title)
-            .label_style(FONT.into_font().color(&INK))
+            .label_style(font.clone())
             .axis_style(INK)
             .bold_line_style(INK.mix(0.25))
             .draw()?;
@@ -115,11 +116,7 @@ impl Chart<'_> {
                 chart.draw_series(DashedLineSeries::new(points, 6, 3, stroke))?;
                 below.draw(&plotters::element::DashedPathElement::new(key.to_vec(), 6, 3, stroke))?;
             }
-            below.draw_text(
-                &entry.text,
-                &FONT.into_font().color(&INK),
-                (left + KEY_PIXELS as i32, top + 2),
-            )?;
+            below.draw_text(&entry.text, &font, (left + KEY_PIXELS as i32, top + 2))?;
         }
         Ok(())
     }
@@ -130,9 +127,12 @@ fn legend(series: &[Series], width: u32) -> Vec<LegendEntry> {
     // East Asian scripts, which begin at U+1100, are twice as wide.
     let pixels = |character: char| CHARACTER_PIXELS * if character < '\u{1100}' { 1 } else { 2 };
     let room = width.saturating_sub(2 * MARGIN_PIXELS + KEY_PIXELS);
-    let (mut left, mut row, mut entries) = (MARGIN_PIXELS, 0, Vec::new());
+    let mut left = MARGIN_PIXELS;
+    let mut row = 0;
+    let mut entries = Vec::new();
     for Series { label, .. } in series {
-        let (mut text, mut used) = (String::new(), 0);
+        let mut text = String::new();
+        let mut used = 0;
         for character in label.chars() {
             used += pixels(character);
             if used > room {
@@ -142,7 +142,8 @@ fn legend(series: &[Series], width: u32) -> Vec<LegendEntry> {
             text.push(if character.is_control() { ' ' } else { character });
         }
         if left > MARGIN_PIXELS && left + KEY_PIXELS + used > width {
-            (left, row) = (MARGIN_PIXELS, row + 1);
+            left = MARGIN_PIXELS;
+            row += 1;
         }
         entries.push(LegendEntry { text, left, row });
         left += if used == 0 { 0 } else { KEY_PIXELS + used + MARGIN_PIXELS };

@@ -6,11 +6,11 @@ use crate::wire::code::response;
 use crate::wire::frame::{Encoding, PREFIX_BYTES, Prefix};
 use crate::wire::header::{FLAG_RESPONSE, Header, HeaderError};
 
-#[derive(Debug, PartialEq, Eq)]
+/// The parts of a broker's answer that the load uses. It borrows from the frame and from the [`Scanner`].
 pub struct Answer<'a> {
     pub code: i32,
     pub opaque: i32,
-    /// Of a pull.
+    /// Where the next pull starts, in the answer to a pull.
     pub next_offset: Option<u64>,
     /// Empty for a success.
     pub remark: &'a str,
@@ -23,7 +23,8 @@ impl Answer<'_> {
     }
 }
 
-/// Searches a success in compact JSON for its keys, and gives any other header to the full decoder.
+/// Decodes answers cheaply. If a header is a success in compact JSON, the scanner only searches it for a few keys. Any
+/// other header goes to the full decoder.
 ///
 /// A search cannot match inside a string, where quotes are escaped, nor take an extension field for a number,
 /// since those are strings.
@@ -42,7 +43,7 @@ impl Scanner {
         }
     }
 
-    /// `None` for a request from the broker.
+    /// Returns `None` for a request from the broker.
     pub fn scan<'a>(
         &'a mut self,
         prefix: Prefix,
@@ -66,11 +67,11 @@ impl Scanner {
     }
 }
 
+/// Parses the digits that follow `key`.
 fn number_after(key: &Finder<'_>, text: &[u8]) -> Option<u64> {
     let rest = &text[key.find(text)? + key.needle().len()..];
-    rest.first().filter(|first| first.is_ascii_digit())?;
-    let mut digits = rest.iter().take_while(|byte| byte.is_ascii_digit());
-    digits.try_fold(0u64, |number, digit| number.checked_mul(10)?.checked_add(u64::from(digit - b'0')))
+    let digits = rest.iter().take_while(|byte| byte.is_ascii_digit()).count();
+    str::from_utf8(&rest[..digits]).ok()?.parse().ok()
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Pulls, with one request at most in flight for each queue, as stock consumers do.
+//! The consumer of a load.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -12,34 +12,38 @@ use super::schedule::Schedule;
 use super::sockets::Sockets;
 use super::tracker::Tracker;
 use crate::bench::Workload;
-use crate::bench::offsets::Spans;
+use crate::bench::offsets::{Span, Spans};
 use crate::message::Message;
 use crate::model::names::TOOLS_GROUP;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 use crate::wire::pull::{FLAG_HOLD, FLAG_SUBSCRIPTION};
 
-/// As a Java push consumer asks.
+/// How long the broker may hold a pull. A Java push consumer asks for the same.
 const HOLD_MS: u32 = 15_000;
-/// Before asking again a broker that is busy, or that lacks what it said it had.
+/// The wait before pulling again from a broker that is busy, or that lacks messages which it has reported.
 const PAUSE: Duration = Duration::from_millis(20);
-/// How Apache's broker says that it is busy.
+/// The two codes with which Apache's broker says that it is busy.
 const SYSTEM_BUSY: i32 = 2;
 const FLOW_CONTROL: i32 = 215;
 const CHECK_PULL_SIZE: u32 = 1024;
 const CHECK_IN_FLIGHT: usize = 16;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What a [`Consumer`] reads, and what it times.
+#[derive(Clone, Copy, PartialEq)]
 pub enum ReadMode {
     /// Waits at the end of every span, and times each message of the run from its planned send.
     Follow,
     /// Reads the spans, and times each pull.
     Drain,
-    /// Reads the spans in the largest pulls that the broker allows.
+    /// Reads the spans in the largest pulls that the broker allows, and times nothing.
     Check,
 }
 
-/// A pull's number is the index of its cursor. A cursor that has more to read is in flight, ready or paused.
+/// Pulls from every queue, with at most one pull in flight for each, as stock consumers do.
+///
+/// Each queue has a cursor, whose index is the `opaque` of its pulls. A cursor that has more to read is in flight, in
+/// `ready` or in `paused`.
 pub struct Consumer {
     mode: ReadMode,
     topic: String,
@@ -48,27 +52,29 @@ pub struct Consumer {
     cursors: Vec<Cursor>,
     in_flight: usize,
     ready: VecDeque<usize>,
-    /// Until when, in rising order.
+    /// Cursors with the time at which each is ready again, earliest first.
     paused: VecDeque<(Duration, usize)>,
-    /// The links with pulls to flush.
+    /// The sockets with pulls to flush.
     written: Vec<usize>,
-    /// Offsets passed, and to pass.
+    /// How many offsets have been read, out of `total`.
     passed: u64,
     total: u64,
     last_progress: Duration,
-    stats: Stats,
+    pub stats: Stats,
 }
 
+/// The consumer's place in one queue.
 struct Cursor {
     socket: usize,
     broker: String,
     queue: u32,
+    /// The offsets still to read.
     left: Range<u64>,
+    /// When the pull that is in flight was sent.
     asked_at: Option<Duration>,
 }
 
 impl Consumer {
-    /// The spans of one broker are next to each other.
     pub async fn connect(
         sockets: &mut Sockets,
         spans: &Spans,
@@ -81,17 +87,16 @@ impl Consumer {
             for span in spans.iter().take(workload.connections) {
                 own.push(sockets.open(&span.queue.address).await?);
             }
-            cursors.extend(spans.iter().zip(own.iter().cycle()).map(|(span, &socket)| Cursor {
-                socket,
-                broker: span.queue.broker.clone(),
-                queue: span.queue.id,
-                left: if mode == ReadMode::Follow {
-                    span.offsets.end..u64::MAX
-                } else {
-                    span.offsets.clone()
-                },
-                asked_at: None,
-            }));
+            for (Span { queue, offsets }, &socket) in spans.iter().zip(own.iter().cycle()) {
+                let left = if mode == ReadMode::Follow { offsets.end..u64::MAX } else { offsets.clone() };
+                cursors.push(Cursor {
+                    socket,
+                    broker: queue.broker.clone(),
+                    queue: queue.id,
+                    left,
+                    asked_at: None,
+                });
+            }
         }
         let (pull_size, in_flight_max) = match mode {
             ReadMode::Follow => (workload.pull_size, cursors.len()),
@@ -115,6 +120,7 @@ impl Consumer {
         })
     }
 
+    /// Sends a pull for each cursor that is ready, up to the limit in flight.
     pub fn write(&mut self, sockets: &mut Sockets, now: Duration) -> anyhow::Result<()> {
         while let Some((_, index)) = self.paused.pop_front_if(|(until, _)| *until <= now) {
             self.ready.push_back(index);
@@ -175,14 +181,19 @@ impl Consumer {
             self.take_messages(answer.body, offset, now, tracker)?;
             if self.mode == ReadMode::Drain {
                 self.stats.meter.record(now, asked_at, 1);
-                self.stats.stall.end(now, self.in_flight > 0);
+                self.stats.stall.stop(now);
+                if self.in_flight > 0 {
+                    self.stats.stall.start(now);
+                }
             }
         }
         let left = &mut self.cursors[index].left;
         if next > offset {
             left.start = next.min(left.end);
             self.passed += left.start - offset;
-            self.ready.extend((!left.is_empty()).then_some(index));
+            if !left.is_empty() {
+                self.ready.push_back(index);
+            }
             if self.mode != ReadMode::Follow {
                 self.last_progress = now;
             }
@@ -202,16 +213,13 @@ impl Consumer {
         self.passed as f64 / self.total.max(1) as f64
     }
 
-    /// How long it has got no further or, while following, has had no message of the run.
+    /// How long no cursor has moved or, when following, no message of the run has arrived.
     pub fn silence(&self, now: Duration) -> Duration {
         now - self.last_progress
     }
 
-    pub fn finish(self) -> Stats {
-        self.stats
-    }
-
-    /// A drain counts each offset from `offset` on once, so that a repeat cannot make up for a gap.
+    /// Counts the messages of one pull. A drain counts each offset from `offset` on only once, so that a duplicate
+    /// cannot make up for a gap.
     fn take_messages(
         &mut self,
         mut records: &[u8],

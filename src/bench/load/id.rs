@@ -10,6 +10,7 @@ pub const ID_BYTES: usize = 32;
 const FIELD_BITS: u32 = 48;
 const FIELD_MASK: u128 = (1 << FIELD_BITS) - 1;
 
+/// Identifies a message, and tells a consumer when its send was planned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MessageId {
     pub run: u32,
@@ -22,10 +23,8 @@ impl MessageId {
     pub fn write(&self, out: &mut [u8]) {
         let bits = (u128::from(self.run) << FIELD_BITS | self.planned.as_micros()) << FIELD_BITS
             | u128::from(self.number);
-        for (pair, byte) in out[..ID_BYTES].chunks_exact_mut(2).zip(bits.to_be_bytes()) {
-            pair.copy_from_slice(
-                &[byte >> 4, byte & 15].map(|digit| b"0123456789ABCDEF"[usize::from(digit)]),
-            );
+        for (pair, byte) in out[..ID_BYTES].as_chunks_mut().0.iter_mut().zip(bits.to_be_bytes()) {
+            *pair = [byte >> 4, byte & 15].map(|digit| b"0123456789ABCDEF"[usize::from(digit)]);
         }
     }
 

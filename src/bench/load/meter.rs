@@ -1,4 +1,4 @@
-//! Counts and times what completes.
+//! Counts and times the requests of a load as they complete.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -13,7 +13,7 @@ const INTERVALS_MAX: u32 = 1000;
 /// Intervals double in length after every so many, so that even a year with no set end takes under 40,000.
 const DOUBLE_AFTER: usize = 2000;
 
-/// All that is known of one kind of request.
+/// All that the producer has measured of its sends, or the consumer of its pulls.
 pub struct Stats {
     pub meter: Meter,
     pub stall: StallTimer,
@@ -21,7 +21,7 @@ pub struct Stats {
     pub first_error: Option<String>,
     pub unsent: u64,
     pub send_delay: Option<Histogram>,
-    /// Of bodies.
+    /// Counts bodies only.
     pub pulled_bytes: u64,
 }
 
@@ -46,36 +46,39 @@ impl Stats {
     }
 }
 
-/// The longest time in which answers were due and none succeeded.
+/// Finds the longest time in which requests were waiting and none succeeded.
 pub struct StallTimer {
+    /// When the present wait began.
     since: Option<Duration>,
     /// The end of the warm-up, or the last success.
     floor: Duration,
-    longest: Duration,
+    pub longest: Duration,
 }
 
 impl StallTimer {
+    /// Notes that a request waits from `since` on.
     pub fn start(&mut self, since: Duration) {
         self.since.get_or_insert(since);
     }
 
-    pub fn end(&mut self, now: Duration, are_more_due: bool) {
-        if let Some(since) = self.since {
+    /// Notes a success. The caller starts the timer again if other requests are still waiting.
+    pub fn stop(&mut self, now: Duration) {
+        if let Some(since) = self.since.take() {
             self.longest = self.longest.max(now.saturating_sub(since.max(self.floor)));
         }
-        (self.since, self.floor) = (are_more_due.then_some(now), self.floor.max(now));
-    }
-
-    pub fn longest(&self) -> Duration {
-        self.longest
+        self.floor = self.floor.max(now);
     }
 }
 
-/// Throughput is of what *completes* in the window. Latency is of what was *planned* in it, however late it completes.
+/// Measures throughput and latency within a window of time, interval by interval.
+///
+/// Throughput counts what *completes* in the window. Latency covers what was *planned* in it, however late it completes.
 pub struct Meter {
     window: Range<Duration>,
-    messages: u64,
+    /// The messages that completed within the window.
+    pub messages: u64,
     closed: Vec<Interval>,
+    /// The interval that is being measured.
     open: Range<Duration>,
     open_messages: u64,
     open_latencies: Histogram,
@@ -104,7 +107,9 @@ impl Meter {
         if self.has_begun(now) {
             self.advance(now);
             self.open_messages += messages;
-            self.messages += if now < self.window.end { messages } else { 0 };
+            if now < self.window.end {
+                self.messages += messages;
+            }
         }
     }
 
@@ -115,11 +120,7 @@ impl Meter {
         }
     }
 
-    pub fn messages(&self) -> u64 {
-        self.messages
-    }
-
-    /// The window, which ends `now` if it has no end of its own.
+    /// Returns the window, which ends `now` if it has no end of its own.
     pub fn measured(&self, now: Duration) -> Range<Duration> {
         self.window.start..if self.window.end == Duration::MAX { now } else { self.window.end }
     }
@@ -169,7 +170,7 @@ mod tests {
             meter.count(MS * now, 1);
             meter.record(MS * now, MS * planned, 1);
         }
-        assert_eq!(meter.messages(), 2);
+        assert_eq!(meter.messages, 2);
         let row =
             |it: &Interval| (it.length.as_millis(), it.messages, it.latencies.unpack().max() / 1_000_000);
         let rows: Vec<_> = meter.finish(MS * 450).iter().map(row).collect();
@@ -181,8 +182,8 @@ mod tests {
         let mut stall = Stats::new(MS * 100..MS * 9000).stall;
         for (planned, answered) in [(0, 110), (5000, 5030), (5001, 5050)] {
             stall.start(MS * planned);
-            stall.end(MS * answered, false);
+            stall.stop(MS * answered);
         }
-        assert_eq!(stall.longest(), MS * 30);
+        assert_eq!(stall.longest, MS * 30);
     }
 }

@@ -1,4 +1,4 @@
-//! The traffic: one thread that serves every socket, and allocates nothing for a message.
+//! Makes the traffic of a run. One thread serves every socket, and allocates nothing for a message.
 //!
 //! Times in this module are `Duration`s since the load began.
 
@@ -30,10 +30,8 @@ use super::{Progress, Workload};
 use crate::client::{Queue, Security};
 use crate::runtime::clock::Now;
 
-/// Timeouts and progress are looked at this often, or more.
-const SLEEP_MAX: Duration = Duration::from_millis(20);
-
-/// A producer, a consumer, or a producer and then its consumer.
+/// The event loop of one step of a run. It owns the sockets, and drives a producer, a consumer or both. The producer must
+/// be added first.
 pub struct Load {
     workload: Workload,
     progress: Arc<Progress>,
@@ -42,13 +40,15 @@ pub struct Load {
     consumer: Option<Consumer>,
 }
 
+/// What a finished [`Load`] measured.
 pub struct LoadResult {
     pub started_ms: i64,
     pub elapsed: Duration,
+    /// The CPU that the load took, if `/proc` says.
     pub cores: Option<f64>,
-    /// Of the sends or, if there were none, of the pulls.
+    /// Describes the sends or, if there were none, the pulls.
     pub stats: Stats,
-    /// From producer to consumer, if there were both.
+    /// The latency from producer to consumer, if there were both.
     pub deliveries: Option<Meter>,
 }
 
@@ -67,18 +67,20 @@ impl Load {
         Ok(())
     }
 
-    /// Runs to the end on another thread, and enters in `ledger` what is acknowledged and what arrives.
+    /// Runs to the end on another thread, and tells `tracker` what is acknowledged and what arrives.
     pub async fn run(self, tracker: &mut Tracker) -> anyhow::Result<LoadResult> {
         let mut lent = std::mem::take(tracker);
-        let result;
-        (result, *tracker) = tokio::task::spawn_blocking(move || (self.run_loop(&mut lent), lent)).await?;
+        let (result, lent) = tokio::task::spawn_blocking(move || (self.run_loop(&mut lent), lent)).await?;
+        *tracker = lent;
         result
     }
 
     fn run_loop(mut self, tracker: &mut Tracker) -> anyhow::Result<LoadResult> {
         thread::reduce_timer_slack();
-        let (mut scanner, mut ready) = (Scanner::new(), Vec::new());
-        let (cpu_before, start) = (thread::cpu_time(), Now::read());
+        let mut scanner = Scanner::new();
+        let mut readable = Vec::new();
+        let cpu_before = thread::cpu_time();
+        let start = Now::read();
         let elapsed = loop {
             let now = start.instant.elapsed();
             if let Some(producer) = &mut self.producer {
@@ -93,21 +95,22 @@ impl Load {
             }
             let deadline = self.producer.as_ref().and_then(Producer::deadline);
             let sleep = deadline.map(|at| at.saturating_sub(start.instant.elapsed()));
-            self.sockets.wait(sleep.filter(|&sleep| sleep < SLEEP_MAX), SLEEP_MAX, &mut ready)?;
-            for &socket in &ready {
+            self.sockets.wait(sleep, &mut readable)?;
+            for &socket in &readable {
                 self.receive(socket, start.instant, &mut scanner, tracker)?;
             }
         };
         let cpu = thread::cpu_time().zip(cpu_before).map(|(after, before)| after - before);
-        let pulls = self.consumer.map(Consumer::finish);
-        let (stats, deliveries) = match (self.producer, pulls) {
-            (Some(producer), pulls) => (producer.finish(elapsed), pulls.map(|stats| stats.meter)),
-            (None, pulls) => (pulls.expect("a load has a producer or a consumer"), None),
+        let pulls = self.consumer.map(|consumer| consumer.stats);
+        let (stats, deliveries) = match self.producer {
+            Some(producer) => (producer.finish(elapsed), pulls.map(|stats| stats.meter)),
+            None => (pulls.expect("a load has a producer or a consumer"), None),
         };
         let cores = cpu.map(|cpu| (cpu.div_duration_f64(elapsed) * 100.0).round() / 100.0);
         Ok(LoadResult { started_ms: start.wall_ms, elapsed, cores, stats, deliveries })
     }
 
+    /// Reads a socket once, and hands each answer to the producer or the consumer, whichever owns the socket.
     fn receive(
         &mut self,
         socket: usize,
@@ -126,19 +129,20 @@ impl Load {
                 consumer.handle_answer(&answer, now, tracker)?;
             }
         }
-        // At the same `now`, so that a closed loop replaces every send that it counts.
+        // Planning uses the same `now`, so that a closed loop replaces every send that it counts.
         if let Some(producer) = producer {
             producer.plan(now);
         }
         Ok(())
     }
 
-    /// Also notes the progress, and fails if the broker has been silent for too long.
+    /// Says whether the load has finished, and updates the progress. Fails if the broker has been silent for too long.
     fn is_over(&self, now: Duration, tracker: &Tracker) -> anyhow::Result<bool> {
         let timeout = self.workload.timeout;
         let (is_over, share, silence) = match (&self.producer, &self.consumer) {
             (Some(producer), Some(consumer)) if producer.is_over(now) => {
-                let quiet = consumer.silence(now).min(now - producer.last_answer());
+                // The consumer may still be waiting for the last messages.
+                let quiet = consumer.silence(now).min(now - producer.last_answer);
                 return Ok(tracker.result().missing == 0 || quiet > timeout);
             }
             (Some(producer), _) => (producer.is_over(now), producer.share_done(now), producer.silence(now)),

@@ -1,4 +1,4 @@
-//! Sends on schedule, with a bounded number in flight.
+//! The producer of a load.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -20,39 +20,43 @@ const WRITE_BYTES: usize = 128 << 10;
 /// An open loop wakes to send no more often than this. At higher rates, sends share a wake-up.
 const TICK_MIN: Duration = Duration::from_micros(50);
 
-/// A send holds a slot from when it is due until it is answered. Slot `n` uses lane `n % lanes`.
+/// Sends on schedule, with a bounded number of sends in flight.
+///
+/// A send holds a slot from when it is due until it is answered. Slot `n` uses socket `n % outboxes.len()`.
 pub struct Producer {
     schedule: Schedule,
     run: u32,
     batch: u64,
     brokers: Vec<Broker>,
-    /// A lane's index is also that of its link.
+    /// One for each of the producer's sockets, at the socket's number.
     outboxes: Vec<Outbox>,
-    /// The lanes that have sends to encode.
+    /// The outboxes that have sends to encode.
     busy: Vec<usize>,
     slots: Vec<Option<MessageId>>,
     free: VecDeque<usize>,
     last_planning: Duration,
-    last_answer: Duration,
+    pub last_answer: Duration,
     /// When the number in flight last rose from zero.
     busy_since: Duration,
     stats: Stats,
 }
 
+/// What the producer needs to send to one broker.
 struct Broker {
     template: Template,
-    /// Taken in turn, from the front.
+    /// Each send takes the first queue, which then moves to the back.
     queues: VecDeque<u32>,
 }
 
+/// The sends that wait for one socket.
 struct Outbox {
     broker: usize,
-    /// Slots that wait for room in the socket.
+    /// Their slots, in the order planned.
     unsent: VecDeque<usize>,
 }
 
 impl Producer {
-    /// `links` must have none yet. The queues of one broker are next to each other.
+    /// `sockets` must be empty. The queues of one broker are next to each other.
     pub async fn connect(
         sockets: &mut Sockets,
         queues: &[Queue],
@@ -66,7 +70,7 @@ impl Producer {
             assert_eq!(sockets.open(&hosts[broker][0].address).await?, socket);
             outboxes.push(Outbox { broker, unsent: VecDeque::new() });
         }
-        let payload = Arc::new(Payload::new(tracker.body(), workload.batch));
+        let payload = Arc::new(Payload::new(&tracker.body, workload.batch));
         let brokers = hosts.iter().map(|queues| Broker {
             template: Template::new(&workload.topic, &queues[0].broker, payload.clone()),
             queues: queues.iter().map(|queue| queue.id).collect(),
@@ -75,7 +79,7 @@ impl Producer {
         stats.send_delay = workload.rate.map(|_| histogram::new());
         Ok(Producer {
             schedule: Schedule::new(workload),
-            run: tracker.run(),
+            run: tracker.run,
             batch: workload.batch.into(),
             brokers: brokers.collect(),
             outboxes,
@@ -150,7 +154,10 @@ impl Producer {
         tracker.acknowledge(id.number..id.number + self.batch);
         self.stats.meter.count(now, self.batch);
         self.stats.meter.record(now, id.planned, self.batch);
-        self.stats.stall.end(now, !self.is_idle());
+        self.stats.stall.stop(now);
+        if !self.is_idle() {
+            self.stats.stall.start(now);
+        }
     }
 
     /// When to call `plan` again, if no answer comes first.
@@ -167,15 +174,12 @@ impl Producer {
         self.schedule.share_done(now)
     }
 
-    pub fn last_answer(&self) -> Duration {
-        self.last_answer
-    }
-
-    /// How long it has waited for any answer.
+    /// How long the producer has waited for any answer.
     pub fn silence(&self, now: Duration) -> Duration {
         if self.is_idle() { Duration::ZERO } else { now - self.last_answer.max(self.busy_since) }
     }
 
+    /// Adds the sends that were never made to the measurements, and returns the measurements.
     pub fn finish(mut self, now: Duration) -> Stats {
         for (sends, planned) in self.schedule.abandoned() {
             if self.stats.meter.has_begun(planned) {
@@ -183,7 +187,7 @@ impl Producer {
                 self.stats.meter.record(now, planned, sends * self.batch);
             }
         }
-        self.stats.stall.end(self.last_answer, false);
+        self.stats.stall.stop(self.last_answer);
         self.stats
     }
 

@@ -1,4 +1,4 @@
-//! When each send is due.
+//! Decides when each send is due.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -8,10 +8,10 @@ use crate::bench::{Mode, Workload};
 /// How long after its end an open loop that is behind goes on sending.
 const CATCH_UP_MAX: Duration = Duration::from_secs(10);
 
-/// In an open loop a send's time follows from its number alone, so nothing that the broker does can move it.
-#[derive(Debug)]
+/// Hands out the numbers and planned times of a producer's sends. In an open loop a send's time follows from its number
+/// alone, so nothing that the broker does can move it.
 pub struct Schedule {
-    /// Between two sends. `None` is a closed loop.
+    /// The time between two sends. `None` is a closed loop.
     gap_ns: Option<f64>,
     window: Range<Duration>,
     /// The numbers of the sends that are left.
@@ -20,24 +20,20 @@ pub struct Schedule {
 
 impl Schedule {
     pub fn new(workload: &Workload) -> Schedule {
-        let (window, batch) = (Schedule::window(workload), u64::from(workload.batch));
-        let sends = match workload.rate {
-            _ if window.end == Duration::MAX => {
-                workload.backlog_bytes.div_ceil(workload.body_bytes as u64 * batch)
-            }
-            Some(rate) => {
-                (window.end.as_nanos() * u128::from(rate)).div_ceil(u128::from(batch) * 1_000_000_000) as u64
-            }
-            None => u64::MAX,
+        let window = Schedule::window(workload);
+        let batch = u64::from(workload.batch);
+        let sends = if window.end == Duration::MAX {
+            workload.backlog_bytes.div_ceil(workload.body_bytes as u64 * batch)
+        } else if let Some(rate) = workload.rate {
+            (window.end.as_nanos() * u128::from(rate)).div_ceil(u128::from(batch) * 1_000_000_000) as u64
+        } else {
+            u64::MAX
         };
-        Schedule {
-            gap_ns: workload.rate.map(|rate| batch as f64 * 1e9 / rate as f64),
-            window,
-            left: 0..sends,
-        }
+        let gap_ns = workload.rate.map(|rate| batch as f64 * 1e9 / rate as f64);
+        Schedule { gap_ns, window, left: 0..sends }
     }
 
-    /// The time that is measured. That of a backlog has no end.
+    /// The time that is measured. A fill or a drain has no set end.
     pub fn window(workload: &Workload) -> Range<Duration> {
         match workload.mode {
             Mode::Send | Mode::EndToEnd => workload.warm_up..workload.warm_up + workload.duration,
@@ -45,7 +41,7 @@ impl Schedule {
         }
     }
 
-    /// The number and planned time of the next send, if it is due.
+    /// Returns the number and planned time of the next send, if it is due.
     pub fn take(&mut self, now: Duration) -> Option<(u64, Duration)> {
         let planned = self.planned(self.left.start).unwrap_or(now);
         if planned > now || self.is_over(now) { None } else { Some((self.left.next()?, planned)) }
@@ -65,7 +61,8 @@ impl Schedule {
         (self.left.start as f64 / self.left.end as f64).max(now.div_duration_f64(self.window.end))
     }
 
-    /// The sends that an open loop never got to, in 10,000 lots at most: the size and last planned time of each.
+    /// Divides the sends that an open loop never made into at most 10,000 chunks. Returns the size and the last planned
+    /// time of each chunk.
     pub fn abandoned(&self) -> impl Iterator<Item = (u64, Duration)> {
         let step = (self.left.end - self.left.start).div_ceil(10_000).max(1);
         self.left.clone().step_by(step as usize).map_while(move |first| {

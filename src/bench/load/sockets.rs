@@ -21,19 +21,23 @@ use crate::wire::repeat::Decoder;
 
 /// An input buffer starts at this. It grows to hold the longest frame, which is 16 MiB at most.
 const INPUT_BYTES: usize = 64 << 10;
-/// Sockets served in one turn.
+/// The most sockets that one wait reports.
 const EVENTS_MAX: usize = 256;
+/// The longest sleep, so that the load checks its timeouts and reports its progress at least this often.
+const SLEEP_MAX: Duration = Duration::from_millis(20);
 
-/// Links are numbered in the order in which they were opened.
+/// The non-blocking connections of a load, with their buffers, signing and TLS. They are numbered in the order in which
+/// they were opened.
 pub struct Sockets {
     epoll: OwnedFd,
     sockets: Vec<Socket>,
     security: Security,
     decoder: Decoder,
-    /// For requests that are being signed, and for answers that have been decrypted.
+    /// Scratch space for requests that are being signed, and for answers that have been decrypted.
     spare: Vec<u8>,
 }
 
+/// One connection to a broker.
 struct Socket {
     address: String,
     stream: TcpStream,
@@ -42,7 +46,7 @@ struct Socket {
     /// `input[taken..filled]` is read and not yet handed out.
     taken: usize,
     filled: usize,
-    /// Whoever appends to it bounds it.
+    /// Has no limit of its own: the producer and the consumer limit what they append.
     output: Vec<u8>,
     written: usize,
     /// The frames of `output` up to here have been signed.
@@ -110,22 +114,20 @@ impl Sockets {
             socket.output.drain(..std::mem::take(&mut socket.written));
         }
         socket.signed = socket.output.len();
-        if socket.is_blocked == socket.output.is_empty() {
-            socket.is_blocked = !socket.is_blocked;
-            let flags = if socket.is_blocked { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+        let is_blocked = !socket.output.is_empty();
+        if is_blocked != socket.is_blocked {
+            socket.is_blocked = is_blocked;
+            let flags = if is_blocked { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
             epoll::modify(&self.epoll, &socket.stream, EventData::new_u64(number as u64), flags)?;
         }
         Ok(())
     }
 
-    /// Sleeps until a socket is ready, or for `exactly` or else `roughly`. Lists in `readable` the links to read.
-    pub fn wait(
-        &mut self,
-        exactly: Option<Duration>,
-        roughly: Duration,
-        readable: &mut Vec<usize>,
-    ) -> anyhow::Result<()> {
+    /// Sleeps until a socket is ready, but no longer than `limit` or [`SLEEP_MAX`]. Writes to the blocked sockets that
+    /// have room again, and lists in `readable` the sockets to read.
+    pub fn wait(&mut self, limit: Option<Duration>, readable: &mut Vec<usize>) -> anyhow::Result<()> {
         readable.clear();
+        let exactly = limit.filter(|&limit| limit < SLEEP_MAX);
         // epoll's own timeout is in milliseconds before Linux 5.11.
         if let Some(sleep) = exactly.filter(|sleep| !sleep.is_zero()) {
             match poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], Some(&Timespec::try_from(sleep)?)) {
@@ -133,7 +135,7 @@ impl Sockets {
                 result => result?,
             };
         }
-        let sleep = Timespec::try_from(if exactly.is_some() { Duration::ZERO } else { roughly })?;
+        let sleep = Timespec::try_from(if exactly.is_some() { Duration::ZERO } else { SLEEP_MAX })?;
         let mut room = [MaybeUninit::uninit(); EVENTS_MAX];
         let (events, _) = match epoll::wait(&self.epoll, &mut room, Some(&sleep)) {
             Err(Errno::INTR) => return Ok(()),
@@ -204,12 +206,12 @@ impl Socket {
         Ok(total)
     }
 
+    /// Turns "would block" into `None`.
     fn unless_blocked(&self, result: io::Result<usize>) -> anyhow::Result<Option<usize>> {
+        let failed = || format!("the connection to the broker at {} failed", self.address);
         match result {
             Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => Ok(None),
-            result => result
-                .map(Some)
-                .with_context(|| format!("the connection to the broker at {} failed", self.address)),
+            result => result.map(Some).with_context(failed),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Sends, encoded once. Each is a copy in which only the request's number, the queue, the time and the ids change.
+//! Encodes a send once. Each request is a copy in which only the `opaque`, the queue, the time and the ids change.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use crate::wire::code::request;
 use crate::wire::command::Command;
 use crate::wire::frame::PREFIX_BYTES;
 
-/// A request's number is this plus its slot, so that it always has the same length.
+/// A request's `opaque` is this plus its slot, so that it always has the same length.
 pub const OPAQUE_BASE: i32 = 10_000_000;
 const OPAQUE_DIGITS: usize = 8;
 const TIME_DIGITS: usize = 13;
@@ -33,7 +33,8 @@ impl Payload {
         if batch == 1 {
             return Payload { bytes: body.to_vec(), ids_at: Vec::new() };
         }
-        let (properties, mut entry) = (blank_properties(true), Vec::new());
+        let properties = blank_properties(true);
+        let mut entry = Vec::new();
         let entry_bytes = Workload::BATCH_ENTRY_BYTES + body.len();
         entry.put_u32(entry_bytes as u32);
         entry.put_bytes(0, 12);
@@ -48,9 +49,9 @@ impl Payload {
     }
 }
 
-/// The sends to one topic on one broker.
+/// A ready-made send to one topic on one broker, which the producer copies and patches.
 pub struct Template {
-    /// One for each length of a queue's id.
+    /// One header for each number of digits that a queue's id can have.
     headers: Vec<HeaderTemplate>,
     payload: Arc<Payload>,
 }
@@ -72,9 +73,10 @@ impl Template {
         Template { headers, payload }
     }
 
-    /// The messages of a batch are numbered upwards from `id`.
+    /// Appends one send to `out`. The messages of a batch are numbered upwards from `id`.
     pub fn push(&self, out: &mut Vec<u8>, slot: usize, queue: u32, born_ms: i64, id: MessageId) {
-        let (head, start) = (&self.headers[queue.checked_ilog10().unwrap_or(0) as usize], out.len());
+        let head = &self.headers[queue.checked_ilog10().unwrap_or(0) as usize];
+        let start = out.len();
         out.extend_from_slice(&head.bytes);
         out.extend_from_slice(&self.payload.bytes);
         let (header, payload) = out[start..].split_at_mut(head.bytes.len());
@@ -89,7 +91,7 @@ impl Template {
 }
 
 impl HeaderTemplate {
-    /// With the fields and properties that a Java producer sends.
+    /// Writes the fields and properties that a Java producer sends.
     fn new(topic: &str, broker: &str, queue_digits: usize, payload: &Payload) -> HeaderTemplate {
         let is_batch = !payload.ids_at.is_empty();
         let code = if is_batch { request::SEND_BATCH } else { request::SEND_SHORT };
@@ -106,7 +108,7 @@ impl HeaderTemplate {
             .text("i", &blank_properties(!is_batch))
             .number("j", 0)
             .text("k", "false")
-            .text("m", if is_batch { "true" } else { "false" })
+            .text("m", &is_batch.to_string())
             .text("n", broker)
             .finish();
         let length = (bytes.len() - 4 + payload.bytes.len()) as u32;
@@ -127,7 +129,7 @@ impl HeaderTemplate {
     }
 }
 
-/// The id comes first. A batch's own header has no tag.
+/// Returns a message's properties, with a blank id first. A batch's own header has no tag.
 fn blank_properties(has_tag: bool) -> String {
     let mut text = Vec::new();
     properties::push(&mut text, properties::UNIQUE_KEY, BLANK_ID.as_bytes());

@@ -1,4 +1,4 @@
-//! The calling thread, through `/proc`. Without `/proc` the load still runs.
+//! Tunes and measures the calling thread through `/proc`. Without `/proc` the load still runs.
 
 use std::fs;
 use std::path::Path;

@@ -1,4 +1,4 @@
-//! Which of a run's messages were acknowledged, and which arrived. Either can come first.
+//! Finds the messages of a run that were lost, duplicated or damaged.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -8,19 +8,24 @@ use crate::bench::Check;
 use crate::bench::outcome::CheckResult;
 use crate::message::properties;
 
-/// Messages that are told apart, at two bits each: 256 MiB at most. Later ones are only counted.
+/// How many messages are tracked one by one, at two bits each, which takes 256 MiB at most. Later messages are only
+/// counted.
 const TRACKED_MAX: usize = 1 << 30;
 const ACKNOWLEDGED: u8 = 1;
 const ARRIVED: u8 = 2;
 
+/// Records which messages were acknowledged to the producer and which arrived at the consumer. Either can happen first.
+/// One tracker serves all the steps of a run.
 #[derive(Default)]
 pub struct Tracker {
-    run: u32,
-    body: Vec<u8>,
-    /// Four messages to a byte. The kernel supplies its pages as they are touched.
+    /// A random number that sets the run's ids apart from others on the topic.
+    pub run: u32,
+    /// The body of every message.
+    pub body: Vec<u8>,
+    /// The flags of four messages in each byte. The kernel supplies its pages as they are touched.
     flags: Vec<u8>,
-    acknowledged: u64,
-    /// Tracked, acknowledged and not arrived.
+    pub acknowledged: u64,
+    /// How many tracked messages are acknowledged and have not arrived.
     awaited: u64,
     /// Acknowledgements less arrivals, of the messages that are not tracked.
     untracked: i64,
@@ -38,20 +43,6 @@ impl Tracker {
         }
     }
 
-    /// Sets the run's ids apart from those of others on the topic.
-    pub fn run(&self) -> u32 {
-        self.run
-    }
-
-    /// That of every message.
-    pub fn body(&self) -> &[u8] {
-        &self.body
-    }
-
-    pub fn acknowledged(&self) -> u64 {
-        self.acknowledged
-    }
-
     pub fn acknowledge(&mut self, numbers: Range<u64>) {
         for number in numbers {
             self.acknowledged += 1;
@@ -62,7 +53,7 @@ impl Tracker {
         }
     }
 
-    /// The message's planned time, if it is of this run and has not arrived before.
+    /// Records an arrival. Returns the message's planned time, if it is of this run and has not arrived before.
     pub fn arrive(&mut self, properties: &[u8], body: &[u8]) -> Option<Duration> {
         let (_, id) = properties::iter(properties).find(|(name, _)| *name == properties::UNIQUE_KEY)?;
         let id = MessageId::parse(id).filter(|id| id.run == self.run)?;
@@ -89,7 +80,7 @@ impl Tracker {
         }
     }
 
-    /// The marks that the message had before, if it is tracked.
+    /// Returns the flags that the message had before, or `None` if it is not tracked.
     fn set_flag(&mut self, number: u64, flag: u8) -> Option<u8> {
         let (byte, shift) = (self.flags.get_mut((number / 4) as usize)?, number % 4 * 2);
         let before = *byte >> shift & (ACKNOWLEDGED | ARRIVED);
@@ -111,7 +102,7 @@ mod tests {
     #[test]
     fn no_other_message_makes_up_for_a_lost_one() {
         let mut tracker = Tracker::new(8, Check::Ids);
-        let (run, body) = (tracker.run(), tracker.body().to_vec());
+        let (run, body) = (tracker.run, tracker.body.clone());
         assert!(deliver(&mut tracker, run, 0, &body), "before its acknowledgement");
         tracker.acknowledge(0..3);
         assert!(deliver(&mut tracker, run, 1, b"other"));
@@ -126,7 +117,7 @@ mod tests {
     fn messages_past_the_bound_are_counted() {
         let (mut tracker, last) = (Tracker::new(0, Check::Ids), TRACKED_MAX as u64 - 1);
         tracker.acknowledge(last..last + 3);
-        let run = tracker.run();
+        let run = tracker.run;
         assert!(deliver(&mut tracker, run, last, b"") && deliver(&mut tracker, run, last + 2, b""));
         assert_eq!(tracker.result().missing, 1);
     }

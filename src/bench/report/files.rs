@@ -11,10 +11,11 @@ use crate::bench::outcome::Interval;
 use crate::bench::{Measurement, Run, Workload, histogram};
 
 const RESULTS_BYTES_MAX: u64 = 256 << 20;
-/// Of a label, or a workload's name, within a file's name.
+/// The most that a label, or a workload's name, takes of a file's name.
 const NAME_BYTES_MAX: usize = 64;
 
-/// The files of one command. Their names share a stem that no earlier command has used there.
+/// The files that one `kerolox bench --out` writes. Their names share a stem that no earlier command has used in the
+/// directory.
 pub struct OutputFiles {
     directory: PathBuf,
     stem: String,
@@ -29,8 +30,9 @@ impl OutputFiles {
         let parts: Vec<_> =
             [&workload.label, &workload.name].into_iter().flatten().map(|it| file_safe(it)).collect();
         let first = if parts.is_empty() { "bench".into() } else { parts.join("-") };
-        let (mut stem, mut attempt) = (first.clone(), 1);
+        let mut attempt = 1;
         loop {
+            let stem = if attempt == 1 { first.clone() } else { format!("{first}-{attempt}") };
             match File::create_new(directory.join(format!("{stem}.json"))) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => attempt += 1,
                 results => {
@@ -43,7 +45,6 @@ impl OutputFiles {
                     });
                 }
             }
-            stem = format!("{first}-{attempt}");
         }
     }
 
@@ -54,17 +55,18 @@ impl OutputFiles {
         self.results.write_all(line.as_bytes()).with_context(|| cannot_write(&self.path("json")))?;
         self.is_empty = false;
         let rate = run.params.rate.map_or("closed".into(), |rate| rate.to_string());
-        let kind = if measured.end_to_end.is_some() { "send" } else { run.params.mode.name() };
+        let kind = if measured.end_to_end.is_some() { "send".into() } else { run.params.mode.name() };
         let save = |kind: &str, encoded: &str, intervals: &[Interval]| {
-            let (name, total) = (format!("{kind}-{rate}-{repeat}"), histogram::sum([encoded])?);
+            let name = format!("{kind}-{rate}-{repeat}");
+            let total = histogram::sum([encoded])?;
             write(&self.path(&format!("{name}.hgrm")), |out| hdr::write_percentiles(out, &total))?;
             write(&self.path(&format!("{name}.hlog")), |out| hdr::write_log(out, run.started_ms, intervals))
         };
-        save(kind, &run.latency.histogram, &measured.latency)?;
-        match run.end_to_end.as_ref().zip(measured.end_to_end.as_ref()) {
-            Some((detail, intervals)) => save("end-to-end", &detail.histogram, intervals),
-            None => Ok(()),
+        save(&kind, &run.latency.histogram, &measured.latency)?;
+        if let (Some(detail), Some(intervals)) = (&run.end_to_end, &measured.end_to_end) {
+            save("end-to-end", &detail.histogram, intervals)?;
         }
+        Ok(())
     }
 
     pub fn path(&self, ending: &str) -> PathBuf {
@@ -85,7 +87,7 @@ pub fn write_page(path: &Path, groups: &[RunGroup<'_>]) -> anyhow::Result<()> {
     write(path, |out| out.write_all(page::render(groups).as_bytes()))
 }
 
-/// Takes one run on a line, or runs that a tool has indented. A run with no label gets the file's name.
+/// Reads saved runs, one on each line or indented by a tool. A run with no label gets the file's name.
 pub fn read_runs(path: &Path) -> anyhow::Result<Vec<Run>> {
     let mut bytes = Vec::new();
     File::open(path)
@@ -105,6 +107,7 @@ fn parse(bytes: &[u8]) -> anyhow::Result<Vec<Run>> {
     let json = serde_json::Deserializer::from_slice(bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(bytes));
     let runs: Vec<Run> = json.into_iter().collect::<Result<_, _>>()?;
     ensure!(!runs.is_empty(), "it is empty");
+    // This only checks that every histogram can be decoded.
     let details = runs.iter().flat_map(|run| [&run.latency].into_iter().chain(&run.end_to_end));
     histogram::sum(details.map(|detail| detail.histogram.as_str()))?;
     Ok(runs)
@@ -120,7 +123,7 @@ fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
 }
 
-/// The text's letters and digits, in any script, with a `-` for each stretch of anything else.
+/// Keeps the text's letters and digits, in any script, with a `-` for each stretch of anything else.
 fn file_safe(text: &str) -> String {
     let words: Vec<_> =
         text.split(|it: char| !it.is_alphanumeric()).filter(|word| !word.is_empty()).collect();

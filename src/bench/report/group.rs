@@ -1,4 +1,4 @@
-//! Gathers repeats, and names each lot by what sets it apart.
+//! Groups the repeats of each run, and names each group by what sets it apart from the others.
 
 use serde::Serialize;
 
@@ -7,11 +7,11 @@ use crate::bench::histogram::{self, Histogram};
 use crate::bench::outcome::{Detail, Params, Run, Spread, Spreads};
 use crate::plot::number;
 
-/// The repeats of one shape. There is at least one.
+/// One or more runs with equal parameters. A group is a row in the tables and a line in the charts.
 #[derive(Serialize)]
 pub struct RunGroup<'a> {
     pub name: String,
-    /// The name of the groups that differ from it only in their rate.
+    /// The name without the rate. Groups that differ only in their rate form a ladder, and share this name.
     #[serde(skip)]
     pub ladder: String,
     #[serde(flatten)]
@@ -20,17 +20,18 @@ pub struct RunGroup<'a> {
     pub runs: Vec<&'a Run>,
     #[serde(rename = "spread")]
     pub spreads: Spreads,
-    /// That of the requests, then any from end to end.
+    /// The latency of the requests, and then the latency from end to end if that was measured.
     #[serde(skip)]
     pub latencies: Vec<Latency<'a>>,
 }
 
+/// One kind of latency over the repeats of a group.
 pub struct Latency<'a> {
     pub kind: &'static str,
-    /// Of all repeats together.
+    /// Holds all repeats together.
     pub histogram: Histogram,
     pub p99_us: Spread,
-    /// Of the repeat with the worst latency, so that no stall goes unseen.
+    /// Comes from the repeat with the worst latency, so that no stall goes unseen.
     pub worst: &'a Detail,
 }
 
@@ -44,7 +45,7 @@ impl RunGroup<'_> {
     }
 }
 
-/// In the order of their first runs.
+/// Returns the groups in the order of their first runs.
 pub fn groups(runs: &[Run]) -> anyhow::Result<Vec<RunGroup<'_>>> {
     let mut sets: Vec<Vec<&Run>> = Vec::new();
     for run in runs {
@@ -57,7 +58,7 @@ pub fn groups(runs: &[Run]) -> anyhow::Result<Vec<RunGroup<'_>>> {
     sets.into_iter().map(|runs| group(runs, &all)).collect()
 }
 
-/// `None` if there are no runs.
+/// Returns `None` if there are no runs.
 pub fn spreads(runs: &[&Run]) -> Option<Spreads> {
     Some(Spreads {
         repeats: runs.len(),
@@ -68,7 +69,8 @@ pub fn spreads(runs: &[&Run]) -> Option<Spreads> {
 }
 
 fn group<'a>(runs: Vec<&'a Run>, all: &[&Params]) -> anyhow::Result<RunGroup<'a>> {
-    let (params, spreads) = (&runs[0].params, spreads(&runs).expect("a group has a run"));
+    let params = &runs[0].params;
+    let spreads = spreads(&runs).expect("a group has a run");
     let worst = runs.iter().max_by_key(|run| run.latency_us.max).expect("a group has a run");
     let mut latencies = vec![Latency {
         kind: if params.mode == Mode::Drain { "pull" } else { "send" },
@@ -76,19 +78,22 @@ fn group<'a>(runs: Vec<&'a Run>, all: &[&Params]) -> anyhow::Result<RunGroup<'a>
         p99_us: spreads.p99_us,
         worst: &worst.latency,
     }];
-    if let Some((p99_us, worst)) = spreads.end_to_end_p99_us.zip(worst.end_to_end.as_ref()) {
+    if let (Some(p99_us), Some(worst)) = (spreads.end_to_end_p99_us, &worst.end_to_end) {
         let parts = runs.iter().flat_map(|run| &run.end_to_end).map(|detail| detail.histogram.as_str());
         latencies.push(Latency { kind: "end to end", histogram: histogram::sum(parts)?, p99_us, worst });
     }
     let ladder = ladder_name(params, all);
-    let name = params.rate.map_or(ladder.clone(), |rate| format!("{ladder} at {}/s", number(rate as f64, 0)));
+    let name = match params.rate {
+        Some(rate) => format!("{ladder} at {}/s", number(rate as f64, 0)),
+        None => ladder.clone(),
+    };
     Ok(RunGroup { name, ladder, params, runs, spreads, latencies })
 }
 
-/// The label and the workload, then each setting that tells the shape from another with the same name so far.
+/// Joins the label, the workload, and each setting that is needed to tell `params` from the others in `all`.
 fn ladder_name(params: &Params, all: &[&Params]) -> String {
     let settings: [fn(&Params) -> String; 8] = [
-        |params| params.mode.name().into(),
+        |params| params.mode.name(),
         |params| format!("{} bytes", params.body_bytes),
         |params| format!("batches of {}", params.batch),
         |params| format!("{} queues", params.queues),
@@ -103,11 +108,12 @@ fn ladder_name(params: &Params, all: &[&Params]) -> String {
         .filter(|other| (&other.label, &other.workload) == (&params.label, &params.workload))
         .collect();
     for setting in settings {
-        let (own, before) = (setting(params), alike.len());
+        let own = setting(params);
+        let before = alike.len();
         alike.retain(|other| setting(other) == own);
         if alike.len() < before {
             parts.push(own);
         }
     }
-    if parts.is_empty() { params.mode.name().into() } else { parts.join(", ") }
+    if parts.is_empty() { params.mode.name() } else { parts.join(", ") }
 }

@@ -1,4 +1,4 @@
-//! HdrHistogram's two text formats. Their readable columns are in milliseconds.
+//! Writes HdrHistogram's two text formats. Their readable columns are in milliseconds.
 
 use std::io::{self, Write};
 use std::time::{Duration, UNIX_EPOCH};
@@ -13,10 +13,10 @@ const NS_IN_MS: f64 = 1e6;
 /// Rows for each halving of the distance to 100%, as other writers of the format have.
 const ROWS_PER_HALF: u32 = 5;
 
-/// The interval log, `.hlog`.
+/// Writes the interval log, `.hlog`.
 pub fn write_log(out: &mut impl Write, started_ms: i64, intervals: &[Interval]) -> io::Result<()> {
-    let (start, mut serializer) =
-        (UNIX_EPOCH + Duration::from_millis(started_ms as u64), V2DeflateSerializer::new());
+    let start = UNIX_EPOCH + Duration::from_millis(started_ms as u64);
+    let mut serializer = V2DeflateSerializer::new();
     IntervalLogWriterBuilder::new()
         .add_comment("[Histogram log format version 1.3]")
         .with_start_time(start)
@@ -32,7 +32,7 @@ pub fn write_log(out: &mut impl Write, started_ms: i64, intervals: &[Interval]) 
     Ok(())
 }
 
-/// The distribution of percentiles, `.hgrm`.
+/// Writes the distribution of percentiles, `.hgrm`.
 pub fn write_percentiles(out: &mut impl Write, histogram: &Histogram) -> io::Result<()> {
     writeln!(out, "{:>12} {:>14} {:>10} {:>14}\n", "Value", "Percentile", "TotalCount", "1/(1-Percentile)")?;
     let mut count = 0;

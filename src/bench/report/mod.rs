@@ -1,4 +1,4 @@
-//! Runs, as tables and as files.
+//! Turns runs into tables, an HTML page and files of results.
 
 mod files;
 mod group;

@@ -1,4 +1,4 @@
-//! The HTML report, with every group overlaid in each chart.
+//! Renders the HTML report, with every group overlaid in each chart.
 
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -72,7 +72,8 @@ fn table<const N: usize>(
 }
 
 fn settings_row(group: &RunGroup<'_>) -> [String; 10] {
-    let (params, first) = (group.params, group.runs[0]);
+    let params = group.params;
+    let first = group.runs[0];
     let delay = group.runs.iter().filter_map(|run| Some(run.send_delay_us?.p99)).max();
     // The format ends with the year 9999.
     let started = UNIX_EPOCH + Duration::from_millis(first.started_ms.clamp(0, 253_402_300_799_000) as u64);
@@ -95,7 +96,7 @@ fn by_percentile(groups: &[RunGroup<'_>]) -> Markup {
     for_each_kind(groups, &chart, "Latency by percentile", |latency| curve(&latency.histogram))
 }
 
-/// Even steps along a percentile axis, as far as the number of samples allows, where it ends at the greatest.
+/// Takes points at even steps along a percentile axis, as far as the number of samples allows. The last is the maximum.
 fn curve(histogram: &Histogram) -> Vec<(f64, f64)> {
     let nines = (histogram.len() as f64).log10();
     let point = |step: u32| {
@@ -121,7 +122,7 @@ fn over_time(groups: &[RunGroup<'_>]) -> Markup {
     }
 }
 
-/// A last sliver of an interval joins the one before it: its few samples would draw a dive.
+/// A very short last interval is merged into the one before, because its few samples would look like a drop in latency.
 fn worst_latencies(latency: &Latency<'_>) -> Vec<(f64, f64)> {
     let mut timeline = latency.worst.timeline.clone();
     if let [first, .., before, last] = &mut timeline[..]
@@ -132,7 +133,8 @@ fn worst_latencies(latency: &Latency<'_>) -> Vec<(f64, f64)> {
     timeline.iter().filter_map(|point| Some((point.seconds, point.max_us? as f64 / 1e3))).collect()
 }
 
-/// A chart for the requests, and one from end to end if any run has that. A group has one colour in all of them.
+/// Draws a chart for the requests, and one from end to end if any run measured that.
+/// A group has one colour in all of them.
 fn for_each_kind(
     groups: &[RunGroup<'_>],
     chart: &Chart<'_>,
@@ -154,14 +156,14 @@ fn for_each_kind(
     }
 }
 
-/// A line for each ladder. A closed loop is a dot at the rate that it reached.
+/// Draws a line for each ladder. A closed loop is a dot at the rate that it reached.
 fn by_rate(groups: &[RunGroup<'_>]) -> Markup {
     let mut lines: Vec<Series> = Vec::new();
     for group in groups {
         let rate = group.params.rate.map_or(group.spreads.messages_per_second.median, |rate| rate as f64);
-        let way = if group.params.rate.is_some() { "" } else { ", closed loop" };
+        let suffix = if group.params.rate.is_some() { "" } else { ", closed loop" };
         for latency in &group.latencies {
-            let label = format!("{} ({}{way})", group.ladder, latency.kind);
+            let label = format!("{} ({}{suffix})", group.ladder, latency.kind);
             let point = (rate, latency.histogram.value_at_quantile(0.99) as f64 / 1e6);
             match lines.iter_mut().find(|line| line.label == label) {
                 Some(line) => line.points.push(point),

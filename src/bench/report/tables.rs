@@ -1,4 +1,4 @@
-//! The words and figures that the terminal and the page share.
+//! Formats the table rows, faults and warnings that both the terminal and the HTML report show.
 
 use super::RunGroup;
 use crate::bench::Check;
@@ -15,7 +15,10 @@ pub const LATENCY_HEADER: [&str; 9] =
 
 pub fn throughput_row(group: &RunGroup<'_>) -> [String; 7] {
     let rate = group.spreads.messages_per_second;
-    let (expected, missing) = (group.sum(|run| run.check.expected), group.sum(|run| run.check.missing));
+    let expected = group.sum(|run| run.check.expected);
+    let missing = group.sum(|run| run.check.missing);
+    let arrived =
+        if missing == 0 { "all".into() } else { format!("{} of", count(expected.saturating_sub(missing))) };
     let is_by_ids = group.runs.iter().all(|run| run.check.method == Check::Ids);
     [
         group.name.clone(),
@@ -24,16 +27,7 @@ pub fn throughput_row(group: &RunGroup<'_>) -> [String; 7] {
         number(rate.median * group.params.body_bytes as f64 / 1e6, 1),
         format!("{} ms", milliseconds(group.longest_stall_ms() * 1e3)),
         count(group.sum(|run| run.errors)),
-        format!(
-            "{} {}, by {}",
-            if missing == 0 {
-                "all".into()
-            } else {
-                format!("{} of", count(expected.saturating_sub(missing)))
-            },
-            count(expected),
-            if is_by_ids { "id" } else { "offset" },
-        ),
+        format!("{arrived} {}, by {}", count(expected), if is_by_ids { "id" } else { "offset" }),
     ]
 }
 
@@ -49,50 +43,53 @@ pub fn latency_rows(group: &RunGroup<'_>) -> Vec<[String; 9]> {
     rows.collect()
 }
 
-/// What the broker did wrong.
+/// Lists what the broker did wrong. Any fault makes `kerolox bench` fail.
 pub fn faults(group: &RunGroup<'_>) -> Vec<String> {
-    let (missing, damaged) = (group.sum(|run| run.check.missing), group.sum(|run| run.check.damaged));
+    let name = &group.name;
     let expected = count(group.sum(|run| run.check.expected));
-    let first_error = group.runs.iter().find_map(|run| run.first_error.as_ref());
-    let faults = [
-        (missing > 0).then(|| {
-            format!(
-                "{} of {expected} acknowledged messages did not arrive. If retention deleted them, keep more, \
-                 or check sends with --check offsets",
-                count(missing)
-            )
-        }),
-        (damaged > 0).then(|| format!("{} of {expected} messages arrived with another body", count(damaged))),
-        first_error.map(|first| {
-            format!("{} of the requests failed; the first with: {first}", count(group.sum(|run| run.errors)))
-        }),
-    ];
-    named(group, faults)
+    let mut faults = Vec::new();
+    if let missing @ 1.. = group.sum(|run| run.check.missing) {
+        faults.push(format!(
+            "{name}: {} of {expected} acknowledged messages did not arrive. If retention deleted them, keep more, \
+             or check sends with --check offsets",
+            count(missing)
+        ));
+    }
+    if let damaged @ 1.. = group.sum(|run| run.check.damaged) {
+        faults.push(format!("{name}: {} of {expected} messages arrived with another body", count(damaged)));
+    }
+    if let Some(first) = group.runs.iter().find_map(|run| run.first_error.as_ref()) {
+        let errors = count(group.sum(|run| run.errors));
+        faults.push(format!("{name}: {errors} of the requests failed; the first with: {first}"));
+    }
+    faults
 }
 
-/// What to know before trusting the figures.
+/// Lists what a reader should know before trusting the figures.
 pub fn warnings(group: &RunGroup<'_>) -> Vec<String> {
-    let (unsent, duplicates) = (group.sum(|run| run.unsent), group.sum(|run| run.check.duplicates));
-    let cores = group.runs.iter().filter_map(|run| run.generator_cores.filter(|_| run.seconds >= 1.0));
-    let warnings = [
-        (unsent > 0).then(|| {
-            format!(
-                "the rate was out of reach: {} messages were never sent, so the true latencies are higher still",
-                count(unsent)
-            )
-        }),
-        (duplicates > 0).then(|| format!("{} of the arrivals were duplicates", count(duplicates))),
-        (cores.fold(0.0, f64::max) > GENERATOR_CORES_MAX)
-            .then(|| "the load took a whole core, and may be the limit: run several at once".into()),
-    ];
-    named(group, warnings)
+    let name = &group.name;
+    let mut warnings = Vec::new();
+    if let unsent @ 1.. = group.sum(|run| run.unsent) {
+        warnings.push(format!(
+            "{name}: the rate was out of reach: {} messages were never sent, so the true latencies are higher still",
+            count(unsent)
+        ));
+    }
+    if let duplicates @ 1.. = group.sum(|run| run.check.duplicates) {
+        warnings.push(format!("{name}: {} of the arrivals were duplicates", count(duplicates)));
+    }
+    if group.runs.iter().any(|run| run.seconds >= 1.0 && run.generator_cores > Some(GENERATOR_CORES_MAX)) {
+        warnings
+            .push(format!("{name}: the load took a whole core, and may be the limit: run several at once"));
+    }
+    warnings
 }
 
 pub fn count(count: u64) -> String {
     number(count as f64, 0)
 }
 
-/// To three digits or more.
+/// Formats microseconds as milliseconds, with three digits or more.
 pub fn milliseconds(us: f64) -> String {
     number(us / 1e3, [1e3, 1e4, 1e5].into_iter().filter(|&limit| us < limit).count())
 }
@@ -100,8 +97,4 @@ pub fn milliseconds(us: f64) -> String {
 fn spread(spread: Spread, group: &RunGroup<'_>, show: impl Fn(f64) -> String) -> String {
     let [median, min, max] = [spread.median, spread.min, spread.max].map(show);
     if group.runs.len() > 1 { format!("{median} ({min} to {max})") } else { median }
-}
-
-fn named<const N: usize>(group: &RunGroup<'_>, lines: [Option<String>; N]) -> Vec<String> {
-    lines.into_iter().flatten().map(|line| format!("{}: {line}", group.name)).collect()
 }

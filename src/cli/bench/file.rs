@@ -6,14 +6,13 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use clap::{Args, Command, FromArgMatches};
+use clap::{Args, Command};
 use toml::Value;
-
-use super::settings::Settings;
 
 const FILE_BYTES_MAX: u64 = 64 << 10;
 
-pub fn read(path: &Path) -> anyhow::Result<Settings> {
+/// Reads a TOML file whose keys are the long flags of `T`.
+pub fn read<T: Args>(path: &Path) -> anyhow::Result<T> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes))
@@ -21,10 +20,10 @@ pub fn read(path: &Path) -> anyhow::Result<Settings> {
     parse(&bytes).with_context(|| format!("in the workload {}", path.display()))
 }
 
-fn parse(bytes: &[u8]) -> anyhow::Result<Settings> {
+fn parse<T: Args>(bytes: &[u8]) -> anyhow::Result<T> {
     ensure!(bytes.len() as u64 <= FILE_BYTES_MAX, "it is over 64KiB: is it the right file?");
     let text = str::from_utf8(bytes).ok().context("it is not UTF-8, but perhaps UTF-16: save it as UTF-8")?;
-    let command = Settings::augment_args(Command::new("workload").no_binary_name(true));
+    let command = T::augment_args(Command::new("workload").no_binary_name(true));
     let known: Vec<_> = command.get_arguments().filter_map(|argument| argument.get_long()).collect();
     let (mut words, mut seen, mut unknown) = (Vec::new(), Vec::new(), Vec::new());
     for (key, value) in text.trim_start_matches('\u{FEFF}').parse::<toml::Table>()? {
@@ -48,10 +47,10 @@ fn parse(bytes: &[u8]) -> anyhow::Result<Settings> {
         seen.push(flag);
     }
     ensure!(unknown.is_empty(), "unknown key {}: the keys are {}", unknown.join(" and "), known.join(", "));
-    Ok(Settings::from_arg_matches(&command.try_get_matches_from(words)?)?)
+    Ok(T::from_arg_matches(&command.try_get_matches_from(words)?)?)
 }
 
-/// What clap wanted, without its talk of flags.
+/// Says what value clap expected, without naming the flag, since the user wrote a key.
 fn expectation(error: &clap::Error) -> String {
     match (error.source(), error.get(clap::error::ContextKind::ValidValue)) {
         (Some(cause), _) => cause.to_string(),

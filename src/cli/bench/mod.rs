@@ -1,4 +1,4 @@
-//! `kerolox bench`.
+//! `kerolox bench`: runs workloads, prints their results, and combines saved results into a report.
 
 mod file;
 mod settings;
@@ -19,7 +19,7 @@ use crate::bench::{self, Measurement, Progress, Run, Workload};
 use crate::client::Cluster;
 
 const REDRAW: Duration = Duration::from_millis(200);
-/// In one command, and so in memory.
+/// The most runs that one command takes. All of them are kept in memory.
 const RUNS_MAX: usize = 1000;
 
 const EXAMPLES: &[(&str, &str)] = &[
@@ -39,6 +39,7 @@ const REPORT_EXAMPLES: &[(&str, &str)] = &[
     ("Overlay them", "kerolox bench report ours.json theirs.json --html both.html"),
 ];
 
+/// The arguments of `kerolox bench`.
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true, after_help = examples(EXAMPLES))]
 pub struct Bench {
@@ -56,6 +57,7 @@ pub struct Bench {
     settings: Settings,
 }
 
+/// The subcommands of `kerolox bench`.
 #[derive(Subcommand)]
 enum Command {
     /// Overlay saved runs in one HTML report
@@ -79,8 +81,9 @@ impl Bench {
             return write_report(files, html, *json);
         }
         let plan = self.settings.clone().plan(self.file.as_deref())?;
-        let output = self.out.as_ref().map(|out| OutputFiles::create(out, &plan.workloads[0]));
-        let (mut output, mut runs) = (output.transpose()?, Vec::new());
+        let mut output =
+            self.out.as_ref().map(|out| OutputFiles::create(out, &plan.workloads[0])).transpose()?;
+        let mut runs = Vec::new();
         // What was measured before a failure is still shown.
         let outcome = self.run_all(&plan, &mut output, &mut runs).await;
         if runs.is_empty() {
@@ -103,14 +106,15 @@ impl Bench {
         outcome
     }
 
-    /// Climbs the whole ladder before it repeats a rate, so that a slow spell does not fall on one rate alone.
+    /// Runs every rate once before it repeats any, so that a slow period of the machine does not fall on one rate alone.
     async fn run_all(
         &self,
         plan: &Plan,
         output: &mut Option<OutputFiles>,
         runs: &mut Vec<Run>,
     ) -> anyhow::Result<()> {
-        let (cluster, total) = (self.common.cluster()?, plan.repeats as usize * plan.workloads.len());
+        let cluster = self.common.cluster()?;
+        let total = plan.repeats as usize * plan.workloads.len();
         ensure!(total <= RUNS_MAX, "that makes {total} runs, and the limit is {RUNS_MAX}: lower --repeat");
         let order = (1..=plan.repeats).flat_map(|repeat| plan.workloads.iter().map(move |it| (repeat, it)));
         for (index, (repeat, workload)) in order.enumerate() {
@@ -121,7 +125,8 @@ impl Bench {
                 if runs.is_empty()
                     && plan.queues.is_some_and(|asked| !run.params.queues.is_multiple_of(asked as usize))
                 {
-                    let (topic, queues) = (&workload.topic, print::count(run.params.queues as u64, "queue"));
+                    let topic = &workload.topic;
+                    let queues = print::count(run.params.queues as u64, "queue");
                     warn([format!(
                         "topic {topic} exists already, with {queues}: for --queues, name a new --topic"
                     )]);
@@ -144,7 +149,7 @@ impl Bench {
     }
 }
 
-/// indicatif draws on standard error, and only if that is a terminal.
+/// Runs a workload once, and shows its progress if standard error is a terminal.
 async fn run_with_bar(
     cluster: &Cluster,
     workload: &Workload,
@@ -191,7 +196,10 @@ fn print_tables(groups: &[RunGroup<'_>], page: Option<&Path>) -> anyhow::Result<
     print::table(report::THROUGHPUT_HEADER, groups.iter().map(report::throughput_row))?;
     print::line("")?;
     print::table(report::LATENCY_HEADER, groups.iter().flat_map(report::latency_rows))?;
-    page.map_or(Ok(()), |page| print::line(format!("\nSaved {}.", page.display())))
+    if let Some(page) = page {
+        print::line(format!("\nSaved {}.", page.display()))?;
+    }
+    Ok(())
 }
 
 fn warn(lines: impl IntoIterator<Item = String>) {

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use clap::{Args, value_parser};
 
 use super::file;
@@ -11,8 +11,9 @@ use crate::bench::{Check, Mode, Workload};
 use crate::message::BODY_BYTES_MAX;
 use crate::server::config::options::size;
 
-// None has a default that clap knows of, or a flag that was left out would win over the file.
-#[derive(Args, Clone, Debug, Default)]
+/// The workload flags, or the keys of a file. Their defaults are in [`Settings::plan`]: if clap supplied one, a flag that
+/// was left out would win over the file.
+#[derive(Args, Clone, Default)]
 pub struct Settings {
     /// What to measure [default: send]
     #[arg(long)]
@@ -64,19 +65,21 @@ pub struct Settings {
     timeout: Option<Duration>,
 }
 
+/// All the runs that one command makes.
 pub struct Plan {
     /// One for each rate, and at least one.
     pub workloads: Vec<Workload>,
     pub repeats: u32,
-    /// If someone asked for a number.
+    /// The value of `--queues`, if one was given.
     pub queues: Option<u32>,
 }
 
 impl Settings {
-    /// These flags, then the file, then the defaults.
+    /// Takes each setting from these flags, or else from the file, or else from its default.
     pub fn plan(self, path: Option<&Path>) -> anyhow::Result<Plan> {
-        let file = path.map(file::read).transpose()?.unwrap_or_default();
-        let (mode, queues) = (self.mode.or(file.mode).unwrap_or(Mode::Send), self.queues.or(file.queues));
+        let file: Settings = path.map(file::read).transpose()?.unwrap_or_default();
+        let mode = self.mode.or(file.mode).unwrap_or(Mode::Send);
+        let queues = self.queues.or(file.queues);
         self.refuse_unused(mode)?;
         // A file's unused keys may be meant for its own mode.
         file.refuse_unused(file.mode.unwrap_or(mode))?;
@@ -102,10 +105,8 @@ impl Settings {
         let workloads = match self.rate.or(file.rate).filter(|_| mode != Mode::Drain) {
             Some(rates) => {
                 if let Some(at) = (0..rates.len()).find(|&at| rates[..at].contains(&rates[at])) {
-                    bail!(
-                        "the rate {} is given twice: use --repeat, and write 10000 with no comma",
-                        rates[at]
-                    );
+                    let rate = rates[at];
+                    bail!("the rate {rate} is given twice: use --repeat, and write 10000 with no comma");
                 }
                 rates.into_iter().map(|rate| Workload { rate: Some(rate), ..workload.clone() }).collect()
             }
@@ -125,12 +126,10 @@ impl Settings {
             ("size", self.size.is_some() && mode == Mode::Drain),
             ("batch", self.batch.is_some() && mode == Mode::Drain),
         ];
-        match unused.into_iter().find(|(_, is_unused)| *is_unused) {
-            Some((name, _)) => {
-                bail!("mode {} has no use for {name}: leave it out, or set --mode", mode.name())
-            }
-            None => Ok(()),
+        for (name, is_unused) in unused {
+            ensure!(!is_unused, "mode {} has no use for {name}: leave it out, or set --mode", mode.name());
         }
+        Ok(())
     }
 }
 
@@ -145,10 +144,8 @@ fn body_size(text: &str) -> Result<usize, &'static str> {
 }
 
 fn backlog_size(text: &str) -> Result<u64, &'static str> {
-    size(text)
-        .ok()
-        .filter(|bytes| (1..=1 << 46).contains(bytes))
-        .ok_or("expected 1 byte to 64TiB, such as 4GiB")
+    let bytes = size(text).ok().filter(|bytes| (1..=1 << 46).contains(bytes));
+    bytes.ok_or("expected 1 byte to 64TiB, such as 4GiB")
 }
 
 fn rate(text: &str) -> Result<u64, &'static str> {
@@ -162,7 +159,8 @@ fn time(text: &str) -> Result<Duration, &'static str> {
 }
 
 fn nonzero_time(text: &str) -> Result<Duration, &'static str> {
-    Some(time(text)?).filter(|time| !time.is_zero()).ok_or("expected more than 0s")
+    let time = time(text)?;
+    if time.is_zero() { Err("expected more than 0s") } else { Ok(time) }
 }
 
 #[cfg(test)]

@@ -1,17 +1,19 @@
-//! `kerolox dlq list`.
+//! `kerolox dlq list`: prints a group's dead letters, oldest first.
 
 use clap::{Args, value_parser};
 
 use super::Pages;
 use crate::cli::help::examples;
-use crate::cli::{Common, completeness, print, progress, stored};
+use crate::cli::print::{self, row};
+use crate::cli::{Common, completeness, progress, stored};
 use crate::client::Cluster;
 use crate::client::messages::{Stored, dead_letters};
 use crate::message::properties::{RETRY_TOPIC, UNIQUE_KEY};
 
-/// A table is laid out in memory, so it has a length unless it is given one.
+/// A table is laid out in memory, so it is limited to this many rows unless `--count` says otherwise.
 const ROWS_DEFAULT: u64 = 100;
 
+/// The arguments of `kerolox dlq list`.
 #[derive(Args)]
 #[command(after_help = examples(&[
     ("What `resend` would send", "kerolox dlq list billing"),
@@ -42,7 +44,8 @@ impl List {
         let total: u64 = shelves.iter().map(|shelf| Pages::of(shelf, self.all).letters_left()).sum();
         let wanted = self.count.unwrap_or(if self.common.json { u64::MAX } else { ROWS_DEFAULT }).min(total);
         let bar = progress::unless_printing(|| progress::items(wanted, "dead letters"));
-        let (mut left, mut rows) = (wanted, Vec::new());
+        let mut left = wanted;
+        let mut rows = Vec::new();
         for shelf in &shelves {
             let mut pages = Pages::of(shelf, self.all);
             while left > 0
@@ -55,7 +58,7 @@ impl List {
                         value["resent"] = is_resent.into();
                         print::json(&value)?;
                     } else {
-                        rows.push(row(letter, is_resent));
+                        rows.push(table_row(letter, is_resent));
                     }
                     left -= 1;
                 }
@@ -67,10 +70,9 @@ impl List {
             return Ok(());
         } else if rows.is_empty() {
             let resent: u64 = shelves.iter().map(|shelf| shelf.resent_to - shelf.offsets.start).sum();
-            let rest = if resent > 0 {
-                format!(" but the {resent} sent again, which --all lists")
-            } else {
-                String::new()
+            let rest = match resent {
+                0 => String::new(),
+                _ => format!(" but the {resent} sent again, which --all lists"),
             };
             return print::line(format!("Group {} has no dead letters{rest}.", self.group));
         }
@@ -82,15 +84,19 @@ impl List {
     }
 }
 
-fn row(letter: &Stored, is_resent: bool) -> [String; 7] {
+fn table_row(letter: &Stored, is_resent: bool) -> [String; 7] {
     let text = |name| letter.property(name).map(String::from);
-    [
-        text(UNIQUE_KEY).unwrap_or_else(|| letter.offset_id()),
-        text(RETRY_TOPIC).unwrap_or_else(|| "-".into()),
-        print::time(Some(letter.place.store_ms)),
-        letter.reconsume_times.to_string(),
-        if is_resent { "yes" } else { "no" }.into(),
+    let id = text(UNIQUE_KEY).unwrap_or_else(|| letter.offset_id());
+    let topic = print::or_dash(text(RETRY_TOPIC));
+    let given_up = print::time(Some(letter.place.store_ms));
+    let resent = print::yes_or_no(is_resent);
+    row![
+        id,
+        topic,
+        given_up,
+        letter.reconsume_times,
+        resent,
         letter.keys().join(" "),
-        stored::excerpt(letter),
+        stored::excerpt(letter)
     ]
 }

@@ -1,4 +1,4 @@
-//! `kerolox dlq`.
+//! `kerolox dlq`: lists a group's dead letters, and sends them again.
 
 mod list;
 mod resend;
@@ -12,6 +12,7 @@ use crate::client::messages::dead_letters::Shelf;
 use crate::client::messages::{self, Filter, Stored};
 use crate::client::{Cluster, Error};
 
+/// The subcommands of `kerolox dlq`.
 #[derive(Subcommand)]
 pub enum Command {
     /// List the messages that a group gave up on, oldest first
@@ -29,7 +30,7 @@ impl Command {
     }
 }
 
-/// Reads the letters that a shelf held when it was looked at, a page at a time.
+/// Reads one broker's dead letters, a pull at a time. It stops at the end that the queue had when the command began.
 struct Pages<'a> {
     shelf: &'a Shelf,
     unread: Range<u64>,
@@ -37,10 +38,8 @@ struct Pages<'a> {
 
 impl<'a> Pages<'a> {
     fn of(shelf: &'a Shelf, with_resent: bool) -> Pages<'a> {
-        Pages {
-            shelf,
-            unread: if with_resent { shelf.offsets.start } else { shelf.resent_to }..shelf.offsets.end,
-        }
+        let start = if with_resent { shelf.offsets.start } else { shelf.resent_to };
+        Pages { shelf, unread: start..shelf.offsets.end }
     }
 
     fn letters_left(&self) -> u64 {
@@ -51,11 +50,12 @@ impl<'a> Pages<'a> {
         if self.unread.is_empty() {
             return Ok(None);
         }
-        let (queue, all) = (&self.shelf.queue, Filter::Tags("*".into()));
+        let all = Filter::Tags("*".into());
         let (mut letters, next) =
-            messages::read(cluster, queue, self.unread.start, &all, Duration::ZERO).await?;
+            messages::read(cluster, &self.shelf.queue, self.unread.start, &all, Duration::ZERO).await?;
         letters.retain(|letter| self.unread.contains(&letter.place.queue_offset));
-        let has_moved = std::mem::replace(&mut self.unread.start, next) < next;
+        let has_moved = next > self.unread.start;
+        self.unread.start = next;
         Ok(has_moved.then_some(letters))
     }
 }

@@ -1,10 +1,10 @@
-//! `kerolox dlq resend`.
+//! `kerolox dlq resend`: sends a group's dead letters again.
 //!
-//! Letters go one at a time, so that those sent are always the first so many, and one offset says which they are.
+//! Dead letters are sent one at a time and in order, so one offset for each queue records which have been sent.
 
 use std::collections::HashMap;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use clap::{Args, value_parser};
 use indicatif::ProgressBar;
 use serde_json::json;
@@ -19,6 +19,7 @@ use crate::client::{Cluster, Queue};
 use crate::message::properties::RETRY_TOPIC;
 use crate::model::names;
 
+/// The arguments of `kerolox dlq resend`.
 #[derive(Args)]
 #[command(after_help = examples(&[
     ("Try the oldest one", "kerolox dlq resend billing --count 1"),
@@ -41,13 +42,15 @@ pub struct Resend {
 
 impl Resend {
     pub async fn run(self) -> anyhow::Result<()> {
-        let (cluster, group) = (self.common.cluster()?, &self.group);
+        let cluster = self.common.cluster()?;
+        let group = &self.group;
         cluster.check_change().await?;
         completeness::warn(&cluster, &[]).await;
         let shelves = dead_letters::shelves(&cluster, group).await?;
         let total: u64 = shelves.iter().map(|shelf| Pages::of(shelf, self.all).letters_left()).sum();
         let wanted = self.count.unwrap_or(total).min(total);
-        let (bar, interrupt) = (progress::items(wanted, "dead letters"), Interrupt::watch()?);
+        let bar = progress::items(wanted, "dead letters");
+        let interrupt = Interrupt::watch()?;
         let mut run =
             Resender { options: &self, cluster, interrupt, bar, wanted, sent: 0, queues: HashMap::new() };
         for shelf in &shelves {
@@ -56,7 +59,8 @@ impl Resend {
         }
         let sent = run.sent;
         drop(run);
-        let (letters, left) = (print::count(sent, "dead letter"), total - sent);
+        let letters = print::count(sent, "dead letter");
+        let left = total - sent;
         if self.common.json {
             print::json(&json!({ "group": group, "resent": sent, "left": left }))
         } else if total == 0 {
@@ -69,6 +73,7 @@ impl Resend {
     }
 }
 
+/// The state of one `kerolox dlq resend`, which goes through the dead-letter queue of each broker in turn.
 struct Resender<'a> {
     options: &'a Resend,
     cluster: Cluster,
@@ -76,13 +81,14 @@ struct Resender<'a> {
     bar: ProgressBar,
     wanted: u64,
     sent: u64,
-    /// One for each of the group's topics, which keeps the letters in order.
+    /// The queue that was chosen for each original topic. Using only one keeps the dead letters in order.
     queues: HashMap<String, Queue>,
 }
 
 impl Resender<'_> {
     async fn resend_queue(&mut self, shelf: &Shelf) -> anyhow::Result<()> {
-        let (mut pages, mut resent_to) = (Pages::of(shelf, self.options.all), shelf.resent_to);
+        let mut pages = Pages::of(shelf, self.options.all);
+        let mut resent_to = shelf.resent_to;
         if self.sent < self.wanted && pages.letters_left() > 0 {
             // If progress cannot be recorded, it is better to learn that before anything is sent.
             dead_letters::mark_resent(&self.cluster, &shelf.queue, resent_to).await?;
@@ -98,19 +104,12 @@ impl Resender<'_> {
         Ok(())
     }
 
-    async fn send_page(
-        &mut self,
-        shelf: &Shelf,
-        letters: &[Stored],
-        resent_to: &mut u64,
-    ) -> anyhow::Result<()> {
-        for letter in letters.iter().take((self.wanted - self.sent) as usize) {
-            if self.interrupt.is_set() {
-                bail!("interrupted; run it again to go on");
-            }
+    async fn send_page(&mut self, shelf: &Shelf, page: &[Stored], resent_to: &mut u64) -> anyhow::Result<()> {
+        for letter in page.iter().take((self.wanted - self.sent) as usize) {
+            ensure!(!self.interrupt.is_set(), "interrupted; run it again to go on");
             let to = self.destination(shelf, letter).await?;
             let receipt = dead_letters::resend(&self.cluster, letter, &to).await?;
-            // A copy that is diverted takes the letter's place, at the end of the shelf.
+            // If the broker diverts the copy back to the dead-letter queue, the copy stands for the original from now on.
             *resent_to = (*resent_to).max(letter.place.queue_offset + 1);
             if !self.options.to_original_topic
                 && dead_letters::was_diverted(&self.cluster, &to, &receipt).await?
@@ -129,11 +128,8 @@ impl Resender<'_> {
 
     async fn destination(&mut self, shelf: &Shelf, letter: &Stored) -> anyhow::Result<Queue> {
         if !self.options.to_original_topic {
-            return Ok(Queue {
-                topic: names::retry_topic(&self.options.group),
-                id: 0,
-                ..shelf.queue.clone()
-            });
+            let topic = names::retry_topic(&self.options.group);
+            return Ok(Queue { topic, id: 0, ..shelf.queue.clone() });
         }
         let topic = letter.property(RETRY_TOPIC).with_context(|| {
             format!("dead letter {} names no topic; send it without --to-original-topic", letter.offset_id())

@@ -1,8 +1,8 @@
-//! `kerolox log dump`.
+//! `kerolox log dump`: prints the records of the log or of a checkpoint.
 
 use std::collections::HashMap;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use clap::builder::PossibleValuesParser;
 use clap::{Args, value_parser};
 use serde_json::{Value, json};
@@ -21,6 +21,7 @@ use crate::state::change::CatalogChange;
 /// Output is written when this much has gathered, and at the end of each frame.
 const OUTPUT_BYTES: usize = 64 << 10;
 
+/// The arguments of `kerolox log dump`.
 #[derive(Args)]
 #[command(after_help = examples(&[
     ("The records round a position", "kerolox log dump --data-dir /var/lib/kerolox --from 134217728 --count 20"),
@@ -61,7 +62,9 @@ pub struct Dump {
 
 impl Dump {
     pub fn run(self) -> anyhow::Result<()> {
-        if self.from.zip(self.to).is_some_and(|(from, to)| from >= to) {
+        if let (Some(from), Some(to)) = (self.from, self.to)
+            && from >= to
+        {
             bail!("--to must lie beyond --from");
         }
         let path = self.data_dir.options()?.data_dir;
@@ -77,21 +80,22 @@ impl Dump {
         } else {
             printer.print_log(&directory, is_running)?;
         }
-        match printer.faults {
-            0 => Ok(()),
-            count => bail!(
-                "{} could not be read: `kerolox log verify` checks the whole directory",
-                print::count(count, "place")
-            ),
-        }
+        let places = print::count(printer.faults, "place");
+        ensure!(
+            printer.faults == 0,
+            "{places} could not be read: `kerolox log verify` checks the whole directory"
+        );
+        Ok(())
     }
 }
 
+/// Filters and prints records as they are read, and counts the places that cannot be read.
 struct Printer<'a> {
     options: &'a Dump,
     /// The name of each topic that the log has had.
     topics: HashMap<TopicId, String>,
     out: String,
+    /// How many more records `--count` allows.
     left: u64,
     faults: u64,
 }
@@ -101,14 +105,14 @@ impl Printer<'_> {
         let newest = directory.listing.checkpoints.last();
         let records = directory
             .checkpoint(*newest.context("there is no checkpoint until the log's first segment is full")?)?;
-        record::iter(&records, Position(0)).for_each(|record| self.note_topic(&record));
+        self.note_topics(&records);
         self.print_header();
         record::iter(&records, Position(0)).try_for_each(|record| self.print(&record, None))?;
         self.flush()
     }
 
     fn print_log(&mut self, directory: &Directory<'_>, is_running: bool) -> anyhow::Result<()> {
-        let (listing, geometry) = (&directory.listing, &directory.geometry);
+        let Directory { listing, geometry, .. } = directory;
         let first = listing.segments.first().map_or(Position(0), |segment| segment.0);
         let (from, mut to) = (self.options.from.map_or(first, Position), self.options.to.map(Position));
         if is_running {
@@ -118,11 +122,12 @@ impl Printer<'_> {
             );
             to = Some(to.map_or(marked, |to| to.min(marked)));
         }
-        // Topics are named by the checkpoints, and by the log from the last of those on.
+        // Topics' names come from the checkpoints and from the log after the last one, so the walk may start before
+        // `from`.
         let mut named_to = first;
         for &position in &listing.checkpoints {
             if let Ok(records) = directory.checkpoint(position) {
-                record::iter(&records, Position(0)).for_each(|record| self.note_topic(&record));
+                self.note_topics(&records);
                 named_to = position;
             }
         }
@@ -148,10 +153,10 @@ impl Printer<'_> {
                     (hole.remains, false)
                 }
                 Step::TornTail { bytes, .. } => {
+                    let at = walk.position();
                     bar.suspend(|| {
                         eprintln!(
-                            "Warning: a torn tail of {bytes} bytes, from position {} on, is left out.",
-                            walk.position()
+                            "Warning: a torn tail of {bytes} bytes, from position {at} on, is left out."
                         )
                     });
                     (None, false)
@@ -170,6 +175,13 @@ impl Printer<'_> {
         self.flush()
     }
 
+    fn note_topics(&mut self, checkpoint: &[u8]) {
+        for record in record::iter(checkpoint, Position(0)) {
+            self.note_topic(&record);
+        }
+    }
+
+    /// Most records name their topic only by its id, so this remembers each name that a record gives.
     fn note_topic(&mut self, record: &Record<'_>) {
         if let Ok(Some(CatalogChange::Topic(topic))) = CatalogChange::decode(record) {
             self.topics.insert(record.topic, topic.name.to_string());
@@ -186,7 +198,8 @@ impl Printer<'_> {
 
     /// A checkpoint's records have no epoch, and no position.
     fn print(&mut self, record: &Record<'_>, epoch: Option<u64>) -> anyhow::Result<()> {
-        let (options, kind) = (self.options, records::kind_name(record.kind));
+        let options = self.options;
+        let kind = records::kind_name(record.kind);
         if self.left == 0 || !(options.kind.is_empty() || options.kind.iter().any(|it| it == kind)) {
             return Ok(());
         }
@@ -204,10 +217,8 @@ impl Printer<'_> {
             return Ok(());
         }
         let message = message.map(|message| Stored::new("", &message));
-        if options
-            .key
-            .as_ref()
-            .is_some_and(|key| !message.as_ref().is_some_and(|message| message.has_key(key)))
+        if let Some(key) = &options.key
+            && !message.as_ref().is_some_and(|message| message.has_key(key))
         {
             return Ok(());
         }
@@ -220,7 +231,7 @@ impl Printer<'_> {
             });
             value.to_string() + "\n"
         } else {
-            let [position, epoch] = [position, epoch].map(|it| it.map_or("-".into(), |it| it.to_string()));
+            let [position, epoch] = [position, epoch].map(print::or_dash);
             row([&position, &epoch, kind, topic.unwrap_or("-"), &details(record, &fields, message.as_ref())])
         };
         self.left -= 1;
@@ -237,6 +248,7 @@ fn row([position, epoch, kind, topic, details]: [&str; 5]) -> String {
     print::escaped(format!("{position:<14} {epoch:<5} {kind:<14} {topic:<20} {details}").trim_end()) + "\n"
 }
 
+/// Returns the field that follows the message in a release or in a pending message.
 fn trailer(record: &Record<'_>) -> Value {
     match record.kind {
         KIND_RELEASE => json!({ "pending_id": record.trailer() }),
@@ -248,8 +260,13 @@ fn trailer(record: &Record<'_>) -> Value {
 /// The log does not know its broker's name or address, and a pending message has no offset yet.
 fn message_json(record: &Record<'_>, message: &Stored) -> Value {
     let mut value = stored::json(message).unwrap_or_else(|cause| json!({ "error": cause.to_string() }));
-    let unknown = ["broker", "offset_id"].into_iter().chain(record.is_pending().then_some("offset"));
-    unknown.for_each(|name| _ = value.as_object_mut().map(|fields| fields.remove(name)));
+    if let Some(fields) = value.as_object_mut() {
+        fields.remove("broker");
+        fields.remove("offset_id");
+        if record.is_pending() {
+            fields.remove("offset");
+        }
+    }
     value
 }
 
@@ -258,13 +275,15 @@ fn details(record: &Record<'_>, fields: &Value, message: Option<&Stored>) -> Str
         fields.as_object().into_iter().flatten().map(|(name, value)| format!("{name}={value}")).collect();
     if let Some(message) = message {
         words.push(format!("queue={}", message.place.queue_id));
-        words.extend(record.is_queued().then(|| format!("offset={}", message.place.queue_offset)));
+        if record.is_queued() {
+            words.push(format!("offset={}", message.place.queue_offset));
+        }
         words.push(format!("stored={}", print::time(Some(message.place.store_ms))));
         words.extend(message.property(UNIQUE_KEY).map(|id| format!("id={id}")));
         words.extend(message.property(TAGS).map(|tag| format!("tag={}", json!(tag))));
-        words.extend(
-            Some(message.keys()).filter(|keys| !keys.is_empty()).map(|keys| format!("keys={}", json!(keys))),
-        );
+        if !message.keys().is_empty() {
+            words.push(format!("keys={}", json!(message.keys())));
+        }
         words.push(format!("body={}", stored::excerpt(message)));
     }
     words.join(" ")

@@ -1,4 +1,4 @@
-//! `kerolox log`.
+//! `kerolox log`: checks, prints or repairs a data directory without a broker.
 
 mod dump;
 mod records;
@@ -12,6 +12,7 @@ use clap::Subcommand;
 
 use crate::runtime::read_only::ReadOnlyDisk;
 
+/// The subcommands of `kerolox log`.
 #[derive(Subcommand)]
 pub enum Command {
     /// Check every file of a stopped broker, and name any damage. Nothing is changed
@@ -32,20 +33,17 @@ impl Command {
     }
 }
 
-/// Also tells whether a broker is running there. If none is, none can start while the disk is locked.
+/// Opens a data directory for reading, and says whether a broker is running there. If none is, the disk is now locked,
+/// and no broker can start until it is unlocked or dropped.
 fn open(path: &Path) -> anyhow::Result<(ReadOnlyDisk, bool)> {
-    let opened = ReadOnlyDisk::open(path).and_then(|disk| disk.try_lock().map(|is_ours| (disk, !is_ours)));
-    opened.with_context(|| {
-        format!(
-            "cannot read {}; name a data directory that this user can read with --data-dir",
-            path.display()
-        )
-    })
+    let advice = "name a data directory that this user can read with --data-dir";
+    let cannot_read = || format!("cannot read {}; {advice}", path.display());
+    let disk = ReadOnlyDisk::open(path).with_context(cannot_read)?;
+    let is_running = !disk.try_lock().with_context(cannot_read)?;
+    Ok((disk, is_running))
 }
 
 fn no_log(path: &Path) -> anyhow::Error {
-    anyhow!(
-        "{} holds no log: name the directory that has the file `identity` with --data-dir",
-        path.display()
-    )
+    let path = path.display();
+    anyhow!("{path} holds no log: name the directory that has the file `identity` with --data-dir")
 }

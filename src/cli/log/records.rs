@@ -1,4 +1,4 @@
-//! A name for every kind of record, and its payload in a form that can be shown.
+//! Names every kind of record, and decodes its payload into a form that can be printed.
 
 use serde_json::{Value, json};
 
@@ -7,7 +7,7 @@ use crate::log::recovery::ApplyError;
 use crate::message::Message;
 use crate::state::change::{CatalogChange, PendingChange, QueueChange};
 
-/// Scripts depend on these.
+/// The number and the name of each kind of record. Scripts depend on the names.
 pub const KINDS: &[(u8, &str)] = &[
     (1, "message"),
     (2, "epoch"),
@@ -46,6 +46,7 @@ pub const KINDS: &[(u8, &str)] = &[
     (72, "reset"),
 ];
 
+/// What a record holds: a message, or the fields of a change as JSON.
 pub enum Payload<'a> {
     Message(Message<'a>),
     Fields(Value),
@@ -60,10 +61,8 @@ pub fn decode<'a>(record: &Record<'a>) -> Result<Payload<'a>, ApplyError> {
     if record.version != record::VERSION {
         Err(unknown())
     } else if record.is_queued() || record.is_pending() {
-        record
-            .message()
-            .map(Payload::Message)
-            .ok_or_else(|| ApplyError::Invalid("a message is malformed".into()))
+        let message = record.message().ok_or_else(|| ApplyError::Invalid("a message is malformed".into()))?;
+        Ok(Payload::Message(message))
     } else if let Some(change) = PendingChange::decode(record)? {
         Ok(Payload::Fields(pending(change)))
     } else if let Some(change) = QueueChange::decode(record)? {
@@ -115,11 +114,15 @@ fn pending(change: PendingChange) -> Value {
         PendingChange::Checked(checked) => json!(checked),
         PendingChange::Clock(change) => json!(change),
         PendingChange::Timers(list) | PendingChange::Halves(list) => {
-            let items = list.iter().scan((0u64, 0i64), |(id, due_ms), it| {
-                (*id, *due_ms) = (id.wrapping_add(it.id_step), due_ms.wrapping_add(it.due_step_ms));
-                Some(json!({ "id": id, "due_ms": due_ms, "position": id.saturating_add(it.moved_bytes), "checks": it.checks }))
+            // Each entry holds its difference from the one before.
+            let mut id = 0u64;
+            let mut due_ms = 0i64;
+            let items = list.iter().map(|it| {
+                id = id.wrapping_add(it.id_step);
+                due_ms = due_ms.wrapping_add(it.due_step_ms);
+                json!({ "id": id, "due_ms": due_ms, "position": id.saturating_add(it.moved_bytes), "checks": it.checks })
             });
-            json!({ "pending": items.collect::<Vec<_>>() })
+            json!({ "pending": Value::from_iter(items) })
         }
     }
 }

@@ -1,21 +1,23 @@
-//! `kerolox log repair`.
+//! `kerolox log repair`: salvages a stopped broker's damaged log, and lists what is lost.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use clap::Args;
 use serde_json::json;
 
 use crate::cli::data_dir::DataDir;
 use crate::cli::help::examples;
-use crate::cli::{print, progress};
+use crate::cli::print::{self, row};
+use crate::cli::progress;
 use crate::log::inspect::Directory;
 use crate::log::salvage::{self, Action, Plan};
 use crate::runtime::disk::Disk;
 use crate::runtime::uring::UringDisk;
 use crate::state::salvage::{Losses, Salvage};
 
+/// The arguments of `kerolox log repair`.
 #[derive(Args)]
 #[command(after_help = examples(&[
     ("See what a repair would cost", "kerolox log repair --data-dir /var/lib/kerolox --dry-run"),
@@ -36,9 +38,8 @@ impl Repair {
     pub fn run(self) -> anyhow::Result<()> {
         let path = self.data_dir.options()?.data_dir;
         let (disk, is_running) = super::open(&path)?;
-        if is_running {
-            bail!("a broker is running in {}: stop it first", path.display());
-        } else if self.dry_run {
+        ensure!(!is_running, "a broker is running in {}: stop it first", path.display());
+        if self.dry_run {
             return self.plan(&disk, &path).map(drop);
         }
         Directory::open(&disk)?.ok_or_else(|| super::no_log(&path))?;
@@ -56,21 +57,12 @@ impl Repair {
         print::ignore_closed(print::line("Repaired. The broker can start."))
     }
 
-    /// Prints it before anything is changed, so that no crash can keep a loss from being told.
+    /// Plans the repair and prints the plan. That happens before anything is changed, so that a crash cannot hide a loss.
     fn plan(&self, disk: &dyn Disk, path: &Path) -> anyhow::Result<Plan<Salvage>> {
-        let bar = progress::bytes(Some(0));
-        let plan = salvage::plan::<Salvage>(disk, &|read, total| {
-            bar.set_length(total);
-            bar.set_position(read);
-        });
-        drop(bar);
-        let plan = plan?.ok_or_else(|| super::no_log(path))?;
-        let (actions, losses) = (&plan.actions, &plan.state.losses);
-        print::ignore_closed(if self.json {
-            print_json(actions, losses)
-        } else {
-            print_text(actions, losses)
-        })?;
+        let plan = salvage::plan::<Salvage>(disk, &progress::bytes_callback())?;
+        let plan = plan.ok_or_else(|| super::no_log(path))?;
+        let print = if self.json { print_json } else { print_text };
+        print::ignore_closed(print(&plan.actions, &plan.state.losses))?;
         Ok(plan)
     }
 }
@@ -97,13 +89,7 @@ fn print_text(actions: &[Action], Losses { offsets, pending, topics }: &Losses) 
         print::line("\nThese offsets hold no message, and consumers pass over them:")?;
         let rows = offsets.iter().map(|it| {
             let what = if it.is_precaution { "skipped, in case any was acknowledged" } else { "lost" };
-            [
-                it.topic.to_string(),
-                it.queue.to_string(),
-                it.first.to_string(),
-                it.last.to_string(),
-                what.into(),
-            ]
+            row![it.topic, it.queue, it.first, it.last, what]
         });
         print::table(["TOPIC", "QUEUE", "FIRST", "LAST", "STATE"], rows)?;
     }

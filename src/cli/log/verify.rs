@@ -1,4 +1,4 @@
-//! `kerolox log verify`.
+//! `kerolox log verify`: checks every file of a stopped broker, and changes nothing.
 
 use anyhow::bail;
 use bytesize::ByteSize;
@@ -15,6 +15,7 @@ use crate::log::record::Record;
 use crate::log::recovery::{ApplyError, Replay};
 use crate::state::State;
 
+/// The arguments of `kerolox log verify`.
 #[derive(Args)]
 #[command(after_help = examples(&[
     ("A stopped broker, or a backup", "kerolox log verify --data-dir /var/lib/kerolox"),
@@ -38,13 +39,8 @@ impl Verify {
                 path.display()
             );
         }
-        let bar = progress::bytes(Some(0));
-        let report = inspect::verify::<Replayed>(&disk, &|read, total| {
-            bar.set_length(total);
-            bar.set_position(read);
-        });
-        drop(bar);
-        let report = report?.ok_or_else(|| super::no_log(&path))?;
+        let report = inspect::verify::<Replayed>(&disk, &progress::bytes_callback())?;
+        let report = report.ok_or_else(|| super::no_log(&path))?;
         print::ignore_closed(if self.json { print_json(&report) } else { print_text(&report) })?;
         match report.findings.damage_count {
             0 => Ok(()),
@@ -96,7 +92,7 @@ fn print_text(report: &Report) -> anyhow::Result<()> {
     ))
 }
 
-/// The broker's own state, so that what passes here is what a start accepts.
+/// Replays the log into the broker's own state, so that a log which passes here is one that a start accepts.
 struct Replayed(State);
 
 impl Default for Replayed {

@@ -1,4 +1,4 @@
-//! Turns lines into bundles of messages, on a thread of its own so that a slow source does not stall the connection.
+//! Turns lines into batches of messages, on a thread of its own so that a slow source does not stall the connection.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
@@ -17,14 +17,15 @@ use crate::message::send::Item;
 use crate::model::names;
 
 const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
-/// A bundle stays within both, unless it is one larger message.
+/// A batch stays within both limits, unless it is one larger message.
 const BATCH_BYTES_MAX: usize = 256 << 10;
 const BATCH_MESSAGES_MAX: usize = 1024;
 /// What a message takes in a batch, beside its body and its properties.
 const BATCH_ENTRY_BYTES: usize = 22;
 const BATCHES_QUEUED_MAX: usize = 2;
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+/// The values of `--format`.
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Format {
     /// A body
     Lines,
@@ -35,26 +36,24 @@ pub enum Format {
 /// The messages of one request, which follow one another in the input. It is never empty when it is sent.
 #[derive(Default)]
 pub struct Batch {
-    /// With their line numbers.
+    /// Each message with its line number, unless it came from the command line.
     pub messages: Vec<(Option<u64>, Outgoing)>,
     pub bytes: usize,
-    /// How much of the input had been read with the last of them.
+    /// How much of the input had been read when the last message was added.
     pub input_bytes: u64,
 }
 
 impl Batch {
     pub async fn send(&self, cluster: &Cluster, queue: &Queue) -> Result<Receipt, Error> {
-        let items = self.messages.iter().map(|(_, it)| Item {
-            user_flag: 0,
-            body: &it.body,
-            properties: &it.properties,
-        });
+        let messages = self.messages.iter().map(|(_, message)| message);
+        let items = messages.map(|it| Item { user_flag: 0, body: &it.body, properties: &it.properties });
         let items = &items.collect::<Vec<_>>();
         messages::write(cluster, queue, Parcel { items, system_flag: 0, born_ms: time::now_ms() }).await
     }
 }
 
-/// The bundles in order. Nothing follows an error, and all the lines before it precede it.
+/// Starts reading `source`, and returns a channel of its batches in order. An error comes after the batches of all
+/// earlier lines, and ends the channel.
 pub fn read(
     source: File,
     format: Format,
@@ -77,12 +76,15 @@ pub fn read(
         };
         let outcome = reader.run();
         reader.flush();
-        // Nobody listens once a send has failed.
-        let _ = outcome.map_err(|error| reader.out.blocking_send(Err(error)));
+        if let Err(error) = outcome {
+            // Nobody listens once a send has failed.
+            let _ = reader.out.blocking_send(Err(error));
+        }
     });
     batches
 }
 
+/// Reads lines, and gathers their messages into the open batch until it is full or the input pauses.
 struct Reader {
     source: BufReader<File>,
     format: Format,
@@ -114,7 +116,8 @@ impl Reader {
         Ok(())
     }
 
-    /// Without its ending, and without the byte order mark that each of several joined files can start with.
+    /// Returns the next line without its ending, and without the byte order mark that each of several
+    /// joined files can start with.
     fn read_line(&mut self, number: u64) -> anyhow::Result<Option<Vec<u8>>> {
         let bytes_max = match self.format {
             Format::Lines => self.body_bytes_max + 8,
@@ -163,7 +166,8 @@ impl Reader {
             self.flush();
         }
         self.open.messages.push((Some(number), message));
-        (self.open.bytes, self.open.input_bytes) = (self.open.bytes + bytes, self.input_bytes);
+        self.open.bytes += bytes;
+        self.open.input_bytes = self.input_bytes;
         if goes_alone || self.open.messages.len() == BATCH_MESSAGES_MAX {
             self.flush();
         }

@@ -1,8 +1,8 @@
-//! One message in JSON: as a person writes it, or as `consume --json` printed it.
+//! Parses one line of `--format jsonl`, as a person writes it or as `consume --json` printed it.
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT;
 use serde::Deserialize;
@@ -18,7 +18,7 @@ use crate::model::excerpt;
 
 const AS_BODIES: &str = "to send each line as it is, leave out --format jsonl";
 
-/// The types are checked afterwards, by code that can name the field.
+/// The fields of a line. Their types are checked afterwards, by code that can name the field in its error.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Fields {
@@ -33,7 +33,7 @@ struct Fields {
     others: BTreeMap<String, IgnoredAny>,
 }
 
-/// The body and the labels. What the line leaves out, or gives as null, comes from `defaults`.
+/// Returns the body and the metadata. What the line leaves out, or gives as null, comes from `defaults`.
 pub fn parse(line: &[u8], defaults: &Metadata) -> anyhow::Result<(Vec<u8>, Metadata)> {
     let fields = decode(line)?;
     if let Some(name) = fields.others.keys().find(|name| !PLACE_FIELDS.contains(&name.as_str())) {
@@ -54,7 +54,7 @@ pub fn parse(line: &[u8], defaults: &Metadata) -> anyhow::Result<(Vec<u8>, Metad
     };
     let mut metadata = defaults.clone();
     let mut properties = properties(fields.properties)?;
-    // Only a message that has been stored has either.
+    // A line with either of these is a copy of a stored message, so the properties of its first delivery are dropped.
     if fields.others.contains_key("store_ms") || properties.keys().any(|name| name.as_bytes() == UNIQUE_KEY) {
         let spent = [SPENT_PROPERTIES, &[UNIQUE_KEY, RETRY_TOPIC, ORIGIN_ID]].concat();
         properties.retain(|name, _| !spent.contains(&name.as_bytes()));
@@ -62,22 +62,27 @@ pub fn parse(line: &[u8], defaults: &Metadata) -> anyhow::Result<(Vec<u8>, Metad
     let mut take = |name| properties.remove(&*String::from_utf8_lossy(name));
     let (tag, words) = (take(TAGS), take(KEYS));
     metadata.tag = scalar("tag", fields.tag)?.or(tag).or(metadata.tag);
-    let keys = Some(keys(fields.keys)?).filter(|keys| !keys.is_empty());
-    metadata.keys = keys.or(words.map(|words| vec![words])).unwrap_or(metadata.keys);
+    let keys = keys(fields.keys)?;
+    if !keys.is_empty() {
+        metadata.keys = keys;
+    } else if let Some(words) = words {
+        metadata.keys = vec![words];
+    }
     metadata.properties.extend(properties);
-    let read = |name, value, parse: fn(&str) -> Result<i64, String>| {
-        let text = scalar(name, value)?;
-        text.map(|text| parse(&text).map_err(|cause| anyhow!("{name} is {}: {cause}", excerpt(&text))))
-            .transpose()
-    };
-    metadata.due = match (
-        read("delay", fields.delay, time::duration_ms)?,
-        read("deliver_at", fields.deliver_at, time::instant_ms)?,
-    ) {
-        (Some(_), Some(_)) => bail!("it has both delay and deliver_at: keep one"),
-        (delay, at) => delay.map(Due::AfterMs).or(at.map(Due::AtMs)).or(metadata.due),
-    };
+    let delay = milliseconds("delay", fields.delay, time::duration_ms)?;
+    let deliver_at = milliseconds("deliver_at", fields.deliver_at, time::instant_ms)?;
+    ensure!(delay.is_none() || deliver_at.is_none(), "it has both delay and deliver_at: keep one");
+    metadata.due = delay.map(Due::AfterMs).or(deliver_at.map(Due::AtMs)).or(metadata.due);
     Ok((body, metadata))
+}
+
+fn milliseconds(
+    name: &str,
+    value: Value,
+    parse: fn(&str) -> Result<i64, String>,
+) -> anyhow::Result<Option<i64>> {
+    let Some(text) = scalar(name, value)? else { return Ok(None) };
+    parse(&text).map(Some).map_err(|cause| anyhow!("{name} is {}: {cause}", excerpt(&text)))
 }
 
 fn decode(line: &[u8]) -> anyhow::Result<Fields> {
@@ -96,7 +101,7 @@ fn decode(line: &[u8]) -> anyhow::Result<Fields> {
     })
 }
 
-/// Clients drop an empty value, so it counts as none.
+/// Turns a JSON value into text. Clients drop an empty value, so an empty string counts as none.
 fn scalar(name: &str, value: Value) -> anyhow::Result<Option<String>> {
     Ok(match value {
         Value::Null => None,
@@ -109,7 +114,7 @@ fn scalar(name: &str, value: Value) -> anyhow::Result<Option<String>> {
     })
 }
 
-/// A list, or one string with spaces between the keys as RocketMQ has it.
+/// Takes a list of keys, or one string with spaces between the keys as RocketMQ has it.
 fn keys(value: Value) -> anyhow::Result<Vec<String>> {
     let Value::Array(items) = value else { return Ok(scalar("keys", value)?.into_iter().collect()) };
     let keys: Vec<_> =

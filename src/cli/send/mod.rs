@@ -1,4 +1,7 @@
-//! `kerolox send`.
+//! `kerolox send`: sends one message, or one for each line of its input.
+//!
+//! `input` reads lines into batches, `pipeline` keeps the batches in flight, and `report` records what became of each
+//! line.
 
 mod input;
 mod json_line;
@@ -26,6 +29,7 @@ use super::{Common, print, progress, time};
 use crate::client::messages::{self, Receipt};
 use crate::client::{Cluster, Queue};
 
+/// The arguments of `kerolox send`.
 #[derive(Args)]
 #[command(after_help = examples(&[
     ("One message", "kerolox send orders '{\"id\":1042}' --tag paid --key order-1042 --property region=eu"),
@@ -98,12 +102,12 @@ impl SendCommand {
         if sent == 0 {
             eprintln!("Warning: the input is empty, so nothing was sent.");
         }
-        match (self.quiet, self.common.json) {
-            (false, _) => Ok(()),
-            (true, true) => print::json(&json!({ "topic": self.topic, "sent": sent })),
-            (true, false) => {
-                print::line(format!("Sent {} to {}.", print::count(sent, "message"), self.topic))
-            }
+        if !self.quiet {
+            Ok(())
+        } else if self.common.json {
+            print::json(&json!({ "topic": self.topic, "sent": sent }))
+        } else {
+            print::line(format!("Sent {} to {}.", print::count(sent, "message"), self.topic))
         }
     }
 
@@ -115,7 +119,7 @@ impl SendCommand {
         }
     }
 
-    /// After a failure nothing more is started, but what is in flight is heard out. Returns how many were sent.
+    /// Returns how many messages were sent. After a failure no further batch starts, but those in flight are awaited.
     async fn send_lines(
         &self,
         cluster: &Cluster,
@@ -136,7 +140,8 @@ impl SendCommand {
         let body_bytes_max = messages::body_bytes_max(cluster, queue).await?;
         let mut interrupt = Interrupt::watch()?;
         let mut batches = input::read(source, self.format, self.topic.clone(), metadata, body_bytes_max);
-        let (mut report, mut has_more) = (Report::default(), true);
+        let mut report = Report::default();
+        let mut has_more = true;
         loop {
             let is_reading = has_more && !report.has_failed();
             tokio::select! {
@@ -144,9 +149,12 @@ impl SendCommand {
                 () = interrupt.wait(), if is_reading => report.stop(anyhow::anyhow!("interrupted")),
                 (batch, outcome) = pipeline.next(), if !pipeline.is_empty() => {
                     bar.set_position(batch.input_bytes);
-                    let printed = outcome.as_ref().map_or(Ok(()), |receipt| self.print_receipts(queue, &batch, receipt));
+                    if let Ok(receipt) = &outcome
+                        && let Err(error) = self.print_receipts(queue, &batch, receipt)
+                    {
+                        report.stop(error);
+                    }
                     report.add(&batch, outcome.err());
-                    printed.unwrap_or_else(|error| report.stop(error));
                 }
                 batch = batches.recv(), if is_reading && pipeline.has_room() => match batch {
                     Some(Ok(batch)) => pipeline.push(batch),
@@ -162,24 +170,22 @@ impl SendCommand {
         if self.quiet {
             return Ok(());
         }
-        let (mut out, topic) = (String::new(), &queue.topic);
+        let mut out = String::new();
+        let topic = &queue.topic;
         for (index, (line, Outgoing { id, is_delayed, .. })) in batch.messages.iter().enumerate() {
-            // A message that waits gets its offset when it is delivered.
+            // A delayed message gets its offset when it is delivered.
             let offset = (!is_delayed).then_some(receipt.offset + index as u64);
-            out += &match offset {
-                _ if self.common.json => json!({
-                    "id": id,
-                    "offset_id": receipt.offset_ids.get(index),
-                    "topic": topic,
-                    "broker": queue.broker,
-                    "queue": if *is_delayed { queue.id } else { receipt.queue },
-                    "offset": offset,
-                    "line": line,
-                })
-                .to_string(),
-                Some(offset) => format!("Sent {id} to {topic}, queue {}, offset {offset}.", receipt.queue),
-                None => format!("Sent {id} to {topic}, to be delivered later."),
-            };
+            if self.common.json {
+                let value = json!({
+                    "id": id, "offset_id": receipt.offset_ids.get(index), "topic": topic, "broker": queue.broker,
+                    "queue": if *is_delayed { queue.id } else { receipt.queue }, "offset": offset, "line": line,
+                });
+                out += &value.to_string();
+            } else if let Some(offset) = offset {
+                out += &format!("Sent {id} to {topic}, queue {}, offset {offset}.", receipt.queue);
+            } else {
+                out += &format!("Sent {id} to {topic}, to be delivered later.");
+            }
             out.push('\n');
         }
         print::ignore_closed(print::raw(out.as_bytes()))
@@ -187,7 +193,8 @@ impl SendCommand {
 }
 
 fn property(text: &str) -> Result<(String, String), String> {
-    let pair = text.split_once('=').filter(|(name, value)| !name.is_empty() && !value.is_empty());
-    pair.map(|(name, value)| (name.into(), value.into()))
-        .ok_or_else(|| "expected NAME=VALUE, with neither empty".into())
+    match text.split_once('=') {
+        Some((name, value)) if !name.is_empty() && !value.is_empty() => Ok((name.into(), value.into())),
+        _ => Err("expected NAME=VALUE, with neither empty".into()),
+    }
 }

@@ -1,11 +1,11 @@
-//! A message that is ready to send. All that a broker would refuse it for is checked first, so that a bad line stops
-//! the sending before any later line has gone.
+//! Builds a message that is ready to send. It is first checked for all that a broker would refuse, so that a bad line
+//! stops the command before any later line is sent.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use anyhow::{anyhow, bail};
+use anyhow::bail;
 
 use crate::cli::time;
 use crate::log::random_id;
@@ -14,7 +14,7 @@ use crate::message::schedule::{Context, DelayLevels, Schedule};
 use crate::message::send::inspect;
 use crate::model::excerpt;
 
-/// Room for what a broker adds.
+/// Leaves room for the properties that a broker adds.
 const PROPERTY_BYTES_MAX: usize = properties::BYTES_MAX - 512;
 
 /// All of a message but its body.
@@ -26,32 +26,39 @@ pub struct Metadata {
     pub due: Option<Due>,
 }
 
+/// When a delayed message is to be delivered.
 #[derive(Clone, Copy)]
 pub enum Due {
     AfterMs(i64),
     AtMs(i64),
 }
 
+/// A checked message with its id, and with its properties encoded.
 pub struct Outgoing {
     pub id: String,
     pub body: Vec<u8>,
     pub properties: Vec<u8>,
-    /// It is delivered later.
+    /// The broker will deliver the message later.
     pub is_delayed: bool,
-    /// It names a time, even if a past one, and so cannot be in a batch.
+    /// The message names a time, even if a past one, and so cannot be in a batch.
     pub is_timed: bool,
 }
 
 impl Outgoing {
     pub fn new(topic: &str, body: Vec<u8>, metadata: &Metadata) -> anyhow::Result<Outgoing> {
-        let (keys, id) = (metadata.keys.join(" "), next_id());
-        let own = [(TAGS, metadata.tag.as_deref().unwrap_or_default()), (KEYS, &keys)].into_iter();
-        let own = own.filter(|(_, value)| !value.is_empty());
-        let others = metadata.properties.iter().map(|(name, value)| (name.as_bytes(), &**value));
+        let id = next_id();
+        let keys = metadata.keys.join(" ");
+        let mut pairs: Vec<_> =
+            metadata.properties.iter().map(|(name, value)| (name.as_bytes(), &**value)).collect();
+        // The tag and the keys replace any property of the same name.
+        for (name, value) in [(TAGS, metadata.tag.as_deref().unwrap_or_default()), (KEYS, &keys)] {
+            if !value.is_empty() {
+                pairs.retain(|(other, _)| *other != name);
+                pairs.push((name, value));
+            }
+        }
         let mut text = Vec::with_capacity(128);
-        for (name, value) in
-            others.filter(|(name, _)| own.clone().all(|(set, _)| set != *name)).chain(own.clone())
-        {
+        for (name, value) in pairs {
             let shown = || excerpt(&String::from_utf8_lossy(name));
             match name {
                 _ if name.is_empty() => bail!("a property needs a name"),
@@ -74,20 +81,19 @@ impl Outgoing {
             Some(Due::AfterMs(ms)) => properties::push_number(&mut text, TIMER_DELAY_MS, ms),
             Some(Due::AtMs(ms)) => properties::push_number(&mut text, TIMER_DELIVER_MS, ms),
         }
-        let refused = |error: crate::model::RequestError| anyhow!(error);
-        properties::check_length(&text, PROPERTY_BYTES_MAX).map_err(refused)?;
+        properties::check_length(&text, PROPERTY_BYTES_MAX)?;
         let is_timed = inspect(&text).may_wait;
         let is_delayed = is_timed && {
             // A message with a level waits, whatever the broker's levels are.
             let context =
                 Context { now_ms: time::now_ms(), levels: &DelayLevels::default(), prepared_by: None };
-            Schedule::of(topic, &text, context).map_err(refused)?.is_some()
+            Schedule::of(topic, &text, context)?.is_some()
         };
         Ok(Outgoing { id, body, properties: text, is_delayed, is_timed })
     }
 }
 
-/// A random half for this process, and a counter with a random start.
+/// Returns a new message id. Its first half is random for this process, and its second counts up from a random start.
 fn next_id() -> String {
     static IDS: LazyLock<(u64, AtomicU64)> = LazyLock::new(|| (random_id(), random_id().into()));
     format!("{:016X}{:016X}", IDS.0, IDS.1.fetch_add(1, Relaxed))

@@ -1,29 +1,29 @@
-//! Keeps several bundles in flight to one queue, and hands back their outcomes in the order sent.
+//! Keeps several batches in flight to one queue, and hands back their outcomes in the order sent.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::Poll;
 
+use futures_util::FutureExt;
+use futures_util::future::{LocalBoxFuture, MaybeDone, maybe_done};
+
 use super::input::Batch;
 use crate::client::messages::Receipt;
 use crate::client::{Cluster, Error, Queue};
 
-/// No bundle starts beyond either.
+/// No further batch starts once either limit is reached.
 const BATCHES_MAX: usize = 64;
 const BYTES_MAX: usize = 4 << 20;
 
+/// A batch, with the broker's answer to it.
 type Outcome = (Batch, Result<Receipt, Error>);
 
-enum Flight<'a> {
-    Waiting(Pin<Box<dyn Future<Output = Outcome> + 'a>>),
-    Answered(Outcome),
-}
-
+/// The batches that are in flight to one queue, oldest first.
 pub struct Pipeline<'a> {
     cluster: &'a Cluster,
     queue: &'a Queue,
-    sends: VecDeque<Flight<'a>>,
+    sends: VecDeque<MaybeDone<LocalBoxFuture<'a, Outcome>>>,
     sends_max: usize,
     bytes: usize,
 }
@@ -31,13 +31,8 @@ pub struct Pipeline<'a> {
 impl<'a> Pipeline<'a> {
     /// A broker that does not keep the order of requests gets one at a time.
     pub fn new(cluster: &'a Cluster, queue: &'a Queue, keeps_order: bool) -> Pipeline<'a> {
-        Pipeline {
-            cluster,
-            queue,
-            sends: VecDeque::new(),
-            sends_max: if keeps_order { BATCHES_MAX } else { 1 },
-            bytes: 0,
-        }
+        let sends_max = if keeps_order { BATCHES_MAX } else { 1 };
+        Pipeline { cluster, queue, sends: VecDeque::new(), sends_max, bytes: 0 }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -51,31 +46,25 @@ impl<'a> Pipeline<'a> {
     pub fn push(&mut self, batch: Batch) {
         let (cluster, queue) = (self.cluster, self.queue);
         self.bytes += batch.bytes;
-        self.sends.push_back(Flight::Waiting(Box::pin(async move {
+        self.sends.push_back(maybe_done(Box::pin(async move {
             let outcome = batch.send(cluster, queue).await;
             (batch, outcome)
         })));
     }
 
-    /// The oldest bundle's outcome. It can be cancelled.
+    /// Waits for the oldest batch's outcome. Cancelling the wait loses nothing.
     ///
     /// Requests reach the connection in the order in which they are polled, so they are not tasks of their own.
     pub async fn next(&mut self) -> Outcome {
         poll_fn(|cx| {
-            for flight in &mut self.sends {
-                if let Flight::Waiting(future) = flight
-                    && let Poll::Ready(outcome) = future.as_mut().poll(cx)
-                {
-                    *flight = Flight::Answered(outcome);
-                }
+            for send in &mut self.sends {
+                _ = send.poll_unpin(cx);
             }
-            match self.sends.pop_front_if(|flight| matches!(flight, Flight::Answered(_))) {
-                Some(Flight::Answered(outcome)) => {
-                    self.bytes -= outcome.0.bytes;
-                    Poll::Ready(outcome)
-                }
-                _ => Poll::Pending,
-            }
+            let oldest = self.sends.front_mut().and_then(|send| Pin::new(send).take_output());
+            let Some(outcome) = oldest else { return Poll::Pending };
+            self.sends.pop_front();
+            self.bytes -= outcome.0.bytes;
+            Poll::Ready(outcome)
         })
         .await
     }

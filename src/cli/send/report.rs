@@ -1,31 +1,34 @@
-//! What became of each line, for the report after a failure.
+//! Records what became of each line, so that after a failure the user knows which lines to send again.
 
 use super::input::Batch;
 use crate::client::Error;
 use crate::wire::code::response;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// Whether the broker stored a line. After a timeout or a lost connection, that is unknown.
+#[derive(Clone, Copy, PartialEq)]
 enum LineStatus {
     Sent,
     Unknown,
     NotSent,
 }
 
+/// The status of every line so far, and the failure that stopped the command, if any.
 #[derive(Default)]
 pub struct Report {
     sent: u64,
-    /// Each fate with the last line that has it. There is more than one only among the bundles in flight at a failure.
+    /// Runs of lines with one status, each with its last line. Only a failure makes more than one run.
     runs: Vec<(LineStatus, u64)>,
     failure: Option<anyhow::Error>,
 }
 
 impl Report {
-    /// Bundles come in the order of the input.
+    /// Records the outcome of a batch. Batches must come in the order of the input.
     pub fn add(&mut self, batch: &Batch, error: Option<Error>) {
         let last = batch.messages.last().and_then(|(line, _)| *line).unwrap_or_default();
         self.extend(status(error.as_ref()), last);
         match error {
-            // It lies before any bad line that the reader has found meanwhile.
+            // The first failed send replaces any other cause, because it lies before any bad line that was read
+            // meanwhile.
             Some(error) if !self.failure.as_ref().is_some_and(|it| it.is::<Error>()) => {
                 self.failure = Some(error.into())
             }
@@ -34,7 +37,7 @@ impl Report {
         }
     }
 
-    /// For a cause other than a failed send.
+    /// Records a cause to stop other than a failed send.
     pub fn stop(&mut self, cause: anyhow::Error) {
         self.failure.get_or_insert(cause);
     }
@@ -43,7 +46,7 @@ impl Report {
         self.failure.is_some()
     }
 
-    /// How many messages were sent. A failure is preceded, on standard error, by the fate of every line.
+    /// Returns how many messages were sent. After a failure, prints the status of every line and returns the failure.
     pub fn finish(mut self, is_input_over: bool) -> anyhow::Result<u64> {
         let Some(failure) = self.failure.take() else { return Ok(self.sent) };
         if !is_input_over {

@@ -1,4 +1,4 @@
-//! `kerolox topic`.
+//! `kerolox topic`: creates, resizes, lists, describes and deletes topics.
 
 mod resize;
 mod status;
@@ -8,11 +8,12 @@ use clap::Subcommand;
 use serde_json::json;
 
 use super::help::examples;
-use super::{Common, completeness, print, progress};
-use crate::client::Cluster;
+use super::print::{self, row};
+use super::{Common, completeness, progress};
 use crate::model::names;
 use crate::wire::code::response;
 
+/// The subcommands of `kerolox topic`.
 #[derive(Subcommand)]
 pub enum Command {
     /// Create a topic on every broker of a cluster
@@ -78,11 +79,11 @@ impl Command {
     pub async fn run(self) -> anyhow::Result<()> {
         match self {
             Command::Create { name, queues, ordered, slots, common } => {
-                create(&common.cluster()?, &name, queues, ordered.then_some(slots), common.json).await
+                create(&common, &name, queues, ordered.then_some(slots)).await
             }
             Command::Resize(command) => command.run().await,
-            Command::List { all, common } => list(&common.cluster()?, all, common.json).await,
-            Command::Describe { name, common } => describe(&common.cluster()?, &name, common.json).await,
+            Command::List { all, common } => list(&common, all).await,
+            Command::Describe { name, common } => describe(&common, &name).await,
             Command::Delete { name, common } => {
                 let brokers = common.cluster()?.delete_topic(&name).await?;
                 if common.json {
@@ -94,14 +95,10 @@ impl Command {
     }
 }
 
-/// Running it again is harmless, and finishes a creation that reached only some brokers.
-async fn create(
-    cluster: &Cluster,
-    name: &str,
-    queues: i64,
-    slots: Option<i64>,
-    json: bool,
-) -> anyhow::Result<()> {
+/// Creates a topic, which is ordered if it has `slots`. Running this again is harmless, and finishes a creation that
+/// reached only some brokers.
+async fn create(common: &Common, name: &str, queues: i64, slots: Option<i64>) -> anyhow::Result<()> {
+    let cluster = common.cluster()?;
     cluster.check_change().await?;
     let existing = match cluster.describe_topic(name).await {
         Err(error) if error.has_code(response::TOPIC_NOT_EXIST) => Vec::new(),
@@ -119,41 +116,38 @@ async fn create(
         Some(slots) => cluster.put_ordered_topic(name, queues, slots).await?,
         None => cluster.put_topic(name, queues).await?,
     };
-    if json {
+    if common.json {
         return print::json(&json!({ "topic": name, "queues": queues, "slots": slots, "brokers": brokers }));
     }
     let outcome = if existing.len() == brokers.len() { "exists already" } else { "created" };
-    let (queues, slots) = (
-        print::count(queues as u64, "queue"),
-        slots.map_or(String::new(), |n| format!(", ordered over {n} slots,")),
-    );
+    let queues = print::count(queues as u64, "queue");
+    let slots = slots.map_or(String::new(), |n| format!(", ordered over {n} slots,"));
     print::line(format!("Topic {name} {outcome}, with {queues}{slots} on {}.", brokers.join(", ")))
 }
 
-async fn list(cluster: &Cluster, all: bool, json: bool) -> anyhow::Result<()> {
+async fn list(common: &Common, all: bool) -> anyhow::Result<()> {
+    let cluster = common.cluster()?;
     let spinner = progress::spinner("Listing the topics");
     let is_wanted: fn(&str) -> bool = if all { |_| true } else { |name| !names::is_system_topic(name) };
+    let mut values = Vec::new();
     let mut rows = Vec::new();
     for (name, offers) in cluster.topic_routes(is_wanted).await? {
         let queues: u64 = offers.iter().map(|offer| u64::from(offer.queues.read_queue_nums)).sum();
-        rows.push((name, queues, offers.into_iter().map(|offer| offer.broker_name).collect::<Vec<_>>()));
+        let brokers: Vec<_> = offers.into_iter().map(|offer| offer.broker_name).collect();
+        values.push(json!({ "topic": name, "queues": queues, "brokers": brokers }));
+        rows.push(row![name, queues, brokers.join(", ")]);
     }
     drop(spinner);
-    completeness::warn(cluster, &[]).await;
-    if json {
-        let row = |(topic, queues, brokers)| json!({ "topic": topic, "queues": queues, "brokers": brokers });
-        return print::json(&rows.into_iter().map(row).collect::<Vec<_>>());
-    }
-    let row =
-        |(name, queues, brokers): (String, u64, Vec<String>)| [name, queues.to_string(), brokers.join(", ")];
-    print::table(["TOPIC", "QUEUES", "BROKERS"], rows.into_iter().map(row))
+    completeness::warn(&cluster, &[]).await;
+    if common.json { print::json(&values) } else { print::table(["TOPIC", "QUEUES", "BROKERS"], rows) }
 }
 
-async fn describe(cluster: &Cluster, name: &str, json: bool) -> anyhow::Result<()> {
+async fn describe(common: &Common, name: &str) -> anyhow::Result<()> {
+    let cluster = common.cluster()?;
     let brokers = cluster.describe_topic(name).await?;
-    completeness::warn(cluster, &[]).await;
-    let warnings = status::idle_members(cluster, &brokers);
-    if json {
+    completeness::warn(&cluster, &[]).await;
+    let warnings = status::idle_members(&cluster, &brokers);
+    if common.json {
         return print::json(&json!({ "topic": name, "brokers": brokers, "warnings": warnings }));
     }
     for broker in &brokers {

@@ -1,4 +1,4 @@
-//! `kerolox topic resize`.
+//! `kerolox topic resize`: starts a resize, and can follow it to its end or force it.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -17,6 +17,7 @@ const POLL: Duration = Duration::from_millis(500);
 /// A resize outlives a restart of its broker, so waiting for one does too.
 const OUTAGE_MAX: Duration = Duration::from_secs(60);
 
+/// The arguments of `kerolox topic resize`.
 #[derive(Args)]
 #[command(after_help = examples(&[
     ("Grow, and watch it happen", "kerolox topic resize orders --queues 16 --wait"),
@@ -39,12 +40,15 @@ pub struct Resize {
 
 impl Resize {
     pub async fn run(self) -> anyhow::Result<()> {
-        let (cluster, name) = (self.common.cluster()?, &self.name);
+        let cluster = self.common.cluster()?;
+        let name = &self.name;
         let before = cluster.describe_topic(name).await?;
         cluster.resize_topic(name, self.queues, false).await?;
         let mut brokers = cluster.describe_topic(name).await?;
         let warnings = [self.reordered_groups(&before), status::idle_members(&cluster, &brokers)].concat();
-        warnings.iter().for_each(|warning| eprintln!("Warning: {warning}"));
+        for warning in &warnings {
+            eprintln!("Warning: {warning}");
+        }
 
         let mut given_up = Vec::new();
         if self.force {
@@ -52,11 +56,8 @@ impl Resize {
             brokers = self.follow(&cluster, |phase| matches!(phase, Phase::Draining | Phase::Steady)).await?;
             given_up.extend(brokers.iter().flat_map(|broker| broker.status.blockers.clone()));
             for blocker in &given_up {
-                eprintln!(
-                    "Forcing: {} gives up {}.",
-                    status::who(blocker),
-                    print::count(blocker.messages, "message")
-                );
+                let messages = print::count(blocker.messages, "message");
+                eprintln!("Forcing: {} gives up {messages}.", status::who(blocker));
             }
             cluster.resize_topic(name, self.queues, true).await?;
         }
@@ -84,19 +85,16 @@ impl Resize {
         cluster: &Cluster,
         is_reached: impl Fn(Phase) -> bool,
     ) -> anyhow::Result<Vec<BrokerTopic>> {
-        let (mut shown, mut heard_at) = (String::new(), Instant::now());
+        let mut shown = String::new();
+        let mut heard_at = Instant::now();
         let spinner = progress::spinner("Resizing");
         loop {
             let progress = match cluster.describe_topic(&self.name).await {
                 Ok(brokers) => {
-                    let targets = brokers.iter().map(|broker| broker.status.target_read_queues);
-                    if let Some(other) = targets.into_iter().find(|&target| i64::from(target) != self.queues)
-                    {
-                        bail!(
-                            "someone has given topic {} another target, {}",
-                            self.name,
-                            print::count(other, "queue")
-                        );
+                    let mut targets = brokers.iter().map(|broker| broker.status.target_read_queues);
+                    if let Some(other) = targets.find(|&target| i64::from(target) != self.queues) {
+                        let other = print::count(other, "queue");
+                        bail!("someone has given topic {} another target, {other}", self.name);
                     } else if brokers.iter().all(|broker| is_reached(broker.status.phase)) {
                         return Ok(brokers);
                     }
@@ -119,6 +117,7 @@ impl Resize {
         }
     }
 
+    /// Returns a warning for each orderly group whose keys this resize can put out of order.
     fn reordered_groups(&self, before: &[BrokerTopic]) -> Vec<String> {
         let statuses = before.iter().map(|broker| &broker.status);
         let moved = statuses

@@ -1,15 +1,13 @@
-//! A topic's status in words.
+//! Puts a topic's status into words, for `kerolox topic describe` and `kerolox topic resize`.
 
 use std::collections::BTreeMap;
 
-use crate::cli::print::{self, count};
+use crate::cli::print::{self, count, row};
 use crate::client::{BrokerTopic, Cluster};
 use crate::model::topic_status::{Blocker, Phase, Reason, TopicStatus};
 
-pub fn print_in_full(
-    topic: &str,
-    BrokerTopic { broker, address, status }: &BrokerTopic,
-) -> anyhow::Result<()> {
+pub fn print_in_full(topic: &str, on_broker: &BrokerTopic) -> anyhow::Result<()> {
+    let BrokerTopic { broker, address, status } = on_broker;
     let (read, write, active) = (status.read_queues, status.write_queues, status.active_queues);
     let counts = match status.slots {
         Some(slots) => format!("{read} read queues, ordered over {slots} write slots"),
@@ -19,21 +17,9 @@ pub fn print_in_full(
     print::line(format!("Topic {topic} on {broker} ({address}): {counts}\nPhase: {}", phase(status)))?;
     status.blockers.iter().try_for_each(|found| print::line(format!("  {}", blocker(found))))?;
     let queues = status.queues.iter().map(|queue| {
-        let numbers = [
-            queue.id.into(),
-            queue.max_offset.saturating_sub(queue.min_offset),
-            queue.min_offset,
-            queue.max_offset,
-        ];
-        let [id, messages, min, max] = numbers.map(|number| number.to_string());
-        [
-            id,
-            format!("{:?}", queue.state).to_lowercase(),
-            messages,
-            min,
-            max,
-            print::time(queue.last_store_ms),
-        ]
+        let state = format!("{:?}", queue.state).to_lowercase();
+        let messages = queue.max_offset.saturating_sub(queue.min_offset);
+        row![queue.id, state, messages, queue.min_offset, queue.max_offset, print::time(queue.last_store_ms)]
     });
     print::line("")?;
     print::table(["QUEUE", "STATE", "MESSAGES", "MIN OFFSET", "MAX OFFSET", "LAST MESSAGE"], queues)?;
@@ -46,7 +32,7 @@ pub fn print_in_full(
             (_, true) => "orderly",
             _ => "concurrent",
         };
-        [group.group.clone(), kind.into(), group.members.to_string()]
+        row![group.group, kind, group.members]
     });
     print::line("")?;
     print::table(["GROUP", "KIND", "MEMBERS"], groups)
@@ -58,17 +44,16 @@ pub fn phase(status: &TopicStatus) -> String {
         Phase::Steady => "steady".into(),
         Phase::Opening => format!("opening, from {read} to {target} queues"),
         Phase::AwaitingReaders => {
-            format!(
-                "awaiting readers, before writes go from {} to {} queues",
-                status.active_queues, status.target_active_queues
-            )
+            let (active, target) = (status.active_queues, status.target_active_queues);
+            format!("awaiting readers, before writes go from {active} to {target} queues")
         }
         Phase::Draining => format!("draining, before reads go from {read} to {target} queues"),
     }
 }
 
 pub fn blocker(blocker: &Blocker) -> String {
-    let (who, messages) = (who(blocker), count(blocker.messages, "message"));
+    let who = who(blocker);
+    let messages = count(blocker.messages, "message");
     match blocker.reason {
         Reason::NotPulling => format!("{who} has not pulled every new queue"),
         Reason::Behind => format!("{who} has {messages} to go"),
@@ -81,7 +66,7 @@ pub fn blocker(blocker: &Blocker) -> String {
     }
 }
 
-/// A client id is its owner's text, so it is quoted and escaped.
+/// Names the group or member that holds up a resize. A client can choose any id, so the id is quoted and escaped.
 pub fn who(blocker: &Blocker) -> String {
     match (&blocker.group, &blocker.member) {
         (Some(group), Some(member)) => format!("member {member:?} of broadcast group {group}"),
@@ -93,7 +78,7 @@ pub fn who(blocker: &Blocker) -> String {
     }
 }
 
-/// A warning for each group that has, or after the resize will have, more members than there are queues.
+/// Returns a warning for each group that has, or after the resize will have, more members than there are queues.
 pub fn idle_members(cluster: &Cluster, brokers: &[BrokerTopic]) -> Vec<String> {
     if !cluster.scope().is_everything() {
         // The members also share the queues of the brokers that we have not looked at.
