@@ -51,8 +51,8 @@ pub enum Then {
     Reset(ReplyTo, GroupProgressScan),
     /// Tell the coordinator that this shard has done its part of a sweep.
     Swept(u64),
-    /// Have the queues of a topic sealed, whose deletion is now certain.
-    Seal(TopicId),
+    /// Log the tombstones of a topic whose deletion is now certain.
+    Tombstone(TopicId),
 }
 
 pub struct Appender {
@@ -199,7 +199,7 @@ impl Appender {
     /// What a client waits for has a deadline; the steps of a sweep wait as long as it takes.
     pub fn after_staged(&mut self, then: Then, now: Instant) {
         match then {
-            Then::Swept(_) | Then::Seal(_) => self.patient_barriers.push_back((self.mark(), then)),
+            Then::Swept(_) | Then::Tombstone(_) => self.patient_barriers.push_back((self.mark(), then)),
             _ => self.barriers.push_back((self.mark(), now + DISK_DEADLINE, then)),
         }
     }

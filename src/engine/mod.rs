@@ -360,9 +360,9 @@ impl Shard {
                 self.mailbox.tell_coordinator(Request::Toured(reply_to, tour))
             }
             (Then::Swept(number), _) => self.mailbox.tell_coordinator(Request::Swept(number)),
-            (Then::Seal(topic), _) => {
+            (Then::Tombstone(topic), _) => {
                 self.with_scheduler(now, |scheduler, _, cx| scheduler.handle_deleted(topic, cx));
-                self.with_coordinator(now, |coordinator, cx| coordinator.seal_topic(topic, cx))
+                self.with_coordinator(now, |coordinator, cx| coordinator.tombstone_topic(topic, cx))
             }
         }
     }

@@ -132,17 +132,17 @@ impl Offsets<'_> {
         let (queue, connection) = (self.queues.get(key), reply_to.session().id);
         let offset = match kind {
             Kind::Commit { group, offset, may_be_tool } => {
-                let offset = offset.min(queue.end());
+                let offset = offset.min(queue.max_offset());
                 if may_be_tool {
                     self.yield_reset_to_tool(key, &group, offset, connection, now.instant);
                 }
                 return self.commit_and_answer(reply_to, key, &group, offset, mailbox, now);
             }
-            Kind::Min => Ok(queue.floor()),
+            Kind::Min => Ok(queue.min_offset()),
             Kind::Max(asker) => match self.activity.beginnings.take_limit(key, connection) {
-                Some(limit) => Ok(limit.at_end.max(queue.floor())),
+                Some(limit) => Ok(limit.at_end.max(queue.min_offset())),
                 None => {
-                    let end = queue.end();
+                    let end = queue.max_offset();
                     self.forget_pulls_in_resize(key, connection);
                     if !self.is_seeking(key, connection) {
                         self.activity.beginnings.note_end(key, asker, end, now.instant);
@@ -227,7 +227,8 @@ impl Offsets<'_> {
         for (reader, _) in consumers.broadcast_members_on(connection) {
             let queue = self.queues.get(key);
             let is_pulling = self.is_pulling(key, reader, connection);
-            if let Some(offset) = queue.offset(reader).filter(|&offset| offset < queue.end() && !is_pulling)
+            if let Some(offset) =
+                queue.offset(reader).filter(|&offset| offset < queue.max_offset() && !is_pulling)
                 && served(self.catalog, key).is_ok()
                 && self.appender.check_open().is_ok()
             {
@@ -273,7 +274,7 @@ impl Offsets<'_> {
         self.queues.log_offsets(self.appender.stage());
         let is_logged = self.catalog.format_level() >= 2 && !is_disabled!(LogResets);
         for (key, offset) in offsets {
-            let offset = offset.min(self.queues.get(key).end());
+            let offset = offset.min(self.queues.get(key).max_offset());
             let member = self.activity.handle_moved(key, reader, offset);
             self.activity.resets.begin(
                 (key, reader),

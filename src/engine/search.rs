@@ -70,14 +70,19 @@ impl Search {
                 let queue = served(cx.catalog, *key).map(|_| cx.queues.get(*key))?;
                 (
                     "timestamp",
-                    if queue.floor() == queue.end() { -1 } else { store_ms(*key, queue.floor(), cx)? },
+                    if queue.min_offset() == queue.max_offset() {
+                        -1
+                    } else {
+                        store_ms(*key, queue.min_offset(), cx)?
+                    },
                 )
             }
             Search::Offset(key, boundary) => {
                 served(cx.catalog, *key)?;
                 let found = boundary.find(*key, cx)?;
                 let limit = cx.activity.beginnings.take_limit(*key, reply_to.session().id);
-                let latest = limit.map_or(u64::MAX, |limit| limit.by_time.max(cx.queues.get(*key).floor()));
+                let latest =
+                    limit.map_or(u64::MAX, |limit| limit.by_time.max(cx.queues.get(*key).min_offset()));
                 ("offset", found.min(latest) as i64)
             }
             Search::OldestMessage { from, oldest_ms } => return find_oldest(from, oldest_ms, cx, mailbox),
@@ -120,23 +125,23 @@ impl Boundary {
 
     pub fn find(&mut self, key: QueueKey, cx: &mut ReadContext<'_>) -> Result<u64, Miss> {
         let (Boundary { time_ms, is_upper, candidates }, queue) = (self, cx.queues.get(key));
-        *candidates = candidates.start.max(queue.floor())..candidates.end.min(queue.end());
+        *candidates = candidates.start.max(queue.min_offset())..candidates.end.min(queue.max_offset());
         let is_before = |stored_ms| stored_ms < *time_ms || (*is_upper && stored_ms == *time_ms);
         let latest_ms = cx.now.wall_ms.saturating_add(JUMP_MS_MIN).max(*time_ms);
         loop {
             narrow(key, candidates, cx, is_before)?;
             // It may have stopped at messages that were stored while the clock was ahead, and belong behind them.
-            let mut rest = candidates.start..queue.end();
+            let mut rest = candidates.start..queue.max_offset();
             if rest.is_empty() || store_ms(key, rest.start, cx)? <= latest_ms {
                 break;
             }
             narrow(key, &mut rest, cx, |stored_ms| stored_ms > latest_ms)?;
-            if rest.start == queue.end() || !is_before(store_ms(key, rest.start, cx)?) {
+            if rest.start == queue.max_offset() || !is_before(store_ms(key, rest.start, cx)?) {
                 break;
             }
-            *candidates = rest.start + 1..queue.end();
+            *candidates = rest.start + 1..queue.max_offset();
         }
-        Ok(candidates.start.saturating_sub(u64::from(*is_upper)).max(queue.floor()))
+        Ok(candidates.start.saturating_sub(u64::from(*is_upper)).max(queue.min_offset()))
     }
 }
 

@@ -124,14 +124,14 @@ impl StartQuery {
         let (queue, connection) = (cx.queues.get(self.key).extent(), reply_to.session().id);
         // This is the first message since the group's origin. The group may begin earlier, but never later.
         let owed = match rule.start {
-            Start::First => queue.floor,
+            Start::First => queue.min_offset,
             Start::Last | Start::Timestamp => self.search.find(self.key, rule.origin, cx)?,
         };
-        if owed == queue.floor {
-            return Ok(Some(queue.floor));
+        if owed == queue.min_offset {
+            return Ok(Some(queue.min_offset));
         }
         // This is where it begins if it asks for the last offset.
-        let at_end = if rule.finds_young(queue) { queue.floor } else { owed };
+        let at_end = if rule.finds_young(queue) { queue.min_offset } else { owed };
 
         // A lite pull consumer always announces the last offset, whatever its application has asked for.
         let profile = cx.consumers.profile(connection, &self.group);
@@ -139,17 +139,17 @@ impl StartQuery {
         let is_lite = is_subscribed && profile.map_or(rule.origin.chooses_start, |it| it.is_active);
         let wants_last = rule.start == Start::Last && !is_lite;
         let is_push_member = profile.is_some_and(|it| !it.is_active);
-        if wants_last && (at_end == queue.floor || (is_push_member && at_end < queue.end)) {
+        if wants_last && (at_end == queue.min_offset || (is_push_member && at_end < queue.max_offset)) {
             return Ok(Some(at_end));
         }
-        if !is_subscribed && at_end == queue.end {
+        if !is_subscribed && at_end == queue.max_offset {
             // It may be a tool, which must be told the true end.
             return Ok(None);
         }
         // The client may want more than it is owed. Its next question is answered so that it cannot get less.
         let limit = Limit { at_end, by_time: owed };
         let is_limited = cx.activity.beginnings.set_limit(self.key, connection, limit, cx.now.instant);
-        Ok(Some(at_end).filter(|_| !is_limited && at_end < queue.end))
+        Ok(Some(at_end).filter(|_| !is_limited && at_end < queue.max_offset))
     }
 }
 
@@ -163,7 +163,7 @@ impl OriginSearch {
     /// If the index cannot be read, it gives an offset that is too early rather than an error.
     pub fn find(&mut self, key: QueueKey, origin: Origin, cx: &mut ReadContext<'_>) -> Result<u64, Unready> {
         let (queue, candidates) = (cx.queues.get(key), &mut self.candidates);
-        *candidates = candidates.start.max(queue.floor())..candidates.end.min(queue.end());
+        *candidates = candidates.start.max(queue.min_offset())..candidates.end.min(queue.max_offset());
         while !candidates.is_empty() && origin.position > cx.shared.log.start.get() {
             // Mostly the reader is new, and the last message settles it.
             let probe = if self.has_tried_last {

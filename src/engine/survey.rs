@@ -9,7 +9,7 @@ use super::watch::Watch;
 use crate::log::{QueueKey, TopicId};
 use crate::model::{Name, RequestError};
 use crate::state::Queues;
-use crate::state::resize::QueueReport;
+use crate::state::resize::QueueSnapshot;
 use crate::state::start::Extent;
 use crate::state::topic::Topic;
 use crate::wire::code::request;
@@ -20,7 +20,7 @@ const ROW_BYTES: usize = 320;
 pub struct TopicScan {
     pub purpose: Purpose,
     pub topic: TopicId,
-    pub queues: Vec<QueueReport>,
+    pub queues: Vec<QueueSnapshot>,
     /// How many more offsets the fullest shard can take.
     pub offset_room: usize,
 }
@@ -57,7 +57,7 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
 impl TopicScan {
     pub fn start(purpose: Purpose, id: TopicId, topic: &Topic, mailbox: &mut Mailbox) {
         let count = if let Purpose::Stats(..) = purpose { topic.read_queues } else { topic.opened_queues };
-        let queues = vec![QueueReport::default(); count as usize];
+        let queues = vec![QueueSnapshot::default(); count as usize];
         mailbox.send(
             0,
             ShardMessage::TopicScan(Box::new(TopicScan {
@@ -82,8 +82,14 @@ impl TopicScan {
             let key = QueueKey { topic: self.topic, queue };
             if mailbox.owner(key) == mailbox.shard {
                 let queue = queues.get(key);
-                let Extent { floor, end, first_store_ms, last_store_ms } = queue.extent();
-                *report = QueueReport { floor, end, first_store_ms, last_store_ms, ..QueueReport::default() };
+                let Extent { min_offset, max_offset, first_store_ms, last_store_ms } = queue.extent();
+                *report = QueueSnapshot {
+                    min_offset,
+                    max_offset,
+                    first_store_ms,
+                    last_store_ms,
+                    ..QueueSnapshot::default()
+                };
                 if !matches!(self.purpose, Purpose::Stats(..)) {
                     let reached = queue
                         .durable_offsets()

@@ -15,8 +15,8 @@ use crate::state::start::StartRule;
 #[derive(Clone)]
 pub enum Fanout {
     /// The topic is being deleted.
-    Seal(TopicId),
-    Floors(Arc<[(QueueKey, u64)]>),
+    Tombstone(TopicId),
+    MinOffsets(Arc<[(QueueKey, u64)]>),
     /// These queues are about to enter the route.
     Open {
         topic: TopicId,
@@ -42,7 +42,7 @@ pub enum Fanout {
 }
 
 impl Fanout {
-    /// Stages this shard's records. Apart from the seals, none is for a topic that is being deleted.
+    /// Stages this shard's records. Apart from the tombstones, none is for a topic that is being deleted.
     pub fn log(&self, offsets: &mut Offsets<'_>, mailbox: &Mailbox, now: Instant) {
         let catalog = offsets.catalog;
         let is_served = |topic| catalog.topic_by_id(topic).is_some();
@@ -51,11 +51,13 @@ impl Fanout {
             queues.clone().map(move |queue| QueueKey { topic, queue }).filter(is_ours)
         };
         match self {
-            Fanout::Seal(topic) => {
+            Fanout::Tombstone(topic) => {
                 offsets.activity.resets.forget(|key, _| key.topic == *topic);
-                offsets.queues.log_seals(*topic, offsets.appender.stage());
+                offsets.queues.log_tombstones(*topic, offsets.appender.stage());
             }
-            Fanout::Floors(floors) => offsets.queues.log_floors(floors, offsets.appender.stage(), is_served),
+            Fanout::MinOffsets(min_offsets) => {
+                offsets.queues.log_min_offsets(min_offsets, offsets.appender.stage(), is_served)
+            }
             Fanout::Open { topic, queues, groups } => {
                 ours(*topic, queues).for_each(|key| open(key, groups, offsets));
                 offsets.queues.log_offsets(offsets.appender.stage());
@@ -85,8 +87,8 @@ fn open(key: QueueKey, groups: &[Name], offsets: &mut Offsets<'_>) {
         let queue = offsets.queues.get(key);
         let has_rule =
             || StartRule::of(&offsets.consumers.catalog, topic, group, Default::default()).is_some();
-        if queue.offset(group).is_none() && (queue.floor() == queue.end() || !has_rule()) {
-            offsets.queues.commit_offset(key, group, queue.floor());
+        if queue.offset(group).is_none() && (queue.min_offset() == queue.max_offset() || !has_rule()) {
+            offsets.queues.commit_offset(key, group, queue.min_offset());
         }
     }
 }
@@ -95,13 +97,13 @@ fn open(key: QueueKey, groups: &[Name], offsets: &mut Offsets<'_>) {
 fn retire(key: QueueKey, given_up: &[Name], offsets: &mut Offsets<'_>) {
     let queue = offsets.queues.get(key);
     let groups = queue.offsets().map(|(name, _)| name).filter(|name| !reader::is_member(name));
-    let (end, is_empty) = (queue.end(), queue.floor() == queue.end());
+    let (max_offset, is_empty) = (queue.max_offset(), queue.min_offset() == queue.max_offset());
     let names: Vec<_> = groups.chain(given_up.iter().filter(|_| !is_empty)).cloned().collect();
     for name in names {
         let new = usize::from(offsets.queues.get(key).offset(&name).is_none());
         if offsets.shared.check_offset_room(offsets.queues, new).is_ok() {
             offsets.activity.resets.end(key, &name);
-            offsets.queues.commit_offset(key, &name, end);
+            offsets.queues.commit_offset(key, &name, max_offset);
         }
     }
 }

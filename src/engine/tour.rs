@@ -58,8 +58,8 @@ pub enum Destination {
 
 pub struct Row {
     pub key: QueueKey,
-    pub floor: u64,
-    pub end: u64,
+    pub min_offset: u64,
+    pub max_offset: u64,
     pub offset: Option<u64>,
     pub pull: Option<LastPull>,
     /// It is certain that nobody pulls it.
@@ -73,7 +73,7 @@ pub struct Row {
 impl Row {
     /// What is retained of the group's place.
     pub fn reached(&self) -> u64 {
-        self.offset.unwrap_or(0).clamp(self.floor, self.end)
+        self.offset.unwrap_or(0).clamp(self.min_offset, self.max_offset)
     }
 }
 
@@ -199,9 +199,10 @@ impl GroupProgressScan {
                 .map(|queue| QueueKey { topic, queue });
             self.rows.extend(keys.filter(|&key| mailbox.owner(key) == mailbox.shard).map(|key| {
                 let (queue, pull) = (cx.queues.get(key), cx.activity.last_pull(key, &self.group));
-                let (floor, end, offset) = (queue.floor(), queue.end(), queue.offset(&self.group));
+                let (min_offset, max_offset, offset) =
+                    (queue.min_offset(), queue.max_offset(), queue.offset(&self.group));
                 let is_unpulled = pull.is_none() && !cx.activity.is_full();
-                Row { key, floor, end, offset, pull, is_unpulled, consumed_ms: 0, new_offset: 0 }
+                Row { key, min_offset, max_offset, offset, pull, is_unpulled, consumed_ms: 0, new_offset: 0 }
             }));
         }
         reply_to.permit.grow((self.rows.len() - first) * ROW_BYTES);
@@ -216,19 +217,23 @@ impl GroupProgressScan {
         let row = &mut self.rows[index];
         let queue = cx.queues.get(row.key);
         match self.purpose {
-            Purpose::Progress if (queue.floor() + 1..=queue.end()).contains(&row.reached()) => {
+            Purpose::Progress if (queue.min_offset() + 1..=queue.max_offset()).contains(&row.reached()) => {
                 row.consumed_ms = store_ms(row.key, row.reached() - 1, cx)?;
             }
             Purpose::Reset { to, may_skip, .. } => {
                 let offset = match to {
-                    Destination::End => row.end,
+                    Destination::End => row.max_offset,
                     Destination::Time(time_ms) => {
                         self.boundary.get_or_insert(Boundary::new(time_ms, false)).find(row.key, cx)?
                     }
-                    Destination::Offset(offset) if (row.floor..=row.end).contains(&offset) => offset,
+                    Destination::Offset(offset) if (row.min_offset..=row.max_offset).contains(&offset) => {
+                        offset
+                    }
                     Destination::Offset(offset) => {
-                        let remark =
-                            format!("offset {offset} is outside the queue's {} to {}", row.floor, row.end);
+                        let remark = format!(
+                            "offset {offset} is outside the queue's {} to {}",
+                            row.min_offset, row.max_offset
+                        );
                         return Err(ErrorKind::Invalid.because(remark).into());
                     }
                 };

@@ -44,7 +44,7 @@ pub struct Snapshot {
 #[derive(Debug)]
 pub struct Expiry {
     pub start: Position,
-    pub floors: Vec<(QueueKey, u64)>,
+    pub min_offsets: Vec<(QueueKey, u64)>,
 }
 
 pub struct Archiver {
@@ -327,14 +327,15 @@ impl Archiver {
         }
         let Ok(index) = IndexFile::read(&log, last) else { return self.suspect(last) };
         self.proposed = last.0 + log.geometry.segment_bytes;
-        let mut floors: BTreeMap<_, _> = index.rows().map(|row| (row.key, row.end())).collect();
+        let mut min_offsets: BTreeMap<_, _> = index.rows().map(|row| (row.key, row.end())).collect();
         // Where damage hides a queue's end, the next segment knows where it goes on.
         if index.is_partial()
             && let Ok(next) = IndexFile::read(&log, Segment(self.proposed))
         {
-            floors.extend(next.rows().map(|row| (row.key, row.first)));
+            min_offsets.extend(next.rows().map(|row| (row.key, row.first)));
         }
-        log.expiry.force_push(Expiry { start: self.proposed, floors: floors.into_iter().collect() });
+        log.expiry
+            .force_push(Expiry { start: self.proposed, min_offsets: min_offsets.into_iter().collect() });
         bell.ring();
     }
 }

@@ -51,12 +51,12 @@ changes! {
     CatalogChange {
         2 => Epoch(Epoch),
         3 => FormatLevel(u32),
-        /// Retention has given up everything below. Every queue's floor was logged first.
+        /// Retention has given up everything below. Every queue's min_offset was logged first.
         4 => LogStart(Position),
         5 => Topic(Topic),
         /// The intent to delete a topic, which is no longer served.
         6 => TopicDeleting(()),
-        /// Every queue is sealed. In a checkpoint it stands for the highest id that was ever used.
+        /// Every queue has its tombstone. In a checkpoint it stands for the highest id that was ever used.
         7 => TopicDeleted(()),
         8 => Group(Group),
         9 => Subscription(SubscriptionChange),
@@ -81,13 +81,13 @@ changes! {
     QueueChange {
         64 => Offset(Offset),
         /// The queue's first offset that retention keeps.
-        65 => Floor(QueueMark),
+        65 => MinOffset(QueueBound),
         /// The end of a queue whose topic is being deleted. Its state goes, offsets included.
-        66 => Seal(QueueMark),
+        66 => Tombstone(QueueBound),
         /// Only in checkpoints, where it stands for all of the queue's messages so far.
         67 => Summary(Summary),
         /// The end of a queue that a shrink has stopped writing to.
-        68 => Close(QueueMark),
+        68 => Close(QueueBound),
         /// For all the queues of an ordered topic, which have one owner.
         69 => Switch(Switch),
         70 => OffsetDeleted(OffsetDeleted),
@@ -279,7 +279,7 @@ pub struct OffsetDeleted {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct QueueMark {
+pub struct QueueBound {
     pub queue: u32,
     pub offset: u64,
 }
@@ -287,8 +287,11 @@ pub struct QueueMark {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Summary {
     pub queue: u32,
-    pub floor: u64,
-    pub end: u64,
+    /// `kerolox log dump` prints these two under their stored names.
+    #[serde(rename = "floor")]
+    pub min_offset: u64,
+    #[serde(rename = "end")]
+    pub max_offset: u64,
     /// The store times of offset 0 and of the last message.
     pub first_store_ms: i64,
     pub last_store_ms: i64,

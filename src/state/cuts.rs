@@ -25,10 +25,10 @@ impl Cuts {
         last != Some(active_queues)
     }
 
-    /// `floor` is a queue's first retained offset.
-    pub fn apply(&mut self, switch: Switch, floor: impl Fn(u32) -> u64) {
+    /// `min_offset` is a queue's first retained offset.
+    pub fn apply(&mut self, switch: Switch, min_offset: impl Fn(u32) -> u64) {
         while self.switches.len() >= CUTS_MAX
-            || self.switches.front().is_some_and(|old| has_passed(old, &floor))
+            || self.switches.front().is_some_and(|old| has_passed(old, &min_offset))
         {
             self.switches.pop_front();
         }

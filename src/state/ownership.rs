@@ -38,7 +38,7 @@ struct Turn {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Claim {
     Serve,
     /// The group has moved on while it waited: serve it from the group's offset.
     CatchUp,
@@ -68,7 +68,7 @@ impl QueueOwnership {
         offset: u64,
         overlaps: bool,
         now: Instant,
-    ) -> Verdict {
+    ) -> Claim {
         let is_unsettled = overlaps || self.unsettled.contains_key(&key.topic);
         let Some(turn) = self.turns.get_mut(&(key, group.clone())) else {
             if is_unsettled && self.turns.len() < TURNS_MAX {
@@ -77,7 +77,7 @@ impl QueueOwnership {
                     Turn { holder: member, until: now + ABSENCE, waiting: Vec::new() },
                 );
             }
-            return Verdict::Serve;
+            return Claim::Serve;
         };
         let waited_from =
             turn.waiting.extract_if(.., |(other, _)| *other == member).last().map(|(_, from)| from);
@@ -85,7 +85,7 @@ impl QueueOwnership {
             turn.waiting.drain(..turn.waiting.len().saturating_sub(WAITING_MAX - 1));
             if now < turn.until {
                 turn.waiting.push((member, waited_from.unwrap_or(offset)));
-                return Verdict::Wait;
+                return Claim::Wait;
             }
             turn.waiting.push((std::mem::replace(&mut turn.holder, member), offset));
         }
@@ -93,7 +93,7 @@ impl QueueOwnership {
             turn.until = now + ABSENCE;
         }
         // If nobody has consumed meanwhile, a position below the group's is one that the member chose.
-        if waited_from.is_some_and(|from| from < offset) { Verdict::CatchUp } else { Verdict::Serve }
+        if waited_from.is_some_and(|from| from < offset) { Claim::CatchUp } else { Claim::Serve }
     }
 
     /// The holder's pull is held until `until`, so it is not absent.

@@ -4,7 +4,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::change::{Lost, Offset, OffsetDeleted, QueueChange, QueueMark, Reset, Summary, Switch};
+use super::change::{Lost, Offset, OffsetDeleted, QueueBound, QueueChange, Reset, Summary, Switch};
 use super::cuts::Cuts;
 use super::start::Extent;
 use super::topic::Topic;
@@ -34,7 +34,7 @@ pub struct Queues {
 
 #[derive(Debug, Default)]
 pub struct Queue {
-    floor: u64,
+    min_offset: u64,
     tail: Tail,
     first_store_ms: i64,
     last_store_ms: i64,
@@ -59,12 +59,12 @@ struct Reader {
 
 impl Queue {
     /// The first offset that is retained.
-    pub fn floor(&self) -> u64 {
-        self.floor
+    pub fn min_offset(&self) -> u64 {
+        self.min_offset
     }
 
     /// One past the last committed message.
-    pub fn end(&self) -> u64 {
+    pub fn max_offset(&self) -> u64 {
         self.tail.end()
     }
 
@@ -73,8 +73,8 @@ impl Queue {
     }
 
     pub fn extent(&self) -> Extent {
-        let Queue { floor, first_store_ms, last_store_ms, .. } = *self;
-        Extent { floor, end: self.end(), first_store_ms, last_store_ms }
+        let Queue { min_offset, first_store_ms, last_store_ms, .. } = *self;
+        Extent { min_offset, max_offset: self.max_offset(), first_store_ms, last_store_ms }
     }
 
     pub fn last_store_ms(&self) -> i64 {
@@ -169,7 +169,7 @@ impl Queues {
     /// Notes a group's offset, for [`Queues::log_offsets`]. It may go backwards, but never past the queue's end.
     pub fn commit_offset(&mut self, key: QueueKey, group: &str, offset: u64) {
         let queue = self.queues.entry(key).or_default();
-        let offset = offset.min(queue.end());
+        let offset = offset.min(queue.max_offset());
         let reader = queue.reader(group, &mut self.offset_count);
         if std::mem::replace(&mut reader.latest, offset) != offset {
             self.restate_offset(key, group);
@@ -191,7 +191,7 @@ impl Queues {
     /// Appends a record for each offset that has changed.
     pub fn log_offsets(&mut self, out: &mut Vec<u8>) {
         for (key, group) in self.unlogged.drain(..) {
-            let queue = self.queues.get_mut(&key).expect("sealing a queue drops its unlogged offsets");
+            let queue = self.queues.get_mut(&key).expect("a tombstone drops its unlogged offsets");
             let reader = queue.reader(&group, &mut self.offset_count);
             (reader.is_unlogged, reader.unapplied) = (false, reader.unapplied + 1);
             QueueChange::Offset(Offset { queue: key.queue, group, offset: reader.latest })
@@ -232,32 +232,32 @@ impl Queues {
         }
     }
 
-    /// Appends a record for each of our queues whose floor rises.
-    pub fn log_floors(
+    /// Appends a record for each of our queues whose min_offset rises.
+    pub fn log_min_offsets(
         &self,
-        floors: &[(QueueKey, u64)],
+        min_offsets: &[(QueueKey, u64)],
         out: &mut Vec<u8>,
         is_served: impl Fn(TopicId) -> bool,
     ) {
-        for &(key, offset) in floors {
-            if self.queues.get(&key).is_some_and(|queue| queue.floor < offset) && is_served(key.topic) {
-                QueueChange::Floor(QueueMark { queue: key.queue, offset }).encode(key.topic, out);
+        for &(key, offset) in min_offsets {
+            if self.queues.get(&key).is_some_and(|queue| queue.min_offset < offset) && is_served(key.topic) {
+                QueueChange::MinOffset(QueueBound { queue: key.queue, offset }).encode(key.topic, out);
             }
         }
     }
 
-    /// Appends a seal for each of our queues of a topic that is no longer served.
-    pub fn log_seals(&mut self, topic: TopicId, out: &mut Vec<u8>) {
+    /// Appends a tombstone for each of our queues of a topic that is no longer served.
+    pub fn log_tombstones(&mut self, topic: TopicId, out: &mut Vec<u8>) {
         self.unlogged.retain(|(key, _)| key.topic != topic);
         let mut ours: Vec<_> = self.queues.iter().filter(|(key, _)| key.topic == topic).collect();
         ours.sort_unstable_by_key(|(key, _)| **key);
         for (key, queue) in ours {
-            QueueChange::Seal(QueueMark { queue: key.queue, offset: queue.next.0 }).encode(topic, out);
+            QueueChange::Tombstone(QueueBound { queue: key.queue, offset: queue.next.0 }).encode(topic, out);
         }
     }
 
     pub fn log_close(&mut self, key: QueueKey, out: &mut Vec<u8>) {
-        QueueChange::Close(QueueMark { queue: key.queue, offset: self.get_mut(key).next.0 })
+        QueueChange::Close(QueueBound { queue: key.queue, offset: self.get_mut(key).next.0 })
             .encode(key.topic, out);
     }
 
@@ -289,7 +289,7 @@ impl Queues {
         entry: Entry,
     ) -> Result<(), ApplyError> {
         let queue = self.get_mut(key);
-        expect_end(key, queue, offset)?;
+        expect_max_offset(key, queue, offset)?;
         if queue.first_store_ms == 0 {
             queue.first_store_ms = entry.store_ms;
         }
@@ -307,8 +307,10 @@ impl Queues {
             QueueChange::OffsetDeleted(deleted) => deleted.queue,
             QueueChange::Lost(lost) => lost.queue,
             QueueChange::Reset(reset) => reset.queue,
-            QueueChange::Floor(mark) | QueueChange::Seal(mark) | QueueChange::Close(mark) => mark.queue,
-            // So the topic has a queue here, whose seal will take the cuts with it.
+            QueueChange::MinOffset(bound) | QueueChange::Tombstone(bound) | QueueChange::Close(bound) => {
+                bound.queue
+            }
+            // So the topic has a queue here, whose tombstone will take the cuts with it.
             QueueChange::Switch(_) => 0,
         };
         let key = QueueKey { topic, queue };
@@ -338,12 +340,12 @@ impl Queues {
                     queue.readers[index].reset = offset;
                 }
             }
-            QueueChange::Floor(mark) => {
-                queue.floor = mark.offset.clamp(queue.floor, queue.end());
-                queue.tail.forget_gaps(queue.floor);
+            QueueChange::MinOffset(bound) => {
+                queue.min_offset = bound.offset.clamp(queue.min_offset, queue.max_offset());
+                queue.tail.forget_gaps(queue.min_offset);
             }
             QueueChange::Lost(Lost { from, to, store_ms, .. }) => {
-                if from >= to || from > queue.end() || to > OFFSET_MAX {
+                if from >= to || from > queue.max_offset() || to > OFFSET_MAX {
                     return Err(ApplyError::Invalid(format!(
                         "the offsets from {from} to {to} cannot be lost"
                     )));
@@ -351,23 +353,27 @@ impl Queues {
                 queue.tail.lose(Gap { from, to, store_ms });
                 queue.next.0 = queue.next.0.max(to);
             }
-            QueueChange::Seal(mark) => {
-                expect_end(key, queue, mark.offset)?;
+            QueueChange::Tombstone(bound) => {
+                expect_max_offset(key, queue, bound.offset)?;
                 self.offset_count -= queue.readers.len();
                 self.queues.remove(&key);
                 self.cuts.remove(&topic);
             }
-            QueueChange::Summary(Summary { end, .. }) if end > OFFSET_MAX => {
-                return Err(ApplyError::Invalid(format!("no queue ends at offset {end}")));
+            QueueChange::Summary(Summary { max_offset, .. }) if max_offset > OFFSET_MAX => {
+                return Err(ApplyError::Invalid(format!("no queue ends at offset {max_offset}")));
             }
-            QueueChange::Summary(Summary { floor, end, first_store_ms, last_store_ms, .. }) => {
-                (queue.floor, queue.tail, queue.next) = (floor.min(end), Tail::at(end), (end, last_store_ms));
+            QueueChange::Summary(Summary {
+                min_offset, max_offset, first_store_ms, last_store_ms, ..
+            }) => {
+                (queue.min_offset, queue.tail, queue.next) =
+                    (min_offset.min(max_offset), Tail::at(max_offset), (max_offset, last_store_ms));
                 (queue.first_store_ms, queue.last_store_ms) = (first_store_ms, last_store_ms);
             }
-            QueueChange::Close(mark) => expect_end(key, queue, mark.offset)?,
+            QueueChange::Close(bound) => expect_max_offset(key, queue, bound.offset)?,
             QueueChange::Switch(switch) => {
-                let floor = |queue| self.queues.get(&QueueKey { topic, queue }).map_or(0, Queue::floor);
-                self.cuts.entry(topic).or_default().apply(switch, floor);
+                let min_offset =
+                    |queue| self.queues.get(&QueueKey { topic, queue }).map_or(0, Queue::min_offset);
+                self.cuts.entry(topic).or_default().apply(switch, min_offset);
                 return Ok(Applied::Switch(topic));
             }
         }
@@ -389,17 +395,22 @@ impl Queues {
     pub(super) fn snapshot(&self, segment: Segment) -> (Vec<u8>, Runs) {
         let (mut records, mut runs) = (Vec::new(), Runs::default());
         for (&key, queue) in &self.queues {
-            let Queue { floor, first_store_ms, last_store_ms, .. } = *queue;
-            if queue.end() > 0 {
-                let summary =
-                    Summary { queue: key.queue, floor, end: queue.end(), first_store_ms, last_store_ms };
+            let Queue { min_offset, first_store_ms, last_store_ms, .. } = *queue;
+            if queue.max_offset() > 0 {
+                let summary = Summary {
+                    queue: key.queue,
+                    min_offset,
+                    max_offset: queue.max_offset(),
+                    first_store_ms,
+                    last_store_ms,
+                };
                 QueueChange::Summary(summary).encode(key.topic, &mut records);
             }
             for &Gap { from, to, store_ms } in queue.tail.gaps() {
                 QueueChange::Lost(Lost { queue: key.queue, from, to, store_ms })
                     .encode(key.topic, &mut records);
             }
-            if queue.end() > floor {
+            if queue.max_offset() > min_offset {
                 runs.push(key, &queue.tail, segment);
             }
             for reader in &queue.readers {
@@ -434,12 +445,12 @@ impl Queues {
     }
 }
 
-fn expect_end(key: QueueKey, queue: &Queue, offset: u64) -> Result<(), ApplyError> {
-    if offset == queue.end() {
+fn expect_max_offset(key: QueueKey, queue: &Queue, offset: u64) -> Result<(), ApplyError> {
+    if offset == queue.max_offset() {
         return Ok(());
     }
-    let (topic, id, end) = (key.topic.0, key.queue, queue.end());
+    let (topic, id, max_offset) = (key.topic.0, key.queue, queue.max_offset());
     Err(ApplyError::Invalid(format!(
-        "queue {id} of topic {topic} ends at offset {end}, but a record says {offset}"
+        "queue {id} of topic {topic} ends at offset {max_offset}, but a record says {offset}"
     )))
 }

@@ -20,9 +20,9 @@ const PULLS_COUNT_AFTER: Duration = Duration::from_secs(2);
 
 /// One queue, as its owner sees it.
 #[derive(Clone, Debug, Default)]
-pub struct QueueReport {
-    pub floor: u64,
-    pub end: u64,
+pub struct QueueSnapshot {
+    pub min_offset: u64,
+    pub max_offset: u64,
     pub first_store_ms: i64,
     pub last_store_ms: i64,
     /// How far each reader has durably got, sorted by name.
@@ -31,18 +31,18 @@ pub struct QueueReport {
     pub pulls: Vec<(Name, ConnectionId, Instant)>,
 }
 
-impl QueueReport {
+impl QueueSnapshot {
     fn offset(&self, group: &Name) -> Option<u64> {
         self.offsets.binary_search_by(|(other, _)| other.cmp(group)).ok().map(|index| self.offsets[index].1)
     }
 
     /// How many messages a reader has yet to consume. Without an offset that is all or none, by its start rule.
     fn unread(&self, name: &Name, rule: Option<&StartRule>) -> u64 {
-        let QueueReport { floor, end, first_store_ms, last_store_ms, .. } = *self;
-        let extent = Extent { floor, end, first_store_ms, last_store_ms };
+        let QueueSnapshot { min_offset, max_offset, first_store_ms, last_store_ms, .. } = *self;
+        let extent = Extent { min_offset, max_offset, first_store_ms, last_store_ms };
         match self.offset(name) {
-            Some(offset) => end.saturating_sub(offset.max(floor)),
-            None if rule.is_none_or(|rule| rule.may_want_any(extent)) => end - floor,
+            Some(offset) => max_offset.saturating_sub(offset.max(min_offset)),
+            None if rule.is_none_or(|rule| rule.may_want_any(extent)) => max_offset - min_offset,
             None => 0,
         }
     }
@@ -60,7 +60,7 @@ pub struct Readers {
 
 pub struct Evidence {
     /// One for each opened queue.
-    pub queues: Vec<QueueReport>,
+    pub queues: Vec<QueueSnapshot>,
     pub groups: BTreeMap<Name, Readers>,
     /// For the readers among these groups that are known on the topic.
     pub rules: BTreeMap<Name, StartRule>,
@@ -224,9 +224,9 @@ impl Resize {
     }
 
     fn not_drained(&self, evidence: &Evidence, now: Instant) -> Vec<Blocker> {
-        let unread = |offset_of: &dyn Fn(u32, &QueueReport) -> Option<u64>| -> u64 {
-            let left = |(id, queue): (u32, &QueueReport)| {
-                queue.end.saturating_sub(offset_of(id, queue).unwrap_or(0).max(queue.floor))
+        let unread = |offset_of: &dyn Fn(u32, &QueueSnapshot) -> Option<u64>| -> u64 {
+            let left = |(id, queue): (u32, &QueueSnapshot)| {
+                queue.max_offset.saturating_sub(offset_of(id, queue).unwrap_or(0).max(queue.min_offset))
             };
             self.changing(evidence).map(left).sum()
         };
@@ -254,7 +254,7 @@ impl Resize {
                     // Only its pulls tell how far it is. A queue that it has never pulled does not wait for it.
                     Some(client) => {
                         let name = reader::of_member(group, client);
-                        unread(&|_, queue| queue.offset(&name).or(Some(queue.end)))
+                        unread(&|_, queue| queue.offset(&name).or(Some(queue.max_offset)))
                     }
                     None => unread(&|id, _| progress?.offsets.get(&id).copied()),
                 };
@@ -273,7 +273,10 @@ impl Resize {
         blockers
     }
 
-    fn changing<'a>(&self, evidence: &'a Evidence) -> impl Iterator<Item = (u32, &'a QueueReport)> + use<'a> {
+    fn changing<'a>(
+        &self,
+        evidence: &'a Evidence,
+    ) -> impl Iterator<Item = (u32, &'a QueueSnapshot)> + use<'a> {
         self.topic.changing_queues().map(|id| (id, &evidence.queues[id as usize]))
     }
 }

@@ -99,7 +99,9 @@ fn catalog(change: CatalogChange) -> Value {
 fn queue(change: QueueChange) -> Value {
     match change {
         QueueChange::Offset(offset) => json!(offset),
-        QueueChange::Floor(mark) | QueueChange::Seal(mark) | QueueChange::Close(mark) => json!(mark),
+        QueueChange::MinOffset(bound) | QueueChange::Tombstone(bound) | QueueChange::Close(bound) => {
+            json!(bound)
+        }
         QueueChange::Summary(summary) => json!(summary),
         QueueChange::Switch(switch) => json!(switch),
         QueueChange::OffsetDeleted(deleted) => json!(deleted),

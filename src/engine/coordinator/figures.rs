@@ -13,7 +13,7 @@ use crate::metrics::meters::{Flow, Span, Total};
 use crate::model::queue::QueueStats;
 use crate::model::{ErrorKind, RequestError, excerpt, names};
 use crate::state::reader;
-use crate::state::resize::QueueReport;
+use crate::state::resize::QueueSnapshot;
 use crate::wire::admin::encode_offset_table;
 use crate::wire::command::VERSION;
 
@@ -68,7 +68,7 @@ impl Coordinator {
         &self,
         reply_to: ReplyTo,
         topic: TopicId,
-        queues: &[QueueReport],
+        queues: &[QueueSnapshot],
         cx: &mut Context<'_>,
     ) {
         let rate =
@@ -76,8 +76,8 @@ impl Coordinator {
         let rows = (0..).zip(queues).filter_map(|(queue, report)| {
             let stats = QueueStats {
                 last_update_timestamp: report.last_store_ms,
-                max_offset: report.end,
-                min_offset: report.floor,
+                max_offset: report.max_offset,
+                min_offset: report.min_offset,
             };
             Some((self.queue_name(QueueKey { topic, queue })?, stats))
         });
@@ -89,7 +89,7 @@ impl Coordinator {
         &self,
         reply_to: ReplyTo,
         topic: TopicId,
-        queues: &[QueueReport],
+        queues: &[QueueSnapshot],
         cx: &mut Context<'_>,
     ) {
         let subscribers =

@@ -196,7 +196,7 @@ impl Coordinator {
             unannounced: VecDeque::new(),
         };
         for &topic in coordinator.tentative.deleting().clone().keys() {
-            coordinator.seal_topic(topic, cx);
+            coordinator.tombstone_topic(topic, cx);
         }
         coordinator.tentative.clone().resizing().for_each(|topic| coordinator.begin_phase(topic, cx.now));
         coordinator.open_routes(cx);
@@ -268,8 +268,8 @@ impl Coordinator {
                 cx.mailbox.succeed(reply_to, |answer| answer.json(&self.latencies.report(window, cx.now)));
             }
             Request::MetricsScan(census) => self.complete(*census, cx.now),
-            Request::Expire(Expiry { start, floors }) => {
-                self.sweep(Fanout::Floors(floors.into()), Finish::Expire(start), cx)
+            Request::Expire(Expiry { start, min_offsets }) => {
+                self.sweep(Fanout::MinOffsets(min_offsets.into()), Finish::Expire(start), cx)
             }
         }
     }

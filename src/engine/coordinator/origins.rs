@@ -17,7 +17,7 @@ use crate::model::group_status::KnownReader;
 use crate::model::{Name, names};
 use crate::state::change::{CatalogChange, Origin, OriginChange};
 use crate::state::reader;
-use crate::state::resize::QueueReport;
+use crate::state::resize::QueueSnapshot;
 
 /// A running consumer finds a new broker within this time: it fetches routes every 30 s and acts on them every 20 s.
 const DISCOVERY: Duration = Duration::from_secs(60);
@@ -154,7 +154,7 @@ impl Coordinator {
         reply_to: ReplyTo,
         id: TopicId,
         only: Option<Name>,
-        queues: &[QueueReport],
+        queues: &[QueueSnapshot],
         cx: &mut Context<'_>,
     ) {
         let mut since_ms = BTreeMap::<&Name, Option<i64>>::new();

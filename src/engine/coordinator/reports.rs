@@ -159,10 +159,10 @@ impl Coordinator {
         let rate = ("consumeTps", readings.fold(0.0, |sum, reading| sum + reading.per_second));
         let rows = rows.iter().filter_map(|row| {
             let progress = QueueProgress {
-                broker_offset: row.end,
+                broker_offset: row.max_offset,
                 consumer_offset: row.reached(),
                 last_timestamp: row.consumed_ms,
-                pull_offset: row.pull.map_or(0, |pull| pull.next).clamp(row.reached(), row.end),
+                pull_offset: row.pull.map_or(0, |pull| pull.next).clamp(row.reached(), row.max_offset),
             };
             Some((self.queue_name(row.key)?, progress))
         });
@@ -188,8 +188,8 @@ impl Coordinator {
                 topic: self.queue_name(row.key)?.topic,
                 queue: row.key.queue,
                 offset: row.offset,
-                max_offset: row.end,
-                lag: row.end - row.reached(),
+                max_offset: row.max_offset,
+                lag: row.max_offset - row.reached(),
                 owner: owner.map(|member| member.client_id.to_string()),
             })
         };
@@ -205,9 +205,10 @@ impl Coordinator {
     fn faults(&self, GroupProgressScan { group, rows, .. }: &GroupProgressScan, now: Instant) -> Vec<Fault> {
         let is_settled = self.members.of(group).any(|member| now - member.joined >= SETTLING)
             && self.tentative.group(group).is_some_and(|group| !group.settings.is_broadcast);
-        let unpulled = rows.iter().filter(|row| is_settled && row.is_unpulled && row.reached() < row.end);
+        let unpulled =
+            rows.iter().filter(|row| is_settled && row.is_unpulled && row.reached() < row.max_offset);
         let unpulled = unpulled.filter_map(|row| {
-            Some((self.subscribed_topic(group, row)?, row.key.queue, row.end - row.reached()))
+            Some((self.subscribed_topic(group, row)?, row.key.queue, row.max_offset - row.reached()))
         });
         faults::among(self.members.of(group))
             .into_iter()

@@ -15,7 +15,7 @@ use crate::state::change::CatalogChange;
 use crate::state::members::RETURN_WITHIN;
 use crate::state::ownership::UNSETTLED_FOR;
 use crate::state::reader;
-use crate::state::resize::{Evidence, QueueReport, Readers, Resize, Step};
+use crate::state::resize::{Evidence, QueueSnapshot, Readers, Resize, Step};
 use crate::state::start::StartRule;
 use crate::state::topic::{Target, Topic};
 
@@ -182,7 +182,7 @@ impl Coordinator {
             }
             return;
         };
-        queues.resize_with(topic.opened_queues as usize, QueueReport::default);
+        queues.resize_with(topic.opened_queues as usize, QueueSnapshot::default);
         let offset_room = offset_room * if id.is_ordered() { 1 } else { cx.mailbox.shards() };
         let groups = self.readers(&topic.name, &queues, cx.now);
         let evidence =
@@ -253,7 +253,7 @@ impl Coordinator {
     }
 
     /// Every group that subscribes to the topic or has an offset in it.
-    fn readers(&self, topic: &str, queues: &[QueueReport], now: Instant) -> BTreeMap<Name, Readers> {
+    fn readers(&self, topic: &str, queues: &[QueueSnapshot], now: Instant) -> BTreeMap<Name, Readers> {
         let subscribers = self.tentative.subscribers(topic).map(|group| &group.name);
         let committers = queues.iter().flat_map(|queue| &queue.offsets).map(|(name, _)| name);
         let committers = committers.filter(|name| !reader::is_member(name));
@@ -280,12 +280,12 @@ impl Coordinator {
     }
 
     fn status(&self, id: TopicId, topic: &Topic, evidence: &Evidence, now: Instant) -> TopicStatus {
-        let queue = |(id, report): (u32, &QueueReport)| QueueStatus {
+        let queue = |(id, report): (u32, &QueueSnapshot)| QueueStatus {
             id,
             state: topic.queue_state(id),
-            min_offset: report.floor,
-            max_offset: report.end,
-            last_store_ms: (report.end > 0).then_some(report.last_store_ms),
+            min_offset: report.min_offset,
+            max_offset: report.max_offset,
+            last_store_ms: (report.max_offset > 0).then_some(report.last_store_ms),
         };
         let group = |(name, readers): (&Name, &Readers)| GroupStatus {
             group: name.to_string(),

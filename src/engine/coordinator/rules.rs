@@ -125,7 +125,7 @@ impl Coordinator {
         let topic = self.tentative.topic_by_id(id).expect("the reset was checked").clone();
         let (routed, retired): (Vec<_>, Vec<_>) =
             rows.iter().partition(|row| row.key.queue < topic.read_queues);
-        let replayed = retired.iter().filter(|row| row.new_offset < row.end);
+        let replayed = retired.iter().filter(|row| row.new_offset < row.max_offset);
         let read_queues = replayed.map(|row| row.key.queue + 1).max().unwrap_or(topic.read_queues);
         let moves = |rows: &[&Row]| -> Vec<_> {
             let shown = rows.iter().filter(|row| row.key.queue < read_queues);

@@ -249,22 +249,22 @@ impl Coordinator {
         self.put_topic(Update { name: name.into(), target: Target::of(queues), kind, labels: None }, cx)
     }
 
-    /// Logs the intent. The answer need not wait for the queues' seals: the name is free, and ids are not reused.
+    /// Logs the intent. The answer need not wait for the queues' tombstones: the name is free, and ids are not reused.
     pub(super) fn delete_topic(&mut self, reply_to: ReplyTo, name: &str, cx: &mut Context<'_>) {
         if let Some((id, _)) = self.tentative.topic(name) {
             if let Err(error) = cx.appender.check_open_to_free_space() {
                 return cx.mailbox.refuse(reply_to, &error);
             }
             self.stage(id, CatalogChange::TopicDeleting(()), cx);
-            cx.appender.after_staged(Then::Seal(id), cx.now);
+            cx.appender.after_staged(Then::Tombstone(id), cx.now);
         }
         self.prove_lead(cx);
         cx.appender.after_staged(Then::Announce(reply_to), cx.now);
     }
 
     /// Call once the intent to delete is committed and published.
-    pub fn seal_topic(&mut self, topic: TopicId, cx: &mut Context<'_>) {
-        self.sweep(Fanout::Seal(topic), Finish::Delete(topic), cx);
+    pub fn tombstone_topic(&mut self, topic: TopicId, cx: &mut Context<'_>) {
+        self.sweep(Fanout::Tombstone(topic), Finish::Delete(topic), cx);
     }
 
     fn label(&mut self, name: &str, labels: TopicLabels, cx: &mut Context<'_>) -> Result<(), RequestError> {

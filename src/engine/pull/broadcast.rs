@@ -52,7 +52,8 @@ impl Pull {
                 .because("the topic's other brokers have not said yet whether they know this consumer");
             return Err(if now < until { Unready::Until(Wait::Catalog, until) } else { late.into() });
         }
-        let Some(origin) = catalog.origin(&topic.name, reader).filter(|_| self.asked <= queue.end()) else {
+        let Some(origin) = catalog.origin(&topic.name, reader).filter(|_| self.asked <= queue.max_offset())
+        else {
             return Ok(());
         };
 
@@ -72,7 +73,7 @@ impl Pull {
             None if begins_at_end || would_be_noted => self.origin_search.find(key, origin, cx)?,
             _ => self.asked,
         };
-        self.next = self.asked.min(owed.max(queue.floor()));
+        self.next = self.asked.min(owed.max(queue.min_offset()));
 
         // A reset is over only when a pull shows that the member has gone on from it.
         if self.next == self.asked {

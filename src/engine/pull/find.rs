@@ -126,8 +126,12 @@ impl Pull {
             || subscribed.is_some_and(|it| it.filter(&mut cx.effort).as_ref() == Ok(&filters.own));
         let queue = cx.queues.get(key);
         let Some(offset) = queue.offset(&self.group).filter(|_| speaks_for_group) else { return false };
-        let from = cx.watch.reached(key, &self.group, offset).max(queue.floor());
-        if cx.reader.locate(key, queue.tail(), from..queue.end().min(from + SCAN_MAX), cx.entries).is_err() {
+        let from = cx.watch.reached(key, &self.group, offset).max(queue.min_offset());
+        if cx
+            .reader
+            .locate(key, queue.tail(), from..queue.max_offset().min(from + SCAN_MAX), cx.entries)
+            .is_err()
+        {
             return false;
         }
         let (reader, entries) = (&mut *cx.reader, &*cx.entries);

@@ -26,7 +26,7 @@ use crate::model::{ErrorKind, Name, RequestError};
 use crate::security::Caller;
 use crate::state::filter::Filter;
 use crate::state::members::ConnectionId;
-use crate::state::ownership::Verdict;
+use crate::state::ownership::Claim;
 use crate::state::queues::Queue;
 use crate::state::start::StartRule;
 use crate::state::topic::Topic;
@@ -132,7 +132,7 @@ impl Pull {
     }
 
     fn group_offset(&self, queue: &Queue) -> u64 {
-        queue.offset(&self.group).unwrap_or(0).max(queue.floor())
+        queue.offset(&self.group).unwrap_or(0).max(queue.min_offset())
     }
 
     /// A group that began at the end of a retiring queue may never commit an offset by itself, so there its first pull
@@ -179,11 +179,11 @@ impl Pull {
         let filters = Filters::of(&self.filter, (&self.group, profile), topic, self.arrived, cx)?;
         self.follow_member((key, topic), (connection, profile), cx, mailbox)?;
         let queue = cx.queues.get(key);
-        let retained = queue.floor()..=queue.end();
+        let retained = queue.min_offset()..=queue.max_offset();
         let reset =
             cx.activity.resets.must_tell(key, &self.group, connection).then(|| self.group_offset(queue));
         if let Some(next) = reset.or(Some(self.next).filter(|next| !retained.contains(next))) {
-            let next = next.clamp(queue.floor(), queue.end());
+            let next = next.clamp(queue.min_offset(), queue.max_offset());
             return Ok(Done::Traced(
                 answer(reply_to, response::PULL_OFFSET_MOVED, next, queue, &[]),
                 self.trace(now),
@@ -211,7 +211,7 @@ impl Pull {
             }
         }
 
-        if self.next == queue.end() && topic.queue_state(key.queue) == QueueState::Draining {
+        if self.next == queue.max_offset() && topic.queue_state(key.queue) == QueueState::Draining {
             let has_paused = self.skim(key, topic, &filters, cx);
             if has_paused && now < self.arrived + self.hold {
                 return Err(Unready::Paused);
@@ -239,7 +239,7 @@ impl Pull {
         cx: &mut ReadContext<'_>,
     ) -> (u64, Wait) {
         let queue = cx.queues.get(key);
-        let mut reach = (queue.end(), Wait::Message(key));
+        let mut reach = (queue.max_offset(), Wait::Message(key));
         let overlaps = cx.consumers.overlapping.contains(&self.group);
         let may_differ = key.topic.is_ordered() || overlaps || !cx.watch.ownership.is_idle();
         let group = may_differ.then(|| cx.consumers.catalog.group(&self.group)).flatten();
@@ -260,13 +260,13 @@ impl Pull {
                     overlaps,
                     cx.now.instant,
                 ) {
-                    Verdict::Serve => {}
-                    Verdict::CatchUp => self.next = self.next.max(offset.unwrap_or(0)),
-                    Verdict::Wait => {
+                    Claim::Serve => {}
+                    Claim::CatchUp => self.next = self.next.max(offset.unwrap_or(0)),
+                    Claim::Wait => {
                         reach = (0, Wait::Turn);
                         // It may wait for days, so it keeps pace with the group, ready to take over.
                         if let Some(offset) = offset.filter(|_| overlaps) {
-                            self.next = offset.max(queue.floor());
+                            self.next = offset.max(queue.min_offset());
                         }
                     }
                 }
@@ -292,8 +292,8 @@ impl Pull {
             |offset: Option<u64>| is_subscribed && rule.is_some_and(|it| it.may_reopen(offset.is_some()));
         cx.queues.fence(key, |id, queue| match queue.offset(&self.group) {
             offset if id >= topic.read_queues && !would_return(offset) => u64::MAX,
-            Some(offset) => offset.max(queue.floor()),
-            None if rule.is_none_or(|rule| rule.may_want_any(queue.extent())) => queue.floor(),
+            Some(offset) => offset.max(queue.min_offset()),
+            None if rule.is_none_or(|rule| rule.may_want_any(queue.extent())) => queue.min_offset(),
             None => u64::MAX,
         })
     }
@@ -323,6 +323,8 @@ fn answer(reply_to: &ReplyTo, code: i32, next: u64, queue: &Queue, messages: &[S
     let command = Command::answer(&mut out, code, reply_to.opaque.unwrap_or(0));
     let write_body =
         |out: &mut Vec<u8>| messages.iter().for_each(|it| it.write(reply_to.session().store_host, out));
-    PullOffsets { next, min: queue.floor(), max: queue.end() }.encode(command).body_with(write_body);
+    PullOffsets { next, min: queue.min_offset(), max: queue.max_offset() }
+        .encode(command)
+        .body_with(write_body);
     out
 }

@@ -135,8 +135,8 @@ impl Tail {
         self.gaps.insert(first, gap);
     }
 
-    pub fn forget_gaps(&mut self, floor: u64) {
-        self.gaps.retain(|gap| gap.to > floor);
+    pub fn forget_gaps(&mut self, min_offset: u64) {
+        self.gaps.retain(|gap| gap.to > min_offset);
     }
 
     /// Asks the CPU to fetch the place of the next entry.

@@ -12,7 +12,7 @@ use crate::log::recovery::{ApplyError, Replay};
 use crate::log::salvage::{Conclusion, Ending, Salvager};
 use crate::log::{Position, QueueKey, Segment, TopicId, record};
 use crate::model::Name;
-use crate::state::change::{CatalogChange, Lost, PendingChange, QueueChange, QueueMark};
+use crate::state::change::{CatalogChange, Lost, PendingChange, QueueBound, QueueChange};
 
 #[derive(Debug, Default)]
 pub struct Losses {
@@ -68,7 +68,7 @@ impl Salvage {
             }
         }
         if self.has_made_up {
-            self.seal_strays(&mut records);
+            self.tombstone_strays(&mut records);
         }
         let items = self.state.pending_mut().tables().into_iter().flat_map(|it| it.below(Position(u64::MAX)));
         for item in items.filter(|it| it.position < ending.start || is_among(ending.removed, it.position)) {
@@ -89,10 +89,12 @@ impl Salvage {
 
     fn sum_up_queue(&mut self, key: QueueKey, name: &Name, is_front_gone: bool, records: &mut Vec<u8>) {
         let (queue, found) = (self.state.queues.get(key), self.found.remove(&key).unwrap_or_default());
-        let (floor, end, store_ms) = (queue.floor(), queue.end(), queue.last_store_ms());
+        let (min_offset, max_offset, store_ms) =
+            (queue.min_offset(), queue.max_offset(), queue.last_store_ms());
         let spare = self.messages_max - self.accounted.get(&key).unwrap_or(&0);
-        let at_end = Gap { from: found.end.min(end), to: end + spare, store_ms };
-        let gaps = found.gaps.into_iter().chain([at_end]).map(|gap| Gap { from: gap.from.max(floor), ..gap });
+        let at_end = Gap { from: found.end.min(max_offset), to: max_offset + spare, store_ms };
+        let gaps =
+            found.gaps.into_iter().chain([at_end]).map(|gap| Gap { from: gap.from.max(min_offset), ..gap });
 
         let mut all = Tail::at(u64::MAX);
         queue.tail().gaps().iter().for_each(|&gap| all.lose(gap));
@@ -105,7 +107,10 @@ impl Salvage {
             all.lose(gap);
         }
         for gap in all.gaps() {
-            let parts = [(gap.from.max(floor), gap.to.min(end), false), (gap.from.max(end), gap.to, true)];
+            let parts = [
+                (gap.from.max(min_offset), gap.to.min(max_offset), false),
+                (gap.from.max(max_offset), gap.to, true),
+            ];
             let parts = parts.into_iter().filter(|(from, to, _)| from < to);
             self.losses.offsets.extend(parts.map(|(first, to, is_precaution)| LostOffsets {
                 topic: name.clone(),
@@ -115,17 +120,19 @@ impl Salvage {
                 is_precaution,
             }));
         }
-        if let Some(first) = all.gaps().first().filter(|first| is_front_gone && first.from <= floor) {
-            QueueChange::Floor(QueueMark { queue: key.queue, offset: first.to }).encode(key.topic, records);
+        if let Some(first) = all.gaps().first().filter(|first| is_front_gone && first.from <= min_offset) {
+            QueueChange::MinOffset(QueueBound { queue: key.queue, offset: first.to })
+                .encode(key.topic, records);
         }
     }
 
     /// Removes the queues of topics that nothing names any more, and keeps their ids from being used again.
-    fn seal_strays(&self, records: &mut Vec<u8>) {
+    fn tombstone_strays(&self, records: &mut Vec<u8>) {
         let catalog = self.catalog();
         let is_known = |id| catalog.topic_by_id(id).is_some() || catalog.deleting().contains_key(&id);
         for (key, queue) in self.state.queues.iter().filter(|(key, _)| !is_known(key.topic)) {
-            QueueChange::Seal(QueueMark { queue: key.queue, offset: queue.end() }).encode(key.topic, records);
+            QueueChange::Tombstone(QueueBound { queue: key.queue, offset: queue.max_offset() })
+                .encode(key.topic, records);
             CatalogChange::TopicDeleted(()).encode(key.topic, records);
         }
     }

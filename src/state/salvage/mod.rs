@@ -119,8 +119,11 @@ impl Salvager for Salvage {
     }
 
     fn trust_checkpoint(&mut self) {
-        let ends =
-            self.state.queues.iter().map(|(key, queue)| (key, Found { end: queue.end(), gaps: Vec::new() }));
+        let ends = self
+            .state
+            .queues
+            .iter()
+            .map(|(key, queue)| (key, Found { end: queue.max_offset(), gaps: Vec::new() }));
         self.found = ends.collect();
     }
 
@@ -128,7 +131,7 @@ impl Salvager for Salvage {
         let Some(message) = record.message().filter(|_| record.is_queued()) else { return true };
         let place = message.place();
         let key = QueueKey { topic: record.topic, queue: place.queue_id };
-        if place.queue_offset >= self.state.queues.get(key).end()
+        if place.queue_offset >= self.state.queues.get(key).max_offset()
             && self.catalog().topic_by_id(key.topic).is_some()
         {
             return false;
@@ -174,7 +177,7 @@ impl Salvage {
 
     /// A record says that the queue ends at `end`.
     fn reach(&mut self, key: QueueKey, end: u64, store_ms: i64) -> Result<(), ApplyError> {
-        let from = self.state.queues.get(key).end();
+        let from = self.state.queues.get(key).max_offset();
         if end > from {
             self.has_made_up = true;
             self.state
@@ -231,9 +234,9 @@ impl Salvage {
             self.reach(key, end, self.state.queues.get(key).last_store_ms())
         };
         match change {
-            QueueChange::Close(mark) => reach(mark.queue, mark.offset),
-            QueueChange::Seal(mark) => {
-                reach(mark.queue, mark.offset).and_then(|()| self.begin_deleting(topic))
+            QueueChange::Close(bound) => reach(bound.queue, bound.offset),
+            QueueChange::Tombstone(bound) => {
+                reach(bound.queue, bound.offset).and_then(|()| self.begin_deleting(topic))
             }
             QueueChange::Switch(switch) => {
                 (0..).zip(&switch.ends).try_for_each(|(queue, &end)| reach(queue, end))
@@ -241,7 +244,7 @@ impl Salvage {
             QueueChange::Lost(lost) => {
                 let key = QueueKey { topic, queue: lost.queue };
                 // Only a gap at the queue's end accounts for all that went before.
-                let is_at_end = lost.to > self.state.queues.get(key).end();
+                let is_at_end = lost.to > self.state.queues.get(key).max_offset();
                 if is_at_end { self.reach(key, lost.to, lost.store_ms) } else { Ok(()) }
             }
             _ => Ok(()),
