@@ -12,6 +12,7 @@ use kerolox::log::reader::{CacheBudget, Reader};
 use kerolox::log::{Geometry, Position, QueueKey, Segment, Settings, TopicId, files, record, recovery};
 use kerolox::message::send::SendRequest;
 use kerolox::message::{self, Draft, Place};
+use kerolox::model::QueueOffset;
 use kerolox::runtime::disk::Disk;
 use kerolox::runtime::doorbell::Doorbell;
 use kerolox::runtime::faulty::FaultyDisk;
@@ -87,7 +88,7 @@ fn sealing(criterion: &mut Criterion) {
         group.throughput(Throughput::Elements(count)).bench_function(format!("{count} x 1 KiB"), |bencher| {
             bencher.iter(|| {
                 let mut frame = Builder::new(geometry, origin, count as usize * record.len());
-                for queue_offset in 0..count {
+                for queue_offset in (0..count).map(QueueOffset) {
                     frame.push(&record, |payload, at| {
                         message::place(
                             payload,
@@ -138,7 +139,7 @@ fn index_lookup(criterion: &mut Criterion) {
     for (name, tail) in [("index/in files", &Tail::at(tail.end())), ("index/in memory", &tail)] {
         criterion.bench_function(name, |bencher| {
             bencher.iter(|| {
-                let (key, offset) = (key(rng.u32(..QUEUES)), rng.u64(..tail.end() - 32));
+                let (key, offset) = (key(rng.u32(..QUEUES)), QueueOffset(rng.u64(..tail.end().0 - 32)));
                 while reader.locate(key, tail, offset..offset + 32, &mut entries).is_err()
                     || entries.len() < 32
                 {

@@ -159,8 +159,8 @@ impl Admin {
                 let queue = TopicQueue {
                     broker: host.broker.clone(),
                     queue: status.id,
-                    first_offset: status.min_offset,
-                    end_offset: status.max_offset,
+                    first_offset: status.min_offset.0,
+                    end_offset: status.max_offset.0,
                 };
                 if status.state != QueueState::Retired {
                     info.queues.push(queue);

@@ -102,7 +102,7 @@ impl StoredMessage {
 
     /// Its place in that queue.
     pub fn offset(&self) -> u64 {
-        self.place.queue_offset
+        self.place.queue_offset.0
     }
 
     /// When it was sent, by the producer's clock.

@@ -8,7 +8,7 @@ use super::beginnings::Beginnings;
 use super::resets::Resets;
 use crate::log::{QueueKey, TopicId};
 use crate::metrics::meters::Flow;
-use crate::model::Name;
+use crate::model::{Name, QueueOffset};
 use crate::state::members::ConnectionId;
 
 /// Longer than any pull is held.
@@ -21,7 +21,7 @@ pub struct LastPull {
     /// When it is forgotten.
     until: Instant,
     /// Where its answer told it to go on.
-    pub next: u64,
+    pub next: QueueOffset,
 }
 
 pub struct Activity {
@@ -48,7 +48,7 @@ impl Activity {
         key: QueueKey,
         reader: &Name,
         member: ConnectionId,
-        offset: u64,
+        offset: QueueOffset,
         now: Instant,
     ) {
         let key = (key, reader.clone());
@@ -69,13 +69,13 @@ impl Activity {
     }
 
     /// Notes where a reader goes on, and returns the member that has the queue.
-    pub fn handle_moved(&mut self, key: QueueKey, reader: &Name, next: u64) -> Option<ConnectionId> {
+    pub fn handle_moved(&mut self, key: QueueKey, reader: &Name, next: QueueOffset) -> Option<ConnectionId> {
         let pull = self.pulls.get_mut(&(key, reader.clone()))?;
         pull.next = next;
         Some(pull.member)
     }
 
-    pub fn handle_served(&mut self, key: QueueKey, group: &Name, next: u64, messages: usize) {
+    pub fn handle_served(&mut self, key: QueueKey, group: &Name, next: QueueOffset, messages: usize) {
         self.handle_moved(key, group, next);
         *self.counts.entry((key.topic, Some(group.clone()))).or_default() += messages as u64;
     }

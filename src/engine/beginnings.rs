@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::session::Session;
 use crate::log::QueueKey;
+use crate::model::QueueOffset;
 use crate::state::members::ConnectionId;
 use crate::wire::header::{Header, Language};
 
@@ -43,15 +44,15 @@ impl Asker {
 #[derive(Clone, Copy, Debug)]
 pub struct Limit {
     /// If it asks for the queue's end, and if it searches by time.
-    pub at_end: u64,
-    pub by_time: u64,
+    pub at_end: QueueOffset,
+    pub by_time: QueueOffset,
 }
 
 pub struct Beginnings {
     /// For connections that have been told that their group has no offset.
     limits: FxHashMap<(QueueKey, ConnectionId), (Limit, Instant)>,
     /// The ends that clients have been told, since a broadcast member begins there.
-    ends: FxHashMap<(QueueKey, Asker, u64), Instant>,
+    ends: FxHashMap<(QueueKey, Asker, QueueOffset), Instant>,
     /// Of each table.
     entries_max: usize,
 }
@@ -79,14 +80,14 @@ impl Beginnings {
         }
     }
 
-    pub fn note_end(&mut self, key: QueueKey, asker: Asker, end: u64, now: Instant) {
+    pub fn note_end(&mut self, key: QueueKey, asker: Asker, end: QueueOffset, now: Instant) {
         if self.ends.len() < self.entries_max {
             self.ends.insert((key, asker, end), now + END_LASTS);
         }
     }
 
     /// Whether the client has lately been told that the queue ends at this offset. If in doubt, it has.
-    pub fn was_told_end(&self, key: QueueKey, asker: Asker, offset: u64) -> bool {
+    pub fn was_told_end(&self, key: QueueKey, asker: Asker, offset: QueueOffset) -> bool {
         self.ends.len() >= self.entries_max || self.ends.contains_key(&(key, asker, offset))
     }
 

@@ -13,7 +13,7 @@ use super::session::{Pool, ReplyTo};
 use super::start::{StartQuery, no_offset};
 use crate::log::QueueKey;
 use crate::model::topic_status::QueueState;
-use crate::model::{ErrorKind, Name, RequestError};
+use crate::model::{ErrorKind, Name, QueueOffset, RequestError};
 use crate::runtime::clock::Now;
 use crate::security::Right;
 use crate::state::consumers::Consumers;
@@ -32,7 +32,7 @@ const FULL_TABLE_LOG_INTERVAL: Duration = Duration::from_secs(60);
 /// How far a broadcast member is, on queues of one shard.
 pub struct MemberOffsets {
     pub reader: Name,
-    pub offsets: Vec<(QueueKey, u64)>,
+    pub offsets: Vec<(QueueKey, QueueOffset)>,
     /// Only a pull gives a member its first offset on a queue, because only a pull can be moved back to its origin.
     pub may_add: bool,
 }
@@ -55,7 +55,7 @@ enum Kind {
     /// `may_be_tool` is false if the request is of a kind that only consumers make.
     Commit {
         group: Name,
-        offset: u64,
+        offset: QueueOffset,
         may_be_tool: bool,
     },
 }
@@ -95,7 +95,7 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
         }
         _ => Kind::Commit {
             group: consumer_group(fields)?.into(),
-            offset: fields.field("commitOffset").number()?,
+            offset: QueueOffset(fields.field("commitOffset").number()?),
             // Java's consumers commit one-way, Go and C++ have no tools, and our own consumers name themselves.
             may_be_tool: incoming.header.answer_to().is_some()
                 && matches!(incoming.header.language, Language::JAVA | Language::OTHER)
@@ -150,7 +150,7 @@ impl Offsets<'_> {
                     if self.pin_members(key, connection, now.instant) {
                         let mut answer = Vec::new();
                         Command::answer(&mut answer, response::SUCCESS, reply_to.opaque.unwrap_or(0))
-                            .number("offset", end)
+                            .number("offset", end.0)
                             .finish();
                         return self.appender.after_staged(Then::Answer(reply_to, answer), now.instant);
                     }
@@ -167,7 +167,7 @@ impl Offsets<'_> {
             },
         };
         match served(self.catalog, key).and(offset) {
-            Ok(offset) => mailbox.succeed(reply_to, |answer| answer.number("offset", offset).finish()),
+            Ok(offset) => mailbox.succeed(reply_to, |answer| answer.number("offset", offset.0).finish()),
             Err(error) => mailbox.refuse(reply_to, &error),
         }
     }
@@ -177,7 +177,7 @@ impl Offsets<'_> {
         &mut self,
         key: QueueKey,
         group: &Name,
-        offset: u64,
+        offset: QueueOffset,
         member: ConnectionId,
         now: Instant,
     ) -> Result<(), RequestError> {
@@ -260,7 +260,7 @@ impl Offsets<'_> {
     }
 
     /// Sets offsets for an operator, and stages their records.
-    pub fn reset(&mut self, reader: &Name, offsets: &[(QueueKey, u64)], now: Instant) {
+    pub fn reset(&mut self, reader: &Name, offsets: &[(QueueKey, QueueOffset)], now: Instant) {
         let mut offsets = offsets.to_vec();
         offsets.retain(|&(key, offset)| {
             let is_new = self.queues.get(key).offset(reader).is_none();
@@ -303,7 +303,7 @@ impl Offsets<'_> {
         &mut self,
         key: QueueKey,
         group: &Name,
-        offset: u64,
+        offset: QueueOffset,
         connection: ConnectionId,
         now: Instant,
     ) {
@@ -325,7 +325,7 @@ impl Offsets<'_> {
         reply_to: ReplyTo,
         key: QueueKey,
         group: &Name,
-        offset: u64,
+        offset: QueueOffset,
         mailbox: &mut Mailbox,
         now: Now,
     ) {

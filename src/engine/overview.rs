@@ -121,12 +121,12 @@ impl MetricsScan {
         for (key, queue) in queues.iter() {
             let Some(topic) = catalog.topic_by_id(key.topic) else { continue };
             let messages = self.messages.entry(key.topic).or_default();
-            messages.stored += queue.max_offset();
-            messages.retained += queue.max_offset() - queue.min_offset();
+            messages.stored += queue.max_offset().0;
+            messages.retained += queue.max_offset().count_from(queue.min_offset());
             if key.queue < topic.read_queues {
-                messages.routed += queue.max_offset() - queue.min_offset();
+                messages.routed += queue.max_offset().count_from(queue.min_offset());
                 for (group, offset) in queue.offsets().filter(|(name, _)| !reader::is_member(name)) {
-                    let passed = offset.saturating_sub(queue.min_offset());
+                    let passed = offset.count_from(queue.min_offset());
                     *self.consumed.entry(group.clone()).or_default().entry(key.topic).or_default() += passed;
                 }
             }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use crate::log::QueueKey;
-use crate::model::Name;
+use crate::model::{Name, QueueOffset};
 use crate::state::change::{self, QueueChange};
 use crate::state::members::{ConnectionId, RETURN_WITHIN};
 use crate::state::{Catalog, Queues};
@@ -98,7 +98,7 @@ impl Resets {
     pub fn begin(
         &mut self,
         (key, reader): (QueueKey, &Name),
-        offset: u64,
+        offset: QueueOffset,
         holder: Option<ConnectionId>,
         log: Option<&mut Vec<u8>>,
         now: Instant,
@@ -117,8 +117,8 @@ impl Resets {
         &mut self,
         (key, group): (QueueKey, &Name),
         connection: ConnectionId,
-        asked: u64,
-        current: u64,
+        asked: QueueOffset,
+        current: QueueOffset,
         now: Instant,
     ) {
         let Some(reset) = self.get_mut(key, group) else { return };

@@ -161,7 +161,7 @@ pub fn make_copy(
     shared: &Shared,
 ) -> (Append, Vec<u8>) {
     let CopyPlan { topic: (id, topic), reconsume_times, delay } = plan;
-    let queue = message.place().queue_offset as u32 % topic.active_queues;
+    let queue = message.place().queue_offset.0 as u32 % topic.active_queues;
     let mut properties = copy_properties(message, store_host);
     if let Some((level, schedule)) = delay {
         properties::push_number(&mut properties, DELAY, level);

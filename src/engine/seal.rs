@@ -6,6 +6,7 @@ use crate::log::frame::Builder;
 use crate::log::{Position, QueueKey, record};
 use crate::message::schedule::{Kind, Schedule, recall_handle};
 use crate::message::{self, Place};
+use crate::model::QueueOffset;
 use crate::state::Queues;
 use crate::state::pending::clock::STEP_MS_MIN;
 use crate::wire::send::Receipt;
@@ -60,7 +61,7 @@ pub fn place(
                 let position = frame.push(record.bytes, |payload, Position(physical_offset)| {
                     // A pending message has its id for an offset, which a transaction's verdict must repeat.
                     let (queue_offset, store_ms) =
-                        queue.as_mut().map_or((physical_offset, now_ms), |it| it.assign(now_ms));
+                        queue.as_mut().map_or((QueueOffset(physical_offset), now_ms), |it| it.assign(now_ms));
                     first.get_or_insert((record, queue_offset));
                     message::place(payload, Place { queue_id, queue_offset, physical_offset, store_ms });
                     if let Delivery::Wait(schedule) = send.delivery {
@@ -83,7 +84,7 @@ pub fn place(
                             broker,
                             due_ms(schedule, now_ms) as u64,
                             unique_key.unwrap_or(""),
-                            queue_offset,
+                            queue_offset.0,
                         )
                     }),
                     _ => None,
@@ -93,7 +94,7 @@ pub fn place(
                 Receipt {
                     store_host,
                     queue_id,
-                    queue_offset,
+                    queue_offset: queue_offset.0,
                     physical_offsets,
                     unique_key,
                     recall_handle: handle.as_deref(),

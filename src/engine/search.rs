@@ -11,6 +11,7 @@ use super::session::{Pool, ReplyTo};
 use crate::log::reader::Miss;
 use crate::log::steady::JUMP_MS_MIN;
 use crate::log::{Position, QueueKey};
+use crate::model::QueueOffset;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 use crate::wire::pull::QueueName;
@@ -30,7 +31,7 @@ pub struct Boundary {
     time_ms: i64,
     /// The last message stored at or before the time, instead of the first at or after it.
     is_upper: bool,
-    candidates: Range<u64>,
+    candidates: Range<QueueOffset>,
 }
 
 pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
@@ -53,7 +54,7 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
 }
 
 /// Of a retained message.
-pub fn store_ms(key: QueueKey, offset: u64, cx: &mut ReadContext<'_>) -> Result<i64, Miss> {
+pub fn store_ms(key: QueueKey, offset: QueueOffset, cx: &mut ReadContext<'_>) -> Result<i64, Miss> {
     cx.reader.locate(key, cx.queues.get(key).tail(), offset..offset + 1, cx.entries)?;
     Ok(cx.entries[0].store_ms)
 }
@@ -81,9 +82,9 @@ impl Search {
                 served(cx.catalog, *key)?;
                 let found = boundary.find(*key, cx)?;
                 let limit = cx.activity.beginnings.take_limit(*key, reply_to.session().id);
-                let latest =
-                    limit.map_or(u64::MAX, |limit| limit.by_time.max(cx.queues.get(*key).min_offset()));
-                ("offset", found.min(latest) as i64)
+                let latest = limit
+                    .map_or(QueueOffset::MAX, |limit| limit.by_time.max(cx.queues.get(*key).min_offset()));
+                ("offset", found.min(latest).0 as i64)
             }
             Search::OldestMessage { from, oldest_ms } => return find_oldest(from, oldest_ms, cx, mailbox),
         };
@@ -120,10 +121,10 @@ fn find_oldest(
 
 impl Boundary {
     pub fn new(time_ms: i64, is_upper: bool) -> Boundary {
-        Boundary { time_ms, is_upper, candidates: 0..u64::MAX }
+        Boundary { time_ms, is_upper, candidates: QueueOffset::ZERO..QueueOffset::MAX }
     }
 
-    pub fn find(&mut self, key: QueueKey, cx: &mut ReadContext<'_>) -> Result<u64, Miss> {
+    pub fn find(&mut self, key: QueueKey, cx: &mut ReadContext<'_>) -> Result<QueueOffset, Miss> {
         let (Boundary { time_ms, is_upper, candidates }, queue) = (self, cx.queues.get(key));
         *candidates = candidates.start.max(queue.min_offset())..candidates.end.min(queue.max_offset());
         let is_before = |stored_ms| stored_ms < *time_ms || (*is_upper && stored_ms == *time_ms);
@@ -148,7 +149,7 @@ impl Boundary {
 /// Leaves `candidates` empty, at the first offset whose store time is not before.
 fn narrow(
     key: QueueKey,
-    candidates: &mut Range<u64>,
+    candidates: &mut Range<QueueOffset>,
     cx: &mut ReadContext<'_>,
     is_before: impl Fn(i64) -> bool,
 ) -> Result<(), Miss> {

@@ -11,7 +11,7 @@ use super::reads::{Done, ReadContext, Unready, Wait};
 use super::session::ReplyTo;
 use crate::log::QueueKey;
 use crate::log::reader::Miss;
-use crate::model::{ErrorKind, Name, RequestError, names};
+use crate::model::{ErrorKind, Name, QueueOffset, RequestError, names};
 use crate::state::change::{Origin, Start};
 use crate::state::start::StartRule;
 use crate::wire::code::response;
@@ -35,7 +35,7 @@ pub struct StartQuery {
 
 /// A binary search for the first message after an origin, which is kept across waits for the disk.
 pub struct OriginSearch {
-    candidates: Range<u64>,
+    candidates: Range<QueueOffset>,
     has_tried_last: bool,
 }
 
@@ -71,7 +71,7 @@ impl StartQuery {
         };
         let mut out = Vec::new();
         Command::answer(&mut out, response::SUCCESS, reply_to.opaque.unwrap_or(0))
-            .number("offset", offset)
+            .number("offset", offset.0)
             .finish();
         Ok(Done::Answer(out))
     }
@@ -120,7 +120,7 @@ impl StartQuery {
         topic: &str,
         reply_to: &ReplyTo,
         cx: &mut ReadContext<'_>,
-    ) -> Result<Option<u64>, Unready> {
+    ) -> Result<Option<QueueOffset>, Unready> {
         let (queue, connection) = (cx.queues.get(self.key).extent(), reply_to.session().id);
         // This is the first message since the group's origin. The group may begin earlier, but never later.
         let owed = match rule.start {
@@ -155,13 +155,18 @@ impl StartQuery {
 
 impl Default for OriginSearch {
     fn default() -> OriginSearch {
-        OriginSearch { candidates: 0..u64::MAX, has_tried_last: false }
+        OriginSearch { candidates: QueueOffset::ZERO..QueueOffset::MAX, has_tried_last: false }
     }
 }
 
 impl OriginSearch {
     /// If the index cannot be read, it gives an offset that is too early rather than an error.
-    pub fn find(&mut self, key: QueueKey, origin: Origin, cx: &mut ReadContext<'_>) -> Result<u64, Unready> {
+    pub fn find(
+        &mut self,
+        key: QueueKey,
+        origin: Origin,
+        cx: &mut ReadContext<'_>,
+    ) -> Result<QueueOffset, Unready> {
         let (queue, candidates) = (cx.queues.get(key), &mut self.candidates);
         *candidates = candidates.start.max(queue.min_offset())..candidates.end.min(queue.max_offset());
         while !candidates.is_empty() && origin.position > cx.shared.log.start.get() {

@@ -8,7 +8,7 @@ use std::time::Instant;
 use super::mailbox::Mailbox;
 use super::offsets::Offsets;
 use crate::log::{QueueKey, TopicId};
-use crate::model::Name;
+use crate::model::{Name, QueueOffset};
 use crate::state::reader;
 use crate::state::start::StartRule;
 
@@ -16,7 +16,7 @@ use crate::state::start::StartRule;
 pub enum Fanout {
     /// The topic is being deleted.
     Tombstone(TopicId),
-    MinOffsets(Arc<[(QueueKey, u64)]>),
+    MinOffsets(Arc<[(QueueKey, QueueOffset)]>),
     /// These queues are about to enter the route.
     Open {
         topic: TopicId,
@@ -35,7 +35,7 @@ pub enum Fanout {
         readers: Arc<[Name]>,
     },
     /// An operator sets these offsets, for each of the readers.
-    Reset(Arc<[Name]>, Arc<[(QueueKey, u64)]>),
+    Reset(Arc<[Name]>, Arc<[(QueueKey, QueueOffset)]>),
     /// All of a group's offsets go, with those of its broadcast members.
     Forget(Name),
     ForgetMembers(Arc<BTreeSet<Name>>),

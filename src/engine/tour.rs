@@ -12,7 +12,7 @@ use super::reads::{Done, Read, ReadContext, ReadKind, Unready};
 use super::search::{Boundary, store_ms};
 use super::session::{Pool, ReplyTo};
 use crate::log::{QueueKey, TopicId};
-use crate::model::{ErrorKind, Name, RequestError, names};
+use crate::model::{ErrorKind, Name, QueueOffset, RequestError, names};
 use crate::state::Catalog;
 use crate::state::topic::Topic;
 use crate::wire::admin::named_topics;
@@ -53,27 +53,27 @@ pub enum Purpose {
 pub enum Destination {
     Time(i64),
     End,
-    Offset(u64),
+    Offset(QueueOffset),
 }
 
 pub struct Row {
     pub key: QueueKey,
-    pub min_offset: u64,
-    pub max_offset: u64,
-    pub offset: Option<u64>,
+    pub min_offset: QueueOffset,
+    pub max_offset: QueueOffset,
+    pub offset: Option<QueueOffset>,
     pub pull: Option<LastPull>,
     /// It is certain that nobody pulls it.
     pub is_unpulled: bool,
     /// For request 208: when the last message that the group consumed was stored, or 0.
     pub consumed_ms: i64,
     /// For a reset.
-    pub new_offset: u64,
+    pub new_offset: QueueOffset,
 }
 
 impl Row {
     /// What is retained of the group's place.
-    pub fn reached(&self) -> u64 {
-        self.offset.unwrap_or(0).clamp(self.min_offset, self.max_offset)
+    pub fn reached(&self) -> QueueOffset {
+        self.offset.unwrap_or_default().clamp(self.min_offset, self.max_offset)
     }
 }
 
@@ -114,7 +114,7 @@ fn decode_reset(fields: &Fields) -> Result<Purpose, RequestError> {
     let queue = u32::try_from(fields.field("queueId").number_or(-1i32)?).ok();
     let offset = u64::try_from(fields.field("offset").number_or(-1i64)?).ok().filter(|_| queue.is_some());
     let to = match (offset, fields.field("timestamp").number()?) {
-        (Some(offset), _) => Destination::Offset(offset),
+        (Some(offset), _) => Destination::Offset(QueueOffset(offset)),
         (None, -1) => Destination::End,
         (None, time_ms) => Destination::Time(time_ms),
     };
@@ -202,7 +202,16 @@ impl GroupProgressScan {
                 let (min_offset, max_offset, offset) =
                     (queue.min_offset(), queue.max_offset(), queue.offset(&self.group));
                 let is_unpulled = pull.is_none() && !cx.activity.is_full();
-                Row { key, min_offset, max_offset, offset, pull, is_unpulled, consumed_ms: 0, new_offset: 0 }
+                Row {
+                    key,
+                    min_offset,
+                    max_offset,
+                    offset,
+                    pull,
+                    is_unpulled,
+                    consumed_ms: 0,
+                    new_offset: QueueOffset::ZERO,
+                }
             }));
         }
         reply_to.permit.grow((self.rows.len() - first) * ROW_BYTES);

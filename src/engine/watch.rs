@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use super::reads::Reads;
 use crate::log::QueueKey;
-use crate::model::Name;
 use crate::model::topic_status::Phase;
+use crate::model::{Name, QueueOffset};
 use crate::state::Catalog;
 use crate::state::members::ConnectionId;
 use crate::state::ownership::QueueOwnership;
@@ -20,7 +20,7 @@ pub struct Watch {
     /// When each member last pulled each queue that waits for readers.
     sightings: BTreeMap<(QueueKey, Name, ConnectionId), Instant>,
     /// In each retiring queue, the offsets from a group's own on that hold nothing for it.
-    unwanted: BTreeMap<(QueueKey, Name), Range<u64>>,
+    unwanted: BTreeMap<(QueueKey, Name), Range<QueueOffset>>,
 }
 
 impl Watch {
@@ -50,14 +50,14 @@ impl Watch {
         self.sightings.retain(|(key, ..), _| awaits_readers(catalog, *key));
     }
 
-    pub fn note_unwanted(&mut self, key: QueueKey, group: &Name, offsets: Range<u64>) {
+    pub fn note_unwanted(&mut self, key: QueueKey, group: &Name, offsets: Range<QueueOffset>) {
         if !offsets.is_empty() {
             self.unwanted.insert((key, group.clone()), offsets);
         }
     }
 
     /// How far a group with this offset has got in effect.
-    pub fn reached(&self, key: QueueKey, group: &Name, offset: u64) -> u64 {
+    pub fn reached(&self, key: QueueKey, group: &Name, offset: QueueOffset) -> QueueOffset {
         self.unwanted
             .get(&(key, group.clone()))
             .filter(|run| run.contains(&offset))

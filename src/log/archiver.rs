@@ -17,6 +17,7 @@ use super::saved_tails::SavedTails;
 use super::scrub::Scrub;
 use super::steady::JUMP_MS_MIN;
 use super::{Log, LogError, Position, QueueKey, Segment, files};
+use crate::model::QueueOffset;
 use crate::runtime::clock::Now;
 use crate::runtime::doorbell::Doorbell;
 
@@ -44,7 +45,7 @@ pub struct Snapshot {
 #[derive(Debug)]
 pub struct Expiry {
     pub start: Position,
-    pub min_offsets: Vec<(QueueKey, u64)>,
+    pub min_offsets: Vec<(QueueKey, QueueOffset)>,
 }
 
 pub struct Archiver {

@@ -21,6 +21,7 @@ use std::net::{IpAddr, SocketAddr};
 use ::bytes::BufMut;
 
 use crate::message::bytes::{take, take_counted};
+use crate::model::QueueOffset;
 
 /// The default of `--max-message-size`, and RocketMQ's.
 pub const BODY_BYTES_DEFAULT: usize = 4 << 20;
@@ -118,7 +119,7 @@ impl Draft<'_> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Place {
     pub queue_id: u32,
-    pub queue_offset: u64,
+    pub queue_offset: QueueOffset,
     pub physical_offset: u64,
     pub store_ms: i64,
 }
@@ -128,7 +129,7 @@ pub struct Place {
 pub fn place(message: &mut [u8], place: Place) {
     let store_time_at = store_time_at(i32::from_be_bytes(array(message, SYSTEM_FLAG_AT)));
     (&mut message[QUEUE_ID_AT..]).put_u32(place.queue_id);
-    (&mut message[QUEUE_OFFSET_AT..]).put_u64(place.queue_offset);
+    (&mut message[QUEUE_OFFSET_AT..]).put_u64(place.queue_offset.0);
     (&mut message[PHYSICAL_OFFSET_AT..]).put_u64(place.physical_offset);
     (&mut message[store_time_at..]).put_i64(place.store_ms);
 }
@@ -162,7 +163,7 @@ impl<'a> Message<'a> {
     pub fn place(&self) -> Place {
         Place {
             queue_id: u32::from_be_bytes(array(self.bytes, QUEUE_ID_AT)),
-            queue_offset: u64::from_be_bytes(array(self.bytes, QUEUE_OFFSET_AT)),
+            queue_offset: QueueOffset(u64::from_be_bytes(array(self.bytes, QUEUE_OFFSET_AT))),
             physical_offset: u64::from_be_bytes(array(self.bytes, PHYSICAL_OFFSET_AT)),
             store_ms: i64::from_be_bytes(array(self.bytes, store_time_at(self.system_flag()))),
         }
@@ -328,7 +329,7 @@ mod tests {
     #[test]
     fn a_message_survives_every_mix_of_hosts_and_topic_lengths() {
         let hosts: [SocketAddr; 2] = ["127.0.0.1:9".parse().unwrap(), "[::1]:9".parse().unwrap()];
-        let at = Place { queue_id: 3, queue_offset: 4, physical_offset: 5, store_ms: 6 };
+        let at = Place { queue_id: 3, queue_offset: QueueOffset(4), physical_offset: 5, store_ms: 6 };
         for case in 0..8 {
             let topic = "t".repeat(127 + case / 4);
             let draft = Draft {

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::QueueOffset;
+
 /// A row of the answer to our own request 9009, which one broker of a topic makes of another.
 #[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
 pub struct KnownReader {
@@ -38,8 +40,8 @@ pub struct QueueReport {
     pub topic: String,
     pub queue: u32,
     /// `None` until the group has committed one.
-    pub offset: Option<u64>,
-    pub max_offset: u64,
+    pub offset: Option<QueueOffset>,
+    pub max_offset: QueueOffset,
     /// The retained messages from the group's offset on, wanted or not.
     pub lag: u64,
     /// The client id of the member that pulled it last.

@@ -6,12 +6,14 @@ pub mod group_status;
 pub mod java;
 pub mod latency_report;
 pub mod names;
+mod offset;
 pub mod queue;
 pub mod topic_status;
 
 use std::sync::Arc;
 
 pub use error::{ErrorKind, RequestError};
+pub use offset::QueueOffset;
 
 /// The name of a topic, a group or a client. A clone shares the text.
 pub type Name = Arc<str>;

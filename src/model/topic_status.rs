@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::QueueOffset;
+
 #[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
 pub struct TopicStatus {
     pub phase: Phase,
@@ -36,9 +38,9 @@ pub enum Phase {
 pub struct QueueStatus {
     pub id: u32,
     pub state: QueueState,
-    pub min_offset: u64,
+    pub min_offset: QueueOffset,
     /// The offset of the next message.
-    pub max_offset: u64,
+    pub max_offset: QueueOffset,
     pub last_store_ms: Option<i64>,
 }
 

@@ -12,7 +12,7 @@ use super::topic::Topic;
 use crate::log::record::{self, Record};
 use crate::log::recovery::ApplyError;
 use crate::log::{Epoch, Position, TopicId};
-use crate::model::Name;
+use crate::model::{Name, QueueOffset};
 
 /// The highest level whose kinds this release knows.
 pub const FORMAT_LEVEL: u32 = 2;
@@ -261,7 +261,7 @@ pub struct Lock {
 pub struct Offset {
     pub queue: u32,
     pub group: Name,
-    pub offset: u64,
+    pub offset: QueueOffset,
 }
 
 /// An offset that has been reset, which a consumer may not have heard of yet. `None` says that the reset is over.
@@ -269,7 +269,7 @@ pub struct Offset {
 pub struct Reset {
     pub queue: u32,
     pub group: Name,
-    pub offset: Option<u64>,
+    pub offset: Option<QueueOffset>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -281,7 +281,7 @@ pub struct OffsetDeleted {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QueueBound {
     pub queue: u32,
-    pub offset: u64,
+    pub offset: QueueOffset,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -289,9 +289,9 @@ pub struct Summary {
     pub queue: u32,
     /// `kerolox log dump` prints these two under their stored names.
     #[serde(rename = "floor")]
-    pub min_offset: u64,
+    pub min_offset: QueueOffset,
     #[serde(rename = "end")]
-    pub max_offset: u64,
+    pub max_offset: QueueOffset,
     /// The store times of offset 0 and of the last message.
     pub first_store_ms: i64,
     pub last_store_ms: i64,
@@ -300,8 +300,8 @@ pub struct Summary {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lost {
     pub queue: u32,
-    pub from: u64,
-    pub to: u64,
+    pub from: QueueOffset,
+    pub to: QueueOffset,
     /// That of a neighbour, for searches by time.
     pub store_ms: i64,
 }
@@ -311,7 +311,7 @@ pub struct Lost {
 pub struct Switch {
     pub active_queues: u32,
     /// The cut: each queue's end, by id.
-    pub ends: Vec<u64>,
+    pub ends: Vec<QueueOffset>,
 }
 
 /// A producer has been asked about a half message.

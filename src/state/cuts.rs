@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 
 use super::change::Switch;
+use crate::model::QueueOffset;
 
 /// Beyond this, the oldest cut is forgotten.
 const CUTS_MAX: usize = 256;
@@ -26,7 +27,7 @@ impl Cuts {
     }
 
     /// `min_offset` is a queue's first retained offset.
-    pub fn apply(&mut self, switch: Switch, min_offset: impl Fn(u32) -> u64) {
+    pub fn apply(&mut self, switch: Switch, min_offset: impl Fn(u32) -> QueueOffset) {
         while self.switches.len() >= CUTS_MAX
             || self.switches.front().is_some_and(|old| has_passed(old, &min_offset))
         {
@@ -41,13 +42,13 @@ impl Cuts {
     }
 
     /// How far a group may read `queue`, if there is a cut that it has not passed. `reached` is its offset on a queue.
-    pub fn fence(&self, queue: u32, reached: impl Fn(u32) -> u64) -> Option<u64> {
+    pub fn fence(&self, queue: u32, reached: impl Fn(u32) -> QueueOffset) -> Option<QueueOffset> {
         // Ends only rise, so whoever has passed a cut has passed those before it.
         let unpassed = self.switches.iter().rev().take_while(|switch| !has_passed(switch, &reached));
-        unpassed.last().map(|oldest| oldest.ends.get(queue as usize).copied().unwrap_or(0))
+        unpassed.last().map(|oldest| oldest.ends.get(queue as usize).copied().unwrap_or_default())
     }
 }
 
-fn has_passed(switch: &Switch, reached: &impl Fn(u32) -> u64) -> bool {
+fn has_passed(switch: &Switch, reached: &impl Fn(u32) -> QueueOffset) -> bool {
     (0..).zip(&switch.ends).all(|(queue, &end)| reached(queue) >= end)
 }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use super::members::ConnectionId;
 use crate::log::{QueueKey, TopicId};
-use crate::model::Name;
+use crate::model::{Name, QueueOffset};
 
 /// Longer than a client takes to fetch a route and act on it.
 pub const UNSETTLED_FOR: Duration = Duration::from_secs(90);
@@ -34,7 +34,7 @@ struct Turn {
     holder: ConnectionId,
     until: Instant,
     /// Members that another is served instead of, each with the group's offset when that began.
-    waiting: Vec<(ConnectionId, u64)>,
+    waiting: Vec<(ConnectionId, QueueOffset)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,7 +65,7 @@ impl QueueOwnership {
         key: QueueKey,
         group: &Name,
         member: ConnectionId,
-        offset: u64,
+        offset: QueueOffset,
         overlaps: bool,
         now: Instant,
     ) -> Claim {

@@ -13,12 +13,12 @@ use crate::log::index::{Entry, Gap, Runs, Tail};
 use crate::log::recovery::ApplyError;
 use crate::log::steady::JUMP_MS_MIN;
 use crate::log::{Position, QueueKey, Segment, TopicId};
-use crate::model::Name;
+use crate::model::{Name, QueueOffset};
 
 /// So many stay in the CPU's cache by themselves.
 const CACHED_QUEUES_MAX: usize = 256;
 /// No queue gets this far, so nothing that is added to an offset overflows.
-const OFFSET_MAX: u64 = 1 << 62;
+const OFFSET_MAX: QueueOffset = QueueOffset(1 << 62);
 
 /// A queue takes no memory until something is written to it.
 #[derive(Debug, Default)]
@@ -34,12 +34,12 @@ pub struct Queues {
 
 #[derive(Debug, Default)]
 pub struct Queue {
-    min_offset: u64,
+    min_offset: QueueOffset,
     tail: Tail,
     first_store_ms: i64,
     last_store_ms: i64,
     /// The offset and least store time of the next message to be given a place.
-    next: (u64, i64),
+    next: (QueueOffset, i64),
     /// Sorted by group.
     readers: Vec<Reader>,
 }
@@ -47,24 +47,24 @@ pub struct Queue {
 #[derive(Debug)]
 struct Reader {
     group: Name,
-    committed: Option<u64>,
+    committed: Option<QueueOffset>,
     /// What the group said last, which is what a member that takes over must hear.
-    latest: u64,
+    latest: QueueOffset,
     is_unlogged: bool,
     /// Records that were logged and are not yet applied.
     unapplied: u32,
     /// The offset of a committed reset that is not over yet.
-    reset: Option<u64>,
+    reset: Option<QueueOffset>,
 }
 
 impl Queue {
     /// The first offset that is retained.
-    pub fn min_offset(&self) -> u64 {
+    pub fn min_offset(&self) -> QueueOffset {
         self.min_offset
     }
 
     /// One past the last committed message.
-    pub fn max_offset(&self) -> u64 {
+    pub fn max_offset(&self) -> QueueOffset {
         self.tail.end()
     }
 
@@ -83,25 +83,25 @@ impl Queue {
 
     /// Gives the next message its offset and store time. Times do not fall with the clock; but see
     /// [`Queues::forget_future`].
-    pub fn assign(&mut self, now_ms: i64) -> (u64, i64) {
+    pub fn assign(&mut self, now_ms: i64) -> (QueueOffset, i64) {
         let assigned = (self.next.0, self.next.1.max(now_ms));
         self.next = (assigned.0 + 1, assigned.1);
         assigned
     }
 
-    pub fn offset(&self, group: &str) -> Option<u64> {
+    pub fn offset(&self, group: &str) -> Option<QueueOffset> {
         self.find(group).ok().map(|index| self.readers[index].latest)
     }
 
-    pub fn offsets(&self) -> impl Iterator<Item = (&Name, u64)> {
+    pub fn offsets(&self) -> impl Iterator<Item = (&Name, QueueOffset)> {
         self.readers.iter().map(|reader| (&reader.group, reader.latest))
     }
 
     /// For each group, the offset that neither a crash nor a rewind under way can lower.
-    pub fn durable_offsets(&self) -> impl Iterator<Item = (Name, u64)> {
+    pub fn durable_offsets(&self) -> impl Iterator<Item = (Name, QueueOffset)> {
         self.readers
             .iter()
-            .map(|reader| (reader.group.clone(), reader.committed.unwrap_or(0).min(reader.latest)))
+            .map(|reader| (reader.group.clone(), reader.committed.unwrap_or_default().min(reader.latest)))
     }
 
     /// Whether the group's latest offset would survive a crash.
@@ -119,7 +119,7 @@ impl Queue {
             let new = Reader {
                 group: group.into(),
                 committed: None,
-                latest: u64::MAX,
+                latest: QueueOffset::MAX,
                 is_unlogged: false,
                 unapplied: 0,
                 reset: None,
@@ -167,7 +167,7 @@ impl Queues {
     }
 
     /// Notes a group's offset, for [`Queues::log_offsets`]. It may go backwards, but never past the queue's end.
-    pub fn commit_offset(&mut self, key: QueueKey, group: &str, offset: u64) {
+    pub fn commit_offset(&mut self, key: QueueKey, group: &str, offset: QueueOffset) {
         let queue = self.queues.entry(key).or_default();
         let offset = offset.min(queue.max_offset());
         let reader = queue.reader(group, &mut self.offset_count);
@@ -235,7 +235,7 @@ impl Queues {
     /// Appends a record for each of our queues whose min_offset rises.
     pub fn log_min_offsets(
         &self,
-        min_offsets: &[(QueueKey, u64)],
+        min_offsets: &[(QueueKey, QueueOffset)],
         out: &mut Vec<u8>,
         is_served: impl Fn(TopicId) -> bool,
     ) {
@@ -276,7 +276,7 @@ impl Queues {
 
     /// How far an orderly group may read a queue, if it has not passed every cut of the topic. `reached` says how far
     /// it has got on the queue with an id.
-    pub fn fence(&self, key: QueueKey, reached: impl Fn(u32, &Queue) -> u64) -> Option<u64> {
+    pub fn fence(&self, key: QueueKey, reached: impl Fn(u32, &Queue) -> QueueOffset) -> Option<QueueOffset> {
         self.cuts
             .get(&key.topic)?
             .fence(key.queue, |queue| reached(queue, self.get(QueueKey { queue, ..key })))
@@ -285,7 +285,7 @@ impl Queues {
     pub(super) fn apply_message(
         &mut self,
         key: QueueKey,
-        offset: u64,
+        offset: QueueOffset,
         entry: Entry,
     ) -> Result<(), ApplyError> {
         let queue = self.get_mut(key);
@@ -371,8 +371,9 @@ impl Queues {
             }
             QueueChange::Close(bound) => expect_max_offset(key, queue, bound.offset)?,
             QueueChange::Switch(switch) => {
-                let min_offset =
-                    |queue| self.queues.get(&QueueKey { topic, queue }).map_or(0, Queue::min_offset);
+                let min_offset = |queue| {
+                    self.queues.get(&QueueKey { topic, queue }).map_or(QueueOffset::ZERO, Queue::min_offset)
+                };
                 self.cuts.entry(topic).or_default().apply(switch, min_offset);
                 return Ok(Applied::Switch(topic));
             }
@@ -396,7 +397,7 @@ impl Queues {
         let (mut records, mut runs) = (Vec::new(), Runs::default());
         for (&key, queue) in &self.queues {
             let Queue { min_offset, first_store_ms, last_store_ms, .. } = *queue;
-            if queue.max_offset() > 0 {
+            if queue.max_offset() > QueueOffset::ZERO {
                 let summary = Summary {
                     queue: key.queue,
                     min_offset,
@@ -445,7 +446,7 @@ impl Queues {
     }
 }
 
-fn expect_max_offset(key: QueueKey, queue: &Queue, offset: u64) -> Result<(), ApplyError> {
+fn expect_max_offset(key: QueueKey, queue: &Queue, offset: QueueOffset) -> Result<(), ApplyError> {
     if offset == queue.max_offset() {
         return Ok(());
     }

@@ -11,8 +11,8 @@ use super::members::ConnectionId;
 use super::reader;
 use super::start::{Extent, StartRule};
 use super::topic::Topic;
-use crate::model::Name;
 use crate::model::topic_status::{Blocker, Phase, Reason};
+use crate::model::{Name, QueueOffset};
 
 /// Only pulls that come this long into the phase show that a queue has a reader. An earlier one may come from a
 /// consumer that has fetched a route without the queue, and is about to drop it on our next rebalance notice.
@@ -21,18 +21,18 @@ const PULLS_COUNT_AFTER: Duration = Duration::from_secs(2);
 /// One queue, as its owner sees it.
 #[derive(Clone, Debug, Default)]
 pub struct QueueSnapshot {
-    pub min_offset: u64,
-    pub max_offset: u64,
+    pub min_offset: QueueOffset,
+    pub max_offset: QueueOffset,
     pub first_store_ms: i64,
     pub last_store_ms: i64,
     /// How far each reader has durably got, sorted by name.
-    pub offsets: Vec<(Name, u64)>,
+    pub offsets: Vec<(Name, QueueOffset)>,
     /// Who has pulled it while it waited for readers, and when last.
     pub pulls: Vec<(Name, ConnectionId, Instant)>,
 }
 
 impl QueueSnapshot {
-    fn offset(&self, group: &Name) -> Option<u64> {
+    fn offset(&self, group: &Name) -> Option<QueueOffset> {
         self.offsets.binary_search_by(|(other, _)| other.cmp(group)).ok().map(|index| self.offsets[index].1)
     }
 
@@ -41,8 +41,8 @@ impl QueueSnapshot {
         let QueueSnapshot { min_offset, max_offset, first_store_ms, last_store_ms, .. } = *self;
         let extent = Extent { min_offset, max_offset, first_store_ms, last_store_ms };
         match self.offset(name) {
-            Some(offset) => max_offset.saturating_sub(offset.max(min_offset)),
-            None if rule.is_none_or(|rule| rule.may_want_any(extent)) => max_offset - min_offset,
+            Some(offset) => max_offset.count_from(offset.max(min_offset)),
+            None if rule.is_none_or(|rule| rule.may_want_any(extent)) => max_offset.count_from(min_offset),
             None => 0,
         }
     }
@@ -127,7 +127,7 @@ enum Swept {
 #[derive(Debug)]
 struct Progress {
     /// Empty until it has answered.
-    offsets: BTreeMap<u32, u64>,
+    offsets: BTreeMap<u32, QueueOffset>,
     /// When it last answered, or else was first asked.
     heard_at: Instant,
     asked_at: Instant,
@@ -148,7 +148,13 @@ impl Resize {
     }
 
     /// An answer that names no queue, as a lite pull consumer's does, counts as none.
-    pub fn handle_progress(&mut self, group: Name, client: Name, offsets: BTreeMap<u32, u64>, now: Instant) {
+    pub fn handle_progress(
+        &mut self,
+        group: Name,
+        client: Name,
+        offsets: BTreeMap<u32, QueueOffset>,
+        now: Instant,
+    ) {
         if let Some(progress) = self.progress.get_mut(&(group, client)).filter(|_| !offsets.is_empty()) {
             (progress.offsets, progress.heard_at) = (offsets, now);
         }
@@ -224,9 +230,9 @@ impl Resize {
     }
 
     fn not_drained(&self, evidence: &Evidence, now: Instant) -> Vec<Blocker> {
-        let unread = |offset_of: &dyn Fn(u32, &QueueSnapshot) -> Option<u64>| -> u64 {
+        let unread = |offset_of: &dyn Fn(u32, &QueueSnapshot) -> Option<QueueOffset>| -> u64 {
             let left = |(id, queue): (u32, &QueueSnapshot)| {
-                queue.max_offset.saturating_sub(offset_of(id, queue).unwrap_or(0).max(queue.min_offset))
+                queue.max_offset.count_from(offset_of(id, queue).unwrap_or_default().max(queue.min_offset))
             };
             self.changing(evidence).map(left).sum()
         };

@@ -9,7 +9,7 @@ use super::change::{Origin, Start};
 use super::{Catalog, reader};
 use crate::log::Position;
 use crate::log::index::Entry;
-use crate::model::Name;
+use crate::model::{Name, QueueOffset};
 
 impl Origin {
     /// For a group that subscribed at an unknown time, which was before origins were kept or just before a crash.
@@ -33,8 +33,8 @@ impl Origin {
 /// The facts about a queue on which the start rules turn.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Extent {
-    pub min_offset: u64,
-    pub max_offset: u64,
+    pub min_offset: QueueOffset,
+    pub max_offset: QueueOffset,
     /// The store times of its very first message and of its last. They are 0 if it has had none.
     pub first_store_ms: i64,
     pub last_store_ms: i64,
@@ -71,7 +71,7 @@ impl StartRule {
     pub fn finds_young(&self, queue: Extent) -> bool {
         let age_ms = self.origin.time_ms.saturating_sub(queue.first_store_ms);
         let is_young = !self.young_age.is_zero() && i128::from(age_ms) < self.young_age.as_millis() as i128;
-        queue.min_offset == 0 && (is_young || queue.first_store_ms == 0)
+        queue.min_offset == QueueOffset::ZERO && (is_young || queue.first_store_ms == 0)
     }
 
     /// Whether a retired queue returns to the route for the reader. A group whose origin is unknown may have come after

@@ -235,8 +235,8 @@ impl Consumer {
                     self.stats.meter.record(now, planned, 1);
                     self.last_progress = now;
                 }
-                (ReadMode::Drain, _) if message.place().queue_offset >= offset => {
-                    offset = message.place().queue_offset.saturating_add(1);
+                (ReadMode::Drain, _) if message.place().queue_offset.0 >= offset => {
+                    offset = message.place().queue_offset.0.saturating_add(1);
                     self.stats.meter.count(now, 1);
                     self.stats.pulled_bytes += message.body.len() as u64;
                 }

@@ -52,7 +52,7 @@ impl List {
                 && let Some(letters) = pages.next(cluster).await?
             {
                 for letter in letters.iter().take(left as usize) {
-                    let is_resent = letter.place.queue_offset < shelf.resent_to;
+                    let is_resent = letter.place.queue_offset.0 < shelf.resent_to;
                     if self.common.json {
                         let mut value = stored::json(letter)?;
                         value["resent"] = is_resent.into();

@@ -53,7 +53,7 @@ impl<'a> Pages<'a> {
         let all = Filter::Tags("*".into());
         let (mut letters, next) =
             messages::read(cluster, &self.shelf.queue, self.unread.start, &all, Duration::ZERO).await?;
-        letters.retain(|letter| self.unread.contains(&letter.place.queue_offset));
+        letters.retain(|letter| self.unread.contains(&letter.place.queue_offset.0));
         let has_moved = next > self.unread.start;
         self.unread.start = next;
         Ok(has_moved.then_some(letters))

@@ -110,7 +110,7 @@ impl Resender<'_> {
             let to = self.destination(shelf, letter).await?;
             let receipt = dead_letters::resend(&self.cluster, letter, &to).await?;
             // If the broker diverts the copy back to the dead-letter queue, the copy stands for the original from now on.
-            *resent_to = (*resent_to).max(letter.place.queue_offset + 1);
+            *resent_to = (*resent_to).max(letter.place.queue_offset.0 + 1);
             if !self.options.to_original_topic
                 && dead_letters::was_diverted(&self.cluster, &to, &receipt).await?
             {

@@ -18,7 +18,7 @@ pub fn print_in_full(topic: &str, on_broker: &BrokerTopic) -> anyhow::Result<()>
     status.blockers.iter().try_for_each(|found| print::line(format!("  {}", blocker(found))))?;
     let queues = status.queues.iter().map(|queue| {
         let state = format!("{:?}", queue.state).to_lowercase();
-        let messages = queue.max_offset.saturating_sub(queue.min_offset);
+        let messages = queue.max_offset.count_from(queue.min_offset);
         row![queue.id, state, messages, queue.min_offset, queue.max_offset, print::time(queue.last_store_ms)]
     });
     print::line("")?;

@@ -108,7 +108,7 @@ impl Remote {
                 Error::Malformed(format!("a message of topic {} from offset {offset}", self.queue.topic))
             })?;
             if self.filter.admits(message.text(properties::TAGS)) {
-                records.push((message.place().queue_offset, from[..from.len() - rest.len()].into()));
+                records.push((message.place().queue_offset.0, from[..from.len() - rest.len()].into()));
             }
         }
         Ok(Pulled { offsets, has_moved: answer.header.code == response::PULL_OFFSET_MOVED, records })

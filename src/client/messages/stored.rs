@@ -103,7 +103,7 @@ impl Stored {
 
     /// The body as it was produced.
     pub fn body(&self) -> Result<Vec<u8>, Error> {
-        let offset = self.place.queue_offset;
+        let offset = self.place.queue_offset.0;
         inflate(&self.message())
             .map_err(|cause| Error::Malformed(format!("the body at offset {offset}: {cause}")))
     }

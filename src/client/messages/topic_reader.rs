@@ -229,7 +229,7 @@ async fn pull(cluster: Arc<Cluster>, stretch: Stretch, filter: Filter, count: u3
             pulled => pulled?,
         };
         if next > offsets.start {
-            messages.retain(|message| offsets.contains(&message.place.queue_offset));
+            messages.retain(|message| offsets.contains(&message.place.queue_offset.0));
             let passed = next.min(offsets.end) - offsets.start;
             let rest = (next < offsets.end).then_some(Stretch { queue, offsets: next..offsets.end });
             return Ok(Page { messages, passed, rest });

@@ -6,6 +6,7 @@ use std::collections::btree_map::Entry;
 use serde::Deserialize;
 
 use super::{Cluster, Error};
+use crate::model::QueueOffset;
 use crate::model::group_status::{GroupReport, MemberReport, QueueReport};
 use crate::model::queue::{QueueProgress, QueueStats, Queues};
 use crate::model::topic_status::{Phase, QueueState, QueueStatus, TopicStatus};
@@ -66,8 +67,8 @@ impl Cluster {
         let queues = stats.into_iter().map(|(id, stats)| QueueStatus {
             id,
             state: if id < write_queues { QueueState::Active } else { QueueState::Idle },
-            min_offset: stats.min_offset,
-            max_offset: stats.max_offset,
+            min_offset: QueueOffset(stats.min_offset),
+            max_offset: QueueOffset(stats.max_offset),
             last_store_ms: Some(stats.last_update_timestamp).filter(|&ms| ms > 0),
         });
         Ok(TopicStatus {
@@ -109,8 +110,8 @@ impl Cluster {
         let queues = table.into_iter().map(|(queue, progress)| QueueReport {
             topic: queue.topic,
             queue: queue.queue_id,
-            offset: Some(progress.consumer_offset),
-            max_offset: progress.broker_offset,
+            offset: Some(QueueOffset(progress.consumer_offset)),
+            max_offset: QueueOffset(progress.broker_offset),
             lag: progress.broker_offset.saturating_sub(progress.consumer_offset),
             owner: None,
         });

@@ -28,7 +28,7 @@ impl BrokerTopic {
     /// The queues in the route, and the retired ones that still hold messages, each with the offsets that it holds.
     pub fn readable_queues(&self, topic: &str) -> impl Iterator<Item = (Queue, Range<u64>)> {
         self.status.queues.iter().filter_map(move |it| {
-            let held = it.min_offset..it.max_offset;
+            let held = it.min_offset.0..it.max_offset.0;
             if it.id >= self.status.read_queues && (it.state != QueueState::Retired || held.is_empty()) {
                 return None;
             }

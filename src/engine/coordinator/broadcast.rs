@@ -15,7 +15,7 @@ use crate::engine::offsets::MemberOffsets;
 use crate::engine::session::Session;
 use crate::engine::sweep::Fanout;
 use crate::log::{QueueKey, TopicId};
-use crate::model::Name;
+use crate::model::{Name, QueueOffset};
 use crate::state::change::Origin;
 use crate::state::members::{ConnectionId, Member};
 use crate::state::reader;
@@ -108,7 +108,7 @@ impl Coordinator {
     /// Takes a member's answer. `None` says that it gave none.
     pub(super) fn handle_progress(&mut self, question: Progress, body: Option<&[u8]>, cx: &mut Context<'_>) {
         let Progress { topic: id, group, client, connection } = question;
-        let table = body.and_then(|body| decode_table::<u64>(body, "messageQueueTable"));
+        let table = body.and_then(|body| decode_table::<QueueOffset>(body, "messageQueueTable"));
         self.members.set_silent(&group, connection, table.is_none());
         let Some((table, topic)) = table.zip(self.tentative.topic_by_id(id)) else { return };
         let broker = &self.shared.routes.local().name;
@@ -117,7 +117,8 @@ impl Coordinator {
                 && *queue.topic == *topic.name
                 && queue.queue_id < topic.opened_queues
         });
-        let offsets: BTreeMap<u32, u64> = ours.map(|(queue, offset)| (queue.queue_id, *offset)).collect();
+        let offsets: BTreeMap<u32, QueueOffset> =
+            ours.map(|(queue, offset)| (queue.queue_id, *offset)).collect();
 
         let name = reader::of_member(&group, &client);
         for shard in 0..cx.mailbox.shards() {

@@ -76,8 +76,8 @@ impl Coordinator {
         let rows = (0..).zip(queues).filter_map(|(queue, report)| {
             let stats = QueueStats {
                 last_update_timestamp: report.last_store_ms,
-                max_offset: report.max_offset,
-                min_offset: report.min_offset,
+                max_offset: report.max_offset.0,
+                min_offset: report.min_offset.0,
             };
             Some((self.queue_name(QueueKey { topic, queue })?, stats))
         });

@@ -15,7 +15,7 @@ use crate::log::QueueKey;
 use crate::metrics::meters::Span;
 use crate::model::group_status::{Fault, FaultKind, GroupReport, MemberReport, QueueReport};
 use crate::model::queue::{MessageQueue, QueueProgress};
-use crate::model::{ErrorKind, Name, RequestError, java, names};
+use crate::model::{ErrorKind, Name, QueueOffset, RequestError, java, names};
 use crate::state::change::Start;
 use crate::state::faults;
 use crate::state::members::{Member, Software};
@@ -159,10 +159,14 @@ impl Coordinator {
         let rate = ("consumeTps", readings.fold(0.0, |sum, reading| sum + reading.per_second));
         let rows = rows.iter().filter_map(|row| {
             let progress = QueueProgress {
-                broker_offset: row.max_offset,
-                consumer_offset: row.reached(),
+                broker_offset: row.max_offset.0,
+                consumer_offset: row.reached().0,
                 last_timestamp: row.consumed_ms,
-                pull_offset: row.pull.map_or(0, |pull| pull.next).clamp(row.reached(), row.max_offset),
+                pull_offset: row
+                    .pull
+                    .map_or(QueueOffset::ZERO, |pull| pull.next)
+                    .clamp(row.reached(), row.max_offset)
+                    .0,
             };
             Some((self.queue_name(row.key)?, progress))
         });
@@ -189,7 +193,7 @@ impl Coordinator {
                 queue: row.key.queue,
                 offset: row.offset,
                 max_offset: row.max_offset,
-                lag: row.max_offset - row.reached(),
+                lag: row.max_offset.count_from(row.reached()),
                 owner: owner.map(|member| member.client_id.to_string()),
             })
         };
@@ -208,7 +212,11 @@ impl Coordinator {
         let unpulled =
             rows.iter().filter(|row| is_settled && row.is_unpulled && row.reached() < row.max_offset);
         let unpulled = unpulled.filter_map(|row| {
-            Some((self.subscribed_topic(group, row)?, row.key.queue, row.max_offset - row.reached()))
+            Some((
+                self.subscribed_topic(group, row)?,
+                row.key.queue,
+                row.max_offset.count_from(row.reached()),
+            ))
         });
         faults::among(self.members.of(group))
             .into_iter()

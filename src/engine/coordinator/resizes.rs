@@ -10,7 +10,7 @@ use crate::engine::survey::{Purpose, TopicScan};
 use crate::engine::sweep::Fanout;
 use crate::log::TopicId;
 use crate::model::topic_status::{Blocker, GroupStatus, Phase, QueueStatus, TopicStatus};
-use crate::model::{ErrorKind, Name};
+use crate::model::{ErrorKind, Name, QueueOffset};
 use crate::state::change::CatalogChange;
 use crate::state::members::RETURN_WITHIN;
 use crate::state::ownership::UNSETTLED_FOR;
@@ -54,7 +54,7 @@ impl Resizes {
         id: TopicId,
         group: Name,
         client: Name,
-        offsets: BTreeMap<u32, u64>,
+        offsets: BTreeMap<u32, QueueOffset>,
         now: Instant,
     ) {
         if let Some(job) = self.jobs.get_mut(&id) {
@@ -285,7 +285,7 @@ impl Coordinator {
             state: topic.queue_state(id),
             min_offset: report.min_offset,
             max_offset: report.max_offset,
-            last_store_ms: (report.max_offset > 0).then_some(report.last_store_ms),
+            last_store_ms: (report.max_offset > QueueOffset::ZERO).then_some(report.last_store_ms),
         };
         let group = |(name, readers): (&Name, &Readers)| GroupStatus {
             group: name.to_string(),

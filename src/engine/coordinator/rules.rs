@@ -11,7 +11,7 @@ use crate::engine::sweep::Fanout;
 use crate::engine::tour::{GroupProgressScan, Row};
 use crate::log::TopicId;
 use crate::model::queue::MessageQueue;
-use crate::model::{ErrorKind, Name, RequestError, names};
+use crate::model::{ErrorKind, Name, QueueOffset, RequestError, names};
 use crate::state::change::{CatalogChange, Group, GroupRules, Start};
 use crate::state::reader;
 use crate::state::topic::SLOTS_MAX;
@@ -184,7 +184,7 @@ impl Coordinator {
     fn move_broadcast_members(
         &self,
         group: &str,
-        moves: &[(MessageQueue, u64)],
+        moves: &[(MessageQueue, QueueOffset)],
         cx: &mut Context<'_>,
     ) -> Result<(), RequestError> {
         if self.members.of(group).next().is_none() {
@@ -202,7 +202,7 @@ impl Coordinator {
             let command = Command::oneway(&mut notice, request::MOVE_OFFSETS, 0).text("topic", &first.topic);
             let command = command.text("group", group).number("timestamp", 0).text("isForce", "true");
             if member.software.language == Language::CPP {
-                let row = |(queue, offset): &(MessageQueue, u64)| serde_json::json!({ "topic": queue.topic, "brokerName": queue.broker_name, "queueId": queue.queue_id, "offset": offset });
+                let row = |(queue, offset): &(MessageQueue, QueueOffset)| serde_json::json!({ "topic": queue.topic, "brokerName": queue.broker_name, "queueId": queue.queue_id, "offset": offset });
                 command
                     .json(&serde_json::json!({ "offsetTable": moves.iter().map(row).collect::<Vec<_>>() }));
             } else {

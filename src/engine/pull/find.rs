@@ -8,6 +8,7 @@ use crate::engine::session::{Pool, ReplyTo, SMALL_BYTES};
 use crate::log::QueueKey;
 use crate::log::index::Entry;
 use crate::log::reader::Miss;
+use crate::model::QueueOffset;
 use crate::state::effort::Effort;
 use crate::state::filter::Filter;
 use crate::state::topic::Topic;
@@ -34,7 +35,7 @@ impl Pull {
         reply_to: &ReplyTo,
         key: QueueKey,
         filters: &Filters<'_>,
-        end: u64,
+        end: QueueOffset,
         cx: &mut ReadContext<'_>,
     ) -> Result<Found, Unready> {
         if filters.retry_topic.is_some() && !reply_to.session().has_room(Pool::Sends, false) {
@@ -168,9 +169,9 @@ impl Pull {
         reply_to: &ReplyTo,
         key: QueueKey,
         filters: &Filters<'_>,
-        end: u64,
+        end: QueueOffset,
         cx: &mut ReadContext<'_>,
-    ) -> Result<(Vec<(u64, Entry)>, u64), Unready> {
+    ) -> Result<(Vec<(QueueOffset, Entry)>, QueueOffset), Unready> {
         let (queue, entries) = (cx.queues.get(key), &mut *cx.entries);
         let has_room = reply_to.session().has_room(Pool::Output, false);
         if !has_room && !reply_to.session().has_room(Pool::Output, true) {
@@ -184,7 +185,9 @@ impl Pull {
         cx.effort.add(scan_steps(entries, filters));
 
         let (mut chosen, mut bytes, mut scanned_to) = (Vec::new(), 0, self.next + entries.len() as u64);
-        for (offset, entry) in (self.next..).zip(&*entries).filter(|(_, entry)| filters.may_match(entry)) {
+        for (offset, entry) in
+            self.next.onwards().zip(&*entries).filter(|(_, entry)| filters.may_match(entry))
+        {
             bytes += entry.len as usize;
             if chosen.is_empty() && bytes > SMALL_BYTES && !has_room {
                 return Err(Unready::Stuck(Wait::Room(reply_to.session().id, Pool::Output)));

@@ -22,7 +22,7 @@ use crate::message::layout::{Layout, Served};
 use crate::metrics::latency::Trace;
 use crate::model::queue::PERM_READ;
 use crate::model::topic_status::{Phase, QueueState};
-use crate::model::{ErrorKind, Name, RequestError};
+use crate::model::{ErrorKind, Name, QueueOffset, RequestError};
 use crate::security::Caller;
 use crate::state::filter::Filter;
 use crate::state::members::ConnectionId;
@@ -48,7 +48,7 @@ const JUDGING_MAX: Duration = Duration::from_secs(5);
 pub struct Pull {
     pub group: Name,
     /// Taken when the pull arrives. Applied on a wake-up, it would rewind later commits.
-    commit: Option<u64>,
+    commit: Option<QueueOffset>,
     filter: Requested,
     caller: Caller,
     asker: Asker,
@@ -58,9 +58,9 @@ pub struct Pull {
     /// The group's last pull of the queue came on this connection too, and ended at another offset.
     has_jumped: bool,
     layout: Layout,
-    asked: u64,
+    asked: QueueOffset,
     /// Moves on while the pull is held and only other tags arrive.
-    next: u64,
+    next: QueueOffset,
     messages_max: usize,
     bytes_max: usize,
     arrived: Instant,
@@ -94,7 +94,7 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
     };
     let pull = Pull {
         group: request.group.into(),
-        commit: request.commit,
+        commit: request.commit.map(QueueOffset),
         filter,
         caller: incoming.caller(),
         asker: Asker::of(incoming.header, &incoming.connection.session),
@@ -102,8 +102,8 @@ pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
         origin_search: OriginSearch::default(),
         has_jumped: false,
         layout,
-        asked: request.offset,
-        next: request.offset,
+        asked: QueueOffset(request.offset),
+        next: QueueOffset(request.offset),
         messages_max: request.messages_max.min(MESSAGES_MAX),
         bytes_max: request.bytes_max.min(BYTES_MAX),
         arrived: incoming.now.instant,
@@ -131,13 +131,13 @@ impl Pull {
         }
     }
 
-    fn group_offset(&self, queue: &Queue) -> u64 {
-        queue.offset(&self.group).unwrap_or(0).max(queue.min_offset())
+    fn group_offset(&self, queue: &Queue) -> QueueOffset {
+        queue.offset(&self.group).unwrap_or_default().max(queue.min_offset())
     }
 
     /// A group that began at the end of a retiring queue may never commit an offset by itself, so there its first pull
     /// says where it began.
-    fn beginning(&self, key: QueueKey, offsets: &Offsets<'_>) -> Option<u64> {
+    fn beginning(&self, key: QueueKey, offsets: &Offsets<'_>) -> Option<QueueOffset> {
         let topic = offsets
             .catalog
             .topic_by_id(key.topic)
@@ -237,7 +237,7 @@ impl Pull {
         key: QueueKey,
         topic: &Topic,
         cx: &mut ReadContext<'_>,
-    ) -> (u64, Wait) {
+    ) -> (QueueOffset, Wait) {
         let queue = cx.queues.get(key);
         let mut reach = (queue.max_offset(), Wait::Message(key));
         let overlaps = cx.consumers.overlapping.contains(&self.group);
@@ -256,14 +256,14 @@ impl Pull {
                     key,
                     &self.group,
                     member,
-                    offset.unwrap_or(0),
+                    offset.unwrap_or_default(),
                     overlaps,
                     cx.now.instant,
                 ) {
                     Claim::Serve => {}
-                    Claim::CatchUp => self.next = self.next.max(offset.unwrap_or(0)),
+                    Claim::CatchUp => self.next = self.next.max(offset.unwrap_or_default()),
                     Claim::Wait => {
-                        reach = (0, Wait::Turn);
+                        reach = (QueueOffset::ZERO, Wait::Turn);
                         // It may wait for days, so it keeps pace with the group, ready to take over.
                         if let Some(offset) = offset.filter(|_| overlaps) {
                             self.next = offset.max(queue.min_offset());
@@ -280,7 +280,7 @@ impl Pull {
     }
 
     /// The cut of an ordered topic that an orderly group must not read past yet, if there is one.
-    fn fence(&self, key: QueueKey, topic: &Topic, cx: &ReadContext<'_>) -> Option<u64> {
+    fn fence(&self, key: QueueKey, topic: &Topic, cx: &ReadContext<'_>) -> Option<QueueOffset> {
         let (catalog, settings) = (&cx.consumers.catalog, &cx.shared.settings);
         if !key.topic.is_ordered() || is_disabled!(FenceCuts) {
             return None;
@@ -288,13 +288,14 @@ impl Pull {
         let rule = StartRule::of(catalog, &topic.name, &self.group, settings.young_queue_age);
         // A retired queue counts too, since it returns to the route for a member that has yet to read it.
         let is_subscribed = catalog.subscription(&self.group, &topic.name).is_some();
-        let would_return =
-            |offset: Option<u64>| is_subscribed && rule.is_some_and(|it| it.may_reopen(offset.is_some()));
+        let would_return = |offset: Option<QueueOffset>| {
+            is_subscribed && rule.is_some_and(|it| it.may_reopen(offset.is_some()))
+        };
         cx.queues.fence(key, |id, queue| match queue.offset(&self.group) {
-            offset if id >= topic.read_queues && !would_return(offset) => u64::MAX,
+            offset if id >= topic.read_queues && !would_return(offset) => QueueOffset::MAX,
             Some(offset) => offset.max(queue.min_offset()),
             None if rule.is_none_or(|rule| rule.may_want_any(queue.extent())) => queue.min_offset(),
-            None => u64::MAX,
+            None => QueueOffset::MAX,
         })
     }
 
@@ -318,12 +319,18 @@ impl Pull {
     }
 }
 
-fn answer(reply_to: &ReplyTo, code: i32, next: u64, queue: &Queue, messages: &[Served<'_>]) -> Vec<u8> {
+fn answer(
+    reply_to: &ReplyTo,
+    code: i32,
+    next: QueueOffset,
+    queue: &Queue,
+    messages: &[Served<'_>],
+) -> Vec<u8> {
     let mut out = Vec::with_capacity(256 + messages.iter().map(Served::bytes_max).sum::<usize>());
     let command = Command::answer(&mut out, code, reply_to.opaque.unwrap_or(0));
     let write_body =
         |out: &mut Vec<u8>| messages.iter().for_each(|it| it.write(reply_to.session().store_host, out));
-    PullOffsets { next, min: queue.min_offset(), max: queue.max_offset() }
+    PullOffsets { next: next.0, min: queue.min_offset().0, max: queue.max_offset().0 }
         .encode(command)
         .body_with(write_body);
     out

@@ -151,7 +151,7 @@ fn encode_check(
     message::place(&mut copy, place);
     let served = layout.adapt(Message::decode(&mut &copy[..]).expect("it was just encoded"))?;
     Command::oneway(&mut out, request::CHECK_TRANSACTION, 0)
-        .number("tranStateTableOffset", place.queue_offset)
+        .number("tranStateTableOffset", place.queue_offset.0)
         .number("commitLogOffset", place.physical_offset)
         .text("msgId", key)
         .text("transactionId", key)

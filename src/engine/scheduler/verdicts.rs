@@ -124,9 +124,9 @@ impl Scheduler {
                 Some(found) if found.message.text(PRODUCER_GROUP) != &**group => {
                     Err(illegal(format!("the half message at physical offset {id} is not of group {group}")))
                 }
-                Some(found) if found.message.place().queue_offset != *state_offset => Err(illegal(format!(
-                    "the half message at physical offset {id} has another tranStateTableOffset"
-                ))),
+                Some(found) if found.message.place().queue_offset.0 != *state_offset => Err(illegal(
+                    format!("the half message at physical offset {id} has another tranStateTableOffset"),
+                )),
                 Some(found) => Ok(found),
             },
             Kind::Recall { topic, handle } => {

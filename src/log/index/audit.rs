@@ -10,6 +10,7 @@ use super::keys::Keys;
 use super::{Entry, TAG_UNKNOWN};
 use crate::log::record::Record;
 use crate::log::{Geometry, QueueKey, Segment};
+use crate::model::QueueOffset;
 use crate::runtime::buffer::BLOCK_BYTES;
 
 /// What a segment's records call for: for each queue a sum of hashes of its entries, and the keys.
@@ -66,8 +67,12 @@ pub fn audit(
         let row = Row::decode(&bytes[at..]);
         let slots = (row.start as usize..head.first_key_slot()).take(row.count as usize);
         let entries = slots.map(|slot| file::decode_entry(&bytes[slot_at(slot)..]));
-        let sum =
-            (row.first..).zip(entries).map(|(offset, entry)| hash(offset, entry)).fold(0, u64::wrapping_add);
+        let sum = row
+            .first
+            .onwards()
+            .zip(entries)
+            .map(|(offset, entry)| hash(offset, entry))
+            .fold(0, u64::wrapping_add);
         if row.count > 0 && expected.0.get(&row.key).copied().unwrap_or(0) != sum {
             return Err(Fault::Damaged(at, "a queue's entries are not those of its messages in the segment"));
         }
@@ -81,7 +86,7 @@ pub fn audit(
 }
 
 /// An entry that only holds the place of a lost message counts for nothing.
-fn hash(offset: u64, entry: Entry) -> u64 {
+fn hash(offset: QueueOffset, entry: Entry) -> u64 {
     if entry.tag_hash == TAG_UNKNOWN {
         return 0;
     }

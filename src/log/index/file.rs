@@ -17,6 +17,7 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 use super::{Entry, Runs, keys};
 use crate::log::{Geometry, Log, LogError, Position, QueueKey, Segment, TopicId, files};
+use crate::model::QueueOffset;
 use crate::runtime::buffer::{self, BLOCK_BYTES};
 
 const MAGIC: &[u8; 4] = b"KRXI";
@@ -32,19 +33,19 @@ const SLOTS_PER_PAGE: usize = (BLOCK_BYTES - PAGE_HEADER_BYTES) / SLOT_BYTES;
 #[derive(Clone, Copy, Debug)]
 pub(in crate::log) struct Row {
     pub key: QueueKey,
-    pub first: u64,
+    pub first: QueueOffset,
     pub count: u32,
     pub start: u32,
 }
 
 impl Row {
-    pub fn end(&self) -> u64 {
+    pub fn end(&self) -> QueueOffset {
         self.first + u64::from(self.count)
     }
 
     pub(super) fn decode(mut slot: &[u8]) -> Row {
         let key = QueueKey { topic: TopicId(slot.get_u32()), queue: slot.get_u32() };
-        Row { key, first: slot.get_u64(), count: slot.get_u32(), start: slot.get_u32() }
+        Row { key, first: QueueOffset(slot.get_u64()), count: slot.get_u32(), start: slot.get_u32() }
     }
 }
 
@@ -113,7 +114,7 @@ pub fn encode(geometry: &Geometry, segment: Segment, shares: &[Runs]) -> BytesMu
         let mut out = &mut file[slot_at(1 + index)..];
         out.put_u32(row.key.topic.0);
         out.put_u32(row.key.queue);
-        out.put_u64(row.first);
+        out.put_u64(row.first.0);
         out.put_u32(row.count);
         out.put_u32(next_slot as u32);
         for entry in &runs.entries[row.start as usize..][..row.count as usize] {

@@ -19,6 +19,7 @@ pub(super) use rebuild::rebuild;
 use super::record::Record;
 use super::{Position, QueueKey, Segment};
 use crate::message::properties::{self, KEYS, TAGS, UNIQUE_KEY};
+use crate::model::QueueOffset;
 use crate::runtime::buffer;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +34,7 @@ pub struct Entry {
 
 impl Entry {
     /// The queue, offset and entry of a queued message's record. Its keys are added to `keys`.
-    pub fn of(record: &Record<'_>, keys: &mut Keys) -> Option<(QueueKey, u64, Entry)> {
+    pub fn of(record: &Record<'_>, keys: &mut Keys) -> Option<(QueueKey, QueueOffset, Entry)> {
         let message = record.message()?;
         let (place, mut tag, mut unique_key, mut words) = (message.place(), None, None, None);
         for (name, value) in properties::iter(message.properties) {
@@ -67,8 +68,8 @@ impl Entry {
 /// Offsets that a repair has given up. They name no message, and readers pass over them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gap {
-    pub from: u64,
-    pub to: u64,
+    pub from: QueueOffset,
+    pub to: QueueOffset,
     /// That of a neighbour, for searches by time.
     pub store_ms: i64,
 }
@@ -90,7 +91,7 @@ pub fn tag_hash(tag: &[u8]) -> u32 {
 /// What no index file holds of one queue: its newest entries, and its gaps.
 #[derive(Debug, Default)]
 pub struct Tail {
-    first: u64,
+    first: QueueOffset,
     entries: VecDeque<Entry>,
     /// In order, and apart. Each stays until retention has passed it.
     gaps: Vec<Gap>,
@@ -98,15 +99,15 @@ pub struct Tail {
 
 impl Tail {
     /// An empty tail whose next entry is for `offset`.
-    pub fn at(offset: u64) -> Tail {
+    pub fn at(offset: QueueOffset) -> Tail {
         Tail { first: offset, ..Tail::default() }
     }
 
-    pub fn first(&self) -> u64 {
+    pub fn first(&self) -> QueueOffset {
         self.first
     }
 
-    pub fn end(&self) -> u64 {
+    pub fn end(&self) -> QueueOffset {
         self.first + self.entries.len() as u64
     }
 
@@ -119,7 +120,7 @@ impl Tail {
     }
 
     /// The gap that holds `offset`, or else the next one.
-    pub fn gap_from(&self, offset: u64) -> Option<&Gap> {
+    pub fn gap_from(&self, offset: QueueOffset) -> Option<&Gap> {
         self.gaps.get(self.gaps.partition_point(|gap| gap.to <= offset))
     }
 
@@ -135,7 +136,7 @@ impl Tail {
         self.gaps.insert(first, gap);
     }
 
-    pub fn forget_gaps(&mut self, min_offset: u64) {
+    pub fn forget_gaps(&mut self, min_offset: QueueOffset) {
         self.gaps.retain(|gap| gap.to > min_offset);
     }
 
@@ -145,19 +146,19 @@ impl Tail {
     }
 
     /// The entries from `offset` on, which lies between `first` and `end`.
-    pub fn from(&self, offset: u64) -> impl ExactSizeIterator<Item = &Entry> {
-        self.entries.range((offset - self.first) as usize..)
+    pub fn from(&self, offset: QueueOffset) -> impl ExactSizeIterator<Item = &Entry> {
+        self.entries.range(offset.count_from(self.first) as usize..)
     }
 
     /// The offset of the first entry at or beyond `position`.
-    pub fn offset_at(&self, position: Position) -> u64 {
+    pub fn offset_at(&self, position: Position) -> QueueOffset {
         self.first + self.entries.partition_point(|entry| entry.position < position) as u64
     }
 
     /// Drops the entries below `indexed`, and the memory that a burst left behind.
     pub fn forget(&mut self, indexed: Position) {
         let (first, held) = (self.offset_at(indexed), self.entries.len());
-        self.entries.drain(..(first - self.first) as usize);
+        self.entries.drain(..first.count_from(self.first) as usize);
         self.first = first;
         if self.entries.capacity() > 2 * held {
             self.entries.shrink_to_fit();

@@ -12,6 +12,7 @@ use super::file::{self, Head, KEYS_PER_SLOT, Row, SLOT_BYTES};
 use super::keys::{self, Search};
 use super::{Entry, times};
 use crate::log::{Log, LogError, Position, QueueKey, Segment};
+use crate::model::QueueOffset;
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk;
 
@@ -65,7 +66,7 @@ impl Pages {
     pub fn locate(
         &mut self,
         key: QueueKey,
-        offset: u64,
+        offset: QueueOffset,
         max: usize,
         out: &mut Vec<Entry>,
     ) -> Result<(), Need> {
@@ -79,8 +80,8 @@ impl Pages {
             match self.row(segment, key)? {
                 Some(row) if offset < row.first => high = middle,
                 Some(row) if offset < row.end() => {
-                    let first = row.start as usize + (offset - row.first) as usize;
-                    let count = max.min((row.end() - offset) as usize);
+                    let first = row.start as usize + offset.count_from(row.first) as usize;
+                    let count = max.min(row.end().count_from(offset) as usize);
                     self.hint = segment.0;
                     return file::page_runs(first..first + count).try_for_each(|slots| {
                         let decode =

@@ -50,7 +50,7 @@ pub(in crate::log) fn rebuild(
                 *tail = Tail::at(offset);
             }
             let (position, len) = (first_damage.unwrap_or(entry.position), ENVELOPE_BYTES as u32);
-            (tail.end()..offset)
+            (0..offset.count_from(tail.end()))
                 .for_each(|_| tail.push(Entry { position, len, tag_hash: TAG_UNKNOWN, ..entry }));
             tail.push(entry);
         }

@@ -11,6 +11,7 @@ use super::Reader;
 use super::lane::Urgency;
 use crate::log::index::{Entry, Tail};
 use crate::log::{Position, QueueKey};
+use crate::model::QueueOffset;
 use crate::runtime::buffer::BLOCK_BYTES;
 
 const AHEAD_BYTES_MAX: usize = 1 << 20;
@@ -25,7 +26,7 @@ impl Reader {
         key: QueueKey,
         tail: &Tail,
         last: &Entry,
-        offsets: Range<u64>,
+        offsets: Range<QueueOffset>,
         wanted: impl Fn(&Entry) -> bool,
     ) {
         if offsets.is_empty() || self.tail.get(last.position, last.len as usize).is_some() {
@@ -37,7 +38,7 @@ impl Reader {
         // While the middle of the window is at hand there is no hurry, and later reads will be larger.
         let (middle, mut entries) = (offsets.start.midpoint(end), Vec::new());
         let is_unknown = self.locate(key, tail, middle..end.min(middle + 1), &mut entries).is_err();
-        let own_bytes = (middle + 1 - offsets.start) as f32 * last.len as f32;
+        let own_bytes = (middle + 1).count_from(offsets.start) as f32 * last.len as f32;
         let density = |entry: &Entry| (own_bytes / (entry.end() - last.end()) as f32).min(1.0);
         self.drains.note(key, last.position, entries.first().filter(|it| wanted(it)).map_or(0.0, density));
         if (is_unknown || entries.iter().any(|entry| !self.is_cached(entry) && !self.is_being_read(entry)))

@@ -6,6 +6,7 @@ use crate::log::cache::Extent;
 use crate::log::index::Entry;
 use crate::log::record::Record;
 use crate::message::Message;
+use crate::model::QueueOffset;
 
 pub struct Cursor<'a> {
     reader: &'a Reader,
@@ -19,7 +20,7 @@ impl<'a> Cursor<'a> {
     }
 
     /// What came from disk is checked first.
-    pub fn message(&mut self, key: QueueKey, offset: u64, entry: &Entry) -> Option<Message<'a>> {
+    pub fn message(&mut self, key: QueueKey, offset: QueueOffset, entry: &Entry) -> Option<Message<'a>> {
         let record = Record::decode(self.seek(entry)?, entry.position)?;
         if self.is_from_disk && !record.is_intact(&self.reader.log.geometry) {
             return None;

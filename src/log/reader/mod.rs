@@ -25,6 +25,7 @@ use super::index::pages::{GROUP_BYTES, Need, Pages};
 use super::index::{Entry, Tail};
 use super::record::{ENVELOPE_BYTES, Record};
 use super::{Log, LogError, Position, QueueKey, Segment};
+use crate::model::QueueOffset;
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::{DiskError, Ring};
 
@@ -150,20 +151,23 @@ impl Reader {
         &mut self,
         key: QueueKey,
         tail: &Tail,
-        offsets: Range<u64>,
+        offsets: Range<QueueOffset>,
         out: &mut Vec<Entry>,
     ) -> Result<(), Miss> {
         out.clear();
         loop {
             let next = offsets.start + out.len() as u64;
-            let mut wanted = offsets.end.saturating_sub(next) as usize;
+            let mut wanted = offsets.end.count_from(next) as usize;
             match tail.gap_from(next) {
                 _ if wanted == 0 => return Ok(()),
                 Some(gap) if gap.from <= next => {
-                    out.extend(std::iter::repeat_n(gap.entry(), wanted.min((gap.to - next) as usize)));
+                    out.extend(std::iter::repeat_n(
+                        gap.entry(),
+                        wanted.min(gap.to.count_from(next) as usize),
+                    ));
                     continue;
                 }
-                Some(gap) => wanted = wanted.min((gap.from - next) as usize),
+                Some(gap) => wanted = wanted.min(gap.from.count_from(next) as usize),
                 None => {}
             }
             if next >= tail.first() {

@@ -9,12 +9,13 @@ use rustc_hash::FxHashMap;
 
 use crate::log::record::Record;
 use crate::log::{Position, QueueKey};
+use crate::model::QueueOffset;
 
 #[derive(Default)]
 pub(super) struct Stale {
     pub positions: BTreeSet<Position>,
     /// The messages that this walk has accepted from damaged frames, by rising offset.
-    suspects: FxHashMap<QueueKey, Vec<(u64, Position)>>,
+    suspects: FxHashMap<QueueKey, Vec<(QueueOffset, Position)>>,
 }
 
 impl Stale {
@@ -40,7 +41,7 @@ impl Stale {
     }
 }
 
-fn place(record: &Record<'_>) -> Option<(QueueKey, u64)> {
+fn place(record: &Record<'_>) -> Option<(QueueKey, QueueOffset)> {
     let place = record.message().filter(|_| record.is_queued())?.place();
     Some((QueueKey { topic: record.topic, queue: place.queue_id }, place.queue_offset))
 }

@@ -11,7 +11,7 @@ use crate::log::index::{Gap, Runs, Tail};
 use crate::log::recovery::{ApplyError, Replay};
 use crate::log::salvage::{Conclusion, Ending, Salvager};
 use crate::log::{Position, QueueKey, Segment, TopicId, record};
-use crate::model::Name;
+use crate::model::{Name, QueueOffset};
 use crate::state::change::{CatalogChange, Lost, PendingChange, QueueBound, QueueChange};
 
 #[derive(Debug, Default)]
@@ -47,8 +47,8 @@ impl fmt::Display for Losses {
 pub struct LostOffsets {
     pub topic: Name,
     pub queue: u32,
-    pub first: u64,
-    pub last: u64,
+    pub first: QueueOffset,
+    pub last: QueueOffset,
     /// They are at the queue's end, and given up in case any of them was acknowledged.
     pub is_precaution: bool,
 }
@@ -96,7 +96,7 @@ impl Salvage {
         let gaps =
             found.gaps.into_iter().chain([at_end]).map(|gap| Gap { from: gap.from.max(min_offset), ..gap });
 
-        let mut all = Tail::at(u64::MAX);
+        let mut all = Tail::at(QueueOffset::MAX);
         queue.tail().gaps().iter().for_each(|&gap| all.lose(gap));
         for gap @ Gap { from, to, store_ms } in gaps.filter(|gap| gap.from < gap.to) {
             // The replay's own gaps are logged too, so that the log says all that the checkpoints do.

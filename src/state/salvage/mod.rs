@@ -25,8 +25,8 @@ use crate::log::record::{KIND_HALF, KIND_RELEASE, MESSAGE_BYTES_MIN, Record};
 use crate::log::recovery::ApplyError;
 use crate::log::salvage::{Conclusion, Ending, Salvager};
 use crate::log::{Position, QueueKey, TopicId};
-use crate::model::Name;
 use crate::model::queue::{PERM_READ, PERM_WRITE};
+use crate::model::{Name, QueueOffset};
 
 /// Of an ordered topic that is made up: the default of `topic create`.
 const SLOTS: u32 = 64;
@@ -50,7 +50,7 @@ pub struct Salvage {
 /// Which of a queue's messages are in the retained log.
 #[derive(Default)]
 struct Found {
-    end: u64,
+    end: QueueOffset,
     gaps: Vec<Gap>,
 }
 
@@ -176,7 +176,7 @@ impl Salvage {
     }
 
     /// A record says that the queue ends at `end`.
-    fn reach(&mut self, key: QueueKey, end: u64, store_ms: i64) -> Result<(), ApplyError> {
+    fn reach(&mut self, key: QueueKey, end: QueueOffset, store_ms: i64) -> Result<(), ApplyError> {
         let from = self.state.queues.get(key).max_offset();
         if end > from {
             self.has_made_up = true;

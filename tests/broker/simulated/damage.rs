@@ -2,6 +2,7 @@
 
 use kerolox::log::frame::{Builder, Origin};
 use kerolox::log::{LogError, Position, TopicId, files, record};
+use kerolox::model::QueueOffset;
 use kerolox::runtime::disk::Disk;
 use kerolox::state::change::{CatalogChange, Lost, QueueChange};
 use kerolox::state::topic::{Target, Topic};
@@ -237,7 +238,8 @@ fn a_record_with_a_right_checksum_and_impossible_numbers_stops_the_start() {
         CatalogChange::LogStart(Position(1 << 40)),
     ];
     let mut cases = vec![Vec::new(); changes.len() + 2];
-    QueueChange::Lost(Lost { queue: 0, from: 0, to: u64::MAX, store_ms: 0 }).encode(id, &mut cases[0]);
+    QueueChange::Lost(Lost { queue: 0, from: QueueOffset::ZERO, to: QueueOffset::MAX, store_ms: 0 })
+        .encode(id, &mut cases[0]);
     CatalogChange::Topic(sound).encode(TopicId::NONE, &mut cases[1]);
     changes.iter().zip(&mut cases[2..]).for_each(|(change, out)| change.encode(id, out));
     for records in cases {

@@ -95,7 +95,7 @@ fn assert_accounted(simulation: &Simulation, stored: &[Messages], losses: &Losse
     let (mut link, mut lost) = (simulation.connect(), 0);
     for (queue, stored) in (0..).zip(stored) {
         let listed = losses.offsets.iter().filter(|it| &*it.topic == "t" && it.queue == queue);
-        let is_listed = |offset| listed.clone().any(|it| (it.first..=it.last).contains(&offset));
+        let is_listed = |offset| listed.clone().any(|it| (it.first.0..=it.last.0).contains(&offset));
         let kept: Messages = stored.iter().filter(|(offset, _)| !is_listed(*offset)).cloned().collect();
         let (served, errors) = read_all(&mut link, "t", queue);
         assert!(served == kept && errors.is_empty(), "queue {queue}: {errors:?}, {losses:?}");
@@ -225,7 +225,7 @@ fn the_intact_records_of_a_damaged_frame_stay_where_they_are_and_the_rest_is_kep
 
         let losses = repair(&simulation);
         let certain: Vec<_> = losses.offsets.iter().filter(|it| !it.is_precaution).collect();
-        assert!(matches!(certain[..], [it] if (it.queue, it.first, it.last) == (0, 3, 3)), "{certain:?}");
+        assert!(matches!(certain[..], [it] if (it.queue, it.first.0, it.last.0) == (0, 3, 3)), "{certain:?}");
         assert_eq!(assert_accounted(&simulation, &[stored], &losses), 1);
         simulation.disk().tamper(&simulation.files(".damaged")[0], |kept| assert!(*kept == damaged));
     }

@@ -234,7 +234,7 @@ pub fn decoded(answer: &Answer) -> Vec<Message<'_>> {
 
 /// The offsets and bodies in a pull's answer.
 pub fn messages(answer: &Answer) -> Messages {
-    decoded(answer).iter().map(|message| (message.place().queue_offset, message.body.to_vec())).collect()
+    decoded(answer).iter().map(|message| (message.place().queue_offset.0, message.body.to_vec())).collect()
 }
 
 pub fn bodies(messages: Messages) -> Vec<String> {

@@ -244,9 +244,9 @@ impl Consumer {
                 for message in decoded(answer).into_iter().take_while(can_parse) {
                     let place = message.place();
                     let is_wanted = queue.is_retry || self.setup.tags.contains(&message.text(b"TAGS"));
-                    if is_wanted && held.buffer.iter().all(|(other, ..)| *other != place.queue_offset) {
+                    if is_wanted && held.buffer.iter().all(|(other, ..)| *other != place.queue_offset.0) {
                         let number = usize::from_be_bytes(message.body.try_into().unwrap());
-                        held.buffer.push_back((place.queue_offset, number, place.physical_offset));
+                        held.buffer.push_back((place.queue_offset.0, number, place.physical_offset));
                     }
                 }
                 held.buffer.make_contiguous().sort_unstable();
