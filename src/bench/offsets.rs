@@ -5,13 +5,14 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use crate::client::{Cluster, Error, Queue, messages};
+use crate::model::QueueOffset;
 
 const POLL: Duration = Duration::from_millis(100);
 
 /// A range of offsets in one queue.
 pub struct Span {
     pub queue: Queue,
-    pub offsets: Range<u64>,
+    pub offsets: Range<QueueOffset>,
 }
 
 /// One span for each readable queue of a topic. The spans of one broker are next to each other.
@@ -21,7 +22,9 @@ impl Spans {
     /// Returns all that the topic holds now.
     pub async fn stored(cluster: &Cluster, topic: &str) -> Result<Spans, Error> {
         let spans = messages::spans(cluster, topic).await?;
-        Ok(Spans(spans.into_iter().map(|(queue, offsets)| Span { queue, offsets }).collect()))
+        let span =
+            |(queue, Range { start, end })| Span { queue, offsets: QueueOffset(start)..QueueOffset(end) };
+        Ok(Spans(spans.into_iter().map(span).collect()))
     }
 
     /// Returns the offsets that were added after these spans, retained or not. Waits up to `patience` for them to number
@@ -51,6 +54,6 @@ impl Spans {
     }
 
     pub fn messages(&self) -> u64 {
-        self.0.iter().map(|span| span.offsets.end.saturating_sub(span.offsets.start)).sum()
+        self.0.iter().map(|span| span.offsets.end.count_from(span.offsets.start)).sum()
     }
 }

@@ -14,6 +14,7 @@ use super::tracker::Tracker;
 use crate::bench::Workload;
 use crate::bench::offsets::{Span, Spans};
 use crate::message::Message;
+use crate::model::QueueOffset;
 use crate::model::names::TOOLS_GROUP;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
@@ -69,7 +70,7 @@ struct Cursor {
     broker: String,
     queue: u32,
     /// The offsets still to read.
-    left: Range<u64>,
+    left: Range<QueueOffset>,
     /// When the pull that is in flight was sent.
     asked_at: Option<Duration>,
 }
@@ -88,7 +89,8 @@ impl Consumer {
                 own.push(sockets.open(&span.queue.address).await?);
             }
             for (Span { queue, offsets }, &socket) in spans.iter().zip(own.iter().cycle()) {
-                let left = if mode == ReadMode::Follow { offsets.end..u64::MAX } else { offsets.clone() };
+                let left =
+                    if mode == ReadMode::Follow { offsets.end..QueueOffset::MAX } else { offsets.clone() };
                 cursors.push(Cursor {
                     socket,
                     broker: queue.broker.clone(),
@@ -138,8 +140,11 @@ impl Consumer {
                 .text("consumerGroup", TOOLS_GROUP)
                 .text("topic", &self.topic)
                 .number("queueId", cursor.queue)
-                .number("queueOffset", cursor.left.start)
-                .number("maxMsgNums", (cursor.left.end - cursor.left.start).min(self.pull_size.into()))
+                .number("queueOffset", cursor.left.start.0)
+                .number(
+                    "maxMsgNums",
+                    cursor.left.end.count_from(cursor.left.start).min(self.pull_size.into()),
+                )
                 .number("sysFlag", FLAG_SUBSCRIPTION | hold_flag)
                 .number("commitOffset", 0)
                 .number("suspendTimeoutMillis", hold_ms)
@@ -169,7 +174,7 @@ impl Consumer {
         let offset = self.cursors[index].left.start;
         let next = match answer.code {
             response::SUCCESS | response::PULL_NOT_FOUND..=response::PULL_OFFSET_MOVED => {
-                answer.next_offset.context("the answer to a pull names no next offset")?
+                QueueOffset(answer.next_offset.context("the answer to a pull names no next offset")?)
             }
             SYSTEM_BUSY | FLOW_CONTROL => {
                 self.stats.count_refusal(answer, now);
@@ -190,7 +195,7 @@ impl Consumer {
         let left = &mut self.cursors[index].left;
         if next > offset {
             left.start = next.min(left.end);
-            self.passed += left.start - offset;
+            self.passed += left.start.count_from(offset);
             if !left.is_empty() {
                 self.ready.push_back(index);
             }
@@ -223,7 +228,7 @@ impl Consumer {
     fn take_messages(
         &mut self,
         mut records: &[u8],
-        mut offset: u64,
+        mut offset: QueueOffset,
         now: Duration,
         tracker: &mut Tracker,
     ) -> anyhow::Result<()> {
@@ -235,8 +240,8 @@ impl Consumer {
                     self.stats.meter.record(now, planned, 1);
                     self.last_progress = now;
                 }
-                (ReadMode::Drain, _) if message.place().queue_offset.0 >= offset => {
-                    offset = message.place().queue_offset.0.saturating_add(1);
+                (ReadMode::Drain, _) if message.place().queue_offset >= offset => {
+                    offset = QueueOffset(message.place().queue_offset.0.saturating_add(1));
                     self.stats.meter.count(now, 1);
                     self.stats.pulled_bytes += message.body.len() as u64;
                 }
