@@ -65,7 +65,7 @@ impl Applier {
                     }
                     Ok(Applied::Queue(key)) => reads.wake(Wait::Message(key)),
                     Ok(Applied::Pending) => has_pending |= record.is_pending(),
-                    Ok(Applied::Switch(topic)) => reads.wake_topic(topic),
+                    Ok(Applied::Cut(topic)) => reads.wake_topic(topic),
                     Ok(Applied::Catalog(topic)) => changed_topics.push(topic),
                     Err(error) => panic!("our own record at {} does not apply: {error}", record.position),
                 }

@@ -61,7 +61,7 @@ impl Router<'_> {
             } else if last.0 != id {
                 last = (id, catalog.topic_by_id(id));
                 if let Some(topic) = last.1.filter(|_| id.is_ordered())
-                    && queues.log_switch(id, topic, bookkeeping)
+                    && queues.log_cut(id, topic, bookkeeping)
                 {
                     **gate = SendGate::CLOSED;
                 }

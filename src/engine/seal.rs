@@ -8,7 +8,7 @@ use crate::message::schedule::{Kind, Schedule, recall_handle};
 use crate::message::{self, Place};
 use crate::model::QueueOffset;
 use crate::state::Queues;
-use crate::state::pending::clock::STEP_MS_MIN;
+use crate::state::clock::STEP_MS_MIN;
 use crate::wire::send::Receipt;
 
 /// A batch that has its place in the log, and waits to hear what became of it.

@@ -7,7 +7,7 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::pending::ClockChange;
+use super::clock::ClockChange;
 use super::topic::Topic;
 use crate::log::record::{self, Record};
 use crate::log::recovery::ApplyError;
@@ -89,7 +89,7 @@ changes! {
         /// The end of a queue that a shrink has stopped writing to.
         68 => Close(QueueBound),
         /// For all the queues of an ordered topic, which have one owner.
-        69 => Switch(Switch),
+        69 => Cut(Cut),
         70 => OffsetDeleted(OffsetDeleted),
         /// A repair has given these offsets up. If they reach beyond the queue's end, that moves.
         71 => Lost(Lost),
@@ -308,7 +308,7 @@ pub struct Lost {
 
 /// From here on, sends are mapped onto `active_queues` queues.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Switch {
+pub struct Cut {
     pub active_queues: u32,
     /// The cut: each queue's end, by id.
     pub ends: Vec<QueueOffset>,

@@ -7,12 +7,13 @@
 pub mod assignment;
 pub mod catalog;
 pub mod change;
+pub mod clock;
 pub mod consumers;
 mod cuts;
 pub mod effort;
 pub mod faults;
 pub mod filter;
-pub mod leases;
+pub mod locks;
 pub mod members;
 pub mod ownership;
 pub mod pending;
@@ -55,7 +56,7 @@ pub enum Applied {
     Queue(QueueKey),
     Pending,
     /// All of an ordered topic's queues.
-    Switch(TopicId),
+    Cut(TopicId),
     Catalog(TopicId),
 }
 
@@ -133,7 +134,7 @@ fn malformed() -> ApplyError {
     ApplyError::Invalid("a message is malformed".into())
 }
 
-/// The shard that owns a queue. An ordered topic's queues share one, so that a switch is one record.
+/// The shard that owns a queue. An ordered topic's queues share one, so that a cut is one record.
 pub fn owner(key: QueueKey, shards: usize) -> usize {
     let queue = if key.topic.is_ordered() { 0 } else { key.queue };
     (key.topic.number() as usize + queue as usize) % shards

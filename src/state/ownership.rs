@@ -20,18 +20,18 @@ pub const UNSETTLED_FOR: Duration = Duration::from_secs(90);
 const ABSENCE: Duration = Duration::from_secs(1);
 const WAITING_MAX: usize = 8;
 /// Past this, further queues are served to whoever asks.
-const TURNS_MAX: usize = 1 << 16;
+const OWNERS_MAX: usize = 1 << 16;
 
 #[derive(Debug, Default)]
 pub struct QueueOwnership {
     /// The topics whose routes may differ, and until when.
     unsettled: HashMap<TopicId, Instant>,
-    turns: HashMap<(QueueKey, Name), Turn>,
+    owners: HashMap<(QueueKey, Name), Owner>,
 }
 
 #[derive(Debug)]
-struct Turn {
-    holder: ConnectionId,
+struct Owner {
+    member: ConnectionId,
     until: Instant,
     /// Members that another is served instead of, each with the group's offset when that began.
     waiting: Vec<(ConnectionId, QueueOffset)>,
@@ -56,7 +56,7 @@ impl QueueOwnership {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.unsettled.is_empty() && self.turns.is_empty()
+        self.unsettled.is_empty() && self.owners.is_empty()
     }
 
     /// `offset` is the group's on this queue, and `overlaps` says that its members read different topics.
@@ -70,33 +70,33 @@ impl QueueOwnership {
         now: Instant,
     ) -> Claim {
         let is_unsettled = overlaps || self.unsettled.contains_key(&key.topic);
-        let Some(turn) = self.turns.get_mut(&(key, group.clone())) else {
-            if is_unsettled && self.turns.len() < TURNS_MAX {
-                self.turns.insert(
+        let Some(owner) = self.owners.get_mut(&(key, group.clone())) else {
+            if is_unsettled && self.owners.len() < OWNERS_MAX {
+                self.owners.insert(
                     (key, group.clone()),
-                    Turn { holder: member, until: now + ABSENCE, waiting: Vec::new() },
+                    Owner { member, until: now + ABSENCE, waiting: Vec::new() },
                 );
             }
             return Claim::Serve;
         };
         let waited_from =
-            turn.waiting.extract_if(.., |(other, _)| *other == member).last().map(|(_, from)| from);
-        if is_unsettled && turn.holder != member {
-            turn.waiting.drain(..turn.waiting.len().saturating_sub(WAITING_MAX - 1));
-            if now < turn.until {
-                turn.waiting.push((member, waited_from.unwrap_or(offset)));
+            owner.waiting.extract_if(.., |(other, _)| *other == member).last().map(|(_, from)| from);
+        if is_unsettled && owner.member != member {
+            owner.waiting.drain(..owner.waiting.len().saturating_sub(WAITING_MAX - 1));
+            if now < owner.until {
+                owner.waiting.push((member, waited_from.unwrap_or(offset)));
                 return Claim::Wait;
             }
-            turn.waiting.push((std::mem::replace(&mut turn.holder, member), offset));
+            owner.waiting.push((std::mem::replace(&mut owner.member, member), offset));
         }
         if is_unsettled {
-            turn.until = now + ABSENCE;
+            owner.until = now + ABSENCE;
         }
         // If nobody has consumed meanwhile, a position below the group's is one that the member chose.
         if waited_from.is_some_and(|from| from < offset) { Claim::CatchUp } else { Claim::Serve }
     }
 
-    /// The holder's pull is held until `until`, so it is not absent.
+    /// The member's pull is held until `until`, so it is not absent.
     pub fn extend(
         &mut self,
         key: QueueKey,
@@ -106,23 +106,24 @@ impl QueueOwnership {
         until: Instant,
     ) {
         if (overlaps || self.unsettled.contains_key(&key.topic))
-            && let Some(turn) = self.turns.get_mut(&(key, group.clone())).filter(|turn| turn.holder == member)
+            && let Some(owner) =
+                self.owners.get_mut(&(key, group.clone())).filter(|owner| owner.member == member)
         {
-            turn.until = until + ABSENCE;
+            owner.until = until + ABSENCE;
         }
     }
 
     /// Whether the offset that this member commits is the stale one that it began with.
     pub fn is_waiting(&self, key: QueueKey, group: &Name, member: ConnectionId) -> bool {
-        !self.turns.is_empty()
+        !self.owners.is_empty()
             && self
-                .turns
+                .owners
                 .get(&(key, group.clone()))
-                .is_some_and(|turn| turn.waiting.iter().any(|(other, _)| *other == member))
+                .is_some_and(|owner| owner.waiting.iter().any(|(other, _)| *other == member))
     }
 
     pub fn expire(&mut self, now: Instant) {
         self.unsettled.retain(|_, until| now < *until);
-        self.turns.retain(|_, turn| now < turn.until + 30 * ABSENCE);
+        self.owners.retain(|_, owner| now < owner.until + 30 * ABSENCE);
     }
 }

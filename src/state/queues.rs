@@ -4,7 +4,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::change::{Lost, Offset, OffsetDeleted, QueueBound, QueueChange, Reset, Summary, Switch};
+use super::change::{Cut, Lost, Offset, OffsetDeleted, QueueBound, QueueChange, Reset, Summary};
 use super::cuts::Cuts;
 use super::start::Extent;
 use super::topic::Topic;
@@ -41,11 +41,11 @@ pub struct Queue {
     /// The offset and least store time of the next message to be given a place.
     next: (QueueOffset, i64),
     /// Sorted by group.
-    readers: Vec<Reader>,
+    readers: Vec<ConsumerOffset>,
 }
 
 #[derive(Debug)]
-struct Reader {
+struct ConsumerOffset {
     group: Name,
     committed: Option<QueueOffset>,
     /// What the group said last, which is what a member that takes over must hear.
@@ -114,9 +114,9 @@ impl Queue {
         self.readers.binary_search_by(|reader| (*reader.group).cmp(group))
     }
 
-    fn reader(&mut self, group: &str, count: &mut usize) -> &mut Reader {
+    fn reader(&mut self, group: &str, count: &mut usize) -> &mut ConsumerOffset {
         let index = self.find(group).unwrap_or_else(|index| {
-            let new = Reader {
+            let new = ConsumerOffset {
                 group: group.into(),
                 committed: None,
                 latest: QueueOffset::MAX,
@@ -261,15 +261,15 @@ impl Queues {
             .encode(key.topic, out);
     }
 
-    /// Appends a switch if an ordered topic's active count is not the one that its last send was mapped with, and
+    /// Appends a cut if an ordered topic's active count is not the one that its last send was mapped with, and
     /// tells whether it did.
-    pub fn log_switch(&mut self, id: TopicId, topic: &Topic, out: &mut Vec<u8>) -> bool {
+    pub fn log_cut(&mut self, id: TopicId, topic: &Topic, out: &mut Vec<u8>) -> bool {
         let is_needed = self.cuts.entry(id).or_default().stage(topic.active_queues);
         if is_needed {
             let ends = (0..topic.opened_queues)
                 .map(|queue| self.get_mut(QueueKey { topic: id, queue }).next.0)
                 .collect();
-            QueueChange::Switch(Switch { active_queues: topic.active_queues, ends }).encode(id, out);
+            QueueChange::Cut(Cut { active_queues: topic.active_queues, ends }).encode(id, out);
         }
         is_needed
     }
@@ -311,7 +311,7 @@ impl Queues {
                 bound.queue
             }
             // So the topic has a queue here, whose tombstone will take the cuts with it.
-            QueueChange::Switch(_) => 0,
+            QueueChange::Cut(_) => 0,
         };
         let key = QueueKey { topic, queue };
         let queue = self.queues.entry(key).or_default();
@@ -370,12 +370,12 @@ impl Queues {
                 (queue.first_store_ms, queue.last_store_ms) = (first_store_ms, last_store_ms);
             }
             QueueChange::Close(bound) => expect_max_offset(key, queue, bound.offset)?,
-            QueueChange::Switch(switch) => {
+            QueueChange::Cut(cut) => {
                 let min_offset = |queue| {
                     self.queues.get(&QueueKey { topic, queue }).map_or(QueueOffset::ZERO, Queue::min_offset)
                 };
-                self.cuts.entry(topic).or_default().apply(switch, min_offset);
-                return Ok(Applied::Switch(topic));
+                self.cuts.entry(topic).or_default().apply(cut, min_offset);
+                return Ok(Applied::Cut(topic));
             }
         }
         Ok(Applied::Queue(key))
@@ -426,8 +426,7 @@ impl Queues {
             }
         }
         for (&topic, cuts) in &self.cuts {
-            cuts.switches()
-                .for_each(|switch| QueueChange::Switch(switch.clone()).encode(topic, &mut records));
+            cuts.cuts().for_each(|cut| QueueChange::Cut(cut.clone()).encode(topic, &mut records));
         }
         (records, runs)
     }

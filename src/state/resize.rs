@@ -50,7 +50,7 @@ impl QueueSnapshot {
 
 /// A group that subscribes to the topic or has an offset in it.
 #[derive(Clone, Debug, Default)]
-pub struct Readers {
+pub struct GroupSnapshot {
     pub is_broadcast: bool,
     pub members: Vec<(Name, ConnectionId)>,
     /// Broadcast members that left without a goodbye within the grace period. `None` is whoever was there before a
@@ -58,17 +58,17 @@ pub struct Readers {
     pub vanished: Vec<Option<Name>>,
 }
 
-pub struct Evidence {
+pub struct TopicSnapshot {
     /// One for each opened queue.
     pub queues: Vec<QueueSnapshot>,
-    pub groups: BTreeMap<Name, Readers>,
+    pub groups: BTreeMap<Name, GroupSnapshot>,
     /// For the readers among these groups that are known on the topic.
     pub rules: BTreeMap<Name, StartRule>,
     /// How many more offsets the topic's shards can take.
     pub offset_room: usize,
 }
 
-impl Evidence {
+impl TopicSnapshot {
     /// The read count that takes in every retired queue of which an online reader has yet to consume something.
     pub fn read_queues_needed(&self, topic: &Topic) -> u32 {
         let mut online = Vec::new();
@@ -165,44 +165,44 @@ impl Resize {
         self.progress.retain(|_, progress| now - progress.asked_at < self.grace.max(PULLS_COUNT_AFTER));
     }
 
-    pub fn decide(&self, evidence: &Evidence, now: Instant) -> Step {
+    pub fn decide(&self, snapshot: &TopicSnapshot, now: Instant) -> Step {
         match self.topic.phase() {
             Phase::Steady => Step::Wait,
             Phase::Opening if self.swept != Swept::Nothing => Step::Advance(self.topic.advanced()),
             Phase::Draining if self.swept == Swept::Nothing => Step::Close,
-            _ if !self.blockers(evidence, now).is_empty() => Step::Wait,
-            Phase::Opening => Step::Open(clustering(evidence).map(|(group, _)| group.clone()).collect()),
+            _ if !self.blockers(snapshot, now).is_empty() => Step::Wait,
+            Phase::Opening => Step::Open(clustering(snapshot).map(|(group, _)| group.clone()).collect()),
             Phase::Draining if self.swept == Swept::Prepared => {
-                let readers = evidence.rules.keys().filter(|_| self.topic.target.is_forced);
+                let readers = snapshot.rules.keys().filter(|_| self.topic.target.is_forced);
                 Step::Retire(readers.cloned().collect())
             }
             Phase::AwaitingReaders | Phase::Draining => Step::Advance(self.topic.advanced()),
         }
     }
 
-    pub fn blockers(&self, evidence: &Evidence, now: Instant) -> Vec<Blocker> {
+    pub fn blockers(&self, snapshot: &TopicSnapshot, now: Instant) -> Vec<Blocker> {
         match self.topic.phase() {
-            Phase::Opening if self.new_offsets(evidence) > evidence.offset_room => {
+            Phase::Opening if self.new_offsets(snapshot) > snapshot.offset_room => {
                 vec![Blocker { reason: Reason::NoMemory, group: None, member: None, messages: 0 }]
             }
-            Phase::AwaitingReaders if now - self.since < self.grace => self.not_pulling(evidence),
+            Phase::AwaitingReaders if now - self.since < self.grace => self.not_pulling(snapshot),
             Phase::Draining if !self.topic.target.is_forced && !is_disabled!(Drain) => {
-                self.not_drained(evidence, now)
+                self.not_drained(snapshot, now)
             }
             _ => Vec::new(),
         }
     }
 
-    fn new_offsets(&self, evidence: &Evidence) -> usize {
-        let (opening, groups) = (self.topic.changing_queues(), clustering(evidence).count());
-        let held = |id: u32| evidence.queues.get(id as usize).map_or(0, |queue| queue.offsets.len());
+    fn new_offsets(&self, snapshot: &TopicSnapshot) -> usize {
+        let (opening, groups) = (self.topic.changing_queues(), clustering(snapshot).count());
+        let held = |id: u32| snapshot.queues.get(id as usize).map_or(0, |queue| queue.offsets.len());
         opening.map(|id| groups.saturating_sub(held(id))).sum()
     }
 
     /// Without this wait, messages on the new queues would lie unread until the consumers had the new route.
-    fn not_pulling(&self, evidence: &Evidence) -> Vec<Blocker> {
+    fn not_pulling(&self, snapshot: &TopicSnapshot) -> Vec<Blocker> {
         let pulls_all = |group: &Name, member: Option<ConnectionId>| {
-            self.changing(evidence).all(|(_, queue)| {
+            self.changing(snapshot).all(|(_, queue)| {
                 queue.pulls.iter().any(|(puller, connection, at)| {
                     puller == group
                         && member.is_none_or(|id| id == *connection)
@@ -211,7 +211,7 @@ impl Resize {
             })
         };
         let mut blockers = Vec::new();
-        for (group, readers) in &evidence.groups {
+        for (group, readers) in &snapshot.groups {
             if readers.is_broadcast {
                 let late =
                     readers.members.iter().filter(|(_, connection)| !pulls_all(group, Some(*connection)));
@@ -229,21 +229,21 @@ impl Resize {
         blockers
     }
 
-    fn not_drained(&self, evidence: &Evidence, now: Instant) -> Vec<Blocker> {
+    fn not_drained(&self, snapshot: &TopicSnapshot, now: Instant) -> Vec<Blocker> {
         let unread = |offset_of: &dyn Fn(u32, &QueueSnapshot) -> Option<QueueOffset>| -> u64 {
             let left = |(id, queue): (u32, &QueueSnapshot)| {
                 queue.max_offset.count_from(offset_of(id, queue).unwrap_or_default().max(queue.min_offset))
             };
-            self.changing(evidence).map(left).sum()
+            self.changing(snapshot).map(left).sum()
         };
         let mut blockers = Vec::new();
-        for (group, readers) in clustering(evidence) {
-            let rule = evidence.rules.get(group);
-            let messages = self.changing(evidence).map(|(_, queue)| queue.unread(group, rule)).sum();
+        for (group, readers) in clustering(snapshot) {
+            let rule = snapshot.rules.get(group);
+            let messages = self.changing(snapshot).map(|(_, queue)| queue.unread(group, rule)).sum();
             let reason = if readers.members.is_empty() { Reason::Offline } else { Reason::Behind };
             blockers.push(blocker(reason, group, None, messages));
         }
-        for (group, readers) in evidence.groups.iter().filter(|(_, readers)| readers.is_broadcast) {
+        for (group, readers) in snapshot.groups.iter().filter(|(_, readers)| readers.is_broadcast) {
             let present = readers.members.iter().map(|(client, _)| (Some(client), true));
             for (client, is_present) in
                 present.chain(readers.vanished.iter().map(|client| (client.as_ref(), false)))
@@ -281,14 +281,14 @@ impl Resize {
 
     fn changing<'a>(
         &self,
-        evidence: &'a Evidence,
+        snapshot: &'a TopicSnapshot,
     ) -> impl Iterator<Item = (u32, &'a QueueSnapshot)> + use<'a> {
-        self.topic.changing_queues().map(|id| (id, &evidence.queues[id as usize]))
+        self.topic.changing_queues().map(|id| (id, &snapshot.queues[id as usize]))
     }
 }
 
-fn clustering(evidence: &Evidence) -> impl Iterator<Item = (&Name, &Readers)> {
-    evidence.groups.iter().filter(|(_, readers)| !readers.is_broadcast)
+fn clustering(snapshot: &TopicSnapshot) -> impl Iterator<Item = (&Name, &GroupSnapshot)> {
+    snapshot.groups.iter().filter(|(_, readers)| !readers.is_broadcast)
 }
 
 fn blocker(reason: Reason, group: &Name, member: Option<&Name>, messages: u64) -> Blocker {

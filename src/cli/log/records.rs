@@ -103,7 +103,7 @@ fn queue(change: QueueChange) -> Value {
             json!(bound)
         }
         QueueChange::Summary(summary) => json!(summary),
-        QueueChange::Switch(switch) => json!(switch),
+        QueueChange::Cut(cut) => json!(cut),
         QueueChange::OffsetDeleted(deleted) => json!(deleted),
         QueueChange::Lost(lost) => json!(lost),
         QueueChange::Reset(reset) => json!(reset),

@@ -23,7 +23,7 @@ use crate::model::queue::MessageQueue;
 use crate::model::{Name, RequestError, names};
 use crate::state::Catalog;
 use crate::state::change::{CatalogChange, Group, Lock};
-use crate::state::leases::{Lease, Leases, LockKey};
+use crate::state::locks::{Grant, Grants, LockKey};
 use crate::wire::code::request;
 use crate::wire::heartbeat::LockRequest;
 use crate::wire::json_body;
@@ -33,8 +33,8 @@ use crate::wire::pull::QueueName;
 const ANSWER_WITHIN: Duration = Duration::from_millis(750);
 /// A client's new connection can be read before we see that it has closed its old one.
 const CLOSE_SEEN_WITHIN: Duration = Duration::from_millis(200);
-/// A successor begins every lease anew, after our last commit. For this long after a commit, a renewal that a client
-/// trusts for 30 s therefore ends before the successor's lease of 60 s does.
+/// A successor begins every grant anew, after our last commit. For this long after a commit, a renewal that a client
+/// trusts for 30 s therefore ends before the successor's grant of 60 s does.
 const LEAD_TRUSTED_FOR: Duration = Duration::from_secs(25);
 /// An orderly consumer locks its queues as soon as it has joined.
 const LOCKS_WITHIN: Duration = Duration::from_secs(3);
@@ -43,12 +43,12 @@ const RELOCKS_WITHIN: Duration = Duration::from_secs(25);
 const LAPSE_REMEMBERED_FOR: Duration = Duration::from_secs(600);
 
 /// Ends the logged holder's name if several connections have its client id. A restart forgets which of them held the
-/// lock, and this makes the name nobody's, so that the lock is free only when its lease has run out.
+/// lock, and this makes the name nobody's, so that the lock is free only when its grant has run out.
 const TWIN_SUFFIX: &str = " (one of several)";
 
-/// The leases, and the requests for them that are not answered yet.
+/// The grants, and the requests for them that are not answered yet.
 pub struct Locks {
-    leases: Leases<Arc<Session>>,
+    grants: Grants<Arc<Session>>,
     /// Requests for a lock that the same client id holds on another connection, with the time of their arrival.
     contested: VecDeque<(Instant, ReplyTo, LockRequest)>,
     unanswered: Vec<Unanswered>,
@@ -84,9 +84,9 @@ enum Availability {
 impl Locks {
     pub fn new(catalog: &Catalog, now: Instant) -> Locks {
         let (contested, unanswered, lockless) = Default::default();
-        let leases = Leases::begin(catalog, now);
+        let grants = Grants::new(catalog, now);
         Locks {
-            leases,
+            grants,
             contested,
             unanswered,
             lead_proved: None,
@@ -145,16 +145,17 @@ impl Coordinator {
                 continue;
             }
             let mark = if self.tentative.locks().get(&key) == Some(&holder) {
-                self.locks.leases.get(&key).map_or(0, |lease| lease.mark)
+                self.locks.grants.get(&key).map_or(0, |grant| grant.barrier)
             } else if may_change && self.check_memory().is_ok() {
                 self.set_holder(&key, Some(holder.clone()), cx);
                 self.mark
             } else {
                 continue;
             };
-            self.locks
-                .leases
-                .put(key, Lease { renewed: cx.now, session: Some(reply_to.session().clone()), mark });
+            self.locks.grants.put(
+                key,
+                Grant { renewed: cx.now, session: Some(reply_to.session().clone()), barrier: mark },
+            );
             granted.push((queue, mark));
         }
         let mut mark = granted.iter().map(|(_, mark)| *mark).max().unwrap_or(0);
@@ -226,7 +227,7 @@ impl Coordinator {
 
     /// Call once a second.
     pub(super) fn expire_locks(&mut self, cx: &mut Context<'_>) {
-        for key in self.locks.leases.lapsed(cx.now) {
+        for key in self.locks.grants.expired(cx.now) {
             self.locks.last_lapse = Some(cx.now);
             self.set_holder(&key, None, cx);
             self.watch_for_locks(&key.1, cx.now);
@@ -251,7 +252,7 @@ impl Coordinator {
 
     fn is_lockless(&self, group: &str) -> bool {
         self.tentative.group(group).is_some_and(|group| group.settings.takes_locks)
-            && !self.locks.leases.has_any(group)
+            && !self.locks.grants.has_any(group)
             && self.members.of(group).next().is_some()
     }
 
@@ -266,20 +267,20 @@ impl Coordinator {
     /// The client id that holds a lock.
     fn holder(&self, key: &LockKey) -> Option<&str> {
         let name = self.tentative.locks().get(key)?;
-        let is_connection_known = self.locks.leases.get(key).is_some_and(|lease| lease.session.is_some());
+        let is_connection_known = self.locks.grants.get(key).is_some_and(|grant| grant.session.is_some());
         Some(name.strip_suffix(TWIN_SUFFIX).filter(|_| is_connection_known).unwrap_or(name))
     }
 
     fn availability(&self, key: &LockKey, client: &str, asker: &Session, now: Instant) -> Availability {
-        let Some(lease) = self.locks.leases.running(key, now) else { return Availability::Free };
+        let Some(grant) = self.locks.grants.unexpired(key, now) else { return Availability::Free };
         if self.holder(key) != Some(client) {
             return Availability::Taken;
         }
-        let Some(holder) = lease.session.as_ref().filter(|holder| holder.id != asker.id) else {
+        let Some(holder) = grant.session.as_ref().filter(|holder| holder.id != asker.id) else {
             return Availability::Free;
         };
         // A member that was here while the holder renewed is another client with the same id, not its successor.
-        let is_twin = self.members.get(&key.1, asker.id).is_some_and(|member| member.joined < lease.renewed);
+        let is_twin = self.members.get(&key.1, asker.id).is_some_and(|member| member.joined < grant.renewed);
         if is_twin {
             Availability::Taken
         } else if holder.is_closed.load(Relaxed) {
@@ -312,7 +313,7 @@ impl Coordinator {
     }
 
     fn set_holder(&mut self, key: &LockKey, holder: Option<Name>, cx: &mut Context<'_>) {
-        self.locks.leases.release(key);
+        self.locks.grants.release(key);
         self.note(
             key.0.topic,
             CatalogChange::Lock(Lock { queue: key.0.queue, group: key.1.clone(), holder }),

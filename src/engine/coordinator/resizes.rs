@@ -15,7 +15,7 @@ use crate::state::change::CatalogChange;
 use crate::state::members::RETURN_WITHIN;
 use crate::state::ownership::UNSETTLED_FOR;
 use crate::state::reader;
-use crate::state::resize::{Evidence, QueueSnapshot, Readers, Resize, Step};
+use crate::state::resize::{GroupSnapshot, QueueSnapshot, Resize, Step, TopicSnapshot};
 use crate::state::start::StartRule;
 use crate::state::topic::{Target, Topic};
 
@@ -185,13 +185,13 @@ impl Coordinator {
         queues.resize_with(topic.opened_queues as usize, QueueSnapshot::default);
         let offset_room = offset_room * if id.is_ordered() { 1 } else { cx.mailbox.shards() };
         let groups = self.readers(&topic.name, &queues, cx.now);
-        let evidence =
-            Evidence { rules: self.start_rules(&topic.name, &groups), groups, queues, offset_room };
+        let snapshot =
+            TopicSnapshot { rules: self.start_rules(&topic.name, &groups), groups, queues, offset_room };
         if let Purpose::Status(reply_to) = purpose {
-            let status = self.status(id, &topic, &evidence, cx.now);
+            let status = self.status(id, &topic, &snapshot, cx.now);
             return self.succeed(reply_to, cx, |answer| answer.json(&status));
         } else if let Purpose::Reopen = purpose {
-            let needed = evidence.read_queues_needed(&topic);
+            let needed = snapshot.read_queues_needed(&topic);
             if cx.appender.check_open().is_err() {
                 self.resizes.to_examine.insert(id);
             } else if needed > topic.read_queues {
@@ -202,9 +202,9 @@ impl Coordinator {
         let Some(job) = self.job_if_unchanged(id).filter(|_| cx.appender.check_open().is_ok()) else {
             return;
         };
-        job.blockers = job.resize.blockers(&evidence, cx.now).into_iter().take(BLOCKERS_KEPT).collect();
+        job.blockers = job.resize.blockers(&snapshot, cx.now).into_iter().take(BLOCKERS_KEPT).collect();
         let queues = topic.changing_queues();
-        let sweep = match job.resize.decide(&evidence, cx.now) {
+        let sweep = match job.resize.decide(&snapshot, cx.now) {
             Step::Wait => return,
             Step::Advance(next) => return self.stage(id, CatalogChange::Topic(next), cx),
             Step::Open(groups) => Fanout::Open { topic: id, queues, groups: groups.into() },
@@ -241,7 +241,7 @@ impl Coordinator {
 
     /// For these groups and for the broadcast members that are known on the topic. A reader whose origin is still
     /// provisional has none yet, so it counts as wanting everything, but reopens nothing.
-    fn start_rules(&self, topic: &Name, groups: &BTreeMap<Name, Readers>) -> BTreeMap<Name, StartRule> {
+    fn start_rules(&self, topic: &Name, groups: &BTreeMap<Name, GroupSnapshot>) -> BTreeMap<Name, StartRule> {
         let known = self.tentative.origins_on(topic, &Name::default()).map(|(name, _)| name);
         let clustering = groups.iter().filter(|(_, readers)| !readers.is_broadcast).map(|(name, _)| name);
         let names = clustering.chain(known.filter(|name| reader::is_member(name)));
@@ -253,12 +253,12 @@ impl Coordinator {
     }
 
     /// Every group that subscribes to the topic or has an offset in it.
-    fn readers(&self, topic: &str, queues: &[QueueSnapshot], now: Instant) -> BTreeMap<Name, Readers> {
+    fn readers(&self, topic: &str, queues: &[QueueSnapshot], now: Instant) -> BTreeMap<Name, GroupSnapshot> {
         let subscribers = self.tentative.subscribers(topic).map(|group| &group.name);
         let committers = queues.iter().flat_map(|queue| &queue.offsets).map(|(name, _)| name);
         let committers = committers.filter(|name| !reader::is_member(name));
         let mut groups: BTreeMap<_, _> =
-            subscribers.chain(committers).map(|name| (name.clone(), Readers::default())).collect();
+            subscribers.chain(committers).map(|name| (name.clone(), GroupSnapshot::default())).collect();
         let has_just_started =
             now - self.resizes.started < RETURN_WITHIN.min(self.shared.settings.resize_grace);
         for (name, readers) in &mut groups {
@@ -279,7 +279,7 @@ impl Coordinator {
         groups
     }
 
-    fn status(&self, id: TopicId, topic: &Topic, evidence: &Evidence, now: Instant) -> TopicStatus {
+    fn status(&self, id: TopicId, topic: &Topic, snapshot: &TopicSnapshot, now: Instant) -> TopicStatus {
         let queue = |(id, report): (u32, &QueueSnapshot)| QueueStatus {
             id,
             state: topic.queue_state(id),
@@ -287,7 +287,7 @@ impl Coordinator {
             max_offset: report.max_offset,
             last_store_ms: (report.max_offset > QueueOffset::ZERO).then_some(report.last_store_ms),
         };
-        let group = |(name, readers): (&Name, &Readers)| GroupStatus {
+        let group = |(name, readers): (&Name, &GroupSnapshot)| GroupStatus {
             group: name.to_string(),
             members: readers.members.len(),
             broadcast: readers.is_broadcast,
@@ -301,13 +301,13 @@ impl Coordinator {
             target_read_queues: topic.target.read_queues,
             target_active_queues: topic.target.active_queues(),
             slots: topic.slots,
-            queues: (0..).zip(&evidence.queues).map(queue).collect(),
-            groups: evidence.groups.iter().map(group).collect(),
+            queues: (0..).zip(&snapshot.queues).map(queue).collect(),
+            groups: snapshot.groups.iter().map(group).collect(),
             blockers: self
                 .resizes
                 .jobs
                 .get(&id)
-                .map(|job| job.resize.blockers(evidence, now))
+                .map(|job| job.resize.blockers(snapshot, now))
                 .unwrap_or_default(),
         }
     }

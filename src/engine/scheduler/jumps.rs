@@ -13,7 +13,7 @@ use crate::log::{Log, TopicId, random_id};
 use crate::runtime::clock::{Boot, Now};
 use crate::state::Pending;
 use crate::state::change::PendingChange;
-use crate::state::pending::clock::{Clock, ClockChange, Difference, STEP_MS_MIN, Shift};
+use crate::state::clock::{Clock, ClockChange, Difference, STEP_MS_MIN, Shift};
 
 /// The format level of a [`ClockChange`].
 const FORMAT_LEVEL: u32 = 2;

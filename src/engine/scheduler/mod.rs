@@ -247,7 +247,7 @@ impl Scheduler {
             Some((item, Ok(record))) => {
                 Some(match record.and_then(|record| Some((record, record.message()?))) {
                     Some((record, message)) => {
-                        Ok(Found { item: cx.pending.mark(item, &record), record, message })
+                        Ok(Found { item: cx.pending.classify(item, &record), record, message })
                     }
                     None => Err(Unread::Damaged(reader.damage_at(item.position).to_string())),
                 })

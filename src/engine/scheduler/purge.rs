@@ -38,7 +38,8 @@ struct Pass {
 
 impl Purge {
     pub fn new(pending: &Pending, now: Instant) -> Purge {
-        let pass = pending.has_unmarked().then_some(Pass { topics: TopicHint::ALL, next: [Position(0); 2] });
+        let pass =
+            pending.has_unclassified().then_some(Pass { topics: TopicHint::ALL, next: [Position(0); 2] });
         let (deleted, deleted_at) = (TopicHint::NONE, Position(0));
         Purge { pass, deleted, deleted_at, mark: 0, not_before: now, has_looked_back: false }
     }
@@ -52,7 +53,7 @@ impl Purge {
 impl Scheduler {
     /// Call once the intent to delete the topic has been applied.
     pub fn handle_deleted(&mut self, topic: TopicId, cx: &Context<'_>) {
-        self.purge.deleted = self.purge.deleted.and(TopicHint::of(topic));
+        self.purge.deleted = self.purge.deleted.union(TopicHint::of(topic));
         self.purge.deleted_at = cx.appender.sealed_end();
     }
 

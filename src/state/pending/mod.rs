@@ -2,18 +2,16 @@
 //!
 //! Only ids, due times and positions are in memory. A message's id is the position of its first record.
 
-pub mod clock;
 mod table;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-pub use clock::ClockChange;
-use clock::{Clock, Shift, moved_ms};
-use table::{ABSOLUTE, Packed, RELATIVE, SIZE_UNIT, UNMARKED};
+use table::{ABSOLUTE, Packed, RELATIVE, SIZE_UNIT, UNCLASSIFIED};
 pub use table::{Item, Stage, Table, TopicHint};
 
 use super::change::{Checked, Listed, PendingChange};
+use super::clock::{Clock, ClockChange, Shift, moved_ms};
 use crate::log::archiver::Snapshot;
 use crate::log::record::{KIND_HALF, Record};
 use crate::log::recovery::ApplyError;
@@ -88,15 +86,15 @@ impl Pending {
         });
     }
 
-    /// Whether some timer's kind is not known until [`Pending::mark`] has seen its record.
-    pub fn has_unmarked(&self) -> bool {
-        self.timers.below(Position(u64::MAX)).any(|timer| timer.checks == UNMARKED)
+    /// Whether some timer's kind is not known until [`Pending::classify`] has seen its record.
+    pub fn has_unclassified(&self) -> bool {
+        self.timers.below(Position(u64::MAX)).any(|timer| timer.checks == UNCLASSIFIED)
     }
 
     /// Notes the kind of a timer that has been read back, if it was not known, and returns the item as it then is.
-    pub fn mark(&mut self, mut item: Item, record: &Record<'_>) -> Item {
+    pub fn classify(&mut self, mut item: Item, record: &Record<'_>) -> Item {
         if record.kind != KIND_HALF
-            && item.checks == UNMARKED
+            && item.checks == UNCLASSIFIED
             && let Ok((stored, _)) = Pending::decode(record)
         {
             item.checks = stored.checks;
@@ -221,7 +219,7 @@ impl Frozen {
                 });
                 if clock.is_none() {
                     // The mark on a timer belongs to format level 2, as the clock does.
-                    timers.iter_mut().for_each(|timer| timer.checks = UNMARKED);
+                    timers.iter_mut().for_each(|timer| timer.checks = UNCLASSIFIED);
                 }
                 PendingChange::Timers(timers).encode(TopicId::NONE, &mut records);
             }

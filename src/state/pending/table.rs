@@ -30,7 +30,7 @@ pub struct Item {
     /// That record's length, rounded up to [`SIZE_UNIT`].
     pub bytes: usize,
     /// How often a half message's producer has been asked. For a timer it is [`RELATIVE`], [`ABSOLUTE`] or
-    /// [`UNMARKED`].
+    /// [`UNCLASSIFIED`].
     pub checks: u8,
     pub stage: Stage,
 }
@@ -41,7 +41,7 @@ pub(super) const RELATIVE: u8 = 1;
 pub(super) const ABSOLUTE: u8 = 2;
 /// A timer from a checkpoint of format level 1, which may be of either kind. It moves as a delay does until its record
 /// has been read. That loses nothing, because the record of an absolute timer has its due time.
-pub(super) const UNMARKED: u8 = 0;
+pub(super) const UNCLASSIFIED: u8 = 0;
 
 /// A set of topics in 64 bits, which may also seem to hold others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +55,7 @@ impl TopicHint {
         TopicHint(1 << (topic.number() % 64))
     }
 
-    pub fn and(self, other: TopicHint) -> TopicHint {
+    pub fn union(self, other: TopicHint) -> TopicHint {
         TopicHint(self.0 | other.0)
     }
 }
@@ -180,7 +180,7 @@ impl Table {
             Some((_, run)) if run.items.last().is_some_and(|last| last.id >= item.id) => return false,
             Some((key, run)) if run.items.len() < RUN_ITEMS_MAX => {
                 Arc::make_mut(&mut run.items).push(packed);
-                run.topics = run.topics.and(topics);
+                run.topics = run.topics.union(topics);
                 run.first_position = run.first_position.min(item.position);
                 if packed.waits_until() < run.due_ms {
                     self.by_due.remove(&(std::mem::replace(&mut run.due_ms, packed.waits_until()), key));
@@ -220,11 +220,11 @@ impl Table {
         if let Some(next) = self.runs.range(key..).next().and_then(|run| is_thin(items.len(), run)) {
             let run = self.take(next);
             items.extend_from_slice(&run.items);
-            topics = topics.and(run.topics);
+            topics = topics.union(run.topics);
         }
         if let Some(before) = self.runs.range(..key).next_back().and_then(|run| is_thin(items.len(), run)) {
             let run = self.take(before);
-            (key, items, topics) = (before, [&run.items[..], &items].concat(), topics.and(run.topics));
+            (key, items, topics) = (before, [&run.items[..], &items].concat(), topics.union(run.topics));
         }
         if items.len() < items.capacity() / 8 * 7 {
             items.shrink_to_fit();

@@ -238,9 +238,7 @@ impl Salvage {
             QueueChange::Tombstone(bound) => {
                 reach(bound.queue, bound.offset).and_then(|()| self.begin_deleting(topic))
             }
-            QueueChange::Switch(switch) => {
-                (0..).zip(&switch.ends).try_for_each(|(queue, &end)| reach(queue, end))
-            }
+            QueueChange::Cut(cut) => (0..).zip(&cut.ends).try_for_each(|(queue, &end)| reach(queue, end)),
             QueueChange::Lost(lost) => {
                 let key = QueueKey { topic, queue: lost.queue };
                 // Only a gap at the queue's end accounts for all that went before.
