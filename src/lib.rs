@@ -21,7 +21,8 @@ pub mod cli;
 mod bench;
 
 #[cfg(feature = "broker")]
-mod server;
+#[doc(hidden)]
+pub mod server;
 
 #[cfg(feature = "broker")]
 #[doc(hidden)]

@@ -102,10 +102,6 @@ impl Replica {
         Ok(replica)
     }
 
-    pub fn is_damaged(&self) -> bool {
-        self.wreck.is_some()
-    }
-
     /// `None` while it is being seeded.
     pub fn status(&self) -> Option<LogStatus> {
         if let Some((Wreck { log_id, epoch, end, .. }, node)) = self.wreck {

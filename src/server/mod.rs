@@ -1,10 +1,10 @@
 //! `kerolox serve`: checks the machine, opens the ports and the log, and is the control thread.
 
-pub mod config;
+pub(crate) mod config;
 mod http;
 mod listen;
 mod node;
-mod roles;
+pub mod roles;
 
 use std::io::Write;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use listen::listeners::Listeners;
 use listen::ports;
 use listen::router::ClientRouter;
 use node::Node;
-use roles::member::Member;
+use roles::member::RoleDriver;
 use roles::primary::Primary;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -37,7 +37,7 @@ use crate::runtime::uring::UringDisk;
 const LIVENESS_SCAN: Duration = Duration::from_secs(5);
 
 /// Serves until SIGTERM or SIGINT.
-pub async fn serve(options: Options) -> anyhow::Result<()> {
+pub(crate) async fn serve(options: Options) -> anyhow::Result<()> {
     // A thread that died alone would leave the others waiting for it for ever.
     let report_panic = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -121,7 +121,7 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
         let _ = writeln!(std::io::stdout(), "kerolox ready broker={broker} namesrv={namesrv} http={http}");
     };
     if let Some(((membership, controller), port)) = membership.zip(controller).zip(peer_port) {
-        let member = Member::new(node.clone(), controller.clone(), membership, port, stopping);
+        let member = RoleDriver::new(node.clone(), controller.clone(), &membership, port, stopping);
         return tokio::select! {
             ended = member.run(open_ports) => ended,
             failure = controller.run() => Err(failure),

@@ -9,6 +9,7 @@ pub mod peer;
 pub mod peering;
 mod sharing;
 mod store;
+mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -19,13 +20,14 @@ use network::{Network, PeerClient};
 use openraft::{BasicNode, Config, Raft, ServerState, SnapshotPolicy};
 use peer::Request;
 use peering::Peering;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use store::{Store, Types};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
-use super::election::{ElectionPolicy, Extension, Groups, Report};
+pub use self::view::View;
+use super::election::{ElectionPolicy, Extension, Report};
 use super::roster::Roster;
 use super::values::Values;
 use crate::net::Stream;
@@ -40,26 +42,6 @@ const TICK: Duration = Duration::from_millis(50);
 /// A voter that has not heard from a leader for this long would welcome an election.
 const LEADER_SILENCE: Duration = Duration::from_millis(400);
 const WRITE_MAX: Duration = Duration::from_secs(2);
-
-/// The cluster, as one voter knows it.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct View {
-    pub groups: Groups,
-    /// Each node's last report, and whether it is alive.
-    pub nodes: Vec<(Report, bool)>,
-    pub voters: Vec<String>,
-    /// Only if it is heard from.
-    pub leader: Option<String>,
-    /// The extension of each report in `nodes`, while the view travels. A voter of the first release sends none.
-    #[serde(deserialize_with = "peer::read_trailing")]
-    pub extensions: Vec<Option<Extension>>,
-}
-
-impl View {
-    pub fn node(&self, address: &str) -> Option<&Report> {
-        self.nodes.iter().map(|(report, _)| report).find(|report| report.address == address)
-    }
-}
 
 struct LocalState {
     policy: ElectionPolicy,

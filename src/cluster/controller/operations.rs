@@ -70,31 +70,10 @@ impl Controller {
         finish("the replacement", PeerClient::new(&self.peering, &leader).call::<()>(&request)).await
     }
 
-    /// Why this node, the primary of `epoch`, could not be succeeded just now.
-    pub fn check_successor(&self, epoch: u64) -> Result<(), String> {
-        let (view, report) = (self.view.borrow(), self.report.borrow());
-        let current =
-            report.group.as_ref().and_then(|group| view.groups.0.get(group)).filter(|it| it.epoch == epoch);
-        let current =
-            current.filter(|_| report.serving == epoch).ok_or("this node is no longer the primary")?;
-        let is_ready = |address: &str| {
-            view.nodes.iter().any(|(it, is_alive)| *is_alive && it.address == address && !it.is_leaving)
-        };
-        if view.leader.is_none() {
-            Err("the controller has no quorum".into())
-        } else if !current
-            .in_sync
-            .iter()
-            .any(|member| *member != current.primary && is_ready(&member.address))
-        {
-            Err("no replica is in sync".into())
-        } else {
-            Ok(())
-        }
-    }
-
     pub(super) fn accept_resignation(&self, epoch: u64) -> Result<(), String> {
-        self.check_successor(epoch).map(|()| _ = self.resignation.send_replace(epoch))
+        self.view.borrow().check_successor(&self.report.borrow(), epoch)?;
+        self.resignation.send_replace(epoch);
+        Ok(())
     }
 
     pub(super) async fn replace_voter_here(&self, old: &str, new: &str) -> Result<(), String> {

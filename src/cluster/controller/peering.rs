@@ -76,7 +76,7 @@ impl Peering {
     }
 
     /// Reads no further than the last proof. A refusal's kind is `Other`. The caller bounds the wait.
-    pub async fn admit(&self, socket: TcpStream) -> io::Result<(Stream, Greeting)> {
+    pub async fn accept(&self, socket: TcpStream) -> io::Result<(Stream, Greeting)> {
         let mut stream = match (Stream::is_tls_offered(&socket).await?, &self.certificates) {
             (true, Some(certificates)) => {
                 let config = certificates.load().server.clone();
@@ -143,8 +143,8 @@ mod tests {
             certificates: None,
         };
         let (caller, callee) = (node(caller), node(callee));
-        let admit = async { callee.admit(port.accept().await.unwrap().0).await };
-        let (called, admitted) = tokio::join!(caller.call(&address, true), admit);
+        let accept = async { callee.accept(port.accept().await.unwrap().0).await };
+        let (called, admitted) = tokio::join!(caller.call(&address, true), accept);
         (called.is_ok(), admitted.map_or_else(|error| error.to_string(), |_| "admitted".into()))
     }
 

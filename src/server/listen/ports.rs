@@ -17,6 +17,18 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     socket.listen(BACKLOG)
 }
 
+/// Runs `handle` as a task for each connection, with its slot and its number. An error ends only that connection.
+pub async fn serve<F: Future<Output = io::Result<()>> + Send + 'static>(
+    listener: TcpListener,
+    slots: Arc<Semaphore>,
+    handle: impl Fn(TcpStream, OwnedSemaphorePermit, u64) -> F,
+) {
+    for number in 1.. {
+        let (socket, slot) = accept(&listener, &slots).await;
+        tokio::spawn(handle(socket, slot, number));
+    }
+}
+
 /// The next connection for which there is a slot. Those for which there is none are closed at once.
 pub async fn accept(listener: &TcpListener, slots: &Arc<Semaphore>) -> (TcpStream, OwnedSemaphorePermit) {
     let mut has_warned = false;

@@ -42,7 +42,7 @@ pub enum Destination {
 pub struct ClientRouter {
     pub destination: watch::Sender<Destination>,
     /// How many connections wait for a primary or are relayed.
-    pub in_transit: watch::Sender<usize>,
+    in_transit: AtomicUsize,
     next_shard: AtomicUsize,
     own_address: String,
     acceptor: Arc<Acceptor>,
@@ -53,12 +53,20 @@ impl ClientRouter {
     pub fn new(own_address: &str, acceptor: Arc<Acceptor>) -> Arc<ClientRouter> {
         Arc::new(ClientRouter {
             destination: watch::Sender::default(),
-            in_transit: watch::Sender::new(0),
+            in_transit: AtomicUsize::new(0),
             next_shard: AtomicUsize::new(0),
             own_address: own_address.to_owned(),
             acceptor,
             tls_dials: Semaphore::new(TLS_DIALS_MAX),
         })
+    }
+
+    pub fn route_to(&self, destination: Destination) {
+        self.destination.send_replace(destination);
+    }
+
+    pub fn in_transit(&self) -> usize {
+        self.in_transit.load(Relaxed)
     }
 
     pub async fn accept(self: Arc<Self>, port: TcpListener, slots: Arc<Semaphore>) {
@@ -78,12 +86,12 @@ impl ClientRouter {
 
     pub fn deliver(self: &Arc<Self>, client: Client) {
         let router = self.clone();
-        router.in_transit.send_modify(|count| *count += 1);
+        router.in_transit.fetch_add(1, Relaxed);
         tokio::spawn(async move {
             if let Err(error) = router.pass_on(client).await {
                 tracing::debug!(%error, "closed a connection on its way to the primary");
             }
-            router.in_transit.send_modify(|count| *count -= 1);
+            router.in_transit.fetch_sub(1, Relaxed);
         });
     }
 

@@ -19,7 +19,6 @@ pub struct Primary {
     node: Arc<Node>,
     pub threads: Threads,
     announcers: JoinSet<()>,
-    pub is_serving: bool,
 }
 
 impl Primary {
@@ -31,12 +30,7 @@ impl Primary {
             let engine = Engine::open(disk.clone(), settings.clone(), routes.clone(), group, Now::read);
             Threads::start(engine.with_context(|| format!("cannot open the log in {}", data_dir.display()))?)
         });
-        Ok(Primary {
-            node: node.clone(),
-            threads: threads.await??,
-            announcers: JoinSet::new(),
-            is_serving: false,
-        })
+        Ok(Primary { node: node.clone(), threads: threads.await??, announcers: JoinSet::new() })
     }
 
     /// Takes clients, and enters the routes of our own name server and of the outside ones.
@@ -46,13 +40,12 @@ impl Primary {
         let SecurityConfig { to_peers, to_outside, .. } = &node.security;
         let logins = Logins { to_peers: to_peers.clone(), to_outside: to_outside.clone() };
         self.announcers.spawn(shared.neighbours.serve(node.name_servers.clone(), logins));
-        node.router.destination.send_replace(Destination::Shards(shared, self.threads.arrivals.clone()));
-        node.name_servers.iter().for_each(|address| self.announce_to(address, &node.security.to_outside));
-        self.is_serving = true;
+        node.router.route_to(Destination::Shards(shared, self.threads.arrivals.clone()));
+        node.name_servers.iter().for_each(|address| self.register(address, &node.security.to_outside));
     }
 
     /// Does nothing for an address that it has had before.
-    pub fn announce_to(&mut self, address: &str, registrant: &Registrant) {
+    pub fn register(&mut self, address: &str, registrant: &Registrant) {
         let shared = &self.threads.shared;
         self.announcers.extend(shared.announcer.add(address, registrant, &shared.bells[0]));
     }
@@ -60,7 +53,7 @@ impl Primary {
     /// Finishes what was accepted, and passes the clients' connections on. Fails if the log did.
     pub async fn stop(self) -> (Registration, anyhow::Result<()>) {
         let Primary { node, threads, announcers, .. } = self;
-        node.router.destination.send_replace(Destination::Nowhere);
+        node.router.route_to(Destination::Nowhere);
         let arrivals = threads.arrivals.clone();
         let stopped = spawn_blocking(|| threads.stop()).await.map_err(Into::into).flatten();
         for shard in arrivals {

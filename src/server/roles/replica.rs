@@ -62,7 +62,8 @@ impl ReplicaThread {
         Ok(ReplicaThread { control, thread })
     }
 
-    pub fn follow(&self, target: Option<(SocketAddr, u64)>) {
+    pub fn follow(&self, primary: Option<(String, u64)>) {
+        let target = primary.and_then(|(address, epoch)| Some((address.parse().ok()?, epoch)));
         if self.control.target.load().as_deref() != target.as_ref() {
             self.control.target.store(target.map(Arc::new));
             self.control.bell.ring();

@@ -1,15 +1,14 @@
 //! Gives each part of the engine a thread, and stops them in the order that loses nothing.
 
-use std::net::TcpStream;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use anyhow::{Context, anyhow, bail};
-use crossbeam_queue::SegQueue;
 
 use super::links::ReplicaSockets;
+use super::peer_port::LinkSink;
 use crate::engine::driver::{self, Arrivals};
 use crate::engine::{Engine, Shared};
 use crate::flush::Failure;
@@ -20,8 +19,7 @@ pub struct Threads {
     pub shared: Arc<Shared>,
     /// One for each shard.
     pub arrivals: Vec<Arc<Arrivals>>,
-    /// Replicas' sockets, for the flush core. Ring it after a push.
-    pub feeds: Arc<SegQueue<TcpStream>>,
+    pub link_sink: LinkSink,
     shards: Vec<JoinHandle<()>>,
     /// The flush core first, so that the allocator's last mark covers its last sync.
     helpers: Vec<(Arc<AtomicBool>, JoinHandle<()>)>,
@@ -37,7 +35,7 @@ impl Threads {
         let mut threads = Threads {
             shared: shared.clone(),
             arrivals: Vec::new(),
-            feeds: Arc::default(),
+            link_sink: LinkSink { sockets: Arc::default(), bell: shared.progress.bell.clone() },
             shards: Vec::new(),
             helpers: Vec::new(),
         };
@@ -57,7 +55,7 @@ impl Threads {
         }
 
         let (log, bell) = (shared.log.clone(), shared.progress.bell.clone());
-        let (mut feeds, sockets) = (ReplicaSockets::default(), threads.feeds.clone());
+        let (mut feeds, sockets) = (ReplicaSockets::default(), threads.link_sink.sockets.clone());
         threads.add_helper("flush", cores.next(), move |is_last| {
             if is_last {
                 while flush_core.step(Instant::now()) {}

@@ -1,22 +1,23 @@
 //! Three nodes and a controller on one virtual clock, over a network that delays and loses.
 //!
-//! The primary, the replica and the policy are the product's. Raft is not simulated: the controller is a register
-//! that can be down, and whose writes land late.
+//! The primary, the replica, the role machine and the election policy are the product's. Raft is not simulated: the
+//! controller is a register that can be down, and whose writes land late.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use kerolox::cluster::controller::View;
 use kerolox::cluster::election::{ElectionPolicy, Groups, Put, Report};
-use kerolox::flush::group::{Assignment, LogStatus};
+use kerolox::flush::group::Assignment;
 use kerolox::flush::link::Link;
 use kerolox::flush::replica::{Replica, ReplicaConfig, ReplicaError};
 use kerolox::flush::replication::ReplicationState;
 use kerolox::log::frame::Header;
 use kerolox::log::{Log, Position, files};
-use kerolox::mutation::switches::Guard;
 use kerolox::runtime::disk::Disk;
 use kerolox::runtime::faulty::FaultyDisk;
+use kerolox::server::roles::machine::{Next, PrimaryAction, PrimaryStatus, ReplicaAction, RoleMachine};
 use kerolox::state::State;
 
 use crate::support::simulation::Simulation;
@@ -24,18 +25,23 @@ use crate::support::simulation::Simulation;
 pub const TICK: Duration = Duration::from_millis(10);
 /// Its index among the parties of the network.
 pub const CONTROLLER: usize = 3;
+const MIN_IN_SYNC: usize = 2;
+/// How long a primary may take to drain, as in the server.
+const DRAIN_MAX: Duration = Duration::from_secs(15);
 
+/// What is running on a node.
 pub enum Role {
     Down,
     Replica(Box<Replica>, Option<Wire>),
-    Primary(Arc<ReplicationState>),
+    /// With the deadline of its drain, once that has begun.
+    Primary(Arc<ReplicationState>, Option<Instant>),
 }
 
 /// A replica's connection to a primary, with the bytes that are under way.
 pub struct Wire {
     primary: usize,
     epoch: u64,
-    feed: u64,
+    number: u64,
     pub down: VecDeque<u8>,
     pub up: VecDeque<u8>,
 }
@@ -44,16 +50,18 @@ pub struct Node {
     pub simulation: Simulation,
     pub role: Role,
     pub is_frozen: bool,
-    pub report: Report,
+    pub machine: RoleMachine,
     /// What it has heard from the controller.
-    pub groups: Groups,
+    pub view: View,
+    /// The primary that its role machine has told it to follow, and that primary's epoch.
+    target: Option<(usize, u64)>,
 }
 
 enum Packet {
     Report(usize, Box<Report>),
     Closed(u64),
     Put(Put),
-    Groups(usize, Groups),
+    View(usize, View),
 }
 
 pub struct Cluster {
@@ -78,15 +86,13 @@ impl Cluster {
     /// No node is started yet.
     pub fn new(seed: u64) -> Cluster {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let nodes = [0, 1, 2].map(|index: usize| {
-            let report = Report { address: index.to_string(), group: Some("g".into()), ..Report::default() };
-            Node {
-                simulation: Simulation::new(rng.u64(..)),
-                role: Role::Down,
-                is_frozen: false,
-                report,
-                groups: Groups::default(),
-            }
+        let nodes = [0, 1, 2].map(|index| Node {
+            simulation: Simulation::new(rng.u64(..)),
+            role: Role::Down,
+            is_frozen: false,
+            machine: new_machine(index, 0),
+            view: View::default(),
+            target: None,
         });
         let policy = ElectionPolicy::new(nodes[0].simulation.world().now.instant);
         let (is_cut, link_faults, groups, past, packets) = Default::default();
@@ -112,20 +118,18 @@ impl Cluster {
 
     /// The nodes that take clients. Two may think that they should.
     pub fn serving(&self) -> impl Iterator<Item = usize> {
-        (0..3).filter(|&index| self.nodes[index].report.serving > 0)
+        (0..3).filter(|&index| {
+            !matches!(self.nodes[index].role, Role::Down) && self.nodes[index].machine.report().serving > 0
+        })
     }
 
     pub fn start(&mut self, index: usize) -> Result<(), String> {
         let node = &mut self.nodes[index];
         if matches!(node.role, Role::Down) {
-            node.report = Report {
-                incarnation: self.rng.u64(..),
-                address: index.to_string(),
-                group: Some("g".into()),
-                ..Report::default()
-            };
+            node.machine = new_machine(index, self.rng.u64(..));
             // The first voter that answers may be far behind.
-            node.groups = self.rng.choice(&self.past).cloned().unwrap_or_default();
+            node.view =
+                View { groups: self.rng.choice(&self.past).cloned().unwrap_or_default(), ..View::default() };
             self.become_replica(index)?;
         }
         Ok(())
@@ -135,14 +139,20 @@ impl Cluster {
     pub fn crash(&mut self, index: usize, power: bool) {
         self.hang_up(index);
         let node = &mut self.nodes[index];
-        (node.role, node.is_frozen, node.report.serving) = (Role::Down, false, 0);
-        let incarnation = node.report.incarnation;
+        (node.role, node.is_frozen) = (Role::Down, false);
         if power {
-            node.simulation.cut_power()
+            node.simulation.cut_power();
         } else {
-            node.simulation.kill()
+            node.simulation.kill();
+            let incarnation = node.machine.report().incarnation;
+            self.post(index, CONTROLLER, Packet::Closed(incarnation));
         }
-        (!power).then(|| self.post(index, CONTROLLER, Packet::Closed(incarnation)));
+    }
+
+    /// Tells a node to stop, as SIGTERM does.
+    pub fn stop(&mut self, index: usize) {
+        let node = &mut self.nodes[index];
+        node.machine.handle_stop(node.simulation.world().now.instant);
     }
 
     pub fn wipe(&mut self, index: usize) {
@@ -165,16 +175,17 @@ impl Cluster {
             }
             self.tick()?;
             let is_current =
-                |incarnation| self.nodes.iter().any(|node| node.report.incarnation == incarnation);
+                |incarnation| self.nodes.iter().any(|node| node.machine.report().incarnation == incarnation);
             let whole = self
                 .assignment()
                 .filter(|it| it.in_sync.iter().filter(|member| is_current(member.incarnation)).count() == 3);
-            let primary = whole
-                .and_then(|it| self.serving().find(|&index| self.nodes[index].report.serving == it.epoch));
+            let primary = whole.and_then(|it| {
+                self.serving().find(|&index| self.nodes[index].machine.report().serving == it.epoch)
+            });
             let is_level = |primary: usize| {
-                self.nodes
-                    .iter()
-                    .all(|node| node.report.log.map(|log| log.end) == Some(self.log(primary).committed.get()))
+                self.nodes.iter().all(|node| {
+                    node.machine.report().log.map(|log| log.end) == Some(self.log(primary).committed.get())
+                })
             };
             steady_ticks = if primary.is_some_and(is_level) { steady_ticks + 1 } else { 0 };
             if let Some(primary) = primary.filter(|_| steady_ticks > 200) {
@@ -223,15 +234,14 @@ impl Cluster {
                 continue;
             }
             node.simulation.tick(TICK, 20);
-            let outcome = self.follow(index).and_then(|()| self.obey(index));
+            let outcome = self.step_link(index).and_then(|()| self.step_role(index));
             if self.nodes[index].simulation.disk().is_dead() {
                 self.crash(index, true);
-            } else if outcome.map(|()| self.rng.u8(..8) == 0)? {
-                self.post(
-                    index,
-                    CONTROLLER,
-                    Packet::Report(index, Box::new(self.nodes[index].report.clone())),
-                );
+                continue;
+            }
+            outcome?;
+            if !matches!(self.nodes[index].role, Role::Down) && self.rng.u8(..8) == 0 {
+                self.post_report(index);
             }
         }
         self.control();
@@ -244,15 +254,34 @@ impl Cluster {
         }
     }
 
+    fn post_report(&mut self, index: usize) {
+        let report = Box::new(self.nodes[index].machine.report().clone());
+        self.post(index, CONTROLLER, Packet::Report(index, report));
+    }
+
     fn control(&mut self) {
         let now = self.nodes[0].simulation.world().now.instant;
         for (_, packet) in self.packets.extract_if(.., |(due, _)| *due <= self.ticks).collect::<Vec<_>>() {
             match packet {
-                Packet::Groups(index, groups) => self.nodes[index].groups.merge(groups),
+                Packet::View(index, view) => {
+                    let known = &mut self.nodes[index].view;
+                    known.groups.merge(view.groups);
+                    (known.nodes, known.leader) = (view.nodes, view.leader);
+                }
                 _ if self.is_controller_down => {}
                 Packet::Report(index, report) => {
                     self.policy.handle_report((*report).clone(), report.incarnation, now);
-                    self.post(CONTROLLER, index, Packet::Groups(index, self.groups.clone()));
+                    let view = View {
+                        groups: self.groups.clone(),
+                        nodes: self
+                            .policy
+                            .nodes(now)
+                            .map(|(report, is_alive)| (report.clone(), is_alive))
+                            .collect(),
+                        leader: Some(CONTROLLER.to_string()),
+                        ..View::default()
+                    };
+                    self.post(CONTROLLER, index, Packet::View(index, view));
                 }
                 Packet::Closed(incarnation) => self.policy.handle_closed(incarnation, now),
                 Packet::Put(put) => self.past.extend(self.groups.apply(put).then(|| self.groups.clone())),
@@ -266,66 +295,90 @@ impl Cluster {
         }
     }
 
-    /// Changes role as the last assignment that the node has heard of says.
-    fn obey(&mut self, index: usize) -> Result<(), String> {
-        let Node { simulation, role, report, groups, .. } = &mut self.nodes[index];
-        let current = groups.0.get("g").filter(|current| current.epoch > report.resigned).cloned();
-        match (role, current) {
-            (Role::Replica(replica, _), current) => {
-                report.log = replica.status();
-                let is_us = |it: &Assignment| it.primary.incarnation == report.incarnation;
-                match current.filter(is_us) {
-                    Some(current) if Some(current.primary.node) == report.log.map(|log| log.node) => {
-                        let (simulation, exchange) = (simulation.clone(), ReplicationState::new(current, 2));
-                        self.hang_up(index);
-                        self.nodes[index].role = Role::Primary(exchange.clone());
-                        simulation.world().settings.shards = self.rng.usize(1..=3);
-                        simulation.start_in(Some(exchange)).map_err(|error| error.to_string())?;
+    /// Steps a node's role machine, and carries out its actions.
+    fn step_role(&mut self, index: usize) -> Result<(), String> {
+        let Node { simulation, role, machine, view, target, .. } = &mut self.nodes[index];
+        let now = simulation.world().now.instant;
+        match role {
+            Role::Down => {}
+            Role::Replica(replica, _) => {
+                for action in machine.step_replica(view, replica.status(), 0, now) {
+                    match action {
+                        ReplicaAction::Follow(primary) => {
+                            *target = primary.map(|(address, epoch)| (address.parse().unwrap(), epoch))
+                        }
+                        ReplicaAction::Relay(_) | ReplicaAction::Unregister => {}
+                        ReplicaAction::BecomePrimary(assignment) => {
+                            return self.become_primary(index, assignment);
+                        }
+                        ReplicaAction::Exit => {
+                            self.crash(index, false);
+                            break;
+                        }
                     }
-                    Some(stale) => report.resigned = stale.epoch,
-                    None => {}
                 }
             }
-            (Role::Primary(exchange), Some(current)) if current.epoch == exchange.assignment.load().epoch => {
+            Role::Primary(replication, drain_deadline) => {
                 let shared = simulation.world().engine.as_ref().unwrap().shared.clone();
-                let (node, log_id, epoch) = (current.primary.node, current.log_id, current.epoch);
-                report.log =
-                    Some(LogStatus { node, log_id, epoch, end: shared.log.durable.get(), is_damaged: false });
-                report.proposal = exchange.proposal.load().as_deref().cloned();
-                report.serving =
-                    if shared.is_established() || Guard::ServeCommitted.is_disabled() { epoch } else { 0 };
-                exchange.assignment.store(Arc::new(current));
+                for action in machine.step_primary(view, PrimaryStatus::read(&shared, replication), now) {
+                    match action {
+                        PrimaryAction::Assign(assignment) => {
+                            replication.assignment.store(Arc::new(assignment))
+                        }
+                        // Clients connect to the nodes whose reports say that they serve.
+                        PrimaryAction::Serve | PrimaryAction::Register(_) => {}
+                        PrimaryAction::Depose => shared.progress.depose(),
+                        PrimaryAction::Drain => {
+                            shared.stop();
+                            *drain_deadline = Some(now + DRAIN_MAX);
+                        }
+                    }
+                }
+                if drain_deadline.is_some_and(|deadline| is_drained(simulation) || now >= deadline) {
+                    // The last answers reach their clients.
+                    simulation.tick(Duration::ZERO, 100);
+                    simulation.kill();
+                    match machine.handle_primary_closed(shared.log.durable.get()) {
+                        Next::BecomeReplica => self.become_replica(index)?,
+                        Next::Exit => self.crash(index, false),
+                    }
+                }
             }
-            (Role::Primary(exchange), _) => {
-                (report.resigned, report.serving, report.proposal) =
-                    (exchange.assignment.load().epoch, 0, None);
-                simulation.world().engine.as_ref().unwrap().shared.progress.depose();
-                (0..100).for_each(|_| simulation.tick(Duration::ZERO, 1));
-                simulation.kill();
-                self.become_replica(index)?;
-            }
-            (Role::Down, _) => {}
         }
         Ok(())
     }
 
+    fn become_primary(&mut self, index: usize, assignment: Assignment) -> Result<(), String> {
+        self.hang_up(index);
+        let Node { simulation, role, machine, .. } = &mut self.nodes[index];
+        let replication = ReplicationState::new(assignment.clone(), MIN_IN_SYNC);
+        *role = Role::Primary(replication.clone(), None);
+        simulation.world().settings.shards = self.rng.usize(1..=3);
+        simulation.start_in(Some(replication)).map_err(|error| error.to_string())?;
+        let world = simulation.world();
+        let durable = world.engine.as_ref().unwrap().shared.log.durable.get();
+        machine.handle_primary_opened(assignment, durable, world.now.instant);
+        Ok(())
+    }
+
     fn become_replica(&mut self, index: usize) -> Result<(), String> {
-        let Node { simulation, role, report, .. } = &mut self.nodes[index];
+        let Node { simulation, role, machine, target, .. } = &mut self.nodes[index];
         let world = simulation.world();
         let config = ReplicaConfig {
             disk: Arc::new(world.disk.clone()),
             settings: world.settings.log,
             empty_state: || Box::new(State::empty()),
-            address: report.address.clone(),
-            incarnation: report.incarnation,
+            address: machine.report().address.clone(),
+            incarnation: machine.report().incarnation,
             format_level: kerolox::state::change::FORMAT_LEVEL,
         };
-        *role = Role::Down;
+        (*role, *target) = (Role::Down, None);
         let replica = Replica::open(config, world.now.instant).map_err(|error| error.to_string())?;
-        if replica.is_damaged() && !self.expects_damage {
+        if replica.status().is_some_and(|log| log.is_damaged) && !self.expects_damage {
             return Err(world.disk.health().report().damage.concat());
         }
         *role = Role::Replica(Box::new(replica), None);
+        machine.handle_replica_opened(world.now.instant);
         Ok(())
     }
 
@@ -337,7 +390,7 @@ impl Cluster {
             .flush_core
             .replication
             .as_mut()?
-            .link(wire.feed)
+            .link(wire.number)
             .map(|(link, is_dropped)| act(link, is_dropped))
     }
 
@@ -348,12 +401,12 @@ impl Cluster {
                 == Some(true)
         {
             let mut world = self.nodes[wire.primary].simulation.world();
-            world.engine.as_mut().unwrap().flush_core.replication.as_mut().unwrap().close_link(wire.feed);
+            world.engine.as_mut().unwrap().flush_core.replication.as_mut().unwrap().close_link(wire.number);
         }
     }
 
-    /// Connects a replica to the primary that it has heard of, moves some bytes each way, and steps it.
-    fn follow(&mut self, index: usize) -> Result<(), String> {
+    /// Connects a replica to the primary that it is to follow, moves some bytes each way, and steps it.
+    fn step_link(&mut self, index: usize) -> Result<(), String> {
         let (mut replica, mut wire) = match std::mem::replace(&mut self.nodes[index].role, Role::Down) {
             Role::Replica(replica, wire) => (replica, wire),
             other => {
@@ -363,20 +416,17 @@ impl Cluster {
         };
         let now = self.nodes[index].simulation.world().now;
         let is_stalled = self.nodes[index].simulation.disk().is_stalled();
-        let current = self.nodes[index].groups.0.get("g");
-        let target = current
-            .map(|it| (it.primary.address.parse::<usize>().unwrap(), it.epoch))
-            .filter(|(primary, _)| *primary != index);
+        let target = self.nodes[index].target;
         let mut is_open = wire.as_ref().is_none_or(|wire| Some((wire.primary, wire.epoch)) == target);
         if let Some((primary, epoch)) = target.filter(|(primary, _)| {
             wire.is_none() && !self.is_cut[index][*primary] && !self.is_cut[*primary][index]
         }) {
             let world = &mut *self.nodes[primary].simulation.world();
             let engine = world.engine.as_mut().filter(|engine| engine.shared.log.epoch() == epoch);
-            if let Some(feed) =
+            if let Some(number) =
                 engine.and_then(|engine| engine.flush_core.replication.as_mut()?.open_link(world.now.instant))
             {
-                wire = Some(Wire { primary, epoch, feed, down: VecDeque::new(), up: VecDeque::new() });
+                wire = Some(Wire { primary, epoch, number, down: VecDeque::new(), up: VecDeque::new() });
                 replica.follow(epoch);
             }
         } else if let Some(wire) = &mut wire {
@@ -415,6 +465,20 @@ impl Cluster {
         outcome.map_err(|error| error.to_string())?.then(|| self.hang_up(index));
         Ok(())
     }
+}
+
+fn new_machine(index: usize, incarnation: u64) -> RoleMachine {
+    let report =
+        Report { address: index.to_string(), incarnation, group: Some("g".into()), ..Report::default() };
+    RoleMachine::new(report, MIN_IN_SYNC, Duration::ZERO)
+}
+
+fn is_drained(simulation: &Simulation) -> bool {
+    let mut world = simulation.world();
+    // Every shard is asked, because asking is what makes one tell the others that it is quiet.
+    let drained: Vec<_> =
+        world.engine.as_mut().unwrap().shards.iter_mut().map(|shard| shard.is_drained()).collect();
+    !drained.contains(&false)
 }
 
 fn take_output(link: &mut Link) -> Vec<u8> {

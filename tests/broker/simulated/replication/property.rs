@@ -65,7 +65,7 @@ fn disturb(cluster: &mut Cluster) -> Result<u32, String> {
     let index = if cluster.rng.bool() { primary } else { cluster.rng.usize(..3) };
     let (rng, is_whole) =
         (&mut cluster.rng.fork(), cluster.assignment().is_some_and(|it| it.in_sync.len() == 3));
-    match rng.u8(..24) {
+    match rng.u8(..26) {
         0..2 => cluster.crash(index, rng.bool()),
         // In the middle of whatever it does next: a write, a truncation, a copy, a recovery.
         2..4 => cluster.nodes[index]
@@ -94,6 +94,11 @@ fn disturb(cluster: &mut Cluster) -> Result<u32, String> {
             cluster.wipe(index);
             cluster.start(index)?;
             return Ok(200);
+        }
+        15 => cluster.stop(index),
+        16 => {
+            let epoch = cluster.assignment().map_or(0, |it| it.epoch);
+            cluster.nodes[primary].machine.handle_resign(epoch);
         }
         _ => {
             (cluster.is_cut, cluster.is_controller_down, cluster.delay_ticks_max) =

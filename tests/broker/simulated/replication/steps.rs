@@ -161,7 +161,7 @@ fn a_damaged_frame_or_an_acknowledgement_of_the_unsent_ends_the_link_and_harms_n
 #[test]
 fn a_restarted_node_that_hears_of_the_old_primary_first_keeps_its_newer_log() {
     let (mut cluster, old, _) = formed();
-    let stale = cluster.nodes[old].groups.clone();
+    let stale = cluster.nodes[old].view.groups.clone();
     (0..4).for_each(|other| (cluster.is_cut[old][other], cluster.is_cut[other][old]) = (true, true));
     (0..800).for_each(|_| cluster.tick().unwrap());
     let new = cluster.serving().find(|&index| index != old).unwrap();
@@ -173,7 +173,7 @@ fn a_restarted_node_that_hears_of_the_old_primary_first_keeps_its_newer_log() {
     (0..10).for_each(|_| cluster.tick().unwrap());
     for index in (0..3).filter(|&index| index != old) {
         cluster.start(index).unwrap();
-        cluster.nodes[index].groups = stale.clone();
+        cluster.nodes[index].view.groups = stale.clone();
     }
     (0..100).for_each(|_| cluster.tick().unwrap());
     assert!(cluster.link_faults.last().unwrap().contains("is behind our log"));
@@ -196,4 +196,42 @@ fn a_deposed_primary_does_not_confirm_what_its_stale_state_says_is_done_already(
         assert_eq!(cluster.serving().count(), 2);
         assert_eq!(call(&mut cluster, &mut link, &request, 11), Some(1));
     }
+}
+
+#[test]
+fn a_handover_answers_the_send_in_flight_and_the_old_primary_joins_again() {
+    let (mut cluster, old, mut link) = formed();
+    let epoch = cluster.assignment().unwrap().epoch;
+    cluster.nodes[old].simulation.disk().set_faults(|faults| faults.stalled = true);
+    assert_eq!(call(&mut cluster, &mut link, &Request::send("t", 0, "in flight"), 1), None);
+    cluster.nodes[old].machine.handle_resign(epoch);
+    assert_eq!(wait(&mut cluster, &mut link, 1), None);
+    assert_eq!(cluster.assignment().unwrap().epoch, epoch, "it resigns only when it has drained");
+    cluster.nodes[old].simulation.disk().set_faults(|faults| faults.stalled = false);
+    assert_eq!(wait(&mut cluster, &mut link, 1), Some(0));
+    let new = cluster.settle().unwrap();
+    assert_ne!(new, old);
+    assert_eq!(cluster.nodes[new].simulation.connect().drain("t", 0, 0), [(0, b"in flight".to_vec())]);
+}
+
+#[test]
+fn a_primary_that_is_told_to_stop_exits_once_its_successor_serves_or_after_five_seconds_without_one() {
+    for (is_controller_down, seconds) in [(false, 0), (true, 5)] {
+        let (mut cluster, old, _) = formed();
+        cluster.is_controller_down = is_controller_down;
+        cluster.stop(old);
+        let has_exited = |_: &u32| cluster.tick().is_ok() && matches!(cluster.nodes[old].role, Role::Down);
+        assert_eq!((0..1000).find(has_exited).map(|ticks| ticks / 100), Some(seconds));
+        assert_eq!(cluster.serving().count(), usize::from(!is_controller_down));
+    }
+}
+
+#[test]
+fn a_primary_whose_disk_has_finished_nothing_for_six_seconds_makes_way() {
+    let (mut cluster, old, mut link) = formed();
+    cluster.nodes[old].simulation.disk().set_faults(|faults| faults.stalled = true);
+    assert_eq!(call(&mut cluster, &mut link, &Request::send("t", 0, "m"), 5), None);
+    assert_eq!(wait(&mut cluster, &mut link, 2), Some(1));
+    (0..100).for_each(|_| cluster.tick().unwrap());
+    assert!(cluster.serving().any(|index| index != old));
 }
