@@ -73,7 +73,11 @@ impl LogError {
     }
 }
 
-/// An unguessable number, for ids and nonces.
+/// An unguessable number, for ids and nonces. In a simulation it comes from the seed.
 pub fn random_id() -> u64 {
+    #[cfg(feature = "testing")]
+    if let Some(id) = crate::runtime::replay::SeededIds::draw() {
+        return id;
+    }
     getrandom::u64().expect("Linux always has random bytes")
 }

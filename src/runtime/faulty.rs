@@ -14,6 +14,7 @@ use super::buffer::{self, BLOCK_BYTES};
 use super::disk::{Completion, Disk, DiskError, File, Handle, Op, Opening, RING_DEPTH, Result, Ring};
 use super::doorbell::Doorbell;
 use super::health::Health;
+use super::replay::record;
 
 const SECTOR_BYTES: usize = 512;
 
@@ -209,6 +210,7 @@ impl FaultyDisk {
 
     /// Counts one call, and fails it if its time has come.
     fn operate(&self, verb: &'static str, name: &str) -> Result<MutexGuard<'_, State>> {
+        record((verb, name));
         let mut state = self.state();
         let faults = &mut state.faults;
         let fails = faults.calls_until_death == Some(0) || faults.calls_until_error == Some(0);
@@ -250,6 +252,7 @@ impl State {
     }
 
     fn rename(&mut self, step: Vec<(String, Option<u64>)>) {
+        record(&step);
         self.tick();
         rebind(&mut self.names, &step);
         self.unsynced_names.push(step);
@@ -277,6 +280,7 @@ impl State {
 
     fn read(&mut self, file: &File, at: u64, len: usize) -> Result<Bytes> {
         assert_aligned(at, len);
+        record((at, len));
         self.bytes_read += len as u64;
         self.read_count += 1;
         if self.has_bad_sector(file, at, len) {
@@ -295,6 +299,7 @@ impl State {
     }
 
     fn write(&mut self, file: &File, at: u64, data: Bytes) {
+        record((file.name(), at, &data));
         if self.has_bad_sector(file, at, data.len()) {
             self.faults.bad_sector = None;
         }

@@ -17,5 +17,7 @@ pub mod health;
 pub mod host;
 pub mod probe;
 pub mod read_only;
+#[cfg(feature = "testing")]
+pub mod replay;
 mod ring;
 pub mod uring;

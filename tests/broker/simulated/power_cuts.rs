@@ -3,7 +3,7 @@
 use crate::support::history::{History, Violation, body};
 use crate::support::link::{Link, Request};
 use crate::support::load::Load;
-use crate::support::simulation::{SEGMENT_BYTES, Simulation};
+use crate::support::simulation::{SEGMENT_BYTES, Simulation, assert_replays};
 
 const SEEDS: u64 = 250;
 const POWER_CUTS_PER_SEED: usize = 4;
@@ -130,4 +130,5 @@ fn without_the_sync_the_checker_finds_a_loss_that_recovery_cannot_see() {
 fn a_seed_replays_exactly() {
     let [first, second] = [(); 2].map(|()| Run::new(7, false).finish().unwrap().acknowledged);
     assert_eq!(first, second);
+    assert_replays(|seed| _ = Run::new(seed, false).finish().unwrap());
 }

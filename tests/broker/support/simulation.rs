@@ -1,4 +1,4 @@
-//! A broker on a faulty disk and a virtual clock. One seed decides the order in which its parts run.
+//! A broker on a faulty disk and a virtual clock. One seed decides the order in which its parts run, and every id.
 
 use std::cell::{RefCell, RefMut};
 use std::collections::VecDeque;
@@ -15,6 +15,7 @@ use kerolox::log::{self, LogError};
 use kerolox::runtime::clock::{Boot, Now};
 use kerolox::runtime::disk::Disk;
 use kerolox::runtime::faulty::FaultyDisk;
+use kerolox::runtime::replay::{SeededIds, hash_trace, record};
 
 use super::link::{Link, take_frame};
 
@@ -34,6 +35,7 @@ pub struct World {
     pub engine: Option<Engine>,
     pub routes: Option<Arc<Routes>>,
     pipes: Vec<Rc<RefCell<Pipe>>>,
+    _ids: Rc<SeededIds>,
 }
 
 /// Both directions of a connection.
@@ -80,6 +82,7 @@ impl Simulation {
             engine: None,
             routes: None,
             pipes: Vec::new(),
+            _ids: SeededIds::share(seed),
         })))
     }
 
@@ -216,11 +219,13 @@ impl World {
                 let shard = &mut engine.shards[pipe.shard];
                 while let Some(output) = shard.output(pipe.id).filter(|_| pipe.is_reading) {
                     let count = self.rng.usize(1..=2 * output.len()).min(output.len());
+                    record((self.now.wall_ms, index, &output[..count]));
                     pipe.received.extend_from_slice(&output[..count]);
                     shard.handle_sent(pipe.id, count, instant);
                 }
                 pipe.is_closed |= shard.is_closing(pipe.id);
                 if pipe.is_closed {
+                    record((self.now.wall_ms, index));
                     shard.close(pipe.id, instant);
                     self.pipes.swap_remove(index);
                 } else if !pipe.unread_by_broker.is_empty() {
@@ -282,4 +287,15 @@ impl Drop for SimulatedLink {
     fn drop(&mut self) {
         self.pipe().is_closed = true;
     }
+}
+
+/// Checks that two runs of a seed leave the same trace, and that another seed leaves another. The trace has every disk
+/// operation, every byte that a client or a peer gets, and every change of role.
+pub fn assert_replays(run: fn(u64)) {
+    let trace = move |seed| hash_trace(|| run(seed));
+    let first = trace(1);
+    println!("the trace of seed 1 is {first:016x}");
+    // A new thread draws new keys for its hash maps.
+    assert_eq!(std::thread::spawn(move || trace(1)).join().unwrap(), first);
+    assert_ne!(trace(2), first);
 }

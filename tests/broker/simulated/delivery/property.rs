@@ -12,7 +12,7 @@ use kerolox::mutation::switches::{Guard, Mutation};
 use super::consumer::{Consumer, Kind, OffsetFile, Setup, TICK};
 use super::site::Site;
 use crate::support::link::{Link, Request};
-use crate::support::simulation::SimulatedLink;
+use crate::support::simulation::{SimulatedLink, assert_replays};
 
 const RUNS: u64 = 24;
 const SEGMENT_BYTES: u64 = 1 << 20;
@@ -392,4 +392,9 @@ fn leaving_out_any_one_rule_skips_messages() {
         println!("without {rule:?}, the first seed that skips messages is {failed:?}");
         assert!(failed.is_some(), "nothing was skipped without {rule:?}");
     }
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    assert_replays(|seed| assert!(Run::new(seed).finish().is_ok()));
 }

@@ -8,7 +8,7 @@ use kerolox::wire::code::request::MIN_OFFSET;
 use crate::simulated::SECOND;
 use crate::support::history::body;
 use crate::support::link::{Link, Request, decoded, number, position};
-use crate::support::simulation::{SEGMENT_BYTES, SimulatedLink, Simulation};
+use crate::support::simulation::{SEGMENT_BYTES, SimulatedLink, Simulation, assert_replays};
 
 const QUEUES_MAX: u32 = 4;
 
@@ -103,36 +103,45 @@ impl Run {
     }
 }
 
+fn run(seed: u64) {
+    let simulation = Simulation::new(seed);
+    simulation.world().settings.log.retention_bytes = Some(10 * SEGMENT_BYTES as u64);
+    simulation.start().unwrap();
+    let mut link = simulation.connect();
+    link.ok(&if seed % 4 == 0 {
+        Request::ordered_topic("t", QUEUES_MAX, 8)
+    } else {
+        Request::topic("t", QUEUES_MAX)
+    });
+    link.ok(&Request::send("filler", 0, "first"));
+    let (sent, verdicts, read) = Default::default();
+    let mut run = Run { simulation, rng: fastrand::Rng::with_seed(seed), sent, verdicts, read };
+    (0..14).for_each(|_| run.live());
+
+    let mut link = run.simulation.connect();
+    run.give_verdicts(&mut link, 1);
+    for _ in 0..8 {
+        run.simulation.advance(5 * SECOND);
+        run.read();
+    }
+    assert!(
+        run.sent.iter().all(|sent| sent.arrivals == u32::from(sent.not_before_ms.is_some())),
+        "seed {seed}"
+    );
+    assert_eq!(["timerCongestNum", "halfMessageNum"].map(|key| link.figure(key)), ["0", "0"]);
+    assert!(link.offset(MIN_OFFSET, "filler", 0) > 0, "retention was at work");
+}
+
 #[test]
 fn each_arrives_once_or_never_as_it_should_and_none_early() {
     let setting = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
     for seed in setting("SEED").map_or(0..setting("RUNS").unwrap_or(40), |seed| seed..seed + 1) {
         println!("seed {seed}");
-        let simulation = Simulation::new(seed);
-        simulation.world().settings.log.retention_bytes = Some(10 * SEGMENT_BYTES as u64);
-        simulation.start().unwrap();
-        let mut link = simulation.connect();
-        link.ok(&if seed % 4 == 0 {
-            Request::ordered_topic("t", QUEUES_MAX, 8)
-        } else {
-            Request::topic("t", QUEUES_MAX)
-        });
-        link.ok(&Request::send("filler", 0, "first"));
-        let (sent, verdicts, read) = Default::default();
-        let mut run = Run { simulation, rng: fastrand::Rng::with_seed(seed), sent, verdicts, read };
-        (0..14).for_each(|_| run.live());
-
-        let mut link = run.simulation.connect();
-        run.give_verdicts(&mut link, 1);
-        for _ in 0..8 {
-            run.simulation.advance(5 * SECOND);
-            run.read();
-        }
-        assert!(
-            run.sent.iter().all(|sent| sent.arrivals == u32::from(sent.not_before_ms.is_some())),
-            "seed {seed}"
-        );
-        assert_eq!(["timerCongestNum", "halfMessageNum"].map(|key| link.figure(key)), ["0", "0"]);
-        assert!(link.offset(MIN_OFFSET, "filler", 0) > 0, "retention was at work");
+        run(seed);
     }
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    assert_replays(run);
 }

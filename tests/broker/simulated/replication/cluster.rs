@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kerolox::cluster::controller::View;
+use kerolox::cluster::controller::{View, peer};
 use kerolox::cluster::election::{ElectionPolicy, Groups, Put, Report};
 use kerolox::flush::group::Assignment;
 use kerolox::flush::link::Link;
@@ -17,6 +17,7 @@ use kerolox::log::frame::Header;
 use kerolox::log::{Log, Position, files};
 use kerolox::runtime::disk::Disk;
 use kerolox::runtime::faulty::FaultyDisk;
+use kerolox::runtime::replay::record;
 use kerolox::server::roles::machine::{Next, PrimaryAction, PrimaryStatus, ReplicaAction, RoleMachine};
 use kerolox::state::State;
 
@@ -240,6 +241,7 @@ impl Cluster {
                 continue;
             }
             outcome?;
+            record((self.ticks, index, std::mem::discriminant(&self.nodes[index].role)));
             if !matches!(self.nodes[index].role, Role::Down) && self.rng.u8(..8) == 0 {
                 self.post_report(index);
             }
@@ -256,6 +258,7 @@ impl Cluster {
 
     fn post_report(&mut self, index: usize) {
         let report = Box::new(self.nodes[index].machine.report().clone());
+        record(peer::encode(&report));
         self.post(index, CONTROLLER, Packet::Report(index, report));
     }
 
@@ -281,6 +284,7 @@ impl Cluster {
                         leader: Some(CONTROLLER.to_string()),
                         ..View::default()
                     };
+                    record(peer::encode(&view));
                     self.post(CONTROLLER, index, Packet::View(index, view));
                 }
                 Packet::Closed(incarnation) => self.policy.handle_closed(incarnation, now),
@@ -483,6 +487,7 @@ fn is_drained(simulation: &Simulation) -> bool {
 
 fn take_output(link: &mut Link) -> Vec<u8> {
     let bytes = link.output().collect::<Vec<_>>().concat();
+    record(&bytes);
     link.handle_sent(bytes.len());
     bytes
 }

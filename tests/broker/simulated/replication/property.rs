@@ -4,7 +4,7 @@ use kerolox::mutation::switches::{Guard, Mutation};
 
 use super::cluster::Cluster;
 use crate::support::load::{Client, Load};
-use crate::support::simulation::SEGMENT_BYTES;
+use crate::support::simulation::{SEGMENT_BYTES, assert_replays};
 
 const RUNS: u64 = 60;
 const TICKS: u32 = 4000;
@@ -142,4 +142,9 @@ fn switching_off_any_one_guard_fails() {
         println!("without {guard:?}: {found:?}");
         assert!(found.is_some(), "nothing went wrong without {guard:?}");
     }
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    assert_replays(|seed| _ = run(seed, None).unwrap());
 }

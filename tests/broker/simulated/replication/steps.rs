@@ -233,5 +233,5 @@ fn a_primary_whose_disk_has_finished_nothing_for_six_seconds_makes_way() {
     assert_eq!(call(&mut cluster, &mut link, &Request::send("t", 0, "m"), 5), None);
     assert_eq!(wait(&mut cluster, &mut link, 2), Some(1));
     (0..100).for_each(|_| cluster.tick().unwrap());
-    assert!(cluster.serving().any(|index| index != old));
+    assert_ne!(cluster.assignment().unwrap().primary.address, old.to_string());
 }

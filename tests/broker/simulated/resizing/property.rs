@@ -8,7 +8,7 @@ use kerolox::mutation::switches::{Guard, Mutation};
 
 use super::consumer::{Consumer, Kind};
 use crate::support::link::{Link, Request, number};
-use crate::support::simulation::{SimulatedLink, Simulation};
+use crate::support::simulation::{SimulatedLink, Simulation, assert_replays};
 
 const SEEDS: u64 = 30;
 const TICK: Duration = Duration::from_millis(20);
@@ -220,4 +220,9 @@ fn leaving_out_any_one_rule_fails() {
         let mut faults = (0..SEEDS).filter_map(|seed| Run::new(seed).finish().err());
         assert!(faults.any(|fault| fault == expected), "nothing of the kind went wrong without {rule:?}");
     }
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    assert_replays(|seed| assert!(Run::new(seed).finish().is_ok()));
 }
