@@ -29,6 +29,9 @@ pub mod server;
 pub mod plot;
 
 #[cfg(feature = "broker")]
+mod remoting;
+
+#[cfg(feature = "broker")]
 #[doc(hidden)]
 pub mod engine;
 

@@ -8,12 +8,13 @@ use arc_swap::ArcSwap;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use super::routes::{NAME_ONLY, Routes, Tenure};
+use super::routes::{NAME_ONLY, Routes};
 use crate::client::{Connection, Error, Security};
+use crate::model::route::{LogEpoch, PRIMARY_ID};
 use crate::runtime::clock::Now;
 use crate::runtime::doorbell::Doorbell;
 use crate::wire::code::request;
-use crate::wire::route::{DataVersion, PRIMARY_ID, RegistrationBody, TopicConfig, TopicTable};
+use crate::wire::route::{DataVersion, RegistrationBody, TopicConfig, TopicTable};
 
 const INTERVAL: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_millis(500);
@@ -24,7 +25,7 @@ const TOPICS_PER_REGISTRATION: usize = 20_000;
 
 /// Gives the account and the TLS for a registration, which can change with a reload. It is told how many attempts have
 /// failed, so that it can try one way after another.
-pub type Registrant = Arc<dyn Fn(u64) -> Security + Send + Sync>;
+pub type SecuritySource = Arc<dyn Fn(u64) -> Security + Send + Sync>;
 
 pub struct Announcer {
     routes: Arc<Routes>,
@@ -32,12 +33,12 @@ pub struct Announcer {
     revision: watch::Sender<u64>,
     /// Each name server, and the last revision that nobody need wait for it to get.
     name_servers: ArcSwap<Vec<(String, Arc<AtomicU64>)>>,
-    tenure: Tenure,
+    log_epoch: LogEpoch,
 }
 
 impl Announcer {
-    pub fn new(routes: Arc<Routes>, tenure: Tenure) -> Announcer {
-        Announcer { routes, revision: watch::Sender::new(0), name_servers: ArcSwap::default(), tenure }
+    pub fn new(routes: Arc<Routes>, log_epoch: LogEpoch) -> Announcer {
+        Announcer { routes, revision: watch::Sender::new(0), name_servers: ArcSwap::default(), log_epoch }
     }
 
     /// Call after the local routes have changed.
@@ -54,8 +55,8 @@ impl Announcer {
         self.name_servers.load().iter().all(|(_, done)| done.load(SeqCst) >= revision)
     }
 
-    pub fn tenure(&self) -> Tenure {
-        self.tenure
+    pub fn log_epoch(&self) -> LogEpoch {
+        self.log_epoch
     }
 
     /// The task for a name server that is new to us. It rings `bell` after each attempt, and dropping it
@@ -63,7 +64,7 @@ impl Announcer {
     pub fn add(
         self: &Arc<Self>,
         address: &str,
-        registrant: &Registrant,
+        security: &SecuritySource,
         bell: &Arc<Doorbell>,
     ) -> Option<impl Future<Output = ()> + use<>> {
         let known = self.name_servers.load();
@@ -71,14 +72,14 @@ impl Announcer {
             let done = Arc::new(AtomicU64::new(0));
             self.name_servers
                 .store(Arc::new(known.iter().cloned().chain([(address.to_owned(), done.clone())]).collect()));
-            self.clone().keep_registered(address.to_owned(), registrant.clone(), done, bell.clone())
+            self.clone().keep_registered(address.to_owned(), security.clone(), done, bell.clone())
         })
     }
 
     async fn keep_registered(
         self: Arc<Self>,
         address: String,
-        registrant: Registrant,
+        security: SecuritySource,
         done: Arc<AtomicU64>,
         bell: Arc<Doorbell>,
     ) {
@@ -93,12 +94,8 @@ impl Announcer {
                 bell.ring();
             };
             let outcome = {
-                let mut attempt = std::pin::pin!(self.register(
-                    address,
-                    registrant(failures),
-                    &mut connection,
-                    &mut version
-                ));
+                let mut attempt =
+                    std::pin::pin!(self.register(address, security(failures), &mut connection, &mut version));
                 let in_time = timeout(ATTEMPT_MAX, &mut attempt).await;
                 report();
                 match in_time {
@@ -175,8 +172,8 @@ impl Announcer {
                     .number("brokerId", PRIMARY_ID)
                     .text("compressed", "false")
                     .number("bodyCrc32", 0)
-                    .number("keroloxLogId", self.tenure.log_id)
-                    .number("keroloxEpoch", self.tenure.epoch)
+                    .number("keroloxLogId", self.log_epoch.log_id)
+                    .number("keroloxEpoch", self.log_epoch.epoch)
                     .number("keroloxComplete", u8::from(is_complete))
                     .json(&body);
             });

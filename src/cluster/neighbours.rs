@@ -13,17 +13,17 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::announcer::Registrant;
+use super::announcer::SecuritySource;
 use super::routes::Routes;
 use crate::client::{Answer, Connection, Error};
 use crate::model::Name;
 use crate::model::group_status::KnownReader;
 use crate::model::queue::QueueProgress;
+use crate::model::route::{PRIMARY_ID, Route};
 use crate::state::reader;
 use crate::wire::admin::decode_table;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
-use crate::wire::route::{PRIMARY_ID, Route};
 
 /// For one request. Asking a name server and then a broker fits in the 5 s that a consumer waits for its offset.
 const ANSWER_WITHIN: Duration = Duration::from_secs(2);
@@ -32,16 +32,16 @@ const CONNECTIONS_MAX: usize = 64;
 /// Each group of a RocketMQ broker takes two requests.
 const ROCKETMQ_GROUPS_MAX: usize = 1024;
 
-pub struct Question {
+pub struct ReaderQuery {
     pub topic: Name,
     /// `None` asks for all readers, because the topic has just been created here.
     pub reader: Option<Name>,
-    pub reply: Box<dyn FnOnce(Findings) + Send>,
+    pub reply: Box<dyn FnOnce(OtherReaders) + Send>,
 }
 
 /// What the other brokers have said.
 #[derive(Debug, Default)]
-pub struct Findings {
+pub struct OtherReaders {
     pub readers: Vec<KnownReader>,
     /// Why there may be more, such as a broker that did not answer.
     pub doubt: Option<String>,
@@ -52,8 +52,8 @@ pub struct Neighbours {
     routes: Arc<Routes>,
     /// The outside name servers.
     name_servers: OnceLock<Vec<String>>,
-    questions: mpsc::UnboundedSender<Question>,
-    receiver: Mutex<Option<mpsc::UnboundedReceiver<Question>>>,
+    questions: mpsc::UnboundedSender<ReaderQuery>,
+    receiver: Mutex<Option<mpsc::UnboundedReceiver<ReaderQuery>>>,
 }
 
 impl Neighbours {
@@ -69,13 +69,13 @@ impl Neighbours {
             .is_some_and(|outside| !outside.is_empty() || !self.registered(topic).is_empty())
     }
 
-    pub fn ask(&self, question: Question) {
+    pub fn ask(&self, question: ReaderQuery) {
         // The receiver goes only when the broker stops, and then nobody waits for the answer.
         let _ = self.questions.send(question);
     }
 
     /// Call once, before any client is served. The caller must answer the questions.
-    pub fn open(&self, name_servers: Vec<String>) -> mpsc::UnboundedReceiver<Question> {
+    pub fn open(&self, name_servers: Vec<String>) -> mpsc::UnboundedReceiver<ReaderQuery> {
         self.name_servers.get_or_init(|| name_servers);
         self.receiver.lock().expect("nothing panics under this lock").take().expect("it is opened once")
     }
@@ -84,13 +84,13 @@ impl Neighbours {
     pub fn serve(
         self: &Arc<Self>,
         name_servers: Vec<String>,
-        logins: Logins,
+        logins: SecuritySources,
     ) -> impl Future<Output = ()> + use<> {
         let mut questions = self.open(name_servers);
         let asker = Arc::new(Asker { neighbours: self.clone(), logins, connections: Mutex::default() });
         async move {
             let mut open = JoinSet::new();
-            while let Some(Question { topic, reader, reply }) = questions.recv().await {
+            while let Some(ReaderQuery { topic, reader, reply }) = questions.recv().await {
                 if open.len() >= QUESTIONS_AT_ONCE {
                     open.join_next().await;
                 }
@@ -113,12 +113,12 @@ impl Neighbours {
 }
 
 /// The accounts and the TLS with which this broker registers, and therefore asks.
-pub struct Logins {
-    pub to_peers: Registrant,
-    pub to_outside: Registrant,
+pub struct SecuritySources {
+    pub to_peers: SecuritySource,
+    pub to_outside: SecuritySource,
 }
 
-/// Which of the [`Logins`] a connection uses.
+/// Which of the [`SecuritySources`] a connection uses.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Login {
     Peer,
@@ -135,7 +135,7 @@ struct Server {
 /// Makes the requests, and keeps its connections for the next question.
 struct Asker {
     neighbours: Arc<Neighbours>,
-    logins: Logins,
+    logins: SecuritySources,
     connections: Mutex<HashMap<Server, Arc<Connection>>>,
 }
 
@@ -159,8 +159,8 @@ struct OnlineMember {
 }
 
 impl Asker {
-    async fn find(self: Arc<Self>, topic: Name, name: Option<Name>) -> Findings {
-        let mut findings = Findings::default();
+    async fn find(self: Arc<Self>, topic: Name, name: Option<Name>) -> OtherReaders {
+        let mut findings = OtherReaders::default();
         let registered = self.neighbours.registered(&topic);
         let mut brokers = registered.clone();
         match self.clone().outside_route(&topic).await {

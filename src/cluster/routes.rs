@@ -13,8 +13,8 @@ use imbl::{OrdMap, OrdSet};
 
 use crate::model::names::{self, RETRY_PREFIX, check_group};
 use crate::model::queue::{PERM_INHERIT, PERM_READ, PERM_WRITE, Queues};
+use crate::model::route::{BrokerData, ClusterInfo, LogEpoch, PRIMARY_ID, QueueData, Route};
 use crate::model::{ErrorKind, RequestError, excerpt};
-use crate::wire::route::{BrokerData, ClusterInfo, PRIMARY_ID, QueueData, Route};
 
 const ADDRESSES_MAX: usize = 1024;
 
@@ -36,13 +36,6 @@ pub struct LocalBroker {
     pub address: String,
 }
 
-/// Which log a Kerolox primary serves, and in which epoch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Tenure {
-    pub log_id: u64,
-    pub epoch: u64,
-}
-
 /// A broker's claim, good until `expires` or until its connection closes.
 #[derive(Clone, Debug)]
 pub struct Registration {
@@ -51,7 +44,7 @@ pub struct Registration {
     pub id: u64,
     pub address: String,
     /// Apache's brokers have none.
-    pub tenure: Option<Tenure>,
+    pub log_epoch: Option<LogEpoch>,
     /// These are added or updated. Topics that it leaves out stay, unless it is complete.
     pub topics: Vec<(String, Queues)>,
     pub is_complete: bool,
@@ -74,7 +67,7 @@ pub struct Tables {
     clusters: OrdSet<(Name, Name)>,
     /// By address. The local broker has no entry: it is there from its opening to its closing.
     live: OrdMap<String, Liveness>,
-    tenures: OrdMap<Name, Tenure>,
+    log_epochs: OrdMap<Name, LogEpoch>,
     /// The local broker's topics. They are among `topics` too while it is open.
     local_topics: OrdMap<Name, Queues>,
     is_local_open: bool,
@@ -100,10 +93,10 @@ impl Routes {
     }
 
     /// Routes to the local broker, in place of an earlier primary of its group.
-    pub fn open_local(&self, tenure: Tenure) {
+    pub fn open_local(&self, log_epoch: LogEpoch) {
         let LocalBroker { cluster, name, address } = &self.local;
         self.change(|tables| {
-            if tables.tenures.get(&**name).is_none_or(|other| other.epoch <= tenure.epoch) {
+            if tables.log_epochs.get(&**name).is_none_or(|other| other.epoch <= log_epoch.epoch) {
                 tables.remove_broker(name);
                 tables.add_address(cluster, name, PRIMARY_ID, address);
                 tables.topics.extend(
@@ -112,7 +105,7 @@ impl Routes {
                         .iter()
                         .map(|(topic, queues)| ((topic.clone(), Name::from(&**name)), *queues)),
                 );
-                tables.tenures.insert((**name).into(), tenure);
+                tables.log_epochs.insert((**name).into(), log_epoch);
                 tables.is_local_open = true;
             }
         });
@@ -159,13 +152,13 @@ impl Routes {
         registration: &Registration,
         entries_max: usize,
     ) -> Result<(), RequestError> {
-        let Registration { cluster, name, id, address, tenure, topics, is_complete, connection, expires } =
+        let Registration { cluster, name, id, address, log_epoch, topics, is_complete, connection, expires } =
             registration;
-        let (broker, held) = (Name::from(&**name), tables.tenures.get(&**name).copied());
+        let (broker, held) = (Name::from(&**name), tables.log_epochs.get(&**name).copied());
         let refuse = |cause: String| {
             Err(ErrorKind::Failed.because(format!("{} at {} {cause}", excerpt(name), excerpt(address))))
         };
-        let is_successor = match (held, *tenure) {
+        let is_successor = match (held, *log_epoch) {
             (Some(held), Some(new)) if held.log_id != new.log_id => {
                 return refuse("has another log than the broker of that name".into());
             }
@@ -196,11 +189,11 @@ impl Routes {
             address.clone(),
             Liveness { broker: broker.clone(), connection: *connection, expires: *expires },
         );
-        tables.tenures.extend(tenure.map(|tenure| (broker.clone(), tenure)));
+        tables.log_epochs.extend(log_epoch.map(|log_epoch| (broker.clone(), log_epoch)));
         for (topic, queues) in topics.iter().filter(|_| *id == PRIMARY_ID) {
             // These are for Apache's name server. Ours derives them, which keeps them out of the lists of topics.
             let is_name_only =
-                tenure.is_some() && *queues == NAME_ONLY && (topic == cluster || topic == name);
+                log_epoch.is_some() && *queues == NAME_ONLY && (topic == cluster || topic == name);
             if !is_name_only {
                 tables.topics.insert((Name::from(&**topic), broker.clone()), *queues);
             }
@@ -252,12 +245,12 @@ impl Routes {
         if offers.is_empty()
             && topic.strip_prefix(RETRY_PREFIX).is_some_and(|group| check_group(group).is_ok())
         {
-            offers.extend(tables.tenures.keys().map(|broker| (broker, ONE_QUEUE)));
+            offers.extend(tables.log_epochs.keys().map(|broker| (broker, ONE_QUEUE)));
         }
         // Admin clients find the brokers for a new topic by the route that is named after a cluster or a broker.
-        if !offers.iter().any(|(broker, _)| tables.tenures.contains_key(*broker)) {
+        if !offers.iter().any(|(broker, _)| tables.log_epochs.contains_key(*broker)) {
             let is_named = |broker: &&Name| ***broker == *topic || tables.brokers[*broker].cluster == topic;
-            offers.extend(tables.tenures.keys().filter(is_named).map(|broker| (broker, ONE_QUEUE)));
+            offers.extend(tables.log_epochs.keys().filter(is_named).map(|broker| (broker, ONE_QUEUE)));
             offers.sort_by_key(|(broker, _)| *broker);
         }
         for (broker, queues) in offers {
@@ -371,7 +364,7 @@ impl Tables {
     fn remove_broker(&mut self, name: &str) {
         let Some(broker) = self.brokers.remove(name) else { return };
         self.clusters.remove(&(broker.cluster.into(), name.into()));
-        self.tenures.remove(name);
+        self.log_epochs.remove(name);
         broker.broker_addrs.values().for_each(|address| _ = self.live.remove(address));
         for key in self.topics.clone().keys().filter(|(_, broker)| **broker == *name) {
             self.topics.remove(key);
@@ -394,7 +387,7 @@ mod tests {
             LocalBroker { cluster: "c".into(), name: "local".into(), address: "0.0.0.0:7".into() },
             100,
         );
-        routes.open_local(Tenure { log_id: 1, epoch: 5 });
+        routes.open_local(LogEpoch { log_id: 1, epoch: 5 });
         routes
     }
 
@@ -410,7 +403,7 @@ mod tests {
             id: PRIMARY_ID,
             address: format!("host-{broker}:{generation}"),
             topics: (0..TOPICS).map(|topic| (format!("t{topic}"), queues(generation))).collect(),
-            tenure: None,
+            log_epoch: None,
             is_complete: false,
             connection: broker,
             expires: Instant::now() + Duration::from_secs(120),
@@ -497,9 +490,9 @@ mod tests {
         let routes = routes();
         routes.update_local(&[("gone".into(), Some(queues(2)))]);
         let claim = |log_id, epoch: u32| {
-            let tenure = Some(Tenure { log_id, epoch: epoch.into() });
+            let log_epoch = Some(LogEpoch { log_id, epoch: epoch.into() });
             routes
-                .register(&Registration { name: "local".into(), tenure, ..registration(1, epoch) })
+                .register(&Registration { name: "local".into(), log_epoch, ..registration(1, epoch) })
                 .map_err(|it| it.remark)
         };
         assert!(

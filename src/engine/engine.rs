@@ -22,7 +22,7 @@ use super::settings::{Budget, Settings};
 use super::watch::Watch;
 use crate::cluster::announcer::Announcer;
 use crate::cluster::neighbours::Neighbours;
-use crate::cluster::routes::{Routes, Tenure};
+use crate::cluster::routes::Routes;
 use crate::flush::replication::{Replication, ReplicationState};
 use crate::flush::{FlushCore, Progress};
 use crate::log::allocator::Allocator;
@@ -32,6 +32,7 @@ use crate::log::recovery::{Opened, Replay, Role};
 use crate::log::{Log, LogError, Position, frame, salvage};
 use crate::message::schedule::{Kind, Schedule};
 use crate::model::names::RETRY_PREFIX;
+use crate::model::route::LogEpoch;
 use crate::model::{ErrorKind, RequestError};
 use crate::runtime::clock::Now;
 use crate::runtime::disk::{Disk, DiskError};
@@ -199,7 +200,7 @@ impl Engine {
             settings.acknowledge_at,
         );
         let inboxes: Arc<[Inbox]> = bells.iter().cloned().map(Inbox::new).collect();
-        let tenure = Tenure { log_id: log.geometry.log_id, epoch: log.epoch() };
+        let log_epoch = LogEpoch { log_id: log.geometry.log_id, epoch: log.epoch() };
         let shared = Arc::new(Shared {
             budget: settings.budget(),
             own_session: Session::own(&settings.budget()),
@@ -215,7 +216,7 @@ impl Engine {
                 ..Consumers::default()
             }),
             neighbours: Arc::new(Neighbours::new(routes.clone())),
-            announcer: Arc::new(Announcer::new(routes.clone(), tenure)),
+            announcer: Arc::new(Announcer::new(routes.clone(), log_epoch)),
             routes,
             bells,
             inboxes: inboxes.clone(),

@@ -8,6 +8,7 @@ pub mod latency_report;
 pub mod names;
 mod offset;
 pub mod queue;
+pub mod route;
 pub mod topic_status;
 
 use std::sync::Arc;

@@ -26,10 +26,10 @@ use tokio::sync::{Semaphore, watch};
 
 use crate::cluster::controller::Controller;
 use crate::cluster::election::Report;
-use crate::cluster::name_server::NameServer;
 use crate::cluster::routes::Routes;
 use crate::cluster::values::Values;
 use crate::log::{files, random_id};
+use crate::remoting::name_server::NameServer;
 use crate::runtime::disk::Disk;
 use crate::runtime::host;
 use crate::runtime::uring::UringDisk;

@@ -1,48 +1,13 @@
-//! The name server's JSON bodies: routes, clusters and registrations.
-//!
-//! Go splits routes by hand, so they hold no white space, and `brokerAddrs` comes first and is never left out.
+//! The JSON bodies of broker registrations and topic lists, and the unquoted broker ids in a route's JSON.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 use crate::model::queue::Queues;
 
-pub const PRIMARY_ID: u64 = 0;
 /// The one attribute that a topic can have here.
 pub const MESSAGE_TYPE: &str = "message.type";
-
-#[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq, Eq)]
-#[serde(rename_all = "camelCase")]
-pub struct Route {
-    pub broker_datas: Vec<BrokerData>,
-    #[serde(default)]
-    pub filter_server_table: BTreeMap<String, Vec<String>>,
-    pub queue_datas: Vec<QueueData>,
-}
-
-#[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
-#[serde(rename_all = "camelCase")]
-pub struct BrokerData {
-    pub broker_addrs: BTreeMap<u64, String>,
-    pub broker_name: String,
-    pub cluster: String,
-}
-
-#[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
-#[serde(rename_all = "camelCase")]
-pub struct QueueData {
-    pub broker_name: String,
-    #[serde(flatten)]
-    pub queues: Queues,
-}
-
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct ClusterInfo {
-    pub broker_addr_table: BTreeMap<String, BrokerData>,
-    pub cluster_addr_table: BTreeMap<String, BTreeSet<String>>,
-}
 
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]

@@ -40,19 +40,19 @@ impl List {
     }
 
     async fn print(&self, cluster: &Cluster) -> anyhow::Result<()> {
-        let shelves = dead_letters::shelves(cluster, &self.group).await?;
-        let total: u64 = shelves.iter().map(|shelf| Pages::of(shelf, self.all).letters_left()).sum();
+        let queues = dead_letters::queues(cluster, &self.group).await?;
+        let total: u64 = queues.iter().map(|source| Pages::of(source, self.all).letters_left()).sum();
         let wanted = self.count.unwrap_or(if self.common.json { u64::MAX } else { ROWS_DEFAULT }).min(total);
         let bar = progress::unless_printing(|| progress::items(wanted, "dead letters"));
         let mut left = wanted;
         let mut rows = Vec::new();
-        for shelf in &shelves {
-            let mut pages = Pages::of(shelf, self.all);
+        for source in &queues {
+            let mut pages = Pages::of(source, self.all);
             while left > 0
                 && let Some(letters) = pages.next(cluster).await?
             {
                 for letter in letters.iter().take(left as usize) {
-                    let is_resent = letter.place.queue_offset.0 < shelf.resent_to;
+                    let is_resent = letter.place.queue_offset.0 < source.resent_to;
                     if self.common.json {
                         let mut value = stored::json(letter)?;
                         value["resent"] = is_resent.into();
@@ -69,7 +69,7 @@ impl List {
         if self.common.json {
             return Ok(());
         } else if rows.is_empty() {
-            let resent: u64 = shelves.iter().map(|shelf| shelf.resent_to - shelf.offsets.start).sum();
+            let resent: u64 = queues.iter().map(|source| source.resent_to - source.offsets.start).sum();
             let rest = match resent {
                 0 => String::new(),
                 _ => format!(" but the {resent} sent again, which --all lists"),

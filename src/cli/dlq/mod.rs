@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use clap::Subcommand;
 
-use crate::client::messages::dead_letters::Shelf;
+use crate::client::messages::dead_letters::DeadLetterQueue;
 use crate::client::messages::{self, Filter, Stored};
 use crate::client::{Cluster, Error};
 
@@ -32,14 +32,14 @@ impl Command {
 
 /// Reads one broker's dead letters, a pull at a time. It stops at the end that the queue had when the command began.
 struct Pages<'a> {
-    shelf: &'a Shelf,
+    source: &'a DeadLetterQueue,
     unread: Range<u64>,
 }
 
 impl<'a> Pages<'a> {
-    fn of(shelf: &'a Shelf, with_resent: bool) -> Pages<'a> {
-        let start = if with_resent { shelf.offsets.start } else { shelf.resent_to };
-        Pages { shelf, unread: start..shelf.offsets.end }
+    fn of(source: &'a DeadLetterQueue, with_resent: bool) -> Pages<'a> {
+        let start = if with_resent { source.offsets.start } else { source.resent_to };
+        Pages { source, unread: start..source.offsets.end }
     }
 
     fn letters_left(&self) -> u64 {
@@ -52,7 +52,7 @@ impl<'a> Pages<'a> {
         }
         let all = Filter::Tags("*".into());
         let (mut letters, next) =
-            messages::read(cluster, &self.shelf.queue, self.unread.start, &all, Duration::ZERO).await?;
+            messages::read(cluster, &self.source.queue, self.unread.start, &all, Duration::ZERO).await?;
         letters.retain(|letter| self.unread.contains(&letter.place.queue_offset.0));
         let has_moved = next > self.unread.start;
         self.unread.start = next;

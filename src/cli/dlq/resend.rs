@@ -14,7 +14,7 @@ use crate::cli::help::examples;
 use crate::cli::interrupt::Interrupt;
 use crate::cli::{Common, completeness, print, progress};
 use crate::client::messages::Stored;
-use crate::client::messages::dead_letters::{self, Shelf};
+use crate::client::messages::dead_letters::{self, DeadLetterQueue};
 use crate::client::{Cluster, Queue};
 use crate::message::properties::RETRY_TOPIC;
 use crate::model::names;
@@ -46,15 +46,15 @@ impl Resend {
         let group = &self.group;
         cluster.check_change().await?;
         completeness::warn(&cluster, &[]).await;
-        let shelves = dead_letters::shelves(&cluster, group).await?;
-        let total: u64 = shelves.iter().map(|shelf| Pages::of(shelf, self.all).letters_left()).sum();
+        let queues = dead_letters::queues(&cluster, group).await?;
+        let total: u64 = queues.iter().map(|source| Pages::of(source, self.all).letters_left()).sum();
         let wanted = self.count.unwrap_or(total).min(total);
         let bar = progress::items(wanted, "dead letters");
         let interrupt = Interrupt::watch()?;
         let mut run =
             Resender { options: &self, cluster, interrupt, bar, wanted, sent: 0, queues: HashMap::new() };
-        for shelf in &shelves {
-            let outcome = run.resend_queue(shelf).await;
+        for source in &queues {
+            let outcome = run.resend_queue(source).await;
             outcome.with_context(|| format!("stopped with {} of {wanted} sent again", run.sent))?;
         }
         let sent = run.sent;
@@ -86,28 +86,33 @@ struct Resender<'a> {
 }
 
 impl Resender<'_> {
-    async fn resend_queue(&mut self, shelf: &Shelf) -> anyhow::Result<()> {
-        let mut pages = Pages::of(shelf, self.options.all);
-        let mut resent_to = shelf.resent_to;
+    async fn resend_queue(&mut self, source: &DeadLetterQueue) -> anyhow::Result<()> {
+        let mut pages = Pages::of(source, self.options.all);
+        let mut resent_to = source.resent_to;
         if self.sent < self.wanted && pages.letters_left() > 0 {
             // If progress cannot be recorded, it is better to learn that before anything is sent.
-            dead_letters::mark_resent(&self.cluster, &shelf.queue, resent_to).await?;
+            dead_letters::mark_resent(&self.cluster, &source.queue, resent_to).await?;
         }
         while self.sent < self.wanted
             && let Some(letters) = pages.next(&self.cluster).await?
         {
-            let outcome = self.send_page(shelf, &letters, &mut resent_to).await;
-            let marked = dead_letters::mark_resent(&self.cluster, &shelf.queue, resent_to).await;
+            let outcome = self.send_page(source, &letters, &mut resent_to).await;
+            let marked = dead_letters::mark_resent(&self.cluster, &source.queue, resent_to).await;
             marked.with_context(|| format!("the next run may repeat up to {} of them", letters.len()))?;
             outcome?;
         }
         Ok(())
     }
 
-    async fn send_page(&mut self, shelf: &Shelf, page: &[Stored], resent_to: &mut u64) -> anyhow::Result<()> {
+    async fn send_page(
+        &mut self,
+        source: &DeadLetterQueue,
+        page: &[Stored],
+        resent_to: &mut u64,
+    ) -> anyhow::Result<()> {
         for letter in page.iter().take((self.wanted - self.sent) as usize) {
             ensure!(!self.interrupt.is_set(), "interrupted; run it again to go on");
-            let to = self.destination(shelf, letter).await?;
+            let to = self.destination(source, letter).await?;
             let receipt = dead_letters::resend(&self.cluster, letter, &to).await?;
             // If the broker diverts the copy back to the dead-letter queue, the copy stands for the original from now on.
             *resent_to = (*resent_to).max(letter.place.queue_offset.0 + 1);
@@ -126,10 +131,10 @@ impl Resender<'_> {
         Ok(())
     }
 
-    async fn destination(&mut self, shelf: &Shelf, letter: &Stored) -> anyhow::Result<Queue> {
+    async fn destination(&mut self, source: &DeadLetterQueue, letter: &Stored) -> anyhow::Result<Queue> {
         if !self.options.to_original_topic {
             let topic = names::retry_topic(&self.options.group);
-            return Ok(Queue { topic, id: 0, ..shelf.queue.clone() });
+            return Ok(Queue { topic, id: 0, ..source.queue.clone() });
         }
         let topic = letter.property(RETRY_TOPIC).with_context(|| {
             format!("dead letter {} names no topic; send it without --to-original-topic", letter.offset_id())

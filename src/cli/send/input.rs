@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use super::json_line;
 use super::outgoing::{Metadata, Outgoing};
 use crate::cli::time;
-use crate::client::messages::{self, Parcel, Receipt};
+use crate::client::messages::{self, Receipt, WriteRequest};
 use crate::client::{Cluster, Error, Queue};
 use crate::message::properties;
 use crate::message::send::Item;
@@ -48,7 +48,7 @@ impl Batch {
         let messages = self.messages.iter().map(|(_, message)| message);
         let items = messages.map(|it| Item { user_flag: 0, body: &it.body, properties: &it.properties });
         let items = &items.collect::<Vec<_>>();
-        messages::write(cluster, queue, Parcel { items, system_flag: 0, born_ms: time::now_ms() }).await
+        messages::write(cluster, queue, WriteRequest { items, system_flag: 0, born_ms: time::now_ms() }).await
     }
 }
 

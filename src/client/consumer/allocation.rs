@@ -5,7 +5,7 @@
 use std::cmp::Ordering;
 
 use crate::model::queue::PERM_READ;
-use crate::wire::route::Route;
+use crate::model::route::Route;
 
 /// This member's queues, as broker names and ids: a run of the sorted queues, by its rank among the sorted members.
 ///
@@ -32,7 +32,7 @@ fn java_order(a: &str, b: &str) -> Ordering {
 mod tests {
     use super::*;
     use crate::model::queue::Queues;
-    use crate::wire::route::QueueData;
+    use crate::model::route::QueueData;
 
     fn route(brokers: &[(&str, u8, u32)]) -> Route {
         let data = |&(name, perm, read_queue_nums): &(&str, u8, u32)| QueueData {

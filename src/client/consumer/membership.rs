@@ -15,9 +15,9 @@ use crate::client::error::{Error, ErrorKind};
 use crate::client::position::Position;
 use crate::client::raw::{Connection, REQUEST_MAX};
 use crate::model::queue::MessageQueue;
+use crate::model::route::{PRIMARY_ID, Route};
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
-use crate::wire::route::{PRIMARY_ID, Route};
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(20);
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use serde_json::json;
 
-use super::{Parcel, Receipt, SPENT_PROPERTIES, Stored, lookup, spans, write};
+use super::{Receipt, SPENT_PROPERTIES, Stored, WriteRequest, lookup, spans, write};
 use crate::client::{Cluster, Error, Queue};
 use crate::message::properties::{self, ORIGIN_ID, RETRY_TOPIC};
 use crate::message::send::Item;
@@ -20,7 +20,7 @@ use crate::wire::command::Command;
 const RESEND_GROUP: &str = "kerolox-dlq-resend";
 
 /// One queue of a dead-letter topic.
-pub struct Shelf {
+pub struct DeadLetterQueue {
     pub queue: Queue,
     pub offsets: Range<u64>,
     /// Those below it have been sent again.
@@ -28,7 +28,7 @@ pub struct Shelf {
 }
 
 /// None, if the group has never had a dead letter.
-pub async fn shelves(cluster: &Cluster, group: &str) -> Result<Vec<Shelf>, Error> {
+pub async fn queues(cluster: &Cluster, group: &str) -> Result<Vec<DeadLetterQueue>, Error> {
     let spans = match spans(cluster, &names::dead_letter_topic(names::check_group(group)?)).await {
         Err(error) if error.has_code(response::TOPIC_NOT_EXIST) => {
             let unknown =
@@ -41,7 +41,7 @@ pub async fn shelves(cluster: &Cluster, group: &str) -> Result<Vec<Shelf>, Error
         }
         spans => spans?,
     };
-    let mut shelves = Vec::new();
+    let mut queues = Vec::new();
     for (queue, offsets) in spans {
         let ask = |command: Command<'_>| place(command, &queue).text("setZeroIfNotFound", "false").finish();
         let stored = match cluster.call(&queue.address, request::QUERY_OFFSET, ask).await?.success() {
@@ -49,9 +49,9 @@ pub async fn shelves(cluster: &Cluster, group: &str) -> Result<Vec<Shelf>, Error
             answer => answer?.header.fields.field("offset").number()?,
         };
         let resent_to = stored.max(offsets.start).min(offsets.end);
-        shelves.push(Shelf { queue, offsets, resent_to });
+        queues.push(DeadLetterQueue { queue, offsets, resent_to });
     }
-    Ok(shelves)
+    Ok(queues)
 }
 
 /// Records that all below `offset` have been sent again.
@@ -75,7 +75,7 @@ pub async fn resend(cluster: &Cluster, letter: &Stored, to: &Queue) -> Result<Re
     let properties = properties::without(&letter.properties, &[SPENT_PROPERTIES, origin].concat());
     let items = &[Item { user_flag: letter.user_flag, body: letter.stored_body(), properties: &properties }];
     let system_flag = letter.system_flag & (FLAG_COMPRESSED | FLAG_MULTI_TAGS | CODEC_MASK);
-    write(cluster, to, Parcel { items, system_flag, born_ms: letter.born_ms }).await
+    write(cluster, to, WriteRequest { items, system_flag, born_ms: letter.born_ms }).await
 }
 
 /// Whether a copy for the retry topic became a dead letter at once, as it does while its group holds a queue lock.

@@ -10,4 +10,4 @@ mod write;
 pub use read::{Filter, read, spans};
 pub use stored::{SPENT_PROPERTIES, Stored};
 pub use topic_reader::TopicReader;
-pub use write::{Parcel, Receipt, body_bytes_max, keeps_order, write};
+pub use write::{Receipt, WriteRequest, body_bytes_max, keeps_order, write};

@@ -8,7 +8,7 @@ use crate::wire::admin::{SIZE_LIMIT_ONLY, size_limit_in};
 use crate::wire::code::{request, response};
 
 /// One request, which a broker stores whole or not at all.
-pub struct Parcel<'a> {
+pub struct WriteRequest<'a> {
     /// Several go as a batch, so none of those can wait or be for a retry topic.
     pub items: &'a [Item<'a>],
     pub system_flag: i32,
@@ -23,20 +23,20 @@ pub struct Receipt {
     pub offset_ids: Vec<String>,
 }
 
-pub async fn write(cluster: &Cluster, queue: &Queue, parcel: Parcel<'_>) -> Result<Receipt, Error> {
-    let (mut packed, is_batch) = (Vec::new(), parcel.items.len() != 1);
+pub async fn write(cluster: &Cluster, queue: &Queue, request: WriteRequest<'_>) -> Result<Receipt, Error> {
+    let (mut packed, is_batch) = (Vec::new(), request.items.len() != 1);
     let whole = if is_batch {
-        parcel.items.iter().for_each(|item| item.pack(&mut packed));
+        request.items.iter().for_each(|item| item.pack(&mut packed));
         Item { user_flag: 0, body: &packed, properties: b"" }
     } else {
-        parcel.items[0]
+        request.items[0]
     };
     let properties = String::from_utf8_lossy(whole.properties);
     let envelope = Envelope {
-        system_flag: parcel.system_flag,
+        system_flag: request.system_flag,
         user_flag: whole.user_flag,
         is_batch,
-        ..Envelope::new("kerolox-cli", &properties, whole.body, parcel.born_ms)
+        ..Envelope::new("kerolox-cli", &properties, whole.body, request.born_ms)
     };
     let answer = cluster.call(&queue.address, envelope.code(), |command| envelope.encode(command, queue));
     let fields = answer.await?.success()?.header.fields;

@@ -12,9 +12,10 @@ use tokio::time::{Instant, timeout_at};
 use super::{Answer, Connection, Error, Listener, Scope, Security};
 use crate::model::cluster_status::ClusterStatus;
 use crate::model::queue::{PERM_READ, PERM_WRITE, Queues};
+use crate::model::route::{BrokerData, ClusterInfo, PRIMARY_ID, QueueData, Route};
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
-use crate::wire::route::{BrokerData, ClusterInfo, PRIMARY_ID, QueueData, Route, TopicList};
+use crate::wire::route::TopicList;
 
 /// For a request that a broker may answer only once it is on disk.
 pub const REQUEST_MAX: Duration = Duration::from_secs(10);

@@ -8,9 +8,9 @@ use std::fmt;
 use super::cluster::primary;
 use super::{Cluster, Error};
 use crate::model::excerpt;
+use crate::model::route::{BrokerData, ClusterInfo, Route};
 use crate::wire::Refusal;
 use crate::wire::code::{request, response};
-use crate::wire::route::{BrokerData, ClusterInfo, Route};
 
 /// The brokers that are meant. With neither name, all are.
 #[derive(Clone, Debug, Default)]

@@ -9,11 +9,11 @@ use super::cluster::offers;
 use super::{Answer, Cluster, Error, Queue};
 use crate::model::names::AUTO_CREATE_TOPIC;
 use crate::model::queue::{PERM_READ, PERM_WRITE};
+use crate::model::route::Route;
 use crate::model::topic_status::{QueueState, TopicStatus};
 use crate::wire::Refusal;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
-use crate::wire::route::Route;
 
 /// A topic on one broker.
 #[derive(Debug, Serialize)]

@@ -28,7 +28,7 @@ use tokio::time::timeout;
 
 pub use self::view::View;
 use super::election::{ElectionPolicy, Extension, Report};
-use super::roster::Roster;
+use super::node_table::NodeTable;
 use super::values::Values;
 use crate::net::Stream;
 use crate::runtime::disk::Disk;
@@ -45,7 +45,7 @@ const WRITE_MAX: Duration = Duration::from_secs(2);
 
 struct LocalState {
     policy: ElectionPolicy,
-    roster: Roster,
+    node_table: NodeTable,
     /// When a leader last appended here.
     appended_at: Option<Instant>,
     /// When each voter last answered, and whether it heard from a leader then.
@@ -101,7 +101,7 @@ impl Controller {
         report.extension = Some(Extension { known_level: FORMAT_LEVEL, ..Extension::default() });
         let local = LocalState {
             policy: ElectionPolicy::new(Instant::now()),
-            roster: Roster::default(),
+            node_table: NodeTable::default(),
             appended_at: None,
             answers: BTreeMap::new(),
             led_at: None,
@@ -151,7 +151,7 @@ impl Controller {
     pub fn levels_in_group(&self) -> BTreeMap<String, u32> {
         let group = self.report.borrow().group.clone().unwrap_or_default();
         let voters = self.view.borrow().voters.clone();
-        let mut levels = self.local().roster.levels_in(&group, &voters, Instant::now());
+        let mut levels = self.local().node_table.levels_in(&group, &voters, Instant::now());
         levels.remove(&self.address);
         levels
     }
@@ -280,9 +280,9 @@ impl Controller {
         for ((report, _), extension) in nodes.iter_mut().zip(extensions) {
             report.extension = extension;
         }
-        local.roster.learn(&nodes, &self.view.borrow().voters, now);
+        local.node_table.learn(&nodes, &self.view.borrow().voters, now);
         for (report, _) in &mut nodes {
-            report.extension = local.roster.extension_of(report);
+            report.extension = local.node_table.extension_of(report);
         }
         local.answers.insert(voter.to_owned(), (now, leader.is_some()));
         let is_from_leader = leader.as_deref() == Some(voter);

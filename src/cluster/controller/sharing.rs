@@ -19,7 +19,7 @@ impl Controller {
         let mut copied = BTreeMap::new();
         loop {
             sleep(REPORT_INTERVAL).await;
-            let digests = self.local().roster.values_digests(Instant::now());
+            let digests = self.local().node_table.values_digests(Instant::now());
             copied.retain(|address, _| digests.iter().any(|(alive, _)| alive == address));
             for (address, digest) in digests {
                 let is_known = digest == self.values.digest() || copied.get(&address) == Some(&digest);

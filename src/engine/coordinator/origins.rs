@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Context, Coordinator, Request};
-use crate::cluster::neighbours::{Findings, Question};
+use crate::cluster::neighbours::{OtherReaders, ReaderQuery};
 use crate::engine::mailbox::{COORDINATOR, ShardMessage};
 use crate::engine::session::ReplyTo;
 use crate::log::{Position, TopicId};
@@ -24,11 +24,11 @@ const DISCOVERY: Duration = Duration::from_secs(60);
 /// What a question to the other brokers costs until it is answered.
 const QUESTION_BYTES: usize = 1024;
 
-/// The other brokers' answer to a [`Question`].
+/// The other brokers' answer to a [`ReaderQuery`].
 pub struct Answered {
     topic: Name,
     reader: Option<Name>,
-    findings: Findings,
+    findings: OtherReaders,
 }
 
 impl Coordinator {
@@ -80,7 +80,7 @@ impl Coordinator {
             return false;
         }
         let (inboxes, topic, reader) = (Arc::downgrade(&self.shared.inboxes), topic.clone(), name.cloned());
-        neighbours.ask(Question {
+        neighbours.ask(ReaderQuery {
             topic: topic.clone(),
             reader: reader.clone(),
             reply: Box::new(move |findings| {

@@ -11,7 +11,7 @@ use super::options::{Options, TlsMode};
 use super::reload::{Reloader, read, read_secret};
 use super::token::Token;
 use crate::client::Security;
-use crate::cluster::announcer::Registrant;
+use crate::cluster::announcer::SecuritySource;
 use crate::cluster::certificates::Certificates;
 use crate::cluster::controller::peering::{PeerSecret, Peering};
 use crate::net::Trust;
@@ -30,8 +30,8 @@ pub struct SecurityConfig {
     /// `None` for a standalone broker.
     pub peering: Option<Arc<Peering>>,
     /// How we register with the other nodes' name servers, and with the outside ones.
-    pub to_peers: Registrant,
-    pub to_outside: Registrant,
+    pub to_peers: SecuritySource,
+    pub to_outside: SecuritySource,
 }
 
 impl SecurityConfig {
@@ -154,7 +154,7 @@ fn watch_certificates(
     reloader.watch("certificates", paths, load).map(Some)
 }
 
-fn to_outside(options: &Options, reloader: &mut Reloader) -> anyhow::Result<Registrant> {
+fn to_outside(options: &Options, reloader: &mut Reloader) -> anyhow::Result<SecuritySource> {
     let account = options.namesrv_access_key.clone().zip(options.namesrv_secret_file.clone());
     let trusted = options.namesrv_ca_file.clone();
     let paths = Vec::from_iter(options.namesrv_secret_file.iter().chain(&trusted).cloned());

@@ -6,8 +6,8 @@ use anyhow::Context;
 use tokio::task::{JoinSet, spawn_blocking};
 
 use super::threads::Threads;
-use crate::cluster::announcer::Registrant;
-use crate::cluster::neighbours::Logins;
+use crate::cluster::announcer::SecuritySource;
+use crate::cluster::neighbours::SecuritySources;
 use crate::engine::Engine;
 use crate::flush::replication::ReplicationState;
 use crate::runtime::clock::Now;
@@ -36,18 +36,18 @@ impl Primary {
     /// Takes clients, and enters the routes of our own name server and of the outside ones.
     pub fn serve(&mut self) {
         let (node, shared) = (self.node.clone(), self.threads.shared.clone());
-        node.routes.open_local(shared.announcer.tenure());
+        node.routes.open_local(shared.announcer.log_epoch());
         let SecurityConfig { to_peers, to_outside, .. } = &node.security;
-        let logins = Logins { to_peers: to_peers.clone(), to_outside: to_outside.clone() };
-        self.announcers.spawn(shared.neighbours.serve(node.name_servers.clone(), logins));
+        let security = SecuritySources { to_peers: to_peers.clone(), to_outside: to_outside.clone() };
+        self.announcers.spawn(shared.neighbours.serve(node.name_servers.clone(), security));
         node.router.route_to(Destination::Shards(shared, self.threads.arrivals.clone()));
         node.name_servers.iter().for_each(|address| self.register(address, &node.security.to_outside));
     }
 
     /// Does nothing for an address that it has had before.
-    pub fn register(&mut self, address: &str, registrant: &Registrant) {
+    pub fn register(&mut self, address: &str, security: &SecuritySource) {
         let shared = &self.threads.shared;
-        self.announcers.extend(shared.announcer.add(address, registrant, &shared.bells[0]));
+        self.announcers.extend(shared.announcer.add(address, security, &shared.bells[0]));
     }
 
     /// Finishes what was accepted, and passes the clients' connections on. Fails if the log did.

@@ -2,10 +2,11 @@ use std::io::Read;
 use std::net::TcpListener;
 
 use kerolox::model::queue::PERM_INHERIT;
+use kerolox::model::route::Route;
 use kerolox::wire::code::request::{
     CLUSTER_INFO, DELETE_VALUE, GET_VALUE, PUT_VALUE, REGISTER_BROKER, ROUTE, UNREGISTER_BROKER,
 };
-use kerolox::wire::route::{RegistrationBody, Route};
+use kerolox::wire::route::RegistrationBody;
 use rustix::process::Signal;
 
 use super::nodes::Nodes;

@@ -117,7 +117,7 @@ impl Simulation {
         let routes = world.routes.insert(Arc::new(Routes::new(local, 1000))).clone();
         let (disk, settings) = (Arc::new(world.disk.clone()), world.settings.clone());
         let engine = Engine::open(disk, settings, routes.clone(), group, || world.now)?;
-        routes.open_local(engine.shared.announcer.tenure());
+        routes.open_local(engine.shared.announcer.log_epoch());
         world.engine = Some(engine);
         Ok(())
     }

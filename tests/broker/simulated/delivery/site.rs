@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::time::Duration;
 
 use kerolox::client::Answer;
-use kerolox::cluster::neighbours::{Findings, Question};
+use kerolox::cluster::neighbours::{OtherReaders, ReaderQuery};
 use kerolox::engine::Settings;
 use kerolox::wire::code::{request, response};
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -15,7 +15,7 @@ use crate::support::simulation::{SimulatedLink, Simulation};
 pub struct Site {
     pub brokers: Vec<Simulation>,
     /// What each broker asks of the others.
-    questions: RefCell<Vec<UnboundedReceiver<Question>>>,
+    questions: RefCell<Vec<UnboundedReceiver<ReaderQuery>>>,
 }
 
 impl Site {
@@ -65,8 +65,8 @@ impl Site {
         panic!("no answer within a minute");
     }
 
-    fn ask_others(&self, asker: usize, question: &Question) -> Findings {
-        let mut findings = Findings::default();
+    fn ask_others(&self, asker: usize, question: &ReaderQuery) -> OtherReaders {
+        let mut findings = OtherReaders::default();
         for (_, broker) in self.brokers.iter().enumerate().filter(|(index, _)| *index != asker) {
             if broker.world().engine.is_none() {
                 findings.doubt = Some("a broker is down".into());
@@ -83,6 +83,6 @@ impl Site {
     }
 }
 
-fn open_questions(broker: &Simulation) -> UnboundedReceiver<Question> {
+fn open_questions(broker: &Simulation) -> UnboundedReceiver<ReaderQuery> {
     broker.world().engine.as_ref().unwrap().shared.neighbours.open(vec!["name-server".into()])
 }

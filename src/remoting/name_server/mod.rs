@@ -10,9 +10,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
-use super::controller::Controller;
-use super::routes::{Registration, Routes, Tenure};
-use super::values::Values;
+use crate::cluster::controller::Controller;
+use crate::cluster::routes::{Registration, Routes};
+use crate::cluster::values::Values;
+use crate::model::route::{LogEpoch, PRIMARY_ID};
 use crate::model::{ErrorKind, RequestError};
 use crate::net::Stream;
 use crate::security::Accounts;
@@ -21,7 +22,7 @@ use crate::wire::command::Command;
 use crate::wire::frame::{FRAME_BYTES_MAX, Prefix};
 use crate::wire::header::{Fields, Header};
 use crate::wire::json_body;
-use crate::wire::route::{PRIMARY_ID, RegistrationBody, TopicList, unquote_broker_ids};
+use crate::wire::route::{RegistrationBody, TopicList, unquote_broker_ids};
 
 const IDLE_MAX: Duration = Duration::from_secs(120);
 /// For the rest of a frame to arrive, or for an answer to be taken.
@@ -246,8 +247,8 @@ fn decode_registration(fields: &Fields, body: &[u8], connection: u64) -> Result<
     let topics = topics.map(|config| Ok((short("a topic's name", &config.topic_name)?, config.queues())));
     let liveness_ms = fields.field("heartbeatTimeoutMillis").number_or(LIVENESS_MS_DEFAULT)?;
     let (log_id, epoch) = (fields.field("keroloxLogId"), fields.field("keroloxEpoch"));
-    let tenure = if log_id.value.is_some() {
-        Some(Tenure { log_id: log_id.number()?, epoch: epoch.number()? })
+    let log_epoch = if log_id.value.is_some() {
+        Some(LogEpoch { log_id: log_id.number()?, epoch: epoch.number()? })
     } else {
         None
     };
@@ -256,7 +257,7 @@ fn decode_registration(fields: &Fields, body: &[u8], connection: u64) -> Result<
         name: name("brokerName")?,
         id: fields.field("brokerId").number()?,
         address: name("brokerAddr")?,
-        tenure,
+        log_epoch,
         is_complete: fields.field("keroloxComplete").flag_or(false)?,
         topics: topics.collect::<Result<_, RequestError>>()?,
         connection,

@@ -16,7 +16,7 @@ const ALIVE_WITHIN: Duration = Duration::from_secs(1);
 
 /// The nodes of the cluster, by peer address.
 #[derive(Default)]
-pub struct Roster(BTreeMap<String, Node>);
+pub struct NodeTable(BTreeMap<String, Node>);
 
 /// The latest run of the node at one address.
 struct Node {
@@ -28,7 +28,7 @@ struct Node {
     mentioned_at: Instant,
 }
 
-impl Roster {
+impl NodeTable {
     /// Takes in the nodes of one view, each with whether it is alive.
     pub fn learn(&mut self, nodes: &[(Report, bool)], voters: &[String], now: Instant) {
         self.0.retain(|address, node| now - node.mentioned_at < FORGET_AFTER || voters.contains(address));
@@ -107,33 +107,33 @@ mod tests {
 
     #[test]
     fn a_voter_that_is_down_stays_a_member_and_another_node_does_for_ten_minutes() {
-        let (mut roster, start, voters) = (Roster::default(), Instant::now(), ["voter".to_owned()]);
+        let (mut node_table, start, voters) = (NodeTable::default(), Instant::now(), ["voter".to_owned()]);
         let down = [(node("voter", 1, None), false), (node("other", 1, None), false)];
-        roster.learn(&down, &voters, start);
+        node_table.learn(&down, &voters, start);
         let soon = start + MEMBERSHIP_AFTER_STOP / 2;
-        assert_eq!(roster.levels_in("g", &voters, soon), levels(&[("other", 1), ("voter", 1)]));
+        assert_eq!(node_table.levels_in("g", &voters, soon), levels(&[("other", 1), ("voter", 1)]));
         let later = start + MEMBERSHIP_AFTER_STOP;
-        roster.learn(&down, &voters, later);
-        assert_eq!(roster.levels_in("g", &voters, later), levels(&[("voter", 1)]));
-        assert_eq!(roster.levels_in("g", &[], later), levels(&[]), "it has been replaced");
+        node_table.learn(&down, &voters, later);
+        assert_eq!(node_table.levels_in("g", &voters, later), levels(&[("voter", 1)]));
+        assert_eq!(node_table.levels_in("g", &[], later), levels(&[]), "it has been replaced");
     }
 
     #[test]
     fn a_witness_and_another_groups_node_do_not_count_and_an_unknown_voter_does() {
-        let (mut roster, now) = (Roster::default(), Instant::now());
+        let (mut node_table, now) = (NodeTable::default(), Instant::now());
         let voters = ["witness", "foreign", "unknown"].map(String::from);
         let witness = Report { group: None, ..node("witness", 1, None) };
         let foreign = Report { group: Some("h".into()), ..node("foreign", 1, None) };
-        roster.learn(&[(witness, true), (foreign, true)], &voters, now);
-        assert_eq!(roster.levels_in("g", &voters, now), levels(&[("unknown", 1)]));
+        node_table.learn(&[(witness, true), (foreign, true)], &voters, now);
+        assert_eq!(node_table.levels_in("g", &voters, now), levels(&[("unknown", 1)]));
     }
 
     #[test]
     fn a_level_belongs_to_one_run_whichever_voter_passes_it_on() {
-        let (mut roster, now) = (Roster::default(), Instant::now());
+        let (mut node_table, now) = (NodeTable::default(), Instant::now());
         let mut level_after = |report, is_alive| {
-            roster.learn(&[(report, is_alive)], &[], now);
-            roster.levels_in("g", &[], now)["a"]
+            node_table.learn(&[(report, is_alive)], &[], now);
+            node_table.levels_in("g", &[], now)["a"]
         };
         assert_eq!(level_after(node("a", 2, Some(2)), true), 2);
         assert_eq!(level_after(node("a", 2, None), true), 2, "an old voter passes on no levels");

@@ -1,0 +1,52 @@
+//! What a name server knows: which brokers there are, and which queues each has of a topic.
+//!
+//! Clients get these types as JSON. The Go client splits a route by hand, so the JSON holds no white space, and
+//! `brokerAddrs` comes first and is never left out.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::queue::Queues;
+
+/// The broker id of a group's primary, which RocketMQ calls its master.
+pub const PRIMARY_ID: u64 = 0;
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq, Eq)]
+#[serde(rename_all = "camelCase")]
+pub struct Route {
+    pub broker_datas: Vec<BrokerData>,
+    #[serde(default)]
+    pub filter_server_table: BTreeMap<String, Vec<String>>,
+    pub queue_datas: Vec<QueueData>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
+#[serde(rename_all = "camelCase")]
+pub struct BrokerData {
+    pub broker_addrs: BTreeMap<u64, String>,
+    pub broker_name: String,
+    pub cluster: String,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
+#[serde(rename_all = "camelCase")]
+pub struct QueueData {
+    pub broker_name: String,
+    #[serde(flatten)]
+    pub queues: Queues,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClusterInfo {
+    pub broker_addr_table: BTreeMap<String, BrokerData>,
+    pub cluster_addr_table: BTreeMap<String, BTreeSet<String>>,
+}
+
+/// Which log a Kerolox primary serves, and in which epoch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LogEpoch {
+    pub log_id: u64,
+    pub epoch: u64,
+}
