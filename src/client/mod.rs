@@ -57,6 +57,8 @@ pub use consumer::{Consumer, ConsumerBuilder, Delivery, Filter};
 pub use error::{Error, ErrorKind};
 pub use position::Position;
 pub use producer::{Message, Producer, ProducerBuilder, QueueKey, Receipt, Transaction, Verdict};
+#[cfg(feature = "broker")]
+pub(crate) use raw::RegisterBroker;
 #[doc(hidden)]
 pub use raw::{Answer, BrokerGroup, BrokerTopic, Cluster, Connection, Outgoing, Queue, ResetTo, Scope};
 pub use security::Security;

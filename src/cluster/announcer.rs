@@ -1,5 +1,6 @@
 //! Keeps this broker registered with the other nodes' name servers and with outside ones, Apache's included.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
@@ -9,12 +10,10 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::routes::{NAME_ONLY, Routes};
-use crate::client::{Connection, Error, Security};
-use crate::model::route::{LogEpoch, PRIMARY_ID};
+use crate::client::{Connection, Error, RegisterBroker, Security};
+use crate::model::route::LogEpoch;
 use crate::runtime::clock::Now;
 use crate::runtime::doorbell::Doorbell;
-use crate::wire::code::request;
-use crate::wire::route::{DataVersion, RegistrationBody, TopicConfig, TopicTable};
 
 const INTERVAL: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_millis(500);
@@ -23,10 +22,14 @@ const ATTEMPT_MAX: Duration = Duration::from_secs(1);
 /// Keeps a registration under the frame limit. Name servers add each one to what they have.
 const TOPICS_PER_REGISTRATION: usize = 20_000;
 
-/// Gives the account and the TLS for a registration, which can change with a reload. It is told how many attempts have
-/// failed, so that it can try one way after another.
+/// Gives the account and the TLS settings with which to reach a name server or another broker. A reload can change them.
+/// The argument counts the attempts that have failed, so that the source can alternate between TLS and plain TCP.
 pub type SecuritySource = Arc<dyn Fn(u64) -> Security + Send + Sync>;
 
+/// Registers one primary's topics with every name server but the node's own, again after each change and every 30 s.
+///
+/// The engine calls [`Announcer::announce`] when a topic changes, and holds its response back until
+/// [`Announcer::has_announced`], so that a client which looks the topic up next finds it.
 pub struct Announcer {
     routes: Arc<Routes>,
     /// Counts changes to the local broker's routes.
@@ -59,21 +62,22 @@ impl Announcer {
         self.log_epoch
     }
 
-    /// The task for a name server that is new to us. It rings `bell` after each attempt, and dropping it
-    /// unregisters us there. Only the control thread calls this.
+    /// Returns the task that keeps us registered at `address`, or `None` if there is one already. The task rings `bell`
+    /// after each attempt, and dropping it unregisters us. Only the control thread calls this.
     pub fn add(
         self: &Arc<Self>,
         address: &str,
         security: &SecuritySource,
         bell: &Arc<Doorbell>,
     ) -> Option<impl Future<Output = ()> + use<>> {
-        let known = self.name_servers.load();
-        known.iter().all(|(other, _)| other != address).then(|| {
-            let done = Arc::new(AtomicU64::new(0));
-            self.name_servers
-                .store(Arc::new(known.iter().cloned().chain([(address.to_owned(), done.clone())]).collect()));
-            self.clone().keep_registered(address.to_owned(), security.clone(), done, bell.clone())
-        })
+        let mut name_servers = Vec::clone(&self.name_servers.load());
+        if name_servers.iter().any(|(other, _)| other == address) {
+            return None;
+        }
+        let done = Arc::new(AtomicU64::new(0));
+        name_servers.push((address.to_owned(), done.clone()));
+        self.name_servers.store(Arc::new(name_servers));
+        Some(self.clone().keep_registered(address.to_owned(), security.clone(), done, bell.clone()))
     }
 
     async fn keep_registered(
@@ -86,18 +90,15 @@ impl Announcer {
         let address = &*address;
         let mut revisions = self.revision.subscribe();
         let (mut connection, mut was_failing, mut failures) = (None, false, 0);
-        let mut version = DataVersion { timestamp: Now::read().wall_ms, ..Default::default() };
+        let mut version = (Now::read().wall_ms, 0);
         loop {
             let revision = *revisions.borrow_and_update();
-            let report = || {
-                done.store(revision, SeqCst);
-                bell.ring();
-            };
             let outcome = {
                 let mut attempt =
-                    std::pin::pin!(self.register(address, security(failures), &mut connection, &mut version));
+                    pin!(self.register(address, security(failures), &mut connection, &mut version));
                 let in_time = timeout(ATTEMPT_MAX, &mut attempt).await;
-                report();
+                done.store(revision, SeqCst);
+                bell.ring();
                 match in_time {
                     Ok(outcome) => outcome,
                     Err(_) => {
@@ -133,7 +134,7 @@ impl Announcer {
         address: &str,
         security: Security,
         slot: &mut Option<Connection>,
-        version: &mut DataVersion,
+        version: &mut (i64, u64),
     ) -> Result<(), Error> {
         let connection = match slot.take().filter(|connection| !connection.is_closed()) {
             Some(connection) => connection,
@@ -154,30 +155,11 @@ impl Announcer {
         }
         let is_complete = topics.len() <= TOPICS_PER_REGISTRATION;
         for topics in topics.chunks(TOPICS_PER_REGISTRATION) {
-            // Apache's name server skips the topics that it knows unless the version has changed.
-            version.counter += 1;
-            let topic_config_table = topics
-                .iter()
-                .map(|&(name, queues)| (name.to_owned(), TopicConfig::new(name, queues)))
-                .collect();
-            let table = TopicTable { data_version: *version, topic_config_table };
-            let body =
-                RegistrationBody { filter_server_list: Vec::new(), topic_config_serialize_wrapper: table };
-            let registered = connection.call(request::REGISTER_BROKER, |command| {
-                command
-                    .text("clusterName", &local.cluster)
-                    .text("brokerName", &local.name)
-                    .text("brokerAddr", &local.address)
-                    .text("haServerAddr", &local.address)
-                    .number("brokerId", PRIMARY_ID)
-                    .text("compressed", "false")
-                    .number("bodyCrc32", 0)
-                    .number("keroloxLogId", self.log_epoch.log_id)
-                    .number("keroloxEpoch", self.log_epoch.epoch)
-                    .number("keroloxComplete", u8::from(is_complete))
-                    .json(&body);
-            });
-            registered.await?.success()?;
+            version.1 += 1;
+            let (cluster, name, address) = (&*local.cluster, &*local.name, &*local.address);
+            let (log_epoch, version) = (self.log_epoch, *version);
+            let request = RegisterBroker { cluster, name, address, log_epoch, version, topics, is_complete };
+            connection.register_broker(request).await?;
         }
         *slot = Some(connection);
         Ok(())

@@ -1,4 +1,5 @@
-//! The name server, this broker's registration with others, and the controller. All of it runs on the control thread.
+//! What a node knows of other nodes: the name server's tables, this broker's registration elsewhere, and the
+//! controller. All of it runs on the control thread. `remoting::name_server` puts the tables on the wire.
 
 pub mod announcer;
 pub mod certificates;

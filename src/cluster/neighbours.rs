@@ -8,30 +8,26 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use serde::Deserialize;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::announcer::SecuritySource;
 use super::routes::Routes;
-use crate::client::{Answer, Connection, Error};
+use crate::client::{Connection, Error};
 use crate::model::Name;
 use crate::model::group_status::KnownReader;
-use crate::model::queue::QueueProgress;
 use crate::model::route::{PRIMARY_ID, Route};
 use crate::state::reader;
-use crate::wire::admin::decode_table;
-use crate::wire::code::{request, response};
-use crate::wire::command::Command;
 
 /// For one request. Asking a name server and then a broker fits in the 5 s that a consumer waits for its offset.
-const ANSWER_WITHIN: Duration = Duration::from_secs(2);
-const QUESTIONS_AT_ONCE: usize = 32;
+const REQUEST_MAX: Duration = Duration::from_secs(2);
+const QUERIES_AT_ONCE: usize = 32;
 const CONNECTIONS_MAX: usize = 64;
 /// Each group of a RocketMQ broker takes two requests.
 const ROCKETMQ_GROUPS_MAX: usize = 1024;
 
+/// The engine's request to learn which readers the topic's other brokers know. `reply` runs on the control thread.
 pub struct ReaderQuery {
     pub topic: Name,
     /// `None` asks for all readers, because the topic has just been created here.
@@ -39,63 +35,64 @@ pub struct ReaderQuery {
     pub reply: Box<dyn FnOnce(OtherReaders) + Send>,
 }
 
-/// What the other brokers have said.
+/// The result of a [`ReaderQuery`]: the readers that the other brokers have named.
 #[derive(Debug, Default)]
 pub struct OtherReaders {
     pub readers: Vec<KnownReader>,
-    /// Why there may be more, such as a broker that did not answer.
+    /// Why the list may be incomplete, such as a broker that did not answer.
     pub doubt: Option<String>,
 }
 
-/// Takes the engine's questions to the control thread. The asker bounds how many are open.
+/// The other brokers that share a name server with this one, as the engine sees them. It takes the engine's queries to
+/// the control thread. The engine bounds how many queries are open.
 pub struct Neighbours {
     routes: Arc<Routes>,
     /// The outside name servers.
     name_servers: OnceLock<Vec<String>>,
-    questions: mpsc::UnboundedSender<ReaderQuery>,
+    queries: mpsc::UnboundedSender<ReaderQuery>,
     receiver: Mutex<Option<mpsc::UnboundedReceiver<ReaderQuery>>>,
 }
 
 impl Neighbours {
     pub fn new(routes: Arc<Routes>) -> Neighbours {
-        let (questions, receiver) = mpsc::unbounded_channel();
-        Neighbours { routes, name_servers: OnceLock::new(), questions, receiver: Mutex::new(Some(receiver)) }
+        let (queries, receiver) = mpsc::unbounded_channel();
+        Neighbours { routes, name_servers: OnceLock::new(), queries, receiver: Mutex::new(Some(receiver)) }
     }
 
     /// False if it is certain that no other broker has the topic.
     pub fn may_have(&self, topic: &str) -> bool {
-        self.name_servers
-            .get()
-            .is_some_and(|outside| !outside.is_empty() || !self.registered(topic).is_empty())
+        let Some(outside) = self.name_servers.get() else { return false };
+        !outside.is_empty() || !self.registered(topic).is_empty()
     }
 
-    pub fn ask(&self, question: ReaderQuery) {
+    pub fn ask(&self, query: ReaderQuery) {
         // The receiver goes only when the broker stops, and then nobody waits for the answer.
-        let _ = self.questions.send(question);
+        let _ = self.queries.send(query);
     }
 
-    /// Call once, before any client is served. The caller must answer the questions.
+    /// Call once, before any client is served. The caller must answer the queries.
     pub fn open(&self, name_servers: Vec<String>) -> mpsc::UnboundedReceiver<ReaderQuery> {
         self.name_servers.get_or_init(|| name_servers);
         self.receiver.lock().expect("nothing panics under this lock").take().expect("it is opened once")
     }
 
-    /// The task that answers the questions over the network.
+    /// The task that answers the queries over the network.
     pub fn serve(
         self: &Arc<Self>,
         name_servers: Vec<String>,
-        logins: SecuritySources,
+        security: SecuritySources,
     ) -> impl Future<Output = ()> + use<> {
-        let mut questions = self.open(name_servers);
-        let asker = Arc::new(Asker { neighbours: self.clone(), logins, connections: Mutex::default() });
+        let mut queries = self.open(name_servers);
+        let runner =
+            Arc::new(QueryRunner { neighbours: self.clone(), security, connections: Mutex::default() });
         async move {
             let mut open = JoinSet::new();
-            while let Some(ReaderQuery { topic, reader, reply }) = questions.recv().await {
-                if open.len() >= QUESTIONS_AT_ONCE {
+            while let Some(ReaderQuery { topic, reader, reply }) = queries.recv().await {
+                if open.len() >= QUERIES_AT_ONCE {
                     open.join_next().await;
                 }
-                let asker = asker.clone();
-                open.spawn(async move { reply(asker.find(topic, reader).await) });
+                let runner = runner.clone();
+                open.spawn(async move { reply(runner.find(topic, reader).await) });
             }
         }
     }
@@ -112,15 +109,15 @@ impl Neighbours {
     }
 }
 
-/// The accounts and the TLS with which this broker registers, and therefore asks.
+/// The accounts and the TLS settings with which this broker registers. Its queries use the same ones.
 pub struct SecuritySources {
     pub to_peers: SecuritySource,
     pub to_outside: SecuritySource,
 }
 
-/// Which of the [`SecuritySources`] a connection uses.
+/// Whether a server is a node of our own cluster. That decides which of the [`SecuritySources`] a connection uses.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Login {
+enum ServerKind {
     Peer,
     Outside,
 }
@@ -129,90 +126,64 @@ enum Login {
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Server {
     address: String,
-    login: Login,
+    kind: ServerKind,
 }
 
-/// Makes the requests, and keeps its connections for the next question.
-struct Asker {
+/// Makes the requests of each query, and keeps its connections for the next query.
+struct QueryRunner {
     neighbours: Arc<Neighbours>,
-    logins: SecuritySources,
+    security: SecuritySources,
     connections: Mutex<HashMap<Server, Arc<Connection>>>,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct GroupList {
-    group_list: Vec<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct OnlineGroup {
-    message_model: String,
-    connection_set: Vec<OnlineMember>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct OnlineMember {
-    client_id: String,
-}
-
-impl Asker {
+impl QueryRunner {
     async fn find(self: Arc<Self>, topic: Name, name: Option<Name>) -> OtherReaders {
-        let mut findings = OtherReaders::default();
+        let mut found = OtherReaders::default();
         let registered = self.neighbours.registered(&topic);
         let mut brokers = registered.clone();
         match self.clone().outside_route(&topic).await {
             Ok(route) => brokers.extend(self.neighbours.others_in(route)),
-            Err(error) => findings.doubt = Some(error.to_string()),
+            Err(error) => found.doubt = Some(error.to_string()),
         }
         let mut answers = JoinSet::new();
         for (broker, address) in brokers {
             let Some(address) = address else {
-                findings.doubt = Some(format!("broker {broker} has no primary"));
+                found.doubt = Some(format!("broker {broker} has no primary"));
                 continue;
             };
-            let (asker, topic, name) = (self.clone(), topic.clone(), name.clone());
+            let (runner, topic, name) = (self.clone(), topic.clone(), name.clone());
             let may_be_peer = registered.contains_key(&broker);
             answers.spawn(async move {
                 // The nodes of our own cluster take the account that comes with the peer secret.
-                let mut server = Server { address, login: Login::Peer };
+                let mut server = Server { address, kind: ServerKind::Peer };
                 if may_be_peer {
-                    match asker.ask_broker(&server, &topic, name.as_deref()).await {
+                    match runner.ask_broker(&server, &topic, name.as_deref()).await {
                         Ok(readers) => return Ok(readers),
                         Err(error @ Error::Timeout(_)) => return Err(error),
                         Err(_) => {}
                     }
                 }
-                server.login = Login::Outside;
-                asker.ask_broker(&server, &topic, name.as_deref()).await
+                server.kind = ServerKind::Outside;
+                runner.ask_broker(&server, &topic, name.as_deref()).await
             });
         }
         for answer in answers.join_all().await {
             match answer {
-                Ok(readers) => findings.readers.extend(readers),
-                Err(error) => findings.doubt = Some(error.to_string()),
+                Ok(readers) => found.readers.extend(readers),
+                Err(error) => found.doubt = Some(error.to_string()),
             }
         }
-        findings
+        found
     }
 
     /// The brokers that any outside name server has for the topic. It fails only if none of them answers.
     async fn outside_route(self: Arc<Self>, topic: &Name) -> Result<Route, Error> {
         let mut answers = JoinSet::new();
         for address in self.neighbours.name_servers.get().into_iter().flatten() {
-            let (asker, topic) = (self.clone(), topic.clone());
-            let server = Server { address: address.clone(), login: Login::Outside };
-            answers.spawn(async move {
-                match asker
-                    .call(&server, request::ROUTE, |command| command.text("topic", &topic).finish())
-                    .await
-                {
-                    Err(error) if error.has_code(response::TOPIC_NOT_EXIST) => Ok(Route::default()),
-                    answer => answer?.json::<Route>(),
-                }
-            });
+            let (runner, topic) = (self.clone(), topic.clone());
+            let server = Server { address: address.clone(), kind: ServerKind::Outside };
+            answers
+                .spawn(async move { runner.call(&server, |it| async move { it.route(&topic).await }).await });
         }
         let (mut merged, mut failure, mut is_answered) = (Route::default(), None, false);
         for answer in answers.join_all().await {
@@ -224,7 +195,10 @@ impl Asker {
                 Err(error) => failure = Some(error),
             }
         }
-        failure.filter(|_| !is_answered).map_or(Ok(merged), Err)
+        match failure {
+            Some(error) if !is_answered => Err(error),
+            _ => Ok(merged),
+        }
     }
 
     async fn ask_broker(
@@ -233,14 +207,11 @@ impl Asker {
         topic: &str,
         name: Option<&str>,
     ) -> Result<Vec<KnownReader>, Error> {
-        let finish =
-            |command: Command<'_>| command.text("topic", topic).text("reader", name.unwrap_or("")).finish();
-        match self.call(server, request::TOPIC_READERS, finish).await {
-            Err(error) if error.has_code(response::TOPIC_NOT_EXIST) => Ok(Vec::new()),
+        match self.call(server, |it| async move { it.topic_readers(topic, name).await }).await {
             // RocketMQ has no such request, so it cannot say since when it has known a broadcast member.
             Err(error) if name.is_some_and(reader::is_member) => Err(error),
             Err(error) if error.code().is_some() => self.ask_rocketmq(server, topic, name).await,
-            answer => answer?.json(),
+            readers => readers,
         }
     }
 
@@ -250,72 +221,49 @@ impl Asker {
         topic: &str,
         only: Option<&str>,
     ) -> Result<Vec<KnownReader>, Error> {
-        // These are the groups that are online on the topic, and those that have offsets in it.
-        let listed =
-            self.call(server, request::TOPIC_GROUPS, |command| command.text("topic", topic).finish());
-        let mut groups = listed.await?.json::<GroupList>()?.group_list;
+        let mut groups = self.call(server, |it| async move { it.topic_groups(topic).await }).await?;
         groups.retain(|group| only.is_none_or(|only| only == group));
         let mut names = Vec::new();
-        for group in groups.into_iter().take(ROCKETMQ_GROUPS_MAX) {
-            match self.online_group(server, &group).await? {
-                Some(online) if online.message_model == "BROADCASTING" => {
-                    let members =
-                        online.connection_set.iter().map(|it| reader::of_member(&group, &it.client_id));
-                    names.extend(members.map(|name| name.to_string()));
+        for group in groups.iter().take(ROCKETMQ_GROUPS_MAX) {
+            let has_consumed = || self.call(server, |it| async move { it.has_consumed(group, topic).await });
+            match self.call(server, |it| async move { it.online_group(group).await }).await? {
+                Some(online) if online.is_broadcast() => {
+                    let members = online.connection_set.iter();
+                    names.extend(members.map(|it| reader::of_member(group, &it.client_id).to_string()));
                 }
                 // A new group's first heartbeat reaches all the brokers at once.
-                Some(_) if only.is_some() && !self.has_consumed(server, topic, &group).await? => {}
-                _ => names.push(group),
+                Some(_) if only.is_some() && !has_consumed().await? => {}
+                _ => names.push(group.clone()),
             }
         }
-        Ok(names
-            .into_iter()
-            .map(|reader| KnownReader { reader, age_ms: None, filters: Vec::new() })
-            .collect())
+        let known = |reader| KnownReader { reader, age_ms: None, filters: Vec::new() };
+        Ok(names.into_iter().map(known).collect())
     }
 
-    async fn online_group(&self, server: &Server, group: &str) -> Result<Option<OnlineGroup>, Error> {
-        let finish = |command: Command<'_>| command.text("consumerGroup", group).finish();
-        match self.call(server, request::CONSUMER_CONNECTIONS, finish).await {
-            Err(error) if error.has_code(response::CONSUMER_NOT_ONLINE) => Ok(None),
-            answer => answer?.json().map(Some),
-        }
-    }
-
-    async fn has_consumed(&self, server: &Server, topic: &str, group: &str) -> Result<bool, Error> {
-        let finish =
-            |command: Command<'_>| command.text("consumerGroup", group).text("topic", topic).finish();
-        let answer = self.call(server, request::GROUP_PROGRESS, finish).await?;
-        let rows = decode_table::<QueueProgress>(&answer.body, "offsetTable");
-        let rows = rows.ok_or_else(|| Error::Malformed("a group's progress".into()))?;
-        Ok(rows.iter().any(|(_, progress)| progress.consumer_offset > 0))
-    }
-
-    /// An answer with an error code is an `Err` too.
-    async fn call(
+    /// Makes one request within [`REQUEST_MAX`]. Drops the connection unless the server has responded.
+    async fn call<T, F: Future<Output = Result<T, Error>>>(
         &self,
         server: &Server,
-        code: i32,
-        finish: impl FnOnce(Command<'_>),
-    ) -> Result<Answer, Error> {
-        let exchange = async { self.connection(server).await?.call(code, finish).await };
-        let answer =
-            timeout(ANSWER_WITHIN, exchange).await.unwrap_or(Err(Error::Timeout(server.address.clone())));
-        if answer.is_err() {
+        request: impl FnOnce(Arc<Connection>) -> F,
+    ) -> Result<T, Error> {
+        let exchange = async { request(self.connection(server).await?).await };
+        let outcome =
+            timeout(REQUEST_MAX, exchange).await.unwrap_or(Err(Error::Timeout(server.address.clone())));
+        if let Err(Error::Unreachable { .. } | Error::Lost(_) | Error::Timeout(_)) = outcome {
             self.connections().remove(server);
         }
-        answer?.success()
+        outcome
     }
 
     async fn connection(&self, server: &Server) -> Result<Arc<Connection>, Error> {
         if let Some(open) = self.connections().get(server).filter(|open| !open.is_closed()) {
             return Ok(open.clone());
         }
-        let login = match server.login {
-            Login::Peer => &self.logins.to_peers,
-            Login::Outside => &self.logins.to_outside,
+        let security = match server.kind {
+            ServerKind::Peer => &self.security.to_peers,
+            ServerKind::Outside => &self.security.to_outside,
         };
-        let connection = Arc::new(Connection::open(&server.address, &login(0)).await?);
+        let connection = Arc::new(Connection::open(&server.address, &security(0)).await?);
         let mut connections = self.connections();
         connections.retain(|_, open| !open.is_closed());
         if connections.len() < CONNECTIONS_MAX {

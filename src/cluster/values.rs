@@ -14,11 +14,8 @@ use tokio::sync::Mutex;
 
 use crate::log::LogError;
 use crate::log::files::{self, VALUES, VALUES_MAGIC};
-use crate::model::{ErrorKind, RequestError, excerpt};
-use crate::runtime::clock::Now;
+use crate::model::{ErrorKind, RequestError};
 use crate::runtime::disk::Disk;
-use crate::wire::code::request;
-use crate::wire::header::Fields;
 
 const BYTES_MAX: usize = 1 << 20;
 /// Nodes that were cut off from each other can each have filled the table.
@@ -70,20 +67,6 @@ impl Values {
         Ok(Values { disk, table: ArcSwap::from_pointee((entries, digest)), writing: Mutex::new(()) })
     }
 
-    /// Returns the value, to a request for one.
-    pub async fn handle(&self, code: i32, fields: &Fields) -> Result<Option<String>, RequestError> {
-        let key = (fields.field("namespace").text()?.to_owned(), fields.field("key").text()?.to_owned());
-        let value = match code {
-            request::GET_VALUE => {
-                let remark = || format!("the key {} has no value", excerpt(&key.1));
-                return self.get(&key).ok_or_else(|| ErrorKind::NotFound.because(remark())).map(Some);
-            }
-            request::PUT_VALUE => Some(fields.field("value").text()?.to_owned()),
-            _ => None,
-        };
-        self.set(key, value, Now::read().wall_ms).await.map(|()| None)
-    }
-
     /// Equal on nodes whose tables are equal.
     pub fn digest(&self) -> u64 {
         self.table.load().1
@@ -113,11 +96,12 @@ impl Values {
         self.store(entries).await
     }
 
-    fn get(&self, key: &Key) -> Option<String> {
+    pub fn get(&self, key: &Key) -> Option<String> {
         self.table.load().0.get(key)?.value.clone()
     }
 
-    async fn set(&self, key: Key, value: Option<String>, now_ms: i64) -> Result<(), RequestError> {
+    /// Stores a value, or deletes the key if `value` is `None`. Returns once the change is synced.
+    pub async fn set(&self, key: Key, value: Option<String>, now_ms: i64) -> Result<(), RequestError> {
         let _writing = self.writing.lock().await;
         let mut entries = self.table.load().0.clone();
         let time_ms = entries.get(&key).map_or(now_ms, |last| now_ms.max(last.time_ms.saturating_add(1)));

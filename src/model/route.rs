@@ -12,6 +12,7 @@ use super::queue::Queues;
 /// The broker id of a group's primary, which RocketMQ calls its master.
 pub const PRIMARY_ID: u64 = 0;
 
+/// The brokers that have a topic, and their queues. A name server returns one for each lookup.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq, Eq)]
 #[serde(rename_all = "camelCase")]
 pub struct Route {
@@ -21,6 +22,7 @@ pub struct Route {
     pub queue_datas: Vec<QueueData>,
 }
 
+/// One broker group: its name, its cluster, and the address of each member by broker id.
 #[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
 #[serde(rename_all = "camelCase")]
 pub struct BrokerData {
@@ -29,6 +31,14 @@ pub struct BrokerData {
     pub cluster: String,
 }
 
+impl BrokerData {
+    /// The primary's address, if the group has a primary now.
+    pub fn primary(&self) -> Option<&String> {
+        self.broker_addrs.get(&PRIMARY_ID)
+    }
+}
+
+/// One broker's queues in a [`Route`].
 #[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
 #[serde(rename_all = "camelCase")]
 pub struct QueueData {
@@ -37,6 +47,7 @@ pub struct QueueData {
     pub queues: Queues,
 }
 
+/// Every broker that a name server knows, by name, and the names of the brokers in each cluster.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ClusterInfo {
@@ -44,7 +55,8 @@ pub struct ClusterInfo {
     pub cluster_addr_table: BTreeMap<String, BTreeSet<String>>,
 }
 
-/// Which log a Kerolox primary serves, and in which epoch.
+/// Which log a Kerolox primary serves, and in which epoch. A primary registers with it, so that a name server can tell
+/// its successor from a former primary, and from another broker of the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LogEpoch {
     pub log_id: u64,

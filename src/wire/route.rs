@@ -74,8 +74,13 @@ pub struct DataVersion {
     pub timestamp: i64,
 }
 
-/// Rewrites `"brokerAddrs":{"0":..}` with bare keys, the form that old clients expect: Go 2.1.1 reads every
-/// quoted id as 0. A string cannot hold the pattern, because its quotes would be escaped.
+/// Encodes a route or a list of clusters in the form that old clients expect. Go 2.1.1 reads every quoted id as 0.
+pub fn with_bare_broker_ids(body: &impl Serialize) -> Vec<u8> {
+    unquote_broker_ids(&serde_json::to_string(body).expect("routes are plain data")).into_bytes()
+}
+
+/// Rewrites `"brokerAddrs":{"0":..}` with bare keys. A string cannot hold the pattern, because its quotes would be
+/// escaped.
 pub fn unquote_broker_ids(json: &str) -> String {
     let mut pieces = json.split(r#""brokerAddrs":{"#);
     let mut out = pieces.next().unwrap_or_default().to_owned();

@@ -127,7 +127,7 @@ impl Cluster {
         })
     }
 
-    async fn connection(&self, address: &str) -> Result<Arc<Connection>, Error> {
+    pub(super) async fn connection(&self, address: &str) -> Result<Arc<Connection>, Error> {
         let slot = self.slot(address);
         let mut slot = slot.lock().await;
         match slot.as_ref().filter(|connection| !connection.is_closed()) {

@@ -8,8 +8,8 @@ use std::time::Duration;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::exchange::{self, Answer, Call, Guard, Listener, Request};
-use super::{Error, Security};
+use super::exchange::{self, Call, Guard, Listener, Request};
+use super::{Answer, Error, Security};
 use crate::net::Stream;
 use crate::wire::command::Command;
 use crate::wire::repeat::Decoder;
@@ -58,6 +58,11 @@ impl Connection {
     /// Sends the request that `finish` completes. An answer with an error code is still `Ok`.
     pub async fn call(&self, code: i32, finish: impl FnOnce(Command<'_>)) -> Result<Answer, Error> {
         self.call_until(code, Instant::now() + ANSWER_MAX, None, finish).await
+    }
+
+    /// Like [`Connection::call`], but an error code is an `Err`.
+    pub async fn call_ok(&self, code: i32, finish: impl FnOnce(Command<'_>)) -> Result<Answer, Error> {
+        self.call(code, finish).await?.success()
     }
 
     /// A request that is given up before it reaches the socket is never sent. Once it is there, the connection keeps

@@ -6,19 +6,15 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
-use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 
-use super::Error;
+use super::Answer;
 use crate::net::Stream;
-use crate::wire::Refusal;
-use crate::wire::code::response;
 use crate::wire::command::Command;
 use crate::wire::frame::Prefix;
 use crate::wire::header::Header;
-use crate::wire::route::quote_number_keys;
 
 /// Requests are gathered into one write up to this size. The last may take it beyond.
 const GATHER_BYTES: usize = 64 << 10;
@@ -38,27 +34,6 @@ pub enum Event<'a> {
         frame: Box<Answer>,
     },
     Closed,
-}
-
-#[derive(Debug)]
-pub struct Answer {
-    pub header: Header,
-    pub body: Vec<u8>,
-}
-
-impl Answer {
-    pub fn refusal(&self) -> Refusal {
-        Refusal::new(self.header.code, &self.header.remark)
-    }
-
-    pub fn success(self) -> Result<Answer, Error> {
-        if self.header.code == response::SUCCESS { Ok(self) } else { Err(self.refusal().into()) }
-    }
-
-    pub fn json<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        serde_json::from_slice(&quote_number_keys(&self.body))
-            .map_err(|error| Error::Malformed(error.to_string()))
-    }
 }
 
 pub struct Request {

@@ -1,5 +1,8 @@
 //! Single requests, with no retries and no cache. The command line and the broker use these directly.
 
+mod answer;
+#[cfg(feature = "broker")]
+mod brokers;
 mod cluster;
 mod connection;
 mod exchange;
@@ -10,9 +13,11 @@ mod send;
 mod stock;
 mod topics;
 
+pub use answer::Answer;
+#[cfg(feature = "broker")]
+pub use brokers::RegisterBroker;
 pub use cluster::{Cluster, Queue};
 pub use connection::Connection;
-pub use exchange::Answer;
 pub use groups::{BrokerGroup, ResetTo};
 pub use scope::Scope;
 pub use send::Outgoing;

@@ -5,7 +5,8 @@ use std::collections::btree_map::Entry;
 
 use serde::Deserialize;
 
-use super::{Cluster, Error};
+use super::answer::{OrNone, group_field};
+use super::{Cluster, Connection, Error};
 use crate::model::QueueOffset;
 use crate::model::group_status::{GroupReport, MemberReport, QueueReport};
 use crate::model::queue::{QueueProgress, QueueStats, Queues};
@@ -13,22 +14,27 @@ use crate::model::topic_status::{Phase, QueueState, QueueStatus, TopicStatus};
 use crate::wire::Refusal;
 use crate::wire::admin::decode_table;
 use crate::wire::code::{request, response};
-use crate::wire::command::Command;
 
-/// The answer to a request for a group's connections.
+/// A consumer group that has members online, as any broker describes it.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-struct Connections {
-    connection_set: Vec<Member>,
+pub struct OnlineGroup {
+    pub connection_set: Vec<OnlineMember>,
     message_model: String,
     subscription_table: BTreeMap<String, Subscription>,
 }
 
-/// One of those connections.
+impl OnlineGroup {
+    pub fn is_broadcast(&self) -> bool {
+        self.message_model == "BROADCASTING"
+    }
+}
+
+/// One connection of an [`OnlineGroup`].
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-struct Member {
-    client_id: String,
+pub struct OnlineMember {
+    pub client_id: String,
     client_addr: String,
     language: String,
 }
@@ -38,6 +44,14 @@ struct Member {
 #[serde(rename_all = "camelCase", default)]
 struct Subscription {
     sub_string: String,
+}
+
+impl Connection {
+    /// Returns `None` if the group has no member online.
+    pub async fn online_group(&self, group: &str) -> Result<Option<OnlineGroup>, Error> {
+        let answer = self.call_ok(request::CONSUMER_CONNECTIONS, group_field(group)).await;
+        answer.and_then(|answer| answer.json()).none_if(response::CONSUMER_NOT_ONLINE)
+    }
 }
 
 impl Cluster {
@@ -93,15 +107,9 @@ impl Cluster {
     /// It tells of no owners, locks or faults. A group with neither members nor offsets counts as not found, which
     /// keeps the broker's built-in groups out of lists.
     pub(super) async fn stock_group_report(&self, address: &str, group: &str) -> Result<GroupReport, Error> {
-        let finish = |command: Command<'_>| command.text("consumerGroup", group).finish();
-        let online: Connections =
-            match self.call(address, request::CONSUMER_CONNECTIONS, finish).await?.success() {
-                Err(error) if error.has_code(response::CONSUMER_NOT_ONLINE) => Connections::default(),
-                answer => answer?.json()?,
-            };
-        let answer = self.call(address, request::GROUP_PROGRESS, finish).await?.success()?;
-        let mut table = decode_table::<QueueProgress>(&answer.body, "offsetTable")
-            .ok_or_else(|| Error::Malformed(format!("the offsets of group {group}")))?;
+        let online = self.connection(address).await?.online_group(group).await?.unwrap_or_default();
+        let answer = self.call(address, request::GROUP_PROGRESS, group_field(group)).await?.success()?;
+        let mut table = answer.offset_table::<QueueProgress>(&format!("the offsets of group {group}"))?;
         if online.connection_set.is_empty() && table.is_empty() {
             let remark = format!("group {group} has no members and no offsets");
             return Err(Refusal::new(response::GROUP_NOT_EXIST, remark).into());
@@ -115,6 +123,7 @@ impl Cluster {
             lag: progress.broker_offset.saturating_sub(progress.consumer_offset),
             owner: None,
         });
+        let broadcast = online.is_broadcast();
         let subscriptions: Vec<_> =
             online.subscription_table.into_iter().map(|(topic, it)| (topic, it.sub_string)).collect();
         let members = online.connection_set.into_iter().map(|member| MemberReport {
@@ -124,7 +133,7 @@ impl Cluster {
             subscriptions: subscriptions.clone(),
         });
         Ok(GroupReport {
-            broadcast: online.message_model == "BROADCASTING",
+            broadcast,
             members: members.collect(),
             queues: queues.collect(),
             ..GroupReport::default()

@@ -5,8 +5,9 @@ use std::ops::Range;
 
 use serde::Serialize;
 
+use super::answer::{OrNone, topic_field};
 use super::cluster::offers;
-use super::{Answer, Cluster, Error, Queue};
+use super::{Answer, Cluster, Connection, Error, Queue};
 use crate::model::names::AUTO_CREATE_TOPIC;
 use crate::model::queue::{PERM_READ, PERM_WRITE};
 use crate::model::route::Route;
@@ -35,6 +36,14 @@ impl BrokerTopic {
             let (broker, address) = (self.broker.clone(), self.address.clone());
             Some((Queue { topic: topic.to_owned(), broker, address, id: it.id }, held))
         })
+    }
+}
+
+impl Connection {
+    /// The topic's route on this name server. It is empty if the name server does not know the topic.
+    pub async fn route(&self, topic: &str) -> Result<Route, Error> {
+        let answer = self.call_ok(request::ROUTE, topic_field(topic)).await;
+        Ok(answer.and_then(|answer| answer.json()).none_if(response::TOPIC_NOT_EXIST)?.unwrap_or_default())
     }
 }
 
@@ -146,11 +155,7 @@ impl Cluster {
 
     /// Takes `brokers` out of the topic's route on one name server, unless they have done that themselves.
     async fn delete_routes(&self, name_server: &str, topic: &str, brokers: &[String]) -> Result<(), Error> {
-        let answer = self.call(name_server, request::ROUTE, |command| command.text("topic", topic).finish());
-        let route: Route = match answer.await?.success() {
-            Err(error) if error.has_code(response::TOPIC_NOT_EXIST) => return Ok(()),
-            answer => answer?.json()?,
-        };
+        let route = self.connection(name_server).await?.route(topic).await?;
         let (stale, others): (Vec<_>, Vec<_>) =
             route.broker_datas.into_iter().partition(|broker| brokers.contains(&broker.broker_name));
         let clusters: BTreeSet<_> = stale.iter().map(|broker| &broker.cluster).collect();

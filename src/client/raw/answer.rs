@@ -1,0 +1,72 @@
+//! A frame from a server, and the helpers with which callers build common requests and read their responses.
+
+use std::str::FromStr;
+
+use serde::de::DeserializeOwned;
+
+use super::Error;
+use crate::model::queue::MessageQueue;
+use crate::wire::Refusal;
+use crate::wire::admin::decode_table;
+use crate::wire::code::response;
+use crate::wire::command::Command;
+use crate::wire::header::Header;
+use crate::wire::route::quote_number_keys;
+
+/// A decoded frame from a server, with any response code. A server's notice arrives in this form too.
+#[derive(Debug)]
+pub struct Answer {
+    pub header: Header,
+    pub body: Vec<u8>,
+}
+
+impl Answer {
+    pub fn refusal(&self) -> Refusal {
+        Refusal::new(self.header.code, &self.header.remark)
+    }
+
+    /// Turns any code but `SUCCESS` into an error.
+    pub fn success(self) -> Result<Answer, Error> {
+        if self.header.code == response::SUCCESS { Ok(self) } else { Err(self.refusal().into()) }
+    }
+
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        serde_json::from_slice(&quote_number_keys(&self.body))
+            .map_err(|error| Error::Malformed(error.to_string()))
+    }
+
+    /// Reads a numeric field of the header.
+    pub fn number<T: FromStr + From<u8>>(&self, name: &'static str) -> Result<T, Error> {
+        self.header.fields.field(name).number().map_err(Error::malformed)
+    }
+
+    /// Reads a body that has a row for each queue. `what` names the table in the error.
+    pub fn offset_table<T: DeserializeOwned>(&self, what: &str) -> Result<Vec<(MessageQueue, T)>, Error> {
+        decode_table(&self.body, "offsetTable").ok_or_else(|| Error::Malformed(what.to_owned()))
+    }
+}
+
+/// Reads the outcome of a request for which one response code means "there is none" and is no failure.
+pub trait OrNone<T> {
+    /// Returns `None` if the server refused with `code`.
+    fn none_if(self, code: i32) -> Result<Option<T>, Error>;
+}
+
+impl<T> OrNone<T> for Result<T, Error> {
+    fn none_if(self, code: i32) -> Result<Option<T>, Error> {
+        match self {
+            Err(error) if error.has_code(code) => Ok(None),
+            outcome => outcome.map(Some),
+        }
+    }
+}
+
+/// Completes a request whose only field is a topic.
+pub fn topic_field(topic: &str) -> impl Fn(Command<'_>) + Copy {
+    move |command| command.text("topic", topic).finish()
+}
+
+/// Completes a request whose only field is a consumer group.
+pub fn group_field(group: &str) -> impl Fn(Command<'_>) + Copy {
+    move |command| command.text("consumerGroup", group).finish()
+}
