@@ -8,7 +8,7 @@ use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use kerolox::client::{Outgoing, Queue};
 use kerolox::log::frame::{Builder, Origin};
 use kerolox::log::index::{self, Entry, Runs, Tail};
-use kerolox::log::reader::{CacheBudget, Reader};
+use kerolox::log::read::{CacheBudget, Reader};
 use kerolox::log::{Geometry, Position, QueueKey, Segment, Settings, TopicId, files, record, recovery};
 use kerolox::message::send::SendRequest;
 use kerolox::message::{self, Draft, Place};

@@ -10,7 +10,7 @@ use super::mailbox::Mailbox;
 use super::reads::{Reads, Wait};
 use super::scheduler::{News, Scheduler};
 use crate::flush::Stage;
-use crate::log::reader::Reader;
+use crate::log::read::Reader;
 use crate::log::{Position, Segment, TopicId};
 use crate::runtime::clock::Now;
 use crate::state::{Applied, State};

@@ -25,11 +25,9 @@ use crate::cluster::neighbours::Neighbours;
 use crate::cluster::routes::Routes;
 use crate::flush::replication::{Replication, ReplicationState};
 use crate::flush::{FlushCore, Progress};
-use crate::log::allocator::Allocator;
-use crate::log::archiver::Archiver;
-use crate::log::reader::Reader;
+use crate::log::read::Reader;
 use crate::log::recovery::{Opened, Replay, Role};
-use crate::log::{Log, LogError, Position, frame, salvage};
+use crate::log::{Allocator, Archiver, Log, LogError, Position, frame, repair};
 use crate::message::schedule::{Kind, Schedule};
 use crate::model::names::RETRY_PREFIX;
 use crate::model::route::LogEpoch;
@@ -180,7 +178,7 @@ impl Engine {
             .as_ref()
             .map_or(Role::Standalone, |group| Role::Primary { epoch: group.assignment.load().epoch });
         let (Opened { log, allocator, mut archiver, .. }, mut state) =
-            salvage::open::<Salvage, _>(disk.clone(), settings.log, role, State::empty, clock().instant)?;
+            repair::open::<Salvage, _>(disk.clone(), settings.log, role, State::empty, clock().instant)?;
         // Leases and grace periods begin when clients can reach us, however long recovery took.
         let now = clock();
         let bell = || Doorbell::new().map_err(|cause| DiskError::new("make", "an eventfd", cause));

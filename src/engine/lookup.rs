@@ -9,7 +9,7 @@ use super::mailbox::Mailbox;
 use super::reads::{Done, Read, ReadContext, ReadKind, Unready, Wait};
 use super::session::{Permit, Pool, ReplyTo};
 use crate::log::index::keys::{self, ROUND, Search};
-use crate::log::reader::{Miss, Reader};
+use crate::log::read::{Miss, Reader};
 use crate::log::{Position, TopicId};
 use crate::message::Message;
 use crate::message::layout::Layout;

@@ -62,7 +62,7 @@ pub use settings::Settings;
 use watch::Watch;
 
 use crate::log::index::Entry;
-use crate::log::reader::Reader;
+use crate::log::read::Reader;
 use crate::model::{ErrorKind, RequestError};
 use crate::runtime::clock::Now;
 use crate::state::Catalog;

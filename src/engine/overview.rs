@@ -8,7 +8,7 @@ use super::Shared;
 use super::coordinator::Request;
 use super::mailbox::{Mailbox, ShardMessage};
 use crate::log::TopicId;
-use crate::log::reader::{CacheFigures, Reader};
+use crate::log::read::{CacheFigures, Reader};
 use crate::metrics::latency::Latencies;
 use crate::model::Name;
 use crate::model::group_status::FaultKind;

@@ -28,7 +28,7 @@ use super::watch::Watch;
 use super::{ConnectionId, Shared};
 use crate::log::index::Entry;
 use crate::log::index::keys::Keys;
-use crate::log::reader::{Miss, Reader};
+use crate::log::read::{Miss, Reader};
 use crate::log::{QueueKey, TopicId};
 use crate::metrics::latency::Trace;
 use crate::model::{ErrorKind, RequestError};

@@ -8,7 +8,7 @@ use arc_swap::ArcSwap;
 
 use crate::flush::Stage;
 use crate::log;
-use crate::log::reader::CacheBudget;
+use crate::log::read::CacheBudget;
 use crate::message::BODY_BYTES_DEFAULT;
 use crate::message::schedule::DelayLevels;
 use crate::metrics::meters::METER_BYTES;

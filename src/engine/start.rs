@@ -10,7 +10,7 @@ use super::offsets::served;
 use super::reads::{Done, ReadContext, Unready, Wait};
 use super::session::ReplyTo;
 use crate::log::QueueKey;
-use crate::log::reader::Miss;
+use crate::log::read::Miss;
 use crate::model::{ErrorKind, Name, QueueOffset, RequestError, names};
 use crate::state::change::{Origin, Start};
 use crate::state::start::StartRule;

@@ -12,12 +12,9 @@ use std::time::Instant;
 
 use super::group::{LogStatus, Member};
 use super::link::{Item, Link, LinkFault, Message, check_frame};
-use crate::log::allocator::Allocator;
-use crate::log::archiver::Archiver;
 use crate::log::frame::Frame;
-use crate::log::recovery::{self, Replay, Role};
-use crate::log::repair::{self, Seed, Wreck};
-use crate::log::{Log, LogError, Position, Settings, random_id};
+use crate::log::recovery::{self, Replay, Role, Seed, Wreck};
+use crate::log::{Allocator, Archiver, Log, LogError, Position, Settings, random_id, write_frames};
 use crate::runtime::disk::{Disk, DiskError};
 
 #[derive(Debug, thiserror::Error)]
@@ -230,7 +227,7 @@ impl Replica {
                     .into());
                 }
                 self.shut();
-                repair::intend_truncation(&*self.config.disk, at, end)?;
+                recovery::intend_truncation(&*self.config.disk, at, end)?;
                 self.reopen(now)?;
                 self.follow(self.epoch);
             }
@@ -277,7 +274,7 @@ impl Replica {
         let count = self.arrived.iter().take_while(|frame| log.admit(&frame.header)).count();
         let Some(last) = self.arrived[..count].last().map(|frame| frame.header) else { return Ok(false) };
         let frames = &self.arrived[..count];
-        let files = match repair::write_frames(&*log.disk, &log.geometry, frames, |it| Ok(log.writable(it))) {
+        let files = match write_frames(&*log.disk, &log.geometry, frames, |it| Ok(log.writable(it))) {
             // A file system that copies on write is full. The frames wait, as they would for a segment.
             Err(error) if error.is_out_of_space() => return Ok(false),
             written => written?,

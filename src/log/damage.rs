@@ -3,13 +3,13 @@
 //! Only a read that has gone wrong takes the lock here.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, MutexGuard};
 
 use bytes::Bytes;
 use crossbeam_queue::ArrayQueue;
 
-use super::{Log, LogError, Position, Segment, SharedPosition, files};
+use super::position::{Position, Segment, SharedPosition};
 
 /// Of segments. Further ones are found again once these are mended.
 const SPOTS_MAX: usize = 1024;
@@ -84,32 +84,5 @@ impl Damage {
     /// Whether what cannot be read in a segment now may yet come from a peer.
     pub(super) fn awaits_peer(&self, segment: Segment) -> bool {
         self.is_in_group && self.spots().get(&segment).is_some_and(|spot| spot.asked < ASKED_MAX)
-    }
-}
-
-impl Log {
-    /// Has the segment checked at once, and mended if a peer can. Returns what to tell whoever wanted to read there.
-    pub fn damage_at(&self, position: Position, cause: &str) -> LogError {
-        let segment = self.geometry.segment(position);
-        self.damage.suspect(segment, segment.0);
-        self.archiver_bell.ring();
-        self.describe_damage(position, cause)
-    }
-
-    pub(super) fn describe_damage(&self, position: Position, cause: &str) -> LogError {
-        let file = files::segment(self.geometry.segment(position));
-        LogError::NeedsRepair { file, cause: format!("at position {position}, {cause}"), intact_to: None }
-    }
-
-    /// Has the checkpoints and the other small files checked at once.
-    pub fn check_files(&self) {
-        self.damage.must_check_files.store(true, SeqCst);
-        self.archiver_bell.ring();
-    }
-
-    pub fn handle_parcel(&self, link: u64, parcel: Parcel) {
-        if self.damage.inbox.push((link, parcel)).is_ok() {
-            self.archiver_bell.ring();
-        }
     }
 }

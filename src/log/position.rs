@@ -2,7 +2,9 @@
 
 use std::fmt;
 use std::ops::{Add, Sub};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
+use crossbeam_utils::CachePadded;
 use serde::{Deserialize, Serialize};
 
 use crate::runtime::buffer::BLOCK_BYTES;
@@ -37,6 +39,24 @@ impl Sub for Position {
 impl fmt::Display for Position {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
+    }
+}
+
+/// A position that only rises, on a cache line of its own.
+#[derive(Debug, Default)]
+pub struct SharedPosition(CachePadded<AtomicU64>);
+
+impl SharedPosition {
+    pub fn get(&self) -> Position {
+        Position(self.0.load(SeqCst))
+    }
+
+    pub fn raise(&self, position: Position) {
+        self.0.fetch_max(position.0, SeqCst);
+    }
+
+    pub(super) fn advance(&self, from: Position, to: Position) -> bool {
+        self.0.compare_exchange(from.0, to.0, SeqCst, SeqCst).is_ok()
     }
 }
 

@@ -14,8 +14,7 @@ use super::effort::Effort;
 use super::filter::{Filter, LazyFilter};
 use super::reader;
 use super::topic::Topic;
-use crate::log::recovery::ApplyError;
-use crate::log::{Epoch, Position, QueueKey, TopicId};
+use crate::log::{ApplyError, Epoch, Position, QueueKey, TopicId};
 use crate::model::topic_status::Phase;
 use crate::model::{Name, RequestError};
 

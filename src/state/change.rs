@@ -10,8 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::clock::ClockChange;
 use super::topic::Topic;
 use crate::log::record::{self, Record};
-use crate::log::recovery::ApplyError;
-use crate::log::{Epoch, Position, TopicId};
+use crate::log::{ApplyError, Epoch, Position, TopicId};
 use crate::model::{Name, QueueOffset};
 
 /// The highest level whose kinds this release knows.

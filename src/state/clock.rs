@@ -8,8 +8,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::log::Position;
-use crate::log::steady::JUMP_MS_MIN;
+use crate::log::{JUMP_MS_MIN, Position};
 
 /// A smaller step is left alone, until several add up to this. A thread that is paused between its readings of the two
 /// clocks sees a small step that never was.

@@ -31,12 +31,11 @@ use change::{CatalogChange, PendingChange, QueueChange};
 pub use pending::Pending;
 pub use queues::Queues;
 
-use crate::log::archiver::Snapshot;
 use crate::log::index::Entry;
 use crate::log::index::keys::Keys;
 use crate::log::record::{self, KIND_RELEASE, Record};
-use crate::log::recovery::{ApplyError, Replay};
-use crate::log::{Epoch, Log, Position, QueueKey, Segment, TopicId, random_id};
+use crate::log::recovery::Replay;
+use crate::log::{ApplyError, Epoch, Log, Position, QueueKey, Segment, Snapshot, TopicId, random_id};
 
 /// What one shard owns, or in recovery all there is.
 #[derive(Debug)]

@@ -10,9 +10,7 @@ use super::start::Extent;
 use super::topic::Topic;
 use super::{Applied, owner};
 use crate::log::index::{Entry, Gap, Runs, Tail};
-use crate::log::recovery::ApplyError;
-use crate::log::steady::JUMP_MS_MIN;
-use crate::log::{Position, QueueKey, Segment, TopicId};
+use crate::log::{ApplyError, JUMP_MS_MIN, Position, QueueKey, Segment, TopicId};
 use crate::model::{Name, QueueOffset};
 
 /// So many stay in the CPU's cache by themselves.

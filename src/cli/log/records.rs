@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
+use crate::log::ApplyError;
 use crate::log::record::{self, Record};
-use crate::log::recovery::ApplyError;
 use crate::message::Message;
 use crate::state::change::{CatalogChange, PendingChange, QueueChange};
 

@@ -12,7 +12,7 @@ use crate::cli::help::examples;
 use crate::cli::print::{self, row};
 use crate::cli::progress;
 use crate::log::inspect::Directory;
-use crate::log::salvage::{self, Action, Plan};
+use crate::log::repair::{self, Action, Plan};
 use crate::runtime::disk::Disk;
 use crate::runtime::uring::UringDisk;
 use crate::state::salvage::{Losses, Salvage};
@@ -59,7 +59,7 @@ impl Repair {
 
     /// Plans the repair and prints the plan. That happens before anything is changed, so that a crash cannot hide a loss.
     fn plan(&self, disk: &dyn Disk, path: &Path) -> anyhow::Result<Plan<Salvage>> {
-        let plan = salvage::plan::<Salvage>(disk, &progress::bytes_callback())?;
+        let plan = repair::plan::<Salvage>(disk, &progress::bytes_callback())?;
         let plan = plan.ok_or_else(|| super::no_log(path))?;
         let print = if self.json { print_json } else { print_text };
         print::ignore_closed(print(&plan.actions, &plan.state.losses))?;

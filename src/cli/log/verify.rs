@@ -9,10 +9,10 @@ use super::records;
 use crate::cli::data_dir::DataDir;
 use crate::cli::help::examples;
 use crate::cli::{print, progress};
-use crate::log::Position;
 use crate::log::inspect::{self, Finding, Model, Report, Severity};
 use crate::log::record::Record;
-use crate::log::recovery::{ApplyError, Replay};
+use crate::log::recovery::Replay;
+use crate::log::{ApplyError, Position};
 use crate::state::State;
 
 /// The arguments of `kerolox log verify`.

@@ -7,7 +7,7 @@ use crate::engine::reads::{ReadContext, Unready, Wait};
 use crate::engine::session::{Pool, ReplyTo, SMALL_BYTES};
 use crate::log::QueueKey;
 use crate::log::index::Entry;
-use crate::log::reader::Miss;
+use crate::log::read::Miss;
 use crate::model::QueueOffset;
 use crate::state::effort::Effort;
 use crate::state::filter::Filter;

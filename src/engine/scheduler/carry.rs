@@ -7,9 +7,8 @@ use std::time::{Duration, Instant};
 
 use super::{Context, Found, JOBS_MAX, Job, Scheduler, Unread, within};
 use crate::engine::coordinator::Request;
-use crate::log::Position;
-use crate::log::archiver::Expiry;
 use crate::log::record::{ENVELOPE_BYTES, KIND_TIMER};
+use crate::log::{Expiry, Position};
 use crate::message::{self, Place};
 use crate::state::pending::Stage;
 

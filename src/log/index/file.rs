@@ -16,22 +16,25 @@ use std::ops::{Range, RangeInclusive};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 use super::{Entry, Runs, keys};
-use crate::log::{Geometry, Log, LogError, Position, QueueKey, Segment, TopicId, files};
+use crate::log::error::LogError;
+use crate::log::format::files;
+use crate::log::position::{Geometry, Position, QueueKey, Segment, TopicId};
 use crate::model::QueueOffset;
 use crate::runtime::buffer::{self, BLOCK_BYTES};
+use crate::runtime::disk::Disk;
 
 const MAGIC: &[u8; 4] = b"KRXI";
 /// A file of any other version is rebuilt.
-pub(super) const VERSION: u16 = 2;
+pub(crate) const VERSION: u16 = 2;
 const PAGE_HEADER_BYTES: usize = 16;
-pub(super) const PARTIAL_AT: usize = 10;
-pub(super) const SLOT_BYTES: usize = 24;
-pub(super) const KEYS_PER_SLOT: usize = SLOT_BYTES / 8;
+pub(crate) const PARTIAL_AT: usize = 10;
+pub(crate) const SLOT_BYTES: usize = 24;
+pub(crate) const KEYS_PER_SLOT: usize = SLOT_BYTES / 8;
 const SLOTS_PER_PAGE: usize = (BLOCK_BYTES - PAGE_HEADER_BYTES) / SLOT_BYTES;
 
 /// One queue's run of entries.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::log) struct Row {
+pub(crate) struct Row {
     pub key: QueueKey,
     pub first: QueueOffset,
     pub count: u32,
@@ -43,14 +46,14 @@ impl Row {
         self.first + u64::from(self.count)
     }
 
-    pub(super) fn decode(mut slot: &[u8]) -> Row {
+    pub(crate) fn decode(mut slot: &[u8]) -> Row {
         let key = QueueKey { topic: TopicId(slot.get_u32()), queue: slot.get_u32() };
         Row { key, first: QueueOffset(slot.get_u64()), count: slot.get_u32(), start: slot.get_u32() }
     }
 }
 
 /// Slot 0.
-pub(super) struct Head {
+pub(crate) struct Head {
     pub rows: usize,
     pub entries: usize,
     pub keys: usize,
@@ -71,7 +74,7 @@ impl Head {
     }
 }
 
-pub(super) fn decode_entry(mut slot: &[u8]) -> Entry {
+pub(crate) fn decode_entry(mut slot: &[u8]) -> Entry {
     Entry {
         position: Position(slot.get_u64()),
         len: slot.get_u32(),
@@ -81,12 +84,12 @@ pub(super) fn decode_entry(mut slot: &[u8]) -> Entry {
 }
 
 /// Where a slot lies in the file.
-pub(super) fn slot_at(slot: usize) -> usize {
+pub(crate) fn slot_at(slot: usize) -> usize {
     slot / SLOTS_PER_PAGE * BLOCK_BYTES + PAGE_HEADER_BYTES + slot % SLOTS_PER_PAGE * SLOT_BYTES
 }
 
 /// Cuts `slots` where pages end.
-pub(super) fn page_runs(slots: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+pub(crate) fn page_runs(slots: Range<usize>) -> impl Iterator<Item = Range<usize>> {
     (slots.start / SLOTS_PER_PAGE..slots.end.div_ceil(SLOTS_PER_PAGE))
         .map(move |page| slots.start.max(page * SLOTS_PER_PAGE)..slots.end.min((page + 1) * SLOTS_PER_PAGE))
 }
@@ -141,12 +144,12 @@ pub fn encode(geometry: &Geometry, segment: Segment, shares: &[Runs]) -> BytesMu
 }
 
 /// The store times of an index's messages, from its first page.
-pub(in crate::log) fn times_of(page: &[u8]) -> RangeInclusive<i64> {
+pub(crate) fn times_of(page: &[u8]) -> RangeInclusive<i64> {
     Head::decode(&page[slot_at(0)..]).times
 }
 
 /// Checks the pages that were read from byte `at` of a segment's index.
-pub(super) fn check(geometry: &Geometry, segment: Segment, at: usize, pages: &[u8]) -> Result<(), LogError> {
+pub(crate) fn check(geometry: &Geometry, segment: Segment, at: usize, pages: &[u8]) -> Result<(), LogError> {
     let is_intact = |(number, page): (usize, &[u8])| {
         page[8..10] == VERSION.to_be_bytes()
             && page[..4] == geometry.checksum(segment.0 + number, &page[4..]).to_be_bytes()
@@ -158,12 +161,12 @@ pub(super) fn check(geometry: &Geometry, segment: Segment, at: usize, pages: &[u
 }
 
 /// A whole file, checked, for the archiver. Shards read page by page.
-pub(in crate::log) struct IndexFile(Bytes);
+pub(crate) struct IndexFile(Bytes);
 
 impl IndexFile {
-    pub fn read(log: &Log, segment: Segment) -> Result<IndexFile, LogError> {
-        let bytes = files::read_all(&*log.disk, &files::index(segment))?;
-        check(&log.geometry, segment, 0, &bytes)?;
+    pub fn read(disk: &dyn Disk, geometry: &Geometry, segment: Segment) -> Result<IndexFile, LogError> {
+        let bytes = files::read_all(disk, &files::index(segment))?;
+        check(geometry, segment, 0, &bytes)?;
         let head = Head::decode(&bytes[slot_at(0)..]);
         if slot_at(head.first_key_slot() + head.keys.div_ceil(KEYS_PER_SLOT) - 1) >= bytes.len() {
             return Err(LogError::damaged(files::index(segment), "it is cut short"));
@@ -172,14 +175,22 @@ impl IndexFile {
     }
 
     /// 0 for a segment that holds no message, and `None` if damage may hide its newest.
-    pub fn read_newest_ms(log: &Log, segment: Segment) -> Result<Option<i64>, LogError> {
-        let page = IndexFile::read_first_page(log, segment)?;
+    pub fn read_newest_ms(
+        disk: &dyn Disk,
+        geometry: &Geometry,
+        segment: Segment,
+    ) -> Result<Option<i64>, LogError> {
+        let page = IndexFile::read_first_page(disk, geometry, segment)?;
         Ok((page[PARTIAL_AT] == 0).then(|| *times_of(&page).end()))
     }
 
-    pub fn read_first_page(log: &Log, segment: Segment) -> Result<Bytes, LogError> {
-        let page = log.disk.read(&log.disk.open(&files::index(segment))?, 0, BLOCK_BYTES)?;
-        check(&log.geometry, segment, 0, &page)?;
+    pub fn read_first_page(
+        disk: &dyn Disk,
+        geometry: &Geometry,
+        segment: Segment,
+    ) -> Result<Bytes, LogError> {
+        let page = disk.read(&disk.open(&files::index(segment))?, 0, BLOCK_BYTES)?;
+        check(geometry, segment, 0, &page)?;
         Ok(page)
     }
 

@@ -9,8 +9,8 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::Runs;
-use crate::log::record::Record;
-use crate::log::{Position, Segment, TopicId};
+use crate::log::format::record::Record;
+use crate::log::position::{Position, Segment, TopicId};
 
 /// A search takes this many candidates at a time.
 pub const ROUND: usize = 256;
@@ -22,7 +22,7 @@ const ANY_KEY: &[u8] = b"";
 /// What a search is after, newest first.
 #[derive(Clone, Debug)]
 pub struct Search {
-    pub(super) hashes: [u32; 2],
+    pub(crate) hashes: [u32; 2],
     pub times: RangeInclusive<i64>,
     /// All from here on has been looked at.
     pub before: Position,
@@ -43,7 +43,7 @@ pub struct Keys {
 }
 
 impl Keys {
-    pub(super) fn push(&mut self, record: &Record<'_>, unique_key: Option<&[u8]>, keys: Option<&[u8]>) {
+    pub(crate) fn push(&mut self, record: &Record<'_>, unique_key: Option<&[u8]>, keys: Option<&[u8]>) {
         let (first, open) = &mut self.open;
         if open.is_empty() {
             *first = record.position;
@@ -66,7 +66,7 @@ impl Keys {
     }
 
     /// Those of the current segment, as its file will have them.
-    pub(super) fn sorted(&self, segment: Segment) -> Vec<u64> {
+    pub(crate) fn sorted(&self, segment: Segment) -> Vec<u64> {
         sorted(segment, [&self.open.1[..]].into_iter())
     }
 
@@ -104,7 +104,7 @@ pub fn words(keys: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
 }
 
 /// The keys as a file has them: with offsets in the segment.
-pub(super) fn sorted<'a>(segment: Segment, shares: impl Iterator<Item = &'a [u64]>) -> Vec<u64> {
+pub(crate) fn sorted<'a>(segment: Segment, shares: impl Iterator<Item = &'a [u64]>) -> Vec<u64> {
     let mut keys: Vec<_> =
         shares.flatten().map(|&key| key >> 32 << 32 | u64::from(distance(segment.0, key))).collect();
     keys.sort_unstable();
@@ -114,7 +114,7 @@ pub(super) fn sorted<'a>(segment: Segment, shares: impl Iterator<Item = &'a [u64
 
 /// How many of `count` sorted keys lie below `bound`. Hashes are spread evenly, so the search starts where the bound
 /// should be and widens, and mostly stays within one read.
-pub(super) fn count_below<E>(
+pub(crate) fn count_below<E>(
     bound: u64,
     count: usize,
     key_at: &mut impl FnMut(usize) -> Result<u64, E>,

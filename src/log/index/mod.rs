@@ -3,21 +3,18 @@
 //! The newest entries are in memory, in each queue's [`Tail`]. When a segment is full, its entries become one
 //! immutable [`file`], which is derived from the log and rebuilt from it when it is missing or damaged.
 
-pub(super) mod audit;
+pub(crate) mod audit;
 pub mod file;
 pub mod keys;
-pub(super) mod pages;
-mod rebuild;
-pub(super) mod times;
+pub(crate) mod times;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use keys::Keys;
-pub(super) use rebuild::rebuild;
 
-use super::record::Record;
-use super::{Position, QueueKey, Segment};
+use super::format::record::Record;
+use super::position::{Position, QueueKey, Segment};
 use crate::message::properties::{self, KEYS, TAGS, UNIQUE_KEY};
 use crate::model::QueueOffset;
 use crate::runtime::buffer;
@@ -75,7 +72,7 @@ pub struct Gap {
 }
 
 impl Gap {
-    pub(super) fn entry(&self) -> Entry {
+    pub(crate) fn entry(&self) -> Entry {
         Entry { position: Position(0), len: 0, tag_hash: 0, store_ms: self.store_ms }
     }
 }
@@ -175,7 +172,7 @@ pub struct Runs {
     /// When the last pending message was written. It counts for the segment's age.
     pub newest_pending_ms: i64,
     /// They come from a damaged log, and may lack something.
-    is_partial: bool,
+    pub(crate) is_partial: bool,
 }
 
 impl Runs {

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::sync::{Mutex, MutexGuard};
 
-use crate::log::{Position, Segment};
+use crate::log::position::{Position, Segment};
 
 /// The archiver fills it in, for old segments soon after a start. Only lookups read it, so sends and pulls take no lock.
 #[derive(Default)]
-pub(in crate::log) struct Times(Mutex<BTreeMap<Segment, RangeInclusive<i64>>>);
+pub struct Times(Mutex<BTreeMap<Segment, RangeInclusive<i64>>>);
 
 impl Times {
     pub fn set(&self, segment: Segment, times: RangeInclusive<i64>) {
@@ -41,6 +41,6 @@ impl Times {
     }
 }
 
-pub(super) fn overlap(a: &RangeInclusive<i64>, b: &RangeInclusive<i64>) -> bool {
+pub fn overlap(a: &RangeInclusive<i64>, b: &RangeInclusive<i64>) -> bool {
     a.start() <= b.end() && b.start() <= a.end()
 }

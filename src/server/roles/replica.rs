@@ -16,7 +16,7 @@ use crate::cluster::controller::peering::Peering;
 use crate::flush::group::LogStatus;
 use crate::flush::link::LinkFault;
 use crate::flush::replica::{Replica, ReplicaConfig, ReplicaError};
-use crate::log::archiver::Archiver;
+use crate::log::Archiver;
 use crate::runtime::clock::Now;
 use crate::runtime::doorbell::Doorbell;
 

@@ -12,10 +12,8 @@ pub use table::{Item, Stage, Table, TopicHint};
 
 use super::change::{Checked, Listed, PendingChange};
 use super::clock::{Clock, ClockChange, Shift, moved_ms};
-use crate::log::archiver::Snapshot;
 use crate::log::record::{KIND_HALF, Record};
-use crate::log::recovery::ApplyError;
-use crate::log::{Position, TopicId};
+use crate::log::{ApplyError, Position, Snapshot, TopicId};
 use crate::message::schedule;
 
 /// What one costs in memory, with its part of a run.

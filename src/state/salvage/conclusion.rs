@@ -6,11 +6,10 @@ use std::fmt;
 use serde::Serialize;
 
 use super::{Salvage, is_among};
-use crate::log::archiver::Snapshot;
 use crate::log::index::{Gap, Runs, Tail};
-use crate::log::recovery::{ApplyError, Replay};
-use crate::log::salvage::{Conclusion, Ending, Salvager};
-use crate::log::{Position, QueueKey, Segment, TopicId, record};
+use crate::log::recovery::Replay;
+use crate::log::repair::{Conclusion, Ending, Salvager};
+use crate::log::{ApplyError, Position, QueueKey, Segment, Snapshot, TopicId, record};
 use crate::model::{Name, QueueOffset};
 use crate::state::change::{CatalogChange, Lost, PendingChange, QueueBound, QueueChange};
 

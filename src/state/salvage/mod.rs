@@ -22,9 +22,8 @@ use super::topic::{QUEUES_MAX, Target, Topic};
 use super::{Catalog, Pending, State};
 use crate::log::index::Gap;
 use crate::log::record::{KIND_HALF, KIND_RELEASE, MESSAGE_BYTES_MIN, Record};
-use crate::log::recovery::ApplyError;
-use crate::log::salvage::{Conclusion, Ending, Salvager};
-use crate::log::{Position, QueueKey, TopicId};
+use crate::log::repair::{Conclusion, Ending, Salvager};
+use crate::log::{ApplyError, Position, QueueKey, TopicId};
 use crate::model::queue::{PERM_READ, PERM_WRITE};
 use crate::model::{Name, QueueOffset};
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use kerolox::log::frame::{Builder, Origin};
-use kerolox::log::{FORMAT_VERSION, files, repair};
+use kerolox::log::{FORMAT_VERSION, files, recovery};
 use kerolox::runtime::disk::Disk;
 use kerolox::wire::code::request;
 use rustix::process::Signal;
@@ -40,7 +40,7 @@ fn the_directories_of_this_version() {
     broker.stop(Signal::TERM);
     // As if it had been stopped in a truncation, of nothing but spare space.
     let end = super::frames(&super::read(&directory)).last().unwrap().header.end();
-    repair::intend_truncation(&empty.disk(), end, end + 4096).unwrap();
+    recovery::intend_truncation(&empty.disk(), end, end + 4096).unwrap();
     fs::write(directory.join(files::INTENT), content(&empty, files::INTENT)).unwrap();
 }
 

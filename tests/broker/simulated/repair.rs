@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use kerolox::log::inspect::{self, Finding, Model, Severity};
 use kerolox::log::record::Record;
-use kerolox::log::recovery::{ApplyError, Replay};
-use kerolox::log::{LogError, Position, Segment, files, salvage};
+use kerolox::log::recovery::Replay;
+use kerolox::log::{ApplyError, LogError, Position, Segment, files, repair};
 use kerolox::runtime::disk::Disk;
 use kerolox::state::State;
 use kerolox::state::salvage::{Losses, Salvage};
@@ -51,7 +51,7 @@ pub fn verify(simulation: &Simulation) -> Vec<Finding> {
 }
 
 fn try_repair(simulation: &Simulation) -> Result<Losses, LogError> {
-    let plan = salvage::plan::<Salvage>(&simulation.disk(), &|_, _| {})?.unwrap();
+    let plan = repair::plan::<Salvage>(&simulation.disk(), &|_, _| {})?.unwrap();
     plan.carry_out(&simulation.disk()).map(|()| plan.state.losses)
 }
 
@@ -377,7 +377,7 @@ fn a_power_cut_at_any_call_of_a_repair_loses_nothing_more() {
         harm(&simulation, &segments[2], "cut short");
         harm(&simulation, &segments[5], "flipped");
         harm(&simulation, &simulation.files(".checkpoint")[1], "flipped");
-        let plan = salvage::plan::<Salvage>(&simulation.disk(), &|_, _| {}).unwrap().unwrap();
+        let plan = repair::plan::<Salvage>(&simulation.disk(), &|_, _| {}).unwrap().unwrap();
         simulation.disk().set_faults(|faults| faults.calls_until_death = Some(calls));
         let is_finished = plan.carry_out(&simulation.disk()).is_ok();
         simulation.cut_power();

@@ -1,0 +1,147 @@
+//! Mends a group member's segments with a peer's frames, and lends its own.
+//!
+//! Only what both ends know to be committed is asked for or lent, so it is the same in both logs. A frame goes back
+//! where it was, and a write that is torn there leaves the damage no worse.
+//!
+//! It runs on the archiver's thread, which alone lets segments be reused: one that is retained stays in place meanwhile.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use bytes::{Buf, Bytes};
+
+use crate::log::damage::{Parcel, Spot};
+use crate::log::error::LogError;
+use crate::log::format::frame::{Frame, Header};
+use crate::log::format::scanner::Scanner;
+use crate::log::format::{FORMAT_VERSION, files};
+use crate::log::position::{Geometry, Position};
+use crate::log::shared::Log;
+use crate::log::write::blocking::write_frames;
+
+/// In one answer, unless its first frame is larger.
+const LEND_BYTES: usize = 2 << 20;
+const ASK_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(super) struct Mender {
+    asked_at: Option<Instant>,
+}
+
+impl Mender {
+    /// Tells whether there was anything to answer or to write.
+    pub fn step(&mut self, log: &Log, now: Instant) -> bool {
+        if !log.damage.is_in_group {
+            return false;
+        }
+        self.ask(log, now);
+        let outcome = match log.damage.inbox.pop() {
+            None => return false,
+            Some((link, Parcel::Want(position))) => lend(log, link, position),
+            Some((_, Parcel::Frames(bytes))) => restore(log, bytes),
+            Some((_, Parcel::RollTo(position))) => {
+                log.damage.roll_to.raise(position.min(log.indexed.get() + 2 * log.geometry.segment_bytes));
+                Ok(())
+            }
+        };
+        if let Err(error) = outcome {
+            tracing::error!(%error, "cannot exchange frames with a peer to mend a segment");
+        }
+        true
+    }
+
+    /// Asks for a new spot at once, and for the others in turn.
+    fn ask(&mut self, log: &Log, now: Instant) {
+        let is_due = self.asked_at.is_none_or(|at| now - at >= ASK_INTERVAL);
+        let mut spots = log.damage.spots();
+        let next = spots.values_mut().filter(|spot| spot.is_confirmed).min_by_key(|spot| spot.asked);
+        if let Some(spot) = next.filter(|spot| is_due || spot.asked == 0) {
+            spot.asked = spot.asked.saturating_add(1);
+            log.damage.outbox.force_push((None, Parcel::Want(spot.at)));
+            self.asked_at = Some(now);
+        }
+        let roll_to = log.damage.roll_to.get();
+        if is_due && roll_to > log.committed.get() {
+            log.damage.outbox.force_push((None, Parcel::RollTo(roll_to)));
+            self.asked_at = Some(now);
+        }
+    }
+}
+
+fn lend(log: &Log, link: u64, position: Position) -> Result<(), LogError> {
+    let committed = log.committed.get();
+    if !(log.start.get()..committed).contains(&position) || !position.is_on_a_block() {
+        return Ok(());
+    }
+    let frames = Scanner::tolerant(&*log.disk, log.geometry, LEND_BYTES).run(position, committed)?;
+    let mut bytes = Vec::new();
+    for frame in &frames {
+        if !bytes.is_empty() && bytes.len() + frame.bytes.len() > LEND_BYTES {
+            break;
+        }
+        bytes.extend_from_slice(&frame.bytes);
+    }
+    if bytes.is_empty() {
+        let segment = log.geometry.segment(position);
+        log.damage.suspect(segment, segment.0);
+    } else {
+        log.damage.outbox.force_push((Some(link), Parcel::Frames(bytes.into())));
+    }
+    Ok(())
+}
+
+/// Writes those of the frames that are bad here, if they begin where we have asked.
+fn restore(log: &Log, bytes: Bytes) -> Result<(), LogError> {
+    let (disk, geometry) = (&*log.disk, &log.geometry);
+    let Some(position) = Header::claimed_position(&bytes) else { return Ok(()) };
+    let segment = geometry.segment(position);
+    let is_wanted = log.damage.spots().get(&segment).is_some_and(|it| it.is_confirmed && it.at == position);
+    // A segment that is being written has writers who would not follow it to a new file.
+    let is_missing = || disk.open(&files::segment(segment)).is_err();
+    if !is_wanted || segment.0 < log.start.get() || (segment.0 >= log.indexed.get() && is_missing()) {
+        return Ok(());
+    }
+    let frames = decode(bytes, geometry, position, log.committed.get().min(geometry.segment_end(position)));
+    let Some(end) = frames.last().map(|last| last.header.end()) else { return Ok(()) };
+    let (mut ours, mut lacking) = (Scanner::tolerant(disk, *geometry, LEND_BYTES), Vec::new());
+    for frame in frames {
+        if ours.frame(frame.position())?.is_none() {
+            lacking.push(frame);
+        }
+    }
+    let file = files::open_whole_segment(disk, geometry, segment)?;
+    write_frames(disk, geometry, &lacking, |_| Ok(file.clone()))?;
+    disk.sync(&file)?;
+    log.damage.restorations.fetch_add(1, SeqCst);
+    // The disk may be unable to hold anything there.
+    if is_intact(log, position, end)?
+        && let Some(spot) = log.damage.spots().get_mut(&segment)
+    {
+        *spot = Spot { at: end, is_confirmed: false, asked: 0, ..*spot };
+    }
+    Ok(())
+}
+
+fn is_intact(log: &Log, mut position: Position, end: Position) -> Result<bool, LogError> {
+    let mut scanner = Scanner::tolerant(&*log.disk, log.geometry, LEND_BYTES);
+    while position < end
+        && let Some(frame) = scanner.frame(position)?
+    {
+        position = frame.header.end();
+    }
+    Ok(position >= end)
+}
+
+/// The intact frames at the front of `bytes`, up to `limit`.
+fn decode(mut bytes: Bytes, geometry: &Geometry, mut position: Position, limit: Position) -> Vec<Frame> {
+    let next = || {
+        let header = Header::decode(&bytes, geometry, position)?;
+        let fits = header.version == FORMAT_VERSION
+            && header.written_bytes() <= bytes.len()
+            && header.end() <= limit;
+        let frame = fits.then(|| Frame { header, bytes: bytes.copy_to_bytes(header.written_bytes()) })?;
+        position = header.end();
+        frame.is_intact(geometry).then_some(frame)
+    };
+    std::iter::from_fn(next).collect()
+}

@@ -1,0 +1,194 @@
+//! Reads the whole directory slowly, over and over, to find damage before a reader does. What a reader or a replica
+//! has stumbled on is read first, and fast.
+//!
+//! It writes nothing while all is well, so it cannot note how far it has got. A pass begins at the segment that it
+//! would have reached had it been circling since 1970, which makes one after a restart go on about where the last was.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use crate::log::damage::Spot;
+use crate::log::error::LogError;
+use crate::log::format::checkpoint::Checkpoint;
+use crate::log::format::files::{self, RAFT, RAFT_MAGIC};
+use crate::log::format::scanner::Scanner;
+use crate::log::format::{identity, mark};
+use crate::log::position::{Position, Segment};
+use crate::log::shared::Log;
+use crate::runtime::clock::Now;
+
+const FIRST_PASS_AFTER: Duration = Duration::from_secs(60);
+const REST_BETWEEN_PASSES: Duration = Duration::from_secs(6 * 3600);
+const PASS_BYTES_PER_SECOND: u64 = 4 << 20;
+const SUSPECT_BYTES_PER_SECOND: u64 = 64 << 20;
+/// A write that arrives behind a read waits for it, so reads are short.
+const READ_BYTES: usize = 256 << 10;
+const FAILURE_PAUSE: Duration = Duration::from_secs(10);
+
+/// From the segment where it began to the log's end, and then from the log's start up to that segment.
+#[derive(Clone, Copy)]
+struct Pass {
+    at: Position,
+    began: Position,
+    has_wrapped: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Scrub {
+    pass: Option<Pass>,
+    /// When the pass, and the check of a suspect segment, may read next.
+    due: Option<(Instant, Instant)>,
+    /// Small files that cannot be written again from memory, with what is wrong.
+    bad_checkpoints: BTreeMap<Position, String>,
+    bad_raft_file: Option<String>,
+}
+
+impl Scrub {
+    /// Reads a little if it is time to, and says how long it can rest.
+    pub fn step(&mut self, log: &Log, checkpoints: &[Position], now: Now) -> Duration {
+        let (start, instant) = (log.start.get(), now.instant);
+        let (mut pass_due, mut suspect_due) = self.due.unwrap_or((instant + FIRST_PASS_AFTER, instant));
+        log.damage.spots().retain(|segment, _| segment.0 >= start);
+        let pause = |outcome: Result<Duration, LogError>| {
+            instant
+                + outcome
+                    .inspect_err(|error| tracing::warn!(%error, "the scrub pauses"))
+                    .unwrap_or(FAILURE_PAUSE)
+        };
+        if log.damage.must_check_files.swap(false, SeqCst) {
+            suspect_due = pause(self.check_files(log, checkpoints).map(|()| Duration::ZERO));
+        }
+        let suspect =
+            log.damage.spots().iter().find(|(_, spot)| !spot.is_confirmed).map(|(&it, &spot)| (it, spot));
+        match suspect {
+            Some((segment, spot)) if suspect_due <= instant => {
+                suspect_due = pause(check_suspect(log, segment, spot))
+            }
+            None if pass_due <= instant => pass_due = pause(self.go_on(log, checkpoints, now.wall_ms)),
+            _ => {}
+        }
+        self.due = Some((pass_due, suspect_due));
+        let replaced = self.bad_checkpoints.extract_if(.., |position, _| !checkpoints.contains(position));
+        replaced.for_each(|_| log.disk.health().count_mended());
+        let has_suspect = log.damage.spots().values().any(|spot| !spot.is_confirmed);
+        (if has_suspect { suspect_due } else { pass_due }).saturating_duration_since(instant)
+    }
+
+    fn go_on(&mut self, log: &Log, checkpoints: &[Position], wall_ms: i64) -> Result<Duration, LogError> {
+        let (geometry, start, end) = (&log.geometry, log.start.get(), log.committed.get());
+        let Some(mut pass) = self.pass else {
+            self.check_files(log, checkpoints)?;
+            let circled = wall_ms.unsigned_abs() / 1000 * PASS_BYTES_PER_SECOND % (end - start).max(1) as u64;
+            let began = geometry.segment(start + circled as usize).0;
+            self.pass = Some(Pass { at: began, began, has_wrapped: false });
+            return Ok(Duration::ZERO);
+        };
+        if pass.at >= end && !pass.has_wrapped {
+            (pass.at, pass.has_wrapped) = (start, true);
+        }
+        pass.at = pass.at.max(start);
+        if pass.has_wrapped && pass.at >= pass.began {
+            self.pass = None;
+            log.disk.health().count_pass();
+            return Ok(REST_BETWEEN_PASSES);
+        }
+        let (segment, segment_end) = (geometry.segment(pass.at), geometry.segment_end(pass.at));
+        let (reached, bytes) = read(log, pass.at, end)?;
+        // Someone may have put the file right behind our back.
+        if let Some(spot) =
+            log.damage.spots().get_mut(&segment).filter(|it| (pass.at..reached).contains(&it.at))
+        {
+            spot.is_confirmed = false;
+        }
+        if bytes == 0 {
+            log.damage.suspect(segment, pass.at);
+        }
+        pass.at = if bytes == 0 { segment_end } else { reached };
+        if pass.at == segment_end {
+            let _ = log.rebuilds.push(segment);
+        }
+        self.pass = Some(pass);
+        log.disk.health().count_scrubbed(bytes);
+        Ok(time_for(bytes, PASS_BYTES_PER_SECOND))
+    }
+
+    fn check_files(&mut self, log: &Log, checkpoints: &[Position]) -> Result<(), LogError> {
+        let (disk, geometry) = (&*log.disk, &log.geometry);
+        if let Some(fault) = fault_of(identity::read(disk))? {
+            identity::write(disk, geometry)?;
+            disk.health().count_mended();
+            tracing::warn!(fault, "wrote the log's identity again");
+        }
+        if fault_of(mark::check(disk, geometry))?.is_some() {
+            log.damage.must_rewrite_mark.store(true, SeqCst);
+        }
+        self.bad_raft_file = fault_of(files::load(disk, RAFT, RAFT_MAGIC))?;
+        if let Some(fault) = &self.bad_raft_file {
+            tracing::error!(fault, "the controller's file is bad; its next change or a restart replaces it");
+        }
+        for (later, &position) in checkpoints.iter().rev().enumerate() {
+            let Some(fault) = fault_of(Checkpoint::read(disk, geometry, position))? else { continue };
+            tracing::error!(fault, "a checkpoint is bad; ending segments early, so that new ones replace it");
+            let roll_to = log.indexed.get() + 2usize.saturating_sub(later) * geometry.segment_bytes;
+            log.damage.roll_to.raise(roll_to);
+            self.bad_checkpoints.insert(position, fault);
+        }
+        Ok(())
+    }
+
+    /// A sentence for each file in which damage has been found.
+    pub fn damage(&self, log: &Log) -> Vec<String> {
+        let spots = log.damage.spots();
+        let segments = spots.iter().filter(|(_, spot)| spot.is_reported);
+        let segments = segments.map(|(segment, spot)| describe(log, *segment, spot).to_string());
+        let files = self.bad_checkpoints.values().chain(&self.bad_raft_file).cloned();
+        segments.chain(files).collect()
+    }
+}
+
+/// Reads on from a spot, until it is confirmed or the segment has turned out to be intact.
+fn check_suspect(log: &Log, segment: Segment, mut spot: Spot) -> Result<Duration, LogError> {
+    let end = log.committed.get().min(log.geometry.segment_end(segment.0));
+    if spot.at >= end {
+        log.damage.spots().remove(&segment);
+        if spot.is_reported {
+            log.disk.health().count_mended();
+            tracing::warn!(file = files::segment(segment), "a damaged segment is whole again");
+            let _ = log.rebuilds.push(segment);
+        }
+        return Ok(Duration::ZERO);
+    }
+    let (reached, bytes) = read(log, spot.at, end)?;
+    (spot.at, spot.is_confirmed) = (reached, bytes == 0);
+    if spot.is_confirmed && !std::mem::replace(&mut spot.is_reported, true) {
+        tracing::error!(error = %describe(log, segment, &spot), "found damage");
+    }
+    log.damage.spots().insert(segment, spot);
+    Ok(time_for(bytes, SUSPECT_BYTES_PER_SECOND))
+}
+
+fn describe(log: &Log, segment: Segment, spot: &Spot) -> LogError {
+    let last = Position(log.geometry.segment_end(segment.0).0 - 1);
+    log.describe_damage(spot.at.min(last), "a frame is missing or fails its checksum")
+}
+
+/// How far the intact frames of one read reach, and how many bytes they have. With none, there is damage at `from`.
+fn read(log: &Log, from: Position, end: Position) -> Result<(Position, usize), LogError> {
+    let frames = Scanner::tolerant(&*log.disk, log.geometry, READ_BYTES).run(from, end)?;
+    let bytes = frames.iter().map(|frame| frame.bytes.len()).sum();
+    Ok((frames.last().map_or(from, |last| last.header.end()), bytes))
+}
+
+fn time_for(bytes: usize, bytes_per_second: u64) -> Duration {
+    Duration::from_secs_f64(bytes.max(READ_BYTES) as f64 / bytes_per_second as f64)
+}
+
+/// What is wrong with a file, if that is why it could not be read.
+fn fault_of<T>(outcome: Result<T, LogError>) -> Result<Option<String>, LogError> {
+    match outcome {
+        Ok(_) => Ok(None),
+        Err(error) if error.is_damage() => Ok(Some(error.to_string())),
+        Err(error) => Err(error),
+    }
+}

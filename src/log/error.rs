@@ -1,0 +1,48 @@
+//! The errors of the log.
+
+use super::position::Position;
+use crate::runtime::disk::DiskError;
+
+pub const WAY_OUT: &str = "a group member mends it from a peer; stop a standalone broker, and restore a backup or run `kerolox log repair`";
+
+#[derive(Debug, thiserror::Error)]
+pub enum LogError {
+    #[error(transparent)]
+    Disk(#[from] DiskError),
+    #[error("{file} is damaged: {cause}")]
+    Damaged { file: String, cause: String },
+    /// Damage to something that this node cannot derive. A start that meets it knows how far the log is intact.
+    #[error("{file} is damaged: {cause}. The way out: {WAY_OUT}")]
+    NeedsRepair { file: String, cause: String, intact_to: Option<Position> },
+    #[error("{file} was written by a newer release ({what}): upgrade kerolox to open it")]
+    Newer { file: String, what: String },
+    #[error("{0}")]
+    Unfit(String),
+}
+
+impl LogError {
+    pub fn damaged(file: impl Into<String>, cause: impl Into<String>) -> LogError {
+        LogError::Damaged { file: file.into(), cause: cause.into() }
+    }
+
+    /// Whether the file that was being read is at fault, and not the process or the machine.
+    pub fn is_damage(&self) -> bool {
+        match self {
+            LogError::Damaged { .. } | LogError::NeedsRepair { .. } => true,
+            LogError::Disk(error) => error.verb == "read" || self.is_missing_file(),
+            LogError::Newer { .. } | LogError::Unfit(_) => false,
+        }
+    }
+
+    pub(super) fn is_missing_file(&self) -> bool {
+        matches!(self, LogError::Disk(error) if error.kind() == std::io::ErrorKind::NotFound)
+    }
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ApplyError {
+    #[error("{0}")]
+    Unknown(String),
+    #[error("{0}")]
+    Invalid(String),
+}

@@ -1,0 +1,83 @@
+//! The file that makes a directory a log: `u64 log id | u64 segment size`.
+//!
+//! The other files say the same, so it is worked out from them if it is damaged.
+
+use super::files::{self, IDENTITY, Listing};
+use super::scanner::Scanner;
+use super::{checkpoint, mark, random_id};
+use crate::log::error::LogError;
+use crate::log::position::Geometry;
+use crate::log::settings::{SEGMENT_BYTES_DEFAULT, SEGMENTS_PER_MEMORY, Settings};
+use crate::runtime::buffer::BLOCK_BYTES;
+use crate::runtime::disk::{self, Disk};
+
+const MAGIC: &[u8; 4] = b"KRXL";
+
+/// Reads the log's geometry, or fixes that of a new log.
+pub fn open(disk: &dyn Disk, listing: &Listing, settings: &Settings) -> Result<Geometry, LogError> {
+    if listing.has_identity || !listing.segments.is_empty() || !listing.checkpoints.is_empty() {
+        let (geometry, fault) = read_or_infer(disk)?;
+        geometry.check_fit(settings)?;
+        if let Some(fault) = fault {
+            write(disk, &geometry)?;
+            disk.health().count_mended();
+            tracing::warn!(%fault, "worked out the log's identity from its other files");
+        }
+        return Ok(geometry);
+    }
+    let default = SEGMENT_BYTES_DEFAULT.min(1 << (settings.memory_bytes / SEGMENTS_PER_MEMORY).ilog2());
+    let geometry = Geometry { log_id: random_id(), segment_bytes: settings.segment_bytes.unwrap_or(default) };
+    geometry.check_fit(settings)?;
+    write(disk, &geometry)?;
+    Ok(geometry)
+}
+
+pub fn read(disk: &dyn Disk) -> Result<Geometry, LogError> {
+    let payload = files::load(disk, IDENTITY, MAGIC)?;
+    let payload = payload
+        .ok_or_else(|| LogError::damaged(IDENTITY, "it is missing from a directory that holds a log"))?;
+    let [log_id, segment_bytes] = files::take_numbers(IDENTITY, &mut &payload[..])?;
+    Ok(Geometry { log_id, segment_bytes: segment_bytes as usize })
+}
+
+/// With what is wrong with the file, if it had to be inferred.
+pub fn read_or_infer(disk: &dyn Disk) -> Result<(Geometry, Option<LogError>), LogError> {
+    match read(disk) {
+        Ok(geometry) => Ok((geometry, None)),
+        Err(fault) if fault.is_damage() => match infer(disk)? {
+            Some(geometry) => Ok((geometry, Some(fault))),
+            None => Err(fault),
+        },
+        Err(error) => Err(error),
+    }
+}
+
+/// The id is in the mark and the checkpoints, and the size is that of the segments. A frame must bear both out.
+fn infer(disk: &dyn Disk) -> Result<Option<Geometry>, LogError> {
+    let Listing { segments, checkpoints, .. } = Listing::read(disk)?;
+    let mut segment_bytes = 0;
+    for &segment in &segments {
+        segment_bytes = segment_bytes.max(disk.size(&disk.open(&files::segment(segment))?)? as usize);
+    }
+    let step = segments.windows(2).map(|pair| pair[1].0 - pair[0].0).min();
+    let checkpoints = checkpoints.into_iter().map(|it| (files::checkpoint(it), checkpoint::MAGIC));
+    for (name, magic) in [(files::MARK.to_owned(), mark::MAGIC)].into_iter().chain(checkpoints) {
+        let Ok(Some(payload)) = files::load(disk, &name, magic) else { continue };
+        let [log_id] = files::take_numbers(&name, &mut &payload[..])?;
+        let geometry = Geometry { log_id, segment_bytes };
+        if !geometry.is_sound() || step.is_some_and(|step| step != segment_bytes) {
+            break;
+        }
+        let mut scanner = Scanner::tolerant(disk, geometry, BLOCK_BYTES);
+        for segment in &segments {
+            if scanner.header(segment.0)?.is_some() {
+                return Ok(Some(geometry));
+            }
+        }
+    }
+    Ok(None)
+}
+
+pub fn write(disk: &dyn Disk, geometry: &Geometry) -> disk::Result<()> {
+    files::store(disk, IDENTITY, MAGIC, &files::numbers([geometry.log_id, geometry.segment_bytes as u64]))
+}

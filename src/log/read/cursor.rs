@@ -1,0 +1,46 @@
+//! Finds entries in the caches. A queue's next message mostly lies in the same extent as its last.
+
+use super::Reader;
+use super::cache::Extent;
+use crate::log::format::record::Record;
+use crate::log::index::Entry;
+use crate::log::position::QueueKey;
+use crate::message::Message;
+use crate::model::QueueOffset;
+
+pub struct Cursor<'a> {
+    reader: &'a Reader,
+    extent: Extent<'a>,
+    is_from_disk: bool,
+}
+
+impl<'a> Cursor<'a> {
+    pub(super) fn new(reader: &'a Reader) -> Cursor<'a> {
+        Cursor { reader, extent: Extent::default(), is_from_disk: false }
+    }
+
+    /// What came from disk is checked first.
+    pub fn message(&mut self, key: QueueKey, offset: QueueOffset, entry: &Entry) -> Option<Message<'a>> {
+        let record = Record::decode(self.seek(entry)?, entry.position)?;
+        if self.is_from_disk && !record.is_intact(&self.reader.log.geometry) {
+            return None;
+        }
+        let message = Message::decode(&mut record.payload())?;
+        let place = message.place();
+        let is_the_one = record.is_queued()
+            && (record.topic, place.queue_id, place.queue_offset) == (key.topic, key.queue, offset);
+        is_the_one.then_some(message)
+    }
+
+    pub(super) fn seek(&mut self, entry: &Entry) -> Option<&'a [u8]> {
+        let (position, len) = (entry.position, entry.len as usize);
+        self.extent.get(position, len).or_else(|| {
+            (self.extent, self.is_from_disk) = match self.reader.tail.extent(position, len) {
+                Some(extent) => (extent, false),
+                None if entry.is_lost() => return Some(&[]),
+                None => (self.reader.backlog.extent(position, len)?, true),
+            };
+            self.extent.get(position, len)
+        })
+    }
+}

@@ -1,0 +1,104 @@
+//! The two ways in which a replica's log changes other than by appending: its tail is truncated, or all of it is
+//! replaced by a copy of the primary's.
+//!
+//! Either records its intent first. A start that finds one finishes a truncation and empties an unfinished copy, so
+//! old bytes never come back. The payload is
+//! `u64 kind (0 copy, 1 truncation, 2 truncation at damage) | u64 new end | u64 old end`.
+
+use crate::log::error::LogError;
+use crate::log::format::files::{self, INTENT, Listing};
+use crate::log::format::identity;
+use crate::log::format::mark::{Mark, Slot};
+use crate::log::position::{Geometry, Position};
+use crate::runtime::buffer;
+use crate::runtime::disk::{self, Disk};
+
+pub const MAGIC: &[u8; 4] = b"KRXN";
+const ZERO_BYTES: usize = 1 << 20;
+
+/// Takes effect when the log is next opened. Nothing may use the log in between.
+pub fn intend_truncation(disk: &dyn Disk, at: Position, end: Position) -> disk::Result<()> {
+    files::store(disk, INTENT, MAGIC, &files::numbers([1, at.0, end.0]))
+}
+
+/// A group member's log that is too damaged to open.
+pub struct Wreck {
+    pub log_id: u64,
+    /// These two are what its mark says.
+    pub epoch: u64,
+    pub end: Position,
+    intact_to: Option<Position>,
+}
+
+impl Wreck {
+    /// `None` if nothing tells whose log it is.
+    pub fn survey(disk: &dyn Disk, intact_to: Option<Position>) -> Option<Wreck> {
+        let (geometry, _) = identity::read_or_infer(disk).ok()?;
+        let marked = Slot::read(disk, &geometry).ok().flatten();
+        let (epoch, end) = marked.map_or((0, Position(0)), |slot| (slot.epoch, slot.durable));
+        Some(Wreck { log_id: geometry.log_id, epoch, end: end.max(Position(1)), intact_to })
+    }
+
+    /// Gives up all from the damage on, or else the whole log, when it is next opened. Call it only once a primary is
+    /// known to have the rest. The node that comes of it has a new id, since it lacks what the old one acknowledged.
+    pub fn abandon(&self, disk: &dyn Disk) -> disk::Result<()> {
+        let numbers = self.intact_to.map_or([0; 3], |at| [2, at.0, self.end.0]);
+        files::store(disk, INTENT, MAGIC, &files::numbers(numbers))
+    }
+}
+
+pub fn finish(disk: &dyn Disk) -> Result<(), LogError> {
+    let Some(payload) = files::load(disk, INTENT, MAGIC)? else { return Ok(()) };
+    disk.sync_names()?;
+    match files::take_numbers(INTENT, &mut &payload[..])? {
+        [0, _, _] => empty(disk)?,
+        [1, at, end] => truncate(disk, &identity::read_or_infer(disk)?.0, Position(at), Position(end))?,
+        [_, at, _] => truncate_at_damage(disk, &identity::read_or_infer(disk)?.0, Position(at))?,
+    }
+    disk.remove(INTENT)?;
+    Ok(disk.sync_names()?)
+}
+
+pub fn empty(disk: &dyn Disk) -> disk::Result<()> {
+    let Listing { segments, indexes, checkpoints, .. } = Listing::read(disk)?;
+    let numbered = segments.into_iter().map(files::segment).chain(indexes.into_iter().map(files::index));
+    let all = numbered
+        .chain(checkpoints.into_iter().map(files::checkpoint))
+        .chain([files::IDENTITY.into(), files::MARK.into()]);
+    all.into_iter().try_for_each(|name| files::remove_if_present(disk, &name))?;
+    disk.sync_names()
+}
+
+fn truncate_at_damage(disk: &dyn Disk, geometry: &Geometry, at: Position) -> Result<(), LogError> {
+    let (Listing { segments, indexes, checkpoints, .. }, last) = (Listing::read(disk)?, geometry.segment(at));
+    let beyond = (segments.into_iter().filter(|&it| it > last).map(files::segment))
+        .chain(indexes.into_iter().filter(|&it| it >= last).map(files::index))
+        .chain(checkpoints.into_iter().filter(|&it| it > at).map(files::checkpoint));
+    beyond.chain([files::MARK.into()]).try_for_each(|name| files::remove_if_present(disk, &name))?;
+    disk.sync_names()?;
+    files::open_whole_segment(disk, geometry, last)?;
+    truncate(disk, geometry, at, geometry.segment_end(at))
+}
+
+fn truncate(disk: &dyn Disk, geometry: &Geometry, at: Position, end: Position) -> Result<(), LogError> {
+    let mut mark = Mark::open(disk, geometry, Slot::read(disk, geometry)?)?;
+    // Both slots, or damage to one would bring the other's claim back.
+    (0..2).try_for_each(|_| mark.advance(disk, 0, at.min(mark.durable())))?;
+    let zeros = buffer::zeroed(ZERO_BYTES);
+    for segment in geometry.segments(at, end) {
+        let file = disk.open(&files::segment(segment))?;
+        let (mut position, stop) = (at.max(segment.0), end.min(geometry.segment_end(segment.0)));
+        while position < stop {
+            let len = ZERO_BYTES.min(stop - position);
+            disk.write(&file, segment.offset_of(position), &zeros[..len])?;
+            position = position + len;
+        }
+        disk.sync(&file)?;
+    }
+    tracing::warn!(
+        at = at.0,
+        bytes = end - at,
+        "truncated a tail that is damaged, or that the group never committed"
+    );
+    Ok(())
+}

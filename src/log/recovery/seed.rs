@@ -1,0 +1,68 @@
+//! Replaces a replica's log with a copy of the primary's.
+
+use std::sync::Arc;
+
+use super::intent::{MAGIC, empty};
+use crate::log::error::LogError;
+use crate::log::format::checkpoint::Checkpoint;
+use crate::log::format::files::{self, INTENT};
+use crate::log::format::frame::Frame;
+use crate::log::format::identity;
+use crate::log::format::mark::Mark;
+use crate::log::position::{Geometry, Position, Segment};
+use crate::log::write::blocking::write_frames;
+use crate::runtime::buffer;
+use crate::runtime::disk::{self, Disk, File};
+
+/// A copy of the primary's log up to one of its checkpoints, in the making.
+pub struct Seed {
+    disk: Arc<dyn Disk>,
+    pub geometry: Geometry,
+    /// Where the checkpoint stands, and its file as far as it has arrived.
+    pub end: Position,
+    pub checkpoint: Vec<u8>,
+    current: Option<(Segment, File)>,
+}
+
+impl Seed {
+    /// Empties the directory. The node that comes of it has a new id.
+    pub fn begin(disk: Arc<dyn Disk>, geometry: Geometry, end: Position) -> disk::Result<Seed> {
+        files::store(&*disk, INTENT, MAGIC, &files::numbers([0; 3]))?;
+        empty(&*disk)?;
+        Ok(Seed { disk, geometry, end, checkpoint: Vec::new(), current: None })
+    }
+
+    pub fn write(&mut self, frames: &[Frame]) -> disk::Result<()> {
+        let (disk, current) = (&*self.disk, &mut self.current);
+        let files = write_frames(disk, &self.geometry, frames, |segment| {
+            if let Some((_, file)) = current.as_ref().filter(|(open, _)| *open == segment) {
+                return Ok(file.clone());
+            }
+            let file = disk.create(&files::segment(segment))?;
+            disk.allocate(&file, self.geometry.segment_bytes as u64)?;
+            Ok(current.insert((segment, file)).1.clone())
+        })?;
+        files.iter().try_for_each(|file| disk.sync(file))
+    }
+
+    pub fn check_checkpoint(&self) -> Result<(), LogError> {
+        if self.end == Position(0) {
+            Ok(())
+        } else {
+            Checkpoint::decode(self.checkpoint.clone().into(), &self.geometry, self.end).map(drop)
+        }
+    }
+
+    pub fn finish(self) -> disk::Result<()> {
+        let disk = &*self.disk;
+        if self.end > Position(0) {
+            let mut bytes = buffer::zeroed(buffer::round_up(self.checkpoint.len()));
+            bytes[..self.checkpoint.len()].copy_from_slice(&self.checkpoint);
+            files::publish_bytes(disk, &files::checkpoint(self.end), &bytes)?;
+        }
+        Mark::open(disk, &self.geometry, None)?;
+        identity::write(disk, &self.geometry)?;
+        disk.remove(INTENT)?;
+        disk.sync_names()
+    }
+}

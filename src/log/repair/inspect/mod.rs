@@ -1,0 +1,65 @@
+//! Reads a data directory without opening its log, and so without changing a byte of it.
+
+mod findings;
+mod small_files;
+mod verify;
+mod walk;
+
+use bytes::Bytes;
+pub use findings::{Finding, Findings, Severity};
+pub use verify::{Model, Report, verify};
+pub use walk::{Hole, Step, Walk};
+
+use crate::log::error::LogError;
+use crate::log::format::checkpoint::Checkpoint;
+use crate::log::format::files::{self, IDENTITY, Listing, RAFT};
+use crate::log::format::identity;
+use crate::log::format::mark::Slot;
+use crate::log::position::{Geometry, Position};
+use crate::runtime::disk::Disk;
+
+pub struct Directory<'a> {
+    pub(super) disk: &'a dyn Disk,
+    pub geometry: Geometry,
+    pub listing: Listing,
+    /// What the mark vouches for, if it can be read.
+    pub marked: Option<Position>,
+    /// A frame then speaks of its writer's disk, and vouches for nothing on this one.
+    pub(super) is_in_group: bool,
+    /// What is wrong with the identity, if the geometry had to be inferred.
+    pub(super) identity_fault: Option<String>,
+}
+
+impl<'a> Directory<'a> {
+    /// `None` if no log was ever made there.
+    pub fn open(disk: &'a dyn Disk) -> Result<Option<Directory<'a>>, LogError> {
+        let listing = Listing::read(disk)?;
+        if !listing.has_identity && listing.segments.is_empty() && listing.checkpoints.is_empty() {
+            return Ok(None);
+        }
+        let (geometry, fault) = identity::read_or_infer(disk)?;
+        if !geometry.is_sound() {
+            return Err(LogError::damaged(IDENTITY, "no log has its segment size"));
+        }
+        let marked = Slot::read(disk, &geometry).ok().flatten().map(|slot| slot.durable);
+        let is_in_group = disk.list()?.iter().any(|name| name == RAFT);
+        Ok(Some(Directory {
+            disk,
+            geometry,
+            listing,
+            marked,
+            is_in_group,
+            identity_fault: fault.map(|it| it.to_string()),
+        }))
+    }
+
+    /// A checkpoint's records, which have blank checksums and no positions.
+    pub fn checkpoint(&self, position: Position) -> Result<Bytes, LogError> {
+        Checkpoint::read(self.disk, &self.geometry, position).map(|checkpoint| checkpoint.records)
+    }
+
+    /// The name of the file that holds a position.
+    pub fn file_of(&self, position: Position) -> String {
+        files::segment(self.geometry.segment(position))
+    }
+}

@@ -1,0 +1,231 @@
+//! Checks every file of a log that nobody is writing.
+//!
+//! The log is replayed from the older checkpoint, which proves that a start could use either, and finds where the
+//! log begins and ends. The segments before that checkpoint are then read too. Each byte is read once.
+
+use std::io::ErrorKind;
+
+use super::findings::{Finding, Findings, Severity};
+use super::small_files::{self, Intent, sift};
+use super::{Directory, Step, Walk};
+use crate::log::error::{ApplyError, LogError, WAY_OUT};
+use crate::log::format::files;
+use crate::log::format::record::{self, Record};
+use crate::log::index::audit::{Expected, Fault, audit};
+use crate::log::position::{Position, Segment};
+use crate::runtime::disk::Disk;
+
+const REBUILD: &str = "the broker rebuilds it; `kerolox log repair` removes it";
+
+/// The state that records build. Its default is that of an empty log.
+pub trait Model: Default {
+    /// Whether the record makes sense by itself.
+    fn decode(record: &Record<'_>) -> Result<(), ApplyError>;
+    fn apply(&mut self, record: &Record<'_>) -> Result<(), ApplyError>;
+    /// Frees what is kept for each message below `position`.
+    fn forget(&mut self, position: Position);
+    fn log_start(&self) -> Position;
+}
+
+#[derive(Debug, Default)]
+pub struct Report {
+    pub start: Position,
+    pub end: Position,
+    /// These count what is intact.
+    pub frames: u64,
+    pub records: u64,
+    pub messages: u64,
+    pub checkpoints: u64,
+    pub indexes: u64,
+    pub findings: Findings,
+}
+
+/// `None` if no log was ever made there. `progress` hears of the bytes read so far, and of roughly how many there are.
+pub fn verify<M: Model>(disk: &dyn Disk, progress: &dyn Fn(u64, u64)) -> Result<Option<Report>, LogError> {
+    let mut report = Report::default();
+    let stop = match small_files::check_intent(disk, &mut report.findings)? {
+        Some(Intent::Copy) => return Ok(Some(report)),
+        Some(Intent::Truncation(at)) => Some(at),
+        None => None,
+    };
+    small_files::check_the_rest(disk, &mut report.findings)?;
+    let remedy = "restore it from a backup or a replica; no segment can be checked without it";
+    let directory = match sift(Directory::open(disk), remedy, &mut report.findings)? {
+        Some(Some(directory)) => directory,
+        // A witness has only the controller's file.
+        Some(None) if !disk.list()?.iter().any(|name| name == files::RAFT) => return Ok(None),
+        _ => return Ok(Some(report)),
+    };
+    if let Some(fault) = &directory.identity_fault {
+        let remedy = "`kerolox log repair` or a start works it out from the other files";
+        report.findings.push(Finding::new(Severity::Damage, files::IDENTITY, fault, remedy));
+    }
+    small_files::check_mark(&directory, &mut report.findings)?;
+
+    let mut verifier = Verifier { directory: &directory, report, progress, bytes_read: 0 };
+    let first = directory.listing.segments.first().map_or(Position(0), |segment| segment.0);
+    let (mut origin, mut model, mut start) = (first, (first == Position(0)).then(M::default), None);
+    let (older, kept) =
+        directory.listing.checkpoints.split_at(directory.listing.checkpoints.len().saturating_sub(2));
+    for &position in older {
+        verifier.load::<M>(position)?;
+    }
+    for &position in kept.iter().rev() {
+        if let Some(loaded) = verifier.load::<M>(position)? {
+            start = start.or(Some(loaded.log_start()));
+            (origin, model) = (position, Some(loaded));
+        }
+    }
+    if model.is_none() {
+        let detail = "none is intact, and the log's first segments are gone";
+        verifier.report.findings.push(Finding::new(Severity::Damage, "*.checkpoint", detail, WAY_OUT));
+    }
+    verifier.report.start = start.unwrap_or(first);
+    let damage_before = verifier.report.findings.damage_count;
+    verifier.report.end = verifier.walk(origin, stop, model)?;
+    if verifier.report.findings.damage_count > damage_before {
+        // The record that let the first segments go may be among those that could not be replayed.
+        verifier.report.start = verifier.report.start.max(first);
+    }
+    verifier.walk::<M>(verifier.report.start, Some(origin), None)?;
+    let full_segments = verifier.report.end.0 as usize / directory.geometry.segment_bytes;
+    if kept.len() < full_segments.min(2) {
+        let detail = "one is missing, as it may be after a crash or on a new replica";
+        let note = Finding::new(Severity::Note, "*.checkpoint", detail, "the broker writes the next");
+        verifier.report.findings.push(note);
+    }
+    verifier.report.findings.listed.sort_by(|a, b| (&a.file, a.byte).cmp(&(&b.file, b.byte)));
+    Ok(Some(verifier.report))
+}
+
+struct Verifier<'a> {
+    directory: &'a Directory<'a>,
+    report: Report,
+    progress: &'a dyn Fn(u64, u64),
+    bytes_read: u64,
+}
+
+impl Verifier<'_> {
+    fn load<M: Model>(&mut self, position: Position) -> Result<Option<M>, LogError> {
+        let loaded = self.directory.checkpoint(position).and_then(|records| {
+            let (mut model, file) = (M::default(), files::checkpoint(position));
+            match record::iter(&records, Position(0)).try_for_each(|record| model.apply(&record)) {
+                Ok(()) => Ok(model),
+                Err(ApplyError::Unknown(what)) => Err(LogError::Newer { file, what }),
+                Err(ApplyError::Invalid(cause)) => Err(LogError::damaged(file, cause)),
+            }
+        });
+        let remedy = "a start uses the other checkpoint, or the whole log; without either, restore a backup or run `kerolox log repair`";
+        let model = sift(loaded, remedy, &mut self.report.findings)?;
+        self.report.checkpoints += u64::from(model.is_some());
+        Ok(model)
+    }
+
+    /// Returns where it ended. The model is given up at the first damage, after which it would only mislead.
+    fn walk<M: Model>(
+        &mut self,
+        start: Position,
+        stop: Option<Position>,
+        mut model: Option<M>,
+    ) -> Result<Position, LogError> {
+        let Directory { geometry, listing, marked, .. } = self.directory;
+        let total_bytes =
+            marked.unwrap_or_default() - listing.segments.first().map_or(start, |first| first.0);
+        let (mut walk, mut expected) = (Walk::new(self.directory, start, stop), Some(Expected::default()));
+        loop {
+            let from = walk.position();
+            match walk.step()? {
+                None => return Ok(from),
+                Some(Step::Frame(frame)) => {
+                    self.report.frames += 1;
+                    for record in frame.records() {
+                        self.check_record(&record, &mut model)?;
+                        expected.iter_mut().for_each(|expected| expected.add(&record));
+                    }
+                }
+                Some(Step::Hole(hole)) => {
+                    self.found(Severity::Damage, hole.position, hole.cause, WAY_OUT);
+                    (model, expected) = (None, None);
+                }
+                Some(Step::TornTail { frames, bytes, may_be_damage: true }) => {
+                    let detail = format!(
+                        "the log ends here; beyond lie {bytes} bytes in frames ({frames}) that a crash tore, or that \
+                         were damaged after they had been acknowledged"
+                    );
+                    let remedy = "the next start saves them in a .suspect file and goes on; a standalone broker keeps \
+                                  their intact records, and a group member fetches them from a peer";
+                    self.found(Severity::TornTail, from, detail, remedy);
+                    return Ok(from);
+                }
+                Some(Step::TornTail { frames, bytes, .. }) => {
+                    let detail = format!(
+                        "the log ends here; beyond lie {bytes} bytes in frames ({frames}) that were never synced"
+                    );
+                    self.found(
+                        Severity::TornTail,
+                        from,
+                        detail,
+                        "the next start saves them in a .cut file and goes on",
+                    );
+                    return Ok(from);
+                }
+            }
+            self.bytes_read += (walk.position() - from) as u64;
+            (self.progress)(self.bytes_read, self.bytes_read.max(total_bytes as u64));
+            if walk.position() == geometry.segment_end(from) {
+                model.iter_mut().for_each(|model| model.forget(walk.position()));
+                self.check_index(geometry.segment(from), expected.replace(Expected::default()))?;
+            }
+        }
+    }
+
+    fn check_record<M: Model>(&mut self, record: &Record<'_>, model: &mut Option<M>) -> Result<(), LogError> {
+        match model.as_mut().map_or_else(|| M::decode(record), |model| model.apply(record)) {
+            Ok(()) => {
+                self.report.records += 1;
+                self.report.messages += u64::from(record.is_queued());
+                self.report.start = self.report.start.max(model.as_ref().map_or(Position(0), M::log_start));
+            }
+            Err(ApplyError::Unknown(what)) => {
+                return Err(LogError::Newer { file: self.directory.file_of(record.position), what });
+            }
+            Err(ApplyError::Invalid(cause)) => {
+                self.found(Severity::Damage, record.position, cause, WAY_OUT);
+                *model = None;
+            }
+        }
+        Ok(())
+    }
+
+    fn check_index(&mut self, segment: Segment, expected: Option<Expected>) -> Result<(), LogError> {
+        let (Directory { disk, geometry, .. }, name) = (self.directory, files::index(segment));
+        let note = |detail| Finding::new(Severity::Note, &name, detail, "the broker builds it");
+        let bytes = match files::read_all(*disk, &name) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                if segment.0 >= self.report.start {
+                    self.report.findings.push(note("it is missing"));
+                }
+                return Ok(());
+            }
+            read => sift(read.map_err(LogError::from), REBUILD, &mut self.report.findings)?,
+        };
+        match bytes.map(|bytes| audit(geometry, segment, &bytes, expected.as_ref())) {
+            Some(Ok(())) => self.report.indexes += 1,
+            Some(Err(Fault::OtherVersion)) => self.report.findings.push(note("it is of another version")),
+            Some(Err(Fault::Partial)) => {
+                self.report.findings.push(note("it was built while the log was damaged"))
+            }
+            Some(Err(Fault::Damaged(at, detail))) => {
+                self.report.findings.push(Finding::new(Severity::Damage, &name, detail, REBUILD).at_byte(at));
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn found(&mut self, severity: Severity, position: Position, detail: String, remedy: &'static str) {
+        let byte = Some(self.directory.geometry.segment(position).offset_of(position));
+        let finding = Finding::new(severity, &self.directory.file_of(position), detail, remedy);
+        self.report.findings.push(Finding { byte, position: Some(position), ..finding });
+    }
+}

@@ -1,0 +1,288 @@
+//! Makes a standalone broker's damaged log whole again, without what cannot be read. Nothing may use the log meanwhile.
+//!
+//! Every intact record stays at its position. What lay between them becomes void records, and what that has cost is
+//! logged in a segment of its own at the log's end. Checkpoints on both sides of that segment replace all others, so
+//! no start replays the stretches that lack something.
+//!
+//! The damage is written over only once the losses are durable. Until then a second run finds the same.
+
+mod at_start;
+pub mod inspect;
+mod patch;
+mod planner;
+mod stale;
+
+use std::ops::Range;
+
+pub use at_start::open;
+use patch::Patch;
+pub use planner::plan;
+
+use super::archive::saved_tails;
+use super::error::{ApplyError, LogError};
+use super::format::checkpoint::Checkpoint;
+use super::format::files::{self, Listing};
+use super::format::frame::{self, Builder, Frame, HEADER_BYTES, Origin};
+use super::format::identity;
+use super::format::mark::{Mark, Slot};
+use super::format::record::{self, Record};
+use super::position::{Geometry, Position, Segment};
+use super::recovery::torn_tail;
+use super::write::blocking::write_frames;
+use crate::runtime::buffer::BLOCK_BYTES;
+use crate::runtime::disk::Disk;
+
+/// The state that records build, when some may be missing. Its default is that of an empty log.
+pub trait Salvager: Default {
+    /// A checkpoint's record.
+    fn load(&mut self, record: &Record<'_>) -> Result<(), ApplyError>;
+    /// A record after the checkpoint. What it builds on and is missing is made up for.
+    fn replay(&mut self, record: &Record<'_>) -> Result<(), ApplyError>;
+    /// A stretch after the checkpoint that may have held any records.
+    fn handle_loss(&mut self, stretch: Range<Position>);
+    /// Frees what is kept for each message.
+    fn forget(&mut self);
+    fn log_start(&self) -> Position;
+    /// Call after the checkpoint's records, if the log before it is not going to be observed: all of that counts as there.
+    fn trust_checkpoint(&mut self);
+    /// After the replay, each retained record in turn. False if it is a message whose offset another has, or will get.
+    fn observe(&mut self, record: &Record<'_>) -> bool;
+    fn conclude(&mut self, ending: &Ending<'_>) -> Result<Conclusion, ApplyError>;
+    /// After the conclusion, what is lost, in one line of bounded length.
+    fn describe_losses(&self) -> String;
+}
+
+/// How much of the log a repair reads.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Scope {
+    /// All that is retained, as an operator's repair does.
+    Whole,
+    /// What follows the newest intact checkpoint, as a start does.
+    Tail,
+}
+
+/// What the log will be like.
+pub struct Ending<'a> {
+    pub start: Position,
+    /// The retained stretches that are gone, in order.
+    pub removed: &'a [Range<Position>],
+    /// The repair's own epoch, and where it begins.
+    pub epoch: (u64, Position),
+}
+
+/// All three are unsealed records.
+pub struct Conclusion {
+    /// What the repair logs, and the state before and after that.
+    pub records: Vec<u8>,
+    pub before: Vec<u8>,
+    pub after: Vec<u8>,
+    /// Whether anything was missing.
+    pub has_news: bool,
+    /// Whether the records change nothing but the epoch, as when an earlier attempt has logged them all.
+    pub is_redundant: bool,
+}
+
+/// Something that a repair does to one file.
+#[derive(Debug, serde::Serialize)]
+pub struct Action {
+    pub file: String,
+    /// Within the log, if the file is a segment.
+    pub position: Option<Position>,
+    pub detail: String,
+    /// The file that will hold what is removed.
+    pub kept_in: Option<String>,
+}
+
+/// What a repair will do. Making it has changed nothing.
+pub struct Plan<S> {
+    /// It has concluded, and knows what is lost.
+    pub state: S,
+    pub actions: Vec<Action>,
+    scope: Scope,
+    geometry: Geometry,
+    /// Where the replay began, where the log ends, and the last frame's epoch.
+    origin: Position,
+    end: Position,
+    last_epoch: u64,
+    /// The repair's own epoch, and where its records begin.
+    epoch: u64,
+    records_start: Position,
+    patches: Vec<Patch>,
+    /// `None` if the log itself is whole.
+    conclusion: Option<Conclusion>,
+    has_bad_identity: bool,
+    has_bad_mark: bool,
+    bad_checkpoints: Vec<Position>,
+    bad_indexes: Vec<Segment>,
+}
+
+impl<S> Plan<S> {
+    pub fn carry_out(&self, disk: &dyn Disk) -> Result<(), LogError> {
+        if self.actions.is_empty() {
+            return Ok(());
+        }
+        let (geometry, listing) = (&self.geometry, Listing::read(disk)?);
+        // After a kill, what was read may never have been synced.
+        for &segment in listing.segments.iter().filter(|it| (self.origin..self.end).contains(&it.0)) {
+            disk.sync(&disk.open(&files::segment(segment))?)?;
+        }
+        if self.has_bad_identity {
+            identity::write(disk, geometry)?;
+        }
+        self.save_damage(disk)?;
+        let patched = self.patches.iter().map(|patch| geometry.segment(patch.span.start));
+        for segment in patched.chain(self.bad_indexes.iter().copied()) {
+            files::remove_if_present(disk, &files::index(segment))?;
+        }
+        disk.sync_names()?;
+        let write_patches = || self.patches.iter().try_for_each(|patch| patch.write(disk, geometry));
+        let mut end = self.end;
+        if let Some(conclusion) = &self.conclusion {
+            end = self.log_conclusion(disk, &listing, conclusion)?;
+            // Until the patches, a start refuses the log that an operator was repairing. Until the checkpoints, it takes
+            // its own repair up again. So whichever tells that the work is unfinished comes last.
+            if self.scope == Scope::Tail {
+                write_patches()?;
+            }
+            self.replace_checkpoints(disk, &listing, conclusion, end)?;
+            if self.scope == Scope::Whole {
+                write_patches()?;
+            }
+        } else {
+            self.set_checkpoints_aside(disk)?;
+        }
+        let marked = Slot::read(disk, geometry).ok().flatten();
+        let mut mark = Mark::open(disk, geometry, marked)?;
+        if self.has_bad_mark {
+            mark.rewrite(disk)?;
+        }
+        let epoch = if self.conclusion.is_some() { self.epoch } else { self.epoch - 1 };
+        Ok(mark.advance(disk, epoch, end)?)
+    }
+
+    fn first_damage(&self) -> Option<Position> {
+        self.patches.first().map(|patch| patch.span.start)
+    }
+
+    /// Whether an attempt that was cut short has saved the blocks as they were before it.
+    fn is_damage_saved(&self, disk: &dyn Disk) -> Result<bool, LogError> {
+        Ok(saved_tails::suspects(disk)?.iter().any(|&(position, _)| Some(position) == self.first_damage()))
+    }
+
+    /// The free space that it takes to carry this out, and then to start.
+    fn needed_bytes(&self, listing: &Listing, is_damage_saved: bool) -> u64 {
+        let Some(Conclusion { records, before, after, .. }) = &self.conclusion else { return 0 };
+        let segment_bytes = self.geometry.segment_bytes;
+        // The records may skip up to a frame in each of their segments, and the broker needs one more to write in.
+        let end = self.records_start + 2 * records.len() + segment_bytes;
+        let segments = self.geometry.segments(self.end, end);
+        let missing = segments.filter(|segment| listing.segments.binary_search(segment).is_err()).count();
+        // The allocator makes a segment only while half of one stays free.
+        let segments_bytes = if missing > 0 { missing * segment_bytes + segment_bytes / 2 } else { 0 };
+        let damaged_bytes: usize =
+            self.patches.iter().map(|patch| patch.blocks().end - patch.span.start).sum();
+        let saved_bytes = if is_damage_saved { 0 } else { damaged_bytes + BLOCK_BYTES };
+        // What lies beyond the end is saved too, and each file is rounded up to a block.
+        let slack_bytes = self.geometry.frame_bytes_max();
+        (segments_bytes + saved_bytes + before.len() + after.len() + slack_bytes) as u64
+    }
+
+    fn save_damage(&self, disk: &dyn Disk) -> Result<(), LogError> {
+        if self.scope == Scope::Whole {
+            return self.patches.iter().try_for_each(|patch| patch.save(disk, &self.geometry, self.epoch));
+        }
+        let Some(first) = self.first_damage() else { return Ok(()) };
+        if self.is_damage_saved(disk)? {
+            return Ok(());
+        }
+        let stretches: Vec<_> = self.patches.iter().map(Patch::blocks).collect();
+        torn_tail::save(disk, self.geometry, &saved_tails::suspect_name(first, self.epoch), &stretches)
+    }
+
+    /// Returns the log's new end.
+    fn log_conclusion(
+        &self,
+        disk: &dyn Disk,
+        listing: &Listing,
+        it: &Conclusion,
+    ) -> Result<Position, LogError> {
+        let geometry = &self.geometry;
+        let headers = torn_tail::frames_beyond(disk, *geometry, self.end, listing)?;
+        let torn = torn_tail::stretches(disk, *geometry, self.end, &headers, listing)?;
+        torn_tail::cut(disk, *geometry, &files::cut(self.end, self.epoch), &torn)?;
+        let frames = self.closing_frames(&it.records);
+        for frame in &frames {
+            let file = files::open_whole_segment(disk, geometry, geometry.segment(frame.position()))?;
+            write_frames(disk, geometry, std::slice::from_ref(frame), |_| Ok(file.clone()))?;
+            disk.sync(&file)?;
+        }
+        Ok(frames.last().map_or(boundary(geometry, self.end), |last| last.header.end()))
+    }
+
+    /// `end` is the log's new end.
+    fn replace_checkpoints(
+        &self,
+        disk: &dyn Disk,
+        listing: &Listing,
+        it: &Conclusion,
+        end: Position,
+    ) -> Result<(), LogError> {
+        let geometry = &self.geometry;
+        let publish = |position, epoch, records: &[u8]| {
+            let checkpoint = Checkpoint { position, epoch, records: records.to_vec().into() };
+            files::publish_bytes(disk, &files::checkpoint(position), &checkpoint.encode(geometry))
+        };
+        publish(end, self.epoch, &it.after)?;
+        self.set_checkpoints_aside(disk)?;
+        for &older in &listing.checkpoints {
+            files::remove_if_present(disk, &files::checkpoint(older))?;
+        }
+        // A repair that was taken up again may have no segment's start before its records.
+        if self.records_start < end && self.records_start == boundary(geometry, self.end) {
+            publish(self.records_start, self.last_epoch, &it.before)?;
+        }
+        Ok(disk.sync_names()?)
+    }
+
+    /// They skip to `records_start`, hold `records` from there on, and end their last segment.
+    fn closing_frames(&self, mut records: &[u8]) -> Vec<Frame> {
+        let (geometry, mut frames) = (&self.geometry, Vec::<Frame>::new());
+        let next = |frames: &[Frame]| frames.last().map_or(self.end, |last| last.header.end());
+        let origin = |position, epoch| Origin { position, epoch, durable: self.end };
+        let skip = |frames: &mut Vec<Frame>, epoch| {
+            let position = next(frames);
+            if position < boundary(geometry, position) {
+                frames.push(Frame::skip(geometry, origin(position, epoch)));
+            }
+        };
+        if self.end < self.records_start {
+            skip(&mut frames, self.last_epoch);
+        }
+        while !records.is_empty() {
+            let ends = record::iter(records, Position(0)).map(|it| it.position.0 as usize + it.bytes.len());
+            let fitting = ends.take_while(|end| HEADER_BYTES + end <= geometry.frame_bytes_max());
+            let (taken, rest) = records.split_at(fitting.last().expect("a repair's records are small"));
+            if next(&frames) + frame::span_for(taken.len()) > geometry.segment_end(next(&frames)) {
+                skip(&mut frames, self.epoch);
+            }
+            let mut builder = Builder::new(*geometry, origin(next(&frames), self.epoch), taken.len());
+            builder.push_all(taken);
+            frames.push(builder.finish());
+            records = rest;
+        }
+        skip(&mut frames, self.epoch);
+        frames
+    }
+
+    fn set_checkpoints_aside(&self, disk: &dyn Disk) -> Result<(), LogError> {
+        for &position in &self.bad_checkpoints {
+            files::set_aside(disk, &files::checkpoint(position))?;
+        }
+        Ok(())
+    }
+}
+
+/// The first start of a segment from `position` on.
+fn boundary(geometry: &Geometry, position: Position) -> Position {
+    Position(position.0.next_multiple_of(geometry.segment_bytes as u64))
+}

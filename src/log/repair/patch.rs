@@ -1,0 +1,192 @@
+//! A stretch of one segment with no intact frame: finds the intact records in it, and builds new frames round them.
+
+use std::ops::Range;
+
+use crate::log::error::LogError;
+use crate::log::format::files;
+use crate::log::format::frame::{self, Builder, Frame, HEADER_BYTES, Header, Origin};
+use crate::log::format::record::{self, ENVELOPE_BYTES, KIND_VOID, Record};
+use crate::log::format::scanner::{CHUNK_BYTES, Scanner};
+use crate::log::position::{Geometry, Position, TopicId};
+use crate::log::write::blocking::write_frames;
+use crate::runtime::buffer::{self, BLOCK_BYTES};
+use crate::runtime::disk::Disk;
+
+pub(super) struct Wound {
+    span: Range<Position>,
+    epoch: u64,
+    /// Records lay no further. Without a header, that is the end of the span.
+    records_end: Position,
+    pub has_header: bool,
+    /// From the start of the span, as far as the file goes.
+    bytes: Vec<u8>,
+}
+
+pub(super) enum Part<'a> {
+    Intact(Record<'a>),
+    Lost(Range<Position>),
+}
+
+impl Wound {
+    /// `epoch` is that of `header`, or else of the frame before.
+    pub fn read(
+        disk: &dyn Disk,
+        geometry: &Geometry,
+        span: Range<Position>,
+        header: Option<Header>,
+        epoch: u64,
+    ) -> Result<Wound, LogError> {
+        let records_end = header.map_or(span.end, |it| span.start + HEADER_BYTES + it.record_bytes);
+        let bytes = read(disk, geometry, span.start..records_end)?;
+        Ok(Wound { span, epoch, records_end, has_header: header.is_some(), bytes })
+    }
+
+    /// A record's checksum holds only in its own log and place, so trying every byte finds nothing false.
+    pub fn parts(&self, geometry: &Geometry) -> Vec<Part<'_>> {
+        let (start, mut parts) = (self.span.start, Vec::new());
+        let searched = &self.bytes[..self.bytes.len().min(self.records_end - start)];
+        let (mut at, mut accounted) = (0, HEADER_BYTES);
+        while at < searched.len() {
+            let (rest, position) = (&searched[at..], start + at);
+            if position.is_on_a_block()
+                && let Some(stale) = Header::decode(rest, geometry, position)
+                && stale.origin.epoch < self.epoch
+            {
+                // It was cut once, and the disk has lost the write that replaced it.
+                at += stale.written_bytes();
+                continue;
+            }
+            // Whatever lies between two records is at least an envelope long.
+            let may_start = at == accounted || at >= accounted + ENVELOPE_BYTES;
+            // No kind is 0. A body that is a row of small integers would otherwise cost a long checksum every few bytes.
+            let is_plausible = may_start
+                && rest.get(record::SIGNATURE_AT..).is_some_and(|it| it.starts_with(&record::SIGNATURE))
+                && rest[record::SIGNATURE_AT - 1] != 0;
+            match is_plausible
+                .then(|| Record::decode(rest, position))
+                .flatten()
+                .filter(|it| it.is_intact(geometry))
+            {
+                Some(record) => {
+                    parts.extend((at > accounted).then(|| Part::Lost(start + accounted..position)));
+                    parts.push(Part::Intact(record));
+                    at += record.bytes.len();
+                    accounted = at;
+                }
+                None => at += 1,
+            }
+        }
+        parts.extend(
+            (start + accounted < self.records_end).then(|| Part::Lost(start + accounted..self.records_end)),
+        );
+        parts
+    }
+
+    /// One that keeps nothing yet.
+    pub fn patch(&self) -> Patch {
+        let has_content = self.bytes.iter().any(|&byte| byte != 0);
+        Patch {
+            span: self.span.clone(),
+            epoch: self.epoch,
+            records_end: self.records_end,
+            has_content,
+            kept: Vec::new(),
+        }
+    }
+}
+
+pub(super) struct Patch {
+    pub span: Range<Position>,
+    epoch: u64,
+    records_end: Position,
+    has_content: bool,
+    /// Runs of records.
+    kept: Vec<Range<Position>>,
+}
+
+impl Patch {
+    pub fn keep(&mut self, record: &Record<'_>) {
+        let end = record.position + record.bytes.len();
+        match self.kept.last_mut().filter(|run| run.end == record.position) {
+            Some(run) => run.end = end,
+            None => self.kept.push(record.position..end),
+        }
+    }
+
+    /// The blocks that may have held records.
+    pub fn blocks(&self) -> Range<Position> {
+        self.span.start..self.span.start + buffer::round_up(self.records_end - self.span.start)
+    }
+
+    pub fn kept_in(&self, repair_epoch: u64) -> Option<String> {
+        self.has_content.then(|| files::damaged_blocks(self.span.start, repair_epoch))
+    }
+
+    /// Copies the blocks as they are now, less the zeros at their end.
+    pub fn save(&self, disk: &dyn Disk, geometry: &Geometry, repair_epoch: u64) -> Result<(), LogError> {
+        let Some(name) = self.kept_in(repair_epoch) else { return Ok(()) };
+        let found = read(disk, geometry, self.span.start..self.records_end)?;
+        let used = found.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
+        let mut copy = buffer::zeroed(buffer::round_up(used));
+        copy[..used].copy_from_slice(&found[..used]);
+        Ok(files::publish_bytes(disk, &name, &copy)?)
+    }
+
+    /// The bytes of a record that is kept stay as they are, so a write that is torn cannot harm it.
+    pub fn write(&self, disk: &dyn Disk, geometry: &Geometry) -> Result<(), LogError> {
+        let file = files::open_whole_segment(disk, geometry, geometry.segment(self.span.start))?;
+        write_frames(disk, geometry, &self.frames(disk, geometry)?, |_| Ok(file.clone()))?;
+        Ok(disk.sync(&file)?)
+    }
+
+    /// A frame begins as late as it can before each run, so none is larger than the one that it came from.
+    fn frames(&self, disk: &dyn Disk, geometry: &Geometry) -> Result<Vec<Frame>, LogError> {
+        let found =
+            read(disk, geometry, self.span.start..self.kept.last().map_or(self.span.start, |run| run.end))?;
+        let build = |span: Range<Position>, records: &[u8]| {
+            let origin = Origin { position: span.start, epoch: self.epoch, durable: span.start };
+            let mut builder = Builder::new(*geometry, origin, records.len());
+            builder.push_all(records);
+            builder.finish_spanning(span.end - span.start)
+        };
+        let (mut frames, mut position, mut records) = (Vec::new(), self.span.start, Vec::new());
+        for run in &self.kept {
+            let bytes = found.get(run.start - self.span.start..run.end - self.span.start).unwrap_or_default();
+            let intact = record::iter(bytes, run.start).take_while(|it| it.is_intact(geometry));
+            if intact.map(|it| it.bytes.len()).sum::<usize>() != run.end - run.start {
+                let cause = format!("at position {}, it reads differently each time", run.start);
+                return Err(LogError::damaged(files::segment(geometry.segment(run.start)), cause));
+            }
+            let latest = run.start.0 - HEADER_BYTES as u64;
+            let latest = if latest.is_multiple_of(BLOCK_BYTES as u64) {
+                latest
+            } else {
+                latest.saturating_sub(ENVELOPE_BYTES as u64)
+            };
+            let next = Position(latest - latest % BLOCK_BYTES as u64);
+            if next >= position + frame::span_for(records.len()) {
+                frames.push(build(position..next, &std::mem::take(&mut records)));
+                position = next;
+            }
+            if let Some(zeros) =
+                (run.start - (position + HEADER_BYTES + records.len())).checked_sub(ENVELOPE_BYTES)
+            {
+                record::build(&mut records, KIND_VOID, TopicId::NONE, |out| out.resize(out.len() + zeros, 0));
+            }
+            records.extend_from_slice(bytes);
+        }
+        frames.push(build(position..self.span.end, &records));
+        Ok(frames)
+    }
+}
+
+/// The blocks that hold `range`, which starts on one, as far as the file goes.
+fn read(disk: &dyn Disk, geometry: &Geometry, range: Range<Position>) -> Result<Vec<u8>, LogError> {
+    let (mut scanner, mut bytes) = (Scanner::tolerant(disk, *geometry, CHUNK_BYTES), Vec::new());
+    while range.start + bytes.len() < range.end
+        && let Some(block) = scanner.bytes(range.start + bytes.len(), BLOCK_BYTES)?
+    {
+        bytes.extend_from_slice(&block);
+    }
+    Ok(bytes)
+}

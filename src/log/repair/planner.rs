@@ -1,0 +1,386 @@
+//! Works out a repair by reading the log twice: from the newest intact checkpoint on for the state, and then all that
+//! is retained, for what of that state is still there.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use super::inspect::{Directory, Step, Walk};
+use super::patch::{Part, Patch, Wound};
+use super::stale::Stale;
+use super::{Action, Ending, Plan, Salvager, Scope, boundary};
+use crate::log::error::{ApplyError, LogError};
+use crate::log::format::checkpoint::Checkpoint;
+use crate::log::format::files::{self, IDENTITY, INTENT, MARK, RAFT};
+use crate::log::format::frame::Frame;
+use crate::log::format::mark::{self, Slot};
+use crate::log::format::record::{self, Record};
+use crate::log::index::audit::{Fault, audit};
+use crate::log::position::{Position, Segment};
+use crate::log::recovery::torn_tail::frames_beyond;
+use crate::runtime::disk::Disk;
+
+/// `None` if no log was ever made there. `progress` hears of the position that is being read, and of the last.
+pub fn plan<S: Salvager>(disk: &dyn Disk, progress: &dyn Fn(u64, u64)) -> Result<Option<Plan<S>>, LogError> {
+    plan_within(disk, Scope::Whole, None, progress)
+}
+
+/// Also `None` if `scope` is the tail, and no checkpoint says what came before it. `begun_epoch` is that of an earlier
+/// attempt at the same repair.
+pub(super) fn plan_within<S: Salvager>(
+    disk: &dyn Disk,
+    scope: Scope,
+    begun_epoch: Option<u64>,
+    progress: &dyn Fn(u64, u64),
+) -> Result<Option<Plan<S>>, LogError> {
+    let Some(directory) = Directory::open(disk)? else { return Ok(None) };
+    if directory.is_in_group || disk.list()?.iter().any(|name| name == INTENT) {
+        return Err(LogError::Unfit(format!(
+            "this is a group member's log: start the node, and it mends it from a peer. If no peer has what is \
+             missing, delete the file `{RAFT}` to make it a standalone broker's, and empty the other nodes' directories"
+        )));
+    }
+    let mut stale = Stale::default();
+    // A record may turn out to be stale only after it has been built on.
+    loop {
+        let known = stale.positions.len();
+        let outcome = plan_without(&directory, scope, begun_epoch, &mut stale, progress);
+        if stale.positions.len() == known {
+            return outcome;
+        }
+    }
+}
+
+fn plan_without<S: Salvager>(
+    directory: &Directory<'_>,
+    scope: Scope,
+    begun_epoch: Option<u64>,
+    stale: &mut Stale,
+    progress: &dyn Fn(u64, u64),
+) -> Result<Option<Plan<S>>, LogError> {
+    let (Directory { geometry, listing, .. }, disk) = (directory, directory.disk);
+    let mut planner = Planner::<S>::begin(directory, scope, stale)?;
+    if scope == Scope::Tail {
+        if planner.has_loss {
+            return Ok(None);
+        }
+        planner.state.trust_checkpoint();
+    }
+    let end = planner.replay()?;
+    let first = listing.segments.first().map_or(Position(u64::MAX), |first| first.0);
+    let mut start = planner.state.log_start();
+    if scope == Scope::Whole {
+        start = start.max(first.min(boundary(geometry, end)));
+    }
+    if start > planner.state.log_start() {
+        let detail = format!("the segments before position {start} are missing; the log will start there");
+        planner.act(files::segment(Segment(planner.state.log_start())), detail, None);
+    }
+    let torn = frames_beyond(disk, *geometry, end, listing)?;
+    let marked = Slot::read(disk, geometry).ok().flatten().map(|slot| slot.epoch);
+    let mut epoch =
+        1 + torn.iter().map(|it| it.origin.epoch).chain(marked).fold(planner.last_epoch, u64::max);
+    let observed_from = if scope == Scope::Whole { start } else { planner.origin };
+    let (patches, removed) = planner.observe(observed_from..end, epoch, progress)?;
+
+    // An attempt goes on in the segment that an earlier one began, so that crashes do not use up the disk.
+    let ends_in_attempt = begun_epoch.is_some_and(|begun| planner.last_epoch >= begun);
+    let next_segment = boundary(geometry, end);
+    let can_go_on = ends_in_attempt && next_segment - end >= geometry.frame_bytes_max();
+    let records_start = if can_go_on { end } else { next_segment };
+    let ending = Ending { start, removed: &removed, epoch: (epoch, records_start) };
+    let mut conclusion =
+        planner.state.conclude(&ending).map_err(|error| LogError::Unfit(error.to_string()))?;
+    if ends_in_attempt && end == next_segment && conclusion.is_redundant {
+        // That attempt has logged everything. Only the patches and a checkpoint are left.
+        conclusion.records.clear();
+        conclusion.after.clone_from(&conclusion.before);
+        epoch = planner.last_epoch;
+    }
+    let conclusion = (conclusion.has_news || !patches.is_empty()).then_some(conclusion);
+    if conclusion.is_some() {
+        let detail = "two new ones will replace them, round a new segment that says what is lost";
+        planner.act("*.checkpoint".into(), detail.into(), None);
+    }
+    let bad_indexes = if scope == Scope::Whole { planner.check_indexes()? } else { Vec::new() };
+    if let Some(fault) = &directory.identity_fault {
+        planner.act(IDENTITY.into(), format!("{fault}; it will be written again"), None);
+    }
+    let has_bad_mark = sift(mark::check(disk, geometry))?.is_err();
+    if has_bad_mark {
+        planner.act(MARK.into(), "it is missing or damaged; it will be written again".into(), None);
+    }
+    let Planner { state, actions, origin, last_epoch, bad_checkpoints, .. } = planner;
+    let (geometry, has_bad_identity) = (*geometry, directory.identity_fault.is_some());
+    Ok(Some(Plan {
+        state,
+        actions,
+        scope,
+        geometry,
+        origin,
+        end,
+        last_epoch,
+        epoch,
+        records_start,
+        patches,
+        conclusion,
+        has_bad_identity,
+        has_bad_mark,
+        bad_checkpoints,
+        bad_indexes,
+    }))
+}
+
+struct Planner<'a, S> {
+    directory: &'a Directory<'a>,
+    scope: Scope,
+    state: S,
+    /// Whether the state has gone without some records so far.
+    has_loss: bool,
+    actions: Vec<Action>,
+    origin: Position,
+    last_epoch: u64,
+    bad_checkpoints: Vec<Position>,
+    stale: &'a mut Stale,
+    /// Intact records that do not fit the state, as this attempt has built it.
+    misfits: BTreeSet<Position>,
+}
+
+enum Piece {
+    Frame(Frame),
+    Wound(Wound, String),
+}
+
+impl<'a, S: Salvager> Planner<'a, S> {
+    /// From the newest intact checkpoint, or else from nothing at the first segment.
+    fn begin(
+        directory: &'a Directory<'a>,
+        scope: Scope,
+        stale: &'a mut Stale,
+    ) -> Result<Planner<'a, S>, LogError> {
+        let Directory { disk, geometry, listing, .. } = directory;
+        let origin = listing.segments.first().map_or(Position(0), |first| first.0);
+        let (state, actions, bad_checkpoints, misfits) = Default::default();
+        let mut planner: Self = Planner {
+            directory,
+            scope,
+            state,
+            has_loss: false,
+            actions,
+            origin,
+            last_epoch: 0,
+            bad_checkpoints,
+            stale,
+            misfits,
+        };
+        let mut has_base = false;
+        for &position in listing.checkpoints.iter().rev() {
+            let name = files::checkpoint(position);
+            let loaded = Checkpoint::read(*disk, geometry, position).and_then(|checkpoint| {
+                let mut state = S::default();
+                let applied =
+                    record::iter(&checkpoint.records, Position(0)).try_for_each(|it| state.load(&it));
+                applied.map(|()| (state, checkpoint.epoch)).map_err(|error| blame(name.clone(), error))
+            });
+            match sift(loaded)? {
+                Ok(_) if has_base => {}
+                Ok((state, epoch)) => {
+                    (planner.state, planner.origin, planner.last_epoch, has_base) =
+                        (state, position, epoch, true)
+                }
+                Err(fault) => {
+                    planner.bad_checkpoints.push(position);
+                    let kept_in = Some(files::name_aside(&name));
+                    planner.act(name, format!("{fault}; it will be set aside"), kept_in);
+                }
+            }
+        }
+        if !has_base && origin > Position(0) {
+            planner.state.handle_loss(Position(0)..origin);
+            planner.has_loss = true;
+        }
+        Ok(planner)
+    }
+
+    /// Returns where the log ends.
+    fn replay(&mut self) -> Result<Position, LogError> {
+        let directory = self.directory;
+        let blame = |record: &Record<'_>, error| match error {
+            ApplyError::Invalid(cause) => LogError::Unfit(format!(
+                "cannot repair this log: in {}, at position {}, {cause}. `kerolox log dump` can rescue its messages",
+                directory.file_of(record.position),
+                record.position
+            )),
+            unknown => blame(directory.file_of(record.position), unknown),
+        };
+        let mut walk = Walk::new(directory, self.origin, None).tolerant();
+        self.stale.begin_walk();
+        while let Some(piece) = next_piece(directory, &mut walk, &mut self.last_epoch)? {
+            match piece {
+                Piece::Frame(frame) => {
+                    self.stale.handle_framed(frame.records());
+                    for record in frame.records() {
+                        match self.state.replay(&record) {
+                            // It built on something that is lost. That must not keep a broker from starting.
+                            Err(ApplyError::Invalid(_)) if self.scope == Scope::Tail && self.has_loss => {
+                                self.misfits.insert(record.position);
+                                self.state.handle_loss(extent(&record));
+                            }
+                            outcome => outcome.map_err(|error| blame(&record, error))?,
+                        }
+                    }
+                }
+                Piece::Wound(wound, _) => {
+                    // Even one that has cost nothing stops a start, until a checkpoint lies beyond it.
+                    self.state.handle_loss(walk.position()..walk.position());
+                    self.has_loss = true;
+                    for part in self.parts(&wound) {
+                        match part {
+                            Part::Lost(stretch) => self.state.handle_loss(stretch),
+                            Part::Intact(record) => match self.state.replay(&record) {
+                                Ok(()) => self.stale.suspect(&record),
+                                Err(ApplyError::Invalid(_)) => {
+                                    self.misfits.insert(record.position);
+                                    self.state.handle_loss(extent(&record));
+                                }
+                                Err(error) => return Err(blame(&record, error)),
+                            },
+                        }
+                    }
+                }
+            }
+            if boundary(&directory.geometry, walk.position()) == walk.position() {
+                self.state.forget();
+            }
+        }
+        Ok(walk.position())
+    }
+
+    /// Returns the patches, and the stretches that they remove.
+    fn observe(
+        &mut self,
+        retained: Range<Position>,
+        repair_epoch: u64,
+        progress: &dyn Fn(u64, u64),
+    ) -> Result<(Vec<Patch>, Vec<Range<Position>>), LogError> {
+        let (directory, mut epoch) = (self.directory, 0);
+        let (mut patches, mut removed) = (Vec::new(), Vec::new());
+        let mut walk = Walk::new(directory, retained.start, Some(retained.end)).tolerant();
+        self.stale.begin_walk();
+        while let Some(piece) = next_piece(directory, &mut walk, &mut epoch)? {
+            progress((walk.position() - retained.start) as u64, (retained.end - retained.start) as u64);
+            let (wound, cause) = match piece {
+                Piece::Frame(frame)
+                    if self.misfits.range(frame.position()..walk.position()).next().is_some() =>
+                {
+                    let span = frame.position()..walk.position();
+                    let wound =
+                        Wound::read(directory.disk, &directory.geometry, span, Some(frame.header), epoch)?;
+                    (wound, "a record builds on one that is lost".into())
+                }
+                Piece::Frame(frame) => {
+                    self.stale.handle_framed(frame.records());
+                    frame.records().for_each(|record| _ = self.state.observe(&record));
+                    continue;
+                }
+                Piece::Wound(wound, cause) => (wound, cause),
+            };
+            let (mut patch, mut kept, before) = (wound.patch(), 0, removed.len());
+            for part in self.parts(&wound) {
+                match part {
+                    Part::Intact(it) if !self.misfits.contains(&it.position) && self.state.observe(&it) => {
+                        self.stale.suspect(&it);
+                        patch.keep(&it);
+                        kept += 1;
+                    }
+                    Part::Intact(record) => removed.push(extent(&record)),
+                    Part::Lost(stretch) => removed.push(stretch),
+                }
+            }
+            let bytes: usize = removed[before..].iter().map(|it| it.end - it.start).sum();
+            self.actions.push(Action {
+                file: directory.file_of(patch.span.start),
+                position: Some(patch.span.start),
+                detail: format!(
+                    "{cause}; {bytes} bytes will be removed, and the intact records ({kept}) kept"
+                ),
+                kept_in: patch.kept_in(repair_epoch),
+            });
+            patches.push(patch);
+        }
+        Ok((patches, removed))
+    }
+
+    /// What is known to be stale counts as lost.
+    fn parts<'w>(&mut self, wound: &'w Wound) -> Vec<Part<'w>> {
+        let mut parts = wound.parts(&self.directory.geometry);
+        for part in &mut parts {
+            match part {
+                Part::Intact(record) if wound.has_header => self.stale.handle_framed([*record].into_iter()),
+                Part::Intact(record) if self.stale.positions.contains(&record.position) => {
+                    *part = Part::Lost(extent(record));
+                }
+                _ => {}
+            }
+        }
+        parts
+    }
+
+    fn check_indexes(&mut self) -> Result<Vec<Segment>, LogError> {
+        let (Directory { disk, geometry, listing, .. }, mut bad) = (self.directory, Vec::new());
+        for &segment in &listing.indexes {
+            let bytes = sift(files::read_all(*disk, &files::index(segment)).map_err(LogError::from))?;
+            if !bytes.is_ok_and(|it| !matches!(audit(geometry, segment, &it, None), Err(Fault::Damaged(..))))
+            {
+                self.act(files::index(segment), "it is damaged; the broker will build it again".into(), None);
+                bad.push(segment);
+            }
+        }
+        Ok(bad)
+    }
+
+    fn act(&mut self, file: String, detail: String, kept_in: Option<String>) {
+        self.actions.push(Action { file, position: None, detail, kept_in });
+    }
+}
+
+/// Raises `epoch` to that of any header on the way. A torn tail ends the walk.
+fn next_piece(
+    directory: &Directory<'_>,
+    walk: &mut Walk<'_>,
+    epoch: &mut u64,
+) -> Result<Option<Piece>, LogError> {
+    let start = walk.position();
+    Ok(match walk.step()? {
+        None | Some(Step::TornTail { .. }) => None,
+        Some(Step::Frame(frame)) => {
+            *epoch = frame.header.origin.epoch.max(*epoch);
+            Some(Piece::Frame(frame))
+        }
+        Some(Step::Hole(hole)) => {
+            let header = hole.remains.map(|frame| frame.header);
+            *epoch = header.map_or(*epoch, |header| header.origin.epoch.max(*epoch));
+            let wound =
+                Wound::read(directory.disk, &directory.geometry, start..walk.position(), header, *epoch)?;
+            Some(Piece::Wound(wound, hole.cause))
+        }
+    })
+}
+
+fn extent(record: &Record<'_>) -> Range<Position> {
+    record.position..record.position + record.bytes.len()
+}
+
+/// Tells damage, which is the inner error, from any other failure.
+fn sift<T>(outcome: Result<T, LogError>) -> Result<Result<T, LogError>, LogError> {
+    match outcome {
+        Err(error) if !error.is_damage() => Err(error),
+        other => Ok(other),
+    }
+}
+
+fn blame(file: String, error: ApplyError) -> LogError {
+    match error {
+        ApplyError::Unknown(what) => LogError::Newer { file, what },
+        ApplyError::Invalid(cause) => LogError::damaged(file, cause),
+    }
+}

@@ -1,0 +1,47 @@
+//! Tells the left-overs of a torn write from the records of a damaged frame.
+//!
+//! The first release's start did not zero a torn frame whose header never reached the disk. Its records can last
+//! under a skip frame, intact, though their offsets have been given out again.
+
+use std::collections::BTreeSet;
+
+use rustc_hash::FxHashMap;
+
+use crate::log::format::record::Record;
+use crate::log::position::{Position, QueueKey};
+use crate::model::QueueOffset;
+
+#[derive(Default)]
+pub(super) struct Stale {
+    pub positions: BTreeSet<Position>,
+    /// The messages that this walk has accepted from damaged frames, by rising offset.
+    suspects: FxHashMap<QueueKey, Vec<(QueueOffset, Position)>>,
+}
+
+impl Stale {
+    pub fn begin_walk(&mut self) {
+        self.suspects.clear();
+    }
+
+    pub fn suspect(&mut self, record: &Record<'_>) {
+        if let Some((key, offset)) = place(record) {
+            self.suspects.entry(key).or_default().push((offset, record.position));
+        }
+    }
+
+    /// For the records under an intact header. Offsets rise along the log, and these have the better claim.
+    pub fn handle_framed<'a>(&mut self, records: impl Iterator<Item = Record<'a>>) {
+        if self.suspects.is_empty() {
+            return;
+        }
+        for (key, offset) in records.filter_map(|record| place(&record)) {
+            let suspects = self.suspects.remove(&key).unwrap_or_default();
+            self.positions.extend(suspects.into_iter().filter(|it| it.0 >= offset).map(|it| it.1));
+        }
+    }
+}
+
+fn place(record: &Record<'_>) -> Option<(QueueKey, QueueOffset)> {
+    let place = record.message().filter(|_| record.is_queued())?.place();
+    Some((QueueKey { topic: record.topic, queue: place.queue_id }, place.queue_offset))
+}

@@ -1,0 +1,39 @@
+//! The options that a log is opened with.
+
+use std::time::Duration;
+
+use super::error::LogError;
+use super::position::Geometry;
+
+pub const SEGMENT_BYTES_DEFAULT: usize = 128 << 20;
+
+/// The index of the segments that are not archived yet lives in memory.
+pub const SEGMENTS_PER_MEMORY: usize = 4;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// `None` takes the log's own, or a default for a new log.
+    pub segment_bytes: Option<usize>,
+    pub memory_bytes: usize,
+    pub retention: Duration,
+    pub retention_bytes: Option<u64>,
+}
+
+impl Geometry {
+    /// Whether a broker with these settings can use a log of this shape.
+    pub fn check_fit(&self, settings: &Settings) -> Result<(), LogError> {
+        let segment_mib = self.segment_bytes >> 20;
+        if settings.segment_bytes.is_some_and(|wanted| wanted != self.segment_bytes) {
+            let remedy = "drop --segment-size, or use a new --data-dir";
+            return Err(LogError::Unfit(format!(
+                "this log's segment size is fixed at {segment_mib}MiB: {remedy}"
+            )));
+        } else if self.segment_bytes > settings.memory_bytes / SEGMENTS_PER_MEMORY {
+            let needed_mib = segment_mib * SEGMENTS_PER_MEMORY;
+            return Err(LogError::Unfit(format!(
+                "segments of {segment_mib}MiB need --memory {needed_mib}MiB or more"
+            )));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,140 @@
+//! Gives frames their places in the log.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use crate::log::format::frame::{Frame, Header, Origin};
+use crate::log::position::{Position, Segment};
+use crate::log::shared::Log;
+use crate::runtime::buffer::BLOCK_BYTES;
+use crate::runtime::disk::{File, Op};
+use crate::runtime::doorbell::Doorbell;
+
+/// Bookkeeping may use the space that is kept in reserve, and messages may not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Messages,
+    Bookkeeping,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NoRoom {
+    /// A sync, a segment or a checkpoint is on its way.
+    Wait,
+    Full,
+}
+
+/// A place that must now be written, or the log stops for everyone.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Place {
+    /// Where a skip frame goes, if the frame did not fit in the current segment.
+    pub skip: Option<Origin>,
+    pub frame: Origin,
+}
+
+impl Log {
+    /// Takes the next `span` bytes, or the first of the next segment if they do not fit in this one.
+    pub fn reserve(&self, span: usize, purpose: Purpose) -> Result<Place, NoRoom> {
+        assert!(span <= self.geometry.frame_bytes_max(), "a frame of {span} bytes");
+        loop {
+            let (start, durable) = (self.reserved.get(), self.durable.get());
+            let segment_end = self.geometry.segment_end(start);
+            let position = if start + span <= segment_end { start } else { segment_end };
+            let end = position + span;
+            self.check_room(end, purpose)?;
+            if position - self.committed.get() >= self.geometry.window_bytes() {
+                return Err(NoRoom::Wait);
+            }
+            if self.reserved.advance(start, end) {
+                if self.limit.get() - end < self.geometry.frame_bytes_max() || end >= segment_end {
+                    self.allocator_bell.ring();
+                }
+                let origin = |position| Origin { position, epoch: self.epoch(), durable };
+                return Ok(Place {
+                    skip: (position != start).then(|| origin(start)),
+                    frame: origin(position),
+                });
+            }
+        }
+    }
+
+    /// Takes the rest of `segment` for a skip frame, if the log is at rest in it and the next one is ready.
+    pub fn reserve_rest(&self, segment: Segment) -> Option<Origin> {
+        let position = self.durable.get();
+        let end = self.geometry.segment_end(position);
+        let is_free = self.geometry.segment(position) == segment
+            && position + BLOCK_BYTES <= self.limit.get()
+            && end < self.named_end.get()
+            && self.leaves_room_to_carry(segment)
+            && self.reserved.advance(position, end);
+        is_free.then(|| {
+            self.allocator_bell.ring();
+            Origin { position, epoch: self.epoch(), durable: position }
+        })
+    }
+
+    /// On a replica: takes the place of the primary's next frame, if there is room for it yet.
+    pub fn admit(&self, frame: &Header) -> bool {
+        let position = frame.origin.position;
+        let is_in_window = position - self.durable.get() < self.geometry.window_bytes();
+        let is_archived = self.committed.get() - self.indexed.get() <= self.unindexed_bytes_max();
+        let has_room = is_in_window && is_archived && position + frame.written_bytes() <= self.limit.get();
+        has_room.then(|| self.reserved.raise(frame.end())).is_some()
+    }
+
+    /// On a replica: everything up to this frame's end is synced.
+    pub fn handle_copied(&self, last: &Header) {
+        self.epoch.store(last.origin.epoch, SeqCst);
+        self.durable.raise(last.end());
+    }
+
+    fn check_room(&self, end: Position, purpose: Purpose) -> Result<(), NoRoom> {
+        let segment_bytes = self.geometry.segment_bytes;
+        let (reserve_bytes, unindexed_bytes_max) = match purpose {
+            Purpose::Messages => (segment_bytes / 4 + self.carry_reserve_bytes(), self.unindexed_bytes_max()),
+            Purpose::Bookkeeping => (0, usize::MAX),
+        };
+        if end + reserve_bytes > self.named_end.get() && self.is_full.load(SeqCst) {
+            return Err(NoRoom::Full);
+        }
+        if end + reserve_bytes > self.named_end.get() || end > self.limit.get() {
+            self.allocator_bell.ring();
+            return Err(NoRoom::Wait);
+        }
+        if end - self.indexed.get() > unindexed_bytes_max {
+            return Err(if self.is_archive_full.load(SeqCst) { NoRoom::Full } else { NoRoom::Wait });
+        }
+        Ok(())
+    }
+
+    pub fn has_unsynced_writes(&self) -> bool {
+        self.reserved.get() > self.durable.get()
+    }
+
+    /// The file of a segment that is reserved and not yet wholly durable.
+    pub fn writable(&self, segment: Segment) -> File {
+        let writable = self.writable.load();
+        let found = writable.iter().find(|(open, _)| *open == segment);
+        found.unwrap_or_else(|| panic!("{segment:?} is not open for writing")).1.clone()
+    }
+
+    /// What puts `frame` in its reserved place.
+    pub fn write_of(&self, frame: &Frame) -> (File, Op) {
+        let segment = self.geometry.segment(frame.position());
+        let write = Op::Write { at: segment.offset_of(frame.position()), data: frame.bytes.clone() };
+        (self.writable(segment), write)
+    }
+
+    /// How far the mark vouches for the log. If that is short of the durable position, the allocator writes it at once
+    /// and then rings `bell`, which is the same at every call.
+    pub fn hurry_mark(&self, bell: &Arc<Doorbell>) -> Position {
+        let (durable, (awaited, waiter)) = (self.durable.get(), &self.awaited_mark);
+        if awaited.get() < durable {
+            waiter.get_or_init(|| bell.clone());
+            awaited.raise(durable);
+            self.allocator_bell.ring();
+        }
+        self.marked.get()
+    }
+}

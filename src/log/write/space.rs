@@ -1,0 +1,95 @@
+//! Accounts for the space on the disk.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use crate::log::position::{Position, Segment};
+use crate::log::shared::{Log, Space};
+use crate::runtime::buffer::BLOCK_BYTES;
+
+impl Log {
+    /// At most a second old.
+    pub fn space(&self) -> Option<Space> {
+        self.space.load().as_deref().copied()
+    }
+
+    /// It blocks.
+    pub(crate) fn measure_space(&self) {
+        let measured = self.disk.free_bytes().ok().zip(self.disk.total_bytes().ok());
+        self.space
+            .store(measured.map(|(free_bytes, total_bytes)| Arc::new(Space { free_bytes, total_bytes })));
+    }
+
+    /// Whether a frame that has its place cannot be written until the disk has space. Nothing commits meanwhile.
+    pub fn awaits_space(&self) -> bool {
+        self.frames_without_space.load(SeqCst) > 0
+    }
+
+    /// The write of a frame has found no space, for the first time. Its writer keeps trying.
+    pub fn report_no_space(&self) {
+        if self.frames_without_space.fetch_add(1, SeqCst) == 0 {
+            tracing::error!(
+                "the disk is full, and its file system needs space even to overwrite; waiting for some"
+            );
+        }
+    }
+
+    /// Such a frame has been written after all.
+    pub fn report_space_found(&self) {
+        if self.frames_without_space.fetch_sub(1, SeqCst) == 1 {
+            tracing::info!("the disk takes writes again");
+        }
+    }
+
+    /// Whether the disk is full and half of the reserve is used. The rest is for retention, deletes and restarts,
+    /// without which the disk could never empty. A file system that needs space to overwrite keeps no reserve for us.
+    pub fn is_reserve_low(&self) -> bool {
+        let is_low = || {
+            self.named_end.get() - self.reserved.get()
+                <= self.geometry.segment_bytes / 8 + self.carry_reserve_bytes()
+        };
+        self.awaits_space() || (self.is_full.load(SeqCst) && is_low())
+    }
+
+    /// The part of the reserve that is kept for pending messages. Retention must write those of a segment again before
+    /// it can reuse that segment, so without this room a full disk could never empty.
+    pub(crate) fn carry_reserve_bytes(&self) -> usize {
+        let (pending, segment_bytes) =
+            (self.pending_bytes.load(SeqCst) as usize, self.geometry.segment_bytes);
+        let skipped = pending.min(self.geometry.frame_bytes_max());
+        // The copies may be packed less tightly than the originals, and that adds up over several segments.
+        let padding = (pending / 8).min(segment_bytes);
+        pending.min(segment_bytes) + skipped + padding
+    }
+
+    /// Whether the pending messages that lie before `segment` could still be written again after its end.
+    pub(crate) fn leaves_room_to_carry(&self, segment: Segment) -> bool {
+        self.first_pending.load(SeqCst) >= segment.0.0
+            || self.named_end.get() - self.geometry.segment_end(segment.0) >= self.carry_reserve_bytes()
+    }
+
+    /// Whether `bytes` of pending messages may be written again now. They may use most of the reserve, so that a full
+    /// disk can empty, but leave room for retention's own records, and do not outrun the archiver.
+    pub fn has_room_to_carry(&self, bytes: usize) -> bool {
+        let (segment_bytes, reserved) = (self.geometry.segment_bytes, self.reserved.get());
+        // A frame that does not fit in its segment skips the rest of it.
+        let rest = self.geometry.segment_end(reserved) - reserved;
+        let skipped = if rest < bytes + BLOCK_BYTES { rest.min(self.geometry.frame_bytes_max()) } else { 0 };
+        let has_space = self.named_end.get() - reserved > segment_bytes / 32 + skipped + bytes;
+        has_space && reserved - self.indexed.get() <= self.unindexed_bytes_max()
+    }
+
+    pub fn report_pending_bytes(&self, bytes: u64) {
+        self.pending_bytes.store(bytes, SeqCst);
+    }
+
+    pub fn report_pending(&self, bytes: u64, first: Option<Position>) {
+        self.report_pending_bytes(bytes);
+        self.first_pending.store(first.map_or(u64::MAX, |first| first.0), SeqCst);
+    }
+
+    /// Bounds the index entries in memory.
+    pub(crate) fn unindexed_bytes_max(&self) -> usize {
+        (2 * self.geometry.segment_bytes).max(self.settings.memory_bytes / 3)
+    }
+}
