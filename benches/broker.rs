@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use kerolox::client::{Outgoing, Queue};
-use kerolox::log::frame::{Builder, Origin};
+use kerolox::log::frame::{Builder, Stamp};
 use kerolox::log::index::{self, Entry, Runs, Tail};
 use kerolox::log::read::{CacheBudget, Reader};
 use kerolox::log::{Geometry, Position, QueueKey, Segment, Settings, TopicId, files, record, recovery};
@@ -82,12 +82,12 @@ fn sealing(criterion: &mut Criterion) {
     let mut record = Vec::new();
     record::build(&mut record, record::KIND_MESSAGE, TopicId(1), |out| draft().encode(out));
     let geometry = Geometry { log_id: 1, segment_bytes: 128 << 20 };
-    let origin = Origin { position: Position(0), epoch: 1, durable: Position(0) };
+    let stamp = Stamp { position: Position(0), epoch: 1, durable: Position(0) };
     let mut group = criterion.benchmark_group("seal");
     for count in [1, 256] {
         group.throughput(Throughput::Elements(count)).bench_function(format!("{count} x 1 KiB"), |bencher| {
             bencher.iter(|| {
-                let mut frame = Builder::new(geometry, origin, count as usize * record.len());
+                let mut frame = Builder::new(geometry, stamp, count as usize * record.len());
                 for queue_offset in (0..count).map(QueueOffset) {
                     frame.push(&record, |payload, at| {
                         message::place(

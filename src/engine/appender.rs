@@ -21,7 +21,7 @@ use super::settings::DISK_DEADLINE;
 use super::tour::GroupProgressScan;
 use crate::flush::{Completion, FrameTimes, Stage, Unconfirmed};
 use crate::log::frame::{self, Builder, Frame};
-use crate::log::{JUMP_MS_MIN, NoRoom, Place, Position, Purpose, QueueKey, Segment, TopicId, record};
+use crate::log::{JUMP_MS_MIN, NoRoom, Position, Purpose, QueueKey, Reservation, Segment, TopicId, record};
 use crate::metrics::latency::Trace;
 use crate::model::{ErrorKind, RequestError};
 use crate::runtime::clock::Now;
@@ -396,7 +396,7 @@ impl Appender {
 
         let mut place = Err(NoRoom::Wait);
         if batch_count > 0 {
-            let purpose = if frees_space { Purpose::Bookkeeping } else { Purpose::Messages };
+            let purpose = if frees_space { Purpose::Metadata } else { Purpose::Messages };
             place = log.reserve(frame::span_for(bytes), purpose);
         } else if self.gate.reopen(self.mark(), self.applied_mark) {
             // The caller tries again, and the sends get in.
@@ -409,9 +409,9 @@ impl Appender {
         }
         if place.is_err() && bookkeeping_bytes > 0 {
             (batch_count, bytes) = (0, bookkeeping_bytes);
-            place = log.reserve(frame::span_for(bytes), Purpose::Bookkeeping);
+            place = log.reserve(frame::span_for(bytes), Purpose::Metadata);
         }
-        let Place { skip, frame: origin } = place?;
+        let Reservation { skip, frame: origin } = place?;
 
         // A fall of the wall clock is a correction if it ends no earlier than the steady clock.
         let allowed_ms = now.wall_ms + JUMP_MS_MIN;

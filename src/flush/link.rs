@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::group::Member;
 use super::levels::read_trailing_level;
 use crate::log::frame::{Frame, Header};
-use crate::log::{Epoch, FORMAT_VERSION, Geometry, Parcel, Position};
+use crate::log::{Epoch, FORMAT_VERSION, Geometry, MendMessage, Position};
 
 const ITEM_BYTES_MAX: usize = (8 << 20) + 1;
 /// The place of `Checkpoint` among the variants of [`Message`].
@@ -51,7 +51,7 @@ pub enum Message {
     /// Also the heartbeat.
     Committed(Position),
     Refuse(String),
-    // These two go either way, and arrive as a [`Parcel`].
+    // These two go either way, and arrive as a [`MendMessage`].
     Want(Position),
     RollTo(Position),
 }
@@ -60,7 +60,7 @@ pub enum Item {
     /// Not checked yet: see [`check_frame`].
     Frame(Bytes),
     Message(Message),
-    Parcel(Parcel),
+    Parcel(MendMessage),
 }
 
 /// The cause for which a link is dropped.
@@ -90,15 +90,15 @@ impl Link {
         let kind = item.get_u8();
         match kind {
             0 => return Ok(Some(Item::Frame(item))),
-            2 => return Ok(Some(Item::Parcel(Parcel::Frames(item)))),
+            2 => return Ok(Some(Item::Parcel(MendMessage::Frames(item)))),
             _ => {}
         }
         let (message, checksum) = item.split_at(item.len() - 4);
         let message = (kind == 1 && crc32fast::hash(message).to_be_bytes() == checksum)
             .then(|| postcard::from_bytes(message).ok());
         match message.flatten() {
-            Some(Message::Want(position)) => Ok(Some(Item::Parcel(Parcel::Want(position)))),
-            Some(Message::RollTo(position)) => Ok(Some(Item::Parcel(Parcel::RollTo(position)))),
+            Some(Message::Want(position)) => Ok(Some(Item::Parcel(MendMessage::Want(position)))),
+            Some(Message::RollTo(position)) => Ok(Some(Item::Parcel(MendMessage::RollTo(position)))),
             Some(message) => Ok(Some(Item::Message(message))),
             None => Err(LinkFault("a damaged message on the link".into())),
         }
@@ -124,12 +124,12 @@ impl Link {
     }
 
     /// It is dropped if the link is backed up. Whoever wants it asks again.
-    pub fn send_parcel(&mut self, parcel: Parcel) {
+    pub fn send_parcel(&mut self, parcel: MendMessage) {
         match parcel {
             _ if self.output_bytes >= ITEM_BYTES_MAX => {}
-            Parcel::Want(position) => self.send(&Message::Want(position)),
-            Parcel::RollTo(position) => self.send(&Message::RollTo(position)),
-            Parcel::Frames(frames) => self.push(2, [frames]),
+            MendMessage::Want(position) => self.send(&Message::Want(position)),
+            MendMessage::RollTo(position) => self.send(&Message::RollTo(position)),
+            MendMessage::Frames(frames) => self.push(2, [frames]),
         }
     }
 

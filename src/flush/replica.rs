@@ -13,7 +13,7 @@ use std::time::Instant;
 use super::group::{LogStatus, Member};
 use super::link::{Item, Link, LinkFault, Message, check_frame};
 use crate::log::frame::Frame;
-use crate::log::recovery::{self, Replay, Role, Seed, Wreck};
+use crate::log::recovery::{self, DamagedLog, Replay, Role, Seed};
 use crate::log::{Allocator, Archiver, Log, LogError, Position, Settings, random_id, write_frames};
 use crate::runtime::disk::{Disk, DiskError};
 
@@ -58,7 +58,7 @@ pub struct Replica {
     /// One of these three, between calls. A wreck comes with the node id that it goes by.
     open: Option<Open>,
     seed: Option<Seed>,
-    wreck: Option<(Wreck, u64)>,
+    wreck: Option<(DamagedLog, u64)>,
     /// Another thread steps it, so that indexing never delays an acknowledgement.
     pub archiver: Arc<Mutex<Option<Archiver>>>,
     pub link: Link,
@@ -92,7 +92,7 @@ impl Replica {
         };
         let Err(error) = opened else { return Ok(replica) };
         let LogError::NeedsRepair { intact_to, .. } = error else { return Err(error) };
-        let Some(wreck) = Wreck::survey(&*replica.config.disk, intact_to) else { return Err(error) };
+        let Some(wreck) = DamagedLog::read(&*replica.config.disk, intact_to) else { return Err(error) };
         tracing::error!(%error, "cannot open the log; waiting for a primary to mend it from");
         replica.config.disk.health().set_damage(vec![error.to_string()]);
         replica.wreck = Some((wreck, random_id()));
@@ -101,7 +101,7 @@ impl Replica {
 
     /// `None` while it is being seeded.
     pub fn status(&self) -> Option<LogStatus> {
-        if let Some((Wreck { log_id, epoch, end, .. }, node)) = self.wreck {
+        if let Some((DamagedLog { log_id, epoch, end, .. }, node)) = self.wreck {
             return Some(LogStatus { node, log_id, epoch, end, is_damaged: true });
         }
         let Open { log, node, .. } = self.open.as_ref()?;
@@ -155,7 +155,7 @@ impl Replica {
                 Item::Frame(bytes) => self.receive_frame(bytes)?,
                 Item::Message(message) => self.receive(message, now)?,
                 Item::Parcel(parcel) => {
-                    self.open.iter().for_each(|open| open.log.handle_parcel(0, parcel.clone()))
+                    self.open.iter().for_each(|open| open.log.handle_mend_message(0, parcel.clone()))
                 }
             }
         }
@@ -189,10 +189,10 @@ impl Replica {
         let before = self
             .arrived
             .last()
-            .map(|last| last.header.origin.epoch)
+            .map(|last| last.header.stamp.epoch)
             .or(self.status().map(|status| status.epoch));
-        if !(before.unwrap_or(0)..=self.epoch).contains(&frame.header.origin.epoch) {
-            return Err(LinkFault(format!("a frame of epoch {} out of order", frame.header.origin.epoch)));
+        if !(before.unwrap_or(0)..=self.epoch).contains(&frame.header.stamp.epoch) {
+            return Err(LinkFault(format!("a frame of epoch {} out of order", frame.header.stamp.epoch)));
         }
         self.next = frame.header.end();
         self.arrived.push(frame);

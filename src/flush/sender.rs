@@ -156,7 +156,7 @@ impl Sender {
                 }
                 // No sign of life: a replica that only asks, and syncs nothing, must not hold up commits.
                 (Item::Parcel(parcel), phase) => {
-                    (phase == Phase::Streaming).then(|| cx.log.handle_parcel(number, parcel));
+                    (phase == Phase::Streaming).then(|| cx.log.handle_mend_message(number, parcel));
                     continue;
                 }
                 _ => return Err(LinkFault("it sent something out of turn".into())),

@@ -3,7 +3,7 @@
 use super::position::Position;
 use crate::runtime::disk::DiskError;
 
-pub const WAY_OUT: &str = "a group member mends it from a peer; stop a standalone broker, and restore a backup or run `kerolox log repair`";
+pub const DAMAGE_REMEDY: &str = "a group member mends it from a peer; stop a standalone broker, and restore a backup or run `kerolox log repair`";
 
 #[derive(Debug, thiserror::Error)]
 pub enum LogError {
@@ -12,7 +12,7 @@ pub enum LogError {
     #[error("{file} is damaged: {cause}")]
     Damaged { file: String, cause: String },
     /// Damage to something that this node cannot derive. A start that meets it knows how far the log is intact.
-    #[error("{file} is damaged: {cause}. The way out: {WAY_OUT}")]
+    #[error("{file} is damaged: {cause}. The way out: {DAMAGE_REMEDY}")]
     NeedsRepair { file: String, cause: String, intact_to: Option<Position> },
     #[error("{file} was written by a newer release ({what}): upgrade kerolox to open it")]
     Newer { file: String, what: String },

@@ -33,7 +33,7 @@ mod shared;
 mod write;
 
 pub use archive::Archiver;
-pub use damage::Parcel;
+pub use damage::MendMessage;
 pub use error::{ApplyError, LogError};
 pub use format::steady_clock::JUMP_MS_MIN;
 pub use format::{FORMAT_VERSION, files, frame, random_id, record};
@@ -43,4 +43,4 @@ pub use settings::{SEGMENT_BYTES_DEFAULT, Settings};
 pub use shared::{Expiry, Log, Snapshot, Space};
 pub use write::allocator::Allocator;
 pub use write::blocking::write_frames;
-pub use write::reserve::{NoRoom, Place, Purpose};
+pub use write::reserve::{NoRoom, Purpose, Reservation};

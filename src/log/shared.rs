@@ -11,10 +11,10 @@ use std::sync::{Arc, OnceLock};
 use arc_swap::{ArcSwap, ArcSwapOption};
 use crossbeam_queue::{ArrayQueue, SegQueue};
 
-use super::damage::{Damage, Parcel};
+use super::damage::{Damage, MendMessage};
 use super::error::LogError;
 use super::format::files;
-use super::format::steady_clock::Steady;
+use super::format::steady_clock::SteadyClock;
 use super::index::Runs;
 use super::index::times::Times;
 use super::position::{Geometry, Position, QueueKey, Segment, SharedPosition};
@@ -73,7 +73,7 @@ pub struct Log {
     pub(super) pending_bytes: AtomicU64,
     pub(super) first_pending: AtomicU64,
     /// The archiver moves it.
-    pub clock: ArcSwap<Steady>,
+    pub clock: ArcSwap<SteadyClock>,
     pub damage: Damage,
     pub allocator_bell: Arc<Doorbell>,
     pub archiver_bell: Arc<Doorbell>,
@@ -174,8 +174,8 @@ impl Log {
         self.archiver_bell.ring();
     }
 
-    pub fn handle_parcel(&self, link: u64, parcel: Parcel) {
-        if self.damage.inbox.push((link, parcel)).is_ok() {
+    pub fn handle_mend_message(&self, link: u64, message: MendMessage) {
+        if self.damage.inbox.push((link, message)).is_ok() {
             self.archiver_bell.ring();
         }
     }

@@ -106,7 +106,7 @@ impl State {
     pub fn snapshot(&mut self, log: &Log, segment: Segment, shares: usize) -> Snapshot {
         self.forget(log.indexed.get());
         let (mut records, mut runs) = self.queues.snapshot(segment);
-        self.keys.seal(segment, &mut runs);
+        self.keys.end_segment(segment, &mut runs);
         runs.newest_pending_ms = self.pending.as_mut().map_or(0, Pending::take_newest_ms);
         let catalog = self.catalog.clone();
         let state = Box::new(move || {

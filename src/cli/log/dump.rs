@@ -150,7 +150,7 @@ impl Printer<'_> {
                             eprintln!("DAMAGE: {file}, at position {}: {}", hole.position, hole.cause)
                         });
                     }
-                    (hole.remains, false)
+                    (hole.broken_frame, false)
                 }
                 Step::TornTail { bytes, .. } => {
                     let at = walk.position();
@@ -166,7 +166,7 @@ impl Printer<'_> {
             for record in frame.records().filter(|record| is_intact || record.is_intact(geometry)) {
                 self.note_topic(&record);
                 if record.position >= from && to.is_none_or(|to| record.position < to) {
-                    self.print(&record, Some(frame.header.origin.epoch))?;
+                    self.print(&record, Some(frame.header.stamp.epoch))?;
                 }
             }
             self.flush()?;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
 
-use crate::log::damage::{Parcel, Spot};
+use crate::log::damage::{MendMessage, Suspect};
 use crate::log::error::LogError;
 use crate::log::format::frame::{Frame, Header};
 use crate::log::format::scanner::Scanner;
@@ -37,9 +37,9 @@ impl Mender {
         self.ask(log, now);
         let outcome = match log.damage.inbox.pop() {
             None => return false,
-            Some((link, Parcel::Want(position))) => lend(log, link, position),
-            Some((_, Parcel::Frames(bytes))) => restore(log, bytes),
-            Some((_, Parcel::RollTo(position))) => {
+            Some((link, MendMessage::Want(position))) => lend(log, link, position),
+            Some((_, MendMessage::Frames(bytes))) => restore(log, bytes),
+            Some((_, MendMessage::RollTo(position))) => {
                 log.damage.roll_to.raise(position.min(log.indexed.get() + 2 * log.geometry.segment_bytes));
                 Ok(())
             }
@@ -50,19 +50,20 @@ impl Mender {
         true
     }
 
-    /// Asks for a new spot at once, and for the others in turn.
+    /// Asks for a new suspect at once, and for the others in turn.
     fn ask(&mut self, log: &Log, now: Instant) {
         let is_due = self.asked_at.is_none_or(|at| now - at >= ASK_INTERVAL);
-        let mut spots = log.damage.spots();
-        let next = spots.values_mut().filter(|spot| spot.is_confirmed).min_by_key(|spot| spot.asked);
-        if let Some(spot) = next.filter(|spot| is_due || spot.asked == 0) {
-            spot.asked = spot.asked.saturating_add(1);
-            log.damage.outbox.force_push((None, Parcel::Want(spot.at)));
+        let mut suspects = log.damage.suspects();
+        let next =
+            suspects.values_mut().filter(|suspect| suspect.is_confirmed).min_by_key(|suspect| suspect.asked);
+        if let Some(suspect) = next.filter(|suspect| is_due || suspect.asked == 0) {
+            suspect.asked = suspect.asked.saturating_add(1);
+            log.damage.outbox.force_push((None, MendMessage::Want(suspect.at)));
             self.asked_at = Some(now);
         }
         let roll_to = log.damage.roll_to.get();
         if is_due && roll_to > log.committed.get() {
-            log.damage.outbox.force_push((None, Parcel::RollTo(roll_to)));
+            log.damage.outbox.force_push((None, MendMessage::RollTo(roll_to)));
             self.asked_at = Some(now);
         }
     }
@@ -85,7 +86,7 @@ fn lend(log: &Log, link: u64, position: Position) -> Result<(), LogError> {
         let segment = log.geometry.segment(position);
         log.damage.suspect(segment, segment.0);
     } else {
-        log.damage.outbox.force_push((Some(link), Parcel::Frames(bytes.into())));
+        log.damage.outbox.force_push((Some(link), MendMessage::Frames(bytes.into())));
     }
     Ok(())
 }
@@ -95,7 +96,8 @@ fn restore(log: &Log, bytes: Bytes) -> Result<(), LogError> {
     let (disk, geometry) = (&*log.disk, &log.geometry);
     let Some(position) = Header::claimed_position(&bytes) else { return Ok(()) };
     let segment = geometry.segment(position);
-    let is_wanted = log.damage.spots().get(&segment).is_some_and(|it| it.is_confirmed && it.at == position);
+    let is_wanted =
+        log.damage.suspects().get(&segment).is_some_and(|it| it.is_confirmed && it.at == position);
     // A segment that is being written has writers who would not follow it to a new file.
     let is_missing = || disk.open(&files::segment(segment)).is_err();
     if !is_wanted || segment.0 < log.start.get() || (segment.0 >= log.indexed.get() && is_missing()) {
@@ -115,9 +117,9 @@ fn restore(log: &Log, bytes: Bytes) -> Result<(), LogError> {
     log.damage.restorations.fetch_add(1, SeqCst);
     // The disk may be unable to hold anything there.
     if is_intact(log, position, end)?
-        && let Some(spot) = log.damage.spots().get_mut(&segment)
+        && let Some(suspect) = log.damage.suspects().get_mut(&segment)
     {
-        *spot = Spot { at: end, is_confirmed: false, asked: 0, ..*spot };
+        *suspect = Suspect { at: end, is_confirmed: false, asked: 0, ..*suspect };
     }
     Ok(())
 }

@@ -106,7 +106,7 @@ impl Archiver {
     /// Does a little work, and says how long it can rest.
     pub fn step(&mut self, now: Now) -> Duration {
         let steady_ms = self.advance_clock(now);
-        let is_busy = self.archive() | self.mend_an_index(now.instant) | self.load_times();
+        let is_busy = self.archive() | self.rebuild_next_index(now.instant) | self.load_times();
         self.propose_expiry(Now { wall_ms: now.wall_ms.min(steady_ms), ..now }, now.wall_ms.max(steady_ms));
         let rest = self.scrub.step(&self.log, &self.checkpoints, now);
         self.saved_tails.step(&self.log, now.instant);
@@ -215,7 +215,7 @@ impl Archiver {
     }
 
     /// Checks one suspect index and rebuilds it if need be. A rebuild starts from the index before.
-    fn mend_an_index(&mut self, now: Instant) -> bool {
+    fn rebuild_next_index(&mut self, now: Instant) -> bool {
         while let Some(segment) = self.log.rebuilds.pop() {
             self.suspect(segment);
         }
@@ -226,7 +226,7 @@ impl Archiver {
             return true;
         }
         let fault = match IndexFile::read(&*log.disk, &log.geometry, segment) {
-            Ok(index) if !index.is_partial() || log.damage.spots().contains_key(&segment) => return true,
+            Ok(index) if !index.is_partial() || log.damage.suspects().contains_key(&segment) => return true,
             Ok(_) => {
                 // The next one may have been rebuilt from it.
                 self.suspect_indexes.insert(Segment(log.geometry.segment_end(segment.0)));

@@ -59,7 +59,7 @@ pub fn rebuild(log: &Log, segment: Segment, before: Option<IndexFile>) -> Result
         log.damage.suspect(segment, position);
     }
     runs.is_partial = first_damage.is_some() || before.is_some_and(|before| before.is_partial());
-    keys.seal(segment, &mut runs);
+    keys.end_segment(segment, &mut runs);
     tails.into_iter().for_each(|(key, tail)| runs.push(key, &tail, segment));
     let bytes = file::encode(&log.geometry, segment, &[runs]);
     log.index_generation.fetch_add(1, SeqCst);

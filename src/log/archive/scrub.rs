@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use crate::log::damage::Spot;
+use crate::log::damage::Suspect;
 use crate::log::error::LogError;
 use crate::log::format::checkpoint::Checkpoint;
 use crate::log::format::files::{self, RAFT, RAFT_MAGIC};
@@ -49,7 +49,7 @@ impl Scrub {
     pub fn step(&mut self, log: &Log, checkpoints: &[Position], now: Now) -> Duration {
         let (start, instant) = (log.start.get(), now.instant);
         let (mut pass_due, mut suspect_due) = self.due.unwrap_or((instant + FIRST_PASS_AFTER, instant));
-        log.damage.spots().retain(|segment, _| segment.0 >= start);
+        log.damage.suspects().retain(|segment, _| segment.0 >= start);
         let pause = |outcome: Result<Duration, LogError>| {
             instant
                 + outcome
@@ -59,23 +59,34 @@ impl Scrub {
         if log.damage.must_check_files.swap(false, SeqCst) {
             suspect_due = pause(self.check_files(log, checkpoints).map(|()| Duration::ZERO));
         }
-        let suspect =
-            log.damage.spots().iter().find(|(_, spot)| !spot.is_confirmed).map(|(&it, &spot)| (it, spot));
-        match suspect {
-            Some((segment, spot)) if suspect_due <= instant => {
-                suspect_due = pause(check_suspect(log, segment, spot))
+        let next = log
+            .damage
+            .suspects()
+            .iter()
+            .find(|(_, suspect)| !suspect.is_confirmed)
+            .map(|(&it, &suspect)| (it, suspect));
+        match next {
+            Some((segment, suspect)) if suspect_due <= instant => {
+                suspect_due = pause(check_suspect(log, segment, suspect))
             }
-            None if pass_due <= instant => pass_due = pause(self.go_on(log, checkpoints, now.wall_ms)),
+            None if pass_due <= instant => {
+                pass_due = pause(self.continue_pass(log, checkpoints, now.wall_ms))
+            }
             _ => {}
         }
         self.due = Some((pass_due, suspect_due));
         let replaced = self.bad_checkpoints.extract_if(.., |position, _| !checkpoints.contains(position));
         replaced.for_each(|_| log.disk.health().count_mended());
-        let has_suspect = log.damage.spots().values().any(|spot| !spot.is_confirmed);
+        let has_suspect = log.damage.suspects().values().any(|suspect| !suspect.is_confirmed);
         (if has_suspect { suspect_due } else { pass_due }).saturating_duration_since(instant)
     }
 
-    fn go_on(&mut self, log: &Log, checkpoints: &[Position], wall_ms: i64) -> Result<Duration, LogError> {
+    fn continue_pass(
+        &mut self,
+        log: &Log,
+        checkpoints: &[Position],
+        wall_ms: i64,
+    ) -> Result<Duration, LogError> {
         let (geometry, start, end) = (&log.geometry, log.start.get(), log.committed.get());
         let Some(mut pass) = self.pass else {
             self.check_files(log, checkpoints)?;
@@ -96,10 +107,10 @@ impl Scrub {
         let (segment, segment_end) = (geometry.segment(pass.at), geometry.segment_end(pass.at));
         let (reached, bytes) = read(log, pass.at, end)?;
         // Someone may have put the file right behind our back.
-        if let Some(spot) =
-            log.damage.spots().get_mut(&segment).filter(|it| (pass.at..reached).contains(&it.at))
+        if let Some(suspect) =
+            log.damage.suspects().get_mut(&segment).filter(|it| (pass.at..reached).contains(&it.at))
         {
-            spot.is_confirmed = false;
+            suspect.is_confirmed = false;
         }
         if bytes == 0 {
             log.damage.suspect(segment, pass.at);
@@ -139,38 +150,38 @@ impl Scrub {
 
     /// A sentence for each file in which damage has been found.
     pub fn damage(&self, log: &Log) -> Vec<String> {
-        let spots = log.damage.spots();
-        let segments = spots.iter().filter(|(_, spot)| spot.is_reported);
-        let segments = segments.map(|(segment, spot)| describe(log, *segment, spot).to_string());
+        let suspects = log.damage.suspects();
+        let segments = suspects.iter().filter(|(_, suspect)| suspect.is_reported);
+        let segments = segments.map(|(segment, suspect)| describe(log, *segment, suspect).to_string());
         let files = self.bad_checkpoints.values().chain(&self.bad_raft_file).cloned();
         segments.chain(files).collect()
     }
 }
 
-/// Reads on from a spot, until it is confirmed or the segment has turned out to be intact.
-fn check_suspect(log: &Log, segment: Segment, mut spot: Spot) -> Result<Duration, LogError> {
+/// Reads on from a suspect, until it is confirmed or the segment has turned out to be intact.
+fn check_suspect(log: &Log, segment: Segment, mut suspect: Suspect) -> Result<Duration, LogError> {
     let end = log.committed.get().min(log.geometry.segment_end(segment.0));
-    if spot.at >= end {
-        log.damage.spots().remove(&segment);
-        if spot.is_reported {
+    if suspect.at >= end {
+        log.damage.suspects().remove(&segment);
+        if suspect.is_reported {
             log.disk.health().count_mended();
             tracing::warn!(file = files::segment(segment), "a damaged segment is whole again");
             let _ = log.rebuilds.push(segment);
         }
         return Ok(Duration::ZERO);
     }
-    let (reached, bytes) = read(log, spot.at, end)?;
-    (spot.at, spot.is_confirmed) = (reached, bytes == 0);
-    if spot.is_confirmed && !std::mem::replace(&mut spot.is_reported, true) {
-        tracing::error!(error = %describe(log, segment, &spot), "found damage");
+    let (reached, bytes) = read(log, suspect.at, end)?;
+    (suspect.at, suspect.is_confirmed) = (reached, bytes == 0);
+    if suspect.is_confirmed && !std::mem::replace(&mut suspect.is_reported, true) {
+        tracing::error!(error = %describe(log, segment, &suspect), "found damage");
     }
-    log.damage.spots().insert(segment, spot);
+    log.damage.suspects().insert(segment, suspect);
     Ok(time_for(bytes, SUSPECT_BYTES_PER_SECOND))
 }
 
-fn describe(log: &Log, segment: Segment, spot: &Spot) -> LogError {
+fn describe(log: &Log, segment: Segment, suspect: &Suspect) -> LogError {
     let last = Position(log.geometry.segment_end(segment.0).0 - 1);
-    log.describe_damage(spot.at.min(last), "a frame is missing or fails its checksum")
+    log.describe_damage(suspect.at.min(last), "a frame is missing or fails its checksum")
 }
 
 /// How far the intact frames of one read reach, and how many bytes they have. With none, there is damage at `from`.

@@ -27,7 +27,7 @@ pub const fn span_for(record_bytes: usize) -> usize {
 
 /// Who writes a frame, where, and what it knows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Origin {
+pub struct Stamp {
     pub position: Position,
     pub epoch: u64,
     /// Everything below this was synced before the frame was built.
@@ -36,7 +36,7 @@ pub struct Origin {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
-    pub origin: Origin,
+    pub stamp: Stamp,
     pub version: u16,
     pub span: usize,
     pub record_bytes: usize,
@@ -53,13 +53,13 @@ impl Header {
         let (version, _) = (input.get_u16(), input.get_u16());
         let (span, record_bytes, digest) =
             (input.get_u32() as usize, input.get_u32() as usize, input.get_u32());
-        let origin = Origin {
+        let stamp = Stamp {
             position: Position(input.get_u64()),
             epoch: input.get_u64(),
             durable: Position(input.get_u64()),
         };
-        let header = Header { origin, version, span, record_bytes, digest };
-        let fits = origin.position == position
+        let header = Header { stamp, version, span, record_bytes, digest };
+        let fits = stamp.position == position
             && span.is_multiple_of(BLOCK_BYTES)
             && header.written_bytes() <= span.min(geometry.frame_bytes_max())
             && header.end() <= geometry.segment_end(position);
@@ -68,7 +68,7 @@ impl Header {
 
     /// Whether `block` begins with a header that was written for this position, though it may be damaged now.
     /// In a reused segment, an old header names another position.
-    pub(crate) fn has_remains(block: &[u8], geometry: &Geometry, position: Position) -> bool {
+    pub(crate) fn has_trace(block: &[u8], geometry: &Geometry, position: Position) -> bool {
         let Some(mut header) = block.first_chunk::<HEADER_BYTES>().copied() else { return false };
         if header.starts_with(MAGIC) && Header::claimed_position(&header) == Some(position) {
             return true;
@@ -89,7 +89,7 @@ impl Header {
     }
 
     pub fn end(&self) -> Position {
-        self.origin.position + self.span
+        self.stamp.position + self.span
     }
 
     fn encode(&self, geometry: &Geometry, frame: &mut [u8]) {
@@ -99,10 +99,10 @@ impl Header {
         out.put_u32(self.span as u32);
         out.put_u32(self.record_bytes as u32);
         out.put_u32(self.digest);
-        out.put_u64(self.origin.position.0);
-        out.put_u64(self.origin.epoch);
-        out.put_u64(self.origin.durable.0);
-        let checksum = geometry.checksum(self.origin.position, &frame[8..HEADER_BYTES]);
+        out.put_u64(self.stamp.position.0);
+        out.put_u64(self.stamp.epoch);
+        out.put_u64(self.stamp.durable.0);
+        let checksum = geometry.checksum(self.stamp.position, &frame[8..HEADER_BYTES]);
         frame[..4].copy_from_slice(MAGIC);
         frame[4..8].copy_from_slice(&checksum.to_be_bytes());
     }
@@ -116,13 +116,13 @@ pub struct Frame {
 }
 
 impl Frame {
-    pub fn skip(geometry: &Geometry, origin: Origin) -> Frame {
-        Builder::new(*geometry, origin, 0)
-            .finish_spanning(geometry.segment_end(origin.position) - origin.position)
+    pub fn skip(geometry: &Geometry, stamp: Stamp) -> Frame {
+        Builder::new(*geometry, stamp, 0)
+            .finish_spanning(geometry.segment_end(stamp.position) - stamp.position)
     }
 
     pub fn position(&self) -> Position {
-        self.header.origin.position
+        self.header.stamp.position
     }
 
     pub fn records(&self) -> impl Iterator<Item = Record<'_>> {
@@ -157,7 +157,7 @@ impl Frame {
 /// Fills a frame whose place is reserved.
 pub struct Builder {
     geometry: Geometry,
-    origin: Origin,
+    stamp: Stamp,
     record_bytes: usize,
     buffer: BytesMut,
     digest: crc32fast::Hasher,
@@ -165,17 +165,17 @@ pub struct Builder {
 
 impl Builder {
     /// Exactly `record_bytes` of records must follow.
-    pub fn new(geometry: Geometry, origin: Origin, record_bytes: usize) -> Builder {
+    pub fn new(geometry: Geometry, stamp: Stamp, record_bytes: usize) -> Builder {
         let mut buffer = buffer::aligned(span_for(record_bytes));
         buffer.resize(HEADER_BYTES, 0);
-        Builder { geometry, origin, record_bytes, buffer, digest: crc32fast::Hasher::new() }
+        Builder { geometry, stamp, record_bytes, buffer, digest: crc32fast::Hasher::new() }
     }
 
     /// Copies an unsealed record in, lets `complete` write its position into the payload, and seals it.
     #[inline(always)]
     pub fn push(&mut self, record: &[u8], complete: impl FnOnce(&mut [u8], Position)) -> Position {
         let start = self.buffer.len();
-        let position = self.origin.position + start;
+        let position = self.stamp.position + start;
         self.buffer.extend_from_slice(record);
         complete(&mut self.buffer[start + ENVELOPE_BYTES..], position);
         self.digest.update(&record::seal(&mut self.buffer[start..], &self.geometry, position));
@@ -195,16 +195,15 @@ impl Builder {
     }
 
     pub(crate) fn finish_spanning(self, span: usize) -> Frame {
-        let Builder { geometry, origin, record_bytes, mut buffer, digest } = self;
+        let Builder { geometry, stamp, record_bytes, mut buffer, digest } = self;
         assert_eq!(
             buffer.len(),
             HEADER_BYTES + record_bytes,
             "the frame at {} was mismeasured",
-            origin.position
+            stamp.position
         );
         buffer.resize(span_for(record_bytes), 0);
-        let header =
-            Header { origin, version: FORMAT_VERSION, span, record_bytes, digest: digest.finalize() };
+        let header = Header { stamp, version: FORMAT_VERSION, span, record_bytes, digest: digest.finalize() };
         header.encode(&geometry, &mut buffer);
         Frame { header, bytes: buffer.freeze() }
     }
@@ -216,14 +215,14 @@ mod tests {
     use crate::log::position::TopicId;
 
     const GEOMETRY: Geometry = Geometry { log_id: 7, segment_bytes: 1 << 20 };
-    const ORIGIN: Origin = Origin { position: Position(8192), epoch: 3, durable: Position(4096) };
+    const STAMP: Stamp = Stamp { position: Position(8192), epoch: 3, durable: Position(4096) };
 
     fn frame(payloads: [&[u8]; 2]) -> Frame {
         let mut records = Vec::new();
         for payload in payloads {
             record::build(&mut records, 9, TopicId(2), |out| out.extend_from_slice(payload));
         }
-        let mut builder = Builder::new(GEOMETRY, ORIGIN, records.len());
+        let mut builder = Builder::new(GEOMETRY, STAMP, records.len());
         builder.push_all(&records);
         builder.finish()
     }
@@ -236,11 +235,11 @@ mod tests {
     #[test]
     fn any_flipped_bit_is_noticed() {
         let frame = frame([b"one", b"two"]);
-        assert!(is_accepted(frame.bytes.to_vec(), &GEOMETRY, ORIGIN.position));
+        assert!(is_accepted(frame.bytes.to_vec(), &GEOMETRY, STAMP.position));
         for bit in 0..8 * frame.bytes.len() {
             let mut bytes = frame.bytes.to_vec();
             bytes[bit / 8] ^= 1 << (bit % 8);
-            assert!(!is_accepted(bytes, &GEOMETRY, ORIGIN.position), "bit {bit}");
+            assert!(!is_accepted(bytes, &GEOMETRY, STAMP.position), "bit {bit}");
         }
     }
 
@@ -248,13 +247,13 @@ mod tests {
     fn a_frame_holds_only_in_its_own_log_and_place() {
         let bytes = frame([b"one", b"two"]).bytes.to_vec();
         assert!(!is_accepted(bytes.clone(), &GEOMETRY, Position(4096)));
-        assert!(!is_accepted(bytes, &Geometry { log_id: 8, ..GEOMETRY }, ORIGIN.position));
+        assert!(!is_accepted(bytes, &Geometry { log_id: 8, ..GEOMETRY }, STAMP.position));
     }
 
     #[test]
     fn a_record_from_an_earlier_write_at_the_same_place_is_noticed() {
         let (new, old) = (frame([b"one", b"two"]), frame([b"one", b"old"]));
         let mixed = [&new.bytes[..HEADER_BYTES], &old.bytes[HEADER_BYTES..]].concat();
-        assert!(!is_accepted(mixed, &GEOMETRY, ORIGIN.position));
+        assert!(!is_accepted(mixed, &GEOMETRY, STAMP.position));
     }
 }

@@ -3,11 +3,11 @@
 //! A frame vouches for those before it, and the mark for the last ones. It has two slots of one block each,
 //! written in turn, so that a torn write leaves the other. A slot holds
 //! `u64 log id | u64 node id | u64 sequence | u64 epoch | u64 durable position`, and then the three numbers of the
-//! [`Steady`] clock.
+//! [`SteadyClock`] clock.
 
 use super::files::{self, MARK};
 use super::random_id;
-use super::steady_clock::Steady;
+use super::steady_clock::SteadyClock;
 use crate::log::error::LogError;
 use crate::log::position::{Geometry, Position};
 use crate::runtime::buffer::BLOCK_BYTES;
@@ -22,7 +22,7 @@ pub struct Slot {
     sequence: u64,
     pub epoch: u64,
     pub durable: Position,
-    pub clock: Steady,
+    pub clock: SteadyClock,
 }
 
 impl Slot {
@@ -44,7 +44,7 @@ impl Slot {
             }
             let clock = files::take_numbers(MARK, &mut payload).unwrap_or([0; 3]);
             let [ms, doubted_ms, skew_ms] = clock.map(u64::cast_signed);
-            let (durable, clock) = (Position(durable), Steady { ms, doubted_ms, skew_ms });
+            let (durable, clock) = (Position(durable), SteadyClock { ms, doubted_ms, skew_ms });
             slots.push(Slot { log_id, node_id, sequence, epoch, durable, clock });
         }
         Ok(slots.into_iter().max_by_key(|slot| slot.sequence))
@@ -52,7 +52,7 @@ impl Slot {
 
     fn write(&self, disk: &dyn Disk, file: &File) -> disk::Result<()> {
         let payload = files::numbers([self.log_id, self.node_id, self.sequence, self.epoch, self.durable.0]);
-        let Steady { ms, doubted_ms, skew_ms } = self.clock;
+        let SteadyClock { ms, doubted_ms, skew_ms } = self.clock;
         let clock = files::numbers([ms, doubted_ms, skew_ms].map(i64::cast_unsigned));
         disk.write(file, self.sequence % 2 * BLOCK_BYTES as u64, &files::wrap(MAGIC, &[&payload, &clock]))
     }
@@ -100,7 +100,7 @@ impl Mark {
                 Err(error) => return Err(error),
             },
             None => {
-                let (log_id, node_id, clock) = (geometry.log_id, random_id(), Steady::default());
+                let (log_id, node_id, clock) = (geometry.log_id, random_id(), SteadyClock::default());
                 Slot { log_id, node_id, sequence: 0, epoch: 0, durable: Position(0), clock }.publish(disk)?
             }
         };
@@ -119,7 +119,7 @@ impl Mark {
     }
 
     /// Goes into the next slot that is written.
-    pub fn set_clock(&mut self, clock: Steady) {
+    pub fn set_clock(&mut self, clock: SteadyClock) {
         self.last.clock = clock;
     }
 

@@ -11,7 +11,7 @@ pub const JUMP_MS_MIN: i64 = 60_000;
 
 /// Stored data. The default has not been set yet, and believes the first wall time that it is shown.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Steady {
+pub struct SteadyClock {
     pub ms: i64,
     /// For how long the wall clock has differed.
     pub doubted_ms: i64,
@@ -19,22 +19,22 @@ pub struct Steady {
     pub skew_ms: i64,
 }
 
-impl Steady {
+impl SteadyClock {
     /// The reading `elapsed_ms` later, when the wall clock shows `wall_ms`.
-    pub(crate) fn advanced(self, elapsed_ms: i64, wall_ms: i64, retention: Duration) -> Steady {
+    pub(crate) fn advanced(self, elapsed_ms: i64, wall_ms: i64, retention: Duration) -> SteadyClock {
         let retention_ms = i64::try_from(retention.as_millis()).unwrap_or(i64::MAX);
         let ms = self.ms.saturating_add(elapsed_ms);
         let skew_ms = wall_ms.saturating_sub(ms);
         // Rounding alone makes the two differ by a millisecond or so.
         if self.ms == 0 || skew_ms.saturating_abs() <= JUMP_MS_MIN.min(retention_ms / 16).max(10) {
-            return Steady { ms: wall_ms, ..Steady::default() };
+            return SteadyClock { ms: wall_ms, ..SteadyClock::default() };
         } else if skew_ms.signum() != self.skew_ms.signum() {
-            return Steady { ms, doubted_ms: 0, skew_ms };
+            return SteadyClock { ms, doubted_ms: 0, skew_ms };
         }
         let skew_ms = if skew_ms > 0 { skew_ms.min(self.skew_ms) } else { skew_ms.max(self.skew_ms) };
         match self.doubted_ms.saturating_add(elapsed_ms) {
-            doubted_ms if doubted_ms < retention_ms => Steady { ms, doubted_ms, skew_ms },
-            _ => Steady { ms: ms + skew_ms, ..Steady::default() },
+            doubted_ms if doubted_ms < retention_ms => SteadyClock { ms, doubted_ms, skew_ms },
+            _ => SteadyClock { ms: ms + skew_ms, ..SteadyClock::default() },
         }
     }
 }
@@ -47,12 +47,16 @@ mod tests {
 
     #[test]
     fn only_what_has_lasted_a_whole_retention_period_is_believed() {
-        let advance = |clock: Steady, hours: i64, wall_hours: i64| {
+        let advance = |clock: SteadyClock, hours: i64, wall_hours: i64| {
             clock.advanced(hours * HOUR, wall_hours * HOUR, Duration::from_secs(10 * 3600))
         };
-        let jumped = advance(advance(Steady::default(), 0, 100), 1, 201);
+        let jumped = advance(advance(SteadyClock::default(), 0, 100), 1, 201);
         assert_eq!(jumped.ms, 101 * HOUR);
-        assert_eq!(advance(jumped, 1, 102), Steady { ms: 102 * HOUR, ..Steady::default() }, "it came back");
+        assert_eq!(
+            advance(jumped, 1, 102),
+            SteadyClock { ms: 102 * HOUR, ..SteadyClock::default() },
+            "it came back"
+        );
         let again = advance(jumped, 9, 510);
         assert_eq!(again.ms, 110 * HOUR);
         let believed = advance(again, 1, 511);

@@ -39,7 +39,7 @@ impl Search {
 pub struct Keys {
     /// Of the current segment, with the position of the first.
     open: (Position, Vec<u64>),
-    sealed: VecDeque<(Position, Arc<Vec<u64>>)>,
+    ended: VecDeque<(Position, Arc<Vec<u64>>)>,
 }
 
 impl Keys {
@@ -60,9 +60,9 @@ impl Keys {
     }
 
     /// Gives the keys of a segment that has ended to its index file.
-    pub fn seal(&mut self, segment: Segment, runs: &mut Runs) {
+    pub fn end_segment(&mut self, segment: Segment, runs: &mut Runs) {
         runs.keys = Arc::new(std::mem::take(&mut self.open.1));
-        self.sealed.push_back((segment.0, runs.keys.clone()));
+        self.ended.push_back((segment.0, runs.keys.clone()));
     }
 
     /// Those of the current segment, as its file will have them.
@@ -71,14 +71,14 @@ impl Keys {
     }
 
     pub fn forget(&mut self, indexed: Position) {
-        self.sealed.retain(|(start, _)| *start >= indexed);
+        self.ended.retain(|(start, _)| *start >= indexed);
     }
 
     /// The newest [`ROUND`] positions that the search may be after.
     pub fn find(&self, search: &Search) -> Vec<Position> {
-        let sealed = self.sealed.iter().map(|(start, keys)| (*start, &keys[..]));
+        let ended = self.ended.iter().map(|(start, keys)| (*start, &keys[..]));
         let mut found = Vec::new();
-        for (base, keys) in sealed.chain([(self.open.0, &self.open.1[..])]).rev() {
+        for (base, keys) in ended.chain([(self.open.0, &self.open.1[..])]).rev() {
             let position = |key: &u64| base + distance(base, *key) as usize;
             let earlier = &keys[..keys.partition_point(|key| position(key) < search.before)];
             for hit in earlier

@@ -57,7 +57,7 @@ pub(super) enum Urgency {
     Ahead,
 }
 
-pub(super) struct Lane {
+pub(super) struct DiskReads {
     ring: Box<dyn Ring>,
     /// Submitted or waiting, by ticket.
     reads: FxHashMap<u64, Started>,
@@ -77,10 +77,10 @@ pub(super) struct Lane {
     refused_bytes: usize,
 }
 
-impl Lane {
-    pub fn new(ring: Box<dyn Ring>, bytes_max: usize) -> Lane {
+impl DiskReads {
+    pub fn new(ring: Box<dyn Ring>, bytes_max: usize) -> DiskReads {
         let (reads, segments, indexes, opening, failed, waiting) = Default::default();
-        Lane {
+        DiskReads {
             ring,
             reads,
             segments,
@@ -268,38 +268,46 @@ mod tests {
 
     const HALF: usize = SUBMITTED_BYTES_MAX / 2;
 
-    fn start(lane: &mut Lane, number: u64, len: usize, urgency: Urgency) -> bool {
+    fn start(disk_reads: &mut DiskReads, number: u64, len: usize, urgency: Urgency) -> bool {
         let file = FaultyDisk::new(1).create("f").unwrap();
         let source = Source::Segment(Segment(Position(0)));
-        lane.segments.insert(Segment(Position(0)), Open { source, file, size: 0 });
-        lane.start(Read::Messages(Position(number)..Position(number + 1)), source, 0, len, urgency)
+        disk_reads.segments.insert(Segment(Position(0)), Open { source, file, size: 0 });
+        disk_reads.start(Read::Messages(Position(number)..Position(number + 1)), source, 0, len, urgency)
     }
 
-    fn finish(lane: &mut Lane) -> Option<u64> {
-        if let (Read::Messages(range), _) = lane.poll_completion()? { Some(range.start.0) } else { None }
+    fn finish(disk_reads: &mut DiskReads) -> Option<u64> {
+        if let (Read::Messages(range), _) = disk_reads.poll_completion()? {
+            Some(range.start.0)
+        } else {
+            None
+        }
     }
 
     #[test]
     fn the_disk_gets_a_mebibyte_at_a_time_and_what_is_awaited_overtakes_the_rest() {
         let ring = Serial::default();
-        let lane = &mut Lane::new(Box::new(ring.clone()), 6 * HALF);
-        assert!((0..5).all(|number| start(lane, number, HALF, Urgency::Ahead)));
-        assert!(start(lane, 5, HALF, Urgency::Awaited) && !start(lane, 6, HALF, Urgency::Awaited));
-        lane.hurry(Position(3));
+        let disk_reads = &mut DiskReads::new(Box::new(ring.clone()), 6 * HALF);
+        assert!((0..5).all(|number| start(disk_reads, number, HALF, Urgency::Ahead)));
+        assert!(
+            start(disk_reads, 5, HALF, Urgency::Awaited) && !start(disk_reads, 6, HALF, Urgency::Awaited)
+        );
+        disk_reads.hurry(Position(3));
         assert_eq!(ring.0.lock().unwrap().len(), 2);
-        assert_eq!(std::iter::from_fn(|| finish(lane)).collect::<Vec<_>>(), [0, 1, 5, 3, 2, 4]);
+        assert_eq!(std::iter::from_fn(|| finish(disk_reads)).collect::<Vec<_>>(), [0, 1, 5, 3, 2, 4]);
     }
 
     #[test]
     fn read_ahead_does_not_keep_a_large_read_out() {
-        let lane = &mut Lane::new(Box::new(Serial::default()), 4 * HALF);
-        assert!((0..4).all(|number| start(lane, number, HALF, Urgency::Ahead)));
+        let disk_reads = &mut DiskReads::new(Box::new(Serial::default()), 4 * HALF);
+        assert!((0..4).all(|number| start(disk_reads, number, HALF, Urgency::Ahead)));
         for finished in 0..4 {
-            assert!(!start(lane, 9, 8 * HALF, Urgency::Awaited) && !start(lane, 4, 1, Urgency::Ahead));
-            assert_eq!(finish(lane), Some(finished));
+            assert!(
+                !start(disk_reads, 9, 8 * HALF, Urgency::Awaited) && !start(disk_reads, 4, 1, Urgency::Ahead)
+            );
+            assert_eq!(finish(disk_reads), Some(finished));
         }
-        assert!(start(lane, 9, 8 * HALF, Urgency::Awaited));
-        assert_eq!(finish(lane), Some(9));
-        assert!((0..4).all(|number| start(lane, number, HALF, Urgency::Ahead)));
+        assert!(start(disk_reads, 9, 8 * HALF, Urgency::Awaited));
+        assert_eq!(finish(disk_reads), Some(9));
+        assert!((0..4).all(|number| start(disk_reads, number, HALF, Urgency::Ahead)));
     }
 }

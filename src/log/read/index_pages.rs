@@ -36,7 +36,7 @@ pub enum Need {
     Failed(String),
 }
 
-pub struct Pages {
+pub struct IndexPages {
     log: Arc<Log>,
     /// The indexes that could not be read in the last poll, each with the cause if a rebuild cannot help.
     failures: Vec<(Segment, Option<String>)>,
@@ -49,11 +49,11 @@ pub struct Pages {
     hint: Position,
 }
 
-impl Pages {
-    pub fn new(log: Arc<Log>, budget_bytes: usize) -> Pages {
+impl IndexPages {
+    pub fn new(log: Arc<Log>, budget_bytes: usize) -> IndexPages {
         let groups_max = (budget_bytes / (GROUP_BYTES + BLOCK_BYTES)).max(128);
         let (groups, oldest_first) = Default::default();
-        Pages {
+        IndexPages {
             log,
             failures: Vec::new(),
             generation: 0,
@@ -96,7 +96,7 @@ impl Pages {
         }
         // Only an index that was rebuilt from a damaged segment lacks an offset.
         let after = Segment(start + low * segment_bytes);
-        let known = self.log.damage.spots().range(..=after).next_back().map(|(_, spot)| spot.at);
+        let known = self.log.damage.suspects().range(..=after).next_back().map(|(_, suspect)| suspect.at);
         let position = known.unwrap_or(start + low.saturating_sub(1) * segment_bytes);
         let damage = self.log.damage_at(position, &format!("or near it, offset {offset} is missing"));
         Err(Need::Failed(damage.to_string()))

@@ -18,7 +18,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use ahead::Drains;
 use bytes::Buf;
 pub use cursor::Cursor;
-use disk_reads::{Lane, Read, Source, Urgency};
+use disk_reads::{DiskReads, Read, Source, Urgency};
 
 use super::error::LogError;
 use super::format::frame::Frame;
@@ -31,7 +31,7 @@ use crate::model::QueueOffset;
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::{DiskError, Ring};
 use cache::Extents;
-use index_pages::{GROUP_BYTES, Need, Pages};
+use index_pages::{GROUP_BYTES, IndexPages, Need};
 
 /// Two stretches this close are read as one.
 const GAP_BYTES_MAX: usize = 16 << 10;
@@ -72,10 +72,10 @@ impl AddAssign for CacheFigures {
 
 pub struct Reader {
     log: Arc<Log>,
-    lane: Lane,
+    disk_reads: DiskReads,
     tail: Extents,
     backlog: Extents,
-    pages: Pages,
+    pages: IndexPages,
     /// Reads that failed in the last poll, for those who waited for them.
     failures: Vec<(Range<Position>, DiskError)>,
     /// They share the backlog's budget.
@@ -88,9 +88,9 @@ pub struct Reader {
 impl Reader {
     pub fn new(log: Arc<Log>, ring: Box<dyn Ring>, budget: CacheBudget) -> Reader {
         Reader {
-            pages: Pages::new(log.clone(), budget.index_bytes),
+            pages: IndexPages::new(log.clone(), budget.index_bytes),
             log,
-            lane: Lane::new(ring, budget.backlog_bytes / 4),
+            disk_reads: DiskReads::new(ring, budget.backlog_bytes / 4),
             tail: Extents::new(budget.tail_bytes),
             backlog: Extents::new(budget.backlog_bytes),
             failures: Vec::new(),
@@ -112,12 +112,12 @@ impl Reader {
         self.pages.trim();
         self.failures.clear();
         let mut has_read = false;
-        while let Some(completion) = self.lane.poll_completion() {
+        while let Some(completion) = self.disk_reads.poll_completion() {
             has_read = true;
             match completion {
                 (Read::Index(group), result) => {
                     if !self.pages.handle_read(group, result) {
-                        self.lane.close(group.segment);
+                        self.disk_reads.close(group.segment);
                     }
                 }
                 (Read::Messages(range), Ok(bytes)) => self.backlog.insert(range.start, bytes),
@@ -142,11 +142,11 @@ impl Reader {
 
     pub fn handle_second(&mut self) {
         self.drains.handle_second();
-        self.lane.close_below(self.log.start.get());
+        self.disk_reads.close_below(self.log.start.get());
         let restorations = self.log.damage.restorations.load(SeqCst);
         if std::mem::replace(&mut self.restorations, restorations) != restorations {
             self.backlog = Extents::new(self.backlog.budget_bytes);
-            self.lane.close_below(Position(u64::MAX));
+            self.disk_reads.close_below(Position(u64::MAX));
         }
     }
 
@@ -180,18 +180,18 @@ impl Reader {
             }
             let miss = match self.pages.locate(key, next, wanted, out) {
                 Ok(()) => continue,
-                Err(need) => self.meet(need),
+                Err(need) => self.handle_need(need),
             };
             return if out.is_empty() { Err(miss) } else { Ok(()) };
         }
     }
 
     /// Moves the search past the indexed segments whose times rule them out, and returns the next one, if any is left.
-    /// The positions are those of [`Pages::find`].
+    /// The positions are those of [`IndexPages::find`].
     pub fn find(&mut self, search: &mut Search) -> Result<Option<(Segment, Vec<Position>)>, Miss> {
         let Some(&segment) = self.segments_for(search, 1).first() else { return Ok(None) };
         search.before = search.before.min(self.log.geometry.segment_end(segment.0));
-        let found = self.pages.find(segment, search).map_err(|need| self.meet(need))?;
+        let found = self.pages.find(segment, search).map_err(|need| self.handle_need(need))?;
         Ok(Some((segment, found)))
     }
 
@@ -208,7 +208,7 @@ impl Reader {
             match self.pages.find(segment, &there) {
                 Ok(found) => positions.extend(found),
                 // A failure is met again, and reported, when the search gets there.
-                Err(need) => _ = self.meet(need),
+                Err(need) => _ = self.handle_need(need),
             }
         }
         positions.truncate(count);
@@ -223,9 +223,9 @@ impl Reader {
         self.log.times.select(segments, &search.times, count)
     }
 
-    /// See [`Pages::oldest_ms`].
+    /// See [`IndexPages::oldest_ms`].
     pub fn oldest_ms(&mut self, segment: Segment) -> Result<Option<i64>, Miss> {
-        self.pages.oldest_ms(segment).map_err(|need| self.meet(need))
+        self.pages.oldest_ms(segment).map_err(|need| self.handle_need(need))
     }
 
     /// The record at any position, if one is there that is committed, retained and intact.
@@ -274,7 +274,7 @@ impl Reader {
         let mut cursor = self.cursor();
         let ready = entries.iter().take_while(|entry| cursor.seek(entry).is_some()).count();
         let Some(missing) = entries.get(ready) else { return Ok(ready) };
-        self.lane.hurry(missing.position);
+        self.disk_reads.hurry(missing.position);
         let failed = self.failures.iter().filter(|(range, _)| range.contains(&missing.position));
         let failure = match failed.min_by_key(|(range, _)| (*range != blocks_of(missing), range.start)) {
             // The fault may lie in what was only read along with it.
@@ -314,7 +314,7 @@ impl Reader {
     /// Says what is wrong where a record should have been found, and forgets the bad bytes.
     pub fn damage_at(&mut self, position: Position) -> LogError {
         self.backlog.discard(position);
-        self.lane.close(self.log.geometry.segment(position));
+        self.disk_reads.close(self.log.geometry.segment(position));
         self.log.damage_at(position, "a record is not intact")
     }
 
@@ -323,10 +323,10 @@ impl Reader {
     }
 
     /// Starts what a search of the index files needs.
-    fn meet(&mut self, need: Need) -> Miss {
+    fn handle_need(&mut self, need: Need) -> Miss {
         match need {
             Need::Read(group) => {
-                if !self.lane.has(&Read::Index(group)) {
+                if !self.disk_reads.has(&Read::Index(group)) {
                     let source = Source::Index(group.segment, group.generation);
                     self.start(Read::Index(group), source, group.at as u64, GROUP_BYTES, Urgency::Awaited);
                 }
@@ -358,7 +358,7 @@ impl Reader {
     }
 
     fn is_being_read(&self, entry: &Entry) -> bool {
-        self.lane.covering(entry.position..entry.end()).is_some()
+        self.disk_reads.covering(entry.position..entry.end()).is_some()
     }
 
     /// Starts reads for the entries that are neither cached nor on their way, and tells whether all had room.
@@ -382,7 +382,7 @@ impl Reader {
             let holds = |range: &Range<Position>| range.start <= entry.position && entry.end() <= range.end;
             if holds(&coming) || ranges.last().is_some_and(holds) || cursor.seek(entry).is_some() {
                 continue;
-            } else if let Some(range) = self.lane.covering(entry.position..entry.end()) {
+            } else if let Some(range) = self.disk_reads.covering(entry.position..entry.end()) {
                 coming = range;
                 continue;
             }
@@ -399,7 +399,7 @@ impl Reader {
     }
 
     fn start(&mut self, read: Read, source: Source, at: u64, len: usize, urgency: Urgency) -> bool {
-        let has_room = self.lane.start(read, source, at, len, urgency);
+        let has_room = self.disk_reads.start(read, source, at, len, urgency);
         self.figures.read_bytes += if has_room { len as u64 } else { 0 };
         has_room
     }

@@ -22,7 +22,7 @@ pub fn intend_truncation(disk: &dyn Disk, at: Position, end: Position) -> disk::
 }
 
 /// A group member's log that is too damaged to open.
-pub struct Wreck {
+pub struct DamagedLog {
     pub log_id: u64,
     /// These two are what its mark says.
     pub epoch: u64,
@@ -30,13 +30,13 @@ pub struct Wreck {
     intact_to: Option<Position>,
 }
 
-impl Wreck {
+impl DamagedLog {
     /// `None` if nothing tells whose log it is.
-    pub fn survey(disk: &dyn Disk, intact_to: Option<Position>) -> Option<Wreck> {
+    pub fn read(disk: &dyn Disk, intact_to: Option<Position>) -> Option<DamagedLog> {
         let (geometry, _) = identity::read_or_infer(disk).ok()?;
         let marked = Slot::read(disk, &geometry).ok().flatten();
         let (epoch, end) = marked.map_or((0, Position(0)), |slot| (slot.epoch, slot.durable));
-        Some(Wreck { log_id: geometry.log_id, epoch, end: end.max(Position(1)), intact_to })
+        Some(DamagedLog { log_id: geometry.log_id, epoch, end: end.max(Position(1)), intact_to })
     }
 
     /// Gives up all from the damage on, or else the whole log, when it is next opened. Call it only once a primary is

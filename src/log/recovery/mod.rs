@@ -15,7 +15,7 @@ pub(super) mod intent;
 mod seed;
 pub(super) mod torn_tail;
 
-pub use intent::{Wreck, intend_truncation};
+pub use intent::{DamagedLog, intend_truncation};
 pub use seed::Seed;
 
 use std::collections::BTreeSet;
@@ -28,7 +28,7 @@ use super::archive::saved_tails::{self, SavedTails};
 use super::error::{ApplyError, LogError};
 use super::format::checkpoint::Checkpoint;
 use super::format::files::{self, Listing};
-use super::format::frame::{Builder, Frame, Origin};
+use super::format::frame::{Builder, Frame, Stamp};
 use super::format::identity;
 use super::format::mark::{Mark, Slot};
 use super::format::record::{self, Record};
@@ -164,15 +164,15 @@ fn try_open(
     let beyond =
         frames_beyond(&*log.disk, geometry, gap, &listing).map_err(|error| unreadable_from(gap, error))?;
     let vouched = [marked.map(|slot| slot.durable), listing.checkpoints.last().copied()];
-    let by_frames = beyond.iter().filter(|_| role == Role::Standalone).map(|frame| frame.origin.durable);
-    judge(&geometry, gap, vouched.into_iter().flatten().chain(by_frames))?;
+    let by_frames = beyond.iter().filter(|_| role == Role::Standalone).map(|frame| frame.stamp.durable);
+    check_not_vouched(&geometry, gap, vouched.into_iter().flatten().chain(by_frames))?;
     let is_broken = torn_tail::end_of_broken_frame(&*log.disk, geometry, gap, log.epoch(), &beyond)
         .map_err(|error| unreadable_from(gap, error))?
         .is_some();
     if is_broken && if_broken == IfBroken::Stop {
         return Ok(None);
     }
-    let epochs = beyond.iter().map(|frame| frame.origin.epoch).chain(marked.map(|slot| slot.epoch));
+    let epochs = beyond.iter().map(|frame| frame.stamp.epoch).chain(marked.map(|slot| slot.epoch));
     let epoch = match role {
         Role::Standalone => 1 + epochs.fold(log.epoch(), u64::max),
         Role::Primary { epoch } if epoch > log.epoch() => epoch,
@@ -266,7 +266,7 @@ impl Replayer<'_> {
                 disk.sync(&disk.open(&files::segment(Segment(self.end)))?)?;
             }
             match scanner.frame(self.end).map_err(|error| unreadable_from(self.end, error))? {
-                Some(frame) if frame.header.origin.epoch >= self.log.epoch() => self.apply(&frame)?,
+                Some(frame) if frame.header.stamp.epoch >= self.log.epoch() => self.apply(&frame)?,
                 _ => return Ok(()),
             }
         }
@@ -274,7 +274,7 @@ impl Replayer<'_> {
 
     fn apply(&mut self, frame: &Frame) -> Result<(), LogError> {
         apply(self.log, self.state, frame)?;
-        self.log.epoch.store(frame.header.origin.epoch, SeqCst);
+        self.log.epoch.store(frame.header.stamp.epoch, SeqCst);
         self.end = frame.header.end();
         if self.role == Role::Standalone {
             self.log.committed.raise(self.end);
@@ -289,7 +289,7 @@ impl Replayer<'_> {
         let (log, position) = (self.log, self.end);
         let records = self.state.open_epoch(epoch, position);
         let mut builder =
-            Builder::new(log.geometry, Origin { position, epoch, durable: position }, records.len());
+            Builder::new(log.geometry, Stamp { position, epoch, durable: position }, records.len());
         builder.push_all(&records);
         let frame = builder.finish();
         assert_eq!(frame.bytes.len(), BLOCK_BYTES, "only one block is sure to fit in the segment");
@@ -310,7 +310,7 @@ pub fn apply(log: &Log, state: &mut dyn Replay, frame: &Frame) -> Result<(), Log
         state.apply(&record).map_err(|error| blame(files::segment(segment), &record, error))?;
     }
     if frame.header.end() == log.geometry.segment_end(segment.0) {
-        log.archive(Snapshot { epoch: frame.header.origin.epoch, ..state.snapshot(log, segment) });
+        log.archive(Snapshot { epoch: frame.header.stamp.epoch, ..state.snapshot(log, segment) });
     }
     Ok(())
 }
@@ -336,7 +336,7 @@ fn blame(file: String, record: &Record<'_>, error: ApplyError) -> LogError {
 }
 
 /// Fails if any of the positions that were known to be durable lies beyond the gap.
-fn judge(
+fn check_not_vouched(
     geometry: &Geometry,
     gap: Position,
     vouched: impl Iterator<Item = Position>,

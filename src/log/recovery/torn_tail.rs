@@ -27,18 +27,18 @@ pub fn end_of_broken_frame(
     beyond: &[Header],
 ) -> Result<Option<Position>, LogError> {
     let next = beyond.first();
-    if let Some(header) = next.filter(|header| header.origin.position == gap) {
-        return Ok((header.origin.epoch >= epoch).then(|| header.end()));
+    if let Some(header) = next.filter(|header| header.stamp.position == gap) {
+        return Ok((header.stamp.epoch >= epoch).then(|| header.end()));
     }
     let mut scanner = Scanner::new(disk, geometry);
     let Some(block) = scanner.bytes(gap, BLOCK_BYTES)? else { return Ok(None) };
     let furthest = geometry.segment_end(gap).min(gap + geometry.frame_bytes_max());
-    let next = next.map(|header| header.origin.position).filter(|&next| next <= furthest);
+    let next = next.map(|header| header.stamp.position).filter(|&next| next <= furthest);
     let messages = messages_in(&mut scanner, geometry, gap..next.unwrap_or(furthest))?;
 
     let first_record = Record::decode(&block[HEADER_BYTES..], gap + HEADER_BYTES);
     let has_trace = !messages.is_empty()
-        || Header::has_remains(&block, &geometry, gap)
+        || Header::has_trace(&block, &geometry, gap)
         || first_record.is_some_and(|record| record.is_intact(&geometry));
     let last_message_end = messages.last().map(|blocks| blocks.end);
     Ok(has_trace.then(|| next.or(last_message_end).unwrap_or(furthest)))
@@ -53,7 +53,7 @@ pub fn stretches(
     headers: &[Header],
     listing: &Listing,
 ) -> Result<Vec<Range<Position>>, LogError> {
-    let blocks_of = |header: &Header| header.origin.position..header.origin.position + header.written_bytes();
+    let blocks_of = |header: &Header| header.stamp.position..header.stamp.position + header.written_bytes();
     let mut found: Vec<_> = headers.iter().map(blocks_of).collect();
     // The last write may have begun at the very end of the window.
     let end = gap + geometry.window_bytes() + geometry.frame_bytes_max();

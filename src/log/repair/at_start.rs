@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::inspect::Directory;
-use super::{Plan, Salvager, Scope, planner};
+use super::{Plan, Repairable, Scope, planner};
 use crate::log::archive::saved_tails;
 use crate::log::error::LogError;
 use crate::log::format::files::{self, Listing};
@@ -22,7 +22,7 @@ use crate::log::settings::Settings;
 use crate::runtime::disk::Disk;
 
 /// Like [`recovery::open`], and also returns the state that it has built from `empty_state`.
-pub fn open<S: Salvager, R: Replay>(
+pub fn open<S: Repairable, R: Replay>(
     disk: Arc<dyn Disk>,
     settings: Settings,
     role: Role,
@@ -64,7 +64,7 @@ fn settle_earlier_repairs(disk: &dyn Disk) -> Result<Option<Unfinished>, LogErro
         // A start that cuts the log opens the file's epoch at that very position, and then writes it to the mark. A
         // repair opens it further on, and writes the mark last. Either sign is enough, since the other may be damaged.
         let header = Scanner::new(disk, geometry).header(position).ok().flatten();
-        let is_over = header.is_some_and(|it| it.origin.epoch >= epoch) || marked_epoch >= Some(epoch);
+        let is_over = header.is_some_and(|it| it.stamp.epoch >= epoch) || marked_epoch >= Some(epoch);
         if is_over {
             continue;
         }
@@ -83,12 +83,12 @@ fn settle_earlier_repairs(disk: &dyn Disk) -> Result<Option<Unfinished>, LogErro
 fn can_be_cut<S>(plan: &Plan<S>, disk: &dyn Disk, listing: &Listing) -> Result<bool, LogError> {
     let Some(gap) = plan.first_damage() else { return Ok(false) };
     let beyond = torn_tail::frames_beyond(disk, plan.geometry, gap, listing)?;
-    Ok(beyond.iter().all(|header| header.origin.durable <= gap))
+    Ok(beyond.iter().all(|header| header.stamp.durable <= gap))
 }
 
 /// On a full disk it begins no repair, because a broker that does not start can never free any space. One that is taken
 /// up again fits in the room that was found for its first attempt.
-fn repair_tail<S: Salvager>(disk: &dyn Disk, unfinished: Option<Unfinished>) -> Result<(), LogError> {
+fn repair_tail<S: Repairable>(disk: &dyn Disk, unfinished: Option<Unfinished>) -> Result<(), LogError> {
     let begun_epoch = unfinished.map(|it| it.epoch);
     let Some(plan) = planner::plan_within::<S>(disk, Scope::Tail, begun_epoch, &|_, _| {})? else {
         return Ok(());

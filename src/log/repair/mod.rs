@@ -22,7 +22,7 @@ use super::archive::saved_tails;
 use super::error::{ApplyError, LogError};
 use super::format::checkpoint::Checkpoint;
 use super::format::files::{self, Listing};
-use super::format::frame::{self, Builder, Frame, HEADER_BYTES, Origin};
+use super::format::frame::{self, Builder, Frame, HEADER_BYTES, Stamp};
 use super::format::identity;
 use super::format::mark::{Mark, Slot};
 use super::format::record::{self, Record};
@@ -33,7 +33,7 @@ use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::Disk;
 
 /// The state that records build, when some may be missing. Its default is that of an empty log.
-pub trait Salvager: Default {
+pub trait Repairable: Default {
     /// A checkpoint's record.
     fn load(&mut self, record: &Record<'_>) -> Result<(), ApplyError>;
     /// A record after the checkpoint. What it builds on and is missing is made up for.
@@ -101,7 +101,7 @@ pub struct Plan<S> {
     scope: Scope,
     geometry: Geometry,
     /// Where the replay began, where the log ends, and the last frame's epoch.
-    origin: Position,
+    replay_start: Position,
     end: Position,
     last_epoch: u64,
     /// The repair's own epoch, and where its records begin.
@@ -123,7 +123,7 @@ impl<S> Plan<S> {
         }
         let (geometry, listing) = (&self.geometry, Listing::read(disk)?);
         // After a kill, what was read may never have been synced.
-        for &segment in listing.segments.iter().filter(|it| (self.origin..self.end).contains(&it.0)) {
+        for &segment in listing.segments.iter().filter(|it| (self.replay_start..self.end).contains(&it.0)) {
             disk.sync(&disk.open(&files::segment(segment))?)?;
         }
         if self.has_bad_identity {
@@ -248,11 +248,11 @@ impl<S> Plan<S> {
     fn closing_frames(&self, mut records: &[u8]) -> Vec<Frame> {
         let (geometry, mut frames) = (&self.geometry, Vec::<Frame>::new());
         let next = |frames: &[Frame]| frames.last().map_or(self.end, |last| last.header.end());
-        let origin = |position, epoch| Origin { position, epoch, durable: self.end };
+        let stamp = |position, epoch| Stamp { position, epoch, durable: self.end };
         let skip = |frames: &mut Vec<Frame>, epoch| {
             let position = next(frames);
             if position < boundary(geometry, position) {
-                frames.push(Frame::skip(geometry, origin(position, epoch)));
+                frames.push(Frame::skip(geometry, stamp(position, epoch)));
             }
         };
         if self.end < self.records_start {
@@ -265,7 +265,7 @@ impl<S> Plan<S> {
             if next(&frames) + frame::span_for(taken.len()) > geometry.segment_end(next(&frames)) {
                 skip(&mut frames, self.epoch);
             }
-            let mut builder = Builder::new(*geometry, origin(next(&frames), self.epoch), taken.len());
+            let mut builder = Builder::new(*geometry, stamp(next(&frames), self.epoch), taken.len());
             builder.push_all(taken);
             frames.push(builder.finish());
             records = rest;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::log::error::LogError;
 use crate::log::format::files;
-use crate::log::format::frame::{self, Builder, Frame, HEADER_BYTES, Header, Origin};
+use crate::log::format::frame::{self, Builder, Frame, HEADER_BYTES, Header, Stamp};
 use crate::log::format::record::{self, ENVELOPE_BYTES, KIND_VOID, Record};
 use crate::log::format::scanner::{CHUNK_BYTES, Scanner};
 use crate::log::position::{Geometry, Position, TopicId};
@@ -12,7 +12,7 @@ use crate::log::write::blocking::write_frames;
 use crate::runtime::buffer::{self, BLOCK_BYTES};
 use crate::runtime::disk::Disk;
 
-pub(super) struct Wound {
+pub(super) struct DamagedSpan {
     span: Range<Position>,
     epoch: u64,
     /// Records lay no further. Without a header, that is the end of the span.
@@ -27,7 +27,7 @@ pub(super) enum Part<'a> {
     Lost(Range<Position>),
 }
 
-impl Wound {
+impl DamagedSpan {
     /// `epoch` is that of `header`, or else of the frame before.
     pub fn read(
         disk: &dyn Disk,
@@ -35,10 +35,10 @@ impl Wound {
         span: Range<Position>,
         header: Option<Header>,
         epoch: u64,
-    ) -> Result<Wound, LogError> {
+    ) -> Result<DamagedSpan, LogError> {
         let records_end = header.map_or(span.end, |it| span.start + HEADER_BYTES + it.record_bytes);
         let bytes = read(disk, geometry, span.start..records_end)?;
-        Ok(Wound { span, epoch, records_end, has_header: header.is_some(), bytes })
+        Ok(DamagedSpan { span, epoch, records_end, has_header: header.is_some(), bytes })
     }
 
     /// A record's checksum holds only in its own log and place, so trying every byte finds nothing false.
@@ -50,7 +50,7 @@ impl Wound {
             let (rest, position) = (&searched[at..], start + at);
             if position.is_on_a_block()
                 && let Some(stale) = Header::decode(rest, geometry, position)
-                && stale.origin.epoch < self.epoch
+                && stale.stamp.epoch < self.epoch
             {
                 // It was cut once, and the disk has lost the write that replaced it.
                 at += stale.written_bytes();
@@ -144,8 +144,8 @@ impl Patch {
         let found =
             read(disk, geometry, self.span.start..self.kept.last().map_or(self.span.start, |run| run.end))?;
         let build = |span: Range<Position>, records: &[u8]| {
-            let origin = Origin { position: span.start, epoch: self.epoch, durable: span.start };
-            let mut builder = Builder::new(*geometry, origin, records.len());
+            let stamp = Stamp { position: span.start, epoch: self.epoch, durable: span.start };
+            let mut builder = Builder::new(*geometry, stamp, records.len());
             builder.push_all(records);
             builder.finish_spanning(span.end - span.start)
         };

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::inspect::{Directory, Step, Walk};
-use super::patch::{Part, Patch, Wound};
+use super::patch::{DamagedSpan, Part, Patch};
 use super::stale::Stale;
-use super::{Action, Ending, Plan, Salvager, Scope, boundary};
+use super::{Action, Ending, Plan, Repairable, Scope, boundary};
 use crate::log::error::{ApplyError, LogError};
 use crate::log::format::checkpoint::Checkpoint;
 use crate::log::format::files::{self, IDENTITY, INTENT, MARK, RAFT};
@@ -20,13 +20,16 @@ use crate::log::recovery::torn_tail::frames_beyond;
 use crate::runtime::disk::Disk;
 
 /// `None` if no log was ever made there. `progress` hears of the position that is being read, and of the last.
-pub fn plan<S: Salvager>(disk: &dyn Disk, progress: &dyn Fn(u64, u64)) -> Result<Option<Plan<S>>, LogError> {
+pub fn plan<S: Repairable>(
+    disk: &dyn Disk,
+    progress: &dyn Fn(u64, u64),
+) -> Result<Option<Plan<S>>, LogError> {
     plan_within(disk, Scope::Whole, None, progress)
 }
 
 /// Also `None` if `scope` is the tail, and no checkpoint says what came before it. `begun_epoch` is that of an earlier
 /// attempt at the same repair.
-pub(super) fn plan_within<S: Salvager>(
+pub(super) fn plan_within<S: Repairable>(
     disk: &dyn Disk,
     scope: Scope,
     begun_epoch: Option<u64>,
@@ -50,7 +53,7 @@ pub(super) fn plan_within<S: Salvager>(
     }
 }
 
-fn plan_without<S: Salvager>(
+fn plan_without<S: Repairable>(
     directory: &Directory<'_>,
     scope: Scope,
     begun_epoch: Option<u64>,
@@ -77,9 +80,8 @@ fn plan_without<S: Salvager>(
     }
     let torn = frames_beyond(disk, *geometry, end, listing)?;
     let marked = Slot::read(disk, geometry).ok().flatten().map(|slot| slot.epoch);
-    let mut epoch =
-        1 + torn.iter().map(|it| it.origin.epoch).chain(marked).fold(planner.last_epoch, u64::max);
-    let observed_from = if scope == Scope::Whole { start } else { planner.origin };
+    let mut epoch = 1 + torn.iter().map(|it| it.stamp.epoch).chain(marked).fold(planner.last_epoch, u64::max);
+    let observed_from = if scope == Scope::Whole { start } else { planner.replay_start };
     let (patches, removed) = planner.observe(observed_from..end, epoch, progress)?;
 
     // An attempt goes on in the segment that an earlier one began, so that crashes do not use up the disk.
@@ -105,18 +107,18 @@ fn plan_without<S: Salvager>(
     if let Some(fault) = &directory.identity_fault {
         planner.act(IDENTITY.into(), format!("{fault}; it will be written again"), None);
     }
-    let has_bad_mark = sift(mark::check(disk, geometry))?.is_err();
+    let has_bad_mark = catch_damage(mark::check(disk, geometry))?.is_err();
     if has_bad_mark {
         planner.act(MARK.into(), "it is missing or damaged; it will be written again".into(), None);
     }
-    let Planner { state, actions, origin, last_epoch, bad_checkpoints, .. } = planner;
+    let Planner { state, actions, replay_start, last_epoch, bad_checkpoints, .. } = planner;
     let (geometry, has_bad_identity) = (*geometry, directory.identity_fault.is_some());
     Ok(Some(Plan {
         state,
         actions,
         scope,
         geometry,
-        origin,
+        replay_start,
         end,
         last_epoch,
         epoch,
@@ -137,7 +139,7 @@ struct Planner<'a, S> {
     /// Whether the state has gone without some records so far.
     has_loss: bool,
     actions: Vec<Action>,
-    origin: Position,
+    replay_start: Position,
     last_epoch: u64,
     bad_checkpoints: Vec<Position>,
     stale: &'a mut Stale,
@@ -147,10 +149,10 @@ struct Planner<'a, S> {
 
 enum Piece {
     Frame(Frame),
-    Wound(Wound, String),
+    Damaged(DamagedSpan, String),
 }
 
-impl<'a, S: Salvager> Planner<'a, S> {
+impl<'a, S: Repairable> Planner<'a, S> {
     /// From the newest intact checkpoint, or else from nothing at the first segment.
     fn begin(
         directory: &'a Directory<'a>,
@@ -158,7 +160,7 @@ impl<'a, S: Salvager> Planner<'a, S> {
         stale: &'a mut Stale,
     ) -> Result<Planner<'a, S>, LogError> {
         let Directory { disk, geometry, listing, .. } = directory;
-        let origin = listing.segments.first().map_or(Position(0), |first| first.0);
+        let replay_start = listing.segments.first().map_or(Position(0), |first| first.0);
         let (state, actions, bad_checkpoints, misfits) = Default::default();
         let mut planner: Self = Planner {
             directory,
@@ -166,7 +168,7 @@ impl<'a, S: Salvager> Planner<'a, S> {
             state,
             has_loss: false,
             actions,
-            origin,
+            replay_start,
             last_epoch: 0,
             bad_checkpoints,
             stale,
@@ -181,10 +183,10 @@ impl<'a, S: Salvager> Planner<'a, S> {
                     record::iter(&checkpoint.records, Position(0)).try_for_each(|it| state.load(&it));
                 applied.map(|()| (state, checkpoint.epoch)).map_err(|error| blame(name.clone(), error))
             });
-            match sift(loaded)? {
+            match catch_damage(loaded)? {
                 Ok(_) if has_base => {}
                 Ok((state, epoch)) => {
-                    (planner.state, planner.origin, planner.last_epoch, has_base) =
+                    (planner.state, planner.replay_start, planner.last_epoch, has_base) =
                         (state, position, epoch, true)
                 }
                 Err(fault) => {
@@ -194,8 +196,8 @@ impl<'a, S: Salvager> Planner<'a, S> {
                 }
             }
         }
-        if !has_base && origin > Position(0) {
-            planner.state.handle_loss(Position(0)..origin);
+        if !has_base && replay_start > Position(0) {
+            planner.state.handle_loss(Position(0)..replay_start);
             planner.has_loss = true;
         }
         Ok(planner)
@@ -212,7 +214,7 @@ impl<'a, S: Salvager> Planner<'a, S> {
             )),
             unknown => blame(directory.file_of(record.position), unknown),
         };
-        let mut walk = Walk::new(directory, self.origin, None).tolerant();
+        let mut walk = Walk::new(directory, self.replay_start, None).tolerant();
         self.stale.begin_walk();
         while let Some(piece) = next_piece(directory, &mut walk, &mut self.last_epoch)? {
             match piece {
@@ -229,15 +231,15 @@ impl<'a, S: Salvager> Planner<'a, S> {
                         }
                     }
                 }
-                Piece::Wound(wound, _) => {
+                Piece::Damaged(damaged, _) => {
                     // Even one that has cost nothing stops a start, until a checkpoint lies beyond it.
                     self.state.handle_loss(walk.position()..walk.position());
                     self.has_loss = true;
-                    for part in self.parts(&wound) {
+                    for part in self.parts(&damaged) {
                         match part {
                             Part::Lost(stretch) => self.state.handle_loss(stretch),
                             Part::Intact(record) => match self.state.replay(&record) {
-                                Ok(()) => self.stale.suspect(&record),
+                                Ok(()) => self.stale.accept(&record),
                                 Err(ApplyError::Invalid(_)) => {
                                     self.misfits.insert(record.position);
                                     self.state.handle_loss(extent(&record));
@@ -268,27 +270,32 @@ impl<'a, S: Salvager> Planner<'a, S> {
         self.stale.begin_walk();
         while let Some(piece) = next_piece(directory, &mut walk, &mut epoch)? {
             progress((walk.position() - retained.start) as u64, (retained.end - retained.start) as u64);
-            let (wound, cause) = match piece {
+            let (damaged, cause) = match piece {
                 Piece::Frame(frame)
                     if self.misfits.range(frame.position()..walk.position()).next().is_some() =>
                 {
                     let span = frame.position()..walk.position();
-                    let wound =
-                        Wound::read(directory.disk, &directory.geometry, span, Some(frame.header), epoch)?;
-                    (wound, "a record builds on one that is lost".into())
+                    let damaged = DamagedSpan::read(
+                        directory.disk,
+                        &directory.geometry,
+                        span,
+                        Some(frame.header),
+                        epoch,
+                    )?;
+                    (damaged, "a record builds on one that is lost".into())
                 }
                 Piece::Frame(frame) => {
                     self.stale.handle_framed(frame.records());
                     frame.records().for_each(|record| _ = self.state.observe(&record));
                     continue;
                 }
-                Piece::Wound(wound, cause) => (wound, cause),
+                Piece::Damaged(damaged, cause) => (damaged, cause),
             };
-            let (mut patch, mut kept, before) = (wound.patch(), 0, removed.len());
-            for part in self.parts(&wound) {
+            let (mut patch, mut kept, before) = (damaged.patch(), 0, removed.len());
+            for part in self.parts(&damaged) {
                 match part {
                     Part::Intact(it) if !self.misfits.contains(&it.position) && self.state.observe(&it) => {
-                        self.stale.suspect(&it);
+                        self.stale.accept(&it);
                         patch.keep(&it);
                         kept += 1;
                     }
@@ -311,11 +318,11 @@ impl<'a, S: Salvager> Planner<'a, S> {
     }
 
     /// What is known to be stale counts as lost.
-    fn parts<'w>(&mut self, wound: &'w Wound) -> Vec<Part<'w>> {
-        let mut parts = wound.parts(&self.directory.geometry);
+    fn parts<'w>(&mut self, damaged: &'w DamagedSpan) -> Vec<Part<'w>> {
+        let mut parts = damaged.parts(&self.directory.geometry);
         for part in &mut parts {
             match part {
-                Part::Intact(record) if wound.has_header => self.stale.handle_framed([*record].into_iter()),
+                Part::Intact(record) if damaged.has_header => self.stale.handle_framed([*record].into_iter()),
                 Part::Intact(record) if self.stale.positions.contains(&record.position) => {
                     *part = Part::Lost(extent(record));
                 }
@@ -328,7 +335,7 @@ impl<'a, S: Salvager> Planner<'a, S> {
     fn check_indexes(&mut self) -> Result<Vec<Segment>, LogError> {
         let (Directory { disk, geometry, listing, .. }, mut bad) = (self.directory, Vec::new());
         for &segment in &listing.indexes {
-            let bytes = sift(files::read_all(*disk, &files::index(segment)).map_err(LogError::from))?;
+            let bytes = catch_damage(files::read_all(*disk, &files::index(segment)).map_err(LogError::from))?;
             if !bytes.is_ok_and(|it| !matches!(audit(geometry, segment, &it, None), Err(Fault::Damaged(..))))
             {
                 self.act(files::index(segment), "it is damaged; the broker will build it again".into(), None);
@@ -353,15 +360,20 @@ fn next_piece(
     Ok(match walk.step()? {
         None | Some(Step::TornTail { .. }) => None,
         Some(Step::Frame(frame)) => {
-            *epoch = frame.header.origin.epoch.max(*epoch);
+            *epoch = frame.header.stamp.epoch.max(*epoch);
             Some(Piece::Frame(frame))
         }
         Some(Step::Hole(hole)) => {
-            let header = hole.remains.map(|frame| frame.header);
-            *epoch = header.map_or(*epoch, |header| header.origin.epoch.max(*epoch));
-            let wound =
-                Wound::read(directory.disk, &directory.geometry, start..walk.position(), header, *epoch)?;
-            Some(Piece::Wound(wound, hole.cause))
+            let header = hole.broken_frame.map(|frame| frame.header);
+            *epoch = header.map_or(*epoch, |header| header.stamp.epoch.max(*epoch));
+            let damaged = DamagedSpan::read(
+                directory.disk,
+                &directory.geometry,
+                start..walk.position(),
+                header,
+                *epoch,
+            )?;
+            Some(Piece::Damaged(damaged, hole.cause))
         }
     })
 }
@@ -371,7 +383,7 @@ fn extent(record: &Record<'_>) -> Range<Position> {
 }
 
 /// Tells damage, which is the inner error, from any other failure.
-fn sift<T>(outcome: Result<T, LogError>) -> Result<Result<T, LogError>, LogError> {
+fn catch_damage<T>(outcome: Result<T, LogError>) -> Result<Result<T, LogError>, LogError> {
     match outcome {
         Err(error) if !error.is_damage() => Err(error),
         other => Ok(other),

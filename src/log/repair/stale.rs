@@ -15,28 +15,28 @@ use crate::model::QueueOffset;
 pub(super) struct Stale {
     pub positions: BTreeSet<Position>,
     /// The messages that this walk has accepted from damaged frames, by rising offset.
-    suspects: FxHashMap<QueueKey, Vec<(QueueOffset, Position)>>,
+    accepted: FxHashMap<QueueKey, Vec<(QueueOffset, Position)>>,
 }
 
 impl Stale {
     pub fn begin_walk(&mut self) {
-        self.suspects.clear();
+        self.accepted.clear();
     }
 
-    pub fn suspect(&mut self, record: &Record<'_>) {
+    pub fn accept(&mut self, record: &Record<'_>) {
         if let Some((key, offset)) = place(record) {
-            self.suspects.entry(key).or_default().push((offset, record.position));
+            self.accepted.entry(key).or_default().push((offset, record.position));
         }
     }
 
     /// For the records under an intact header. Offsets rise along the log, and these have the better claim.
     pub fn handle_framed<'a>(&mut self, records: impl Iterator<Item = Record<'a>>) {
-        if self.suspects.is_empty() {
+        if self.accepted.is_empty() {
             return;
         }
         for (key, offset) in records.filter_map(|record| place(&record)) {
-            let suspects = self.suspects.remove(&key).unwrap_or_default();
-            self.positions.extend(suspects.into_iter().filter(|it| it.0 >= offset).map(|it| it.1));
+            let accepted = self.accepted.remove(&key).unwrap_or_default();
+            self.positions.extend(accepted.into_iter().filter(|it| it.0 >= offset).map(|it| it.1));
         }
     }
 }

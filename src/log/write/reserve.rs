@@ -3,18 +3,18 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use crate::log::format::frame::{Frame, Header, Origin};
+use crate::log::format::frame::{Frame, Header, Stamp};
 use crate::log::position::{Position, Segment};
 use crate::log::shared::Log;
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::{File, Op};
 use crate::runtime::doorbell::Doorbell;
 
-/// Bookkeeping may use the space that is kept in reserve, and messages may not.
+/// Metadata may use the space that is kept in reserve, and messages may not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     Messages,
-    Bookkeeping,
+    Metadata,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,15 +27,15 @@ pub enum NoRoom {
 /// A place that must now be written, or the log stops for everyone.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
-pub struct Place {
+pub struct Reservation {
     /// Where a skip frame goes, if the frame did not fit in the current segment.
-    pub skip: Option<Origin>,
-    pub frame: Origin,
+    pub skip: Option<Stamp>,
+    pub frame: Stamp,
 }
 
 impl Log {
     /// Takes the next `span` bytes, or the first of the next segment if they do not fit in this one.
-    pub fn reserve(&self, span: usize, purpose: Purpose) -> Result<Place, NoRoom> {
+    pub fn reserve(&self, span: usize, purpose: Purpose) -> Result<Reservation, NoRoom> {
         assert!(span <= self.geometry.frame_bytes_max(), "a frame of {span} bytes");
         loop {
             let (start, durable) = (self.reserved.get(), self.durable.get());
@@ -50,17 +50,17 @@ impl Log {
                 if self.limit.get() - end < self.geometry.frame_bytes_max() || end >= segment_end {
                     self.allocator_bell.ring();
                 }
-                let origin = |position| Origin { position, epoch: self.epoch(), durable };
-                return Ok(Place {
-                    skip: (position != start).then(|| origin(start)),
-                    frame: origin(position),
+                let stamp = |position| Stamp { position, epoch: self.epoch(), durable };
+                return Ok(Reservation {
+                    skip: (position != start).then(|| stamp(start)),
+                    frame: stamp(position),
                 });
             }
         }
     }
 
     /// Takes the rest of `segment` for a skip frame, if the log is at rest in it and the next one is ready.
-    pub fn reserve_rest(&self, segment: Segment) -> Option<Origin> {
+    pub fn reserve_rest(&self, segment: Segment) -> Option<Stamp> {
         let position = self.durable.get();
         let end = self.geometry.segment_end(position);
         let is_free = self.geometry.segment(position) == segment
@@ -70,13 +70,13 @@ impl Log {
             && self.reserved.advance(position, end);
         is_free.then(|| {
             self.allocator_bell.ring();
-            Origin { position, epoch: self.epoch(), durable: position }
+            Stamp { position, epoch: self.epoch(), durable: position }
         })
     }
 
     /// On a replica: takes the place of the primary's next frame, if there is room for it yet.
     pub fn admit(&self, frame: &Header) -> bool {
-        let position = frame.origin.position;
+        let position = frame.stamp.position;
         let is_in_window = position - self.durable.get() < self.geometry.window_bytes();
         let is_archived = self.committed.get() - self.indexed.get() <= self.unindexed_bytes_max();
         let has_room = is_in_window && is_archived && position + frame.written_bytes() <= self.limit.get();
@@ -85,7 +85,7 @@ impl Log {
 
     /// On a replica: everything up to this frame's end is synced.
     pub fn handle_copied(&self, last: &Header) {
-        self.epoch.store(last.origin.epoch, SeqCst);
+        self.epoch.store(last.stamp.epoch, SeqCst);
         self.durable.raise(last.end());
     }
 
@@ -93,7 +93,7 @@ impl Log {
         let segment_bytes = self.geometry.segment_bytes;
         let (reserve_bytes, unindexed_bytes_max) = match purpose {
             Purpose::Messages => (segment_bytes / 4 + self.carry_reserve_bytes(), self.unindexed_bytes_max()),
-            Purpose::Bookkeeping => (0, usize::MAX),
+            Purpose::Metadata => (0, usize::MAX),
         };
         if end + reserve_bytes > self.named_end.get() && self.is_full.load(SeqCst) {
             return Err(NoRoom::Full);

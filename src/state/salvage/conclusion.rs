@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::{Salvage, is_among};
 use crate::log::index::{Gap, Runs, Tail};
 use crate::log::recovery::Replay;
-use crate::log::repair::{Conclusion, Ending, Salvager};
+use crate::log::repair::{Conclusion, Ending, Repairable};
 use crate::log::{ApplyError, Position, QueueKey, Segment, Snapshot, TopicId, record};
 use crate::model::{Name, QueueOffset};
 use crate::state::change::{CatalogChange, Lost, PendingChange, QueueBound, QueueChange};

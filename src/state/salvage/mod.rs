@@ -22,7 +22,7 @@ use super::topic::{QUEUES_MAX, Target, Topic};
 use super::{Catalog, Pending, State};
 use crate::log::index::Gap;
 use crate::log::record::{KIND_HALF, KIND_RELEASE, MESSAGE_BYTES_MIN, Record};
-use crate::log::repair::{Conclusion, Ending, Salvager};
+use crate::log::repair::{Conclusion, Ending, Repairable};
 use crate::log::{ApplyError, Position, QueueKey, TopicId};
 use crate::model::queue::{PERM_READ, PERM_WRITE};
 use crate::model::{Name, QueueOffset};
@@ -71,7 +71,7 @@ impl Default for Salvage {
     }
 }
 
-impl Salvager for Salvage {
+impl Repairable for Salvage {
     fn load(&mut self, record: &Record<'_>) -> Result<(), ApplyError> {
         self.state.apply(record).map(drop)
     }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use kerolox::log::frame::{Builder, Origin};
+use kerolox::log::frame::{Builder, Stamp};
 use kerolox::log::{FORMAT_VERSION, files, recovery};
 use kerolox::runtime::disk::Disk;
 use kerolox::wire::code::request;
@@ -163,7 +163,7 @@ fn standalone() -> Simulation {
 fn leave_a_torn_tail(simulation: &Simulation) {
     let log = simulation.world().engine.as_ref().unwrap().shared.log.clone();
     let (durable, position) = (log.durable.get(), log.durable.get() + 4096);
-    let frame = Builder::new(log.geometry, Origin { position, epoch: log.epoch(), durable }, 0).finish();
+    let frame = Builder::new(log.geometry, Stamp { position, epoch: log.epoch(), durable }, 0).finish();
     let segment = log.geometry.segment(position);
     log.disk.write(&log.writable(segment), segment.offset_of(position), &frame.bytes).unwrap();
     simulation.kill();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kerolox::log::frame::{Builder, HEADER_BYTES, Header, Origin};
+use kerolox::log::frame::{Builder, HEADER_BYTES, Header, Stamp};
 use kerolox::log::{Position, files, record};
 use kerolox::runtime::buffer::BLOCK_BYTES;
 use kerolox::runtime::disk::Disk;
@@ -43,9 +43,9 @@ pub fn log_files(input: &[u8]) {
         }
         1 if HEADER_BYTES + records.len() <= BLOCK_BYTES => {
             let position = log.durable.get();
-            let origin = Origin { position, epoch: log.epoch(), durable: position };
+            let stamp = Stamp { position, epoch: log.epoch(), durable: position };
             let (mut frame, segment) =
-                (Builder::new(log.geometry, origin, records.len()), log.geometry.segment(position));
+                (Builder::new(log.geometry, stamp, records.len()), log.geometry.segment(position));
             frame.push_all(&records);
             disk.write(&log.writable(segment), segment.offset_of(position), &frame.finish().bytes).unwrap();
         }

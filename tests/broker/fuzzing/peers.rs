@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use kerolox::cluster::controller::peer::{Greeting, Request};
 use kerolox::flush::link::{Item, Link, Message, check_frame};
-use kerolox::log::frame::{Builder, Origin};
+use kerolox::log::frame::{Builder, Stamp};
 use kerolox::log::{Epoch, Geometry, Position, TopicId, record};
 
 const GEOMETRY: Geometry = Geometry { log_id: 7, segment_bytes: 1 << 20 };
@@ -34,7 +34,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let (mut records, mut link, start) = (Vec::new(), Link::default(), Position(0));
     record::build(&mut records, 9, TopicId(1), |out| out.push(1));
     let mut frame =
-        Builder::new(GEOMETRY, Origin { position: start, epoch: 1, durable: start }, records.len());
+        Builder::new(GEOMETRY, Stamp { position: start, epoch: 1, durable: start }, records.len());
     frame.push_all(&records);
     link.send_frame(Bytes::clone(&frame.finish().bytes));
     link.send(&Message::Committed(Position(4096)));

@@ -1,6 +1,6 @@
 //! Damage is reported, never served and never cut away; what is derived is rebuilt.
 
-use kerolox::log::frame::{Builder, Origin};
+use kerolox::log::frame::{Builder, Stamp};
 use kerolox::log::{LogError, Position, TopicId, files, record};
 use kerolox::model::QueueOffset;
 use kerolox::runtime::disk::Disk;
@@ -144,7 +144,7 @@ fn plant_records(simulation: &Simulation, blocks: usize, records: &[u8]) {
     let durable = log.durable.get();
     let position = durable + blocks * 4096;
     let mut frame =
-        Builder::new(log.geometry, Origin { position, epoch: log.epoch(), durable }, records.len());
+        Builder::new(log.geometry, Stamp { position, epoch: log.epoch(), durable }, records.len());
     frame.push_all(records);
     let segment = log.geometry.segment(position);
     log.disk.write(&log.writable(segment), segment.offset_of(position), &frame.finish().bytes).unwrap();

@@ -18,7 +18,7 @@ pub enum Intent {
 }
 
 /// Turns damage into a finding, and passes any other failure on.
-pub fn sift<T>(
+pub fn report_damage<T>(
     outcome: Result<T, LogError>,
     remedy: &'static str,
     findings: &mut Findings,
@@ -38,7 +38,7 @@ pub fn check_intent(disk: &dyn Disk, findings: &mut Findings) -> Result<Option<I
     let payload = files::load(disk, INTENT, intent::MAGIC);
     let numbers = payload.and_then(|it| it.map(|it| files::take_numbers(INTENT, &mut &it[..])).transpose());
     let (intent, detail) =
-        match sift(numbers, "start the replica, and it copies the log again", findings)?.flatten() {
+        match report_damage(numbers, "start the replica, and it copies the log again", findings)?.flatten() {
             None => return Ok(None),
             Some([0, _, _]) => (
                 Intent::Copy,
@@ -55,7 +55,7 @@ pub fn check_intent(disk: &dyn Disk, findings: &mut Findings) -> Result<Option<I
 
 pub fn check_mark(directory: &Directory<'_>, findings: &mut Findings) -> Result<(), LogError> {
     const REMEDY: &str = "`kerolox log repair` or a start makes a new one, but takes damage in the last frames for a torn tail";
-    match sift(Slot::read(directory.disk, &directory.geometry), REMEDY, findings)? {
+    match report_damage(Slot::read(directory.disk, &directory.geometry), REMEDY, findings)? {
         Some(None) if !directory.listing.segments.is_empty() => {
             let detail = "it is missing, or both its slots fail their checksums";
             findings.push(Finding::new(Severity::Damage, MARK, detail, REMEDY));
@@ -76,19 +76,19 @@ pub fn check_mark(directory: &Directory<'_>, findings: &mut Findings) -> Result<
     Ok(())
 }
 
-pub fn check_the_rest(disk: &dyn Disk, findings: &mut Findings) -> Result<(), LogError> {
-    sift(
+pub fn check_other_files(disk: &dyn Disk, findings: &mut Findings) -> Result<(), LogError> {
+    report_damage(
         files::load(disk, RAFT, RAFT_MAGIC),
         "the next start sets it aside, and the node joins as a stranger",
         findings,
     )?;
-    sift(
+    report_damage(
         files::load(disk, VALUES, VALUES_MAGIC),
         "the next start sets it aside; put the name server's keys again, unless other nodes have them",
         findings,
     )?;
     for name in disk.list()?.iter().filter(|name| name.ends_with(".cut")) {
-        sift(files::load(disk, name, CUT_MAGIC), "delete it; the broker never reads it", findings)?;
+        report_damage(files::load(disk, name, CUT_MAGIC), "delete it; the broker never reads it", findings)?;
     }
     Ok(())
 }

@@ -6,9 +6,9 @@
 use std::io::ErrorKind;
 
 use super::findings::{Finding, Findings, Severity};
-use super::small_files::{self, Intent, sift};
+use super::small_files::{self, Intent, report_damage};
 use super::{Directory, Step, Walk};
-use crate::log::error::{ApplyError, LogError, WAY_OUT};
+use crate::log::error::{ApplyError, DAMAGE_REMEDY, LogError};
 use crate::log::format::files;
 use crate::log::format::record::{self, Record};
 use crate::log::index::audit::{Expected, Fault, audit};
@@ -48,9 +48,9 @@ pub fn verify<M: Model>(disk: &dyn Disk, progress: &dyn Fn(u64, u64)) -> Result<
         Some(Intent::Truncation(at)) => Some(at),
         None => None,
     };
-    small_files::check_the_rest(disk, &mut report.findings)?;
+    small_files::check_other_files(disk, &mut report.findings)?;
     let remedy = "restore it from a backup or a replica; no segment can be checked without it";
-    let directory = match sift(Directory::open(disk), remedy, &mut report.findings)? {
+    let directory = match report_damage(Directory::open(disk), remedy, &mut report.findings)? {
         Some(Some(directory)) => directory,
         // A witness has only the controller's file.
         Some(None) if !disk.list()?.iter().any(|name| name == files::RAFT) => return Ok(None),
@@ -64,7 +64,7 @@ pub fn verify<M: Model>(disk: &dyn Disk, progress: &dyn Fn(u64, u64)) -> Result<
 
     let mut verifier = Verifier { directory: &directory, report, progress, bytes_read: 0 };
     let first = directory.listing.segments.first().map_or(Position(0), |segment| segment.0);
-    let (mut origin, mut model, mut start) = (first, (first == Position(0)).then(M::default), None);
+    let (mut replay_start, mut model, mut start) = (first, (first == Position(0)).then(M::default), None);
     let (older, kept) =
         directory.listing.checkpoints.split_at(directory.listing.checkpoints.len().saturating_sub(2));
     for &position in older {
@@ -73,21 +73,21 @@ pub fn verify<M: Model>(disk: &dyn Disk, progress: &dyn Fn(u64, u64)) -> Result<
     for &position in kept.iter().rev() {
         if let Some(loaded) = verifier.load::<M>(position)? {
             start = start.or(Some(loaded.log_start()));
-            (origin, model) = (position, Some(loaded));
+            (replay_start, model) = (position, Some(loaded));
         }
     }
     if model.is_none() {
         let detail = "none is intact, and the log's first segments are gone";
-        verifier.report.findings.push(Finding::new(Severity::Damage, "*.checkpoint", detail, WAY_OUT));
+        verifier.report.findings.push(Finding::new(Severity::Damage, "*.checkpoint", detail, DAMAGE_REMEDY));
     }
     verifier.report.start = start.unwrap_or(first);
     let damage_before = verifier.report.findings.damage_count;
-    verifier.report.end = verifier.walk(origin, stop, model)?;
+    verifier.report.end = verifier.walk(replay_start, stop, model)?;
     if verifier.report.findings.damage_count > damage_before {
         // The record that let the first segments go may be among those that could not be replayed.
         verifier.report.start = verifier.report.start.max(first);
     }
-    verifier.walk::<M>(verifier.report.start, Some(origin), None)?;
+    verifier.walk::<M>(verifier.report.start, Some(replay_start), None)?;
     let full_segments = verifier.report.end.0 as usize / directory.geometry.segment_bytes;
     if kept.len() < full_segments.min(2) {
         let detail = "one is missing, as it may be after a crash or on a new replica";
@@ -116,7 +116,7 @@ impl Verifier<'_> {
             }
         });
         let remedy = "a start uses the other checkpoint, or the whole log; without either, restore a backup or run `kerolox log repair`";
-        let model = sift(loaded, remedy, &mut self.report.findings)?;
+        let model = report_damage(loaded, remedy, &mut self.report.findings)?;
         self.report.checkpoints += u64::from(model.is_some());
         Ok(model)
     }
@@ -144,7 +144,7 @@ impl Verifier<'_> {
                     }
                 }
                 Some(Step::Hole(hole)) => {
-                    self.found(Severity::Damage, hole.position, hole.cause, WAY_OUT);
+                    self.found(Severity::Damage, hole.position, hole.cause, DAMAGE_REMEDY);
                     (model, expected) = (None, None);
                 }
                 Some(Step::TornTail { frames, bytes, may_be_damage: true }) => {
@@ -190,7 +190,7 @@ impl Verifier<'_> {
                 return Err(LogError::Newer { file: self.directory.file_of(record.position), what });
             }
             Err(ApplyError::Invalid(cause)) => {
-                self.found(Severity::Damage, record.position, cause, WAY_OUT);
+                self.found(Severity::Damage, record.position, cause, DAMAGE_REMEDY);
                 *model = None;
             }
         }
@@ -207,7 +207,7 @@ impl Verifier<'_> {
                 }
                 return Ok(());
             }
-            read => sift(read.map_err(LogError::from), REBUILD, &mut self.report.findings)?,
+            read => report_damage(read.map_err(LogError::from), REBUILD, &mut self.report.findings)?,
         };
         match bytes.map(|bytes| audit(geometry, segment, &bytes, expected.as_ref())) {
             Some(Ok(())) => self.report.indexes += 1,

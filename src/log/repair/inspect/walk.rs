@@ -26,7 +26,7 @@ pub struct Hole {
     pub position: Position,
     pub cause: String,
     /// The frame, if its header is intact. Some of its records may be too.
-    pub remains: Option<Frame>,
+    pub broken_frame: Option<Frame>,
 }
 
 pub struct Walk<'a> {
@@ -71,7 +71,7 @@ impl<'a> Walk<'a> {
                 self.position = self.directory.geometry.segment_end(start);
                 let cause =
                     format!("the rest of the file was not checked, since a read failed: {}", error.cause);
-                Ok(Some(Step::Hole(Hole { position: start, cause, remains: None })))
+                Ok(Some(Step::Hole(Hole { position: start, cause, broken_frame: None })))
             }
             other => other,
         }
@@ -80,14 +80,14 @@ impl<'a> Walk<'a> {
     fn try_step(&mut self) -> Result<Option<Step>, LogError> {
         let Directory { disk, geometry, listing, is_in_group, .. } = self.directory;
         if let Some(frame) =
-            self.scanner.frame(self.position)?.filter(|it| it.header.origin.epoch >= self.epoch)
+            self.scanner.frame(self.position)?.filter(|it| it.header.stamp.epoch >= self.epoch)
         {
-            (self.position, self.epoch) = (frame.header.end(), frame.header.origin.epoch);
+            (self.position, self.epoch) = (frame.header.end(), frame.header.stamp.epoch);
             return Ok(Some(Step::Frame(frame)));
         }
         if self.position >= self.durable {
             let beyond = frames_beyond(*disk, *geometry, self.position, listing)?;
-            let vouched = beyond.iter().filter(|_| !is_in_group).map(|header| header.origin.durable);
+            let vouched = beyond.iter().filter(|_| !is_in_group).map(|header| header.stamp.durable);
             self.durable = vouched.fold(self.durable, Position::max);
             if self.position >= self.durable {
                 let broken_to =
@@ -105,7 +105,7 @@ impl<'a> Walk<'a> {
     fn end_at_torn_tail(&mut self, beyond: &[Header], broken_to: Option<Position>) -> Option<Step> {
         self.stop = self.position;
         let (mut frames, mut bytes) = (beyond.len(), beyond.iter().map(Header::written_bytes).sum());
-        let has_header = beyond.first().is_some_and(|header| header.origin.position == self.position);
+        let has_header = beyond.first().is_some_and(|header| header.stamp.position == self.position);
         if let Some(end) = broken_to.filter(|_| !has_header) {
             frames += 1;
             bytes += end - self.position;
@@ -114,7 +114,7 @@ impl<'a> Walk<'a> {
     }
 
     fn header(&mut self) -> Result<Option<Header>, LogError> {
-        Ok(self.scanner.header(self.position)?.filter(|header| header.origin.epoch >= self.epoch))
+        Ok(self.scanner.header(self.position)?.filter(|header| header.stamp.epoch >= self.epoch))
     }
 
     fn cross_hole(&mut self) -> Result<Hole, LogError> {
@@ -126,7 +126,7 @@ impl<'a> Walk<'a> {
             self.position = geometry.segment_end(start);
             let exists = listing.segments.binary_search(&geometry.segment(start)).is_ok();
             let cause = if exists { "the file is cut short" } else { "the file is missing" };
-            return Ok(Hole { position: start, cause: cause.into(), remains: None });
+            return Ok(Hole { position: start, cause: cause.into(), broken_frame: None });
         };
         let Some(header) = header else {
             let limit = geometry.segment_end(start).min(self.durable);
@@ -134,7 +134,7 @@ impl<'a> Walk<'a> {
                 self.position = self.position + BLOCK_BYTES;
             }
             let cause = format!("no frame has an intact header from here to position {}", self.position);
-            return Ok(Hole { position: start, cause, remains: None });
+            return Ok(Hole { position: start, cause, broken_frame: None });
         };
         self.position = header.end();
         let (frame, first) = (Frame { header, bytes }, start + HEADER_BYTES);
@@ -145,6 +145,6 @@ impl<'a> Walk<'a> {
         } else {
             (start, "the frame's records are intact, but its padding or its digest is wrong".into())
         };
-        Ok(Hole { position, cause, remains: Some(frame) })
+        Ok(Hole { position, cause, broken_frame: Some(frame) })
     }
 }
