@@ -117,7 +117,7 @@ fn index_lookup(criterion: &mut Criterion) {
         Arc::new(disk.clone()),
         settings,
         recovery::Role::Standalone,
-        &mut State::empty(),
+        &mut State::default(),
         Instant::now(),
     )
     .unwrap()

@@ -36,7 +36,7 @@ use crate::runtime::clock::Now;
 use crate::runtime::disk::{Disk, DiskError};
 use crate::runtime::doorbell::Doorbell;
 use crate::state::consumers::Consumers;
-use crate::state::salvage::Salvage;
+use crate::state::repair::RepairState;
 use crate::state::{Catalog, Queues, State, pending};
 
 /// What all shards see. None of it takes a lock on the message path.
@@ -177,8 +177,13 @@ impl Engine {
         let role = group
             .as_ref()
             .map_or(Role::Standalone, |group| Role::Primary { epoch: group.assignment.load().epoch });
-        let (Opened { log, allocator, mut archiver, .. }, mut state) =
-            repair::open::<Salvage, _>(disk.clone(), settings.log, role, State::empty, clock().instant)?;
+        let (Opened { log, allocator, mut archiver, .. }, mut state) = repair::open::<RepairState, _>(
+            disk.clone(),
+            settings.log,
+            role,
+            State::default,
+            clock().instant,
+        )?;
         // Leases and grace periods begin when clients can reach us, however long recovery took.
         let now = clock();
         let bell = || Doorbell::new().map_err(|cause| DiskError::new("make", "an eventfd", cause));

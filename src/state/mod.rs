@@ -20,8 +20,8 @@ pub mod pending;
 pub mod producers;
 pub mod queues;
 pub mod reader;
+pub mod repair;
 pub mod resize;
-pub mod salvage;
 pub mod sql;
 pub mod start;
 pub mod topic;
@@ -59,12 +59,14 @@ pub enum Applied {
     Catalog(TopicId),
 }
 
-impl State {
-    pub fn empty() -> State {
+impl Default for State {
+    fn default() -> State {
         let (catalog, pending, queues, keys) = Default::default();
         State { catalog: Some(catalog), pending: Some(pending), queues, keys }
     }
+}
 
+impl State {
     pub fn apply(&mut self, record: &Record<'_>) -> Result<Applied, ApplyError> {
         let unknown =
             || ApplyError::Unknown(format!("record kind {}, version {}", record.kind, record.version));

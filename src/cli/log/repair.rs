@@ -15,7 +15,7 @@ use crate::log::inspect::Directory;
 use crate::log::repair::{self, Action, Plan};
 use crate::runtime::disk::Disk;
 use crate::runtime::uring::UringDisk;
-use crate::state::salvage::{Losses, Salvage};
+use crate::state::repair::{Losses, RepairState};
 
 /// The arguments of `kerolox log repair`.
 #[derive(Args)]
@@ -58,8 +58,8 @@ impl Repair {
     }
 
     /// Plans the repair and prints the plan. That happens before anything is changed, so that a crash cannot hide a loss.
-    fn plan(&self, disk: &dyn Disk, path: &Path) -> anyhow::Result<Plan<Salvage>> {
-        let plan = repair::plan::<Salvage>(disk, &progress::bytes_callback())?;
+    fn plan(&self, disk: &dyn Disk, path: &Path) -> anyhow::Result<Plan<RepairState>> {
+        let plan = repair::plan::<RepairState>(disk, &progress::bytes_callback())?;
         let plan = plan.ok_or_else(|| super::no_log(path))?;
         let print = if self.json { print_json } else { print_text };
         print::ignore_closed(print(&plan.actions, &plan.state.losses))?;

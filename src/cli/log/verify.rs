@@ -97,7 +97,7 @@ struct Replayed(State);
 
 impl Default for Replayed {
     fn default() -> Replayed {
-        Replayed(State::empty())
+        Replayed(State::default())
     }
 }
 

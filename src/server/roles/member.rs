@@ -85,7 +85,7 @@ impl RoleDriver {
         let config = ReplicaConfig {
             disk: self.node.disk.clone(),
             settings: self.node.settings.log,
-            empty_state: || Box::new(State::empty()),
+            empty_state: || Box::new(State::default()),
             address: self.machine.report().address.clone(),
             incarnation: self.machine.report().incarnation,
             format_level: FORMAT_LEVEL,

@@ -9,7 +9,7 @@ use kerolox::log::recovery::Replay;
 use kerolox::log::{ApplyError, LogError, Position, Segment, files, repair};
 use kerolox::runtime::disk::Disk;
 use kerolox::state::State;
-use kerolox::state::salvage::{Losses, Salvage};
+use kerolox::state::repair::{Losses, RepairState};
 use kerolox::wire::code::request::{MAX_OFFSET, MIN_OFFSET, SEARCH_OFFSET};
 
 use super::damage::{contents, stopped};
@@ -24,7 +24,7 @@ struct Replayed(State);
 
 impl Default for Replayed {
     fn default() -> Replayed {
-        Replayed(State::empty())
+        Replayed(State::default())
     }
 }
 
@@ -51,7 +51,7 @@ pub fn verify(simulation: &Simulation) -> Vec<Finding> {
 }
 
 fn try_repair(simulation: &Simulation) -> Result<Losses, LogError> {
-    let plan = repair::plan::<Salvage>(&simulation.disk(), &|_, _| {})?.unwrap();
+    let plan = repair::plan::<RepairState>(&simulation.disk(), &|_, _| {})?.unwrap();
     plan.carry_out(&simulation.disk()).map(|()| plan.state.losses)
 }
 
@@ -377,7 +377,7 @@ fn a_power_cut_at_any_call_of_a_repair_loses_nothing_more() {
         harm(&simulation, &segments[2], "cut short");
         harm(&simulation, &segments[5], "flipped");
         harm(&simulation, &simulation.files(".checkpoint")[1], "flipped");
-        let plan = repair::plan::<Salvage>(&simulation.disk(), &|_, _| {}).unwrap().unwrap();
+        let plan = repair::plan::<RepairState>(&simulation.disk(), &|_, _| {}).unwrap().unwrap();
         simulation.disk().set_faults(|faults| faults.calls_until_death = Some(calls));
         let is_finished = plan.carry_out(&simulation.disk()).is_ok();
         simulation.cut_power();

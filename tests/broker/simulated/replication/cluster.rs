@@ -371,7 +371,7 @@ impl Cluster {
         let config = ReplicaConfig {
             disk: Arc::new(world.disk.clone()),
             settings: world.settings.log,
-            empty_state: || Box::new(State::empty()),
+            empty_state: || Box::new(State::default()),
             address: machine.report().address.clone(),
             incarnation: machine.report().incarnation,
             format_level: kerolox::state::change::FORMAT_LEVEL,

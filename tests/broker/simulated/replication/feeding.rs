@@ -31,7 +31,7 @@ fn member(node: u64) -> Member {
 
 impl Primary {
     fn new() -> Primary {
-        let (disk, mut state, now) = (FaultyDisk::new(0), State::empty(), Instant::now());
+        let (disk, mut state, now) = (FaultyDisk::new(0), State::default(), Instant::now());
         let (settings, role) = (Simulation::new(0).world().settings.log, Role::Primary { epoch: 1 });
         let log = recovery::open(Arc::new(disk.clone()), settings, role, &mut state, now).unwrap().log;
         let (log_id, primary, in_sync) = (log.geometry.log_id, member(0), vec![member(0)]);

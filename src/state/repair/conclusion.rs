@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::{Salvage, is_among};
+use super::{RepairState, is_among};
 use crate::log::index::{Gap, Runs, Tail};
 use crate::log::recovery::Replay;
 use crate::log::repair::{Conclusion, Ending, Repairable};
@@ -52,7 +52,7 @@ pub struct LostOffsets {
     pub is_precaution: bool,
 }
 
-impl Salvage {
+impl RepairState {
     pub(super) fn sum_up(&mut self, ending: &Ending<'_>) -> Result<Conclusion, ApplyError> {
         let orphans = std::mem::take(&mut self.orphans).into_values();
         self.state.pending_mut().revive(orphans.filter(|(_, item)| !self.ended.contains(&item.id)).collect());

@@ -30,7 +30,7 @@ use crate::model::{Name, QueueOffset};
 /// Of an ordered topic that is made up: the default of `topic create`.
 const SLOTS: u32 = 64;
 
-pub struct Salvage {
+pub struct RepairState {
     state: State,
     /// The stretches that the replay has gone without, and how many messages they could have held.
     stretches: Vec<Range<Position>>,
@@ -53,11 +53,11 @@ struct Found {
     gaps: Vec<Gap>,
 }
 
-impl Default for Salvage {
-    fn default() -> Salvage {
+impl Default for RepairState {
+    fn default() -> RepairState {
         let (stretches, accounted, orphans, ended, found, losses) = Default::default();
-        let state = State::empty();
-        Salvage {
+        let state = State::default();
+        RepairState {
             state,
             stretches,
             messages_max: 0,
@@ -71,7 +71,7 @@ impl Default for Salvage {
     }
 }
 
-impl Repairable for Salvage {
+impl Repairable for RepairState {
     fn load(&mut self, record: &Record<'_>) -> Result<(), ApplyError> {
         self.state.apply(record).map(drop)
     }
@@ -154,7 +154,7 @@ impl Repairable for Salvage {
     }
 }
 
-impl Salvage {
+impl RepairState {
     fn catalog(&self) -> &Catalog {
         self.state.catalog.as_ref().expect("it holds the whole state")
     }
