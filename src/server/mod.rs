@@ -1,4 +1,6 @@
 //! `kerolox serve`: checks the machine, opens the ports and the log, and is the control thread.
+//!
+//! Each of its parts imports only from those after it: `http` and `roles`, `node`, `listen`, `config`.
 
 pub(crate) mod config;
 mod http;
@@ -10,13 +12,11 @@ use std::io::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::bail;
 use config::Config;
 use config::options::Options;
-use config::security::{self, SecurityConfig};
+use config::security;
 use listen::listeners::Listeners;
 use listen::ports;
-use listen::router::ClientRouter;
 use node::Node;
 use roles::member::RoleDriver;
 use roles::primary::Primary;
@@ -26,13 +26,10 @@ use tokio::sync::{Semaphore, watch};
 
 use crate::cluster::controller::Controller;
 use crate::cluster::election::Report;
-use crate::cluster::routes::Routes;
 use crate::cluster::values::Values;
-use crate::log::{files, random_id};
+use crate::log::random_id;
 use crate::remoting::name_server::NameServer;
-use crate::runtime::disk::Disk;
 use crate::runtime::host;
-use crate::runtime::uring::UringDisk;
 
 const LIVENESS_SCAN: Duration = Duration::from_secs(5);
 
@@ -53,78 +50,54 @@ pub(crate) async fn serve(options: Options) -> anyhow::Result<()> {
         Listeners::bind(&options).await?;
     let bound = |port: &Option<TcpListener>| port.as_ref().and_then(|port| port.local_addr().ok());
     let (broker, namesrv, http) = (broker_port.local_addr()?, bound(&name_port), bound(&http_port));
-    let config = Config::new(&options, broker, namesrv)?;
-    let security = SecurityConfig::load(&options, &config)?;
-    let Config { mut settings, local, name_servers, membership, connections_max, routes_max } = config;
-    settings.accounts.clone_from(&security.accounts);
-
-    let disk = UringDisk::open(&options.data_dir)?;
-    if !disk.is_direct() {
-        tracing::warn!(
-            "this file system refuses O_DIRECT in blocks of 4 KiB: writes are buffered, with the same syncs"
-        );
-    }
-    if membership.is_none() && disk.list()?.iter().any(|name| name == files::RAFT) {
-        bail!(
-            "{} belongs to a cluster: add --peers and --peer-listen. To leave the cluster for good, delete the file `{}` in it",
-            options.data_dir.display(),
-            files::RAFT
-        );
-    }
-    let routes = Arc::new(Routes::new(local.clone(), routes_max));
-    let router = ClientRouter::new(&local.address, security.acceptor.clone());
-    let node = Arc::new(Node {
-        disk: Arc::new(disk),
-        data_dir: options.data_dir,
-        settings,
-        routes,
-        name_servers,
-        router,
-        security,
-    });
+    let node = Node::open(&options, Config::new(&options, broker, namesrv)?)?;
+    let Config { local, cluster, connections_max, .. } = &node.config;
     let values = Arc::new(Values::open(node.disk.clone())?);
-    let controller = match membership.as_ref().zip(node.security.peering.clone()) {
-        Some((membership, peering)) => {
+    let controller = match (cluster, node.security.peering.clone()) {
+        (Some(cluster), Some(peering)) => {
             let report = Report {
-                address: membership.address.clone(),
+                address: cluster.address.clone(),
                 incarnation: random_id(),
-                group: (!membership.is_witness).then_some(local.name),
-                client_address: local.address,
-                name_server: membership.name_server.clone(),
+                group: (!cluster.is_witness).then(|| local.name.clone()),
+                client_address: local.address.clone(),
+                name_server: cluster.name_server.clone(),
                 ..Report::default()
             };
-            let (peers, disk) = (membership.peers.clone(), node.disk.clone());
+            let (peers, disk) = (cluster.peers.clone(), node.disk.clone());
             Some(Controller::start(peering, peers, report, disk, values.clone()).await?)
         }
-        None => None,
+        _ => None,
     };
 
-    let slots = Arc::new(Semaphore::new(connections_max));
+    let slots = Arc::new(Semaphore::new(*connections_max));
     let name_server =
         NameServer::new(node.routes.clone(), controller.clone(), node.security.accounts.clone(), values);
-    let observed = controller.clone();
     let open_ports = || {
-        tokio::spawn(node.router.clone().accept(broker_port, slots.clone()));
+        tokio::spawn(node.router.clone().serve(broker_port, slots.clone()));
         if let Some((port, offer)) = vip {
-            let serving = node.router.clone().accept(port, slots.clone());
+            let serving = node.router.clone().serve(port, slots.clone());
             match offer {
                 Some(offer) => tokio::spawn(offer.serve_until_asked(serving)),
                 None => tokio::spawn(serving),
             };
         }
-        tokio::spawn(node.router.clone().nudge_shards(slots.clone(), connections_max));
-        name_port.map(|port| tokio::spawn(serve_names(port, slots, name_server, node.clone())));
-        http_port.map(|port| tokio::spawn(http::serve(port, node.clone(), observed)));
+        tokio::spawn(node.router.clone().nudge_shards(slots.clone(), *connections_max));
+        if let Some(port) = name_port {
+            tokio::spawn(serve_names(port, slots, Arc::new(name_server), node.clone()));
+        }
+        if let Some(port) = http_port {
+            tokio::spawn(http::serve(port, node.clone(), controller.clone()));
+        }
         let [namesrv, http] =
             [namesrv, http].map(|address| address.map_or("off".into(), |it| it.to_string()));
-        // Nobody may be listening, and that is no reason to stop.
+        // Standard output may be closed, which is no reason to stop.
         let _ = writeln!(std::io::stdout(), "kerolox ready broker={broker} namesrv={namesrv} http={http}");
     };
-    if let Some(((membership, controller), port)) = membership.zip(controller).zip(peer_port) {
-        let member = RoleDriver::new(node.clone(), controller.clone(), &membership, port, stopping);
+    if let (Some(cluster), Some(controller), Some(port)) = (cluster, &controller, peer_port) {
+        let roles = RoleDriver::new(node.clone(), controller.clone(), cluster, port, stopping);
         return tokio::select! {
-            ended = member.run(open_ports) => ended,
-            failure = controller.run() => Err(failure),
+            ended = roles.run(open_ports) => ended,
+            failure = controller.clone().run() => Err(failure),
         };
     }
     let mut primary = Primary::start(&node, None).await?;
@@ -150,21 +123,25 @@ fn watch_signals() -> anyhow::Result<watch::Receiver<Option<Instant>>> {
     Ok(stopping)
 }
 
-async fn serve_names(port: TcpListener, slots: Arc<Semaphore>, name_server: NameServer, node: Arc<Node>) {
-    let name_server = Arc::new(name_server);
-    let mut scan = tokio::time::interval(LIVENESS_SCAN);
-    for connection in 0.. {
-        tokio::select! {
-            (stream, slot) = ports::accept(&port, &slots) => {
-                let (name_server, acceptor) = (name_server.clone(), node.security.acceptor.clone());
-                tokio::spawn(async move {
-                    if let Some(stream) = acceptor.admit(stream).await {
-                        name_server.serve(stream, connection).await;
-                    }
-                    drop(slot);
-                });
+/// Serves the name server's port, and drops the routes of brokers that have fallen silent.
+async fn serve_names(
+    port: TcpListener,
+    slots: Arc<Semaphore>,
+    name_server: Arc<NameServer>,
+    node: Arc<Node>,
+) {
+    let routes = node.routes.clone();
+    tokio::spawn(ports::serve(port, slots, move |socket, slot, number| {
+        let (name_server, router) = (name_server.clone(), node.router.clone());
+        async move {
+            if let Some(stream) = router.acceptor.admit(socket).await {
+                name_server.serve(stream, number).await;
             }
-            _ = scan.tick() => node.routes.expire(Instant::now()),
+            drop(slot);
         }
+    }));
+    loop {
+        tokio::time::sleep(LIVENESS_SCAN).await;
+        routes.expire(Instant::now());
     }
 }

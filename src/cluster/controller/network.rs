@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::AsyncWriteExt;
 
 use super::peer::{Request, encode, read};
-use super::peering::Peering;
+use super::peering::{Peering, Traffic};
 use super::store::Types;
 use crate::net::Stream;
 
@@ -35,7 +35,7 @@ impl PeerClient {
     pub async fn call<T: DeserializeOwned>(&mut self, request: &Request) -> io::Result<T> {
         let mut stream = match self.stream.take() {
             Some(stream) => stream,
-            None => self.peering.call(&self.address, false).await?,
+            None => self.peering.connect(&self.address, Traffic::Requests).await?,
         };
         stream.write_all(&encode(request)).await?;
         let answer: Result<T, String> = read(&mut stream).await?;

@@ -55,10 +55,18 @@ pub struct Peering {
     pub certificates: Option<Arc<ArcSwap<Certificates>>>,
 }
 
+/// What a connection between two nodes carries after its greeting.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Traffic {
+    Requests,
+    Replication,
+}
+
 impl Peering {
-    pub async fn call(&self, address: &str, is_replica: bool) -> io::Result<Stream> {
+    pub async fn connect(&self, address: &str, traffic: Traffic) -> io::Result<Stream> {
         let trust = self.certificates.as_ref().map(|it| it.load().trust.clone());
         let mut stream = timeout(CONNECT_MAX, Stream::connect(address, trust.as_ref())).await??;
+        let is_replica = traffic == Traffic::Replication;
         let greeting = Greeting { cluster: self.cluster.clone(), is_replica }.encode(self.secret.is_some());
         let Some(PeerSecret(key)) = &self.secret else {
             return stream.write_all(&greeting).await.map(|()| stream);
@@ -76,7 +84,7 @@ impl Peering {
     }
 
     /// Reads no further than the last proof. A refusal's kind is `Other`. The caller bounds the wait.
-    pub async fn accept(&self, socket: TcpStream) -> io::Result<(Stream, Greeting)> {
+    pub async fn accept(&self, socket: TcpStream) -> io::Result<(Stream, Traffic)> {
         let mut stream = match (Stream::is_tls_offered(&socket).await?, &self.certificates) {
             (true, Some(certificates)) => {
                 let config = certificates.load().server.clone();
@@ -96,7 +104,7 @@ impl Peering {
             verify(&mut stream, key, CALLER, &facts).await?;
             prove(&mut stream, key, CALLEE, &facts).await?;
         }
-        Ok((stream, greeting))
+        Ok((stream, if greeting.is_replica { Traffic::Replication } else { Traffic::Requests }))
     }
 }
 
@@ -144,7 +152,7 @@ mod tests {
         };
         let (caller, callee) = (node(caller), node(callee));
         let accept = async { callee.accept(port.accept().await.unwrap().0).await };
-        let (called, admitted) = tokio::join!(caller.call(&address, true), accept);
+        let (called, admitted) = tokio::join!(caller.connect(&address, Traffic::Replication), accept);
         (called.is_ok(), admitted.map_or_else(|error| error.to_string(), |_| "admitted".into()))
     }
 
@@ -179,7 +187,7 @@ mod tests {
             }
             stream
         };
-        let (called, _stream) = tokio::join!(caller.call(&address, false), mirror);
+        let (called, _stream) = tokio::join!(caller.connect(&address, Traffic::Requests), mirror);
         assert!(called.is_err_and(|error| error.to_string().contains("another peer secret")));
     }
 }

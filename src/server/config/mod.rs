@@ -7,6 +7,7 @@ pub mod token;
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
@@ -23,70 +24,34 @@ const MEMORY_BYTES_MIN: u64 = 128 * MIB;
 const SHARD_BYTES_MIN: u64 = 32 * MIB;
 /// What an idle connection may cost, with room for the small requests that always pass.
 const CONNECTION_BYTES: usize = 16 << 10;
-/// The same with a session, and a record that has arrived in part.
+/// The same with a TLS session, and a record that has arrived in part.
 const TLS_CONNECTION_BYTES: usize = 48 << 10;
 const ROUTE_BYTES: usize = 2 << 10;
 
+/// The options, checked and with every default worked out for this machine. It is made once, after the ports are bound.
 pub struct Config {
+    pub data_dir: PathBuf,
     pub settings: engine::Settings,
     pub local: LocalBroker,
+    /// The outside name servers.
     pub name_servers: Vec<String>,
     /// `None` for a standalone broker.
-    pub membership: Option<ClusterConfig>,
+    pub cluster: Option<ClusterConfig>,
     /// On the broker's port and the name server's together.
     pub connections_max: usize,
     pub routes_max: usize,
 }
 
+/// This node's place in a cluster.
 pub struct ClusterConfig {
     /// Our peer port and our name server, as the other nodes reach them.
     pub address: String,
     pub name_server: Option<String>,
+    /// The voters' peer ports, resolved and sorted.
     pub peers: Vec<String>,
     pub min_in_sync: usize,
     pub is_witness: bool,
     pub relay_grace: Duration,
-}
-
-impl ClusterConfig {
-    fn new(
-        options: &Options,
-        advertised: SocketAddr,
-        name_port: Option<SocketAddr>,
-    ) -> anyhow::Result<Option<ClusterConfig>> {
-        let Some(peers) = &options.peers else {
-            if options.peer_listen.is_some() || options.witness {
-                bail!("--peer-listen and --witness are for a cluster: add --peers");
-            }
-            return Ok(None);
-        };
-        let resolve = |peer: &String| {
-            options::resolve(peer).map_err(|cause| anyhow!("cannot resolve the peer {peer}: {cause}"))
-        };
-        let peers: BTreeSet<_> =
-            peers.0.iter().map(|peer| Ok(resolve(peer)?.to_string())).collect::<anyhow::Result<_>>()?;
-        if advertised.ip().is_unspecified() {
-            bail!("the other nodes cannot hand out the address {advertised}: add --advertise HOST:PORT");
-        }
-        let reachable = |port: SocketAddr| {
-            SocketAddr::new(if port.ip().is_unspecified() { advertised.ip() } else { port.ip() }, port.port())
-                .to_string()
-        };
-        let address = reachable(options.peer_listen());
-        if peers.is_empty() {
-            bail!("--peers names no address");
-        } else if !peers.contains(&address) {
-            tracing::info!(address, "this node is not among --peers, so it does not vote");
-        }
-        Ok(Some(ClusterConfig {
-            address,
-            name_server: name_port.map(reachable),
-            peers: peers.into_iter().collect(),
-            min_in_sync: options.min_in_sync,
-            is_witness: options.witness,
-            relay_grace: options.relay_grace,
-        }))
-    }
 }
 
 impl Config {
@@ -124,11 +89,11 @@ impl Config {
         if options.namesrv_listen.0.is_none() && name_servers.is_empty() && options.peers.is_none() {
             tracing::warn!("with --namesrv-listen off and no --namesrv, clients cannot find this broker");
         }
-        let resolve = |address| {
-            options::resolve(address)
-                .map_err(|cause| anyhow!("cannot resolve --advertise {address}: {cause}"))
+        let store_host = match &options.advertise {
+            Some(address) => options::resolve(address)
+                .map_err(|cause| anyhow!("cannot resolve --advertise {address}: {cause}"))?,
+            None => listening,
         };
-        let store_host = options.advertise.as_deref().map(resolve).transpose()?.unwrap_or(listening);
 
         // Rings, eventfds and open segments and indexes, and some for the rest of the process.
         let own_descriptors = 128 + 80 * shards as u64;
@@ -138,6 +103,9 @@ impl Config {
                 "a limit of {descriptors} open files is too low: raise it with `ulimit -n 65536` or LimitNOFILE"
             );
         }
+        // A relayed connection takes two descriptors.
+        let sockets_max =
+            (descriptors - own_descriptors) as usize / if options.peers.is_some() { 2 } else { 1 };
         let memory_bytes = memory as usize;
         let connection_bytes =
             if options.tls_mode() == TlsMode::Off { CONNECTION_BYTES } else { TLS_CONNECTION_BYTES };
@@ -148,6 +116,7 @@ impl Config {
             retention_bytes: options.retention_size,
         };
         Ok(Config {
+            data_dir: options.data_dir.clone(),
             settings: engine::Settings {
                 log,
                 shards,
@@ -172,11 +141,51 @@ impl Config {
                 address: options.advertise.clone().unwrap_or(listening.to_string()),
             },
             name_servers,
-            membership: ClusterConfig::new(options, store_host, name_port)?,
-            // A relayed connection takes two descriptors.
-            connections_max: (memory_bytes / connection_bytes)
-                .min((descriptors - own_descriptors) as usize >> u8::from(options.peers.is_some())),
+            cluster: ClusterConfig::new(options, store_host, name_port)?,
+            connections_max: (memory_bytes / connection_bytes).min(sockets_max),
             routes_max: memory_bytes / ROUTE_BYTES,
         })
+    }
+}
+
+impl ClusterConfig {
+    fn new(
+        options: &Options,
+        advertised: SocketAddr,
+        name_port: Option<SocketAddr>,
+    ) -> anyhow::Result<Option<ClusterConfig>> {
+        let Some(peers) = &options.peers else {
+            if options.peer_listen.is_some() || options.witness {
+                bail!("--peer-listen and --witness are for a cluster: add --peers");
+            }
+            return Ok(None);
+        };
+        let mut voters = BTreeSet::new();
+        for peer in &peers.0 {
+            let address =
+                options::resolve(peer).map_err(|cause| anyhow!("cannot resolve the peer {peer}: {cause}"))?;
+            voters.insert(address.to_string());
+        }
+        if advertised.ip().is_unspecified() {
+            bail!("the other nodes cannot hand out the address {advertised}: add --advertise HOST:PORT");
+        }
+        let reachable = |port: SocketAddr| {
+            SocketAddr::new(if port.ip().is_unspecified() { advertised.ip() } else { port.ip() }, port.port())
+                .to_string()
+        };
+        let address = reachable(options.peer_listen());
+        if voters.is_empty() {
+            bail!("--peers names no address");
+        } else if !voters.contains(&address) {
+            tracing::info!(address, "this node is not among --peers, so it does not vote");
+        }
+        Ok(Some(ClusterConfig {
+            address,
+            name_server: name_port.map(reachable),
+            peers: voters.into_iter().collect(),
+            min_in_sync: options.min_in_sync,
+            is_witness: options.witness,
+            relay_grace: options.relay_grace,
+        }))
     }
 }

@@ -10,176 +10,180 @@ use anyhow::{Context, anyhow, bail};
 use bytesize::{ByteSize, GIB, MIB};
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 use clap::parser::ValueSource;
-use clap::{ArgAction, ArgMatches, CommandFactory, FromArgMatches, Parser, ValueEnum};
+use clap::{Arg, ArgAction, ArgMatches, CommandFactory, FromArgMatches, Parser, ValueEnum};
 
 use crate::message::BODY_BYTES_MAX;
 use crate::message::schedule::DelayLevels;
 use crate::model::names;
 
+const BOOLEAN: &str = "true|false";
+
+/// The options as the operator gave them. A field's comment is its text in `--help`.
 #[derive(Debug, Parser)]
-#[command(about = None, long_about = None)]
+#[command(about = None, long_about = None, mut_args = complete)]
 pub struct Options {
     /// A TOML file whose keys are the names of these flags
-    #[arg(long, env = "KEROLOX_CONFIG", value_name = "FILE")]
+    #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
 
     /// Where the log lives; it is created if need be
-    #[arg(long, env = "KEROLOX_DATA_DIR", value_name = "DIR", default_value = "./kerolox-data")]
+    #[arg(long, value_name = "DIR", default_value = "./kerolox-data")]
     pub data_dir: PathBuf,
 
     /// The broker's port, for producers and consumers
-    #[arg(long, env = "KEROLOX_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:10911", value_parser = resolve)]
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:10911", value_parser = resolve)]
     pub listen: SocketAddr,
 
     /// A second port that serves as --listen does, for Java clients 4.3.0 to 4.5.0 and the dashboard [default: two below --listen]
-    #[arg(long, env = "KEROLOX_VIP_LISTEN", value_name = "ADDR|off", value_parser = port)]
+    #[arg(long, value_name = "ADDR|off", value_parser = port)]
     pub vip_listen: Option<Port>,
 
     /// The name server's port, which is the address that clients are given
-    #[arg(long, env = "KEROLOX_NAMESRV_LISTEN", value_name = "ADDR|off", default_value = "127.0.0.1:9876", value_parser = port)]
+    #[arg(long, value_name = "ADDR|off", default_value = "127.0.0.1:9876", value_parser = port)]
     pub namesrv_listen: Port,
 
     /// The port for the status page, /metrics, /healthz and /readyz
-    #[arg(long, env = "KEROLOX_HTTP_LISTEN", value_name = "ADDR|off", default_value = "127.0.0.1:9878", value_parser = port)]
+    #[arg(long, value_name = "ADDR|off", default_value = "127.0.0.1:9878", value_parser = port)]
     pub http_listen: Port,
 
     /// The broker's address in routes [default: the one on which each client reached us]
-    #[arg(long, env = "KEROLOX_ADVERTISE", value_name = "HOST:PORT", value_parser = host_and_port)]
+    #[arg(long, value_name = "HOST:PORT", value_parser = host_and_port)]
     pub advertise: Option<String>,
 
     /// Outside name servers to register with, Apache's included
-    #[arg(long, env = "KEROLOX_NAMESRV", value_name = "ADDR,...", value_parser = addresses)]
+    #[arg(long, value_name = "ADDR,...", value_parser = addresses)]
     pub namesrv: Option<Addresses>,
 
     /// The cluster in which routes and tools list this broker
-    #[arg(long, env = "KEROLOX_CLUSTER_NAME", value_name = "NAME", default_value = "DefaultCluster", value_parser = name)]
+    #[arg(long, value_name = "NAME", default_value = "DefaultCluster", value_parser = name)]
     pub cluster_name: String,
 
     /// This broker's name in routes; broadcast consumers keep their offsets under it
-    #[arg(long, env = "KEROLOX_BROKER_NAME", value_name = "NAME", default_value = "broker-a", value_parser = name)]
+    #[arg(long, value_name = "NAME", default_value = "broker-a", value_parser = name)]
     pub broker_name: String,
 
     /// Threads that own connections and queues [default: one less than the cores]
-    #[arg(long, env = "KEROLOX_SHARDS", value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=256))]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=256))]
     pub shards: Option<usize>,
 
     /// The memory budget [default: 1GiB, or three quarters of a lower cgroup limit]
-    #[arg(long, env = "KEROLOX_MEMORY", value_name = "SIZE", value_parser = size)]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
     pub memory: Option<u64>,
 
     /// When a send is answered
-    #[arg(long, env = "KEROLOX_DURABILITY", value_enum, default_value = "sync")]
+    #[arg(long, value_enum, default_value = "sync")]
     pub durability: Durability,
 
     /// The size of the log's files, fixed when the log is created [default: 128MiB, less on little memory]
-    #[arg(long, env = "KEROLOX_SEGMENT_SIZE", value_name = "SIZE", value_parser = segment_size)]
+    #[arg(long, value_name = "SIZE", value_parser = segment_size)]
     pub segment_size: Option<usize>,
 
     /// How long messages are kept, consumed or not
-    #[arg(long, env = "KEROLOX_RETENTION", value_name = "TIME", default_value = "72h", value_parser = retention)]
+    #[arg(long, value_name = "TIME", default_value = "72h", value_parser = retention)]
     pub retention: Duration,
 
     /// Drop the oldest messages, consumed or not, when the log is larger than this
-    #[arg(long, env = "KEROLOX_RETENTION_SIZE", value_name = "SIZE", value_parser = retention_size)]
+    #[arg(long, value_name = "SIZE", value_parser = retention_size)]
     pub retention_size: Option<u64>,
 
     /// The port for the other nodes of a cluster; on a voter it is one of --peers [default: 127.0.0.1:10912]
-    #[arg(long, env = "KEROLOX_PEER_LISTEN", value_name = "ADDR", value_parser = resolve)]
+    #[arg(long, value_name = "ADDR", value_parser = resolve)]
     pub peer_listen: Option<SocketAddr>,
 
     /// The peer ports of the cluster's voters, usually three
-    #[arg(long, env = "KEROLOX_PEERS", value_name = "ADDR,...", value_parser = addresses)]
+    #[arg(long, value_name = "ADDR,...", value_parser = addresses)]
     pub peers: Option<Addresses>,
 
     /// In a cluster, the fewest copies on which a send is synced before its answer
-    #[arg(long, env = "KEROLOX_MIN_IN_SYNC", value_name = "N", default_value = "2", value_parser = RangedU64ValueParser::<usize>::new().range(1..=9))]
+    #[arg(long, value_name = "N", default_value = "2", value_parser = RangedU64ValueParser::<usize>::new().range(1..=9))]
     pub min_in_sync: usize,
 
     /// Vote, and hold no messages
-    #[arg(long, env = "KEROLOX_WITNESS", value_name = "true|false", default_value = "false", num_args = 0..=1, default_missing_value = "true", action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    #[arg(long, value_name = BOOLEAN, default_value = "false", num_args = 0..=1, default_missing_value = "true")]
     pub witness: bool,
 
     /// How long a node that is told to stop goes on relaying for clients that still use its address
-    #[arg(long, env = "KEROLOX_RELAY_GRACE", value_name = "TIME", default_value = "35s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "35s", value_parser = humantime::parse_duration)]
     pub relay_grace: Duration,
 
     /// Whether a send to a topic that does not exist creates it
-    #[arg(long, env = "KEROLOX_AUTO_CREATE_TOPICS", value_name = "true|false", default_value = "true", action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    #[arg(long, value_name = BOOLEAN, default_value = "true")]
     pub auto_create_topics: bool,
 
     /// A new "last offset" group reads a queue from its start while its first message is younger; 0s for never
-    #[arg(long, env = "KEROLOX_YOUNG_QUEUE_AGE", value_name = "TIME", default_value = "1h", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = humantime::parse_duration)]
     pub young_queue_age: Duration,
 
     /// How long a resize waits for a consumer that does not pull a new queue, does not answer or has vanished
-    #[arg(long, env = "KEROLOX_RESIZE_GRACE", value_name = "TIME", default_value = "2m", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "2m", value_parser = humantime::parse_duration)]
     pub resize_grace: Duration,
 
     /// How often a producer is asked about a transaction that has no verdict
-    #[arg(long, env = "KEROLOX_TRANSACTION_CHECK_INTERVAL", value_name = "TIME", default_value = "30s", value_parser = check_interval)]
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = check_interval)]
     pub transaction_check_interval: Duration,
 
     /// The delay of each level, for delayed messages and retries, as in RocketMQ's messageDelayLevel
-    #[arg(long, env = "KEROLOX_DELAY_LEVELS", value_name = "TIMES", default_value_t, value_parser = DelayLevels::parse)]
+    #[arg(long, value_name = "TIMES", default_value_t, value_parser = DelayLevels::parse)]
     pub delay_levels: DelayLevels,
 
     /// The largest body of a message or a batch
-    #[arg(long, env = "KEROLOX_MAX_MESSAGE_SIZE", value_name = "SIZE", default_value = "4MiB", value_parser = message_size)]
+    #[arg(long, value_name = "SIZE", default_value = "4MiB", value_parser = message_size)]
     pub max_message_size: usize,
 
     /// How log lines are written to standard error
-    #[arg(long, env = "KEROLOX_LOG_FORMAT", value_enum, default_value = "text")]
+    #[arg(long, value_enum, default_value = "text")]
     pub log_format: LogFormat,
 
     /// Start even though a port beyond loopback has no accounts, peer secret or token, and so is open to anyone
-    #[arg(long, env = "KEROLOX_ALLOW_ANONYMOUS", value_name = "true|false", default_value = "false", num_args = 0..=1, default_missing_value = "true", action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true, help_heading = "Security")]
+    #[arg(long, value_name = BOOLEAN, default_value = "false", num_args = 0..=1, default_missing_value = "true", help_heading = "Security")]
     pub allow_anonymous: bool,
 
     /// The accounts and their rights, in TOML. With it, every request must be signed
-    #[arg(long, env = "KEROLOX_ACL_FILE", value_name = "FILE", help_heading = "Security")]
+    #[arg(long, value_name = "FILE", help_heading = "Security")]
     pub acl_file: Option<PathBuf>,
 
     /// Whether the broker's port and the name server's take TLS [default: enforcing with --tls-cert, or else off]
-    #[arg(long, env = "KEROLOX_TLS", value_enum, help_heading = "Security")]
+    #[arg(long, value_enum, help_heading = "Security")]
     pub tls: Option<TlsMode>,
 
     /// This node's certificate, and then the rest of its chain, in PEM
-    #[arg(long, env = "KEROLOX_TLS_CERT", value_name = "FILE", help_heading = "Security")]
+    #[arg(long, value_name = "FILE", help_heading = "Security")]
     pub tls_cert: Option<PathBuf>,
 
     /// Its private key, in PEM
-    #[arg(long, env = "KEROLOX_TLS_KEY", value_name = "FILE", help_heading = "Security")]
+    #[arg(long, value_name = "FILE", help_heading = "Security")]
     pub tls_key: Option<PathBuf>,
 
     /// In a cluster, the certificates that vouch for the other nodes [default: --tls-cert]
-    #[arg(long, env = "KEROLOX_TLS_CA", value_name = "FILE", help_heading = "Security")]
+    #[arg(long, value_name = "FILE", help_heading = "Security")]
     pub tls_ca: Option<PathBuf>,
 
     /// A secret that all the nodes of a cluster have, and prove to each other
-    #[arg(long, env = "KEROLOX_PEER_SECRET_FILE", value_name = "FILE", help_heading = "Security")]
+    #[arg(long, value_name = "FILE", help_heading = "Security")]
     pub peer_secret_file: Option<PathBuf>,
 
     /// Encrypt the links between the nodes of a cluster
-    #[arg(long, env = "KEROLOX_PEER_TLS", value_name = "true|false", default_value = "false", num_args = 0..=1, default_missing_value = "true", action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true, help_heading = "Security")]
+    #[arg(long, value_name = BOOLEAN, default_value = "false", num_args = 0..=1, default_missing_value = "true", help_heading = "Security")]
     pub peer_tls: bool,
 
     /// A token that the status page and /metrics ask for
-    #[arg(long, env = "KEROLOX_HTTP_TOKEN_FILE", value_name = "FILE", help_heading = "Security")]
+    #[arg(long, value_name = "FILE", help_heading = "Security")]
     pub http_token_file: Option<PathBuf>,
 
     /// The account as which to register with --namesrv
-    #[arg(long, env = "KEROLOX_NAMESRV_ACCESS_KEY", value_name = "KEY", help_heading = "Security")]
+    #[arg(long, value_name = "KEY", help_heading = "Security")]
     pub namesrv_access_key: Option<String>,
 
     /// That account's secret
-    #[arg(long, env = "KEROLOX_NAMESRV_SECRET_FILE", value_name = "FILE", help_heading = "Security")]
+    #[arg(long, value_name = "FILE", help_heading = "Security")]
     pub namesrv_secret_file: Option<PathBuf>,
 
     /// Use TLS to --namesrv, and trust the certificates in this PEM file
-    #[arg(long, env = "KEROLOX_NAMESRV_CA_FILE", value_name = "FILE", help_heading = "Security")]
+    #[arg(long, value_name = "FILE", help_heading = "Security")]
     pub namesrv_ca_file: Option<PathBuf>,
 }
 
+/// Which connections the broker's port and the name server's take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum TlsMode {
     /// Plain connections only
@@ -190,6 +194,7 @@ pub enum TlsMode {
     Enforcing,
 }
 
+/// When a send is answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Durability {
     /// Once it is synced to disk
@@ -198,6 +203,7 @@ pub enum Durability {
     Async,
 }
 
+/// How log lines are written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum LogFormat {
     /// A message, then key=value fields
@@ -206,10 +212,11 @@ pub enum LogFormat {
     Json,
 }
 
-/// `None` is off.
+/// The address of a port that can be switched off, which is `None`.
 #[derive(Clone, Copy, Debug)]
 pub struct Port(pub Option<SocketAddr>);
 
+/// A list of `HOST:PORT`, not yet resolved.
 #[derive(Clone, Debug, Default)]
 pub struct Addresses(pub Vec<String>);
 
@@ -239,6 +246,19 @@ impl Options {
         }
         parse(words)
     }
+}
+
+/// Adds what options have in common: `--data-dir` is also `KEROLOX_DATA_DIR`, and a boolean takes a value.
+fn complete(option: Arg) -> Arg {
+    let variable = format!("KEROLOX_{}", option.get_id().as_str().to_uppercase());
+    let option = option.env(variable);
+    if option.get_value_names().is_some_and(|names| names == [BOOLEAN]) {
+        return option
+            .action(ArgAction::Set)
+            .value_parser(BoolishValueParser::new())
+            .hide_possible_values(true);
+    }
+    option
 }
 
 /// A later word overrides an earlier one.
@@ -287,6 +307,7 @@ fn read_config(path: &Path) -> anyhow::Result<Vec<OsString>> {
     Ok(words)
 }
 
+/// Looks up `HOST:PORT`.
 pub fn resolve(text: &str) -> Result<SocketAddr, String> {
     let found = host_and_port(text)?.to_socket_addrs().map_err(|error| error.to_string())?;
     // IPv4 first: C++ clients misread a message whose store host is IPv6.
@@ -307,7 +328,7 @@ fn host_and_port(text: &str) -> Result<String, String> {
     }
 }
 
-/// With `,` or `;` between them.
+/// Parses addresses with `,` or `;` between them.
 pub fn addresses(text: &str) -> Result<Addresses, String> {
     let items = text.split([',', ';']).filter(|item| !item.trim().is_empty());
     items.map(host_and_port).collect::<Result<_, _>>().map(Addresses)
@@ -329,11 +350,10 @@ pub fn size(text: &str) -> Result<u64, String> {
 }
 
 fn segment_size(text: &str) -> Result<usize, String> {
-    let bytes =
-        Some(size(text)?).filter(|bytes| (16 * MIB..=GIB).contains(bytes) && bytes.is_multiple_of(MIB));
-    bytes
-        .map(|bytes| bytes as usize)
-        .ok_or_else(|| "expected a whole number of MiB from 16MiB to 1GiB".into())
+    match size(text)? {
+        bytes if (16 * MIB..=GIB).contains(&bytes) && bytes.is_multiple_of(MIB) => Ok(bytes as usize),
+        _ => Err("expected a whole number of MiB from 16MiB to 1GiB".into()),
+    }
 }
 
 /// The last 64 KiB of the 8 MiB are kept for a message's properties and its header.
@@ -346,8 +366,8 @@ fn message_size(text: &str) -> Result<usize, String> {
 
 /// A bare number, or 0 meant as "no limit", would drop nearly everything.
 fn retention_size(text: &str) -> Result<u64, String> {
-    let bytes = Some(size(text)?).filter(|&bytes| bytes >= 16 * MIB);
-    bytes.ok_or_else(|| "expected 16MiB or more; leave it out for no limit".into())
+    let bytes = size(text)?;
+    if bytes < 16 * MIB { Err("expected 16MiB or more; leave it out for no limit".into()) } else { Ok(bytes) }
 }
 
 fn retention(text: &str) -> Result<Duration, String> {

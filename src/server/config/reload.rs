@@ -11,15 +11,16 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, ensure};
 use arc_swap::ArcSwap;
 
-/// A change is taken up once it has been the same for two looks, so that half a write is not.
-const LOOK: Duration = Duration::from_millis(500);
+/// A change is taken up once it has been the same for two checks, so that a file is not read while it is half written.
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 const FILE_BYTES_MAX: u64 = 4 << 20;
 
+/// Watches files, and replaces the value that was loaded from each when it changes. It holds one check for each value.
 #[derive(Default)]
 pub struct Reloader(Vec<Box<dyn FnMut() + Send>>);
 
 impl Reloader {
-    /// Fails if `load` does now. When it fails later, the value stays as it was.
+    /// Fails if `load` fails now. When it fails later, the value stays as it was.
     pub fn watch<T: Send + Sync + 'static>(
         &mut self,
         what: &'static str,
@@ -51,13 +52,13 @@ impl Reloader {
         Ok(current)
     }
 
-    /// On a thread of its own, since a file system can hang.
+    /// Runs the checks on a thread of its own, since a file system can hang.
     pub fn start(mut self) -> anyhow::Result<()> {
         if !self.0.is_empty() {
             let run = move || {
                 loop {
-                    thread::sleep(LOOK);
-                    self.0.iter_mut().for_each(|look| look());
+                    thread::sleep(CHECK_INTERVAL);
+                    self.0.iter_mut().for_each(|check| check());
                 }
             };
             thread::Builder::new().name("reload".into()).spawn(run).context("cannot start a thread")?;

@@ -16,17 +16,19 @@ use crate::cluster::certificates::Certificates;
 use crate::cluster::controller::peering::{PeerSecret, Peering};
 use crate::net::Trust;
 use crate::security::{Accounts, PEER_ACCOUNT};
-use crate::server::listen::acceptor::Acceptor;
 
-/// For the secrets that are ours alone. An account's may have come from RocketMQ.
+/// The least length of the peer secret and the token. An account's secret may have come from RocketMQ, and has none.
 const SECRET_BYTES_MIN: usize = 16;
 
+/// A value that follows its file, or `None` if its option is not set.
 type Reloaded<T> = Option<Arc<ArcSwap<T>>>;
 
+/// The accounts, certificates and secrets with which this node checks its callers and proves itself to others.
 pub struct SecurityConfig {
     pub accounts: Reloaded<Accounts>,
     pub token: Reloaded<Token>,
-    pub acceptor: Arc<Acceptor>,
+    /// For the connections of clients.
+    pub certificates: Reloaded<Certificates>,
     /// `None` for a standalone broker.
     pub peering: Option<Arc<Peering>>,
     /// How we register with the other nodes' name servers, and with the outside ones.
@@ -38,11 +40,11 @@ impl SecurityConfig {
     /// Fails on a bad file. From then on the files are watched.
     pub fn load(options: &Options, config: &Config) -> anyhow::Result<SecurityConfig> {
         check(options)?;
-        let (mut reloader, mode) = (Reloader::default(), options.tls_mode());
-        let secret = options.peer_secret_file.as_ref();
-        let secret =
-            secret.map(|path| read_secret(path, "--peer-secret-file", SECRET_BYTES_MIN)).transpose()?;
-        let secret = secret.map(|secret| PeerSecret::new(&secret));
+        let mut reloader = Reloader::default();
+        let secret = match &options.peer_secret_file {
+            Some(path) => Some(PeerSecret::new(&read_secret(path, "--peer-secret-file", SECRET_BYTES_MIN)?)),
+            None => None,
+        };
         let registration = secret.as_ref().map(PeerSecret::for_registration);
 
         let accounts = options.acl_file.clone().map(|path| {
@@ -50,7 +52,9 @@ impl SecurityConfig {
             reloader.watch("accounts", vec![path.clone()], move || {
                 let mut accounts = Accounts::parse(&read(&path, "--acl-file")?, &cluster)
                     .with_context(|| format!("cannot use --acl-file {}", path.display()))?;
-                registration.iter().for_each(|secret| accounts.add_peers(secret));
+                if let Some(secret) = &registration {
+                    accounts.add_peers(secret);
+                }
                 Ok(accounts)
             })
         });
@@ -64,37 +68,27 @@ impl SecurityConfig {
         let to_outside = to_outside(options, &mut reloader)?;
         reloader.start()?;
 
-        let signed =
-            registration.map_or_else(Security::default, |it| Security::default().account(PEER_ACCOUNT, &it));
-        let (trusting, only_by_tls) =
-            (certificates.clone().filter(|_| mode != TlsMode::Off), registers_by_tls(options));
-        let peering = config.membership.as_ref().map(|membership| Peering {
+        let peering = config.cluster.as_ref().map(|cluster| Peering {
             cluster: options.cluster_name.clone(),
-            address: membership.address.clone(),
+            address: cluster.address.clone(),
             secret,
             certificates: certificates.clone().filter(|_| options.peer_tls),
         });
         warnings(options).iter().for_each(|warning| tracing::warn!("{warning}"));
+        let certificates = certificates.filter(|_| options.tls_mode() != TlsMode::Off);
+        let to_peers = to_peers(registration, certificates.clone(), registers_by_tls(options));
         Ok(SecurityConfig {
             accounts,
             token,
-            acceptor: Arc::new(Acceptor::new(
-                certificates.filter(|_| mode != TlsMode::Off),
-                mode == TlsMode::Enforcing,
-            )),
+            certificates,
             peering: peering.map(Arc::new),
-            to_peers: Arc::new(move |failures| Security {
-                trust: trusting
-                    .as_ref()
-                    .filter(|_| only_by_tls || failures % 2 == 1)
-                    .map(|it| it.load().trust.clone()),
-                ..signed.clone()
-            }),
+            to_peers,
             to_outside,
         })
     }
 }
 
+/// Fails on options that need one another.
 fn check(options: &Options) -> anyhow::Result<()> {
     let (has_certificate, has_secret) = (options.tls_cert.is_some(), options.peer_secret_file.is_some());
     ensure!(has_certificate == options.tls_key.is_some(), "--tls-cert and --tls-key go together");
@@ -133,25 +127,34 @@ fn watch_certificates(
 ) -> anyhow::Result<Reloaded<Certificates>> {
     let Some((chain, key)) = options.tls_cert.clone().zip(options.tls_key.clone()) else { return Ok(None) };
     let trusted = options.tls_ca.clone().unwrap_or_else(|| chain.clone());
-    let dialled_at = config.membership.iter().flat_map(|membership| {
-        [
-            Some(config.local.address.clone()).filter(|_| options.tls_mode() != TlsMode::Off),
-            membership.name_server.clone().filter(|_| registers_by_tls(options)),
-            Some(membership.address.clone()).filter(|_| options.peer_tls),
-        ]
-    });
-    let (dialled_at, paths) =
-        (Vec::from_iter(dialled_at.flatten()), vec![chain.clone(), key.clone(), trusted.clone()]);
+    let mut dialled_at = Vec::new();
+    if let Some(cluster) = &config.cluster {
+        dialled_at.extend((options.tls_mode() != TlsMode::Off).then(|| config.local.address.clone()));
+        dialled_at.extend(cluster.name_server.clone().filter(|_| registers_by_tls(options)));
+        dialled_at.extend(options.peer_tls.then(|| cluster.address.clone()));
+    }
+    let paths = vec![chain.clone(), key.clone(), trusted.clone()];
     let load = move || {
-        let (chain, key) = (read(&chain, "--tls-cert")?, read(&key, "--tls-key")?);
-        Certificates::new(
-            chain.as_bytes(),
-            key.as_bytes(),
-            read(&trusted, "--tls-ca")?.as_bytes(),
-            &dialled_at,
-        )
+        let (chain, key, trusted) =
+            (read(&chain, "--tls-cert")?, read(&key, "--tls-key")?, read(&trusted, "--tls-ca")?);
+        Certificates::new(chain.as_bytes(), key.as_bytes(), trusted.as_bytes(), &dialled_at)
     };
     reloader.watch("certificates", paths, load).map(Some)
+}
+
+/// Unless `only_by_tls`, every second attempt uses TLS.
+fn to_peers(
+    secret: Option<String>,
+    certificates: Reloaded<Certificates>,
+    only_by_tls: bool,
+) -> SecuritySource {
+    let signed = secret.map(|secret| Security::default().account(PEER_ACCOUNT, &secret)).unwrap_or_default();
+    Arc::new(move |failures| match &certificates {
+        Some(it) if only_by_tls || failures % 2 == 1 => {
+            Security { trust: Some(it.load().trust.clone()), ..signed.clone() }
+        }
+        _ => signed.clone(),
+    })
 }
 
 fn to_outside(options: &Options, reloader: &mut Reloader) -> anyhow::Result<SecuritySource> {

@@ -4,7 +4,7 @@ use axum::http::{HeaderMap, header};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::hmac::{self, HMAC_SHA256, Key, Tag};
 
-/// Digests are compared, in constant time, so that not even its length shows.
+/// Holds a digest of the token. Digests are compared in constant time, so that not even the token's length shows.
 pub struct Token(Key, Tag);
 
 impl Token {
@@ -14,7 +14,7 @@ impl Token {
         Token(key, tag)
     }
 
-    /// As a bearer token, or for a browser as the password of any user.
+    /// Whether a request has the token: as a bearer token, or for a browser as the password of any user.
     pub fn is_in(&self, headers: &HeaderMap) -> bool {
         presented(headers)
             .is_some_and(|token| hmac::verify(&self.0, token.as_bytes(), self.1.as_ref()).is_ok())

@@ -24,6 +24,7 @@ pub fn render(snapshot: Arc<Snapshot>) -> anyhow::Result<String> {
     Ok(out)
 }
 
+/// Gives the library a snapshot to encode.
 struct Metrics(Arc<Snapshot>);
 
 impl fmt::Debug for Metrics {
@@ -47,13 +48,14 @@ impl Collector for Metrics {
         out.counters("mended_files", "Files rebuilt, or mended from a peer", [([], health.mended_files)])?;
         out.counters("scrub_bytes", "Frames that the scrub has found intact", [([], health.scrubbed_bytes)])?;
         out.counters("scrub_passes", "Its passes over the whole log", [([], health.passes)])?;
-        cluster.iter().try_for_each(|cluster| encode_cluster(cluster, out))?;
-        serving.iter().try_for_each(|serving| {
-            encode_broker(serving, out)?;
-            encode_topics(&serving.overview.topics, out)?;
-            encode_groups(&serving.overview, out)?;
-            encode_latencies(&serving.overview.latencies, out)
-        })
+        if let Some(cluster) = cluster {
+            encode_cluster(cluster, out)?;
+        }
+        let Some(serving) = serving else { return Ok(()) };
+        encode_broker(serving, out)?;
+        encode_topics(&serving.overview.topics, out)?;
+        encode_groups(&serving.overview, out)?;
+        encode_latencies(&serving.overview.latencies, out)
     }
 }
 
@@ -175,8 +177,10 @@ fn encode_cluster(ClusterStatus { controller, groups }: &ClusterStatus, out: &mu
     out.gauges("replication_lag_bytes", "How far it is behind the primary", each(|it| it.lag_bytes))
 }
 
+/// Writes one family of metrics at each call.
 struct Out<'a>(DescriptorEncoder<'a>);
 
+/// The labels and the value of one series.
 type Sample<'a, const N: usize> = ([(&'static str, &'a str); N], u64);
 
 impl Out<'_> {

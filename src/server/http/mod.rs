@@ -21,7 +21,7 @@ use snapshot::{Snapshot, SnapshotSource};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
-use super::listen::ports::accept;
+use super::listen::ports;
 use super::listen::router::Destination;
 use super::node::Node;
 use crate::cluster::controller::Controller;
@@ -33,7 +33,7 @@ const HEAD_WAIT: Duration = Duration::from_secs(10);
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'";
 
 pub async fn serve(listener: TcpListener, node: Arc<Node>, controller: Option<Arc<Controller>>) {
-    let acceptor = node.security.acceptor.clone();
+    let router = node.router.clone();
     let routes = Router::new()
         .route(
             "/",
@@ -46,22 +46,22 @@ pub async fn serve(listener: TcpListener, node: Arc<Node>, controller: Option<Ar
         .route("/healthz", get(health))
         .route("/readyz", get(readiness))
         .with_state(Arc::new(SnapshotSource::new(node, controller)));
-    let slots = Arc::new(Semaphore::new(CONNECTIONS_MAX));
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_WAIT).max_buf_size(HEAD_BYTES_MAX);
-    loop {
-        let (stream, slot) = accept(&listener, &slots).await;
-        let (acceptor, http, service) =
-            (acceptor.clone(), http.clone(), TowerToHyperService::new(routes.clone()));
-        tokio::spawn(async move {
-            if let Some(stream) = acceptor.admit_either(stream).await {
+    ports::serve(listener, Arc::new(Semaphore::new(CONNECTIONS_MAX)), |socket, slot, _| {
+        let (router, http, service) =
+            (router.clone(), http.clone(), TowerToHyperService::new(routes.clone()));
+        async move {
+            if let Some(stream) = router.acceptor.admit_either(socket).await {
                 let _ = http.serve_connection(TokioIo::new(stream), service).await;
             }
             drop(slot);
-        });
-    }
+        }
+    })
+    .await
 }
 
+/// Answers with the status page or the metrics, if the request has the token.
 async fn show(
     source: Arc<SnapshotSource>,
     request: HeaderMap,
@@ -87,8 +87,8 @@ async fn show(
 
 /// Fails only when a restart is the remedy.
 async fn health(State(source): State<Arc<SnapshotSource>>) -> (StatusCode, String) {
-    match &*source.node.router.destination.borrow() {
-        Destination::Shards(shared, _) if let Some(cause) = shared.progress.failure() => {
+    match source.node.router.destination() {
+        Destination::Shards(ref shared, _) if let Some(cause) = shared.progress.failure() => {
             (StatusCode::SERVICE_UNAVAILABLE, format!("{cause}\n"))
         }
         Destination::Shards(..) if let Some(shard) = source.stalled_shards.borrow().first() => {
@@ -100,7 +100,7 @@ async fn health(State(source): State<Arc<SnapshotSource>>) -> (StatusCode, Strin
 
 /// Whether a client that connects here is served, by this node or through it.
 async fn readiness(State(source): State<Arc<SnapshotSource>>) -> (StatusCode, String) {
-    if matches!(*source.node.router.destination.borrow(), Destination::Nowhere) {
+    if matches!(source.node.router.destination(), Destination::Nowhere) {
         return (StatusCode::SERVICE_UNAVAILABLE, "no primary serves through this node\n".into());
     }
     health(State(source)).await

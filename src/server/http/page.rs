@@ -1,4 +1,4 @@
-//! A [`Snapshot`] as one page. `maud` escapes all text, so what clients have named stays text.
+//! A [`Snapshot`] as one page. `maud` escapes all text, so a name that a client has chosen cannot become markup.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -132,7 +132,7 @@ fn blocker(Blocker { reason, group, member, messages }: &Blocker) -> Markup {
     }
 }
 
-/// The busiest first. The broker's own topics show once they hold something.
+/// The busiest topics first. The broker's own topics show once they hold something.
 fn topics(Overview { topics, topic_count, .. }: &Overview) -> Markup {
     let mut rows: Vec<_> =
         topics.iter().filter(|it| it.messages.retained > 0 || !is_system_topic(&it.name)).collect();
@@ -154,7 +154,7 @@ fn topics(Overview { topics, topic_count, .. }: &Overview) -> Markup {
     }
 }
 
-/// Those with faults first, then by lag.
+/// Groups with faults first, then by lag.
 fn groups(Overview { groups, group_count, .. }: &Overview) -> Markup {
     let lag = |group: &GroupRow| group.lags.iter().map(|(_, lag)| lag).sum::<u64>();
     let mut rows: Vec<_> = groups.iter().collect();

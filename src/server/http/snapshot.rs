@@ -23,6 +23,7 @@ use crate::server::node::Node;
 const FRESH_FOR: Duration = Duration::from_secs(1);
 const SHARDS_WAIT: Duration = Duration::from_secs(5);
 
+/// The state of this node at one moment. Each rendering of a page takes one.
 pub struct Snapshot {
     pub local: LocalBroker,
     pub taken: Instant,
@@ -38,15 +39,17 @@ pub struct Snapshot {
     pub serving: Option<Serving>,
 }
 
+/// The part of a snapshot that only a primary has.
 pub struct Serving {
     pub overview: Overview,
     pub failure: Option<String>,
     pub epoch: u64,
     pub retained_bytes: u64,
-    /// In the log's whole life.
+    /// All that the log has ever committed.
     pub committed_bytes: u64,
 }
 
+/// Takes snapshots for the HTTP handlers, and keeps each rendered page for a second.
 pub struct SnapshotSource {
     pub node: Arc<Node>,
     pub stalled_shards: watch::Receiver<Vec<usize>>,
@@ -85,7 +88,7 @@ impl SnapshotSource {
     }
 
     async fn take(&self) -> anyhow::Result<Snapshot> {
-        let destination = self.node.router.destination.borrow().clone();
+        let destination = self.node.router.destination();
         let serving = match &destination {
             Destination::Shards(shared, _) => self.ask_shards(shared).await,
             _ => None,
@@ -104,7 +107,7 @@ impl SnapshotSource {
         })
     }
 
-    /// A stalled shard is not asked, since the questions would pile up in its inbox.
+    /// A stalled shard is not asked, since the requests would pile up in its mailbox.
     async fn ask_shards(&self, shared: &Shared) -> Option<Serving> {
         if !self.stalled_shards.borrow().is_empty() {
             return None;

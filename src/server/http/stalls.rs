@@ -22,7 +22,7 @@ pub fn watch(router: Arc<ClientRouter>) -> watch::Receiver<Vec<usize>> {
     tokio::spawn(async move {
         let mut samples = Samples::default();
         loop {
-            let turns = match &*router.destination.borrow() {
+            let turns = match router.destination() {
                 Destination::Shards(_, shards) => shards.iter().map(|it| it.turns.load(Relaxed)).collect(),
                 _ => Vec::new(),
             };

@@ -15,7 +15,7 @@ const PICKS_MAX: usize = 16;
 /// The node's ports, bound but not yet served. `None` is off.
 pub struct Listeners {
     pub broker: TcpListener,
-    /// With an offer to other brokers if it is the default, which nobody has chosen.
+    /// The default VIP port comes with an offer to give it up to another broker. A chosen one has none.
     pub vip: Option<(TcpListener, Option<vip::Offer>)>,
     pub name_server: Option<TcpListener>,
     pub http: Option<TcpListener>,
@@ -32,7 +32,7 @@ impl Listeners {
             peer: bind_unless_off(peer_address, "--peer-listen").await?,
             vip: None,
         };
-        // It comes last, so that the default never takes a port that one of the others was given.
+        // The VIP port comes last, so that the default never takes a port that one of the others was given.
         listeners.vip = match options.vip_listen {
             Some(Port(address)) => bind_unless_off(address, "--vip-listen").await?.map(|port| (port, None)),
             None => listeners.bind_default_vip(options.listen)?.map(|(port, offer)| (port, Some(offer))),
@@ -55,12 +55,11 @@ impl Listeners {
                     picks_left -= 1;
                     self.broker = ports::bind(listen)?;
                 }
-                Err(error) if error.kind() == ErrorKind::AddrInUse => {
-                    vip::warn_of_absence(format_args!("{address} is taken"));
-                    return Ok(None);
-                }
                 Err(error) => {
-                    vip::warn_of_absence(format_args!("listening on {address} failed: {error}"));
+                    match error.kind() {
+                        ErrorKind::AddrInUse => vip::warn_of_absence(format_args!("{address} is taken")),
+                        _ => vip::warn_of_absence(format_args!("listening on {address} failed: {error}")),
+                    }
                     return Ok(None);
                 }
             }

@@ -17,35 +17,33 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     socket.listen(BACKLOG)
 }
 
-/// Runs `handle` as a task for each connection, with its slot and its number. An error ends only that connection.
-pub async fn serve<F: Future<Output = io::Result<()>> + Send + 'static>(
+/// Runs `handle` as a task for each connection, with its slot and its number. Connections for which there is no slot
+/// are closed at once.
+pub async fn serve<F: Future<Output: Send> + Send + 'static>(
     listener: TcpListener,
     slots: Arc<Semaphore>,
     handle: impl Fn(TcpStream, OwnedSemaphorePermit, u64) -> F,
 ) {
-    for number in 1.. {
-        let (socket, slot) = accept(&listener, &slots).await;
-        tokio::spawn(handle(socket, slot, number));
-    }
-}
-
-/// The next connection for which there is a slot. Those for which there is none are closed at once.
-pub async fn accept(listener: &TcpListener, slots: &Arc<Semaphore>) -> (TcpStream, OwnedSemaphorePermit) {
     let mut has_warned = false;
-    loop {
-        let fault =
-            match listener.accept().await.map(|(stream, _)| (stream, slots.clone().try_acquire_owned())) {
-                Ok((stream, Ok(slot))) if stream.set_nodelay(true).is_ok() => return (stream, slot),
-                Ok((_, Ok(_))) => continue,
-                Ok((_, Err(_))) => "the limit on connections is reached".to_owned(),
-                Err(error) => {
-                    // Out of descriptors, most likely. Trying again at once would spin.
-                    tokio::time::sleep(Duration::from_millis(50)).await;
-                    error.to_string()
+    for number in 1.. {
+        let fault = match listener.accept().await {
+            Ok((socket, _)) if let Ok(slot) = slots.clone().try_acquire_owned() => {
+                if socket.set_nodelay(true).is_ok() {
+                    tokio::spawn(handle(socket, slot, number));
+                    has_warned = false;
                 }
-            };
-        if !std::mem::replace(&mut has_warned, true) {
+                continue;
+            }
+            Ok(_) => "the limit on connections is reached".to_owned(),
+            Err(error) => {
+                // Out of descriptors, most likely. Trying again at once would spin.
+                tokio::time::sleep(Duration::from_millis(50)).await;
+                error.to_string()
+            }
+        };
+        if !has_warned {
             tracing::warn!(fault, port = ?listener.local_addr().ok(), "turning connections away");
         }
+        has_warned = true;
     }
 }

@@ -9,15 +9,14 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::io::{
-    AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter, ReadHalf, WriteHalf, split,
-};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, BufWriter, ReadHalf, WriteHalf, split};
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::acceptor::Acceptor;
 use crate::net::Stream;
+use crate::remoting::framing::copy_frame;
 
 const IDLE_MAX: Duration = Duration::from_secs(120);
 /// For the rest of a frame, once it has begun. A send waits no longer for its commit.
@@ -25,7 +24,8 @@ const FRAME_MAX: Duration = Duration::from_secs(15);
 /// Lets the requests that went the old way arrive before any that go the new way.
 const SWITCH_PAUSE: Duration = Duration::from_millis(200);
 
-/// `primary_now` gives the address that serves, if one does.
+/// Relays until either side closes. `first` is a connection to the primary, with its address. `primary_now` gives
+/// the address that serves, if one does.
 pub async fn relay(
     client: Stream,
     first: (Stream, String),
@@ -34,19 +34,19 @@ pub async fn relay(
 ) -> io::Result<()> {
     let (is_tls, (from_client, to_client)) = (client.tls().is_some(), split(client));
     let mut from_client = BufReader::new(from_client);
-    let (to_client, mut answers) = (Arc::new(Mutex::new(BufWriter::new(to_client))), JoinSet::new());
+    let (to_client, mut responses) = (Arc::new(Mutex::new(BufWriter::new(to_client))), JoinSet::new());
     let (mut next, mut earlier) = (first, None);
     loop {
         let (primary, address) = next;
         let (from_primary, to_primary) = split(primary);
-        let current = answers.spawn(pass_answers(from_primary, to_client.clone())).id();
+        let current = responses.spawn(copy_responses(from_primary, to_client.clone())).id();
         let mut to_primary = BufWriter::new(to_primary);
         next = loop {
             tokio::select! {
                 arrived = timeout(IDLE_MAX, from_client.fill_buf()) => if arrived??.is_empty() {
                     return Ok(());
                 },
-                Some(ended) = answers.join_next_with_id() => match ended? {
+                Some(ended) = responses.join_next_with_id() => match ended? {
                     (id, outcome) if id == current || outcome.is_err() => return outcome,
                     _ => continue,
                 },
@@ -57,48 +57,23 @@ pub async fn relay(
                 let primary = timeout(FRAME_MAX, acceptor.dial(&moved, is_tls)).await??;
                 break (primary, moved);
             }
-            timeout(FRAME_MAX, pass_frame(&mut from_client, &mut to_primary)).await??;
+            timeout(FRAME_MAX, copy_frame(&mut from_client, &mut to_primary)).await??;
         };
-        // Closing it would cancel the answers that are still to come. The one before has had its time.
+        // Closing this connection would cancel the responses that are still to come, so only the one before is closed.
         if let Some(mut oldest) = earlier.replace(to_primary) {
             let _ = oldest.get_mut().shutdown().await;
         }
     }
 }
 
-/// Ends without an error between two frames, and with one where the client's stream is spoilt.
-async fn pass_answers(
+/// Ends without an error between two frames, and with one if the client has been sent only part of a frame.
+async fn copy_responses(
     from_primary: ReadHalf<Stream>,
     to_client: Arc<Mutex<BufWriter<WriteHalf<Stream>>>>,
 ) -> io::Result<()> {
     let mut from_primary = BufReader::new(from_primary);
-    while timeout(IDLE_MAX, from_primary.fill_buf())
-        .await
-        .is_ok_and(|arrived| arrived.is_ok_and(|bytes| !bytes.is_empty()))
-    {
-        timeout(FRAME_MAX, pass_frame(&mut from_primary, &mut *to_client.lock().await)).await??;
+    while let Ok(Ok([_, ..])) = timeout(IDLE_MAX, from_primary.fill_buf()).await {
+        timeout(FRAME_MAX, copy_frame(&mut from_primary, &mut *to_client.lock().await)).await??;
     }
     Ok(())
-}
-
-/// Copies one frame as it arrives, and flushes unless the next is at hand.
-async fn pass_frame(
-    from: &mut BufReader<impl AsyncRead + Unpin>,
-    to: &mut BufWriter<WriteHalf<Stream>>,
-) -> io::Result<()> {
-    let length = from.read_u32().await?;
-    to.write_u32(length).await?;
-    let mut left = length as usize;
-    while left > 0 {
-        let arrived = from.fill_buf().await?;
-        let count = if arrived.is_empty() {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        } else {
-            arrived.len().min(left)
-        };
-        to.write_all(&arrived[..count]).await?;
-        from.consume(count);
-        left -= count;
-    }
-    if from.buffer().is_empty() { to.flush().await } else { Ok(()) }
 }

@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use socket2::SockRef;
 use tokio::io::AsyncWriteExt;
-use tokio::net::TcpListener;
-use tokio::sync::{Semaphore, watch};
-use tokio::time::{sleep, timeout};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::acceptor::Acceptor;
 use super::ports;
@@ -25,13 +25,27 @@ use crate::runtime::executor::Nudge;
 /// A connection that has no primary to go to for this long is closed.
 const WAIT_MAX: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_millis(50);
-/// What the kernel takes for a client that is not reading. Left alone it takes megabytes for each, beside `--memory`.
+/// What the kernel takes for a client that is not reading. By default it takes megabytes for each, outside `--memory`.
 const UNSENT_BYTES_MAX: u32 = 128 << 10;
 /// More handshakes at once would all miss their deadline when a handover moves thousands of connections.
 const TLS_DIALS_MAX: usize = 32;
 
+/// Hands each client's connection to a shard of this node, or relays it to the primary.
+///
+/// It lasts through every role. The roles say where connections go, and give back those of a primary that stops.
+pub struct ClientRouter {
+    destination: watch::Sender<Destination>,
+    in_transit: AtomicUsize,
+    next_shard: AtomicUsize,
+    own_address: String,
+    pub acceptor: Acceptor,
+    tls_dials: Semaphore,
+}
+
+/// Where connections go at present.
 #[derive(Clone, Default)]
 pub enum Destination {
+    /// No primary is known to serve, so connections wait.
     #[default]
     Nowhere,
     Shards(Arc<Shared>, Vec<Arc<Arrivals>>),
@@ -39,18 +53,8 @@ pub enum Destination {
     Relay(String),
 }
 
-pub struct ClientRouter {
-    pub destination: watch::Sender<Destination>,
-    /// How many connections wait for a primary or are relayed.
-    in_transit: AtomicUsize,
-    next_shard: AtomicUsize,
-    own_address: String,
-    acceptor: Arc<Acceptor>,
-    tls_dials: Semaphore,
-}
-
 impl ClientRouter {
-    pub fn new(own_address: &str, acceptor: Arc<Acceptor>) -> Arc<ClientRouter> {
+    pub fn new(own_address: &str, acceptor: Acceptor) -> Arc<ClientRouter> {
         Arc::new(ClientRouter {
             destination: watch::Sender::default(),
             in_transit: AtomicUsize::new(0),
@@ -65,33 +69,37 @@ impl ClientRouter {
         self.destination.send_replace(destination);
     }
 
+    pub fn destination(&self) -> Destination {
+        self.destination.borrow().clone()
+    }
+
+    /// How many connections wait for a primary or are relayed.
     pub fn in_transit(&self) -> usize {
         self.in_transit.load(Relaxed)
     }
 
-    pub async fn accept(self: Arc<Self>, port: TcpListener, slots: Arc<Semaphore>) {
-        loop {
-            let (stream, slot) = ports::accept(&port, &slots).await;
-            if let Err(error) = SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES_MAX) {
-                tracing::debug!(%error, "cannot bound a socket's unsent bytes");
-            }
-            let router = self.clone();
-            tokio::spawn(async move {
-                if let Some(Ok(stream)) = router.acceptor.admit(stream).await.map(Stream::detach) {
-                    router.deliver(Client { stream, slot, output: Vec::new() });
-                }
-            });
+    /// Serves the broker's port or the VIP port.
+    pub async fn serve(self: Arc<Self>, port: TcpListener, slots: Arc<Semaphore>) {
+        ports::serve(port, slots, |socket, slot, _| self.clone().admit(socket, slot)).await
+    }
+
+    async fn admit(self: Arc<Self>, socket: TcpStream, slot: OwnedSemaphorePermit) {
+        if let Err(error) = SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT_BYTES_MAX) {
+            tracing::debug!(%error, "cannot bound a socket's unsent bytes");
+        }
+        if let Some(Ok(stream)) = self.acceptor.admit(socket).await.map(Stream::detach) {
+            self.deliver(Client { stream, slot, output: Vec::new() });
         }
     }
 
-    pub fn deliver(self: &Arc<Self>, client: Client) {
-        let router = self.clone();
-        router.in_transit.fetch_add(1, Relaxed);
+    /// Takes a connection to its destination, in a task of its own.
+    pub fn deliver(self: Arc<Self>, client: Client) {
+        self.in_transit.fetch_add(1, Relaxed);
         tokio::spawn(async move {
-            if let Err(error) = router.pass_on(client).await {
+            if let Err(error) = self.pass_on(client).await {
                 tracing::debug!(%error, "closed a connection on its way to the primary");
             }
-            router.in_transit.fetch_sub(1, Relaxed);
+            self.in_transit.fetch_sub(1, Relaxed);
         });
     }
 
@@ -99,7 +107,7 @@ impl ClientRouter {
     pub async fn nudge_shards(self: Arc<Self>, slots: Arc<Semaphore>, connections_max: usize) {
         loop {
             let is_crowded = connections_max - slots.available_permits() >= Nudge::SOCKETS;
-            if is_crowded && let Destination::Shards(_, shards) = &*self.destination.borrow() {
+            if is_crowded && let Destination::Shards(_, shards) = self.destination() {
                 shards.iter().for_each(|shard| shard.nudge.send());
             }
             sleep(Duration::from_millis(if is_crowded { 20 } else { 500 })).await;
@@ -109,41 +117,38 @@ impl ClientRouter {
     async fn pass_on(&self, Client { stream, slot, output }: Client) -> io::Result<()> {
         let (is_tls, mut stream) = (stream.tls.is_some(), Stream::attach(stream)?);
         timeout(WAIT_MAX, stream.write_all(&output)).await??;
-        let mut destinations = self.destination.subscribe();
-        let find = async {
-            loop {
-                let turn = if is_tls { self.tls_dials.acquire().await.ok() } else { None };
-                let destination = destinations.borrow_and_update().clone();
-                match destination {
-                    Destination::Shards(shared, shards) => return Ok((shared, shards)),
-                    Destination::Relay(address) => {
-                        if let Ok(Ok(primary)) =
-                            timeout(10 * RETRY, self.acceptor.dial(&address, is_tls)).await
-                        {
-                            return Err((primary, address));
-                        }
-                    }
-                    Destination::Nowhere => {}
+        let (mut destinations, deadline) = (self.destination.subscribe(), Instant::now() + WAIT_MAX);
+        loop {
+            let permit =
+                if is_tls { timeout_at(deadline, self.tls_dials.acquire()).await?.ok() } else { None };
+            let destination = destinations.borrow_and_update().clone();
+            match destination {
+                Destination::Shards(shared, shards) => {
+                    let index = self.next_shard.fetch_add(1, Relaxed) % shards.len();
+                    shards[index].sockets.push(Client { stream: stream.detach()?, slot, output: Vec::new() });
+                    shared.bells[index].ring();
+                    return Ok(());
                 }
-                drop(turn);
-                let _ = timeout(RETRY, destinations.changed()).await;
+                Destination::Relay(address) => {
+                    let dial = timeout(10 * RETRY, self.acceptor.dial(&address, is_tls));
+                    if let Ok(Ok(primary)) = timeout_at(deadline, dial).await? {
+                        drop(permit);
+                        return relay(stream, (primary, address), &self.acceptor, || self.primary_address())
+                            .await;
+                    }
+                }
+                Destination::Nowhere => {}
             }
-        };
-        match timeout(WAIT_MAX, find).await? {
-            Ok((shared, shards)) => {
-                let index = self.next_shard.fetch_add(1, Relaxed) % shards.len();
-                shards[index].sockets.push(Client { stream: stream.detach()?, slot, output: Vec::new() });
-                shared.bells[index].ring();
-                Ok(())
-            }
-            Err(first) => {
-                let primary_now = || match &*self.destination.borrow() {
-                    Destination::Nowhere => None,
-                    Destination::Shards(..) => Some(self.own_address.clone()),
-                    Destination::Relay(address) => Some(address.clone()),
-                };
-                relay(stream, first, &self.acceptor, primary_now).await
-            }
+            drop(permit);
+            let _ = timeout_at(deadline, timeout(RETRY, destinations.changed())).await?;
+        }
+    }
+
+    fn primary_address(&self) -> Option<String> {
+        match self.destination() {
+            Destination::Nowhere => None,
+            Destination::Shards(..) => Some(self.own_address.clone()),
+            Destination::Relay(address) => Some(address),
         }
     }
 }

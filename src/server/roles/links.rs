@@ -2,14 +2,13 @@
 
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::net::TcpStream;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use crossbeam_queue::SegQueue;
 use rustix::event::{PollFd, PollFlags};
 
+use super::peer_port::LinkSink;
 use crate::flush::FlushCore;
 use crate::flush::link::Link;
-use crate::runtime::doorbell::Doorbell;
 
 const SLICES_MAX: usize = 128;
 
@@ -47,13 +46,23 @@ pub fn send(socket: &mut TcpStream, link: &mut Link) -> io::Result<()> {
     Ok(())
 }
 
-/// The flush core's sockets, with the number of each one's link and whether it has something to read.
+/// The sockets of a primary's links. The flush core's thread owns them.
 #[derive(Default)]
-pub struct ReplicaSockets(Vec<(u64, TcpStream, bool)>);
+pub struct ReplicaSockets(Vec<ReplicaSocket>);
+
+/// One replica's connection.
+struct ReplicaSocket {
+    /// The number by which the flush core knows the link.
+    number: u64,
+    socket: TcpStream,
+    is_readable: bool,
+    /// What the next poll waits for.
+    interest: PollFlags,
+}
 
 impl ReplicaSockets {
-    /// Steps the flush core once, and then waits until there is more to do.
-    pub fn turn(&mut self, core: &mut FlushCore, arrivals: &SegQueue<TcpStream>, bell: &Doorbell) {
+    /// Receives, steps the flush core once, sends, and then waits until there is more to do.
+    pub fn step(&mut self, core: &mut FlushCore, LinkSink { sockets, bell }: &LinkSink) {
         let now = Instant::now();
         let Some(replication) = &mut core.replication else {
             if !core.step(now) {
@@ -61,37 +70,40 @@ impl ReplicaSockets {
             }
             return;
         };
-        while let Some(socket) = arrivals.pop() {
-            self.0.extend(replication.open_link(now).map(|number| (number, socket, true)));
+        while let Some(socket) = sockets.pop() {
+            if let Some(number) = replication.open_link(now) {
+                self.0.push(ReplicaSocket { number, socket, is_readable: true, interest: PollFlags::IN });
+            }
         }
-        self.0.retain_mut(|(number, socket, is_readable)| {
-            let is_open = replication
-                .link(*number)
-                .is_some_and(|(link, _)| !*is_readable || receive(socket, link, 64 << 10).is_ok());
-            (!is_open).then(|| replication.close_link(*number)).is_none()
+        self.0.retain_mut(|it| {
+            let Some((link, _)) = replication.link(it.number) else { return false };
+            let is_open = !it.is_readable || receive(&mut it.socket, link, 64 << 10).is_ok();
+            if !is_open {
+                replication.close_link(it.number);
+            }
+            is_open
         });
         core.step(now);
 
         let Some(replication) = &mut core.replication else { return };
-        let (mut interests, mut must_step) = (Vec::new(), false);
-        self.0.retain_mut(|(number, socket, _)| {
-            let Some((link, is_dropped)) = replication.link(*number) else { return false };
+        let mut must_step = false;
+        self.0.retain_mut(|it| {
+            let Some((link, is_dropped)) = replication.link(it.number) else { return false };
             let had_output = link.output_bytes();
-            let is_open = send(socket, link).is_ok() && !is_dropped;
+            let is_open = send(&mut it.socket, link).is_ok() && !is_dropped;
             // A link that was full has room for more frames now.
             must_step |= !is_open || (had_output >= 1 << 20 && link.output_bytes() < had_output);
-            interests.extend(is_open.then_some(if link.output_bytes() > 0 {
-                PollFlags::IN | PollFlags::OUT
-            } else {
-                PollFlags::IN
-            }));
-            (!is_open).then(|| replication.close_link(*number)).is_none()
+            it.interest.set(PollFlags::OUT, link.output_bytes() > 0);
+            if !is_open {
+                replication.close_link(it.number);
+            }
+            is_open
         });
-        let mut polled: Vec<_> =
-            self.0.iter().zip(interests).map(|((_, socket, _), flags)| PollFd::new(socket, flags)).collect();
-        bell.wait_with(&mut polled, if must_step { Default::default() } else { replication.rest(now) });
-        let readable: Vec<_> =
-            polled.iter().map(|socket| !(socket.revents() - PollFlags::OUT).is_empty()).collect();
-        self.0.iter_mut().zip(readable).for_each(|(socket, is_readable)| socket.2 = is_readable);
+        let mut polled: Vec<_> = self.0.iter().map(|it| PollFd::new(&it.socket, it.interest)).collect();
+        bell.wait_with(&mut polled, if must_step { Duration::ZERO } else { replication.rest(now) });
+        let events: Vec<_> = polled.iter().map(PollFd::revents).collect();
+        for (it, events) in self.0.iter_mut().zip(events) {
+            it.is_readable = !(events - PollFlags::OUT).is_empty();
+        }
     }
 }

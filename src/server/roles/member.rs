@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use super::machine::{Next, PrimaryAction, PrimaryStatus, ReplicaAction, RoleMachine};
 use super::peer_port::{self, LinkSink};
-use super::primary::{Primary, Registration};
+use super::primary::{Primary, RouteGuard};
 use super::replica::ReplicaThread;
 use crate::cluster::controller::Controller;
 use crate::cluster::election::Report;
@@ -40,7 +40,7 @@ pub struct RoleDriver {
     /// When a signal came.
     stopping: watch::Receiver<Option<Instant>>,
     /// Held for a while after this node has stopped being the primary.
-    registration: Option<Registration>,
+    route_guard: Option<RouteGuard>,
 }
 
 impl RoleDriver {
@@ -56,7 +56,7 @@ impl RoleDriver {
         tokio::spawn(peer_port::serve(port, controller.clone(), sinks));
         let min_in_sync = cluster.min_in_sync;
         let machine = RoleMachine::new(controller.report.borrow().clone(), min_in_sync, cluster.relay_grace);
-        RoleDriver { machine, node, controller, min_in_sync, link_sink, stopping, registration: None }
+        RoleDriver { machine, node, controller, min_in_sync, link_sink, stopping, route_guard: None }
     }
 
     /// Calls `ready` once the log has opened, and returns when it is time to exit.
@@ -71,7 +71,7 @@ impl RoleDriver {
         ready();
         loop {
             let elected = self.follow(&replica).await;
-            self.registration = None;
+            self.route_guard = None;
             spawn_blocking(|| replica.stop()).await?.context("the replica has failed")?;
             let Some(assignment) = elected else { return Ok(()) };
             if self.lead(assignment).await? == Next::Exit {
@@ -84,15 +84,15 @@ impl RoleDriver {
     async fn open_replica(&self) -> anyhow::Result<ReplicaThread> {
         let config = ReplicaConfig {
             disk: self.node.disk.clone(),
-            settings: self.node.settings.log,
             empty_state: || Box::new(State::default()),
+            settings: self.node.config.settings.log,
             address: self.machine.report().address.clone(),
             incarnation: self.machine.report().incarnation,
             format_level: FORMAT_LEVEL,
         };
         let peering = self.controller.peering.clone();
         let started = spawn_blocking(|| ReplicaThread::start(config, peering)).await?;
-        started.with_context(|| format!("cannot open the log in {}", self.node.data_dir.display()))
+        started.with_context(|| format!("cannot open the log in {}", self.node.config.data_dir.display()))
     }
 
     /// Returns the assignment that makes this node the primary, or `None` to exit.
@@ -113,7 +113,7 @@ impl RoleDriver {
                     ReplicaAction::Follow(primary) => replica.follow(primary),
                     ReplicaAction::Relay(Some(address)) => router.route_to(Destination::Relay(address)),
                     ReplicaAction::Relay(None) => router.route_to(Destination::Nowhere),
-                    ReplicaAction::Unregister => self.registration = None,
+                    ReplicaAction::Unregister => self.route_guard = None,
                     ReplicaAction::BecomePrimary(assignment) => return Some(assignment),
                     ReplicaAction::Exit => return None,
                 }
@@ -139,14 +139,14 @@ impl RoleDriver {
             let _ = timeout(TICK, views.changed()).await;
         }
         let mut draining = std::pin::pin!(primary.stop());
-        let (registration, stopped) = loop {
+        let (route_guard, stopped) = loop {
             match timeout(TICK, &mut draining).await {
                 Ok(drained) => break drained,
                 Err(_) => self.step_primary(&shared, &replication, None),
             };
         };
         self.link_sink.send_replace(None);
-        self.registration = Some(registration);
+        self.route_guard = Some(route_guard);
         self.take_requests();
         let next = self.machine.handle_primary_closed(shared.log.durable.get());
         self.publish_report();

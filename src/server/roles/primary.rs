@@ -15,6 +15,7 @@ use crate::server::config::security::SecurityConfig;
 use crate::server::listen::router::Destination;
 use crate::server::node::Node;
 
+/// A running engine, and the tasks that keep it registered with the name servers.
 pub struct Primary {
     node: Arc<Node>,
     pub threads: Threads,
@@ -26,9 +27,12 @@ impl Primary {
     pub async fn start(node: &Arc<Node>, group: Option<Arc<ReplicationState>>) -> anyhow::Result<Primary> {
         let opening = node.clone();
         let threads = spawn_blocking(move || {
-            let Node { disk, settings, routes, data_dir, .. } = &*opening;
-            let engine = Engine::open(disk.clone(), settings.clone(), routes.clone(), group, Now::read);
-            Threads::start(engine.with_context(|| format!("cannot open the log in {}", data_dir.display()))?)
+            let Node { config, disk, routes, .. } = &*opening;
+            let engine =
+                Engine::open(disk.clone(), config.settings.clone(), routes.clone(), group, Now::read);
+            Threads::start(
+                engine.with_context(|| format!("cannot open the log in {}", config.data_dir.display()))?,
+            )
         });
         Ok(Primary { node: node.clone(), threads: threads.await??, announcers: JoinSet::new() })
     }
@@ -39,38 +43,39 @@ impl Primary {
         node.routes.open_local(shared.announcer.log_epoch());
         let SecurityConfig { to_peers, to_outside, .. } = &node.security;
         let security = SecuritySources { to_peers: to_peers.clone(), to_outside: to_outside.clone() };
-        self.announcers.spawn(shared.neighbours.serve(node.name_servers.clone(), security));
+        self.announcers.spawn(shared.neighbours.serve(node.config.name_servers.clone(), security));
         node.router.route_to(Destination::Shards(shared, self.threads.arrivals.clone()));
-        node.name_servers.iter().for_each(|address| self.register(address, &node.security.to_outside));
+        node.config.name_servers.iter().for_each(|address| self.register(address, to_outside));
     }
 
-    /// Does nothing for an address that it has had before.
+    /// Keeps this broker registered with the name server at `address`. A second call for one address does nothing.
     pub fn register(&mut self, address: &str, security: &SecuritySource) {
         let shared = &self.threads.shared;
         self.announcers.extend(shared.announcer.add(address, security, &shared.bells[0]));
     }
 
-    /// Finishes what was accepted, and passes the clients' connections on. Fails if the log did.
-    pub async fn stop(self) -> (Registration, anyhow::Result<()>) {
+    /// Finishes what was accepted, and passes the clients' connections on. The result is an error if the log has failed.
+    pub async fn stop(self) -> (RouteGuard, anyhow::Result<()>) {
         let Primary { node, threads, announcers, .. } = self;
         node.router.route_to(Destination::Nowhere);
         let arrivals = threads.arrivals.clone();
         let stopped = spawn_blocking(|| threads.stop()).await.map_err(Into::into).flatten();
         for shard in arrivals {
-            std::iter::from_fn(|| shard.departures.pop().or_else(|| shard.sockets.pop()))
-                .for_each(|client| node.router.deliver(client));
+            while let Some(client) = shard.departures.pop().or_else(|| shard.sockets.pop()) {
+                node.router.clone().deliver(client);
+            }
         }
-        (Registration { node, _announcers: announcers }, stopped)
+        (RouteGuard { node, _announcers: announcers }, stopped)
     }
 }
 
-/// Keeps a former primary in the routes, so that they have no gap before its successor replaces it there.
-pub struct Registration {
+/// Keeps a former primary in the routes until it is dropped, so that they have no gap before the successor is in them.
+pub struct RouteGuard {
     node: Arc<Node>,
     _announcers: JoinSet<()>,
 }
 
-impl Drop for Registration {
+impl Drop for RouteGuard {
     fn drop(&mut self) {
         self.node.routes.close_local();
     }

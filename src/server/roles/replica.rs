@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use anyhow::anyhow;
 use arc_swap::ArcSwapOption;
 use rustix::event::{PollFd, PollFlags};
-use tokio::runtime::{Builder, Runtime};
+use tokio::runtime::Builder;
 
 use super::{links, tunnel};
-use crate::cluster::controller::peering::Peering;
+use crate::cluster::controller::peering::{Peering, Traffic};
 use crate::flush::group::LogStatus;
 use crate::flush::link::LinkFault;
 use crate::flush::replica::{Replica, ReplicaConfig, ReplicaError};
@@ -20,23 +20,24 @@ use crate::log::Archiver;
 use crate::runtime::clock::Now;
 use crate::runtime::doorbell::Doorbell;
 
-/// The primary speaks twice a second.
+/// A link on which nothing has come for this long is ended. A healthy primary sends something twice a second.
 const SILENCE_MAX: Duration = Duration::from_secs(6);
 const TICK: Duration = Duration::from_millis(50);
 const BATCH_BYTES: usize = 4 << 20;
 
-/// Between the replica's thread and the control thread.
+/// The control thread's handle on the replica's thread. That thread has a second one beside it for the archiver.
+pub struct ReplicaThread {
+    control: Arc<Control>,
+    thread: JoinHandle<anyhow::Result<()>>,
+}
+
+/// What the replica's thread and the control thread share.
 struct Control {
     /// The primary's peer port and epoch.
     target: ArcSwapOption<(SocketAddr, u64)>,
     status: ArcSwapOption<LogStatus>,
     is_stopping: AtomicBool,
     bell: Arc<Doorbell>,
-}
-
-pub struct ReplicaThread {
-    control: Arc<Control>,
-    thread: JoinHandle<anyhow::Result<()>>,
 }
 
 impl ReplicaThread {
@@ -62,6 +63,7 @@ impl ReplicaThread {
         Ok(ReplicaThread { control, thread })
     }
 
+    /// `primary` is the peer address and the epoch of the node to copy from.
     pub fn follow(&self, primary: Option<(String, u64)>) {
         let target = primary.and_then(|(address, epoch)| Some((address.parse().ok()?, epoch)));
         if self.control.target.load().as_deref() != target.as_ref() {
@@ -89,31 +91,36 @@ impl ReplicaThread {
 fn archive(archiver: &Mutex<Option<Archiver>>, control: &Control) {
     while !control.is_stopping.load(SeqCst) {
         let rest = archiver.lock().ok().and_then(|mut archiver| Some(archiver.as_mut()?.step(Now::read())));
-        // Even when it is busy, the replica must get its turn at the lock.
+        // Even when it is busy, the replica must get a chance to take the lock.
         thread::park_timeout(rest.unwrap_or(TICK).clamp(Duration::from_millis(1), TICK));
     }
 }
 
+/// The replica's thread: connects to the target, copies from it, and connects again when the link or the target ends.
 fn follow(mut replica: Replica, control: &Control, peering: &Peering) -> anyhow::Result<()> {
     let runtime = Builder::new_current_thread().enable_all().build()?;
     let mut last_fault = None;
     while !control.is_stopping.load(SeqCst) {
         let target = control.target.load().as_deref().copied();
-        let socket = target.and_then(|(address, _)| connect(address, peering, &runtime).ok());
-        if let Some((socket, target)) = socket.zip(target) {
+        if let Some(target) = target
+            && let Ok(stream) = runtime.block_on(peering.connect(&target.0.to_string(), Traffic::Replication))
+            && let Ok(socket) = tunnel::open(stream, ())
+        {
             replica.follow(target.1);
             let connected_at = Instant::now();
-            match converse(&mut replica, socket, target, control) {
+            match copy_from(&mut replica, socket, target, control) {
                 Err(ReplicaError::Link(fault)) if last_fault.as_ref() != Some(&fault) => {
                     tracing::warn!(primary = %target.0, %fault, "the link to the primary has ended");
                     last_fault = Some(fault);
                 }
-                // The same again would only fill both logs.
+                // The same fault again: logging it, or trying again at once, would only flood both nodes' output.
                 Err(ReplicaError::Link(_)) => control.bell.wait(Some(20 * TICK)),
                 Ok(()) => last_fault = None,
                 Err(ReplicaError::Log(error)) => return Err(error.into()),
             }
-            last_fault.take_if(|_| connected_at.elapsed() > 2 * SILENCE_MAX);
+            if connected_at.elapsed() > 2 * SILENCE_MAX {
+                last_fault = None;
+            }
             replica.reset_link(Instant::now())?;
         }
         replica.step(Instant::now())?;
@@ -125,12 +132,8 @@ fn follow(mut replica: Replica, control: &Control, peering: &Peering) -> anyhow:
     Ok(replica.close(Instant::now())?)
 }
 
-fn connect(address: SocketAddr, peering: &Peering, runtime: &Runtime) -> std::io::Result<TcpStream> {
-    tunnel::open(runtime.block_on(peering.call(&address.to_string(), true))?, ())
-}
-
 /// Returns when there is another primary to follow, or at a stop.
-fn converse(
+fn copy_from(
     replica: &mut Replica,
     mut socket: TcpStream,
     target: (SocketAddr, u64),
@@ -141,7 +144,7 @@ fn converse(
     while !control.is_stopping.load(SeqCst) && control.target.load().as_deref() == Some(&target) {
         links::send(&mut socket, &mut replica.link).map_err(broken)?;
         let is_reading = replica.wants_input();
-        let mut sockets = is_reading.then(|| PollFd::new(&socket, PollFlags::IN)).into_iter().collect();
+        let mut sockets = if is_reading { vec![PollFd::new(&socket, PollFlags::IN)] } else { Vec::new() };
         control.bell.wait_with(&mut sockets, if is_reading { TICK } else { TICK / 25 });
         if is_reading && links::receive(&mut socket, &mut replica.link, BATCH_BYTES).map_err(broken)? > 0 {
             heard_at = Instant::now();

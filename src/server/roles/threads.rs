@@ -13,16 +13,19 @@ use crate::engine::driver::{self, Arrivals};
 use crate::engine::{Engine, Shared};
 use crate::flush::Failure;
 use crate::runtime::clock::Now;
+use crate::runtime::doorbell::Doorbell;
 use crate::runtime::host::{Core, MEMLOCK_REMEDY};
 
+/// The threads of one open log: the shards, the flush core, the allocator and the archiver.
 pub struct Threads {
     pub shared: Arc<Shared>,
     /// One for each shard.
     pub arrivals: Vec<Arc<Arrivals>>,
     pub link_sink: LinkSink,
     shards: Vec<JoinHandle<()>>,
-    /// The flush core first, so that the allocator's last mark covers its last sync.
-    helpers: Vec<(Arc<AtomicBool>, JoinHandle<()>)>,
+    /// The other threads, each with the flag that stops it and the bell that wakes it. They stop in this order, with the
+    /// flush core first, so that the allocator's last mark covers its last sync.
+    others: Vec<(Arc<AtomicBool>, Arc<Doorbell>, JoinHandle<()>)>,
 }
 
 impl Threads {
@@ -30,19 +33,21 @@ impl Threads {
     pub fn start(engine: Engine) -> anyhow::Result<Threads> {
         let Engine { shared, shards, mut flush_core, mut allocator, mut archiver } = engine;
         // Pinning two threads to one core would do more harm than pinning none.
-        let mut cores =
-            Some(Core::exclusive()).filter(|cores| cores.len() > shards.len()).into_iter().flatten();
+        let mut cores = Core::exclusive().into_iter();
+        if cores.len() <= shards.len() {
+            cores = Default::default();
+        }
         let mut threads = Threads {
             shared: shared.clone(),
             arrivals: Vec::new(),
             link_sink: LinkSink { sockets: Arc::default(), bell: shared.progress.bell.clone() },
             shards: Vec::new(),
-            helpers: Vec::new(),
+            others: Vec::new(),
         };
         for (index, shard) in shards.into_iter().enumerate() {
             let (arrivals, (report, outcome)) = (Arc::new(Arrivals::default()), mpsc::sync_channel(1));
             threads.arrivals.push(arrivals.clone());
-            threads.shards.push(spawn(format!("shard-{index}"), cores.next(), move || {
+            threads.shards.push(spawn(&format!("shard-{index}"), cores.next(), move || {
                 if let Err(error) = driver::run(shard, arrivals, || drop(report.send(Ok(())))) {
                     drop(report.send(Err(error)));
                 }
@@ -54,40 +59,38 @@ impl Threads {
             })?;
         }
 
-        let (log, bell) = (shared.log.clone(), shared.progress.bell.clone());
-        let (mut feeds, sockets) = (ReplicaSockets::default(), threads.link_sink.sockets.clone());
-        threads.add_helper("flush", cores.next(), move |is_last| {
-            if is_last {
-                while flush_core.step(Instant::now()) {}
-            } else {
-                feeds.turn(&mut flush_core, &sockets, &bell)
+        let (log, sink) = (&shared.log, threads.link_sink.clone());
+        threads.add("flush", cores.next(), &shared.progress.bell, move |stop, _| {
+            let mut sockets = ReplicaSockets::default();
+            while !stop.load(SeqCst) {
+                sockets.step(&mut flush_core, &sink);
             }
+            while flush_core.step(Instant::now()) {}
         })?;
-        let bell = log.allocator_bell.clone();
-        threads.add_helper("allocator", None, move |is_last| {
-            if !is_last {
+        threads.add("allocator", None, &log.allocator_bell, move |stop, bell| {
+            while !stop.load(SeqCst) {
                 bell.wait(Some(allocator.step(Instant::now())));
-            } else if let Err(error) = allocator.write_mark() {
+            }
+            if let Err(error) = allocator.write_mark() {
                 tracing::error!(%error, "cannot write the mark");
             }
         })?;
-        threads.add_helper("archiver", None, move |is_last| {
-            (!is_last).then(|| log.archiver_bell.wait(Some(archiver.step(Now::read()))));
+        threads.add("archiver", None, &log.archiver_bell, move |stop, bell| {
+            while !stop.load(SeqCst) {
+                bell.wait(Some(archiver.step(Now::read())));
+            }
         })?;
         Ok(threads)
     }
 
-    /// Fails if the log did, at any time.
+    /// Blocks until all have ended. Fails if the log has failed at any time.
     pub fn stop(self) -> anyhow::Result<()> {
         let join = |thread: JoinHandle<()>| thread.join().map_err(|_| anyhow!("a thread panicked"));
         self.shared.stop();
         self.shards.into_iter().try_for_each(join)?;
-        let log = &self.shared.log;
-        for (stop, thread) in self.helpers {
+        for (stop, bell, thread) in self.others {
             stop.store(true, SeqCst);
-            [&self.shared.progress.bell, &log.allocator_bell, &log.archiver_bell]
-                .iter()
-                .for_each(|bell| bell.ring());
+            bell.ring();
             join(thread)?;
         }
         if let Some(Failure::Disk(cause)) = self.shared.progress.failure() {
@@ -96,34 +99,30 @@ impl Threads {
         Ok(())
     }
 
-    /// `step` is called over and over, and once more with `true` at the stop.
-    fn add_helper(
+    /// `work` is given a flag and `bell`. It must return when the flag is set and the bell rings.
+    fn add(
         &mut self,
         name: &str,
         core: Option<Core>,
-        mut step: impl FnMut(bool) + Send + 'static,
+        bell: &Arc<Doorbell>,
+        work: impl FnOnce(&AtomicBool, &Doorbell) + Send + 'static,
     ) -> anyhow::Result<()> {
-        let stop = Arc::new(AtomicBool::new(false));
-        let is_stopping = stop.clone();
-        let thread = spawn(name.to_owned(), core, move || {
-            while !is_stopping.load(SeqCst) {
-                step(false);
-            }
-            step(true);
-        })?;
-        self.helpers.push((stop, thread));
+        let (stop, bell) = (Arc::new(AtomicBool::new(false)), bell.clone());
+        self.others.push((stop.clone(), bell.clone(), spawn(name, core, move || work(&stop, &bell))?));
         Ok(())
     }
 }
 
 fn spawn(
-    name: String,
+    name: &str,
     core: Option<Core>,
     work: impl FnOnce() + Send + 'static,
 ) -> anyhow::Result<JoinHandle<()>> {
     let pinned = move || {
-        core.into_iter().for_each(Core::pin_this_thread);
+        if let Some(core) = core {
+            core.pin_this_thread();
+        }
         work();
     };
-    thread::Builder::new().name(name).spawn(pinned).context("cannot start a thread")
+    thread::Builder::new().name(name.into()).spawn(pinned).context("cannot start a thread")
 }

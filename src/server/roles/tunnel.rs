@@ -15,15 +15,16 @@ use crate::net::{Detached, Stream};
 
 const BUFFER_BYTES: usize = 64 << 10;
 
-/// A non-blocking socket that is good for reading, writing and polling. `held` is dropped with the thread, if there
-/// is one, which ends when either side does.
+/// Returns a non-blocking socket that is good for reading, writing and polling. For a TLS stream it starts the
+/// thread, which ends when either side closes. `held` is kept as long as that thread runs.
 pub fn open(stream: Stream, held: impl Send + 'static) -> io::Result<TcpStream> {
     let far = stream.detach()?;
     if far.tls.is_none() {
         return Ok(far.socket);
     }
     let (theirs, near) = UnixStream::pair()?;
-    [&theirs, &near].into_iter().try_for_each(|socket| socket.set_nonblocking(true))?;
+    theirs.set_nonblocking(true)?;
+    near.set_nonblocking(true)?;
     thread::Builder::new().name("tunnel".into()).spawn(move || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build();
         if let Err(error) = runtime.and_then(|runtime| runtime.block_on(carry(far, near))) {
