@@ -43,7 +43,7 @@
         <artifactId>maven-checkstyle-plugin</artifactId>
         <version>3.6.0</version>
         <configuration>
-          <configLocation>${project.basedir}/../../tests/clients/java/checkstyle.xml</configLocation>
+          <configLocation>${project.basedir}/../../tests/java/checkstyle.xml</configLocation>
           <sourceDirectories>${project.basedir}</sourceDirectories>
         </configuration>
       </plugin>

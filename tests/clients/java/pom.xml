@@ -1,19 +1,19 @@
 <?xml version="1.0" encoding="UTF-8"?>
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
-  <groupId>kerolox</groupId>
+  <parent>
+    <groupId>kerolox</groupId>
+    <artifactId>java-tests</artifactId>
+    <version>0</version>
+    <relativePath>../../java/pom.xml</relativePath>
+  </parent>
   <artifactId>stock-client-tests</artifactId>
-  <version>0</version>
   <description>Black-box tests of Kerolox through the stock RocketMQ Java client.</description>
 
   <properties>
-    <rocketmq.version>5.5.0</rocketmq.version>
+    <repository>${project.basedir}/../../..</repository>
     <!-- The header encoding that clients send: JSON, or ROCKETMQ for binary. -->
     <headers>JSON</headers>
-    <!-- Receives all that a run writes: reports, logs, broker data and broadcast offsets. -->
-    <output>${project.build.directory}/runs/default</output>
-    <maven.compiler.release>17</maven.compiler.release>
-    <project.build.sourceEncoding>UTF-8</project.build.sourceEncoding>
   </properties>
 
   <dependencies>
@@ -29,62 +29,25 @@
       <version>${rocketmq.version}</version>
       <scope>test</scope>
     </dependency>
-    <dependency>
-      <groupId>org.junit.jupiter</groupId>
-      <artifactId>junit-jupiter</artifactId>
-      <version>5.11.4</version>
-      <scope>test</scope>
-    </dependency>
   </dependencies>
 
   <build>
     <directory>${project.basedir}/target/${rocketmq.version}</directory>
     <plugins>
       <plugin>
-        <artifactId>maven-checkstyle-plugin</artifactId>
-        <version>3.6.0</version>
-        <configuration>
-          <configLocation>checkstyle.xml</configLocation>
-          <includeTestSourceDirectory>true</includeTestSourceDirectory>
-        </configuration>
-        <executions>
-          <execution>
-            <phase>validate</phase>
-            <goals>
-              <goal>check</goal>
-            </goals>
-          </execution>
-        </executions>
-      </plugin>
-      <plugin>
-        <artifactId>maven-resources-plugin</artifactId>
-        <version>3.3.1</version>
-      </plugin>
-      <plugin>
         <artifactId>maven-compiler-plugin</artifactId>
-        <version>3.13.0</version>
         <configuration>
-          <proc>none</proc>
-          <compilerArgs>
-            <arg>-Xlint:all</arg>
-            <arg>-Werror</arg>
-          </compilerArgs>
+          <!-- The cluster fixtures need a 5.x client. -->
+          <testExcludes>
+            <testExclude>kerolox/fixture/cluster/*</testExclude>
+          </testExcludes>
         </configuration>
       </plugin>
       <plugin>
         <artifactId>maven-surefire-plugin</artifactId>
-        <version>3.5.2</version>
         <configuration>
-          <!-- Both client versions log under user.home. A run is too short to repay the C2 compiler. -->
-          <argLine>"-Duser.home=${output}" -XX:TieredStopAtLevel=1 -Xmx1g</argLine>
-          <failIfNoTests>true</failIfNoTests>
-          <reportsDirectory>${output}/reports</reportsDirectory>
           <systemPropertyVariables>
-            <run.dir>${output}</run.dir>
-            <client.version>${rocketmq.version}</client.version>
             <rocketmq.serialize.type>${headers}</rocketmq.serialize.type>
-            <rocketmq.client.localOffsetStoreDir>${output}/offsets</rocketmq.client.localOffsetStoreDir>
-            <rmq.logback.configurationFile>rmq.client.logback.xml</rmq.logback.configurationFile>
           </systemPropertyVariables>
         </configuration>
       </plugin>

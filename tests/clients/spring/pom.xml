@@ -2,24 +2,32 @@
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <parent>
-    <groupId>org.springframework.boot</groupId>
-    <artifactId>spring-boot-starter-parent</artifactId>
-    <version>3.5.16</version>
-    <relativePath/>
+    <groupId>kerolox</groupId>
+    <artifactId>java-tests</artifactId>
+    <version>0</version>
+    <relativePath>../../java/pom.xml</relativePath>
   </parent>
-  <groupId>kerolox</groupId>
   <artifactId>spring-shop</artifactId>
-  <version>0</version>
   <description>A Spring Boot application on the stock RocketMQ starter, and black-box tests through it.</description>
 
   <properties>
-    <!-- Receives all that a run writes: reports and logs. -->
-    <output>${project.build.directory}/runs/default</output>
+    <repository>${project.basedir}/../../..</repository>
+    <!-- The version that this Spring Boot comes with. -->
+    <junit.version>5.12.2</junit.version>
+    <await.seconds>75</await.seconds>
+    <await.poll.millis>100</await.poll.millis>
   </properties>
 
-  <!-- The client asks for these by a range, which would make Maven consult a snapshot repository. -->
   <dependencyManagement>
     <dependencies>
+      <dependency>
+        <groupId>org.springframework.boot</groupId>
+        <artifactId>spring-boot-dependencies</artifactId>
+        <version>3.5.16</version>
+        <type>pom</type>
+        <scope>import</scope>
+      </dependency>
+      <!-- The client asks for these by a range, which would make Maven consult a snapshot repository. -->
       <dependency>
         <groupId>io.grpc</groupId>
         <artifactId>grpc-api</artifactId>
@@ -56,38 +64,18 @@
   <build>
     <plugins>
       <plugin>
-        <artifactId>maven-checkstyle-plugin</artifactId>
-        <version>3.6.0</version>
-        <configuration>
-          <configLocation>${project.basedir}/../java/checkstyle.xml</configLocation>
-          <includeTestSourceDirectory>true</includeTestSourceDirectory>
-        </configuration>
-        <executions>
-          <execution>
-            <phase>validate</phase>
-            <goals>
-              <goal>check</goal>
-            </goals>
-          </execution>
-        </executions>
-      </plugin>
-      <plugin>
         <artifactId>maven-compiler-plugin</artifactId>
         <configuration>
-          <proc>none</proc>
-          <compilerArgs>
-            <arg>-Xlint:all</arg>
-            <arg>-Werror</arg>
-          </compilerArgs>
+          <parameters>true</parameters>
+          <!-- The other fixtures need rocketmq-tools, which an application does not have. -->
+          <testIncludes>
+            <testInclude>kerolox/shop/*</testInclude>
+          </testIncludes>
         </configuration>
       </plugin>
       <plugin>
         <artifactId>maven-surefire-plugin</artifactId>
         <configuration>
-          <!-- The client logs under user.home. A run is too short to repay the C2 compiler. -->
-          <argLine>"-Duser.home=${output}" -XX:TieredStopAtLevel=1 -Xmx1g</argLine>
-          <failIfNoTests>true</failIfNoTests>
-          <reportsDirectory>${output}/reports</reportsDirectory>
           <systemPropertyVariables>
             <logging.file.name>${output}/logs/shop.log</logging.file.name>
             <logging.threshold.console>ERROR</logging.threshold.console>

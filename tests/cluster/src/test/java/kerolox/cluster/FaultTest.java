@@ -7,18 +7,18 @@ import java.time.Instant;
 import java.util.List;
 import java.util.OptionalLong;
 import java.util.Random;
-import kerolox.cluster.fixture.Clients;
-import kerolox.cluster.fixture.Fault;
-import kerolox.cluster.fixture.Frames;
-import kerolox.cluster.fixture.Group;
-import kerolox.cluster.fixture.Load;
-import kerolox.cluster.fixture.Node;
-import kerolox.cluster.fixture.Probe;
-import kerolox.cluster.fixture.Reader;
-import kerolox.cluster.fixture.Subscriber;
-import kerolox.cluster.fixture.Timings;
-import kerolox.cluster.history.History;
-import kerolox.cluster.history.Send;
+import kerolox.fixture.cluster.BrokerGroup;
+import kerolox.fixture.cluster.Clients;
+import kerolox.fixture.cluster.Fault;
+import kerolox.fixture.cluster.Frames;
+import kerolox.fixture.cluster.Load;
+import kerolox.fixture.cluster.Node;
+import kerolox.fixture.cluster.Probe;
+import kerolox.fixture.cluster.PullRecorder;
+import kerolox.fixture.cluster.PushRecorder;
+import kerolox.fixture.cluster.Timings;
+import kerolox.fixture.history.History;
+import kerolox.fixture.history.Send;
 import org.junit.jupiter.api.Tag;
 import org.junit.jupiter.api.Test;
 
@@ -45,12 +45,13 @@ class FaultTest {
 
     @Test
     void nothingIsLostRepeatedOrInvented() throws Exception {
-        try (var group = Group.inNamespaces(); var clients = new Clients(group.namesrv(), TOPIC, history)) {
+        try (var group = BrokerGroup.inNamespaces();
+             var clients = new Clients(group.namesrv(), TOPIC, history)) {
             group.start();
             group.createTopic(TOPIC, QUEUES);
-            Subscriber subscriber = clients.subscriber("subscribers", CLUSTERING);
+            PushRecorder subscriber = clients.subscriber("subscribers", CLUSTERING);
             subscriber.awaitQueues(QUEUES);
-            Reader reader = clients.reader("live");
+            PullRecorder reader = clients.reader("live");
             reader.follow();
             Load load = clients.load(SEND_TIMEOUT);
 
@@ -81,7 +82,7 @@ class FaultTest {
     }
 
     /** Rounds take turns at a kill, a freeze and a partition. The first three hit the primary, and last. */
-    private void play(int round, Group group, Probe probe) throws Exception {
+    private void play(int round, BrokerGroup group, Probe probe) throws Exception {
         Fault fault = switch (round % 3) {
             case 0 -> Fault.KILL;
             case 1 -> Fault.FREEZE;

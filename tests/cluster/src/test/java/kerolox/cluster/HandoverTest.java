@@ -4,15 +4,15 @@ import static org.apache.rocketmq.remoting.protocol.heartbeat.MessageModel.CLUST
 import static org.junit.jupiter.api.Assertions.assertNotEquals;
 
 import java.util.ArrayList;
-import kerolox.cluster.fixture.Clients;
-import kerolox.cluster.fixture.Command;
-import kerolox.cluster.fixture.Frames;
-import kerolox.cluster.fixture.Group;
-import kerolox.cluster.fixture.Load;
-import kerolox.cluster.fixture.Node;
-import kerolox.cluster.fixture.Reader;
-import kerolox.cluster.fixture.Subscriber;
-import kerolox.cluster.history.History;
+import kerolox.fixture.cluster.BrokerGroup;
+import kerolox.fixture.cluster.Clients;
+import kerolox.fixture.cluster.Command;
+import kerolox.fixture.cluster.Frames;
+import kerolox.fixture.cluster.Load;
+import kerolox.fixture.cluster.Node;
+import kerolox.fixture.cluster.PullRecorder;
+import kerolox.fixture.cluster.PushRecorder;
+import kerolox.fixture.history.History;
 import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;
@@ -26,16 +26,16 @@ class HandoverTest {
     private final History history = new History();
 
     private String name;
-    private Group group;
+    private BrokerGroup group;
     private Clients clients;
-    private Subscriber subscriber;
-    private Reader reader;
+    private PushRecorder subscriber;
+    private PullRecorder reader;
     private Load load;
 
     @BeforeEach
     void startUnderLoad(TestInfo test) throws Exception {
         name = test.getTestMethod().orElseThrow().getName();
-        group = Group.onLoopback(name);
+        group = BrokerGroup.onLoopback(name);
         clients = new Clients(group.namesrv(), TOPIC, history);
         group.start();
         group.createTopic(TOPIC, QUEUES);
@@ -74,7 +74,8 @@ class HandoverTest {
     void theHandoverCommandFailsNoSend() throws Exception {
         for (int i = 0; i < 3; i++) {
             Node before = group.awaitInSync();
-            Command.kerolox("cluster", "handover", Group.BROKER_NAME, "--namesrv", group.namesrv()).run();
+            Command.kerolox("cluster", "handover", BrokerGroup.BROKER_NAME, "--namesrv", group.namesrv())
+                .run();
             assertNotEquals(before, group.awaitInSync(), "the primary after a handover");
             load.awaitProgress();
         }

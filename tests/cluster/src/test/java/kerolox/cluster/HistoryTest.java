@@ -3,14 +3,14 @@ package kerolox.cluster;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 
 import java.util.List;
-import kerolox.cluster.history.Anomaly;
-import kerolox.cluster.history.Anomaly.Kind;
-import kerolox.cluster.history.History;
-import kerolox.cluster.history.Place;
-import kerolox.cluster.history.Poll;
-import kerolox.cluster.history.Send;
-import kerolox.cluster.history.Send.Outcome;
-import kerolox.cluster.history.Sighting;
+import kerolox.fixture.history.Anomaly;
+import kerolox.fixture.history.Anomaly.Kind;
+import kerolox.fixture.history.History;
+import kerolox.fixture.history.Observation;
+import kerolox.fixture.history.Place;
+import kerolox.fixture.history.Pull;
+import kerolox.fixture.history.Send;
+import kerolox.fixture.history.Send.Outcome;
 import org.junit.jupiter.api.Test;
 
 /** The checker finds each anomaly in a history made to have it. */
@@ -23,7 +23,7 @@ class HistoryTest {
         answer(Outcome.UNKNOWN, "stored");
         answer(Outcome.UNKNOWN, "dropped");
         answer(Outcome.FAIL, "refused");
-        history.add(new Poll(place(0), List.of(at(0, "a"), at(1, "stored")), 2));
+        history.add(new Pull(place(0), List.of(at(0, "a"), at(1, "stored")), 2));
         assertEquals(List.of(), kinds(at(0, "a"), at(1, "stored")));
     }
 
@@ -56,8 +56,8 @@ class HistoryTest {
     @Test
     void pullsNeitherSkipNorGoBack() {
         acknowledge(1, "a");
-        history.add(new Poll(place(0), List.of(at(1, "a")), 2));
-        history.add(new Poll(place(2), List.of(), 1));
+        history.add(new Pull(place(0), List.of(at(1, "a")), 2));
+        history.add(new Pull(place(2), List.of(), 1));
         assertEquals(List.of(Kind.SKIPPED_POLL, Kind.BACKWARD_POLL), kinds(at(1, "a")));
     }
 
@@ -69,12 +69,12 @@ class HistoryTest {
         history.add(new Send(body, outcome, null, 0, 0, ""));
     }
 
-    private List<Kind> kinds(Sighting... remaining) {
+    private List<Kind> kinds(Observation... remaining) {
         return history.anomalies(List.of(remaining)).stream().map(Anomaly::kind).toList();
     }
 
-    private static Sighting at(long offset, String body) {
-        return new Sighting(place(offset), body);
+    private static Observation at(long offset, String body) {
+        return new Observation(place(offset), body);
     }
 
     private static Place place(long offset) {

@@ -11,16 +11,16 @@ import static org.junit.jupiter.api.Assertions.assertTrue;
 import java.util.List;
 import java.util.Map;
 import java.util.Set;
-import kerolox.cluster.fixture.Apache;
-import kerolox.cluster.fixture.Await;
-import kerolox.cluster.fixture.Clients;
-import kerolox.cluster.fixture.Command;
-import kerolox.cluster.fixture.Load;
-import kerolox.cluster.fixture.Ports;
-import kerolox.cluster.fixture.Server;
-import kerolox.cluster.fixture.Subscriber;
-import kerolox.cluster.history.History;
-import kerolox.cluster.history.Send;
+import kerolox.fixture.cluster.ApacheRocketMq;
+import kerolox.fixture.cluster.Await;
+import kerolox.fixture.cluster.Clients;
+import kerolox.fixture.cluster.Command;
+import kerolox.fixture.cluster.Load;
+import kerolox.fixture.cluster.Ports;
+import kerolox.fixture.cluster.PushRecorder;
+import kerolox.fixture.cluster.ServerProcess;
+import kerolox.fixture.history.History;
+import kerolox.fixture.history.Send;
 import org.apache.rocketmq.common.TopicConfig;
 import org.apache.rocketmq.common.message.MessageQueue;
 import org.apache.rocketmq.remoting.protocol.route.QueueData;
@@ -37,18 +37,18 @@ import org.junit.jupiter.api.Test;
 class MigrationTest {
     private static final String TOPIC = "orders";
     private static final String OURS = "kerolox-a";
-    private static final String THEIRS = Apache.BROKER_NAME;
+    private static final String THEIRS = ApacheRocketMq.BROKER_NAME;
     private static final int QUEUES = 4;
     private static final int READ = 4;
     private static final int READ_WRITE = 6;
 
-    private static Apache apache;
+    private static ApacheRocketMq apache;
 
     private final History history = new History();
 
     @BeforeAll
     static void startApache() throws Exception {
-        apache = new Apache("apache");
+        apache = new ApacheRocketMq("apache");
         apache.start();
     }
 
@@ -59,13 +59,13 @@ class MigrationTest {
 
     @Test
     void aLiveTopicMovesToKeroloxWithNoLoss() throws Exception {
-        try (var kerolox = new Server("migration");
+        try (var kerolox = new ServerProcess("migration");
              var clients = new Clients(apache.namesrv(), TOPIC, history)) {
             var admin = clients.admin();
             apache.neverShedLoad(admin);
-            updateTopic("-c " + Apache.CLUSTER, READ_WRITE);
+            updateTopic("-c " + ApacheRocketMq.CLUSTER, READ_WRITE);
             awaitRoute(admin, Map.of(THEIRS, READ_WRITE));
-            List<Subscriber> live =
+            List<PushRecorder> live =
                 List.of(clients.subscriber("billing", CLUSTERING), clients.subscriber("cache", BROADCASTING));
             awaitQueues(live, QUEUES);
             commitOnApache(admin, "audit", TOPIC, 0);
@@ -85,24 +85,24 @@ class MigrationTest {
             awaitWritesTo(load, Set.of(THEIRS, OURS));
 
             // Step 4.
-            updateTopic("-c " + Apache.CLUSTER, READ);
+            updateTopic("-c " + ApacheRocketMq.CLUSTER, READ);
             awaitWritesTo(load, Set.of(OURS));
 
             // Step 5, with a group that has been offline since before step 1.
-            Subscriber late = clients.subscriber("audit", CLUSTERING);
+            PushRecorder late = clients.subscriber("audit", CLUSTERING);
             late.awaitAcknowledged();
             awaitDrained("billing", "audit");
             live.get(1).awaitAcknowledged();
 
             // Step 6.
-            apache.mqadmin(new DeleteTopicSubCommand(), "-c %s -t %s", Apache.CLUSTER, TOPIC);
+            apache.mqadmin(new DeleteTopicSubCommand(), "-c %s -t %s", ApacheRocketMq.CLUSTER, TOPIC);
             awaitRoute(admin, Map.of(OURS, READ_WRITE));
             awaitQueues(live, QUEUES);
             awaitWritesTo(load, Set.of(OURS));
 
             load.stop();
             history.assertNoSendFailed();
-            for (Subscriber subscriber : List.of(live.get(0), live.get(1), late)) {
+            for (PushRecorder subscriber : List.of(live.get(0), live.get(1), late)) {
                 subscriber.awaitAcknowledged();
             }
         }
@@ -111,19 +111,19 @@ class MigrationTest {
     @Test
     void onlyAGroupThatApacheKnowsGetsOurEarlierMessages() throws Exception {
         String topic = "beside";
-        try (var kerolox = new Server("beside");
+        try (var kerolox = new ServerProcess("beside");
              var clients = new Clients(apache.namesrv(), topic, history)) {
             var admin = clients.admin();
             apache.neverShedLoad(admin);
             startBesideApache(kerolox, "k0");
-            command("topic create beside --queues 1 --cluster " + Apache.CLUSTER).run();
+            command("topic create beside --queues 1 --cluster " + ApacheRocketMq.CLUSTER).run();
             Await.passes(() -> {
                 command("topic create beside --queues 1 --broker k0").run();
                 assertEquals(Set.of(THEIRS, "k0"), brokersOf(admin, topic));
             });
             command("send beside earlier --broker k0").run();
 
-            Subscriber fresh = clients.subscriber("fresh", CLUSTERING);
+            PushRecorder fresh = clients.subscriber("fresh", CLUSTERING);
             fresh.awaitQueues(2);
             command("send beside later --broker k0").run();
             Await.passes(() -> assertEquals(Set.of("later"), fresh.bodies()));
@@ -132,7 +132,7 @@ class MigrationTest {
             // This group gets its offset on Apache's broker only after the topic was created on ours.
             command("send beside theirs --broker " + THEIRS).run();
             commitOnApache(admin, "known", topic, 1);
-            Subscriber known = clients.subscriber("known", CLUSTERING);
+            PushRecorder known = clients.subscriber("known", CLUSTERING);
             Await.passes(() -> assertEquals(Set.of("earlier", "later"), known.bodies()));
         }
     }
@@ -140,8 +140,8 @@ class MigrationTest {
     @Test
     void apachesBrokerIsRoutedByOurNameServer() throws Exception {
         String namesrv = Ports.loopback();
-        try (var kerolox = new Server("namesrv");
-             var guest = new Apache("apache-guest");
+        try (var kerolox = new ServerProcess("namesrv");
+             var guest = new ApacheRocketMq("apache-guest");
              var clients = new Clients(namesrv, TOPIC, history)) {
             kerolox.start(serve(kerolox, OURS, Ports.loopback(), namesrv), "kerolox ready");
             guest.startBroker(namesrv);
@@ -150,7 +150,7 @@ class MigrationTest {
             admin.createAndUpdateTopicConfig(guest.broker(), new TopicConfig(TOPIC, QUEUES, QUEUES));
             awaitRoute(admin, Map.of(THEIRS, READ_WRITE));
 
-            Subscriber subscriber = clients.subscriber("billing", CLUSTERING);
+            PushRecorder subscriber = clients.subscriber("billing", CLUSTERING);
             subscriber.awaitQueues(QUEUES);
             Load load = clients.load(Clients.PATIENT);
             awaitWritesTo(load, Set.of(THEIRS));
@@ -163,8 +163,8 @@ class MigrationTest {
     @Test
     void ourCommandsChangeOnlyWhatTheyNameBehindApachesNameServer() throws Exception {
         String topic = "shared";
-        try (var first = new Server("commands-first");
-             var second = new Server("commands-second");
+        try (var first = new ServerProcess("commands-first");
+             var second = new ServerProcess("commands-second");
              var clients = new Clients(apache.namesrv(), topic, history)) {
             var admin = clients.admin();
             apache.neverShedLoad(admin);
@@ -172,14 +172,14 @@ class MigrationTest {
                 Command serve = serve(broker.getValue(), broker.getKey(), Ports.loopback(), "off");
                 broker.getValue().start(serve.with("--namesrv", apache.namesrv()), "kerolox ready");
             }
-            command("topic create shared --queues 1 --cluster " + Apache.CLUSTER).run();
+            command("topic create shared --queues 1 --cluster " + ApacheRocketMq.CLUSTER).run();
             Await.passes(() -> {
                 command("topic create shared --queues 1 --cluster kerolox").run();
                 assertEquals(Set.of(THEIRS, "k1", "k2"), brokersOf(admin, topic));
             });
             command("send shared theirs --tag Aa --broker " + THEIRS).run();
             commitOnApache(admin, "ledger", topic, 0);
-            Subscriber online = clients.subscriber("display", BROADCASTING);
+            PushRecorder online = clients.subscriber("display", BROADCASTING);
             online.awaitQueues(3);
             Await.passes(() -> {
                 List<String> rows = command("group list").run().replaceAll(" +", " ").lines().toList();
@@ -192,7 +192,8 @@ class MigrationTest {
             for (String change : List.of("topic delete shared", "topic resize shared --queues 2")) {
                 assertTrue(command(change).fail().contains("--cluster"), change);
             }
-            String refusal = command("topic resize shared --queues 2 --cluster " + Apache.CLUSTER).fail();
+            String refusal =
+                command("topic resize shared --queues 2 --cluster " + ApacheRocketMq.CLUSTER).fail();
             assertTrue(refusal.contains("not Kerolox"), refusal);
             command("topic resize shared --queues 2 --cluster kerolox").run();
 
@@ -204,13 +205,13 @@ class MigrationTest {
             // The two tags have one hash, which is all that Apache's broker compares.
             assertEquals("", command("consume shared --to-end --tag BB").run());
 
-            command("group delete ledger --cluster " + Apache.CLUSTER).run();
+            command("group delete ledger --cluster " + ApacheRocketMq.CLUSTER).run();
             assertFalse(command("group list").run().contains("ledger"));
         }
     }
 
     /** Returns its address. No queue counts as young, because that would hide a loss. */
-    private static String startBesideApache(Server kerolox, String name) throws Exception {
+    private static String startBesideApache(ServerProcess kerolox, String name) throws Exception {
         String listen = Ports.loopback();
         kerolox.start(serve(kerolox, name, listen, Ports.loopback()).with("--namesrv", apache.namesrv(),
             "--auto-create-topics", "false", "--young-queue-age", "0s"), "kerolox ready");
@@ -234,7 +235,7 @@ class MigrationTest {
             .map(QueueData::getBrokerName).collect(toSet());
     }
 
-    private static Command serve(Server server, String name, String listen, String namesrv) {
+    private static Command serve(ServerProcess server, String name, String listen, String namesrv) {
         return Command.kerolox("serve", "--data-dir", server.home().resolve("data").toString(),
             "--listen", listen, "--namesrv-listen", namesrv, "--http-listen", "off",
             "--cluster-name", "kerolox", "--broker-name", name,
@@ -251,8 +252,8 @@ class MigrationTest {
             .collect(toMap(QueueData::getBrokerName, QueueData::getPerm))));
     }
 
-    private static void awaitQueues(List<Subscriber> subscribers, int count) throws Exception {
-        for (Subscriber subscriber : subscribers) {
+    private static void awaitQueues(List<PushRecorder> subscribers, int count) throws Exception {
+        for (PushRecorder subscriber : subscribers) {
             subscriber.awaitQueues(count);
         }
     }

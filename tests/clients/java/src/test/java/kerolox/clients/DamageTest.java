@@ -1,18 +1,18 @@
 package kerolox.clients;
 
 import static java.nio.charset.StandardCharsets.ISO_8859_1;
-import static kerolox.clients.fixture.Messages.acknowledged;
-import static kerolox.clients.fixture.Messages.message;
-import static kerolox.clients.fixture.Messages.numbered;
+import static kerolox.fixture.Messages.acknowledged;
+import static kerolox.fixture.Messages.message;
+import static kerolox.fixture.Messages.numbered;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.List;
-import kerolox.clients.fixture.BrokerTest;
-import kerolox.clients.fixture.Kerolox;
-import kerolox.clients.fixture.OwnBroker;
+import kerolox.fixture.BrokerTest;
+import kerolox.fixture.Kerolox;
+import kerolox.fixture.OwnBroker;
 import org.junit.jupiter.api.Test;
 
 class DamageTest extends BrokerTest {

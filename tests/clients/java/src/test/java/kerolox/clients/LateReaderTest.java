@@ -1,16 +1,16 @@
 package kerolox.clients;
 
-import static kerolox.clients.fixture.Messages.numbered;
-import static kerolox.clients.fixture.Messages.spread;
+import static kerolox.fixture.Messages.numbered;
+import static kerolox.fixture.Messages.spread;
 import static org.apache.rocketmq.common.consumer.ConsumeFromWhere.CONSUME_FROM_LAST_OFFSET;
 
 import java.util.List;
-import kerolox.clients.fixture.Admin.Counts;
-import kerolox.clients.fixture.Await;
-import kerolox.clients.fixture.BrokerTest;
-import kerolox.clients.fixture.Member;
-import kerolox.clients.fixture.Names;
-import kerolox.clients.fixture.OwnBroker;
+import kerolox.fixture.Admin.Counts;
+import kerolox.fixture.Await;
+import kerolox.fixture.BrokerTest;
+import kerolox.fixture.Member;
+import kerolox.fixture.Names;
+import kerolox.fixture.OwnBroker;
 import org.junit.jupiter.api.Test;
 
 /** Readers that come to a topic after a resize. No queue counts as young, because that would hide a loss. */

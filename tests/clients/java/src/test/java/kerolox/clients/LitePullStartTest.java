@@ -1,8 +1,8 @@
 package kerolox.clients;
 
-import static kerolox.clients.fixture.Messages.bodies;
-import static kerolox.clients.fixture.Messages.numbered;
-import static kerolox.clients.fixture.Messages.send;
+import static kerolox.fixture.Messages.bodies;
+import static kerolox.fixture.Messages.numbered;
+import static kerolox.fixture.Messages.send;
 import static org.apache.rocketmq.common.consumer.ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET;
 import static org.apache.rocketmq.common.consumer.ConsumeFromWhere.CONSUME_FROM_LAST_OFFSET;
 import static org.apache.rocketmq.common.consumer.ConsumeFromWhere.CONSUME_FROM_TIMESTAMP;
@@ -11,12 +11,12 @@ import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import java.util.List;
-import kerolox.clients.fixture.Await;
-import kerolox.clients.fixture.BrokerTest;
-import kerolox.clients.fixture.KeroloxOnly;
-import kerolox.clients.fixture.Names;
-import kerolox.clients.fixture.OwnBroker;
-import kerolox.clients.fixture.Traffic;
+import kerolox.fixture.Await;
+import kerolox.fixture.BrokerTest;
+import kerolox.fixture.KeroloxOnly;
+import kerolox.fixture.Names;
+import kerolox.fixture.OwnBroker;
+import kerolox.fixture.Traffic;
 import org.apache.rocketmq.client.consumer.DefaultLitePullConsumer;
 import org.apache.rocketmq.common.UtilAll;
 import org.apache.rocketmq.common.consumer.ConsumeFromWhere;

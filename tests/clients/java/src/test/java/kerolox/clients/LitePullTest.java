@@ -1,19 +1,19 @@
 package kerolox.clients;
 
-import static kerolox.clients.fixture.Messages.acknowledged;
-import static kerolox.clients.fixture.Messages.bodies;
-import static kerolox.clients.fixture.Messages.numbered;
-import static kerolox.clients.fixture.Messages.send;
-import static kerolox.clients.fixture.Messages.tagged;
+import static kerolox.fixture.Messages.acknowledged;
+import static kerolox.fixture.Messages.bodies;
+import static kerolox.fixture.Messages.numbered;
+import static kerolox.fixture.Messages.send;
+import static kerolox.fixture.Messages.tagged;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Set;
-import kerolox.clients.fixture.Await;
-import kerolox.clients.fixture.BrokerTest;
-import kerolox.clients.fixture.Traffic;
+import kerolox.fixture.Await;
+import kerolox.fixture.BrokerTest;
+import kerolox.fixture.Traffic;
 import org.apache.rocketmq.client.consumer.DefaultLitePullConsumer;
 import org.apache.rocketmq.common.message.MessageQueue;
 import org.junit.jupiter.api.BeforeEach;

@@ -1,17 +1,17 @@
 package kerolox.clients;
 
-import static kerolox.clients.fixture.Messages.bodies;
-import static kerolox.clients.fixture.Messages.numbered;
-import static kerolox.clients.fixture.Messages.send;
-import static kerolox.clients.fixture.Messages.sorted;
+import static kerolox.fixture.Messages.bodies;
+import static kerolox.fixture.Messages.numbered;
+import static kerolox.fixture.Messages.send;
+import static kerolox.fixture.Messages.sorted;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 
 import java.util.List;
 import java.util.concurrent.CopyOnWriteArrayList;
-import kerolox.clients.fixture.Await;
-import kerolox.clients.fixture.BrokerTest;
-import kerolox.clients.fixture.KeroloxOnly;
-import kerolox.clients.fixture.Member;
+import kerolox.fixture.Await;
+import kerolox.fixture.BrokerTest;
+import kerolox.fixture.KeroloxOnly;
+import kerolox.fixture.Member;
 import org.apache.rocketmq.client.consumer.listener.ConsumeConcurrentlyStatus;
 import org.apache.rocketmq.client.consumer.listener.MessageListenerConcurrently;
 import org.apache.rocketmq.common.message.MessageExt;

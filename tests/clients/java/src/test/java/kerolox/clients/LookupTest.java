@@ -1,17 +1,17 @@
 package kerolox.clients;
 
-import static kerolox.clients.fixture.Messages.acknowledged;
-import static kerolox.clients.fixture.Messages.bodies;
-import static kerolox.clients.fixture.Messages.body;
-import static kerolox.clients.fixture.Messages.message;
-import static kerolox.clients.fixture.Messages.sorted;
+import static kerolox.fixture.Messages.acknowledged;
+import static kerolox.fixture.Messages.bodies;
+import static kerolox.fixture.Messages.body;
+import static kerolox.fixture.Messages.message;
+import static kerolox.fixture.Messages.sorted;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertThrows;
 
 import java.util.ArrayList;
 import java.util.List;
-import kerolox.clients.fixture.Await;
-import kerolox.clients.fixture.BrokerTest;
+import kerolox.fixture.Await;
+import kerolox.fixture.BrokerTest;
 import org.apache.rocketmq.client.QueryResult;
 import org.apache.rocketmq.client.exception.MQClientException;
 import org.apache.rocketmq.client.producer.SendResult;

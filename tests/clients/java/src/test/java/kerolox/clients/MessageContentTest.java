@@ -1,8 +1,8 @@
 package kerolox.clients;
 
-import static kerolox.clients.fixture.Messages.acknowledged;
-import static kerolox.clients.fixture.Messages.body;
-import static kerolox.clients.fixture.Messages.message;
+import static kerolox.fixture.Messages.acknowledged;
+import static kerolox.fixture.Messages.body;
+import static kerolox.fixture.Messages.message;
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertThrows;
@@ -12,8 +12,8 @@ import java.net.InetSocketAddress;
 import java.util.List;
 import java.util.Map;
 import java.util.Random;
-import kerolox.clients.fixture.Admin;
-import kerolox.clients.fixture.BrokerTest;
+import kerolox.fixture.Admin;
+import kerolox.fixture.BrokerTest;
 import org.apache.rocketmq.client.exception.MQBrokerException;
 import org.apache.rocketmq.common.UtilAll;
 import org.apache.rocketmq.common.compression.CompressionType;

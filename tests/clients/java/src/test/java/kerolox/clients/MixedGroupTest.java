@@ -1,19 +1,19 @@
 package kerolox.clients;
 
 import static java.nio.charset.StandardCharsets.UTF_8;
-import static kerolox.clients.fixture.Messages.acknowledged;
-import static kerolox.clients.fixture.Messages.numbered;
-import static kerolox.clients.fixture.Messages.sorted;
-import static kerolox.clients.fixture.Messages.spread;
+import static kerolox.fixture.Messages.acknowledged;
+import static kerolox.fixture.Messages.numbered;
+import static kerolox.fixture.Messages.sorted;
+import static kerolox.fixture.Messages.spread;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
 
 import java.util.List;
-import kerolox.clients.fixture.Await;
-import kerolox.clients.fixture.BrokerTest;
-import kerolox.clients.fixture.KeroloxOnly;
-import kerolox.clients.fixture.Member;
-import kerolox.clients.fixture.Names;
+import kerolox.fixture.Await;
+import kerolox.fixture.BrokerTest;
+import kerolox.fixture.KeroloxOnly;
+import kerolox.fixture.Member;
+import kerolox.fixture.Names;
 import org.apache.rocketmq.client.impl.MQClientManager;
 import org.apache.rocketmq.common.message.Message;
 import org.junit.jupiter.api.BeforeEach;

@@ -2,8 +2,8 @@ package kerolox.clients;
 
 import static org.junit.jupiter.api.Assertions.assertEquals;
 
-import kerolox.clients.fixture.Admin;
-import kerolox.clients.fixture.BrokerTest;
+import kerolox.fixture.Admin;
+import kerolox.fixture.BrokerTest;
 import org.junit.jupiter.api.Test;
 
 /** The client's own createTopic finds its brokers by a route that is named after a cluster or a broker. */

@@ -1,18 +1,18 @@
 package kerolox.clients;
 
-import static kerolox.clients.fixture.Messages.message;
-import static kerolox.clients.fixture.Messages.send;
+import static kerolox.fixture.Messages.message;
+import static kerolox.fixture.Messages.send;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertThrows;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import java.util.List;
 import java.util.function.Consumer;
-import kerolox.clients.fixture.BrokerTest;
-import kerolox.clients.fixture.KeroloxOnly;
-import kerolox.clients.fixture.Member;
-import kerolox.clients.fixture.Names;
-import kerolox.clients.fixture.Puller;
+import kerolox.fixture.BrokerTest;
+import kerolox.fixture.KeroloxOnly;
+import kerolox.fixture.Member;
+import kerolox.fixture.Names;
+import kerolox.fixture.Puller;
 import org.apache.rocketmq.client.ClientConfig;
 import org.apache.rocketmq.client.exception.MQBrokerException;
 import org.apache.rocketmq.client.producer.DefaultMQProducer;

@@ -1,19 +1,19 @@
 package kerolox.clients;
 
-import static kerolox.clients.fixture.Messages.numbered;
-import static kerolox.clients.fixture.Messages.sorted;
-import static kerolox.clients.fixture.Messages.spread;
+import static kerolox.fixture.Messages.numbered;
+import static kerolox.fixture.Messages.sorted;
+import static kerolox.fixture.Messages.spread;
 import static org.apache.rocketmq.common.consumer.ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET;
 import static org.apache.rocketmq.common.consumer.ConsumeFromWhere.CONSUME_FROM_LAST_OFFSET;
 import static org.apache.rocketmq.common.consumer.ConsumeFromWhere.CONSUME_FROM_TIMESTAMP;
 
 import java.util.List;
-import kerolox.clients.fixture.Await;
-import kerolox.clients.fixture.BrokerTest;
-import kerolox.clients.fixture.KeroloxOnly;
-import kerolox.clients.fixture.Member;
-import kerolox.clients.fixture.Names;
-import kerolox.clients.fixture.OwnBroker;
+import kerolox.fixture.Await;
+import kerolox.fixture.BrokerTest;
+import kerolox.fixture.KeroloxOnly;
+import kerolox.fixture.Member;
+import kerolox.fixture.Names;
+import kerolox.fixture.OwnBroker;
 import org.apache.rocketmq.common.UtilAll;
 import org.junit.jupiter.api.Test;
 

@@ -1,15 +1,15 @@
 package kerolox.clients;
 
-import static kerolox.clients.fixture.Messages.numbered;
-import static kerolox.clients.fixture.Messages.send;
-import static kerolox.clients.fixture.Messages.spread;
+import static kerolox.fixture.Messages.numbered;
+import static kerolox.fixture.Messages.send;
+import static kerolox.fixture.Messages.spread;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 
 import java.util.List;
-import kerolox.clients.fixture.Await;
-import kerolox.clients.fixture.BrokerTest;
-import kerolox.clients.fixture.Names;
-import kerolox.clients.fixture.Puller;
+import kerolox.fixture.Await;
+import kerolox.fixture.BrokerTest;
+import kerolox.fixture.Names;
+import kerolox.fixture.Puller;
 import org.apache.rocketmq.common.message.MessageExt;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;

@@ -1,19 +1,19 @@
 package kerolox.clients;
 
 import static java.util.stream.Collectors.groupingBy;
-import static kerolox.clients.fixture.Messages.acknowledged;
-import static kerolox.clients.fixture.Messages.bodies;
-import static kerolox.clients.fixture.Messages.message;
-import static kerolox.clients.fixture.Messages.numbered;
+import static kerolox.fixture.Messages.acknowledged;
+import static kerolox.fixture.Messages.bodies;
+import static kerolox.fixture.Messages.message;
+import static kerolox.fixture.Messages.numbered;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
 
 import java.util.HashSet;
 import java.util.List;
-import kerolox.clients.fixture.Await;
-import kerolox.clients.fixture.BrokerTest;
-import kerolox.clients.fixture.Member;
-import kerolox.clients.fixture.Puller;
+import kerolox.fixture.Await;
+import kerolox.fixture.BrokerTest;
+import kerolox.fixture.Member;
+import kerolox.fixture.Puller;
 import org.apache.rocketmq.client.producer.selector.SelectMessageQueueByHash;
 import org.apache.rocketmq.common.message.Message;
 import org.apache.rocketmq.common.message.MessageExt;

@@ -1,17 +1,17 @@
 package kerolox.clients;
 
-import static kerolox.clients.fixture.Messages.acknowledged;
-import static kerolox.clients.fixture.Messages.numbered;
-import static kerolox.clients.fixture.Messages.sorted;
-import static kerolox.clients.fixture.Messages.spread;
-import static kerolox.clients.fixture.Messages.tagged;
+import static kerolox.fixture.Messages.acknowledged;
+import static kerolox.fixture.Messages.numbered;
+import static kerolox.fixture.Messages.sorted;
+import static kerolox.fixture.Messages.spread;
+import static kerolox.fixture.Messages.tagged;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 
 import java.util.List;
-import kerolox.clients.fixture.Await;
-import kerolox.clients.fixture.BrokerTest;
-import kerolox.clients.fixture.Member;
-import kerolox.clients.fixture.Names;
+import kerolox.fixture.Await;
+import kerolox.fixture.BrokerTest;
+import kerolox.fixture.Member;
+import kerolox.fixture.Names;
 import org.apache.rocketmq.common.message.MessageQueue;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;

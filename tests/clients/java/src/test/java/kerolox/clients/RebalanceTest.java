@@ -1,14 +1,14 @@
 package kerolox.clients;
 
-import static kerolox.clients.fixture.Messages.numbered;
-import static kerolox.clients.fixture.Messages.sorted;
-import static kerolox.clients.fixture.Messages.spread;
+import static kerolox.fixture.Messages.numbered;
+import static kerolox.fixture.Messages.sorted;
+import static kerolox.fixture.Messages.spread;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import java.util.List;
-import kerolox.clients.fixture.Await;
-import kerolox.clients.fixture.BrokerTest;
-import kerolox.clients.fixture.Member;
+import kerolox.fixture.Await;
+import kerolox.fixture.BrokerTest;
+import kerolox.fixture.Member;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;
 

@@ -1,20 +1,20 @@
 package kerolox.clients;
 
-import static kerolox.clients.fixture.Messages.numbered;
-import static kerolox.clients.fixture.Messages.send;
-import static kerolox.clients.fixture.Messages.sorted;
+import static kerolox.fixture.Messages.numbered;
+import static kerolox.fixture.Messages.send;
+import static kerolox.fixture.Messages.sorted;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assumptions.assumeFalse;
 
 import java.util.List;
-import kerolox.clients.fixture.Admin;
-import kerolox.clients.fixture.Await;
-import kerolox.clients.fixture.BrokerTest;
-import kerolox.clients.fixture.Kerolox;
-import kerolox.clients.fixture.KeroloxOnly;
-import kerolox.clients.fixture.Member;
-import kerolox.clients.fixture.MqAdmin;
-import kerolox.clients.fixture.OwnBroker;
+import kerolox.fixture.Admin;
+import kerolox.fixture.Await;
+import kerolox.fixture.BrokerTest;
+import kerolox.fixture.Kerolox;
+import kerolox.fixture.KeroloxOnly;
+import kerolox.fixture.Member;
+import kerolox.fixture.MqAdmin;
+import kerolox.fixture.OwnBroker;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;
 

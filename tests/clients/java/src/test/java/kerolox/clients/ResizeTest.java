@@ -11,16 +11,16 @@ import java.util.List;
 import java.util.Set;
 import java.util.regex.Matcher;
 import java.util.regex.Pattern;
-import kerolox.clients.fixture.Admin.Counts;
-import kerolox.clients.fixture.Audience;
-import kerolox.clients.fixture.Await;
-import kerolox.clients.fixture.BrokerTest;
-import kerolox.clients.fixture.Kerolox;
-import kerolox.clients.fixture.Load;
-import kerolox.clients.fixture.Member;
-import kerolox.clients.fixture.OwnBroker;
-import kerolox.clients.fixture.TopicCommand;
-import kerolox.clients.fixture.TopicCommand.Status;
+import kerolox.fixture.Admin.Counts;
+import kerolox.fixture.Await;
+import kerolox.fixture.BrokerTest;
+import kerolox.fixture.ConsumerMix;
+import kerolox.fixture.Kerolox;
+import kerolox.fixture.Load;
+import kerolox.fixture.Member;
+import kerolox.fixture.OwnBroker;
+import kerolox.fixture.TopicCommand;
+import kerolox.fixture.TopicCommand.Status;
 import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Tag;
@@ -29,7 +29,7 @@ import org.junit.jupiter.api.TestInfo;
 import org.junit.jupiter.api.Timeout;
 
 /**
- * Takes a topic from 4 queues to 8, 4 and 6 under a {@link Load}, before an {@link Audience}. No queue
+ * Takes a topic from 4 queues to 8, 4 and 6 under a {@link Load}, before an {@link ConsumerMix}. No queue
  * counts as young, because reading such a queue from its start would hide a loss.
  */
 @Tag("slow")
@@ -44,7 +44,7 @@ class ResizeTest extends BrokerTest {
     private TopicCommand command;
     private boolean isOrdered;
     private Load load;
-    private Audience audience;
+    private ConsumerMix consumers;
 
     @BeforeEach
     void takeBroker(Kerolox own) {
@@ -56,10 +56,10 @@ class ResizeTest extends BrokerTest {
     void stopAndReport(TestInfo test) throws Exception {
         if (load != null) {
             load.stop();
-            audience.stop();
+            consumers.stop();
             String restarts = resumedPhases.isEmpty() ? "" : "; restarted in " + resumedPhases;
             String name = test.getTestMethod().orElseThrow().getName();
-            System.out.printf("%s: %s; %s%s%n", name, load, audience, restarts);
+            System.out.printf("%s: %s; %s%s%n", name, load, consumers, restarts);
         }
     }
 
@@ -166,9 +166,9 @@ class ResizeTest extends BrokerTest {
             command.create(4);
         }
         load = new Load(clients, topic, ordered);
-        audience = new Audience(clients, topic, ordered);
-        Member leaver = hasOfflineGroup ? audience.connectOfflineGroup() : null;
-        audience.join(4);
+        consumers = new ConsumerMix(clients, topic, ordered);
+        Member leaver = hasOfflineGroup ? consumers.connectOfflineGroup() : null;
+        consumers.join(4);
         if (hasOfflineGroup) {
             Await.value(4, () -> leaver.queueIds(topic).size(), "queues held by the offline group");
         }
@@ -178,7 +178,7 @@ class ResizeTest extends BrokerTest {
         if (hasOfflineGroup) {
             for (int id = 0; id < 4; id++) {
                 var queue = queue(id);
-                Await.passes(() -> assertTrue(admin.committed(audience.offlineGroup(), queue) > 0,
+                Await.passes(() -> assertTrue(admin.committed(consumers.offlineGroup(), queue) > 0,
                     "the offline group has committed nothing on " + queue));
             }
             leaver.leave();
@@ -233,11 +233,11 @@ class ResizeTest extends BrokerTest {
 
     /** From a shrink to four: gives the last target while the offline group blocks, then brings it back. */
     private void endBehindTheOfflineGroup() throws Exception {
-        List<String> blockers = List.of(audience.offlineGroup() + ": offline");
+        List<String> blockers = List.of(consumers.offlineGroup() + ": offline");
         settle(new Status("draining", 8, 4, blockers));
         command.resize(6);
         settle(new Status("draining", 8, 6, blockers));
-        audience.connectOfflineGroup();
+        consumers.connectOfflineGroup();
         settle(6, 6);
     }
 
@@ -275,7 +275,7 @@ class ResizeTest extends BrokerTest {
     private void settle(Status expected) throws Exception {
         Await.eventually(() -> assertEquals(expected, command.describe()));
         load.awaitWritesTo(expected.active());
-        audience.awaitQueues(expected.read());
+        consumers.awaitQueues(expected.read());
     }
 
     private void assertNothingWentWrong() throws Exception {
@@ -285,8 +285,8 @@ class ResizeTest extends BrokerTest {
         assertAll(
             load::assertNoSendFailed,
             load::assertRoutesStayedStale,
-            () -> Await.eventually(() -> audience.assertAllReceived(stored)),
-            audience::assertNoInversion);
+            () -> Await.eventually(() -> consumers.assertAllReceived(stored)),
+            consumers::assertNoInversion);
     }
 
     private int writeCount(int queues) {

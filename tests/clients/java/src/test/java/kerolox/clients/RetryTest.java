@@ -1,21 +1,21 @@
 package kerolox.clients;
 
-import static kerolox.clients.fixture.Messages.acknowledged;
-import static kerolox.clients.fixture.Messages.bodies;
-import static kerolox.clients.fixture.Messages.body;
-import static kerolox.clients.fixture.Messages.message;
-import static kerolox.clients.fixture.Messages.tagged;
-import static kerolox.clients.fixture.Messages.with;
+import static kerolox.fixture.Messages.acknowledged;
+import static kerolox.fixture.Messages.bodies;
+import static kerolox.fixture.Messages.body;
+import static kerolox.fixture.Messages.message;
+import static kerolox.fixture.Messages.tagged;
+import static kerolox.fixture.Messages.with;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import java.util.List;
 import java.util.concurrent.CopyOnWriteArrayList;
-import kerolox.clients.fixture.Admin;
-import kerolox.clients.fixture.Await;
-import kerolox.clients.fixture.BrokerTest;
-import kerolox.clients.fixture.KeroloxOnly;
-import kerolox.clients.fixture.Member;
+import kerolox.fixture.Admin;
+import kerolox.fixture.Await;
+import kerolox.fixture.BrokerTest;
+import kerolox.fixture.KeroloxOnly;
+import kerolox.fixture.Member;
 import org.apache.rocketmq.client.consumer.listener.ConsumeConcurrentlyStatus;
 import org.apache.rocketmq.client.consumer.listener.ConsumeOrderlyStatus;
 import org.apache.rocketmq.client.consumer.listener.MessageListenerConcurrently;

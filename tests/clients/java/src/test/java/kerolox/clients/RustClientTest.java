@@ -1,10 +1,10 @@
 package kerolox.clients;
 
 import static java.nio.charset.StandardCharsets.UTF_8;
-import static kerolox.clients.fixture.Messages.acknowledged;
-import static kerolox.clients.fixture.Messages.message;
-import static kerolox.clients.fixture.Messages.numbered;
-import static kerolox.clients.fixture.Messages.sorted;
+import static kerolox.fixture.Messages.acknowledged;
+import static kerolox.fixture.Messages.message;
+import static kerolox.fixture.Messages.numbered;
+import static kerolox.fixture.Messages.sorted;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
@@ -15,10 +15,10 @@ import java.util.List;
 import java.util.concurrent.TimeUnit;
 import java.util.stream.IntStream;
 import java.util.stream.Stream;
-import kerolox.clients.fixture.Admin;
-import kerolox.clients.fixture.Await;
-import kerolox.clients.fixture.BrokerTest;
-import kerolox.clients.fixture.Member;
+import kerolox.fixture.Admin;
+import kerolox.fixture.Await;
+import kerolox.fixture.BrokerTest;
+import kerolox.fixture.Member;
 import org.apache.rocketmq.client.producer.selector.SelectMessageQueueByHash;
 import org.apache.rocketmq.common.message.Message;
 import org.junit.jupiter.api.AfterEach;

@@ -1,20 +1,20 @@
 package kerolox.clients;
 
-import static kerolox.clients.fixture.Messages.numbered;
-import static kerolox.clients.fixture.Messages.send;
-import static kerolox.clients.fixture.Messages.sorted;
+import static kerolox.fixture.Messages.numbered;
+import static kerolox.fixture.Messages.send;
+import static kerolox.fixture.Messages.sorted;
 import static org.apache.rocketmq.common.consumer.ConsumeFromWhere.CONSUME_FROM_LAST_OFFSET;
 import static org.junit.jupiter.api.parallel.ExecutionMode.SAME_THREAD;
 
 import java.util.List;
-import kerolox.clients.fixture.Await;
-import kerolox.clients.fixture.BrokerTest;
-import kerolox.clients.fixture.Kerolox;
-import kerolox.clients.fixture.Member;
-import kerolox.clients.fixture.Names;
-import kerolox.clients.fixture.OwnBroker;
-import kerolox.clients.fixture.Timers;
-import kerolox.clients.fixture.TopicCommand;
+import kerolox.fixture.Await;
+import kerolox.fixture.BrokerTest;
+import kerolox.fixture.Kerolox;
+import kerolox.fixture.Member;
+import kerolox.fixture.Names;
+import kerolox.fixture.OwnBroker;
+import kerolox.fixture.Timers;
+import kerolox.fixture.TopicCommand;
 import org.apache.rocketmq.client.impl.MQClientManager;
 import org.apache.rocketmq.common.message.MessageQueue;
 import org.junit.jupiter.api.AfterEach;

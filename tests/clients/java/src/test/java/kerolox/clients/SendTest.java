@@ -1,23 +1,23 @@
 package kerolox.clients;
 
 import static java.util.stream.Collectors.joining;
-import static kerolox.clients.fixture.Messages.acknowledged;
-import static kerolox.clients.fixture.Messages.bodies;
-import static kerolox.clients.fixture.Messages.body;
-import static kerolox.clients.fixture.Messages.message;
-import static kerolox.clients.fixture.Messages.numbered;
-import static kerolox.clients.fixture.Messages.send;
-import static kerolox.clients.fixture.Messages.sorted;
-import static kerolox.clients.fixture.Messages.tagged;
+import static kerolox.fixture.Messages.acknowledged;
+import static kerolox.fixture.Messages.bodies;
+import static kerolox.fixture.Messages.body;
+import static kerolox.fixture.Messages.message;
+import static kerolox.fixture.Messages.numbered;
+import static kerolox.fixture.Messages.send;
+import static kerolox.fixture.Messages.sorted;
+import static kerolox.fixture.Messages.tagged;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 
 import java.util.ArrayList;
 import java.util.HashMap;
 import java.util.List;
 import java.util.concurrent.CompletableFuture;
-import kerolox.clients.fixture.BrokerTest;
-import kerolox.clients.fixture.KeroloxOnly;
-import kerolox.clients.fixture.Puller;
+import kerolox.fixture.BrokerTest;
+import kerolox.fixture.KeroloxOnly;
+import kerolox.fixture.Puller;
 import org.apache.rocketmq.client.producer.MessageQueueSelector;
 import org.apache.rocketmq.client.producer.SendCallback;
 import org.apache.rocketmq.client.producer.SendResult;

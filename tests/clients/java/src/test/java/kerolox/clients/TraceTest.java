@@ -1,15 +1,15 @@
 package kerolox.clients;
 
 import static java.util.stream.Collectors.toSet;
-import static kerolox.clients.fixture.Messages.acknowledged;
-import static kerolox.clients.fixture.Messages.message;
+import static kerolox.fixture.Messages.acknowledged;
+import static kerolox.fixture.Messages.message;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 
 import java.util.List;
 import java.util.Set;
-import kerolox.clients.fixture.Await;
-import kerolox.clients.fixture.BrokerTest;
-import kerolox.clients.fixture.Member;
+import kerolox.fixture.Await;
+import kerolox.fixture.BrokerTest;
+import kerolox.fixture.Member;
 import org.apache.rocketmq.client.producer.DefaultMQProducer;
 import org.apache.rocketmq.client.trace.TraceView;
 import org.junit.jupiter.api.Test;
