@@ -15,7 +15,6 @@ mod name_server;
 mod nodes;
 mod observing;
 mod old_readers;
-mod recorded;
 mod send_files;
 mod serving;
 mod starting;

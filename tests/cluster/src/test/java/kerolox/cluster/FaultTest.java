@@ -68,11 +68,10 @@ class FaultTest {
             subscriber.stop();
 
             var remaining = clients.reader("final").readAll();
-            history.export(TOPIC, remaining);
             history.assertSound(remaining);
             long end = Frames.awaitIdentical(group);
             System.out.printf("%d rounds, seed %d: sends %s; the logs are identical up to their end at %d%n",
-                ROUNDS, SEED, history.tally(), end);
+                ROUNDS, SEED, history.countByOutcome(), end);
         } finally {
             history.save(TOPIC);
             System.out.printf("From a fault to the next success; the client polls routes every %d ms.%n",

@@ -4,9 +4,9 @@ import static org.apache.rocketmq.remoting.protocol.heartbeat.MessageModel.CLUST
 import static org.junit.jupiter.api.Assertions.assertNotEquals;
 
 import java.util.ArrayList;
+import kerolox.fixture.Command;
 import kerolox.fixture.cluster.BrokerGroup;
 import kerolox.fixture.cluster.Clients;
-import kerolox.fixture.cluster.Command;
 import kerolox.fixture.cluster.Frames;
 import kerolox.fixture.cluster.Load;
 import kerolox.fixture.cluster.Node;
@@ -91,6 +91,6 @@ class HandoverTest {
         subscriber.stop();
         history.assertSound(clients.reader("final").readAll());
         Frames.awaitIdentical(group);
-        System.out.println(name + ": sends " + history.tally());
+        System.out.println(name + ": sends " + history.countByOutcome());
     }
 }

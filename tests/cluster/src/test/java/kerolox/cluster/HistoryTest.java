@@ -1,10 +1,9 @@
 package kerolox.cluster;
 
-import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertThrows;
+import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import java.util.List;
-import kerolox.fixture.history.Anomaly;
-import kerolox.fixture.history.Anomaly.Kind;
 import kerolox.fixture.history.History;
 import kerolox.fixture.history.Observation;
 import kerolox.fixture.history.Place;
@@ -13,64 +12,30 @@ import kerolox.fixture.history.Send;
 import kerolox.fixture.history.Send.Outcome;
 import org.junit.jupiter.api.Test;
 
-/** The checker finds each anomaly in a history made to have it. */
+/** Every kind of event in a {@link History} reaches the checker, whose own tests are in tests/history. */
 class HistoryTest {
     private final History history = new History();
 
     @Test
-    void anUnknownSendMayBeStoredOrNot() {
-        acknowledge(0, "a");
-        answer(Outcome.UNKNOWN, "stored");
-        answer(Outcome.UNKNOWN, "dropped");
-        answer(Outcome.FAIL, "refused");
+    void aSoundHistoryPasses() throws Exception {
+        history.add(new Send("a", Outcome.OK, place(0), 0, 0, "SEND_OK"));
+        history.add(new Send("stored", Outcome.UNKNOWN, null, 0, 0, "timed out"));
+        history.add(new Send("refused", Outcome.FAIL, null, 0, 0, "not available"));
         history.add(new Pull(place(0), List.of(at(0, "a"), at(1, "stored")), 2));
-        assertEquals(List.of(), kinds(at(0, "a"), at(1, "stored")));
+        history.assertSound(List.of(at(0, "a"), at(1, "stored")));
     }
 
     @Test
-    void anAcknowledgedMessageMustRemain() {
-        acknowledge(0, "a");
-        assertEquals(List.of(Kind.LOST_WRITE), kinds());
-    }
+    void violationsFailTheTest() {
+        history.add(new Send("lost", Outcome.OK, place(0), 0, 0, "SEND_OK"));
+        history.add(new Send("refused", Outcome.FAIL, null, 0, 0, "not available"));
+        history.add(new Pull(place(1), List.of(at(2, "refused")), 3));
 
-    @Test
-    void aMessageThatWasReadMustRemainAndKeepItsOffset() {
-        answer(Outcome.UNKNOWN, "a");
-        history.add(at(0, "a"));
-        acknowledge(0, "b");
-        assertEquals(List.of(Kind.LOST_WRITE, Kind.INCONSISTENT_OFFSET), kinds(at(0, "b")));
-    }
+        var failure = assertThrows(AssertionError.class, () -> history.assertSound(List.of(at(3, "unsent"))));
 
-    @Test
-    void onlyWhatMayHaveBeenStoredIsRead() {
-        answer(Outcome.FAIL, "refused");
-        assertEquals(List.of(Kind.ABORTED_READ, Kind.PHANTOM), kinds(at(0, "refused"), at(1, "unsent")));
-    }
-
-    @Test
-    void aMessageIsStoredOnce() {
-        acknowledge(1, "a");
-        assertEquals(List.of(Kind.DUPLICATE), kinds(at(0, "a"), at(1, "a")));
-    }
-
-    @Test
-    void pullsNeitherSkipNorGoBack() {
-        acknowledge(1, "a");
-        history.add(new Pull(place(0), List.of(at(1, "a")), 2));
-        history.add(new Pull(place(2), List.of(), 1));
-        assertEquals(List.of(Kind.SKIPPED_POLL, Kind.BACKWARD_POLL), kinds(at(1, "a")));
-    }
-
-    private void acknowledge(long offset, String body) {
-        history.add(new Send(body, Outcome.OK, place(offset), 0, 0, ""));
-    }
-
-    private void answer(Outcome outcome, String body) {
-        history.add(new Send(body, outcome, null, 0, 0, ""));
-    }
-
-    private List<Kind> kinds(Observation... remaining) {
-        return history.anomalies(List.of(remaining)).stream().map(Anomaly::kind).toList();
+        for (String violation : List.of("LostWrite", "AbortedRead", "SkippedPull", "Garbled")) {
+            assertTrue(failure.getMessage().contains(violation), failure.getMessage());
+        }
     }
 
     private static Observation at(long offset, String body) {
