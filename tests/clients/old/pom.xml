@@ -43,6 +43,9 @@
           <!-- The other fixtures need a newer client. -->
           <testIncludes>
             <testInclude>kerolox/old/*</testInclude>
+            <testInclude>kerolox/fixture/Await.java</testInclude>
+            <testInclude>kerolox/fixture/Timers.java</testInclude>
+            <testInclude>kerolox/fixture/Messages.java</testInclude>
           </testIncludes>
         </configuration>
       </plugin>

@@ -70,6 +70,9 @@
           <!-- The other fixtures need rocketmq-tools, which an application does not have. -->
           <testIncludes>
             <testInclude>kerolox/shop/*</testInclude>
+            <testInclude>kerolox/fixture/Await.java</testInclude>
+            <testInclude>kerolox/fixture/Timers.java</testInclude>
+            <testInclude>kerolox/fixture/Names.java</testInclude>
           </testIncludes>
         </configuration>
       </plugin>

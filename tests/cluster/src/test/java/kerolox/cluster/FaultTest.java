@@ -7,15 +7,16 @@ import java.time.Instant;
 import java.util.List;
 import java.util.OptionalLong;
 import java.util.Random;
+import kerolox.fixture.Load;
+import kerolox.fixture.Timers;
 import kerolox.fixture.cluster.BrokerGroup;
-import kerolox.fixture.cluster.Clients;
 import kerolox.fixture.cluster.Fault;
 import kerolox.fixture.cluster.Frames;
-import kerolox.fixture.cluster.Load;
 import kerolox.fixture.cluster.Node;
 import kerolox.fixture.cluster.Probe;
 import kerolox.fixture.cluster.PullRecorder;
 import kerolox.fixture.cluster.PushRecorder;
+import kerolox.fixture.cluster.RecordedClients;
 import kerolox.fixture.cluster.Timings;
 import kerolox.fixture.history.History;
 import kerolox.fixture.history.Send;
@@ -34,8 +35,8 @@ class FaultTest {
 
     /** The stock producer's default. */
     private static final Duration SEND_TIMEOUT = Duration.ofSeconds(3);
-    /** How long a fault is kept up for the stock client to get round it. It need not. */
-    private static final Duration CLIENT_ALLOWANCE = Clients.ROUTE_POLL.multipliedBy(2).plusSeconds(10);
+    /** How long a fault waits for the stock client to send again. A client still stuck fails no test. */
+    private static final Duration CLIENT_ALLOWANCE = Timers.ROUTE_POLL.multipliedBy(2).plusSeconds(10);
     /** A brief fault is healed at a random time up to this, on either side of the failure timeout. */
     private static final int BRIEF_MILLIS = 7000;
 
@@ -46,7 +47,7 @@ class FaultTest {
     @Test
     void nothingIsLostRepeatedOrInvented() throws Exception {
         try (var group = BrokerGroup.inNamespaces();
-             var clients = new Clients(group.namesrv(), TOPIC, history)) {
+             var clients = new RecordedClients(group.namesrv(), TOPIC, history)) {
             group.start();
             group.createTopic(TOPIC, QUEUES);
             PushRecorder subscriber = clients.subscriber("subscribers", CLUSTERING);
@@ -58,7 +59,7 @@ class FaultTest {
             try (var probe = new Probe(group)) {
                 for (int round = 0; round < ROUNDS; round++) {
                     load.awaitProgress();
-                    play(round, group, probe);
+                    runRound(round, group, probe);
                 }
             }
             load.awaitProgress();
@@ -75,13 +76,13 @@ class FaultTest {
         } finally {
             history.save(TOPIC);
             System.out.printf("From a fault to the next success; the client polls routes every %d ms.%n",
-                Clients.ROUTE_POLL.toMillis());
+                Timers.ROUTE_POLL.toMillis());
             timings.print();
         }
     }
 
-    /** Rounds take turns at a kill, a freeze and a partition. The first three hit the primary, and last. */
-    private void play(int round, BrokerGroup group, Probe probe) throws Exception {
+    /** Rounds cycle through kill, freeze and partition. The first three hit the primary and are not brief. */
+    private void runRound(int round, BrokerGroup group, Probe probe) throws Exception {
         Fault fault = switch (round % 3) {
             case 0 -> Fault.KILL;
             case 1 -> Fault.FREEZE;

@@ -4,14 +4,16 @@ import static org.apache.rocketmq.remoting.protocol.heartbeat.MessageModel.CLUST
 import static org.junit.jupiter.api.Assertions.assertNotEquals;
 
 import java.util.ArrayList;
+import kerolox.fixture.Admin;
+import kerolox.fixture.Clients;
 import kerolox.fixture.Command;
+import kerolox.fixture.Load;
 import kerolox.fixture.cluster.BrokerGroup;
-import kerolox.fixture.cluster.Clients;
 import kerolox.fixture.cluster.Frames;
-import kerolox.fixture.cluster.Load;
 import kerolox.fixture.cluster.Node;
 import kerolox.fixture.cluster.PullRecorder;
 import kerolox.fixture.cluster.PushRecorder;
+import kerolox.fixture.cluster.RecordedClients;
 import kerolox.fixture.history.History;
 import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.BeforeEach;
@@ -27,7 +29,7 @@ class HandoverTest {
 
     private String name;
     private BrokerGroup group;
-    private Clients clients;
+    private RecordedClients clients;
     private PushRecorder subscriber;
     private PullRecorder reader;
     private Load load;
@@ -36,14 +38,14 @@ class HandoverTest {
     void startUnderLoad(TestInfo test) throws Exception {
         name = test.getTestMethod().orElseThrow().getName();
         group = BrokerGroup.onLoopback(name);
-        clients = new Clients(group.namesrv(), TOPIC, history);
+        clients = new RecordedClients(group.namesrv(), TOPIC, history);
         group.start();
         group.createTopic(TOPIC, QUEUES);
         subscriber = clients.subscriber("subscribers", CLUSTERING);
         subscriber.awaitQueues(QUEUES);
         reader = clients.reader("live");
         reader.follow();
-        load = clients.load(Clients.PATIENT);
+        load = clients.load(Clients.LONG_TIMEOUT);
         load.awaitProgress();
     }
 
@@ -54,7 +56,7 @@ class HandoverTest {
         history.save(name);
     }
 
-    /** Takes the primary whenever its turn has not yet come, which makes for the most handovers. */
+    /** Restarts the primary next unless it has been restarted already, which causes the most handovers. */
     @Test
     void aRollingRestartFailsNoSend() throws Exception {
         var waiting = new ArrayList<>(group.nodes());
@@ -74,8 +76,7 @@ class HandoverTest {
     void theHandoverCommandFailsNoSend() throws Exception {
         for (int i = 0; i < 3; i++) {
             Node before = group.awaitInSync();
-            Command.kerolox("cluster", "handover", BrokerGroup.BROKER_NAME, "--namesrv", group.namesrv())
-                .run();
+            Command.kerolox("cluster", "handover", Admin.BROKER_NAME, "--namesrv", group.namesrv()).run();
             assertNotEquals(before, group.awaitInSync(), "the primary after a handover");
             load.awaitProgress();
         }
@@ -86,7 +87,7 @@ class HandoverTest {
         load.awaitProgress();
         load.stop();
         reader.stop();
-        history.assertNoSendFailed();
+        load.assertNoSendFailed();
         subscriber.awaitAcknowledged();
         subscriber.stop();
         history.assertSound(clients.reader("final").readAll());

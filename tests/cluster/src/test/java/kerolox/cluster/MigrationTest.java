@@ -11,24 +11,23 @@ import static org.junit.jupiter.api.Assertions.assertTrue;
 import java.util.List;
 import java.util.Map;
 import java.util.Set;
+import kerolox.fixture.Admin;
+import kerolox.fixture.Await;
+import kerolox.fixture.Clients;
 import kerolox.fixture.Command;
+import kerolox.fixture.Kerolox;
+import kerolox.fixture.Load;
+import kerolox.fixture.Ports;
+import kerolox.fixture.ServerProcess;
 import kerolox.fixture.cluster.ApacheRocketMq;
-import kerolox.fixture.cluster.Await;
-import kerolox.fixture.cluster.Clients;
-import kerolox.fixture.cluster.Load;
-import kerolox.fixture.cluster.Ports;
 import kerolox.fixture.cluster.PushRecorder;
-import kerolox.fixture.cluster.ServerProcess;
+import kerolox.fixture.cluster.RecordedClients;
 import kerolox.fixture.history.History;
 import kerolox.fixture.history.Send;
 import org.apache.rocketmq.common.TopicConfig;
 import org.apache.rocketmq.common.message.MessageQueue;
 import org.apache.rocketmq.remoting.protocol.route.QueueData;
 import org.apache.rocketmq.tools.admin.DefaultMQAdminExt;
-import org.apache.rocketmq.tools.command.broker.BrokerConsumeStatsSubCommand;
-import org.apache.rocketmq.tools.command.consumer.UpdateSubGroupSubCommand;
-import org.apache.rocketmq.tools.command.topic.DeleteTopicSubCommand;
-import org.apache.rocketmq.tools.command.topic.UpdateTopicSubCommand;
 import org.junit.jupiter.api.AfterAll;
 import org.junit.jupiter.api.BeforeAll;
 import org.junit.jupiter.api.Test;
@@ -37,7 +36,7 @@ import org.junit.jupiter.api.Test;
 class MigrationTest {
     private static final String TOPIC = "orders";
     private static final String OURS = "kerolox-a";
-    private static final String THEIRS = ApacheRocketMq.BROKER_NAME;
+    private static final String THEIRS = Admin.BROKER_NAME;
     private static final int QUEUES = 4;
     private static final int READ = 4;
     private static final int READ_WRITE = 6;
@@ -60,16 +59,16 @@ class MigrationTest {
     @Test
     void aLiveTopicMovesToKeroloxWithNoLoss() throws Exception {
         try (var kerolox = new ServerProcess("migration");
-             var clients = new Clients(apache.namesrv(), TOPIC, history)) {
+             var clients = new RecordedClients(apache.namesrv(), TOPIC, history)) {
             var admin = clients.admin();
             apache.neverShedLoad(admin);
-            updateTopic("-c " + ApacheRocketMq.CLUSTER, READ_WRITE);
+            updateTopic("-c " + Admin.CLUSTER, READ_WRITE);
             awaitRoute(admin, Map.of(THEIRS, READ_WRITE));
             List<PushRecorder> live =
                 List.of(clients.subscriber("billing", CLUSTERING), clients.subscriber("cache", BROADCASTING));
             awaitQueues(live, QUEUES);
             commitOnApache(admin, "audit", TOPIC, 0);
-            Load load = clients.load(Clients.PATIENT);
+            Load load = clients.load(Clients.LONG_TIMEOUT);
             load.awaitProgress();
 
             // Step 1.
@@ -85,7 +84,7 @@ class MigrationTest {
             awaitWritesTo(load, Set.of(THEIRS, OURS));
 
             // Step 4.
-            updateTopic("-c " + ApacheRocketMq.CLUSTER, READ);
+            updateTopic("-c " + Admin.CLUSTER, READ);
             awaitWritesTo(load, Set.of(OURS));
 
             // Step 5, with a group that has been offline since before step 1.
@@ -95,13 +94,13 @@ class MigrationTest {
             live.get(1).awaitAcknowledged();
 
             // Step 6.
-            apache.mqadmin(new DeleteTopicSubCommand(), "-c %s -t %s", ApacheRocketMq.CLUSTER, TOPIC);
+            apache.mqadmin().run("deleteTopic -c %s -t %s", Admin.CLUSTER, TOPIC);
             awaitRoute(admin, Map.of(OURS, READ_WRITE));
             awaitQueues(live, QUEUES);
             awaitWritesTo(load, Set.of(OURS));
 
             load.stop();
-            history.assertNoSendFailed();
+            load.assertNoSendFailed();
             for (PushRecorder subscriber : List.of(live.get(0), live.get(1), late)) {
                 subscriber.awaitAcknowledged();
             }
@@ -112,11 +111,11 @@ class MigrationTest {
     void onlyAGroupThatApacheKnowsGetsOurEarlierMessages() throws Exception {
         String topic = "beside";
         try (var kerolox = new ServerProcess("beside");
-             var clients = new Clients(apache.namesrv(), topic, history)) {
+             var clients = new RecordedClients(apache.namesrv(), topic, history)) {
             var admin = clients.admin();
             apache.neverShedLoad(admin);
             startBesideApache(kerolox, "k0");
-            command("topic create beside --queues 1 --cluster " + ApacheRocketMq.CLUSTER).run();
+            command("topic create beside --queues 1 --cluster " + Admin.CLUSTER).run();
             Await.passes(() -> {
                 command("topic create beside --queues 1 --broker k0").run();
                 assertEquals(Set.of(THEIRS, "k0"), brokersOf(admin, topic));
@@ -142,8 +141,8 @@ class MigrationTest {
         String namesrv = Ports.loopback();
         try (var kerolox = new ServerProcess("namesrv");
              var guest = new ApacheRocketMq("apache-guest");
-             var clients = new Clients(namesrv, TOPIC, history)) {
-            kerolox.start(serve(kerolox, OURS, Ports.loopback(), namesrv), "kerolox ready");
+             var clients = new RecordedClients(namesrv, TOPIC, history)) {
+            kerolox.start(serve(kerolox, OURS, Ports.loopback(), namesrv), Kerolox.READY);
             guest.startBroker(namesrv);
             var admin = clients.admin();
             guest.neverShedLoad(admin);
@@ -152,10 +151,10 @@ class MigrationTest {
 
             PushRecorder subscriber = clients.subscriber("billing", CLUSTERING);
             subscriber.awaitQueues(QUEUES);
-            Load load = clients.load(Clients.PATIENT);
+            Load load = clients.load(Clients.LONG_TIMEOUT);
             awaitWritesTo(load, Set.of(THEIRS));
             load.stop();
-            history.assertNoSendFailed();
+            load.assertNoSendFailed();
             subscriber.awaitAcknowledged();
         }
     }
@@ -165,14 +164,14 @@ class MigrationTest {
         String topic = "shared";
         try (var first = new ServerProcess("commands-first");
              var second = new ServerProcess("commands-second");
-             var clients = new Clients(apache.namesrv(), topic, history)) {
+             var clients = new RecordedClients(apache.namesrv(), topic, history)) {
             var admin = clients.admin();
             apache.neverShedLoad(admin);
             for (var broker : Map.of("k1", first, "k2", second).entrySet()) {
                 Command serve = serve(broker.getValue(), broker.getKey(), Ports.loopback(), "off");
-                broker.getValue().start(serve.with("--namesrv", apache.namesrv()), "kerolox ready");
+                broker.getValue().start(serve.with("--namesrv", apache.namesrv()), Kerolox.READY);
             }
-            command("topic create shared --queues 1 --cluster " + ApacheRocketMq.CLUSTER).run();
+            command("topic create shared --queues 1 --cluster " + Admin.CLUSTER).run();
             Await.passes(() -> {
                 command("topic create shared --queues 1 --cluster kerolox").run();
                 assertEquals(Set.of(THEIRS, "k1", "k2"), brokersOf(admin, topic));
@@ -192,8 +191,7 @@ class MigrationTest {
             for (String change : List.of("topic delete shared", "topic resize shared --queues 2")) {
                 assertTrue(command(change).fail().contains("--cluster"), change);
             }
-            String refusal =
-                command("topic resize shared --queues 2 --cluster " + ApacheRocketMq.CLUSTER).fail();
+            String refusal = command("topic resize shared --queues 2 --cluster " + Admin.CLUSTER).fail();
             assertTrue(refusal.contains("not Kerolox"), refusal);
             command("topic resize shared --queues 2 --cluster kerolox").run();
 
@@ -205,27 +203,27 @@ class MigrationTest {
             // The two tags have one hash, which is all that Apache's broker compares.
             assertEquals("", command("consume shared --to-end --tag BB").run());
 
-            command("group delete ledger --cluster " + ApacheRocketMq.CLUSTER).run();
+            command("group delete ledger --cluster " + Admin.CLUSTER).run();
             assertFalse(command("group list").run().contains("ledger"));
         }
     }
 
-    /** Returns its address. No queue counts as young, because that would hide a loss. */
+    /** Starts a broker and returns its address. No queue counts as young, because that would hide a loss. */
     private static String startBesideApache(ServerProcess kerolox, String name) throws Exception {
         String listen = Ports.loopback();
         kerolox.start(serve(kerolox, name, listen, Ports.loopback()).with("--namesrv", apache.namesrv(),
-            "--auto-create-topics", "false", "--young-queue-age", "0s"), "kerolox ready");
+            "--auto-create-topics", "false", "--young-queue-age", "0s"), Kerolox.READY);
         return listen;
     }
 
     /** Makes an offline group that has this offset on Apache's first queue of the topic. */
     private static void commitOnApache(DefaultMQAdminExt admin, String group, String topic, long offset)
         throws Exception {
-        apache.mqadmin(new UpdateSubGroupSubCommand(), "-b %s -g %s", apache.broker(), group);
+        apache.mqadmin().run("updateSubGroup -b %s -g %s", apache.broker(), group);
         admin.updateConsumeOffset(apache.broker(), group, new MessageQueue(topic, THEIRS, 0), offset);
     }
 
-    /** One of ours, with Apache's name server. */
+    /** A {@code kerolox} command that uses Apache's name server. */
     private static Command command(String line) {
         return Command.kerolox(line.split(" ")).with("--namesrv", apache.namesrv());
     }
@@ -236,14 +234,12 @@ class MigrationTest {
     }
 
     private static Command serve(ServerProcess server, String name, String listen, String namesrv) {
-        return Command.kerolox("serve", "--data-dir", server.home().resolve("data").toString(),
-            "--listen", listen, "--namesrv-listen", namesrv, "--http-listen", "off",
-            "--cluster-name", "kerolox", "--broker-name", name,
-            "--segment-size", "16MiB", "--memory", "256MiB");
+        return Kerolox.serve(server, listen, namesrv)
+            .with("--cluster-name", "kerolox", "--broker-name", name, "--memory", "256MiB");
     }
 
     private static void updateTopic(String where, int perm) throws Exception {
-        apache.mqadmin(new UpdateTopicSubCommand(), "%s -t %s -r %d -w %d -p %d",
+        apache.mqadmin().run("updateTopic %s -t %s -r %d -w %d -p %d",
             where, TOPIC, QUEUES, QUEUES, perm);
     }
 
@@ -270,7 +266,7 @@ class MigrationTest {
     /** The table has a row for each queue of each group, which begins with the topic and the group. */
     private static void awaitDrained(String... groups) throws Exception {
         Await.passes(() -> {
-            String table = apache.mqadmin(new BrokerConsumeStatsSubCommand(), "-b %s", apache.broker());
+            String table = apache.mqadmin().run("brokerConsumeStats -b %s", apache.broker()).toString();
             for (String group : groups) {
                 var rows = table.lines().filter(row -> row.matches(TOPIC + " +" + group + " .*"));
                 assertEquals(QUEUES, rows.count(), table);

@@ -6,8 +6,11 @@ import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertNotEquals;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
+import java.time.Duration;
 import java.util.ArrayList;
+import java.util.HashMap;
 import java.util.List;
+import java.util.Map;
 import java.util.Set;
 import java.util.regex.Matcher;
 import java.util.regex.Pattern;
@@ -17,10 +20,14 @@ import kerolox.fixture.BrokerTest;
 import kerolox.fixture.ConsumerMix;
 import kerolox.fixture.Kerolox;
 import kerolox.fixture.Load;
+import kerolox.fixture.Load.Routing;
 import kerolox.fixture.Member;
 import kerolox.fixture.OwnBroker;
+import kerolox.fixture.Timers;
 import kerolox.fixture.TopicCommand;
 import kerolox.fixture.TopicCommand.Status;
+import kerolox.fixture.history.History;
+import org.apache.rocketmq.client.producer.DefaultMQProducer;
 import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Tag;
@@ -29,17 +36,21 @@ import org.junit.jupiter.api.TestInfo;
 import org.junit.jupiter.api.Timeout;
 
 /**
- * Takes a topic from 4 queues to 8, 4 and 6 under a {@link Load}, before an {@link ConsumerMix}. No queue
- * counts as young, because reading such a queue from its start would hide a loss.
+ * Takes a topic from 4 queues to 8, 4 and 6 under a {@link Load}, read by a {@link ConsumerMix}.
+ * No queue counts as young, because reading such a queue from its start would hide a loss.
  */
 @Tag("slow")
 @OwnBroker({"--young-queue-age", "0s"})
 @Timeout(value = 30, unit = MINUTES)
 class ResizeTest extends BrokerTest {
     private static final int SLOTS = 64;
+    private static final int SEND_TIMEOUT_MILLIS = 20_000;
+    private static final Duration SEND_PAUSE = Duration.ofMillis(30);
     private static final Pattern LOGGED_PHASE = Pattern.compile("resizing .*phase=(\\w+)");
 
     private final List<String> resumedPhases = new ArrayList<>();
+    /** The producers that never fetch another route, each with the write queue count of its route. */
+    private final Map<DefaultMQProducer, Integer> staleProducers = new HashMap<>();
     private Kerolox broker;
     private TopicCommand command;
     private boolean isOrdered;
@@ -129,7 +140,7 @@ class ResizeTest extends BrokerTest {
         settle(4, 4);
         // Writes before reads: the wrong way round.
         updateTopic(new Counts(4, 6));
-        load.addStaleProducer(6);
+        addStaleProducer(6);
         settle(4, 4);
         admin.putTopic(topic, 6);
         settle(6, 6);
@@ -165,15 +176,15 @@ class ResizeTest extends BrokerTest {
         } else {
             command.create(4);
         }
-        load = new Load(clients, topic, ordered);
+        load = new Load(topic, ordered ? Routing.HASH_OF_KEY : Routing.ROUND_ROBIN, new History());
         consumers = new ConsumerMix(clients, topic, ordered);
         Member leaver = hasOfflineGroup ? consumers.connectOfflineGroup() : null;
         consumers.join(4);
         if (hasOfflineGroup) {
             Await.value(4, () -> leaver.queueIds(topic).size(), "queues held by the offline group");
         }
-        load.addProducer();
-        load.addStaleProducer(writeCount(4));
+        addProducer((int) Timers.SLOW_ROUTE_POLL.toMillis());
+        addStaleProducer(writeCount(4));
         load.awaitWritesTo(4);
         if (hasOfflineGroup) {
             for (int id = 0; id < 4; id++) {
@@ -183,6 +194,18 @@ class ResizeTest extends BrokerTest {
             }
             leaver.leave();
         }
+    }
+
+    private DefaultMQProducer addProducer(int routePollMillis) throws Exception {
+        DefaultMQProducer added = clients.producer(it -> it.setPollNameServerInterval(routePollMillis));
+        added.setSendMsgTimeout(SEND_TIMEOUT_MILLIS);
+        load.addSender(added, SEND_PAUSE);
+        load.awaitEverySender(1);
+        return added;
+    }
+
+    private void addStaleProducer(int writeQueues) throws Exception {
+        staleProducers.put(addProducer(Integer.MAX_VALUE), writeQueues);
     }
 
     private void resizeAndWait() throws Exception {
@@ -263,7 +286,7 @@ class ResizeTest extends BrokerTest {
     /** Also adds a producer that will go on naming the queues that retire. */
     private void settleAtEight() throws Exception {
         settle(8, 8);
-        load.addStaleProducer(writeCount(8));
+        addStaleProducer(writeCount(8));
     }
 
     private void settle(int read, int active) throws Exception {
@@ -284,9 +307,18 @@ class ResizeTest extends BrokerTest {
         Set<Integer> stored = load.stored();
         assertAll(
             load::assertNoSendFailed,
-            load::assertRoutesStayedStale,
+            this::assertRoutesStayedStale,
             () -> Await.eventually(() -> consumers.assertAllReceived(stored)),
             consumers::assertNoInversion);
+    }
+
+    @SuppressWarnings("deprecation")
+    private void assertRoutesStayedStale() {
+        staleProducers.forEach((stale, writeQueues) -> {
+            var route = stale.getDefaultMQProducerImpl().getTopicPublishInfoTable().get(topic);
+            assertEquals(writeQueues, route.getMessageQueueList().size(),
+                "queues in a stale producer's route");
+        });
     }
 
     private int writeCount(int queues) {

@@ -72,7 +72,7 @@ class RestartTest extends BrokerTest {
         broker.kill();
         broker.start();
         // The 4.x client gives up on a pull that died with its connection only at its 30 s timeout.
-        if (System.getProperty("client.version").startsWith("4.")) {
+        if (Admin.IS_VERSION_4) {
             Await.clockPast(System.currentTimeMillis() + 20_000);
         }
 
@@ -83,7 +83,7 @@ class RestartTest extends BrokerTest {
     }
 
     /** Checks topics, messages and committed offsets, through clients that never met the old process. */
-    private void assertStateSurvives(Await.Check restart) throws Exception {
+    private void assertStateSurvives(Await.Action restart) throws Exception {
         String deleted = Names.unique("deleted");
         admin.putTopic(deleted, 1);
         admin.deleteTopic(deleted);

@@ -11,16 +11,15 @@ import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import java.nio.file.Files;
 import java.nio.file.Path;
-import java.util.ArrayDeque;
-import java.util.Deque;
 import java.util.List;
 import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
 import kerolox.fixture.Admin;
 import kerolox.fixture.Await;
+import kerolox.fixture.Clients;
+import kerolox.fixture.Command;
 import kerolox.fixture.Kerolox;
 import kerolox.fixture.KeroloxOnly;
-import kerolox.fixture.Names;
 import org.apache.rocketmq.acl.common.AclClientRPCHook;
 import org.apache.rocketmq.acl.common.SessionCredentials;
 import org.apache.rocketmq.client.ClientConfig;
@@ -62,18 +61,19 @@ class SecurityTest {
         groups.consume = ["shipping"]
         """;
 
-    private final Deque<Runnable> shutdowns = new ArrayDeque<>();
     private Kerolox broker;
+    private Clients clients;
     private Admin admin;
 
     @BeforeEach
     void startBroker(@TempDir Path files) throws Exception {
         Files.writeString(files.resolve("acl.toml"), ACCOUNTS);
-        String certify = "openssl req -x509 -newkey rsa:2048 -noenc -subj /CN=test -out cert -keyout key";
-        assertEquals(0, new ProcessBuilder(certify.split(" ")).directory(files.toFile()).start().waitFor());
+        Command.of("openssl req -x509 -newkey rsa:2048 -noenc -subj /CN=test".split(" "))
+            .with("-out", files + "/cert", "-keyout", files + "/key").run();
         broker = new Kerolox("security", "--acl-file", files + "/acl.toml",
             "--tls-cert", files + "/cert", "--tls-key", files + "/key");
         broker.start();
+        clients = new Clients(broker.namesrv());
         var stock = new DefaultMQAdminExt(account("root"), TIMEOUT_MILLIS);
         adopt(stock, stock::shutdown);
         stock.start();
@@ -83,7 +83,7 @@ class SecurityTest {
 
     @AfterEach
     void stop() throws Exception {
-        shutdowns.forEach(Runnable::run);
+        clients.close();
         broker.close();
     }
 
@@ -176,12 +176,8 @@ class SecurityTest {
     }
 
     private void adopt(ClientConfig client, Runnable shutdown) {
-        client.setNamesrvAddr(broker.namesrv());
-        client.setInstanceName(Names.unique("client"));
-        client.setMqClientApiTimeout(TIMEOUT_MILLIS);
-        client.setHeartbeatBrokerInterval(1000);
+        clients.adopt(client, shutdown);
         client.setUseTLS(true);
-        shutdowns.push(shutdown);
     }
 
     /** Leaves every verdict to the broker's check. */

@@ -1,6 +1,8 @@
 package kerolox.old;
 
 import static java.nio.charset.StandardCharsets.UTF_8;
+import static kerolox.fixture.Messages.acknowledged;
+import static kerolox.fixture.Messages.bodies;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertNotNull;
 
@@ -13,6 +15,8 @@ import java.util.concurrent.LinkedBlockingQueue;
 import java.util.concurrent.TimeUnit;
 import java.util.function.Predicate;
 import java.util.stream.IntStream;
+import kerolox.fixture.Await;
+import kerolox.fixture.Messages;
 import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
 import org.apache.rocketmq.client.consumer.listener.ConsumeConcurrentlyStatus;
 import org.apache.rocketmq.client.consumer.listener.ConsumeOrderlyStatus;
@@ -33,7 +37,7 @@ import org.junit.jupiter.api.Test;
 /** No test changes a timer, a port or an encoding. Each topic is created by its first send. */
 class OldClientTest {
     private static final String NAME_SERVER = System.getProperty("namesrv");
-    private static final long PATIENCE_SECONDS = 90;
+    private static final long WAIT_SECONDS = Await.DEADLINE.toSeconds();
 
     private final String topic = unique();
     private final DefaultMQProducer producer = new DefaultMQProducer(unique());
@@ -71,7 +75,7 @@ class OldClientTest {
                 answer.completeExceptionally(cause);
             }
         });
-        assertEquals(SendStatus.SEND_OK, answer.get(PATIENCE_SECONDS, TimeUnit.SECONDS).getSendStatus());
+        assertEquals(SendStatus.SEND_OK, answer.get(WAIT_SECONDS, TimeUnit.SECONDS).getSendStatus());
 
         consumer(unique(), topic, "*", received::add).start();
 
@@ -168,11 +172,11 @@ class OldClientTest {
     }
 
     private void send(String body) throws Exception {
-        assertEquals(SendStatus.SEND_OK, producer.send(message(body)).getSendStatus());
+        acknowledged(producer.send(message(body)));
     }
 
     private Message message(String body) {
-        return new Message(topic, body.getBytes(UTF_8));
+        return Messages.message(topic, body);
     }
 
     private List<String> sortedBodies(int count) throws InterruptedException {
@@ -183,15 +187,11 @@ class OldClientTest {
         throws InterruptedException {
         var messages = new ArrayList<MessageExt>();
         while (messages.size() < count) {
-            MessageExt next = queue.poll(PATIENCE_SECONDS, TimeUnit.SECONDS);
+            MessageExt next = queue.poll(WAIT_SECONDS, TimeUnit.SECONDS);
             assertNotNull(next, "only " + messages.size() + " of " + count + " messages have arrived");
             messages.add(next);
         }
         return messages;
-    }
-
-    private static List<String> bodies(List<MessageExt> messages) {
-        return messages.stream().map(message -> new String(message.getBody(), UTF_8)).toList();
     }
 
     private static List<String> numbers(int count) {

@@ -1,24 +1,21 @@
 package kerolox.shop;
 
-import static org.awaitility.Awaitility.await;
+import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertNotNull;
 
-import java.time.Duration;
 import java.util.Map;
+import kerolox.fixture.Await;
+import kerolox.fixture.Names;
 import org.apache.rocketmq.client.exception.MQClientException;
 import org.apache.rocketmq.client.impl.MQClientManager;
 import org.apache.rocketmq.client.producer.DefaultMQProducer;
 import org.apache.rocketmq.spring.support.DefaultRocketMQListenerContainer;
-import org.awaitility.core.ThrowingRunnable;
 import org.springframework.beans.factory.config.BeanPostProcessor;
 
 /** Gives a run its own topics, and lets listeners find retry topics without the 30 s wait for a route. */
 final class Setup implements BeanPostProcessor {
-    /** Only a broken broker reaches this. */
-    static final Duration PATIENCE = Duration.ofSeconds(75);
-
-    /** Differs from that of any earlier run against the same broker. */
-    static final String SHOP = "spring-" + Long.toString(System.currentTimeMillis(), Character.MAX_RADIX);
+    /** Begins the name of every topic and group. */
+    static final String SHOP = Names.unique("spring");
 
     /** Payments share one queue, so that a later one proves that an earlier one was withheld. */
     private static final Map<String, Integer> QUEUES =
@@ -43,16 +40,11 @@ final class Setup implements BeanPostProcessor {
             for (var entry : QUEUES.entrySet()) {
                 String topic = topic(entry.getKey());
                 admin.createTopic(producer.getCreateTopicKey(), topic, entry.getValue());
-                await().atMost(PATIENCE).ignoreException(MQClientException.class)
-                    .until(() -> !admin.fetchPublishMessageQueues(topic).isEmpty());
+                Await.passes(() -> assertFalse(admin.fetchPublishMessageQueues(topic).isEmpty()));
             }
         } finally {
             producer.shutdown();
         }
-    }
-
-    static void eventually(ThrowingRunnable assertion) {
-        await().atMost(PATIENCE).untilAsserted(assertion);
     }
 
     @Override

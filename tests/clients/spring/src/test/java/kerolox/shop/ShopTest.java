@@ -1,7 +1,6 @@
 package kerolox.shop;
 
 import static java.util.concurrent.TimeUnit.SECONDS;
-import static kerolox.shop.Setup.eventually;
 import static kerolox.shop.Setup.topic;
 import static org.apache.rocketmq.spring.core.RocketMQLocalTransactionState.COMMIT;
 import static org.apache.rocketmq.spring.core.RocketMQLocalTransactionState.ROLLBACK;
@@ -13,6 +12,7 @@ import java.util.List;
 import java.util.concurrent.CompletableFuture;
 import java.util.function.Function;
 import java.util.stream.IntStream;
+import kerolox.fixture.Await;
 import kerolox.shop.Departments.Audit;
 import kerolox.shop.Departments.Ledger;
 import kerolox.shop.Departments.Mailroom;
@@ -44,7 +44,7 @@ import org.springframework.test.context.DynamicPropertySource;
 @SpringBootTest
 @Import(Setup.class)
 class ShopTest {
-    private static final long PATIENCE_MILLIS = Setup.PATIENCE.toMillis();
+    private static final long TIMEOUT_MILLIS = Await.DEADLINE.toMillis();
     private static final long DELAY_MILLIS = 5000;
 
     @Autowired
@@ -71,7 +71,7 @@ class ShopTest {
 
         assertSent(template.syncSend(topic("orders:placed"), order));
 
-        eventually(() -> assertThat(details(Warehouse.class, "sync")).containsExactly(order));
+        Await.passes(() -> assertThat(details(Warehouse.class, "sync")).containsExactly(order));
     }
 
     @Test
@@ -88,7 +88,7 @@ class ShopTest {
         for (Answer answer : answers) {
             assertSent(answer.get());
         }
-        eventually(() -> assertThat(details(Warehouse.class, "async")).hasSameElementsAs(orders));
+        Await.passes(() -> assertThat(details(Warehouse.class, "async")).hasSameElementsAs(orders));
     }
 
     @Test
@@ -98,7 +98,7 @@ class ShopTest {
 
         assertSent(template.syncSend(topic("orders:placed"), batch));
 
-        eventually(() -> assertThat(details(Warehouse.class, "batch")).isEqualTo(orders));
+        Await.passes(() -> assertThat(details(Warehouse.class, "batch")).isEqualTo(orders));
     }
 
     @Test
@@ -107,7 +107,7 @@ class ShopTest {
             assertSent(template.syncSendOrderly(topic("orders:" + tag), order("tag-" + tag), "one queue"));
         }
 
-        eventually(() -> assertThat(details(Warehouse.class, "tag"))
+        Await.passes(() -> assertThat(details(Warehouse.class, "tag"))
             .containsExactly(order("tag-placed"), order("tag-amended")));
     }
 
@@ -123,7 +123,7 @@ class ShopTest {
             assertSent(template.syncSendOrderly(topic("orders"), message(order), "one queue"));
         }
 
-        eventually(() -> assertThat(details(Audit.class, "sql")).containsExactly(least, large));
+        Await.passes(() -> assertThat(details(Audit.class, "sql")).containsExactly(least, large));
     }
 
     @Test
@@ -137,13 +137,14 @@ class ShopTest {
             }
         }
 
-        eventually(() -> assertThat(parcels).allSatisfy(parcel -> assertThat(details(Tracking.class, parcel))
-            .containsExactly("packed", "customs", "customs", "delivered")));
+        Await.passes(() -> assertThat(parcels).allSatisfy(parcel ->
+            assertThat(details(Tracking.class, parcel))
+                .containsExactly("packed", "customs", "customs", "delivered")));
     }
 
     @Test
     void delayLevelHoldsAReminder() {
-        assertDelays("level", order -> template.syncSend(topic("reminders"), order, PATIENCE_MILLIS, 2));
+        assertDelays("level", order -> template.syncSend(topic("reminders"), order, TIMEOUT_MILLIS, 2));
     }
 
     @Test
@@ -176,12 +177,12 @@ class ShopTest {
         pay("late-refused", UNKNOWN);
         pay("late-accepted", UNKNOWN);
 
-        eventually(() -> assertThat(journal.entries(Bank.class, "late")).extracting(Entry::orderId)
+        Await.passes(() -> assertThat(journal.entries(Bank.class, "late")).extracting(Entry::orderId)
             .containsOnly("late-refused", "late-accepted"));
         assertThat(details(Ledger.class, "late")).isEmpty();
 
         bank.settle("late-refused", ROLLBACK);
-        eventually(() -> assertThat(details(Bank.class, "late-refused")).contains(ROLLBACK));
+        Await.passes(() -> assertThat(details(Bank.class, "late-refused")).contains(ROLLBACK));
         bank.settle("late-accepted", COMMIT);
         awaitBooked("late", "late-accepted");
     }
@@ -190,7 +191,7 @@ class ShopTest {
     void bouncedInvoiceIsMailedAgainAfterADelay() {
         invoice("once", 1);
 
-        eventually(() -> assertThat(details(Mailroom.class, "once")).containsExactly(0, 1));
+        Await.passes(() -> assertThat(details(Mailroom.class, "once")).containsExactly(0, 1));
         List<Entry> attempts = journal.entries(Mailroom.class, "once");
         assertThat(attempts.get(1).epochMillis() - attempts.get(0).epochMillis())
             .isGreaterThanOrEqualTo(SECONDS.toMillis(1));
@@ -200,7 +201,7 @@ class ShopTest {
     void invoiceThatKeepsBouncingBecomesADeadLetter() {
         invoice("always", Integer.MAX_VALUE);
 
-        eventually(() -> assertThat(details(Support.class, "always")).containsExactly(order("always")));
+        Await.passes(() -> assertThat(details(Support.class, "always")).containsExactly(order("always")));
         assertThat(details(Mailroom.class, "always")).containsExactly(0, 1, 2);
     }
 
@@ -209,7 +210,7 @@ class ShopTest {
     void requestIsAnsweredThroughItsCallback() throws Exception {
         var quote = new Quote();
 
-        template.sendAndReceive(topic("quotes"), new Order("quote", "eu", 10), quote, PATIENCE_MILLIS);
+        template.sendAndReceive(topic("quotes"), new Order("quote", "eu", 10), quote, TIMEOUT_MILLIS);
 
         assertThat(quote.get()).isEqualTo(new Order("quote", "eu", 10 + Pricing.POSTAGE));
     }
@@ -219,7 +220,7 @@ class ShopTest {
 
         assertSent(send.apply(message(order(id))));
 
-        eventually(() -> assertThat(details(Reminders.class, id)).containsExactly(order(id)));
+        Await.passes(() -> assertThat(details(Reminders.class, id)).containsExactly(order(id)));
         assertThat(journal.entries(Reminders.class, id).get(0).epochMillis()).isGreaterThanOrEqualTo(due);
     }
 
@@ -229,7 +230,7 @@ class ShopTest {
 
     /** RocketMQ repeats a payment that it checks twice. */
     private void awaitBooked(String prefix, String id) {
-        eventually(() -> assertThat(details(Ledger.class, prefix)).containsOnly(order(id)));
+        Await.passes(() -> assertThat(details(Ledger.class, prefix)).containsOnly(order(id)));
     }
 
     private void invoice(String id, int bounces) {
