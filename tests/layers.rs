@@ -20,6 +20,10 @@ const RULES: Rules = Rules {
              > flush > log > wire > message > model > net > runtime > mutation",
         ),
         ("engine", "mod shard > coordinator scheduler > append consume read > mailbox api"),
+        (
+            "log",
+            "mod > repair > recovery > archive > read write > shared > damage > index > format > settings > error > position",
+        ),
     ],
     wire_users: &["cli", "bench", "remoting", "client", "wire"],
     unsafe_directory: "src/runtime/",

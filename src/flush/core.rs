@@ -196,7 +196,7 @@ impl FlushCore {
             (target, 1) if self.progress.failure().is_none() => {
                 let synced = self.uncommitted.iter().take_while(|(end, _)| *end <= target);
                 synced.for_each(|(_, times)| _ = times.durable.set(now));
-                self.log.durable.raise(target);
+                self.log.raise_durable(target);
             }
             (target, left) => self.syncing = Some((target, left - 1)),
         }
@@ -219,7 +219,7 @@ impl FlushCore {
             self.replication.is_some().then(|| times.committed.set(now));
         }
         if committed > before {
-            self.log.committed.raise(committed);
+            self.log.raise_committed(committed);
             self.wake(Stage::Committed);
         }
         if has_enough_copies && committed > self.progress.copied.get() {

@@ -324,7 +324,7 @@ impl Open {
         while let Some(frame) = self.unapplied.pop_front_if(|frame| frame.header.end() <= committed) {
             recovery::apply(&self.log, &mut *self.state, &frame)?;
         }
-        self.log.committed.raise(committed);
+        self.log.raise_committed(committed);
         self.log.start.raise(self.state.log_start());
         Ok(())
     }

@@ -29,13 +29,9 @@ impl LogError {
     pub fn is_damage(&self) -> bool {
         match self {
             LogError::Damaged { .. } | LogError::NeedsRepair { .. } => true,
-            LogError::Disk(error) => error.verb == "read" || self.is_missing_file(),
+            LogError::Disk(error) => error.is_failed_read() || error.is_not_found(),
             LogError::Newer { .. } | LogError::Unfit(_) => false,
         }
-    }
-
-    pub(super) fn is_missing_file(&self) -> bool {
-        matches!(self, LogError::Disk(error) if error.kind() == std::io::ErrorKind::NotFound)
     }
 }
 
@@ -45,4 +41,14 @@ pub enum ApplyError {
     Unknown(String),
     #[error("{0}")]
     Invalid(String),
+}
+
+impl ApplyError {
+    /// The error to report for a record of `file`.
+    pub(super) fn in_file(self, file: String) -> LogError {
+        match self {
+            ApplyError::Unknown(what) => LogError::Newer { file, what },
+            ApplyError::Invalid(cause) => LogError::Damaged { file, cause },
+        }
+    }
 }

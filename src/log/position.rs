@@ -55,6 +55,14 @@ impl SharedPosition {
         self.0.fetch_max(position.0, SeqCst);
     }
 
+    /// Like `raise`, for a position that must never pass `bound`. The bound only rises, so no other thread can make
+    /// the assertion fail.
+    #[track_caller]
+    pub(super) fn raise_up_to(&self, position: Position, bound: &SharedPosition) {
+        assert!(position <= bound.get(), "log position {position} would pass {}", bound.get());
+        self.raise(position);
+    }
+
     pub(super) fn advance(&self, from: Position, to: Position) -> bool {
         self.0.compare_exchange(from.0, to.0, SeqCst, SeqCst).is_ok()
     }
@@ -120,6 +128,7 @@ impl Geometry {
         (8 * BLOCK_BYTES..=1 << 30).contains(&self.segment_bytes)
             && self.segment_bytes.is_multiple_of(BLOCK_BYTES)
     }
+
     /// 8 MiB, except in the tiny segments of simulations.
     pub fn frame_bytes_max(&self) -> usize {
         (self.segment_bytes / 2).min(8 << 20)

@@ -22,18 +22,16 @@ pub struct Settings {
 impl Geometry {
     /// Whether a broker with these settings can use a log of this shape.
     pub fn check_fit(&self, settings: &Settings) -> Result<(), LogError> {
-        let segment_mib = self.segment_bytes >> 20;
-        if settings.segment_bytes.is_some_and(|wanted| wanted != self.segment_bytes) {
-            let remedy = "drop --segment-size, or use a new --data-dir";
-            return Err(LogError::Unfit(format!(
-                "this log's segment size is fixed at {segment_mib}MiB: {remedy}"
-            )));
+        let mib = self.segment_bytes >> 20;
+        let problem = if settings.segment_bytes.is_some_and(|wanted| wanted != self.segment_bytes) {
+            format!(
+                "this log's segment size is fixed at {mib}MiB: drop --segment-size, or use a new --data-dir"
+            )
         } else if self.segment_bytes > settings.memory_bytes / SEGMENTS_PER_MEMORY {
-            let needed_mib = segment_mib * SEGMENTS_PER_MEMORY;
-            return Err(LogError::Unfit(format!(
-                "segments of {segment_mib}MiB need --memory {needed_mib}MiB or more"
-            )));
-        }
-        Ok(())
+            format!("segments of {mib}MiB need --memory {}MiB or more", mib * SEGMENTS_PER_MEMORY)
+        } else {
+            return Ok(());
+        };
+        Err(LogError::Unfit(problem))
     }
 }

@@ -38,7 +38,8 @@ pub struct Log {
     /// The local mark vouches for everything below. The allocator moves it.
     pub(super) marked: SharedPosition,
     /// How far the flush core waits for the mark to reach, and its bell.
-    pub(super) awaited_mark: (SharedPosition, OnceLock<Arc<Doorbell>>),
+    pub(super) awaited_mark: SharedPosition,
+    pub(super) mark_bell: OnceLock<Arc<Doorbell>>,
     /// The first position that retention has not given up. The apply of a logged record moves it.
     pub start: SharedPosition,
     /// Everything below has an index file and lies behind a checkpoint.
@@ -109,7 +110,7 @@ impl Log {
         disk: Arc<dyn Disk>,
         geometry: Geometry,
         settings: Settings,
-        is_in_group: bool,
+        damage: Damage,
     ) -> io::Result<Log> {
         Ok(Log {
             geometry,
@@ -120,7 +121,8 @@ impl Log {
             durable: SharedPosition::default(),
             committed: SharedPosition::default(),
             marked: SharedPosition::default(),
-            awaited_mark: Default::default(),
+            awaited_mark: SharedPosition::default(),
+            mark_bell: OnceLock::new(),
             start: SharedPosition::default(),
             indexed: SharedPosition::default(),
             reclaimable: SharedPosition::default(),
@@ -139,7 +141,7 @@ impl Log {
             pending_bytes: AtomicU64::new(0),
             first_pending: AtomicU64::new(u64::MAX),
             clock: ArcSwap::default(),
-            damage: Damage::new(is_in_group),
+            damage,
             allocator_bell: Doorbell::new()?,
             archiver_bell: Doorbell::new()?,
         })
@@ -147,6 +149,16 @@ impl Log {
 
     pub fn epoch(&self) -> u64 {
         self.epoch.load(SeqCst)
+    }
+
+    /// Notes that everything below `position` is synced on this node.
+    pub fn raise_durable(&self, position: Position) {
+        self.durable.raise_up_to(position, &self.reserved);
+    }
+
+    /// Notes that everything below `position` is synced on every required copy.
+    pub fn raise_committed(&self, position: Position) {
+        self.committed.raise_up_to(position, &self.durable);
     }
 
     /// Hands the archiver one shard's share of a segment that is wholly committed.

@@ -8,7 +8,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 
 use crate::log::damage::{MendMessage, Suspect};
 use crate::log::error::LogError;
@@ -17,7 +17,7 @@ use crate::log::format::scanner::Scanner;
 use crate::log::format::{FORMAT_VERSION, files};
 use crate::log::position::{Geometry, Position};
 use crate::log::shared::Log;
-use crate::log::write::blocking::write_frames;
+use crate::log::write::blocking::overwrite;
 
 /// In one answer, unless its first frame is larger.
 const LEND_BYTES: usize = 2 << 20;
@@ -111,9 +111,7 @@ fn restore(log: &Log, bytes: Bytes) -> Result<(), LogError> {
             lacking.push(frame);
         }
     }
-    let file = files::open_whole_segment(disk, geometry, segment)?;
-    write_frames(disk, geometry, &lacking, |_| Ok(file.clone()))?;
-    disk.sync(&file)?;
+    overwrite(disk, geometry, segment, &lacking)?;
     log.damage.restorations.fetch_add(1, SeqCst);
     // The disk may be unable to hold anything there.
     if is_intact(log, position, end)?
@@ -136,14 +134,18 @@ fn is_intact(log: &Log, mut position: Position, end: Position) -> Result<bool, L
 
 /// The intact frames at the front of `bytes`, up to `limit`.
 fn decode(mut bytes: Bytes, geometry: &Geometry, mut position: Position, limit: Position) -> Vec<Frame> {
-    let next = || {
-        let header = Header::decode(&bytes, geometry, position)?;
-        let fits = header.version == FORMAT_VERSION
-            && header.written_bytes() <= bytes.len()
-            && header.end() <= limit;
-        let frame = fits.then(|| Frame { header, bytes: bytes.copy_to_bytes(header.written_bytes()) })?;
+    let mut frames = Vec::new();
+    while let Some(header) = Header::decode(&bytes, geometry, position)
+        && header.version == FORMAT_VERSION
+        && header.written_bytes() <= bytes.len()
+        && header.end() <= limit
+    {
+        let frame = Frame { header, bytes: bytes.split_to(header.written_bytes()) };
+        if !frame.is_intact(geometry) {
+            break;
+        }
         position = header.end();
-        frame.is_intact(geometry).then_some(frame)
-    };
-    std::iter::from_fn(next).collect()
+        frames.push(frame);
+    }
+    frames
 }

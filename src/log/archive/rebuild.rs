@@ -3,39 +3,101 @@
 //! Damage in the segment costs only the damaged messages. Their offsets get entries that no record answers to, or
 //! none, and a read of them fails either way.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
 
 use crate::log::error::LogError;
 use crate::log::format::files;
-use crate::log::format::frame::Frame;
 use crate::log::format::record::{ENVELOPE_BYTES, MESSAGE_BYTES_MIN};
 use crate::log::format::scanner::{CHUNK_BYTES, Scanner};
-use crate::log::index::file::{self, IndexFile};
+use crate::log::index::file::{self, Head, IndexFile};
 use crate::log::index::keys::Keys;
 use crate::log::index::{Entry, Runs, TAG_UNKNOWN, Tail};
-use crate::log::position::Segment;
+use crate::log::position::{Position, Segment};
 use crate::log::shared::Log;
 use crate::runtime::buffer::BLOCK_BYTES;
 
-/// `before` is `None` for the first segment that is retained.
-pub fn rebuild(log: &Log, segment: Segment, before: Option<IndexFile>) -> Result<(), LogError> {
+/// How long an index that could not be rebuilt is left alone.
+const REBUILD_PAUSE: Duration = Duration::from_secs(10);
+
+/// Checks the index files that somebody has found missing or doubts, and rebuilds the bad ones, oldest first.
+#[derive(Default)]
+pub struct Rebuilder {
+    suspect_indexes: BTreeSet<Segment>,
+    /// The indexes whose rebuild has failed lately, and when.
+    pub unrebuildable: BTreeMap<Segment, Instant>,
+}
+
+impl Rebuilder {
+    pub fn suspect(&mut self, segment: Segment) {
+        if !self.unrebuildable.contains_key(&segment) {
+            self.suspect_indexes.insert(segment);
+        }
+    }
+
+    /// Checks one suspect index and rebuilds it if need be. Returns whether there was one.
+    pub fn step(&mut self, log: &Log, now: Instant) -> bool {
+        while let Some(segment) = log.rebuilds.pop() {
+            self.suspect(segment);
+        }
+        self.unrebuildable.retain(|_, failed_at| now - *failed_at < REBUILD_PAUSE);
+        let Some(segment) = self.suspect_indexes.pop_first() else { return false };
+        let start = log.start.get();
+        if !(start..log.indexed.get()).contains(&segment.0) {
+            return true;
+        }
+        let fault = match IndexFile::read(&*log.disk, &log.geometry, segment) {
+            Ok(index) if !index.is_partial() || log.damage.suspects().contains_key(&segment) => return true,
+            Ok(_) => {
+                // The next one may have been rebuilt from it.
+                self.suspect_indexes.insert(Segment(log.geometry.segment_end(segment.0)));
+                LogError::damaged(files::index(segment), "it was built while the log was damaged")
+            }
+            Err(fault) => fault,
+        };
+        let rebuilt = if segment.0 > start {
+            let before = log.geometry.segment(Position(segment.0.0 - 1));
+            let index = IndexFile::read(&*log.disk, &log.geometry, before);
+            if index.is_err() && !self.unrebuildable.contains_key(&before) {
+                self.suspect_indexes.extend([before, segment]);
+                return true;
+            }
+            index.and_then(|index| rebuild(log, segment, Some(index)))
+        } else {
+            rebuild(log, segment, None)
+        };
+        match rebuilt {
+            Ok(()) => {
+                log.disk.health().count_mended();
+                tracing::warn!(%fault, "rebuilt an index from the log");
+            }
+            Err(error) => {
+                tracing::error!(%fault, %error, "cannot rebuild an index");
+                self.unrebuildable.insert(segment, now);
+            }
+        }
+        true
+    }
+}
+
+/// `before` is the previous segment's index, or `None` for the first segment that is retained.
+fn rebuild(log: &Log, segment: Segment, before: Option<IndexFile>) -> Result<(), LogError> {
     let earlier = before.iter().flat_map(|index| index.rows());
     let mut tails: BTreeMap<_, _> = earlier.map(|row| (row.key, Tail::at(row.end()))).collect();
     let mut scanner = Scanner::tolerant(&*log.disk, log.geometry, CHUNK_BYTES);
     let (mut position, mut first_damage) = (segment.0, None);
     let (mut runs, mut keys) = (Runs::default(), Keys::default());
     while position < log.geometry.segment_end(segment.0) {
-        let header = scanner.header(position)?;
-        let bytes =
-            header.map(|header| scanner.bytes(position, header.written_bytes())).transpose()?.flatten();
-        let Some(frame) = header.zip(bytes).map(|(header, bytes)| Frame { header, bytes }) else {
+        let Some(frame) = scanner.unchecked_frame(position)? else {
             first_damage.get_or_insert(position);
             position = position + BLOCK_BYTES;
             continue;
         };
         let is_intact = frame.is_intact(&log.geometry);
-        first_damage = first_damage.or((!is_intact).then_some(position));
+        if !is_intact {
+            first_damage.get_or_insert(position);
+        }
         for record in frame.records().filter(|record| is_intact || record.is_intact(&log.geometry)) {
             if let Some(pending) = record.message().filter(|_| record.is_pending()) {
                 runs.newest_pending_ms = runs.newest_pending_ms.max(pending.place().store_ms);
@@ -49,8 +111,9 @@ pub fn rebuild(log: &Log, segment: Segment, before: Option<IndexFile>) -> Result
                 *tail = Tail::at(offset);
             }
             let (position, len) = (first_damage.unwrap_or(entry.position), ENVELOPE_BYTES as u32);
-            (0..offset.count_from(tail.end()))
-                .for_each(|_| tail.push(Entry { position, len, tag_hash: TAG_UNKNOWN, ..entry }));
+            for _ in 0..offset.count_from(tail.end()) {
+                tail.push(Entry { position, len, tag_hash: TAG_UNKNOWN, ..entry });
+            }
             tail.push(entry);
         }
         position = frame.header.end();
@@ -60,12 +123,14 @@ pub fn rebuild(log: &Log, segment: Segment, before: Option<IndexFile>) -> Result
     }
     runs.is_partial = first_damage.is_some() || before.is_some_and(|before| before.is_partial());
     keys.end_segment(segment, &mut runs);
-    tails.into_iter().for_each(|(key, tail)| runs.push(key, &tail, segment));
+    for (key, tail) in &tails {
+        runs.push(*key, tail, segment);
+    }
     let bytes = file::encode(&log.geometry, segment, &[runs]);
     log.index_generation.fetch_add(1, SeqCst);
     let published = files::publish_bytes(&*log.disk, &files::index(segment), &bytes);
     if published.is_ok() {
-        log.times.set(segment, file::times_of(&bytes));
+        log.times.set(segment, Head::of(&bytes).times);
     }
     log.index_generation.fetch_add(1, SeqCst);
     Ok(published?)

@@ -3,7 +3,6 @@
 //! A `.cut` file holds frames that were never acknowledged. A `.suspect` file holds frames that may have been, so it is
 //! reported as damage for as long as it is there. Both are deleted when retention passes their position.
 
-use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
 use crate::log::format::files;
@@ -45,12 +44,8 @@ impl SavedTail {
         let (position, epoch) = name.split_once('.')?.0.split_once('-')?;
         let (position, epoch) = (Position(position.parse().ok()?), epoch.parse().ok()?);
         let is_suspect = name == suspect_name(position, epoch);
-        (is_suspect || name == files::cut(position, epoch)).then_some(SavedTail {
-            name,
-            position,
-            epoch,
-            is_suspect,
-        })
+        let is_ours = is_suspect || name == files::cut(position, epoch);
+        is_ours.then_some(SavedTail { name, position, epoch, is_suspect })
     }
 }
 
@@ -100,7 +95,7 @@ fn review(log: &Log, file: &mut SavedTail, copied_from: Option<Position>) -> dis
     if !file.is_suspect {
         return Ok(true);
     }
-    if disk.open(&file.name).is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+    if disk.open(&file.name).is_err_and(|error| error.is_not_found()) {
         return Ok(false);
     }
     if copied_from.is_some_and(|from| (from..log.committed.get()).contains(&file.position)) {
@@ -108,7 +103,8 @@ fn review(log: &Log, file: &mut SavedTail, copied_from: Option<Position>) -> dis
         disk.rename(&file.name, &name)?;
         disk.health().count_mended();
         tracing::info!(at = file.position.0, "the primary has replaced the broken end of the log");
-        (file.name, file.is_suspect) = (name, false);
+        file.name = name;
+        file.is_suspect = false;
     }
     Ok(true)
 }

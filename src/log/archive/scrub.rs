@@ -50,11 +50,12 @@ impl Scrub {
         let (start, instant) = (log.start.get(), now.instant);
         let (mut pass_due, mut suspect_due) = self.due.unwrap_or((instant + FIRST_PASS_AFTER, instant));
         log.damage.suspects().retain(|segment, _| segment.0 >= start);
-        let pause = |outcome: Result<Duration, LogError>| {
-            instant
-                + outcome
-                    .inspect_err(|error| tracing::warn!(%error, "the scrub pauses"))
-                    .unwrap_or(FAILURE_PAUSE)
+        let pause = |outcome: Result<Duration, LogError>| match outcome {
+            Ok(rest) => instant + rest,
+            Err(error) => {
+                tracing::warn!(%error, "the scrub pauses");
+                instant + FAILURE_PAUSE
+            }
         };
         if log.damage.must_check_files.swap(false, SeqCst) {
             suspect_due = pause(self.check_files(log, checkpoints).map(|()| Duration::ZERO));
@@ -75,8 +76,9 @@ impl Scrub {
             _ => {}
         }
         self.due = Some((pass_due, suspect_due));
-        let replaced = self.bad_checkpoints.extract_if(.., |position, _| !checkpoints.contains(position));
-        replaced.for_each(|_| log.disk.health().count_mended());
+        for _ in self.bad_checkpoints.extract_if(.., |position, _| !checkpoints.contains(position)) {
+            log.disk.health().count_mended();
+        }
         let has_suspect = log.damage.suspects().values().any(|suspect| !suspect.is_confirmed);
         (if has_suspect { suspect_due } else { pass_due }).saturating_duration_since(instant)
     }
@@ -106,7 +108,7 @@ impl Scrub {
         }
         let (segment, segment_end) = (geometry.segment(pass.at), geometry.segment_end(pass.at));
         let (reached, bytes) = read(log, pass.at, end)?;
-        // Someone may have put the file right behind our back.
+        // An operator may have restored the file meanwhile.
         if let Some(suspect) =
             log.damage.suspects().get_mut(&segment).filter(|it| (pass.at..reached).contains(&it.at))
         {

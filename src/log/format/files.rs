@@ -66,20 +66,26 @@ pub fn set_aside(disk: &dyn Disk, name: &str) -> disk::Result<String> {
 }
 
 /// Opens a segment that may be missing or cut short, and gives it its full size.
-pub(crate) fn open_whole_segment(disk: &dyn Disk, geometry: &Geometry, it: Segment) -> disk::Result<File> {
-    let (name, size) = (segment(it), geometry.segment_bytes as u64);
+pub(crate) fn open_whole_segment(disk: &dyn Disk, geometry: &Geometry, which: Segment) -> disk::Result<File> {
+    let (name, size) = (segment(which), geometry.segment_bytes as u64);
     let file = match disk.open(&name) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+        Err(error) if error.is_not_found() => {
             publish(disk, &name, |file| disk.allocate(file, size))?;
             disk.open(&name)?
         }
         opened => opened?,
     };
-    if disk.size(&file)? < size {
-        disk.allocate(&file, size)?;
-        disk.sync(&file)?;
-    }
+    extend(disk, &file, size)?;
     Ok(file)
+}
+
+/// Durably gives a file that is shorter than `size` that size.
+pub(crate) fn extend(disk: &dyn Disk, file: &File, size: u64) -> disk::Result<()> {
+    if disk.size(file)? < size {
+        disk.allocate(file, size)?;
+        disk.sync(file)?;
+    }
+    Ok(())
 }
 
 /// Our files in a directory, each kind in order.
@@ -100,17 +106,24 @@ impl Listing {
             let digits = names.iter().filter_map(move |name| name.strip_suffix(suffix));
             digits.filter(|digits| digits.len() == 20).filter_map(|digits| digits.parse().ok()).map(Position)
         };
+        let is_draft =
+            |name: &&String| name.ends_with(DRAFT) && !name.starts_with(RAFT) && !name.starts_with(VALUES);
         Ok(Listing {
             has_identity: names.iter().any(|name| name == IDENTITY),
             segments: numbered(SEGMENT).map(Segment).collect(),
             indexes: numbered(INDEX).map(Segment).collect(),
             checkpoints: numbered(CHECKPOINT).collect(),
-            drafts: names
-                .iter()
-                .filter(|name| name.ends_with(DRAFT) && !name.starts_with(RAFT) && !name.starts_with(VALUES))
-                .cloned()
-                .collect(),
+            drafts: names.iter().filter(is_draft).cloned().collect(),
         })
+    }
+
+    /// Whether a log was ever made in the directory.
+    pub(crate) fn has_log(&self) -> bool {
+        self.has_identity || !self.segments.is_empty() || !self.checkpoints.is_empty()
+    }
+
+    pub(crate) fn has(&self, segment: Segment) -> bool {
+        self.segments.binary_search(&segment).is_ok()
     }
 }
 
@@ -141,15 +154,20 @@ pub fn store(disk: &dyn Disk, name: &str, magic: &[u8; 4], payload: &[u8]) -> di
 
 /// A small file's payload, if the file exists.
 pub fn load(disk: &dyn Disk, name: &str, magic: &[u8; 4]) -> Result<Option<Bytes>, LogError> {
-    match read_all(disk, name).map_err(LogError::from) {
-        Err(error) if error.is_missing_file() => Ok(None),
-        bytes => bytes.and_then(|bytes| Ok(Some(bytes.slice_ref(unwrap(name, magic, &bytes)?)))),
-    }
+    let Some(bytes) = if_present(read_all(disk, name))? else { return Ok(None) };
+    Ok(Some(bytes.slice_ref(unwrap(name, magic, &bytes)?)))
 }
 
 pub(crate) fn remove_if_present(disk: &dyn Disk, name: &str) -> disk::Result<()> {
-    disk.remove(name)
-        .or_else(|error| if error.kind() == std::io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    if_present(disk.remove(name)).map(drop)
+}
+
+/// Turns the error for a missing file into `None`.
+pub(crate) fn if_present<T>(outcome: disk::Result<T>) -> disk::Result<Option<T>> {
+    match outcome {
+        Err(error) if error.is_not_found() => Ok(None),
+        other => other.map(Some),
+    }
 }
 
 /// All of a file's whole blocks.

@@ -171,6 +171,13 @@ impl Builder {
         Builder { geometry, stamp, record_bytes, buffer, digest: crc32fast::Hasher::new() }
     }
 
+    /// A builder that holds all of `records`, which are unsealed and lie back to back.
+    pub(crate) fn with_records(geometry: Geometry, stamp: Stamp, records: &[u8]) -> Builder {
+        let mut builder = Builder::new(geometry, stamp, records.len());
+        builder.push_all(records);
+        builder
+    }
+
     /// Copies an unsealed record in, lets `complete` write its position into the payload, and seals it.
     #[inline(always)]
     pub fn push(&mut self, record: &[u8], complete: impl FnOnce(&mut [u8], Position)) -> Position {
@@ -196,12 +203,7 @@ impl Builder {
 
     pub(crate) fn finish_spanning(self, span: usize) -> Frame {
         let Builder { geometry, stamp, record_bytes, mut buffer, digest } = self;
-        assert_eq!(
-            buffer.len(),
-            HEADER_BYTES + record_bytes,
-            "the frame at {} was mismeasured",
-            stamp.position
-        );
+        assert_eq!(buffer.len(), HEADER_BYTES + record_bytes, "a mismeasured frame at {}", stamp.position);
         buffer.resize(span_for(record_bytes), 0);
         let header = Header { stamp, version: FORMAT_VERSION, span, record_bytes, digest: digest.finalize() };
         header.encode(&geometry, &mut buffer);
@@ -222,9 +224,7 @@ mod tests {
         for payload in payloads {
             record::build(&mut records, 9, TopicId(2), |out| out.extend_from_slice(payload));
         }
-        let mut builder = Builder::new(GEOMETRY, STAMP, records.len());
-        builder.push_all(&records);
-        builder.finish()
+        Builder::with_records(GEOMETRY, STAMP, &records).finish()
     }
 
     fn is_accepted(bytes: Vec<u8>, geometry: &Geometry, position: Position) -> bool {

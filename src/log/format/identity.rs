@@ -15,7 +15,7 @@ const MAGIC: &[u8; 4] = b"KRXL";
 
 /// Reads the log's geometry, or fixes that of a new log.
 pub fn open(disk: &dyn Disk, listing: &Listing, settings: &Settings) -> Result<Geometry, LogError> {
-    if listing.has_identity || !listing.segments.is_empty() || !listing.checkpoints.is_empty() {
+    if listing.has_log() {
         let (geometry, fault) = read_or_infer(disk)?;
         geometry.check_fit(settings)?;
         if let Some(fault) = fault {

@@ -28,10 +28,7 @@ pub struct Slot {
 impl Slot {
     /// The later of the intact slots, if there is one.
     pub fn read(disk: &dyn Disk, geometry: &Geometry) -> Result<Option<Slot>, LogError> {
-        let bytes = match files::read_all(disk, MARK).map_err(LogError::from) {
-            Err(error) if error.is_missing_file() => return Ok(None),
-            other => other?,
-        };
+        let Some(bytes) = files::if_present(files::read_all(disk, MARK))? else { return Ok(None) };
         let mut slots = Vec::new();
         for block in bytes.chunks(BLOCK_BYTES).take(2) {
             let mut payload = match files::unwrap(MARK, MAGIC, block) {

@@ -31,6 +31,7 @@ pub(crate) const SIGNATURE: [u8; 3] = [VERSION, 0, 0];
 pub(crate) const SIGNATURE_AT: usize = 9;
 /// Where a message's record holds its physical offset.
 const PHYSICAL_OFFSET_AT: usize = ENVELOPE_BYTES + 28;
+const _: () = assert!(PHYSICAL_OFFSET_AT + 8 <= MESSAGE_BYTES_MIN);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Record<'a> {
@@ -65,7 +66,7 @@ impl<'a> Record<'a> {
     }
 
     pub fn message(&self) -> Option<Message<'a>> {
-        (self.is_queued() || self.is_pending()).then(|| Message::decode(&mut self.payload())).flatten()
+        if self.is_queued() || self.is_pending() { Message::decode(&mut self.payload()) } else { None }
     }
 
     /// The id or the due time that follows a message.
@@ -92,7 +93,9 @@ pub fn build(out: &mut Vec<u8>, kind: u8, topic: TopicId, write: impl FnOnce(&mu
 pub fn build_message(out: &mut Vec<u8>, kind: u8, topic: TopicId, message: &Draft<'_>, trailer: Option<u64>) {
     build(out, kind, topic, |out| {
         message.encode(out);
-        trailer.inspect(|&trailer| out.put_u64(trailer));
+        if let Some(trailer) = trailer {
+            out.put_u64(trailer);
+        }
     });
 }
 

@@ -44,9 +44,13 @@ impl<'a> Scanner<'a> {
 
     /// The frame at `position`, if all of it is there and intact.
     pub fn frame(&mut self, position: Position) -> Result<Option<Frame>, LogError> {
+        Ok(self.unchecked_frame(position)?.filter(|frame| frame.is_intact(&self.geometry)))
+    }
+
+    /// The frame at `position`, if its header is intact and all of it is there. Its records may be damaged.
+    pub fn unchecked_frame(&mut self, position: Position) -> Result<Option<Frame>, LogError> {
         let Some(header) = self.header(position)? else { return Ok(None) };
-        let frame = self.bytes(position, header.written_bytes())?.map(|bytes| Frame { header, bytes });
-        Ok(frame.filter(|frame| frame.is_intact(&self.geometry)))
+        Ok(self.bytes(position, header.written_bytes())?.map(|bytes| Frame { header, bytes }))
     }
 
     pub fn header(&mut self, position: Position) -> Result<Option<Header>, LogError> {
@@ -64,9 +68,8 @@ impl<'a> Scanner<'a> {
     pub fn bytes(&mut self, position: Position, len: usize) -> Result<Option<Bytes>, LogError> {
         if !self.holds(position, len) {
             let segment = self.geometry.segment(position);
-            let file = match self.disk.open(&files::segment(segment)).map_err(LogError::from) {
-                Err(error) if error.is_missing_file() => return Ok(None),
-                other => other?,
+            let Some(file) = files::if_present(self.disk.open(&files::segment(segment)))? else {
+                return Ok(None);
             };
             let size = (self.disk.size(&file)? as usize).min(self.geometry.segment_bytes);
             let available = (segment.0 + size / BLOCK_BYTES * BLOCK_BYTES) - position;

@@ -15,14 +15,18 @@ use crate::runtime::buffer::BLOCK_BYTES;
 
 /// What a segment's records call for: for each queue a sum of hashes of its entries, and the keys.
 #[derive(Default)]
-pub struct Expected(FxHashMap<QueueKey, u64>, Keys);
+pub struct Expected {
+    /// For each queue, the sum of the hashes of its entries.
+    sums: FxHashMap<QueueKey, u64>,
+    keys: Keys,
+}
 
 impl Expected {
     pub fn add(&mut self, record: &Record<'_>) {
         if record.is_queued()
-            && let Some((key, offset, entry)) = Entry::of(record, &mut self.1)
+            && let Some((key, offset, entry)) = Entry::of(record, &mut self.keys)
         {
-            let sum = self.0.entry(key).or_default();
+            let sum = self.sums.entry(key).or_default();
             *sum = sum.wrapping_add(hash(offset, entry));
         }
     }
@@ -54,8 +58,8 @@ pub fn audit(
         file::check(geometry, segment, at, page)
             .map_err(|_| Fault::Damaged(at, "a page fails its checksum"))?;
     }
-    let head = Head::decode(&bytes[slot_at(0)..]);
-    if slot_at(head.first_key_slot() + head.keys.div_ceil(KEYS_PER_SLOT) - 1) >= bytes.len() {
+    let head = Head::of(bytes);
+    if !head.fits_in(bytes.len()) {
         return Err(cut_short);
     }
     let Some(expected) = expected else { return Ok(()) };
@@ -73,13 +77,13 @@ pub fn audit(
             .zip(entries)
             .map(|(offset, entry)| hash(offset, entry))
             .fold(0, u64::wrapping_add);
-        if row.count > 0 && expected.0.get(&row.key).copied().unwrap_or(0) != sum {
+        if row.count > 0 && expected.sums.get(&row.key).copied().unwrap_or(0) != sum {
             return Err(Fault::Damaged(at, "a queue's entries are not those of its messages in the segment"));
         }
     }
     let key_at = |index| slot_at(head.first_key_slot() + index / KEYS_PER_SLOT) + index % KEYS_PER_SLOT * 8;
     let keys = (0..head.keys).map(|index| (&bytes[key_at(index)..]).get_u64());
-    if !keys.eq(expected.1.sorted(segment)) {
+    if !keys.eq(expected.keys.sorted(segment)) {
         return Err(Fault::Damaged(key_at(0), "its keys are not those of the messages in the segment"));
     }
     Ok(())

@@ -31,6 +31,7 @@ pub(crate) const PARTIAL_AT: usize = 10;
 pub(crate) const SLOT_BYTES: usize = 24;
 pub(crate) const KEYS_PER_SLOT: usize = SLOT_BYTES / 8;
 const SLOTS_PER_PAGE: usize = (BLOCK_BYTES - PAGE_HEADER_BYTES) / SLOT_BYTES;
+const _: () = assert!(PAGE_HEADER_BYTES + SLOTS_PER_PAGE * SLOT_BYTES == BLOCK_BYTES);
 
 /// One queue's run of entries.
 #[derive(Clone, Copy, Debug)]
@@ -62,6 +63,11 @@ pub(crate) struct Head {
 }
 
 impl Head {
+    /// Decodes the head of a file, given at least its first page.
+    pub fn of(file: &[u8]) -> Head {
+        Head::decode(&file[slot_at(0)..])
+    }
+
     pub fn decode(mut slot: &[u8]) -> Head {
         let (rows, entries, newest_ms) = (slot.get_u32() as usize, slot.get_u32() as usize, slot.get_i64());
         let (keys, span_ms) = (slot.get_u32() as usize, slot.get_u32());
@@ -71,6 +77,11 @@ impl Head {
 
     pub fn first_key_slot(&self) -> usize {
         1 + self.rows + self.entries
+    }
+
+    /// Whether a file of `len` bytes has all the slots that this head announces.
+    pub fn fits_in(&self, len: usize) -> bool {
+        slot_at(self.first_key_slot() + self.keys.div_ceil(KEYS_PER_SLOT) - 1) < len
     }
 }
 
@@ -143,11 +154,6 @@ pub fn encode(geometry: &Geometry, segment: Segment, shares: &[Runs]) -> BytesMu
     file
 }
 
-/// The store times of an index's messages, from its first page.
-pub(crate) fn times_of(page: &[u8]) -> RangeInclusive<i64> {
-    Head::decode(&page[slot_at(0)..]).times
-}
-
 /// Checks the pages that were read from byte `at` of a segment's index.
 pub(crate) fn check(geometry: &Geometry, segment: Segment, at: usize, pages: &[u8]) -> Result<(), LogError> {
     let is_intact = |(number, page): (usize, &[u8])| {
@@ -167,8 +173,7 @@ impl IndexFile {
     pub fn read(disk: &dyn Disk, geometry: &Geometry, segment: Segment) -> Result<IndexFile, LogError> {
         let bytes = files::read_all(disk, &files::index(segment))?;
         check(geometry, segment, 0, &bytes)?;
-        let head = Head::decode(&bytes[slot_at(0)..]);
-        if slot_at(head.first_key_slot() + head.keys.div_ceil(KEYS_PER_SLOT) - 1) >= bytes.len() {
+        if !Head::of(&bytes).fits_in(bytes.len()) {
             return Err(LogError::damaged(files::index(segment), "it is cut short"));
         }
         Ok(IndexFile(bytes))
@@ -181,7 +186,7 @@ impl IndexFile {
         segment: Segment,
     ) -> Result<Option<i64>, LogError> {
         let page = IndexFile::read_first_page(disk, geometry, segment)?;
-        Ok((page[PARTIAL_AT] == 0).then(|| *times_of(&page).end()))
+        Ok((page[PARTIAL_AT] == 0).then(|| *Head::of(&page).times.end()))
     }
 
     pub fn read_first_page(
@@ -200,6 +205,6 @@ impl IndexFile {
     }
 
     pub fn rows(&self) -> impl Iterator<Item = Row> {
-        (1..=Head::decode(&self.0[slot_at(0)..]).rows).map(|slot| Row::decode(&self.0[slot_at(slot)..]))
+        (1..=Head::of(&self.0).rows).map(|slot| Row::decode(&self.0[slot_at(slot)..]))
     }
 }

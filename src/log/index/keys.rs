@@ -81,14 +81,12 @@ impl Keys {
         for (base, keys) in ended.chain([(self.open.0, &self.open.1[..])]).rev() {
             let position = |key: &u64| base + distance(base, *key) as usize;
             let earlier = &keys[..keys.partition_point(|key| position(key) < search.before)];
-            for hit in earlier
-                .iter()
-                .rev()
-                .filter(|&&key| search.hashes.contains(&((key >> 32) as u32)))
-                .map(position)
-            {
+            let is_hit = |key: &&u64| search.hashes.contains(&((**key >> 32) as u32));
+            for hit in earlier.iter().rev().filter(is_hit).map(position) {
                 // A message may have a key twice.
-                found.extend((found.last() != Some(&hit)).then_some(hit));
+                if found.last() != Some(&hit) {
+                    found.push(hit);
+                }
                 if found.len() == ROUND {
                     return found;
                 }

@@ -139,11 +139,14 @@ impl Tail {
 
     /// Asks the CPU to fetch the place of the next entry.
     pub fn prefetch_end(&self) {
-        self.entries.back().inspect(|last| buffer::prefetch_after(*last));
+        if let Some(last) = self.entries.back() {
+            buffer::prefetch_after(last);
+        }
     }
 
     /// The entries from `offset` on, which lies between `first` and `end`.
     pub fn from(&self, offset: QueueOffset) -> impl ExactSizeIterator<Item = &Entry> {
+        debug_assert!((self.first..=self.end()).contains(&offset));
         self.entries.range(offset.count_from(self.first) as usize..)
     }
 

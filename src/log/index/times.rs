@@ -30,10 +30,8 @@ impl Times {
         count: usize,
     ) -> Vec<Segment> {
         let known = self.lock();
-        segments
-            .filter(|segment| known.get(segment).is_none_or(|it| overlap(it, wanted)))
-            .take(count)
-            .collect()
+        let may_overlap = |segment: &Segment| known.get(segment).is_none_or(|times| overlap(times, wanted));
+        segments.filter(may_overlap).take(count).collect()
     }
 
     fn lock(&self) -> MutexGuard<'_, BTreeMap<Segment, RangeInclusive<i64>>> {

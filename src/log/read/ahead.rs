@@ -46,11 +46,8 @@ impl Reader {
         {
             entries.retain(wanted);
             let end = entries.last().map_or(last.end(), Entry::end).min(last.end() + reach);
-            let shared = self
-                .drains
-                .want_most(last.position, reach)
-                .then(|| self.tiles(last.end()..end, last.len as usize));
-            if shared.is_none_or(|tiles| self.fetch(&tiles, Urgency::Ahead)) {
+            let is_shared = self.drains.want_most(last.position, reach);
+            if !is_shared || self.fetch(&self.tiles(last.end()..end, last.len as usize), Urgency::Ahead) {
                 self.fetch(&entries, Urgency::Ahead);
             }
         }

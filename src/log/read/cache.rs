@@ -51,11 +51,8 @@ impl Extents {
         if self.get(start, bytes.len()).is_some() {
             return;
         }
-        while let Some((&inner, _)) = self
-            .by_start
-            .range(start..)
-            .next()
-            .filter(|(inner, held)| **inner + held.len() <= start + bytes.len())
+        while let Some((&inner, held)) = self.by_start.range(start..).next()
+            && inner + held.len() <= start + bytes.len()
         {
             self.by_start.remove(&inner);
         }

@@ -1,5 +1,6 @@
 //! A shard's view of the index files: searches them through a cache of pages, without ever blocking on a read.
 
+use std::cmp::Ordering;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
@@ -52,16 +53,8 @@ pub struct IndexPages {
 impl IndexPages {
     pub fn new(log: Arc<Log>, budget_bytes: usize) -> IndexPages {
         let groups_max = (budget_bytes / (GROUP_BYTES + BLOCK_BYTES)).max(128);
-        let (groups, oldest_first) = Default::default();
-        IndexPages {
-            log,
-            failures: Vec::new(),
-            generation: 0,
-            groups,
-            oldest_first,
-            groups_max,
-            hint: Position(0),
-        }
+        let (failures, groups, oldest_first) = Default::default();
+        IndexPages { log, failures, generation: 0, groups, oldest_first, groups_max, hint: Position(0) }
     }
 
     /// Appends up to `max` entries from `offset` on, all from one file. It may append some and still fail.
@@ -175,9 +168,9 @@ impl IndexPages {
             let middle = low.midpoint(high);
             let row = self.slot(segment, middle, Row::decode)?;
             match row.key.cmp(&key) {
-                std::cmp::Ordering::Less => low = middle + 1,
-                std::cmp::Ordering::Equal => return Ok(Some(row)),
-                std::cmp::Ordering::Greater => high = middle,
+                Ordering::Less => low = middle + 1,
+                Ordering::Equal => return Ok(Some(row)),
+                Ordering::Greater => high = middle,
             }
         }
         Ok(None)

@@ -10,7 +10,6 @@ mod cursor;
 mod disk_reads;
 mod index_pages;
 
-use std::io::ErrorKind;
 use std::ops::{AddAssign, Range};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -278,7 +277,7 @@ impl Reader {
         let failed = self.failures.iter().filter(|(range, _)| range.contains(&missing.position));
         let failure = match failed.min_by_key(|(range, _)| (*range != blocks_of(missing), range.start)) {
             // The fault may lie in what was only read along with it.
-            Some((range, error)) if error.verb == "read" && *range != blocks_of(missing) => {
+            Some((range, error)) if error.is_failed_read() && *range != blocks_of(missing) => {
                 self.fetch(std::slice::from_ref(missing), Urgency::Awaited);
                 None
             }
@@ -297,9 +296,9 @@ impl Reader {
 
     /// Says why `position` could not be read, and reports damage if the file is at fault.
     fn explain(&self, position: Position, error: &DiskError) -> String {
-        if error.verb == "read" {
+        if error.is_failed_read() {
             self.log.damage_at(position, &format!("a read failed: {}", error.cause)).to_string()
-        } else if error.kind() == ErrorKind::NotFound {
+        } else if error.is_not_found() {
             self.log.damage_at(position, "the file is missing").to_string()
         } else {
             error.to_string()
@@ -400,7 +399,9 @@ impl Reader {
 
     fn start(&mut self, read: Read, source: Source, at: u64, len: usize, urgency: Urgency) -> bool {
         let has_room = self.disk_reads.start(read, source, at, len, urgency);
-        self.figures.read_bytes += if has_room { len as u64 } else { 0 };
+        if has_room {
+            self.figures.read_bytes += len as u64;
+        }
         has_room
     }
 }

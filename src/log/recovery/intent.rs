@@ -13,12 +13,28 @@ use crate::log::position::{Geometry, Position};
 use crate::runtime::buffer;
 use crate::runtime::disk::{self, Disk};
 
-pub const MAGIC: &[u8; 4] = b"KRXN";
+const MAGIC: &[u8; 4] = b"KRXN";
 const ZERO_BYTES: usize = 1 << 20;
+/// The kinds of intent.
+pub const COPY: u64 = 0;
+const TRUNCATION: u64 = 1;
+const TRUNCATION_AT_DAMAGE: u64 = 2;
+
+/// Records an intent durably.
+pub(super) fn store(disk: &dyn Disk, kind: u64, new_end: Position, old_end: Position) -> disk::Result<()> {
+    files::store(disk, INTENT, MAGIC, &files::numbers([kind, new_end.0, old_end.0]))
+}
+
+/// The kind, the new end and the old end of the recorded intent, if there is one.
+pub fn load(disk: &dyn Disk) -> Result<Option<(u64, Position, Position)>, LogError> {
+    let Some(payload) = files::load(disk, INTENT, MAGIC)? else { return Ok(None) };
+    let [kind, new_end, old_end] = files::take_numbers(INTENT, &mut &payload[..])?;
+    Ok(Some((kind, Position(new_end), Position(old_end))))
+}
 
 /// Takes effect when the log is next opened. Nothing may use the log in between.
 pub fn intend_truncation(disk: &dyn Disk, at: Position, end: Position) -> disk::Result<()> {
-    files::store(disk, INTENT, MAGIC, &files::numbers([1, at.0, end.0]))
+    store(disk, TRUNCATION, at, end)
 }
 
 /// A group member's log that is too damaged to open.
@@ -42,18 +58,20 @@ impl DamagedLog {
     /// Gives up all from the damage on, or else the whole log, when it is next opened. Call it only once a primary is
     /// known to have the rest. The node that comes of it has a new id, since it lacks what the old one acknowledged.
     pub fn abandon(&self, disk: &dyn Disk) -> disk::Result<()> {
-        let numbers = self.intact_to.map_or([0; 3], |at| [2, at.0, self.end.0]);
-        files::store(disk, INTENT, MAGIC, &files::numbers(numbers))
+        match self.intact_to {
+            Some(at) => store(disk, TRUNCATION_AT_DAMAGE, at, self.end),
+            None => store(disk, COPY, Position(0), Position(0)),
+        }
     }
 }
 
 pub fn finish(disk: &dyn Disk) -> Result<(), LogError> {
-    let Some(payload) = files::load(disk, INTENT, MAGIC)? else { return Ok(()) };
+    let Some((kind, at, end)) = load(disk)? else { return Ok(()) };
     disk.sync_names()?;
-    match files::take_numbers(INTENT, &mut &payload[..])? {
-        [0, _, _] => empty(disk)?,
-        [1, at, end] => truncate(disk, &identity::read_or_infer(disk)?.0, Position(at), Position(end))?,
-        [_, at, _] => truncate_at_damage(disk, &identity::read_or_infer(disk)?.0, Position(at))?,
+    match kind {
+        COPY => empty(disk)?,
+        TRUNCATION => truncate(disk, &identity::read_or_infer(disk)?.0, at, end)?,
+        _ => truncate_at_damage(disk, &identity::read_or_infer(disk)?.0, at)?,
     }
     disk.remove(INTENT)?;
     Ok(disk.sync_names()?)
@@ -95,10 +113,7 @@ fn truncate(disk: &dyn Disk, geometry: &Geometry, at: Position, end: Position) -
         }
         disk.sync(&file)?;
     }
-    tracing::warn!(
-        at = at.0,
-        bytes = end - at,
-        "truncated a tail that is damaged, or that the group never committed"
-    );
+    let bytes = end - at;
+    tracing::warn!(at = at.0, bytes, "truncated a tail that is damaged, or that the group never committed");
     Ok(())
 }

@@ -25,6 +25,7 @@ use std::time::Instant;
 
 use super::archive::Archiver;
 use super::archive::saved_tails::{self, SavedTails};
+use super::damage::Damage;
 use super::error::{ApplyError, LogError};
 use super::format::checkpoint::Checkpoint;
 use super::format::files::{self, Listing};
@@ -104,7 +105,7 @@ enum IfBroken {
 fn advise_repair(error: LogError) -> LogError {
     match error {
         LogError::Damaged { file, cause } => LogError::NeedsRepair { file, cause, intact_to: None },
-        LogError::Disk(error) if error.verb == "read" => LogError::NeedsRepair {
+        LogError::Disk(error) if error.is_failed_read() => LogError::NeedsRepair {
             file: error.name,
             cause: format!("a read failed: {}", error.cause),
             intact_to: None,
@@ -133,14 +134,12 @@ fn try_open(
     // Listed again, because writing the identity uses up a draft that an earlier start left.
     Listing::read(&*disk)?.drafts.iter().try_for_each(|draft| disk.remove(draft))?;
 
-    let log = Log::new(disk, geometry, settings, role != Role::Standalone);
+    let log = Log::new(disk, geometry, settings, Damage::new(role != Role::Standalone));
     let log = Arc::new(log.map_err(|cause| DiskError::new("open", "the log", cause))?);
     log.clock.store(Arc::new(marked.map(|slot| slot.clock).unwrap_or_default()));
     let checkpoint = load_checkpoint(&log, &listing)?;
     for record in record::iter(&checkpoint.records, Position(0)) {
-        state
-            .apply(&record)
-            .map_err(|error| blame(files::checkpoint(checkpoint.position), &record, error))?;
+        apply_record(state, &record, || files::checkpoint(checkpoint.position))?;
     }
     log.indexed.raise(checkpoint.position);
     log.committed.raise(checkpoint.position);
@@ -194,7 +193,7 @@ fn try_open(
     }
 
     log.reserved.raise(gap);
-    log.durable.raise(gap);
+    log.raise_durable(gap);
     log.named_end.raise(geometry.segment(gap).0);
     let mark = Mark::open(&*log.disk, &geometry, marked)?;
     let node = mark.node();
@@ -203,12 +202,20 @@ fn try_open(
     let segments: BTreeSet<_> = retained.chain(listing.segments.iter().copied()).collect();
     let mut allocator = Allocator::new(log.clone(), mark, segments.into_iter().collect(), now);
     // On a full disk, the current segment is enough to start with.
-    allocator.provide().or_else(|error| if log.named_end.get() > gap { Ok(()) } else { Err(error) })?;
+    if let Err(error) = allocator.provide()
+        && log.named_end.get() <= gap
+    {
+        return Err(error.into());
+    }
     if role != Role::Replica {
         replay.open_epoch(epoch)?;
     }
     // On a full disk that copies on write, the allocator writes the mark later.
-    allocator.mark(now).or_else(|error| if error.is_out_of_space() { Ok(()) } else { Err(error) })?;
+    if let Err(error) = allocator.mark(now)
+        && !error.is_out_of_space()
+    {
+        return Err(error.into());
+    }
 
     let Replayer { mut archiver, state, .. } = replay;
     log.start.raise(state.log_start());
@@ -216,10 +223,10 @@ fn try_open(
     archiver.saved_tails = SavedTails::read(&*log.disk, (role == Role::Replica).then_some(gap))?;
     log.disk.health().set_damage(archiver.saved_tails.damage().collect());
     for segment in geometry.segments(log.start.get(), checkpoint.position) {
-        if listing.segments.binary_search(&segment).is_err() {
+        if !listing.has(segment) {
             log.damage.suspect(segment, segment.0);
         } else if listing.indexes.binary_search(&segment).is_err() {
-            archiver.suspect(segment);
+            archiver.rebuilder.suspect(segment);
         }
     }
     let is_orphan = |index: &&Segment| Some(*index) < listing.segments.first() && index.0 < log.start.get();
@@ -262,7 +269,7 @@ impl Replayer<'_> {
         let mut scanner = Scanner::new(disk, geometry);
         loop {
             // After a kill, what we read may never have been synced. It must be before anything builds on it.
-            if listing.segments.binary_search(&Segment(self.end)).is_ok() {
+            if listing.has(Segment(self.end)) {
                 disk.sync(&disk.open(&files::segment(Segment(self.end)))?)?;
             }
             match scanner.frame(self.end).map_err(|error| unreadable_from(self.end, error))? {
@@ -288,17 +295,16 @@ impl Replayer<'_> {
     fn open_epoch(&mut self, epoch: u64) -> Result<(), LogError> {
         let (log, position) = (self.log, self.end);
         let records = self.state.open_epoch(epoch, position);
-        let mut builder =
-            Builder::new(log.geometry, Stamp { position, epoch, durable: position }, records.len());
-        builder.push_all(&records);
-        let frame = builder.finish();
+        let frame =
+            Builder::with_records(log.geometry, Stamp { position, epoch, durable: position }, &records)
+                .finish();
         assert_eq!(frame.bytes.len(), BLOCK_BYTES, "only one block is sure to fit in the segment");
         let segment = log.geometry.segment(position);
         let file = log.writable(segment);
         log.disk.write(&file, segment.offset_of(position), &frame.bytes)?;
         log.disk.sync(&file)?;
         log.reserved.raise(frame.header.end());
-        log.durable.raise(frame.header.end());
+        log.raise_durable(frame.header.end());
         self.apply(&frame)
     }
 }
@@ -307,7 +313,7 @@ impl Replayer<'_> {
 pub fn apply(log: &Log, state: &mut dyn Replay, frame: &Frame) -> Result<(), LogError> {
     let segment = log.geometry.segment(frame.position());
     for record in frame.records() {
-        state.apply(&record).map_err(|error| blame(files::segment(segment), &record, error))?;
+        apply_record(state, &record, || files::segment(segment))?;
     }
     if frame.header.end() == log.geometry.segment_end(segment.0) {
         log.archive(Snapshot { epoch: frame.header.stamp.epoch, ..state.snapshot(log, segment) });
@@ -317,7 +323,7 @@ pub fn apply(log: &Log, state: &mut dyn Replay, frame: &Frame) -> Result<(), Log
 
 fn unreadable_from(position: Position, error: LogError) -> LogError {
     match error {
-        LogError::Disk(error) if error.verb == "read" => LogError::NeedsRepair {
+        LogError::Disk(error) if error.is_failed_read() => LogError::NeedsRepair {
             file: error.name,
             cause: format!("at position {position} or soon after, a read failed: {}", error.cause),
             intact_to: Some(position),
@@ -326,13 +332,18 @@ fn unreadable_from(position: Position, error: LogError) -> LogError {
     }
 }
 
-fn blame(file: String, record: &Record<'_>, error: ApplyError) -> LogError {
-    match error {
-        ApplyError::Unknown(what) => LogError::Newer { file, what },
+/// Applies one record. If the state refuses it, the error names `file`.
+fn apply_record(
+    state: &mut dyn Replay,
+    record: &Record<'_>,
+    file: impl Fn() -> String,
+) -> Result<(), LogError> {
+    state.apply(record).map_err(|error| match error {
         ApplyError::Invalid(cause) => {
-            LogError::damaged(file, format!("at position {}, {cause}", record.position))
+            LogError::damaged(file(), format!("at position {}, {cause}", record.position))
         }
-    }
+        unknown => unknown.in_file(file()),
+    })
 }
 
 /// Fails if any of the positions that were known to be durable lies beyond the gap.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::intent::{MAGIC, empty};
+use super::intent;
 use crate::log::error::LogError;
 use crate::log::format::checkpoint::Checkpoint;
 use crate::log::format::files::{self, INTENT};
@@ -27,8 +27,8 @@ pub struct Seed {
 impl Seed {
     /// Empties the directory. The node that comes of it has a new id.
     pub fn begin(disk: Arc<dyn Disk>, geometry: Geometry, end: Position) -> disk::Result<Seed> {
-        files::store(&*disk, INTENT, MAGIC, &files::numbers([0; 3]))?;
-        empty(&*disk)?;
+        intent::store(&*disk, intent::COPY, Position(0), Position(0))?;
+        intent::empty(&*disk)?;
         Ok(Seed { disk, geometry, end, checkpoint: Vec::new(), current: None })
     }
 

@@ -58,7 +58,7 @@ pub fn stretches(
     // The last write may have begun at the very end of the window.
     let end = gap + geometry.window_bytes() + geometry.frame_bytes_max();
     let mut scanner = Scanner::new(disk, geometry);
-    for segment in geometry.segments(gap, end).filter(|it| listing.segments.binary_search(it).is_ok()) {
+    for segment in geometry.segments(gap, end).filter(|&segment| listing.has(segment)) {
         let searched = gap.max(segment.0)..end.min(geometry.segment_end(segment.0));
         found.extend(messages_in(&mut scanner, geometry, searched)?);
     }
@@ -117,7 +117,7 @@ pub fn frames_beyond(
     let later_segments =
         listing.segments.iter().map(|segment| segment.0).filter(|&start| start >= window_end);
     let mut scanner = Scanner::new(disk, geometry);
-    let exists = |&position: &Position| listing.segments.binary_search(&geometry.segment(position)).is_ok();
+    let exists = |&position: &Position| listing.has(geometry.segment(position));
     let positions = in_window.filter(exists).chain(later_segments);
     positions.filter_map(|position| scanner.header(position).transpose()).collect()
 }
@@ -135,13 +135,8 @@ pub fn cut(
         Ok(()) => tracing::warn!(at, bytes, saved_in = name, "cut a torn tail"),
         Err(LogError::Disk(error)) if error.is_out_of_space() => {
             // An empty file takes no block, and its name still says what has happened.
-            let is_noted = files::publish(disk, name, |_| Ok(())).is_ok();
-            tracing::warn!(
-                at,
-                bytes,
-                noted_in = is_noted.then_some(name),
-                "cut a torn tail; no room to save it"
-            );
+            let noted_in = files::publish(disk, name, |_| Ok(())).is_ok().then_some(name);
+            tracing::warn!(at, bytes, noted_in, "cut a torn tail; no room to save it");
         }
         Err(error) => return Err(error),
     }
@@ -149,11 +144,8 @@ pub fn cut(
         let segment = geometry.segment(in_segment[0].start);
         let file = disk.open(&files::segment(segment))?;
         for stretch in in_segment {
-            disk.write(
-                &file,
-                segment.offset_of(stretch.start),
-                &buffer::zeroed(stretch.end - stretch.start),
-            )?;
+            let zeros = buffer::zeroed(stretch.end - stretch.start);
+            disk.write(&file, segment.offset_of(stretch.start), &zeros)?;
         }
         disk.sync(&file)?;
     }

@@ -94,7 +94,8 @@ fn repair_tail<S: Repairable>(disk: &dyn Disk, unfinished: Option<Unfinished>) -
         return Ok(());
     };
     // Damage before the place where the repair began is new, and is for an operator to decide on.
-    let has_new_damage = plan.first_damage().zip(unfinished).is_some_and(|(at, it)| at < it.position);
+    let has_new_damage =
+        matches!((plan.first_damage(), unfinished), (Some(at), Some(begun)) if at < begun.position);
     if plan.conclusion.is_none() || has_new_damage {
         return Ok(());
     }
@@ -109,7 +110,7 @@ fn repair_tail<S: Repairable>(disk: &dyn Disk, unfinished: Option<Unfinished>) -
         );
         return Ok(());
     }
-    // Said before anything is changed, so that no crash can keep a loss from being told.
+    // Logged before anything is changed, so that a crash cannot leave a loss unreported.
     tracing::error!(
         at = plan.first_damage().map(|at| at.0),
         losses = plan.state.describe_losses(),

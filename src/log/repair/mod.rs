@@ -28,7 +28,7 @@ use super::format::mark::{Mark, Slot};
 use super::format::record::{self, Record};
 use super::position::{Geometry, Position, Segment};
 use super::recovery::torn_tail;
-use super::write::blocking::write_frames;
+use super::write::blocking::overwrite;
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::Disk;
 
@@ -138,7 +138,7 @@ impl<S> Plan<S> {
         let write_patches = || self.patches.iter().try_for_each(|patch| patch.write(disk, geometry));
         let mut end = self.end;
         if let Some(conclusion) = &self.conclusion {
-            end = self.log_conclusion(disk, &listing, conclusion)?;
+            end = self.log_conclusion(disk, &listing, &conclusion.records)?;
             // Until the patches, a start refuses the log that an operator was repairing. Until the checkpoints, it takes
             // its own repair up again. So whichever tells that the work is unfinished comes last.
             if self.scope == Scope::Tail {
@@ -176,7 +176,7 @@ impl<S> Plan<S> {
         // The records may skip up to a frame in each of their segments, and the broker needs one more to write in.
         let end = self.records_start + 2 * records.len() + segment_bytes;
         let segments = self.geometry.segments(self.end, end);
-        let missing = segments.filter(|segment| listing.segments.binary_search(segment).is_err()).count();
+        let missing = segments.filter(|&segment| !listing.has(segment)).count();
         // The allocator makes a segment only while half of one stays free.
         let segments_bytes = if missing > 0 { missing * segment_bytes + segment_bytes / 2 } else { 0 };
         let damaged_bytes: usize =
@@ -204,17 +204,15 @@ impl<S> Plan<S> {
         &self,
         disk: &dyn Disk,
         listing: &Listing,
-        it: &Conclusion,
+        records: &[u8],
     ) -> Result<Position, LogError> {
         let geometry = &self.geometry;
         let headers = torn_tail::frames_beyond(disk, *geometry, self.end, listing)?;
         let torn = torn_tail::stretches(disk, *geometry, self.end, &headers, listing)?;
         torn_tail::cut(disk, *geometry, &files::cut(self.end, self.epoch), &torn)?;
-        let frames = self.closing_frames(&it.records);
+        let frames = self.closing_frames(records);
         for frame in &frames {
-            let file = files::open_whole_segment(disk, geometry, geometry.segment(frame.position()))?;
-            write_frames(disk, geometry, std::slice::from_ref(frame), |_| Ok(file.clone()))?;
-            disk.sync(&file)?;
+            overwrite(disk, geometry, geometry.segment(frame.position()), std::slice::from_ref(frame))?;
         }
         Ok(frames.last().map_or(boundary(geometry, self.end), |last| last.header.end()))
     }
@@ -224,7 +222,7 @@ impl<S> Plan<S> {
         &self,
         disk: &dyn Disk,
         listing: &Listing,
-        it: &Conclusion,
+        conclusion: &Conclusion,
         end: Position,
     ) -> Result<(), LogError> {
         let geometry = &self.geometry;
@@ -232,14 +230,14 @@ impl<S> Plan<S> {
             let checkpoint = Checkpoint { position, epoch, records: records.to_vec().into() };
             files::publish_bytes(disk, &files::checkpoint(position), &checkpoint.encode(geometry))
         };
-        publish(end, self.epoch, &it.after)?;
+        publish(end, self.epoch, &conclusion.after)?;
         self.set_checkpoints_aside(disk)?;
         for &older in &listing.checkpoints {
             files::remove_if_present(disk, &files::checkpoint(older))?;
         }
         // A repair that was taken up again may have no segment's start before its records.
         if self.records_start < end && self.records_start == boundary(geometry, self.end) {
-            publish(self.records_start, self.last_epoch, &it.before)?;
+            publish(self.records_start, self.last_epoch, &conclusion.before)?;
         }
         Ok(disk.sync_names()?)
     }
@@ -265,9 +263,7 @@ impl<S> Plan<S> {
             if next(&frames) + frame::span_for(taken.len()) > geometry.segment_end(next(&frames)) {
                 skip(&mut frames, self.epoch);
             }
-            let mut builder = Builder::new(*geometry, stamp(next(&frames), self.epoch), taken.len());
-            builder.push_all(taken);
-            frames.push(builder.finish());
+            frames.push(Builder::with_records(*geometry, stamp(next(&frames), self.epoch), taken).finish());
             records = rest;
         }
         skip(&mut frames, self.epoch);

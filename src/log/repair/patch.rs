@@ -62,36 +62,31 @@ impl DamagedSpan {
             let is_plausible = may_start
                 && rest.get(record::SIGNATURE_AT..).is_some_and(|it| it.starts_with(&record::SIGNATURE))
                 && rest[record::SIGNATURE_AT - 1] != 0;
-            match is_plausible
-                .then(|| Record::decode(rest, position))
-                .flatten()
-                .filter(|it| it.is_intact(geometry))
+            if is_plausible
+                && let Some(record) = Record::decode(rest, position)
+                && record.is_intact(geometry)
             {
-                Some(record) => {
-                    parts.extend((at > accounted).then(|| Part::Lost(start + accounted..position)));
-                    parts.push(Part::Intact(record));
-                    at += record.bytes.len();
-                    accounted = at;
+                if at > accounted {
+                    parts.push(Part::Lost(start + accounted..position));
                 }
-                None => at += 1,
+                parts.push(Part::Intact(record));
+                at += record.bytes.len();
+                accounted = at;
+            } else {
+                at += 1;
             }
         }
-        parts.extend(
-            (start + accounted < self.records_end).then(|| Part::Lost(start + accounted..self.records_end)),
-        );
+        if start + accounted < self.records_end {
+            parts.push(Part::Lost(start + accounted..self.records_end));
+        }
         parts
     }
 
     /// One that keeps nothing yet.
     pub fn patch(&self) -> Patch {
         let has_content = self.bytes.iter().any(|&byte| byte != 0);
-        Patch {
-            span: self.span.clone(),
-            epoch: self.epoch,
-            records_end: self.records_end,
-            has_content,
-            kept: Vec::new(),
-        }
+        let DamagedSpan { epoch, records_end, .. } = *self;
+        Patch { span: self.span.clone(), epoch, records_end, has_content, kept: Vec::new() }
     }
 }
 
@@ -145,9 +140,7 @@ impl Patch {
             read(disk, geometry, self.span.start..self.kept.last().map_or(self.span.start, |run| run.end))?;
         let build = |span: Range<Position>, records: &[u8]| {
             let stamp = Stamp { position: span.start, epoch: self.epoch, durable: span.start };
-            let mut builder = Builder::new(*geometry, stamp, records.len());
-            builder.push_all(records);
-            builder.finish_spanning(span.end - span.start)
+            Builder::with_records(*geometry, stamp, records).finish_spanning(span.end - span.start)
         };
         let (mut frames, mut position, mut records) = (Vec::new(), self.span.start, Vec::new());
         for run in &self.kept {
@@ -157,12 +150,11 @@ impl Patch {
                 let cause = format!("at position {}, it reads differently each time", run.start);
                 return Err(LogError::damaged(files::segment(geometry.segment(run.start)), cause));
             }
-            let latest = run.start.0 - HEADER_BYTES as u64;
-            let latest = if latest.is_multiple_of(BLOCK_BYTES as u64) {
-                latest
-            } else {
-                latest.saturating_sub(ENVELOPE_BYTES as u64)
-            };
+            let mut latest = run.start.0 - HEADER_BYTES as u64;
+            // Unless the run follows a header directly, a void record must fit between them.
+            if !latest.is_multiple_of(BLOCK_BYTES as u64) {
+                latest = latest.saturating_sub(ENVELOPE_BYTES as u64);
+            }
             let next = Position(latest - latest % BLOCK_BYTES as u64);
             if next >= position + frame::span_for(records.len()) {
                 frames.push(build(position..next, &std::mem::take(&mut records)));

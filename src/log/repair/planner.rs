@@ -181,7 +181,7 @@ impl<'a, S: Repairable> Planner<'a, S> {
                 let mut state = S::default();
                 let applied =
                     record::iter(&checkpoint.records, Position(0)).try_for_each(|it| state.load(&it));
-                applied.map(|()| (state, checkpoint.epoch)).map_err(|error| blame(name.clone(), error))
+                applied.map(|()| (state, checkpoint.epoch)).map_err(|error| error.in_file(name.clone()))
             });
             match catch_damage(loaded)? {
                 Ok(_) if has_base => {}
@@ -212,7 +212,7 @@ impl<'a, S: Repairable> Planner<'a, S> {
                 directory.file_of(record.position),
                 record.position
             )),
-            unknown => blame(directory.file_of(record.position), unknown),
+            unknown => unknown.in_file(directory.file_of(record.position)),
         };
         let mut walk = Walk::new(directory, self.replay_start, None).tolerant();
         self.stale.begin_walk();
@@ -286,7 +286,9 @@ impl<'a, S: Repairable> Planner<'a, S> {
                 }
                 Piece::Frame(frame) => {
                     self.stale.handle_framed(frame.records());
-                    frame.records().for_each(|record| _ = self.state.observe(&record));
+                    for record in frame.records() {
+                        self.state.observe(&record);
+                    }
                     continue;
                 }
                 Piece::Damaged(damaged, cause) => (damaged, cause),
@@ -336,8 +338,9 @@ impl<'a, S: Repairable> Planner<'a, S> {
         let (Directory { disk, geometry, listing, .. }, mut bad) = (self.directory, Vec::new());
         for &segment in &listing.indexes {
             let bytes = catch_damage(files::read_all(*disk, &files::index(segment)).map_err(LogError::from))?;
-            if !bytes.is_ok_and(|it| !matches!(audit(geometry, segment, &it, None), Err(Fault::Damaged(..))))
-            {
+            let is_damaged =
+                |bytes: &[u8]| matches!(audit(geometry, segment, bytes, None), Err(Fault::Damaged(..)));
+            if bytes.is_err() || bytes.is_ok_and(|bytes| is_damaged(&bytes)) {
                 self.act(files::index(segment), "it is damaged; the broker will build it again".into(), None);
                 bad.push(segment);
             }
@@ -387,12 +390,5 @@ fn catch_damage<T>(outcome: Result<T, LogError>) -> Result<Result<T, LogError>, 
     match outcome {
         Err(error) if !error.is_damage() => Err(error),
         other => Ok(other),
-    }
-}
-
-fn blame(file: String, error: ApplyError) -> LogError {
-    match error {
-        ApplyError::Unknown(what) => LogError::Newer { file, what },
-        ApplyError::Invalid(cause) => LogError::damaged(file, cause),
     }
 }

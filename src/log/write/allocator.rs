@@ -25,7 +25,8 @@ const MEASURE_INTERVAL: Duration = Duration::from_secs(1);
 const ZERO_BYTES: usize = 1 << 20;
 /// A removed segment gives its space back this much at a time, with a pause while the log is busy. Freeing a whole
 /// one holds up the writes for 50 ms on a disk that discards.
-const SHRINK: (u64, Duration) = (2 << 20, Duration::from_millis(5));
+const SHRINK_BYTES: u64 = 2 << 20;
+const SHRINK_PAUSE: Duration = Duration::from_millis(5);
 /// Expired segments that are kept for reuse, beyond those needed now.
 const SPARES_MAX: usize = 2;
 
@@ -71,7 +72,7 @@ impl Allocator {
         }
         let is_quiet = now - self.last_move.1 >= QUIET_AFTER;
         let provided = self.provide();
-        let is_awaited = self.log.awaited_mark.0.get() > self.log.marked.get();
+        let is_awaited = self.log.awaited_mark.get() > self.log.marked.get();
         let is_mark_due = is_quiet || is_awaited || now - self.marked_at >= MARK_INTERVAL;
         let marked = if is_mark_due { self.mark(now) } else { Ok(()) };
         let tidied = self.reclaim(is_quiet, now).and_then(|busy| Ok(busy || is_quiet && self.zero_ahead()?));
@@ -96,8 +97,8 @@ impl Allocator {
             self.write_mark()?;
         }
         if self.mark.durable() > self.log.marked.get() {
-            self.log.marked.raise(self.mark.durable());
-            if let Some(bell) = self.log.awaited_mark.1.get() {
+            self.log.marked.raise_up_to(self.mark.durable(), &self.log.durable);
+            if let Some(bell) = self.log.mark_bell.get() {
                 bell.ring();
             }
         }
@@ -162,7 +163,7 @@ impl Allocator {
                     files::remove_if_present(disk, &files::segment(oldest))?;
                 }
                 match disk.rename(&files::segment(oldest), &name) {
-                    Err(error) if error.kind() == ErrorKind::NotFound => {
+                    Err(error) if error.is_not_found() => {
                         self.segments.pop_front();
                         return Ok(());
                     }
@@ -178,10 +179,7 @@ impl Allocator {
             }
         }
         let file = disk.open(&name)?;
-        if disk.size(&file)? < segment_bytes as u64 {
-            disk.allocate(&file, segment_bytes as u64)?;
-            disk.sync(&file)?;
-        }
+        files::extend(disk, &file, segment_bytes as u64)?;
         disk.sync_names()?;
         let first_needed = log.geometry.segment(log.durable.get());
         let mut writable = Vec::clone(&log.writable.load());
@@ -207,7 +205,7 @@ impl Allocator {
             files::remove_if_present(disk, &files::index(oldest))?;
             files::remove_if_present(disk, &name)?;
             self.segments.pop_front();
-            if let Some((size, file)) = held.ok().filter(|(size, _)| *size > SHRINK.0) {
+            if let Some((size, file)) = held.ok().filter(|(size, _)| *size > SHRINK_BYTES) {
                 // Or a power cut could bring the name back, on a part of the segment.
                 disk.sync_names()?;
                 self.shrinking = Some((file, size, now));
@@ -220,11 +218,11 @@ impl Allocator {
     /// which frees it all the same.
     fn shrink(&mut self, is_quiet: bool, now: Instant) -> disk::Result<()> {
         while let Some((file, size, _)) = self.shrinking.take()
-            && let Some(size) = size.checked_sub(SHRINK.0)
+            && let Some(size) = size.checked_sub(SHRINK_BYTES)
         {
             self.log.disk.truncate(&file, size)?;
             let is_short = !self.has_room(self.log.geometry.segment_bytes)?;
-            self.shrinking = Some((file, size, now + SHRINK.1));
+            self.shrinking = Some((file, size, now + SHRINK_PAUSE));
             if !is_short && (!is_quiet || self.log.reserved.get() != self.last_move.0) {
                 break;
             }
@@ -247,7 +245,7 @@ impl Allocator {
         if len > 0 {
             log.disk.write(&file, at as u64, &buffer::zeroed(len))?;
         }
-        log.limit.raise(segment.0 + at + len);
+        log.limit.raise_up_to(segment.0 + at + len, &log.named_end);
         Ok(true)
     }
 }

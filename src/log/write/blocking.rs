@@ -1,5 +1,6 @@
 //! Writes frames with blocking calls.
 
+use crate::log::format::files;
 use crate::log::format::frame::Frame;
 use crate::log::position::{Geometry, Segment};
 use crate::runtime::buffer;
@@ -24,4 +25,16 @@ pub fn write_frames(
         disk.write(&file, segment.offset_of(run[0].position()), &bytes).map(|()| file)
     };
     runs.map(write).collect()
+}
+
+/// Writes and syncs frames of one segment, which may be missing or cut short.
+pub fn overwrite(
+    disk: &dyn Disk,
+    geometry: &Geometry,
+    segment: Segment,
+    frames: &[Frame],
+) -> disk::Result<()> {
+    let file = files::open_whole_segment(disk, geometry, segment)?;
+    write_frames(disk, geometry, frames, |_| Ok(file.clone()))?;
+    disk.sync(&file)
 }

@@ -37,6 +37,7 @@ impl Log {
     /// Takes the next `span` bytes, or the first of the next segment if they do not fit in this one.
     pub fn reserve(&self, span: usize, purpose: Purpose) -> Result<Reservation, NoRoom> {
         assert!(span <= self.geometry.frame_bytes_max(), "a frame of {span} bytes");
+        debug_assert!(span.is_multiple_of(BLOCK_BYTES), "a frame of {span} bytes");
         loop {
             let (start, durable) = (self.reserved.get(), self.durable.get());
             let segment_end = self.geometry.segment_end(start);
@@ -68,10 +69,11 @@ impl Log {
             && end < self.named_end.get()
             && self.leaves_room_to_carry(segment)
             && self.reserved.advance(position, end);
-        is_free.then(|| {
-            self.allocator_bell.ring();
-            Stamp { position, epoch: self.epoch(), durable: position }
-        })
+        if !is_free {
+            return None;
+        }
+        self.allocator_bell.ring();
+        Some(Stamp { position, epoch: self.epoch(), durable: position })
     }
 
     /// On a replica: takes the place of the primary's next frame, if there is room for it yet.
@@ -80,13 +82,16 @@ impl Log {
         let is_in_window = position - self.durable.get() < self.geometry.window_bytes();
         let is_archived = self.committed.get() - self.indexed.get() <= self.unindexed_bytes_max();
         let has_room = is_in_window && is_archived && position + frame.written_bytes() <= self.limit.get();
-        has_room.then(|| self.reserved.raise(frame.end())).is_some()
+        if has_room {
+            self.reserved.raise(frame.end());
+        }
+        has_room
     }
 
     /// On a replica: everything up to this frame's end is synced.
     pub fn handle_copied(&self, last: &Header) {
         self.epoch.store(last.stamp.epoch, SeqCst);
-        self.durable.raise(last.end());
+        self.raise_durable(last.end());
     }
 
     fn check_room(&self, end: Position, purpose: Purpose) -> Result<(), NoRoom> {
@@ -122,6 +127,8 @@ impl Log {
     /// What puts `frame` in its reserved place.
     pub fn write_of(&self, frame: &Frame) -> (File, Op) {
         let segment = self.geometry.segment(frame.position());
+        debug_assert!(frame.header.end() <= self.reserved.get().min(self.geometry.segment_end(segment.0)));
+        debug_assert!(frame.position() + frame.bytes.len() <= self.limit.get());
         let write = Op::Write { at: segment.offset_of(frame.position()), data: frame.bytes.clone() };
         (self.writable(segment), write)
     }
@@ -129,10 +136,10 @@ impl Log {
     /// How far the mark vouches for the log. If that is short of the durable position, the allocator writes it at once
     /// and then rings `bell`, which is the same at every call.
     pub fn hurry_mark(&self, bell: &Arc<Doorbell>) -> Position {
-        let (durable, (awaited, waiter)) = (self.durable.get(), &self.awaited_mark);
-        if awaited.get() < durable {
-            waiter.get_or_init(|| bell.clone());
-            awaited.raise(durable);
+        let durable = self.durable.get();
+        if self.awaited_mark.get() < durable {
+            self.mark_bell.get_or_init(|| bell.clone());
+            self.awaited_mark.raise(durable);
             self.allocator_bell.ring();
         }
         self.marked.get()

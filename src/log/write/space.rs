@@ -15,9 +15,10 @@ impl Log {
 
     /// It blocks.
     pub(crate) fn measure_space(&self) {
-        let measured = self.disk.free_bytes().ok().zip(self.disk.total_bytes().ok());
-        self.space
-            .store(measured.map(|(free_bytes, total_bytes)| Arc::new(Space { free_bytes, total_bytes })));
+        self.space.store(match (self.disk.free_bytes(), self.disk.total_bytes()) {
+            (Ok(free_bytes), Ok(total_bytes)) => Some(Arc::new(Space { free_bytes, total_bytes })),
+            _ => None,
+        });
     }
 
     /// Whether a frame that has its place cannot be written until the disk has space. Nothing commits meanwhile.
@@ -44,18 +45,16 @@ impl Log {
     /// Whether the disk is full and half of the reserve is used. The rest is for retention, deletes and restarts,
     /// without which the disk could never empty. A file system that needs space to overwrite keeps no reserve for us.
     pub fn is_reserve_low(&self) -> bool {
-        let is_low = || {
-            self.named_end.get() - self.reserved.get()
-                <= self.geometry.segment_bytes / 8 + self.carry_reserve_bytes()
-        };
-        self.awaits_space() || (self.is_full.load(SeqCst) && is_low())
+        let low_bytes = || self.geometry.segment_bytes / 8 + self.carry_reserve_bytes();
+        self.awaits_space()
+            || (self.is_full.load(SeqCst) && self.named_end.get() - self.reserved.get() <= low_bytes())
     }
 
     /// The part of the reserve that is kept for pending messages. Retention must write those of a segment again before
     /// it can reuse that segment, so without this room a full disk could never empty.
     pub(crate) fn carry_reserve_bytes(&self) -> usize {
-        let (pending, segment_bytes) =
-            (self.pending_bytes.load(SeqCst) as usize, self.geometry.segment_bytes);
+        let pending = self.pending_bytes.load(SeqCst) as usize;
+        let segment_bytes = self.geometry.segment_bytes;
         let skipped = pending.min(self.geometry.frame_bytes_max());
         // The copies may be packed less tightly than the originals, and that adds up over several segments.
         let padding = (pending / 8).min(segment_bytes);

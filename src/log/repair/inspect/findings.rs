@@ -31,12 +31,7 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub(super) fn new(
-        severity: Severity,
-        file: &str,
-        detail: impl Into<String>,
-        remedy: &'static str,
-    ) -> Finding {
+    pub fn new(severity: Severity, file: &str, detail: impl Into<String>, remedy: &'static str) -> Finding {
         Finding { severity, file: file.into(), byte: None, position: None, detail: detail.into(), remedy }
     }
 

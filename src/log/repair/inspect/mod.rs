@@ -6,9 +6,9 @@ mod verify;
 mod walk;
 
 use bytes::Bytes;
-pub use findings::{Finding, Findings, Severity};
+pub use findings::{Finding, Severity};
 pub use verify::{Model, Report, verify};
-pub use walk::{Hole, Step, Walk};
+pub use walk::{Step, Walk};
 
 use crate::log::error::LogError;
 use crate::log::format::checkpoint::Checkpoint;
@@ -34,7 +34,7 @@ impl<'a> Directory<'a> {
     /// `None` if no log was ever made there.
     pub fn open(disk: &'a dyn Disk) -> Result<Option<Directory<'a>>, LogError> {
         let listing = Listing::read(disk)?;
-        if !listing.has_identity && listing.segments.is_empty() && listing.checkpoints.is_empty() {
+        if !listing.has_log() {
             return Ok(None);
         }
         let (geometry, fault) = identity::read_or_infer(disk)?;
@@ -43,14 +43,8 @@ impl<'a> Directory<'a> {
         }
         let marked = Slot::read(disk, &geometry).ok().flatten().map(|slot| slot.durable);
         let is_in_group = disk.list()?.iter().any(|name| name == RAFT);
-        Ok(Some(Directory {
-            disk,
-            geometry,
-            listing,
-            marked,
-            is_in_group,
-            identity_fault: fault.map(|it| it.to_string()),
-        }))
+        let identity_fault = fault.map(|fault| fault.to_string());
+        Ok(Some(Directory { disk, geometry, listing, marked, is_in_group, identity_fault }))
     }
 
     /// A checkpoint's records, which have blank checksums and no positions.

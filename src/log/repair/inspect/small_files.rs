@@ -25,7 +25,7 @@ pub fn report_damage<T>(
 ) -> Result<Option<T>, LogError> {
     let (file, detail) = match outcome {
         Err(LogError::Damaged { file, cause }) => (file, cause),
-        Err(LogError::Disk(error)) if error.verb == "read" => {
+        Err(LogError::Disk(error)) if error.is_failed_read() => {
             (error.name, format!("a read failed: {}", error.cause))
         }
         other => return other.map(Some),
@@ -35,20 +35,14 @@ pub fn report_damage<T>(
 }
 
 pub fn check_intent(disk: &dyn Disk, findings: &mut Findings) -> Result<Option<Intent>, LogError> {
-    let payload = files::load(disk, INTENT, intent::MAGIC);
-    let numbers = payload.and_then(|it| it.map(|it| files::take_numbers(INTENT, &mut &it[..])).transpose());
-    let (intent, detail) =
-        match report_damage(numbers, "start the replica, and it copies the log again", findings)?.flatten() {
-            None => return Ok(None),
-            Some([0, _, _]) => (
-                Intent::Copy,
-                "this replica had not finished copying the log, so nothing else was checked".into(),
-            ),
-            Some([_, at, _]) => (
-                Intent::Truncation(Position(at)),
-                format!("this replica was truncating its log at position {at}"),
-            ),
-        };
+    let loaded =
+        report_damage(intent::load(disk), "start the replica, and it copies the log again", findings)?;
+    let Some((kind, at, _)) = loaded.flatten() else { return Ok(None) };
+    let (intent, detail) = if kind == intent::COPY {
+        (Intent::Copy, "this replica had not finished copying the log, so nothing else was checked".into())
+    } else {
+        (Intent::Truncation(at), format!("this replica was truncating its log at position {at}"))
+    };
     findings.push(Finding::new(Severity::Note, INTENT, detail, "the next start takes it up"));
     Ok(Some(intent))
 }
@@ -66,9 +60,8 @@ pub fn check_mark(directory: &Directory<'_>, findings: &mut Findings) -> Result<
                 |&at: &usize| files::unwrap(MARK, mark::MAGIC, bytes.get(at..).unwrap_or_default()).is_err();
             for at in [0, BLOCK_BYTES].into_iter().filter(is_bad) {
                 let detail = "one slot fails its checksum, as it may after a power cut; the other is used";
-                findings.push(
-                    Finding::new(Severity::Note, MARK, detail, "the next start writes it again").at_byte(at),
-                );
+                let remedy = "the next start writes it again";
+                findings.push(Finding::new(Severity::Note, MARK, detail, remedy).at_byte(at));
             }
         }
         _ => {}
@@ -77,16 +70,11 @@ pub fn check_mark(directory: &Directory<'_>, findings: &mut Findings) -> Result<
 }
 
 pub fn check_other_files(disk: &dyn Disk, findings: &mut Findings) -> Result<(), LogError> {
-    report_damage(
-        files::load(disk, RAFT, RAFT_MAGIC),
-        "the next start sets it aside, and the node joins as a stranger",
-        findings,
-    )?;
-    report_damage(
-        files::load(disk, VALUES, VALUES_MAGIC),
-        "the next start sets it aside; put the name server's keys again, unless other nodes have them",
-        findings,
-    )?;
+    let remedy = "the next start sets it aside, and the node joins as a stranger";
+    report_damage(files::load(disk, RAFT, RAFT_MAGIC), remedy, findings)?;
+    let remedy =
+        "the next start sets it aside; put the name server's keys again, unless other nodes have them";
+    report_damage(files::load(disk, VALUES, VALUES_MAGIC), remedy, findings)?;
     for name in disk.list()?.iter().filter(|name| name.ends_with(".cut")) {
         report_damage(files::load(disk, name, CUT_MAGIC), "delete it; the broker never reads it", findings)?;
     }

@@ -3,8 +3,6 @@
 //! The log is replayed from the older checkpoint, which proves that a start could use either, and finds where the
 //! log begins and ends. The segments before that checkpoint are then read too. Each byte is read once.
 
-use std::io::ErrorKind;
-
 use super::findings::{Finding, Findings, Severity};
 use super::small_files::{self, Intent, report_damage};
 use super::{Directory, Step, Walk};
@@ -16,6 +14,14 @@ use crate::log::position::{Position, Segment};
 use crate::runtime::disk::Disk;
 
 const REBUILD: &str = "the broker rebuilds it; `kerolox log repair` removes it";
+/// What to say of each kind of torn tail, and its remedy.
+const UNSYNCED_TAIL: (&str, &str) =
+    ("that were never synced", "the next start saves them in a .cut file and goes on");
+const BROKEN_TAIL: (&str, &str) = (
+    "that a crash tore, or that were damaged after they had been acknowledged",
+    "the next start saves them in a .suspect file and goes on; a standalone broker keeps their intact records, and a \
+     group member fetches them from a peer",
+);
 
 /// The state that records build. Its default is that of an empty log.
 pub trait Model: Default {
@@ -108,12 +114,9 @@ struct Verifier<'a> {
 impl Verifier<'_> {
     fn load<M: Model>(&mut self, position: Position) -> Result<Option<M>, LogError> {
         let loaded = self.directory.checkpoint(position).and_then(|records| {
-            let (mut model, file) = (M::default(), files::checkpoint(position));
-            match record::iter(&records, Position(0)).try_for_each(|record| model.apply(&record)) {
-                Ok(()) => Ok(model),
-                Err(ApplyError::Unknown(what)) => Err(LogError::Newer { file, what }),
-                Err(ApplyError::Invalid(cause)) => Err(LogError::damaged(file, cause)),
-            }
+            let mut model = M::default();
+            let applied = record::iter(&records, Position(0)).try_for_each(|record| model.apply(&record));
+            applied.map(|()| model).map_err(|error| error.in_file(files::checkpoint(position)))
         });
         let remedy = "a start uses the other checkpoint, or the whole log; without either, restore a backup or run `kerolox log repair`";
         let model = report_damage(loaded, remedy, &mut self.report.findings)?;
@@ -140,47 +143,37 @@ impl Verifier<'_> {
                     self.report.frames += 1;
                     for record in frame.records() {
                         self.check_record(&record, &mut model)?;
-                        expected.iter_mut().for_each(|expected| expected.add(&record));
+                        if let Some(expected) = &mut expected {
+                            expected.add(&record);
+                        }
                     }
                 }
                 Some(Step::Hole(hole)) => {
                     self.found(Severity::Damage, hole.position, hole.cause, DAMAGE_REMEDY);
                     (model, expected) = (None, None);
                 }
-                Some(Step::TornTail { frames, bytes, may_be_damage: true }) => {
-                    let detail = format!(
-                        "the log ends here; beyond lie {bytes} bytes in frames ({frames}) that a crash tore, or that \
-                         were damaged after they had been acknowledged"
-                    );
-                    let remedy = "the next start saves them in a .suspect file and goes on; a standalone broker keeps \
-                                  their intact records, and a group member fetches them from a peer";
+                Some(Step::TornTail { frames, bytes, may_be_damage }) => {
+                    let (cause, remedy) = if may_be_damage { BROKEN_TAIL } else { UNSYNCED_TAIL };
+                    let detail =
+                        format!("the log ends here; beyond lie {bytes} bytes in frames ({frames}) {cause}");
                     self.found(Severity::TornTail, from, detail, remedy);
-                    return Ok(from);
-                }
-                Some(Step::TornTail { frames, bytes, .. }) => {
-                    let detail = format!(
-                        "the log ends here; beyond lie {bytes} bytes in frames ({frames}) that were never synced"
-                    );
-                    self.found(
-                        Severity::TornTail,
-                        from,
-                        detail,
-                        "the next start saves them in a .cut file and goes on",
-                    );
                     return Ok(from);
                 }
             }
             self.bytes_read += (walk.position() - from) as u64;
             (self.progress)(self.bytes_read, self.bytes_read.max(total_bytes as u64));
             if walk.position() == geometry.segment_end(from) {
-                model.iter_mut().for_each(|model| model.forget(walk.position()));
+                if let Some(model) = &mut model {
+                    model.forget(walk.position());
+                }
                 self.check_index(geometry.segment(from), expected.replace(Expected::default()))?;
             }
         }
     }
 
     fn check_record<M: Model>(&mut self, record: &Record<'_>, model: &mut Option<M>) -> Result<(), LogError> {
-        match model.as_mut().map_or_else(|| M::decode(record), |model| model.apply(record)) {
+        let outcome = if let Some(model) = model { model.apply(record) } else { M::decode(record) };
+        match outcome {
             Ok(()) => {
                 self.report.records += 1;
                 self.report.messages += u64::from(record.is_queued());
@@ -201,7 +194,7 @@ impl Verifier<'_> {
         let (Directory { disk, geometry, .. }, name) = (self.directory, files::index(segment));
         let note = |detail| Finding::new(Severity::Note, &name, detail, "the broker builds it");
         let bytes = match files::read_all(*disk, &name) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
+            Err(error) if error.is_not_found() => {
                 if segment.0 >= self.report.start {
                     self.report.findings.push(note("it is missing"));
                 }
@@ -209,16 +202,15 @@ impl Verifier<'_> {
             }
             read => report_damage(read.map_err(LogError::from), REBUILD, &mut self.report.findings)?,
         };
-        match bytes.map(|bytes| audit(geometry, segment, &bytes, expected.as_ref())) {
-            Some(Ok(())) => self.report.indexes += 1,
-            Some(Err(Fault::OtherVersion)) => self.report.findings.push(note("it is of another version")),
-            Some(Err(Fault::Partial)) => {
-                self.report.findings.push(note("it was built while the log was damaged"))
+        let Some(bytes) = bytes else { return Ok(()) };
+        let Report { indexes, findings, .. } = &mut self.report;
+        match audit(geometry, segment, &bytes, expected.as_ref()) {
+            Ok(()) => *indexes += 1,
+            Err(Fault::OtherVersion) => findings.push(note("it is of another version")),
+            Err(Fault::Partial) => findings.push(note("it was built while the log was damaged")),
+            Err(Fault::Damaged(at, detail)) => {
+                findings.push(Finding::new(Severity::Damage, &name, detail, REBUILD).at_byte(at));
             }
-            Some(Err(Fault::Damaged(at, detail))) => {
-                self.report.findings.push(Finding::new(Severity::Damage, &name, detail, REBUILD).at_byte(at));
-            }
-            None => {}
         }
         Ok(())
     }

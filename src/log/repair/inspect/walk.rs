@@ -45,8 +45,8 @@ impl<'a> Walk<'a> {
     /// `start` is that of a segment. No step begins at or beyond `stop`.
     pub fn new(directory: &'a Directory<'a>, start: Position, stop: Option<Position>) -> Walk<'a> {
         let durable = directory.marked.max(directory.listing.checkpoints.last().copied()).unwrap_or_default();
-        let (scanner, stop) =
-            (Scanner::new(directory.disk, directory.geometry), stop.unwrap_or(Position(u64::MAX)));
+        let scanner = Scanner::new(directory.disk, directory.geometry);
+        let stop = stop.unwrap_or(Position(u64::MAX));
         Walk { directory, scanner, position: start, stop, epoch: 0, durable, crosses_torn_frames: false }
     }
 
@@ -67,7 +67,7 @@ impl<'a> Walk<'a> {
             return Ok(None);
         }
         match self.try_step() {
-            Err(LogError::Disk(error)) if error.verb == "read" => {
+            Err(LogError::Disk(error)) if error.is_failed_read() => {
                 self.position = self.directory.geometry.segment_end(start);
                 let cause =
                     format!("the rest of the file was not checked, since a read failed: {}", error.cause);
@@ -124,7 +124,7 @@ impl<'a> Walk<'a> {
         else {
             // The mark lags, so any of what is gone may have been acknowledged.
             self.position = geometry.segment_end(start);
-            let exists = listing.segments.binary_search(&geometry.segment(start)).is_ok();
+            let exists = listing.has(geometry.segment(start));
             let cause = if exists { "the file is cut short" } else { "the file is missing" };
             return Ok(Hole { position: start, cause: cause.into(), broken_frame: None });
         };
