@@ -1,6 +1,6 @@
-//! The damage that the log's threads have met, and what passes between the archiver and the links to mend it.
+//! The damage that the log's threads have found, and the messages with which group members mend it.
 //!
-//! Only a read that has gone wrong takes the lock here.
+//! Sends and successful reads never take the lock here.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -11,47 +11,53 @@ use crossbeam_queue::ArrayQueue;
 
 use super::position::{Position, Segment, SharedPosition};
 
-/// Of segments. Further ones are found again once these are mended.
+/// The most segments that are listed as suspect. Further ones are found again once these are mended.
 const SUSPECTS_MAX: usize = 1024;
-/// Each way. Further ones are dropped, and asked for again.
+/// The most messages that wait in each direction. Further ones are dropped, and asked for again.
 const MESSAGES_MAX: usize = 4;
-/// After this many requests, nothing waits for a peer any more.
+/// After this many unanswered requests for a segment's frames, readers stop waiting for a peer.
 const ASKED_MAX: u32 = 60;
 
-/// Between two members of a group.
+/// What two members of a group send each other over their replication link, to mend a damaged log.
 #[derive(Clone, Debug)]
 pub enum MendMessage {
-    /// The frames from here on. A peer that has none does not answer.
+    /// Asks for the frames from this position on. A peer that has none does not answer.
     Want(Position),
-    /// Committed frames that follow one another, each without what it skips.
+    /// The answer: consecutive committed frames, without the space that they skip.
     Frames(Bytes),
     /// To the primary: end segments early up to here, so that new checkpoints replace a damaged one.
     RollTo(Position),
 }
 
-/// The first place in a segment that is not known to be intact.
+/// A segment that may be damaged. The scrub reads it from `at` on, until it finds a bad frame or reaches the end.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Suspect {
+    /// The first position in the segment that is not known to be intact.
     pub at: Position,
     /// The frame at `at` has been read, and is bad.
     pub is_confirmed: bool,
-    /// Some frame of the segment was, so the operator has been told.
+    /// The operator has been told of a bad frame in this segment.
     pub is_reported: bool,
+    /// How often a peer has been asked for the frame at `at`.
     pub asked: u32,
 }
 
+/// What is known to be wrong with the log's files. Any thread may report a suspicion. The archiver's thread checks it
+/// and mends what it can, and the thread that owns the replication links carries the messages.
 pub struct Damage {
     suspects: Mutex<BTreeMap<Segment, Suspect>>,
     pub(super) is_in_group: bool,
+    /// The scrub is to check the small files at once.
     pub(super) must_check_files: AtomicBool,
+    /// The scrub has found the mark bad, and the allocator is to write it again.
     pub(super) must_rewrite_mark: AtomicBool,
     /// Rises when frames have been written back, so that readers drop what they have cached.
     pub(super) restorations: AtomicU64,
-    /// The segments below are to be ended early.
+    /// The segments below are to be ended early, so that new checkpoints replace a damaged one.
     pub roll_to: SharedPosition,
-    /// With the number of the link that each came by.
+    /// Messages from peers, each with the number of the link that it came by.
     pub(super) inbox: ArrayQueue<(u64, MendMessage)>,
-    /// With the number of the link that each is for, unless it is for all.
+    /// Messages for peers, each with the number of its link, or `None` for all links.
     pub outbox: ArrayQueue<(Option<u64>, MendMessage)>,
 }
 
@@ -73,7 +79,7 @@ impl Damage {
         self.suspects.lock().expect("no holder panics")
     }
 
-    /// Has a segment read from `at` on, unless it is listed already.
+    /// Asks the scrub to read a segment from `at` on, unless the segment is listed already.
     pub(super) fn suspect(&self, segment: Segment, at: Position) {
         let mut suspects = self.suspects();
         if suspects.len() < SUSPECTS_MAX {

@@ -1,4 +1,4 @@
-//! The numbers that name places in the log.
+//! The numbers that name places in the log, and the geometry that divides it into segments.
 
 use std::fmt;
 use std::ops::{Add, Sub};
@@ -27,7 +27,7 @@ impl Add<usize> for Position {
     }
 }
 
-/// The bytes from `earlier` up to `self`, or 0 if it is not earlier.
+/// The bytes from `earlier` up to `self`, or 0 if `earlier` lies beyond `self`.
 impl Sub for Position {
     type Output = usize;
 
@@ -42,7 +42,7 @@ impl fmt::Display for Position {
     }
 }
 
-/// A position that only rises, on a cache line of its own.
+/// A position that several threads read and that only rises. It has a cache line of its own.
 #[derive(Debug, Default)]
 pub struct SharedPosition(CachePadded<AtomicU64>);
 
@@ -63,12 +63,13 @@ impl SharedPosition {
         self.raise(position);
     }
 
+    /// Moves to `to` if no other thread has moved the position away from `from`, and returns whether it did.
     pub(super) fn advance(&self, from: Position, to: Position) -> bool {
         self.0.compare_exchange(from.0, to.0, SeqCst, SeqCst).is_ok()
     }
 }
 
-/// A segment, by the position of its first byte.
+/// One file of the log, named by the position of its first byte. All segments have the same size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Segment(pub Position);
 
@@ -79,7 +80,8 @@ impl Segment {
     }
 }
 
-/// Names one life of a topic. Numbers start at 1 and are never reused; the top bit marks an ordered topic.
+/// Identifies a topic from its creation to its deletion: a topic that is created again gets a new id. Numbers start at
+/// 1 and are never reused; the top bit marks an ordered topic.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TopicId(pub u32);
 
@@ -101,22 +103,25 @@ impl TopicId {
     }
 }
 
+/// Identifies one queue among those of all topics.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct QueueKey {
     pub topic: TopicId,
     pub queue: u32,
 }
 
-/// One writer's run of frames. It is stored data.
+/// The run of frames that one writer has appended: a standalone broker between two starts, or one primary. It is stored
+/// in the log, so its fields are part of the format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Epoch {
     pub number: u64,
+    /// A random number, which tells apart two epochs that were given the same `number`.
     pub nonce: u64,
     /// The position of its first frame.
     pub start: Position,
 }
 
-/// What is fixed when a log is created.
+/// The id and the segment size of a log. Both are fixed when the log is created, and all other sizes follow from them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Geometry {
     pub log_id: u64,
@@ -124,6 +129,7 @@ pub struct Geometry {
 }
 
 impl Geometry {
+    /// Whether a log can have this segment size. Check any geometry that comes from a peer.
     pub fn is_sound(&self) -> bool {
         (8 * BLOCK_BYTES..=1 << 30).contains(&self.segment_bytes)
             && self.segment_bytes.is_multiple_of(BLOCK_BYTES)

@@ -7,9 +7,11 @@ use super::position::Geometry;
 
 pub const SEGMENT_BYTES_DEFAULT: usize = 128 << 20;
 
-/// The index of the segments that are not archived yet lives in memory.
+/// The memory must be this many times a segment's size, because the segments that are not yet archived have their index
+/// in memory.
 pub const SEGMENTS_PER_MEMORY: usize = 4;
 
+/// The operator's options for the log. They may differ at each start, except for the segment size.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
     /// `None` takes the log's own, or a default for a new log.
@@ -20,7 +22,7 @@ pub struct Settings {
 }
 
 impl Geometry {
-    /// Whether a broker with these settings can use a log of this shape.
+    /// Fails unless a broker with these settings can use a log of this geometry.
     pub fn check_fit(&self, settings: &Settings) -> Result<(), LogError> {
         let mib = self.segment_bytes >> 20;
         let problem = if settings.segment_bytes.is_some_and(|wanted| wanted != self.segment_bytes) {

@@ -1,8 +1,17 @@
-//! What the log's threads share: positions that each have one writer, and the reservation that has many.
+//! The state that the log's threads share.
+//!
+//! Its positions only rise, and form a chain. Each has one writer, except `reserved`, which all shards advance.
 //!
 //! ```text
-//! reclaimable <= start <= indexed <= committed <= durable <= reserved, and writes end at or below limit <= named_end
+//! reclaimable <= indexed <= committed <= durable <= reserved
+//! reclaimable <= start
+//! marked <= durable
+//! the end of every write <= limit <= named_end
 //! ```
+//!
+//! The chain holds once recovery has opened the log. A thread that moves a position asserts that it stays at or below
+//! the next one, which other threads can only raise. `start` is at most `indexed` on the node that chose it, but a
+//! replica follows its primary's records, and may be behind with its indexes.
 
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
@@ -23,10 +32,14 @@ use crate::model::QueueOffset;
 use crate::runtime::disk::{Disk, File};
 use crate::runtime::doorbell::Doorbell;
 
+/// An open log, as the shards, the flush core, the allocator and the archiver share it. It holds no frames and does no
+/// IO by itself: it tells writers where to write, and everyone how far the log has got. [`super::recovery::open`] makes
+/// it, and the methods for writers are in `write/`.
 pub struct Log {
     pub geometry: Geometry,
     pub settings: Settings,
     pub disk: Arc<dyn Disk>,
+    /// The epoch that new frames carry.
     pub(super) epoch: AtomicU64,
     /// The end of the last frame that has a place.
     pub(super) reserved: SharedPosition,
@@ -37,14 +50,15 @@ pub struct Log {
     pub committed: SharedPosition,
     /// The local mark vouches for everything below. The allocator moves it.
     pub(super) marked: SharedPosition,
-    /// How far the flush core waits for the mark to reach, and its bell.
+    /// How far the flush core waits for the mark to reach.
     pub(super) awaited_mark: SharedPosition,
+    /// Wakes the flush core when the mark has moved.
     pub(super) mark_bell: OnceLock<Arc<Doorbell>>,
-    /// The first position that retention has not given up. The apply of a logged record moves it.
+    /// The first position that retention has not given up. It moves when a record that says so is applied.
     pub start: SharedPosition,
-    /// Everything below has an index file and lies behind a checkpoint.
+    /// Everything below has an index file and lies behind a checkpoint. The archiver moves it.
     pub indexed: SharedPosition,
-    /// Segments below are needed by no reader and no checkpoint.
+    /// No reader and no checkpoint needs the segments below. The archiver moves it, and the allocator reuses them.
     pub(super) reclaimable: SharedPosition,
     /// No write may end beyond it; the allocator has the space beyond to itself.
     pub(super) limit: SharedPosition,
@@ -56,11 +70,11 @@ pub struct Log {
     pub(super) is_archive_full: AtomicBool,
     /// How many frames wait to be written again, because a file system that copies on write had no space for them.
     pub(super) frames_without_space: AtomicUsize,
-    /// As the allocator last measured it, so that no shard has to ask the disk. `None` if that failed.
+    /// The disk's space as the allocator last measured it, so that no shard has to ask the disk. `None` if that failed.
     pub(super) space: ArcSwapOption<Space>,
     /// The segments from the durable position to `named_end`.
     pub(super) writable: ArcSwap<Vec<(Segment, File)>>,
-    /// One per shard and segment. Sends wait for the archiver, so few are ever queued.
+    /// On their way to the archiver, one per shard and segment. Sends wait for the archiver, so few are ever queued.
     pub(super) snapshots: SegQueue<Snapshot>,
     /// Indexes that a reader found missing or damaged. When it is full, readers ask again later.
     pub(super) rebuilds: ArrayQueue<Segment>,
@@ -70,28 +84,33 @@ pub struct Log {
     pub(super) times: Times,
     /// What retention wants to give up next, for the shard that logs it.
     pub expiry: ArrayQueue<Expiry>,
-    /// The pending messages, which retention must write again: about how many bytes, and where the first lies.
+    /// Roughly the size of all pending messages. Retention must carry them forward, that is write them again, before it
+    /// drops their segments.
     pub(super) pending_bytes: AtomicU64,
+    /// The position of the first pending message, or `u64::MAX`.
     pub(super) first_pending: AtomicU64,
-    /// The archiver moves it.
+    /// The clock that retention goes by. The archiver advances it.
     pub clock: ArcSwap<SteadyClock>,
     pub damage: Damage,
     pub allocator_bell: Arc<Doorbell>,
     pub archiver_bell: Arc<Doorbell>,
 }
 
-/// One shard's share of the state at the end of a segment, and of that segment's index.
+/// One shard's share of the state at the end of a segment, and of that segment's index. The archiver joins all shares
+/// into one checkpoint and one index file.
 pub struct Snapshot {
+    /// The end of the segment.
     pub boundary: Position,
     /// How many shares make the whole.
     pub shares: usize,
     pub epoch: u64,
-    /// Returns unsealed records that rebuild the share. It runs off the shard.
+    /// Returns unsealed records that rebuild the share. The archiver calls it, so encoding costs the shard nothing.
     pub state: Box<dyn FnOnce() -> Vec<u8> + Send>,
     pub runs: Runs,
 }
 
-/// A new start for the log, and the first offset that each queue keeps beyond it.
+/// Retention's proposal: a new start for the log, and the first offset that each queue keeps beyond it. It takes effect
+/// only once a shard has logged it.
 #[derive(Debug)]
 pub struct Expiry {
     pub start: Position,
@@ -167,7 +186,8 @@ impl Log {
         self.archiver_bell.ring();
     }
 
-    /// Has the segment checked at once, and mended if a peer can. Returns what to tell whoever wanted to read there.
+    /// Asks the scrub to check the segment at once, and to mend it if a peer can. Returns the error for whoever wanted
+    /// to read at `position`.
     pub fn damage_at(&self, position: Position, cause: &str) -> LogError {
         let segment = self.geometry.segment(position);
         self.damage.suspect(segment, segment.0);
@@ -180,12 +200,13 @@ impl Log {
         LogError::NeedsRepair { file, cause: format!("at position {position}, {cause}"), intact_to: None }
     }
 
-    /// Has the checkpoints and the other small files checked at once.
+    /// Asks the scrub to check the checkpoints and the other small files at once.
     pub fn check_files(&self) {
         self.damage.must_check_files.store(true, SeqCst);
         self.archiver_bell.ring();
     }
 
+    /// Passes a peer's message on to the archiver's thread, or drops it if too many are waiting.
     pub fn handle_mend_message(&self, link: u64, message: MendMessage) {
         if self.damage.inbox.push((link, message)).is_ok() {
             self.archiver_bell.ring();

@@ -19,17 +19,19 @@ use crate::log::position::{Geometry, Position};
 use crate::log::shared::Log;
 use crate::log::write::blocking::overwrite;
 
-/// In one answer, unless its first frame is larger.
+/// The most bytes in one answer to a peer, unless its first frame is larger.
 const LEND_BYTES: usize = 2 << 20;
 const ASK_INTERVAL: Duration = Duration::from_secs(1);
 
+/// Asks peers for the frames that the scrub has found bad, writes back those that arrive, and answers the peers' own
+/// requests.
 #[derive(Default)]
 pub(super) struct Mender {
     asked_at: Option<Instant>,
 }
 
 impl Mender {
-    /// Tells whether there was anything to answer or to write.
+    /// Handles at most one message from a peer, and returns whether there was one.
     pub fn step(&mut self, log: &Log, now: Instant) -> bool {
         if !log.damage.is_in_group {
             return false;
@@ -50,7 +52,7 @@ impl Mender {
         true
     }
 
-    /// Asks for a new suspect at once, and for the others in turn.
+    /// Asks for a newly found bad frame at once, and for the others one after another.
     fn ask(&mut self, log: &Log, now: Instant) {
         let is_due = self.asked_at.is_none_or(|at| now - at >= ASK_INTERVAL);
         let mut suspects = log.damage.suspects();
@@ -69,6 +71,7 @@ impl Mender {
     }
 }
 
+/// Answers a peer that wants the frames from `position` on. If ours are bad too, the scrub is told.
 fn lend(log: &Log, link: u64, position: Position) -> Result<(), LogError> {
     let committed = log.committed.get();
     if !(log.start.get()..committed).contains(&position) || !position.is_on_a_block() {
@@ -91,7 +94,7 @@ fn lend(log: &Log, link: u64, position: Position) -> Result<(), LogError> {
     Ok(())
 }
 
-/// Writes those of the frames that are bad here, if they begin where we have asked.
+/// Writes back those of a peer's frames that are bad here, if they begin at the position that we asked for.
 fn restore(log: &Log, bytes: Bytes) -> Result<(), LogError> {
     let (disk, geometry) = (&*log.disk, &log.geometry);
     let Some(position) = Header::claimed_position(&bytes) else { return Ok(()) };

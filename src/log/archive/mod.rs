@@ -1,5 +1,7 @@
-//! Looks after the segments that are full: writes their indexes and checkpoints, and picks those to expire. The
-//! scrub and the mending of segments share its thread.
+//! Background work on the segments that are full.
+//!
+//! The [`Archiver`] writes their indexes and checkpoints. It also steps the other jobs of its thread: `retention`, the
+//! `rebuild` of bad indexes, the `scrub`, `mend`ing from a peer, and the expiry of `saved_tails`.
 
 mod mend;
 mod rebuild;
@@ -34,8 +36,12 @@ const TICK: Duration = Duration::from_millis(500);
 const TIMES_PER_STEP: usize = 16;
 const CHECKPOINTS_KEPT: usize = 2;
 
+/// Turns the shards' snapshots of each full segment into an index file and a checkpoint, and keeps the last two
+/// checkpoints. It alone moves the log's `indexed` and `reclaimable`. Its calls block, so a background thread calls
+/// [`Archiver::step`] whenever the archiver's bell rings or its rest is over.
 pub struct Archiver {
     log: Arc<Log>,
+    /// The snapshots that have arrived, by the end of their segment.
     shares: BTreeMap<Position, Vec<Snapshot>>,
     /// The next boundary's index and checkpoint, until both are on disk.
     unwritten: Option<(BytesMut, BytesMut)>,
@@ -75,7 +81,7 @@ impl Archiver {
         self.retention.bell = Some(bell);
     }
 
-    /// Does a little work, and says how long it can rest.
+    /// Does a bounded amount of work, and returns how long the caller may wait before the next step.
     pub fn step(&mut self, now: Now) -> Duration {
         let steady_ms = self.retention.advance_clock(&self.log, now);
         let is_busy = self.archive() | self.rebuilder.step(&self.log, now.instant) | self.load_times();
@@ -94,7 +100,8 @@ impl Archiver {
         if is_busy { Duration::ZERO } else { TICK.min(rest) }
     }
 
-    /// Archives the next segment, if all its shares are in. After a failure it is tried again.
+    /// Archives the next segment if all its shares are in, and returns whether it did. After a failure, the next call
+    /// tries again.
     pub(crate) fn archive(&mut self) -> bool {
         let outcome = self.try_archive();
         if let Err(error) = &outcome
@@ -150,7 +157,7 @@ impl Archiver {
         Ok(true)
     }
 
-    /// Reads the store times of a few segments that were indexed before this start, from the newest on. Tells whether
+    /// Reads the store times of a few segments that were indexed before this start, from the newest on. Returns whether
     /// any are left.
     fn load_times(&mut self) -> bool {
         let (log, start) = (&*self.log, self.log.start.get());

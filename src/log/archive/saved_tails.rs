@@ -85,7 +85,7 @@ impl SavedTails {
     }
 }
 
-/// Returns whether the file is still there.
+/// Deletes or renames one file if it is time to, and returns whether the file is still there.
 fn review(log: &Log, file: &mut SavedTail, copied_from: Option<Position>) -> disk::Result<bool> {
     let disk = &*log.disk;
     if file.position < log.start.get() {

@@ -1,5 +1,5 @@
-//! Reads the whole directory slowly, over and over, to find damage before a reader does. What a reader or a replica
-//! has stumbled on is read first, and fast.
+//! Reads the whole directory slowly, over and over, to find damage before a reader does. A segment in which a reader or
+//! a replica has met an error is read first, and fast.
 //!
 //! It writes nothing while all is well, so it cannot note how far it has got. A pass begins at the segment that it
 //! would have reached had it been circling since 1970, which makes one after a restart go on about where the last was.
@@ -26,7 +26,8 @@ const SUSPECT_BYTES_PER_SECOND: u64 = 64 << 20;
 const READ_BYTES: usize = 256 << 10;
 const FAILURE_PAUSE: Duration = Duration::from_secs(10);
 
-/// From the segment where it began to the log's end, and then from the log's start up to that segment.
+/// How far one pass has got. It runs from the segment where it began to the log's end, and then from the log's start up
+/// to that segment.
 #[derive(Clone, Copy)]
 struct Pass {
     at: Position,
@@ -34,6 +35,8 @@ struct Pass {
     has_wrapped: bool,
 }
 
+/// Paces the passes and the checks of suspect segments. It rewrites a bad identity itself, and reports all other damage
+/// to whoever can mend it.
 #[derive(Default)]
 pub(super) struct Scrub {
     pass: Option<Pass>,
@@ -45,7 +48,7 @@ pub(super) struct Scrub {
 }
 
 impl Scrub {
-    /// Reads a little if it is time to, and says how long it can rest.
+    /// Reads a little if it is time to, and returns how long it has nothing to do.
     pub fn step(&mut self, log: &Log, checkpoints: &[Position], now: Now) -> Duration {
         let (start, instant) = (log.start.get(), now.instant);
         let (mut pass_due, mut suspect_due) = self.due.unwrap_or((instant + FIRST_PASS_AFTER, instant));
@@ -160,7 +163,7 @@ impl Scrub {
     }
 }
 
-/// Reads on from a suspect, until it is confirmed or the segment has turned out to be intact.
+/// Reads the next part of a suspect segment. Repeated calls end at a bad frame, or clear the segment.
 fn check_suspect(log: &Log, segment: Segment, mut suspect: Suspect) -> Result<Duration, LogError> {
     let end = log.committed.get().min(log.geometry.segment_end(segment.0));
     if suspect.at >= end {

@@ -15,10 +15,10 @@ use crate::runtime::disk::{self, Disk, File};
 pub const IDENTITY: &str = "identity";
 pub const MARK: &str = "mark";
 pub const INTENT: &str = "intent";
-/// The controller's, which writes it whatever the log is doing.
+/// The controller's file. The controller writes it even while the log is closed.
 pub const RAFT: &str = "raft";
 pub const RAFT_MAGIC: &[u8; 4] = b"KRXR";
-/// The name server's keys and values. It too is written whatever the log is doing.
+/// The name server's keys and values. They too are written while the log is closed.
 pub const VALUES: &str = "values";
 pub const VALUES_MAGIC: &[u8; 4] = b"KRXV";
 pub(crate) const CUT_MAGIC: &[u8; 4] = b"KRXT";
@@ -44,11 +44,12 @@ pub fn checkpoint(position: Position) -> String {
     format!("{position:020}{CHECKPOINT}")
 }
 
+/// The file in which recovery keeps frames that were never acknowledged.
 pub fn cut(position: Position, epoch: u64) -> String {
     format!("{position:020}-{epoch}.cut")
 }
 
-/// Where a repair keeps the blocks that it replaces.
+/// The file in which a repair keeps the blocks that it replaces.
 pub fn damaged_blocks(position: Position, epoch: u64) -> String {
     format!("{position:020}-{epoch}{DAMAGED}")
 }
@@ -58,7 +59,7 @@ pub fn name_aside(name: &str) -> String {
     format!("{name}{DAMAGED}")
 }
 
-/// Returns the new name.
+/// Durably renames a damaged file to its [`name_aside`], and returns that name.
 pub fn set_aside(disk: &dyn Disk, name: &str) -> disk::Result<String> {
     let kept = name_aside(name);
     disk.rename(name, &kept)?;
@@ -88,13 +89,14 @@ pub(crate) fn extend(disk: &dyn Disk, file: &File, size: u64) -> disk::Result<()
     Ok(())
 }
 
-/// Our files in a directory, each kind in order.
+/// The log's files in a directory at one moment, each kind in order of position.
 #[derive(Debug, Default)]
 pub struct Listing {
     pub has_identity: bool,
     pub segments: Vec<Segment>,
     pub indexes: Vec<Segment>,
     pub checkpoints: Vec<Position>,
+    /// Files that a crash left half written.
     pub drafts: Vec<String>,
 }
 
@@ -170,7 +172,7 @@ pub(crate) fn if_present<T>(outcome: disk::Result<T>) -> disk::Result<Option<T>>
     }
 }
 
-/// All of a file's whole blocks.
+/// Reads all of a file's whole blocks.
 pub(crate) fn read_all(disk: &dyn Disk, name: &str) -> disk::Result<Bytes> {
     let file = disk.open(name)?;
     let size = disk.size(&file)? as usize / BLOCK_BYTES * BLOCK_BYTES;
@@ -184,6 +186,7 @@ pub(crate) fn read_all(disk: &dyn Disk, name: &str) -> disk::Result<Bytes> {
     Ok(all.freeze())
 }
 
+/// Builds a small file whose payload is `parts`, joined.
 pub(crate) fn wrap(magic: &[u8; 4], parts: &[&[u8]]) -> BytesMut {
     let length = parts.iter().map(|part| part.len()).sum::<usize>();
     let mut out = buffer::aligned(round_up(WRAPPING_BYTES + length));
@@ -199,6 +202,7 @@ pub(crate) fn wrap(magic: &[u8; 4], parts: &[&[u8]]) -> BytesMut {
     out
 }
 
+/// Checks a small file, and returns its payload.
 pub(crate) fn unwrap<'a>(name: &str, magic: &[u8; 4], bytes: &'a [u8]) -> Result<&'a [u8], LogError> {
     let intact = || {
         let mut wrapping = bytes.get(..WRAPPING_BYTES)?;

@@ -25,7 +25,7 @@ pub const fn span_for(record_bytes: usize) -> usize {
     round_up(HEADER_BYTES + record_bytes)
 }
 
-/// Who writes a frame, where, and what it knows.
+/// What a writer puts in a frame's header about the frame's place in the log. A reservation provides it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stamp {
     pub position: Position,
@@ -34,10 +34,12 @@ pub struct Stamp {
     pub durable: Position,
 }
 
+/// The first 48 bytes of a frame, decoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     pub stamp: Stamp,
     pub version: u16,
+    /// The bytes from this frame's start to the next frame's.
     pub span: usize,
     pub record_bytes: usize,
     digest: u32,
@@ -84,6 +86,7 @@ impl Header {
         frame.get(24..32).map(|mut field| Position(field.get_u64()))
     }
 
+    /// The size of the blocks that hold the frame. Its span may be larger.
     pub fn written_bytes(&self) -> usize {
         span_for(self.record_bytes)
     }
@@ -108,6 +111,7 @@ impl Header {
     }
 }
 
+/// A frame in memory. Clones share the bytes, so the disk, the replicas and the cache all use one buffer.
 #[derive(Clone, Debug)]
 pub struct Frame {
     pub header: Header,
@@ -116,6 +120,7 @@ pub struct Frame {
 }
 
 impl Frame {
+    /// A frame without records that spans the rest of its segment.
     pub fn skip(geometry: &Geometry, stamp: Stamp) -> Frame {
         Builder::new(*geometry, stamp, 0)
             .finish_spanning(geometry.segment_end(stamp.position) - stamp.position)
@@ -129,8 +134,8 @@ impl Frame {
         record::iter(&self.bytes[HEADER_BYTES..][..self.header.record_bytes], self.position() + HEADER_BYTES)
     }
 
-    /// The same, for a frame that has left the CPU's cache and of whose records only the ends are read. Each step
-    /// fetches the place where the third record on would start, if all were as long as this one.
+    /// Like [`Frame::records`], for a frame that has left the CPU's cache and of whose records only the ends are read.
+    /// Each step prefetches the place where the third record on would start, if all were as long as this one.
     pub fn cold_records(&self) -> impl Iterator<Item = Record<'_>> {
         self.records().inspect(|record| {
             let ahead = record.position - self.position() + 3 * record.bytes.len();
@@ -154,7 +159,7 @@ impl Frame {
     }
 }
 
-/// Fills a frame whose place is reserved.
+/// Fills a frame whose place is reserved, and seals each record: gives it its position and its checksum.
 pub struct Builder {
     geometry: Geometry,
     stamp: Stamp,

@@ -40,7 +40,8 @@ pub fn read(disk: &dyn Disk) -> Result<Geometry, LogError> {
     Ok(Geometry { log_id, segment_bytes: segment_bytes as usize })
 }
 
-/// With what is wrong with the file, if it had to be inferred.
+/// Reads the geometry, or infers it from the other files. In that case it also returns what is wrong with the identity
+/// file.
 pub fn read_or_infer(disk: &dyn Disk) -> Result<(Geometry, Option<LogError>), LogError> {
     match read(disk) {
         Ok(geometry) => Ok((geometry, None)),
@@ -52,7 +53,7 @@ pub fn read_or_infer(disk: &dyn Disk) -> Result<(Geometry, Option<LogError>), Lo
     }
 }
 
-/// The id is in the mark and the checkpoints, and the size is that of the segments. A frame must bear both out.
+/// Takes the id from the mark or a checkpoint, and the size from the segments. A frame's checksum must confirm both.
 fn infer(disk: &dyn Disk) -> Result<Option<Geometry>, LogError> {
     let Listing { segments, checkpoints, .. } = Listing::read(disk)?;
     let mut segment_bytes = 0;

@@ -15,6 +15,7 @@ use crate::runtime::disk::{self, Disk, File};
 
 pub const MAGIC: &[u8; 4] = b"KRXM";
 
+/// The content of one of the mark's two slots.
 #[derive(Clone, Copy, Debug)]
 pub struct Slot {
     log_id: u64,
@@ -54,7 +55,7 @@ impl Slot {
         disk.write(file, self.sequence % 2 * BLOCK_BYTES as u64, &files::wrap(MAGIC, &[&payload, &clock]))
     }
 
-    /// Makes the file anew, with this in both slots, and returns the later of them.
+    /// Replaces the file with one that has this content in both slots, and returns the later of them.
     fn publish(self, disk: &dyn Disk) -> disk::Result<Slot> {
         let second = Slot { sequence: self.sequence + 1, ..self };
         files::publish(disk, MARK, |file| {
@@ -75,6 +76,7 @@ pub fn check(disk: &dyn Disk, geometry: &Geometry) -> Result<(), LogError> {
     Slot::read(disk, geometry).map(drop)
 }
 
+/// The mark file, open for writing. While the log is open, the allocator owns it.
 pub struct Mark {
     file: File,
     last: Slot,
@@ -107,6 +109,7 @@ impl Mark {
         Ok(Mark { file, last })
     }
 
+    /// The random id that this copy of the log got with its first mark.
     pub fn node(&self) -> u64 {
         self.last.node_id
     }
@@ -115,18 +118,19 @@ impl Mark {
         self.last.durable
     }
 
-    /// Goes into the next slot that is written.
+    /// Sets the clock that the next slot will hold.
     pub fn set_clock(&mut self, clock: SteadyClock) {
         self.last.clock = clock;
     }
 
-    /// For a file that has been damaged or removed.
+    /// Writes the whole file again, after it has been damaged or removed.
     pub fn rewrite(&mut self, disk: &dyn Disk) -> disk::Result<()> {
         self.last = self.last.publish(disk)?;
         self.file = disk.open(MARK)?;
         Ok(())
     }
 
+    /// Writes the next slot, and syncs it.
     pub fn advance(&mut self, disk: &dyn Disk, epoch: u64, durable: Position) -> disk::Result<()> {
         let next = Slot { sequence: self.last.sequence + 1, epoch, durable, ..self.last };
         next.write(disk, &self.file)?;

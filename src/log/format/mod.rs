@@ -1,4 +1,7 @@
-//! The bytes on disk.
+//! The bytes on disk: one file here for each kind of thing that is stored, with its layout, encoder and decoder.
+//!
+//! The log is a row of segments, a segment is a row of [`frame`]s, and a frame holds [`record`]s. Beside the segments
+//! lie the small [`files`]: the [`identity`], the [`mark`] and the [`checkpoint`]s.
 
 pub mod checkpoint;
 pub mod files;
@@ -9,7 +12,7 @@ pub mod record;
 pub mod scanner;
 pub mod steady_clock;
 
-/// Of frames and of every file. An index of another version is rebuilt; anything else newer is refused.
+/// The version of frames and small files. A newer one is refused. Index files have a version of their own.
 pub const FORMAT_VERSION: u16 = 1;
 
 /// An unguessable number, for ids and nonces. In a simulation it comes from the seed.

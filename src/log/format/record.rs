@@ -1,4 +1,4 @@
-//! The envelope round every record.
+//! A record: one message or one change of state, inside an envelope that all kinds share.
 //!
 //! ```text
 //! u32 checksum | u32 length of the whole record | u8 kind | u8 version | u16 zero | u32 topic id | payload
@@ -12,7 +12,8 @@ use crate::log::position::{Geometry, Position, TopicId};
 use crate::message::{Draft, Message};
 
 pub const ENVELOPE_BYTES: usize = 16;
-/// This layer reads four kinds, in order to index them. Each payload is a message's wire form.
+/// A message in a queue. The log reads this kind and the next three, in order to index them. Their payloads begin with
+/// a message's wire form. The `state` layer defines the kinds that are not listed here.
 pub const KIND_MESSAGE: u8 = 1;
 /// A message that was pending, followed by its id: one record both delivers it and ends its wait.
 pub const KIND_RELEASE: u8 = 32;
@@ -33,6 +34,7 @@ pub(crate) const SIGNATURE_AT: usize = 9;
 const PHYSICAL_OFFSET_AT: usize = ENVELOPE_BYTES + 28;
 const _: () = assert!(PHYSICAL_OFFSET_AT + 8 <= MESSAGE_BYTES_MIN);
 
+/// A view of one record in a buffer. Decoding does not check it: call [`Record::is_intact`] on what came from disk.
 #[derive(Clone, Copy, Debug)]
 pub struct Record<'a> {
     pub position: Position,
@@ -61,6 +63,7 @@ impl<'a> Record<'a> {
         matches!(self.kind, KIND_MESSAGE | KIND_RELEASE)
     }
 
+    /// Whether it holds a timer or a half message, which is in no queue yet.
     pub fn is_pending(&self) -> bool {
         matches!(self.kind, KIND_TIMER | KIND_HALF)
     }

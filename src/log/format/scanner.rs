@@ -9,11 +9,15 @@ use crate::log::position::{Geometry, Position};
 use crate::runtime::buffer::{self, BLOCK_BYTES};
 use crate::runtime::disk::{Disk, File};
 
+/// How far a scanner reads ahead, unless its caller chooses.
 pub const CHUNK_BYTES: usize = 1 << 20;
 
+/// Reads frames at any positions, through a buffer that holds its last read. A frame that is missing or damaged is
+/// `None`, not an error.
 pub struct Scanner<'a> {
     disk: &'a dyn Disk,
     geometry: Geometry,
+    /// The last read, and the position where it began.
     chunk: (Position, Bytes),
     ahead_bytes: usize,
     is_tolerant: bool,
@@ -24,12 +28,12 @@ impl<'a> Scanner<'a> {
         Scanner { disk, geometry, chunk: Default::default(), ahead_bytes: CHUNK_BYTES, is_tolerant: false }
     }
 
-    /// One that takes a block that the disk will not give up for zeros, and so for damage.
+    /// A scanner that treats an unreadable block as zeros, so that a failed read looks like any other damage.
     pub fn tolerant(disk: &'a dyn Disk, geometry: Geometry, ahead_bytes: usize) -> Scanner<'a> {
         Scanner { ahead_bytes, is_tolerant: true, ..Scanner::new(disk, geometry) }
     }
 
-    /// The intact frames that begin below `end` and come with the read of the one at `position`.
+    /// Returns the intact frame at `position`, and those after it that came with the same read and begin below `end`.
     pub fn run(&mut self, mut position: Position, end: Position) -> Result<Vec<Frame>, LogError> {
         let (mut frames, end) = (Vec::new(), end.min(self.geometry.segment_end(position)));
         while position < end
@@ -64,7 +68,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    /// `None` if the segment is missing or ends too soon.
+    /// Returns `len` bytes at `position`, both in whole blocks. `None` if the segment is missing or ends too soon.
     pub fn bytes(&mut self, position: Position, len: usize) -> Result<Option<Bytes>, LogError> {
         if !self.holds(position, len) {
             let segment = self.geometry.segment(position);

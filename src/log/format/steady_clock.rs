@@ -9,13 +9,15 @@ use std::time::Duration;
 /// A difference up to this, or to a sixteenth of the retention period, is no jump.
 pub const JUMP_MS_MIN: i64 = 60_000;
 
-/// Stored data. The default has not been set yet, and believes the first wall time that it is shown.
+/// A reading of the clock, as the mark stores it. The default has not been set yet, and takes the first wall time that
+/// it is given.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SteadyClock {
+    /// The time, in milliseconds since 1970.
     pub ms: i64,
-    /// For how long the wall clock has differed.
+    /// For how long the wall clock has differed from `ms`.
     pub doubted_ms: i64,
-    /// The least by which it has been ahead in all that time; negative if it has been behind.
+    /// The least by which the wall clock has been ahead in all that time; negative if it has been behind.
     pub skew_ms: i64,
 }
 

@@ -13,7 +13,7 @@ use crate::log::position::{Geometry, QueueKey, Segment};
 use crate::model::QueueOffset;
 use crate::runtime::buffer::BLOCK_BYTES;
 
-/// What a segment's records call for: for each queue a sum of hashes of its entries, and the keys.
+/// What an index file must hold, worked out from its segment's records.
 #[derive(Default)]
 pub struct Expected {
     /// For each queue, the sum of the hashes of its entries.
@@ -32,15 +32,16 @@ impl Expected {
     }
 }
 
+/// Why an index file has not passed the audit.
 pub enum Fault {
     OtherVersion,
-    /// It was built while the log was damaged, and is not now.
+    /// The file was built while the log was damaged, and the log is whole now.
     Partial,
-    /// With the byte of the file at which it lies.
+    /// The byte of the file at which the damage lies, and what is wrong there.
     Damaged(usize, &'static str),
 }
 
-/// Without `expected`, only the file's own checksums and lengths count.
+/// Checks a whole index file. Without `expected`, only its own checksums and lengths are checked.
 pub fn audit(
     geometry: &Geometry,
     segment: Segment,

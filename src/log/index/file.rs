@@ -33,7 +33,8 @@ pub(crate) const KEYS_PER_SLOT: usize = SLOT_BYTES / 8;
 const SLOTS_PER_PAGE: usize = (BLOCK_BYTES - PAGE_HEADER_BYTES) / SLOT_BYTES;
 const _: () = assert!(PAGE_HEADER_BYTES + SLOTS_PER_PAGE * SLOT_BYTES == BLOCK_BYTES);
 
-/// One queue's run of entries.
+/// Locates one queue's entries in a segment: `count` of them, for the offsets from `first` on, beginning at slot
+/// `start`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Row {
     pub key: QueueKey,
@@ -53,12 +54,12 @@ impl Row {
     }
 }
 
-/// Slot 0.
+/// Slot 0 of a file, which says how many rows, entries and keys follow.
 pub(crate) struct Head {
     pub rows: usize,
     pub entries: usize,
     pub keys: usize,
-    /// Every queued message was stored within these.
+    /// The range of the store times of the segment's queued messages.
     pub times: RangeInclusive<i64>,
 }
 
@@ -105,6 +106,7 @@ pub(crate) fn page_runs(slots: Range<usize>) -> impl Iterator<Item = Range<usize
         .map(move |page| slots.start.max(page * SLOTS_PER_PAGE)..slots.end.min((page + 1) * SLOTS_PER_PAGE))
 }
 
+/// Builds a segment's index file from all shards' shares.
 pub fn encode(geometry: &Geometry, segment: Segment, shares: &[Runs]) -> BytesMut {
     let mut rows: Vec<_> =
         shares.iter().flat_map(|runs| runs.rows.iter().map(move |row| (row, runs))).collect();
@@ -166,7 +168,7 @@ pub(crate) fn check(geometry: &Geometry, segment: Segment, at: usize, pages: &[u
     Ok(())
 }
 
-/// A whole file, checked, for the archiver. Shards read page by page.
+/// A whole index file whose checksums hold. Reading one blocks, so it is for the archiver; shards read page by page.
 pub(crate) struct IndexFile(Bytes);
 
 impl IndexFile {
@@ -179,7 +181,7 @@ impl IndexFile {
         Ok(IndexFile(bytes))
     }
 
-    /// 0 for a segment that holds no message, and `None` if damage may hide its newest.
+    /// The segment's newest store time: 0 if it holds no message, and `None` if damage may hide the newest.
     pub fn read_newest_ms(
         disk: &dyn Disk,
         geometry: &Geometry,
@@ -199,7 +201,7 @@ impl IndexFile {
         Ok(page)
     }
 
-    /// Whether it must be rebuilt once the log is mended.
+    /// Whether the file was built from a damaged log, and must be rebuilt once the log is mended.
     pub fn is_partial(&self) -> bool {
         self.0[PARTIAL_AT] != 0
     }

@@ -19,12 +19,13 @@ pub const ROUND: usize = 256;
 const BYTES_PER_KEY_MIN: usize = 24;
 const ANY_KEY: &[u8] = b"";
 
-/// What a search is after, newest first.
+/// A search for one key of one topic, and how far it has got. It goes from the newest message to the oldest.
 #[derive(Clone, Debug)]
 pub struct Search {
+    /// The hash of the key, and the hash that stands for any key of the topic.
     pub(crate) hashes: [u32; 2],
     pub times: RangeInclusive<i64>,
-    /// All from here on has been looked at.
+    /// The search has looked at everything from this position on.
     pub before: Position,
 }
 
@@ -37,8 +38,9 @@ impl Search {
 /// One shard's keys that no index file holds yet.
 #[derive(Debug, Default)]
 pub struct Keys {
-    /// Of the current segment, with the position of the first.
+    /// The keys of the current segment, with the position of the first.
     open: (Position, Vec<u64>),
+    /// The keys of full segments, each with the segment's start, until their index files are written.
     ended: VecDeque<(Position, Arc<Vec<u64>>)>,
 }
 
@@ -65,11 +67,12 @@ impl Keys {
         self.ended.push_back((segment.0, runs.keys.clone()));
     }
 
-    /// Those of the current segment, as its file will have them.
+    /// The keys of the current segment, as its index file will have them.
     pub(crate) fn sorted(&self, segment: Segment) -> Vec<u64> {
         sorted(segment, [&self.open.1[..]].into_iter())
     }
 
+    /// Drops the keys that index files hold now.
     pub fn forget(&mut self, indexed: Position) {
         self.ended.retain(|(start, _)| *start >= indexed);
     }
@@ -137,7 +140,7 @@ fn distance(base: Position, key: u64) -> u32 {
     (key as u32).wrapping_sub(base.0 as u32)
 }
 
-/// Index files hold it, so a change needs a new version of theirs.
+/// Index files hold these hashes, so changing the function needs a new index version.
 fn hash(topic: TopicId, key: &[u8]) -> u32 {
     let mix = |state: u64, word: u64| {
         let product = u128::from(state ^ word) * 0x9E37_79B9_7F4A_7C15;

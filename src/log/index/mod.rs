@@ -1,4 +1,4 @@
-//! From a queue offset to a message's position, tag and time, and from a key to positions.
+//! The index: from a queue offset to a message's position, tag and time, and from a key to positions.
 //!
 //! The newest entries are in memory, in each queue's [`Tail`]. When a segment is full, its entries become one
 //! immutable [`file`], which is derived from the log and rebuilt from it when it is missing or damaged.
@@ -19,13 +19,14 @@ use crate::message::properties::{self, KEYS, TAGS, UNIQUE_KEY};
 use crate::model::QueueOffset;
 use crate::runtime::buffer;
 
+/// Where one queued message lies, with enough to filter it by tag or time without reading it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry {
     pub position: Position,
-    /// Of the whole record.
+    /// The length of the whole record.
     pub len: u32,
     pub tag_hash: u32,
-    /// It falls along a queue only where a clock that had jumped ahead was put right.
+    /// It rises along a queue, except where a clock that had jumped ahead was put right.
     pub store_ms: i64,
 }
 
@@ -62,12 +63,12 @@ impl Entry {
     }
 }
 
-/// Offsets that a repair has given up. They name no message, and readers pass over them.
+/// The offsets `from..to` of one queue, which a repair has given up. They name no message, and readers pass over them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gap {
     pub from: QueueOffset,
     pub to: QueueOffset,
-    /// That of a neighbour, for searches by time.
+    /// The store time of a neighbouring message, for searches by time.
     pub store_ms: i64,
 }
 
@@ -77,20 +78,22 @@ impl Gap {
     }
 }
 
-/// The tag hash of a message that is lost to damage. Every filter must stop at it, and so hear of the damage.
+/// The tag hash of a message that is lost to damage. Every filter must match it, so that the pull meets the damage.
 pub const TAG_UNKNOWN: u32 = u32::MAX;
 
-/// FNV-1a.
+/// Hashes a tag with FNV-1a.
 pub fn tag_hash(tag: &[u8]) -> u32 {
     tag.iter().fold(0x811C_9DC5, |hash, &byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
 }
 
-/// What no index file holds of one queue: its newest entries, and its gaps.
+/// The part of one queue's index that is in memory: the entries that no index file holds yet, and the queue's gaps. The
+/// shard that owns the queue owns its tail.
 #[derive(Debug, Default)]
 pub struct Tail {
+    /// The offset of the first entry.
     first: QueueOffset,
     entries: VecDeque<Entry>,
-    /// In order, and apart. Each stays until retention has passed it.
+    /// In order, and never touching. Each stays until retention has passed it.
     gaps: Vec<Gap>,
 }
 
@@ -121,7 +124,8 @@ impl Tail {
         self.gaps.get(self.gaps.partition_point(|gap| gap.to <= offset))
     }
 
-    /// A gap that moves the end lies in a segment without messages, so the entries before it are in index files.
+    /// Records a gap. One that moves the end lies in a segment without messages, so the entries before it are in index
+    /// files.
     pub fn lose(&mut self, mut gap: Gap) {
         if gap.to > self.end() {
             (self.first, self.entries) = (gap.to, VecDeque::new());
@@ -166,7 +170,8 @@ impl Tail {
     }
 }
 
-/// Some queues' entries in one segment, on their way into its index file.
+/// One shard's share of a segment's index, on its way to the archiver: for each queue, the run of its entries in that
+/// segment.
 #[derive(Debug, Default)]
 pub struct Runs {
     rows: Vec<file::Row>,
@@ -174,7 +179,7 @@ pub struct Runs {
     keys: Arc<Vec<u64>>,
     /// When the last pending message was written. It counts for the segment's age.
     pub newest_pending_ms: i64,
-    /// They come from a damaged log, and may lack something.
+    /// The runs come from a damaged log, and may lack entries.
     pub(crate) is_partial: bool,
 }
 

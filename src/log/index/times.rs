@@ -6,7 +6,8 @@ use std::sync::{Mutex, MutexGuard};
 
 use crate::log::position::{Position, Segment};
 
-/// The archiver fills it in, for old segments soon after a start. Only lookups read it, so sends and pulls take no lock.
+/// The range of store times of each indexed segment. The archiver fills it in, for old segments soon after a start.
+/// Only lookups read it, so sends and pulls never take its lock.
 #[derive(Default)]
 pub struct Times(Mutex<BTreeMap<Segment, RangeInclusive<i64>>>);
 

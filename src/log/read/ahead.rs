@@ -16,7 +16,7 @@ use crate::runtime::buffer::BLOCK_BYTES;
 
 const AHEAD_BYTES_MAX: usize = 1 << 20;
 const AHEAD_ENTRIES_MAX: usize = 2048;
-/// No more drains are looked at for one verdict.
+/// The most queues that are looked at to decide whether they share a read.
 const SAMPLE_MAX: usize = 256;
 
 impl Reader {
@@ -68,9 +68,10 @@ impl Reader {
     }
 }
 
+/// The queues whose backlog was read from disk in this second or the last. Read-ahead divides its memory among them.
 #[derive(Default)]
 pub(super) struct Drains {
-    /// Of this second: where each has got to, and the share of the log there that is its own.
+    /// For each queue of this second: where it has got to, and the share of the log there that is its own.
     current: FxHashMap<QueueKey, (Position, f32)>,
     count_before: usize,
 }

@@ -7,19 +7,21 @@ use bytes::Bytes;
 use crate::log::position::{Position, Segment};
 use crate::runtime::buffer::BLOCK_BYTES;
 
-/// Of each kind, per shard.
+/// A shard keeps this many segments open, and as many index files.
 const OPEN_FILES_MAX: usize = 32;
 
-/// Stretches of the log, evicted oldest first. None contains another, so the last one that starts at or before
-/// a position is also the one that reaches furthest.
+/// A cache of stretches of the log, evicted oldest first. No extent contains another, so the last one that starts at or
+/// before a position is also the one that reaches furthest.
 pub(super) struct Extents {
     by_start: BTreeMap<Position, Bytes>,
-    /// Starts and lengths. One that was swallowed by a longer one stays here, and counted, until its turn.
+    /// The start and length of each extent. One that a longer extent has replaced stays here, and counted, until it is
+    /// evicted.
     oldest_first: VecDeque<(Position, usize)>,
     pub held_bytes: usize,
     pub budget_bytes: usize,
 }
 
+/// One cached stretch of the log.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Extent<'a> {
     start: Position,
@@ -41,7 +43,7 @@ impl Extents {
         self.extent(position, len)?.get(position, len)
     }
 
-    /// The one that holds all of a stretch.
+    /// The extent that holds all `len` bytes at `position`.
     pub fn extent(&self, position: Position, len: usize) -> Option<Extent<'_>> {
         let (&start, bytes) = self.by_start.range(..=position).next_back()?;
         (position + len <= start + bytes.len()).then_some(Extent { start, bytes })
@@ -81,7 +83,7 @@ impl Extents {
     }
 }
 
-/// One file for each of a few segments, the most recently used last.
+/// A small cache of open files by segment. The most recently used is last, and the least recently used is closed first.
 pub(super) struct OpenFiles<T>(Vec<(Segment, T)>);
 
 impl<T> Default for OpenFiles<T> {

@@ -1,4 +1,4 @@
-//! Finds entries in the caches. A queue's next message mostly lies in the same extent as its last.
+//! Finds the records of index entries in a reader's caches.
 
 use super::Reader;
 use super::cache::Extent;
@@ -8,6 +8,8 @@ use crate::log::position::QueueKey;
 use crate::message::Message;
 use crate::model::QueueOffset;
 
+/// Looks up a row of messages in the caches. It remembers the last extent, because a queue's next message mostly lies
+/// there too.
 pub struct Cursor<'a> {
     reader: &'a Reader,
     extent: Extent<'a>,
@@ -19,7 +21,8 @@ impl<'a> Cursor<'a> {
         Cursor { reader, extent: Extent::default(), is_from_disk: false }
     }
 
-    /// What came from disk is checked first.
+    /// The message of `entry`. `None` if it is not cached, fails its checksum or is not the one at `offset` of this
+    /// queue. Only what came from disk is checksummed.
     pub fn message(&mut self, key: QueueKey, offset: QueueOffset, entry: &Entry) -> Option<Message<'a>> {
         let record = Record::decode(self.seek(entry)?, entry.position)?;
         if self.is_from_disk && !record.is_intact(&self.reader.log.geometry) {

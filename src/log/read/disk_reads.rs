@@ -21,6 +21,7 @@ const READS_MAX: usize = RING_DEPTH / 2;
 /// No more is submitted once the disk has this much. It is enough to keep a device of 5 GB/s and 200 µs busy.
 const SUBMITTED_BYTES_MAX: usize = 1 << 20;
 
+/// What a read is for. It comes back with the result.
 #[derive(PartialEq)]
 pub(super) enum Read {
     Messages(Range<Position>),
@@ -51,12 +52,15 @@ struct Open {
     size: u64,
 }
 
+/// Whether a request waits for a read, or the read is only read-ahead. Awaited reads are submitted first.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Urgency {
     Awaited,
     Ahead,
 }
 
+/// Schedules one shard's reads on its ring, and keeps their files open. It bounds the number and the bytes of the reads
+/// that have been started, and refuses further ones.
 pub(super) struct DiskReads {
     ring: Box<dyn Ring>,
     /// Submitted or waiting, by ticket.
@@ -96,7 +100,7 @@ impl DiskReads {
         }
     }
 
-    /// Tells whether there was room for it.
+    /// Starts a read, or returns false if there is no room for it.
     pub fn start(&mut self, read: Read, source: Source, at: u64, len: usize, urgency: Urgency) -> bool {
         let has_room = |len| {
             self.reads.is_empty() || (self.reads.len() < READS_MAX && self.bytes + len <= self.bytes_max)
@@ -151,7 +155,7 @@ impl DiskReads {
         self.indexes.close_below(start);
     }
 
-    /// Somebody now waits for `position`, which may be in a read that was begun ahead.
+    /// Makes any waiting read-ahead that covers `position` an awaited read.
     pub fn hurry(&mut self, position: Position) {
         let [awaited, ahead] = &mut self.waiting;
         let holds = |ticket: &u64| matches!(&self.reads[ticket].read, Read::Messages(range) if range.contains(&position));
@@ -164,7 +168,7 @@ impl DiskReads {
         self.reads.values().any(|started| started.read == *wanted)
     }
 
-    /// The stretch of a read that will bring all of `wanted`.
+    /// The range of a started read that will bring all of `wanted`.
     pub fn covering(&self, wanted: Range<Position>) -> Option<Range<Position>> {
         self.reads.values().find_map(|started| match &started.read {
             Read::Messages(it) if it.start <= wanted.start && wanted.end <= it.end => Some(it.clone()),

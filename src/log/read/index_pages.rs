@@ -22,6 +22,7 @@ use crate::runtime::disk;
 /// Pages are read and cached in groups of this size.
 pub const GROUP_BYTES: usize = 4 * BLOCK_BYTES;
 
+/// Names one group of pages: its file, and the byte at which it begins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct GroupId {
     pub segment: Segment,
@@ -29,14 +30,17 @@ pub struct GroupId {
     pub at: usize,
 }
 
-/// What a search needs before it can go on.
+/// Why a search of the index files cannot go on.
 pub enum Need {
+    /// The caller must read this group, and pass it to [`IndexPages::handle_read`].
     Read(GroupId),
-    /// The archiver has been asked for it.
+    /// The archiver is rebuilding the file, or has been asked to.
     Rebuild,
     Failed(String),
 }
 
+/// One shard's cache of index pages, and the searches that run on it. A search that lacks a page returns a [`Need`],
+/// and starts from its beginning when it is called again.
 pub struct IndexPages {
     log: Arc<Log>,
     /// The indexes that could not be read in the last poll, each with the cause if a rebuild cannot help.
@@ -126,7 +130,7 @@ impl IndexPages {
         Ok((entries > 0).then(|| *times.start().max(&(times.end() - i64::from(u32::MAX)))))
     }
 
-    /// Returns whether the pages were of use.
+    /// Caches a group that has been read. Returns false if the read failed, or the pages are damaged or out of date.
     pub fn handle_read(&mut self, group: GroupId, result: disk::Result<Bytes>) -> bool {
         match result.map_err(LogError::from) {
             // The file may have been replaced before it was opened.
@@ -180,7 +184,7 @@ impl IndexPages {
         self.slots(segment, slot..slot + 1, decode)
     }
 
-    /// They lie in one page.
+    /// Decodes `slots`, which must lie in one page.
     fn slots<T>(
         &mut self,
         segment: Segment,

@@ -38,12 +38,16 @@ const READ_BYTES_MAX: usize = 512 << 10;
 /// A search by key reads this many index files at once.
 const INDEXES_AHEAD: usize = 16;
 
+/// Why a [`Reader`] cannot answer now.
 #[derive(Debug)]
 pub enum Miss {
+    /// A read or a rebuild is under way. Ask again after a poll.
     Pending,
+    /// The data cannot be read. The text says why, and is for the client.
     Failed(String),
 }
 
+/// The memory for one shard's caches: of the frames that it wrote last, of what it read from disk, and of index pages.
 #[derive(Clone, Copy, Debug)]
 pub struct CacheBudget {
     pub tail_bytes: usize,
@@ -51,7 +55,7 @@ pub struct CacheBudget {
     pub index_bytes: usize,
 }
 
-/// The pairs are of the newest frames and of what came from disk.
+/// A reader's metrics. Each pair holds the figure for the tail cache, and then that for the backlog cache.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CacheFigures {
     pub held_bytes: [u64; 2],
@@ -69,18 +73,24 @@ impl AddAssign for CacheFigures {
     }
 }
 
+/// One shard's access to committed records and to the index files. It owns the shard's caches and its reads from disk.
+///
+/// A pull calls [`Reader::locate`] to turn offsets into entries, [`Reader::load`] to bring their records into memory,
+/// and then takes the messages from a [`Reader::cursor`].
 pub struct Reader {
     log: Arc<Log>,
     disk_reads: DiskReads,
+    /// The frames that this shard wrote last.
     tail: Extents,
+    /// What this shard has read from disk.
     backlog: Extents,
     pages: IndexPages,
     /// Reads that failed in the last poll, for those who waited for them.
     failures: Vec<(Range<Position>, DiskError)>,
-    /// They share the backlog's budget.
+    /// The queues that are being read from disk, which share the backlog's budget.
     drains: Drains,
     figures: CacheFigures,
-    /// The log's count when the backlog was last dropped.
+    /// The log's count of restorations when the backlog cache was last dropped.
     restorations: u64,
 }
 
@@ -139,6 +149,7 @@ impl Reader {
         self.figures.served_messages[usize::from(is_backlog)] += messages as u64;
     }
 
+    /// Call once a second. Closes expired files, and drops what was cached from a segment that has been mended since.
     pub fn handle_second(&mut self) {
         self.drains.handle_second();
         self.disk_reads.close_below(self.log.start.get());
@@ -241,7 +252,8 @@ impl Reader {
         Ok(self.cached(&whole).and_then(|bytes| Record::decode(bytes, position)))
     }
 
-    /// Nobody may give a record up for lost while a peer could still supply it.
+    /// The answer when no intact record is at `position`. It is a failure while a peer could still supply the record,
+    /// so that the caller does not give the record up for lost.
     fn no_record(&mut self, position: Position) -> Result<Option<Record<'static>>, Miss> {
         if self.log.damage.awaits_peer(self.log.geometry.segment(position)) {
             return Err(Miss::Failed(self.damage_at(position).to_string()));
@@ -260,7 +272,7 @@ impl Reader {
         self.fetch(&entries, Urgency::Ahead);
     }
 
-    /// Lets the newest frames make way for something else that needs their memory.
+    /// Resizes the tail cache, so that something else can borrow its memory.
     pub fn set_tail_budget(&mut self, bytes: usize) {
         self.tail.budget_bytes = bytes;
         self.tail.trim();
@@ -305,7 +317,7 @@ impl Reader {
         }
     }
 
-    /// For the messages that [`Reader::load`] has just reported ready.
+    /// A cursor for the messages that [`Reader::load`] has just reported ready.
     pub fn cursor(&self) -> Cursor<'_> {
         Cursor::new(self)
     }

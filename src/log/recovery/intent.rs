@@ -1,9 +1,8 @@
-//! The two ways in which a replica's log changes other than by appending: its tail is truncated, or all of it is
-//! replaced by a copy of the primary's.
+//! Removes part or all of a replica's log: a tail that the group never committed, everything from some damage on, or
+//! the whole log before a copy.
 //!
-//! Either records its intent first. A start that finds one finishes a truncation and empties an unfinished copy, so
-//! old bytes never come back. The payload is
-//! `u64 kind (0 copy, 1 truncation, 2 truncation at damage) | u64 new end | u64 old end`.
+//! Each removal first records its intent in a file, and the next start finishes it, so old bytes never come back. The
+//! payload is `u64 kind (0 copy, 1 truncation, 2 truncation at damage) | u64 new end | u64 old end`.
 
 use crate::log::error::LogError;
 use crate::log::format::files::{self, INTENT, Listing};
@@ -32,22 +31,23 @@ pub fn load(disk: &dyn Disk) -> Result<Option<(u64, Position, Position)>, LogErr
     Ok(Some((kind, Position(new_end), Position(old_end))))
 }
 
-/// Takes effect when the log is next opened. Nothing may use the log in between.
+/// Arranges for `at..end` to be removed when the log is next opened. Nothing may use the log in between.
 pub fn intend_truncation(disk: &dyn Disk, at: Position, end: Position) -> disk::Result<()> {
     store(disk, TRUNCATION, at, end)
 }
 
-/// A group member's log that is too damaged to open.
+/// What is known of a group member's log that is too damaged to open. The replica reports it to the controller, and
+/// changes nothing until a primary has accepted it.
 pub struct DamagedLog {
     pub log_id: u64,
-    /// These two are what its mark says.
+    /// This and `end` are what the mark says.
     pub epoch: u64,
     pub end: Position,
     intact_to: Option<Position>,
 }
 
 impl DamagedLog {
-    /// `None` if nothing tells whose log it is.
+    /// Returns `None` if no file tells which log this is.
     pub fn read(disk: &dyn Disk, intact_to: Option<Position>) -> Option<DamagedLog> {
         let (geometry, _) = identity::read_or_infer(disk).ok()?;
         let marked = Slot::read(disk, &geometry).ok().flatten();
@@ -55,8 +55,8 @@ impl DamagedLog {
         Some(DamagedLog { log_id: geometry.log_id, epoch, end: end.max(Position(1)), intact_to })
     }
 
-    /// Gives up all from the damage on, or else the whole log, when it is next opened. Call it only once a primary is
-    /// known to have the rest. The node that comes of it has a new id, since it lacks what the old one acknowledged.
+    /// Gives up everything from the damage on, or else the whole log, when the log is next opened. Call it only once a
+    /// primary is known to have the rest. The node then gets a new id, since it lacks what the old one acknowledged.
     pub fn abandon(&self, disk: &dyn Disk) -> disk::Result<()> {
         match self.intact_to {
             Some(at) => store(disk, TRUNCATION_AT_DAMAGE, at, self.end),
@@ -65,6 +65,7 @@ impl DamagedLog {
     }
 }
 
+/// Carries out the recorded intent, if there is one.
 pub fn finish(disk: &dyn Disk) -> Result<(), LogError> {
     let Some((kind, at, end)) = load(disk)? else { return Ok(()) };
     disk.sync_names()?;

@@ -42,11 +42,13 @@ use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::{Disk, DiskError};
 use torn_tail::{cut, frames_beyond};
 
-/// The state that the log's records build.
+/// The state that the log's records build. The `state` layer implements it, so that recovery need not know what records
+/// mean.
 pub trait Replay {
     fn apply(&mut self, record: &Record<'_>) -> Result<(), ApplyError>;
     /// The whole state, when every record of `segment` has been applied and none after.
     fn snapshot(&mut self, log: &Log, segment: Segment) -> Snapshot;
+    /// The first position that retention has not given up.
     fn log_start(&self) -> Position;
     fn epochs(&self) -> Vec<Epoch>;
     /// The epoch that a record opens, if it is of that kind.
@@ -55,25 +57,28 @@ pub trait Replay {
     fn open_epoch(&self, number: u64, position: Position) -> Vec<u8>;
 }
 
+/// What the node that opens the log is going to be, which decides the epoch that it writes in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// All that it has is committed, and it takes the next epoch.
+    /// All that the log holds is committed, and the broker takes the next epoch.
     Standalone,
-    Primary {
-        epoch: u64,
-    },
-    /// It opens no epoch.
+    /// The node opens the epoch that the controller has given it.
+    Primary { epoch: u64 },
+    /// The node opens no epoch, because it only copies a primary's frames.
     Replica,
 }
 
+/// An open log, with the two workers that the caller must keep stepping.
 pub struct Opened {
+    /// The id of this copy of the log, from its mark.
     pub node: u64,
     pub log: Arc<Log>,
     pub allocator: Allocator,
     pub archiver: Archiver,
 }
 
-/// `state` starts empty. On success it holds all that the log does, and all of that is synced.
+/// Opens the log on `disk`, or creates one. `state` must start empty. On success it holds all that the log does, and
+/// all of that is synced.
 pub fn open(
     disk: Arc<dyn Disk>,
     settings: Settings,
@@ -102,6 +107,7 @@ enum IfBroken {
     Stop,
 }
 
+/// Turns damage that has stopped a start into an error that tells the operator what to do.
 fn advise_repair(error: LogError) -> LogError {
     match error {
         LogError::Damaged { file, cause } => LogError::NeedsRepair { file, cause, intact_to: None },
@@ -255,11 +261,13 @@ fn load_checkpoint(log: &Log, listing: &Listing) -> Result<Checkpoint, LogError>
     Ok(Checkpoint::default())
 }
 
+/// Applies the frames after the checkpoint to the state, and archives the segments that they fill.
 struct Replayer<'a> {
     log: &'a Log,
     state: &'a mut dyn Replay,
     archiver: Archiver,
     role: Role,
+    /// The end of the last frame that has been applied.
     end: Position,
 }
 

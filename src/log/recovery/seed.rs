@@ -14,18 +14,20 @@ use crate::log::write::blocking::write_frames;
 use crate::runtime::buffer;
 use crate::runtime::disk::{self, Disk, File};
 
-/// A copy of the primary's log up to one of its checkpoints, in the making.
+/// An unfinished copy of the primary's log, up to one of its checkpoints. A replica writes the frames and the
+/// checkpoint into it as they arrive. Until [`Seed::finish`], a restart empties the directory again.
 pub struct Seed {
     disk: Arc<dyn Disk>,
     pub geometry: Geometry,
-    /// Where the checkpoint stands, and its file as far as it has arrived.
+    /// Where the checkpoint stands.
     pub end: Position,
+    /// The checkpoint's file, as far as it has arrived.
     pub checkpoint: Vec<u8>,
     current: Option<(Segment, File)>,
 }
 
 impl Seed {
-    /// Empties the directory. The node that comes of it has a new id.
+    /// Empties the directory. The node gets a new id when the copy is finished.
     pub fn begin(disk: Arc<dyn Disk>, geometry: Geometry, end: Position) -> disk::Result<Seed> {
         intent::store(&*disk, intent::COPY, Position(0), Position(0))?;
         intent::empty(&*disk)?;

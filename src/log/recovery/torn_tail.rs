@@ -1,4 +1,4 @@
-//! Finds what is left of frames at and beyond the gap where a replay ends.
+//! Finds, saves and zeroes what is left of frames at and beyond the gap where a replay ends.
 //!
 //! A write that a crash tore and a frame that was synced, acknowledged and then damaged look alike. So a frame that has
 //! left any trace counts as one that may have been acknowledged. One that has left none counts as never written, and

@@ -1,10 +1,10 @@
-//! Opens a log whose last frames may be broken, with nobody at hand to repair it.
+//! Opens a log whose last frames may be broken, and repairs them without an operator.
 //!
 //! A standalone broker cannot know whether such frames were acknowledged, and has no peer to ask. So it repairs the log
 //! from its last checkpoint on: the intact records stay, and the offsets that the rest could have had are given up.
 //!
-//! The repair first saves the frames in a `.suspect` file, and ends with checkpoints beyond them. A suspect file that no
-//! checkpoint has passed therefore tells a start to take the repair up again, unless the log was cut there instead.
+//! The repair first saves the frames in a `.suspect` file, and ends with checkpoints beyond them. A suspect file that
+//! no checkpoint has passed therefore tells a start to resume the repair, unless the log was cut there instead.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -86,8 +86,8 @@ fn can_be_cut<S>(plan: &Plan<S>, disk: &dyn Disk, listing: &Listing) -> Result<b
     Ok(beyond.iter().all(|header| header.stamp.durable <= gap))
 }
 
-/// On a full disk it begins no repair, because a broker that does not start can never free any space. One that is taken
-/// up again fits in the room that was found for its first attempt.
+/// Repairs the log after its last checkpoint. On a full disk it begins no repair, because a broker that does not start
+/// can never free any space. A resumed repair fits in the room that was found for its first attempt.
 fn repair_tail<S: Repairable>(disk: &dyn Disk, unfinished: Option<Unfinished>) -> Result<(), LogError> {
     let begun_epoch = unfinished.map(|it| it.epoch);
     let Some(plan) = planner::plan_within::<S>(disk, Scope::Tail, begun_epoch, &|_, _| {})? else {

@@ -32,21 +32,28 @@ use super::write::blocking::overwrite;
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::Disk;
 
-/// The state that records build, when some may be missing. Its default is that of an empty log.
+/// The state that records build when some may be missing. Its default is that of an empty log. The `state` layer
+/// implements it.
+///
+/// A repair loads a checkpoint, replays the records after it, shows the state every retained record, and then asks it
+/// to conclude.
 pub trait Repairable: Default {
-    /// A checkpoint's record.
+    /// Applies one of the checkpoint's records.
     fn load(&mut self, record: &Record<'_>) -> Result<(), ApplyError>;
-    /// A record after the checkpoint. What it builds on and is missing is made up for.
+    /// Applies a record after the checkpoint. If the record builds on something that is missing, the state makes that
+    /// up.
     fn replay(&mut self, record: &Record<'_>) -> Result<(), ApplyError>;
-    /// A stretch after the checkpoint that may have held any records.
+    /// Notes a lost stretch after the checkpoint, which may have held any records.
     fn handle_loss(&mut self, stretch: Range<Position>);
     /// Frees what is kept for each message.
     fn forget(&mut self);
     fn log_start(&self) -> Position;
     /// Call after the checkpoint's records, if the log before it is not going to be observed: all of that counts as there.
     fn trust_checkpoint(&mut self);
-    /// After the replay, each retained record in turn. False if it is a message whose offset another has, or will get.
+    /// Called after the replay with each retained record in order. Returns false for a message whose offset another
+    /// has, or will get.
     fn observe(&mut self, record: &Record<'_>) -> bool;
+    /// Works out what is lost, and the records that say so.
     fn conclude(&mut self, ending: &Ending<'_>) -> Result<Conclusion, ApplyError>;
     /// After the conclusion, what is lost, in one line of bounded length.
     fn describe_losses(&self) -> String;
@@ -61,7 +68,7 @@ enum Scope {
     Tail,
 }
 
-/// What the log will be like.
+/// What the log will be like after the repair, for [`Repairable::conclude`].
 pub struct Ending<'a> {
     pub start: Position,
     /// The retained stretches that are gone, in order.
@@ -70,11 +77,13 @@ pub struct Ending<'a> {
     pub epoch: (u64, Position),
 }
 
-/// All three are unsealed records.
+/// What a repair must write, as the state has worked it out. The three buffers hold unsealed records.
 pub struct Conclusion {
-    /// What the repair logs, and the state before and after that.
+    /// What the repair logs.
     pub records: Vec<u8>,
+    /// The checkpoint from before `records`.
     pub before: Vec<u8>,
+    /// The checkpoint from after `records`.
     pub after: Vec<u8>,
     /// Whether anything was missing.
     pub has_news: bool,
@@ -93,9 +102,9 @@ pub struct Action {
     pub kept_in: Option<String>,
 }
 
-/// What a repair will do. Making it has changed nothing.
+/// What a repair will do. Making a plan changes no file, so a dry run can show it; [`Plan::carry_out`] then does it.
 pub struct Plan<S> {
-    /// It has concluded, and knows what is lost.
+    /// The state after its conclusion, which knows what is lost.
     pub state: S,
     pub actions: Vec<Action>,
     scope: Scope,
@@ -199,7 +208,7 @@ impl<S> Plan<S> {
         torn_tail::save(disk, self.geometry, &saved_tails::suspect_name(first, self.epoch), &stretches)
     }
 
-    /// Returns the log's new end.
+    /// Cuts any torn tail, appends the conclusion's records, and returns the log's new end.
     fn log_conclusion(
         &self,
         disk: &dyn Disk,
@@ -217,7 +226,8 @@ impl<S> Plan<S> {
         Ok(frames.last().map_or(boundary(geometry, self.end), |last| last.header.end()))
     }
 
-    /// `end` is the log's new end.
+    /// Writes checkpoints on both sides of the conclusion's records, and removes all others. `end` is the log's new
+    /// end.
     fn replace_checkpoints(
         &self,
         disk: &dyn Disk,
@@ -242,7 +252,7 @@ impl<S> Plan<S> {
         Ok(disk.sync_names()?)
     }
 
-    /// They skip to `records_start`, hold `records` from there on, and end their last segment.
+    /// The frames that skip to `records_start`, hold `records` from there on, and end their last segment.
     fn closing_frames(&self, mut records: &[u8]) -> Vec<Frame> {
         let (geometry, mut frames) = (&self.geometry, Vec::<Frame>::new());
         let next = |frames: &[Frame]| frames.last().map_or(self.end, |last| last.header.end());

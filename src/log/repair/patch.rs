@@ -1,4 +1,4 @@
-//! A stretch of one segment with no intact frame: finds the intact records in it, and builds new frames round them.
+//! Finds the intact records in a damaged part of a segment, and builds new frames round them.
 
 use std::ops::Range;
 
@@ -12,16 +12,18 @@ use crate::log::write::blocking::write_frames;
 use crate::runtime::buffer::{self, BLOCK_BYTES};
 use crate::runtime::disk::Disk;
 
+/// A part of one segment that holds no intact frame, read into memory so that it can be searched for records.
 pub(super) struct DamagedSpan {
     span: Range<Position>,
     epoch: u64,
-    /// Records lay no further. Without a header, that is the end of the span.
+    /// No record lay beyond this position. Without a header, it is the end of the span.
     records_end: Position,
     pub has_header: bool,
-    /// From the start of the span, as far as the file goes.
+    /// The content from the start of the span, as far as the file goes.
     bytes: Vec<u8>,
 }
 
+/// One piece of a [`DamagedSpan`].
 pub(super) enum Part<'a> {
     Intact(Record<'a>),
     Lost(Range<Position>),
@@ -41,7 +43,8 @@ impl DamagedSpan {
         Ok(DamagedSpan { span, epoch, records_end, has_header: header.is_some(), bytes })
     }
 
-    /// A record's checksum holds only in its own log and place, so trying every byte finds nothing false.
+    /// Splits the span into intact records and the stretches between them. A record's checksum holds only in its own
+    /// log and place, so trying every byte finds no false record.
     pub fn parts(&self, geometry: &Geometry) -> Vec<Part<'_>> {
         let (start, mut parts) = (self.span.start, Vec::new());
         let searched = &self.bytes[..self.bytes.len().min(self.records_end - start)];
@@ -82,7 +85,7 @@ impl DamagedSpan {
         parts
     }
 
-    /// One that keeps nothing yet.
+    /// A patch for this span that keeps no record yet.
     pub fn patch(&self) -> Patch {
         let has_content = self.bytes.iter().any(|&byte| byte != 0);
         let DamagedSpan { epoch, records_end, .. } = *self;
@@ -90,12 +93,14 @@ impl DamagedSpan {
     }
 }
 
+/// What will replace a [`DamagedSpan`]: frames that hold the kept records at their old positions, with void records
+/// between them.
 pub(super) struct Patch {
     pub span: Range<Position>,
     epoch: u64,
     records_end: Position,
     has_content: bool,
-    /// Runs of records.
+    /// The runs of records that stay.
     kept: Vec<Range<Position>>,
 }
 
@@ -113,6 +118,7 @@ impl Patch {
         self.span.start..self.span.start + buffer::round_up(self.records_end - self.span.start)
     }
 
+    /// The file that [`Patch::save`] writes, unless the span is all zeros.
     pub fn kept_in(&self, repair_epoch: u64) -> Option<String> {
         self.has_content.then(|| files::damaged_blocks(self.span.start, repair_epoch))
     }
@@ -127,14 +133,15 @@ impl Patch {
         Ok(files::publish_bytes(disk, &name, &copy)?)
     }
 
-    /// The bytes of a record that is kept stay as they are, so a write that is torn cannot harm it.
+    /// Overwrites the span. The bytes of a kept record stay as they are, so a torn write cannot harm it.
     pub fn write(&self, disk: &dyn Disk, geometry: &Geometry) -> Result<(), LogError> {
         let file = files::open_whole_segment(disk, geometry, geometry.segment(self.span.start))?;
         write_frames(disk, geometry, &self.frames(disk, geometry)?, |_| Ok(file.clone()))?;
         Ok(disk.sync(&file)?)
     }
 
-    /// A frame begins as late as it can before each run, so none is larger than the one that it came from.
+    /// Builds the new frames. Each begins as late as it can before a run, so none is larger than the frame that it came
+    /// from.
     fn frames(&self, disk: &dyn Disk, geometry: &Geometry) -> Result<Vec<Frame>, LogError> {
         let found =
             read(disk, geometry, self.span.start..self.kept.last().map_or(self.span.start, |run| run.end))?;

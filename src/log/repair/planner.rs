@@ -19,7 +19,8 @@ use crate::log::position::{Position, Segment};
 use crate::log::recovery::torn_tail::frames_beyond;
 use crate::runtime::disk::Disk;
 
-/// `None` if no log was ever made there. `progress` hears of the position that is being read, and of the last.
+/// Plans the repair of a whole log, or returns `None` if `disk` holds no log. `progress` is called with the bytes read
+/// so far and their total.
 pub fn plan<S: Repairable>(
     disk: &dyn Disk,
     progress: &dyn Fn(u64, u64),
@@ -53,6 +54,7 @@ pub(super) fn plan_within<S: Repairable>(
     }
 }
 
+/// Plans the repair, leaving out the records that are known to be stale.
 fn plan_without<S: Repairable>(
     directory: &Directory<'_>,
     scope: Scope,
@@ -132,6 +134,7 @@ fn plan_without<S: Repairable>(
     }))
 }
 
+/// One attempt at making a [`Plan`]. Another follows if this one finds new stale records.
 struct Planner<'a, S> {
     directory: &'a Directory<'a>,
     scope: Scope,
@@ -147,13 +150,14 @@ struct Planner<'a, S> {
     misfits: BTreeSet<Position>,
 }
 
+/// One step of the planner's walk: an intact frame, or damage and its description.
 enum Piece {
     Frame(Frame),
     Damaged(DamagedSpan, String),
 }
 
 impl<'a, S: Repairable> Planner<'a, S> {
-    /// From the newest intact checkpoint, or else from nothing at the first segment.
+    /// Starts from the newest intact checkpoint, or else from nothing at the first segment.
     fn begin(
         directory: &'a Directory<'a>,
         scope: Scope,
@@ -203,7 +207,7 @@ impl<'a, S: Repairable> Planner<'a, S> {
         Ok(planner)
     }
 
-    /// Returns where the log ends.
+    /// Replays the log into the state, and returns where the log ends.
     fn replay(&mut self) -> Result<Position, LogError> {
         let directory = self.directory;
         let blame = |record: &Record<'_>, error| match error {
@@ -257,7 +261,7 @@ impl<'a, S: Repairable> Planner<'a, S> {
         Ok(walk.position())
     }
 
-    /// Returns the patches, and the stretches that they remove.
+    /// Shows the state every retained record. Returns the patches, and the stretches that they remove.
     fn observe(
         &mut self,
         retained: Range<Position>,
@@ -319,7 +323,7 @@ impl<'a, S: Repairable> Planner<'a, S> {
         Ok((patches, removed))
     }
 
-    /// What is known to be stale counts as lost.
+    /// Like [`DamagedSpan::parts`], but a record that is known to be stale counts as lost.
     fn parts<'w>(&mut self, damaged: &'w DamagedSpan) -> Vec<Part<'w>> {
         let mut parts = damaged.parts(&self.directory.geometry);
         for part in &mut parts {
@@ -353,7 +357,7 @@ impl<'a, S: Repairable> Planner<'a, S> {
     }
 }
 
-/// Raises `epoch` to that of any header on the way. A torn tail ends the walk.
+/// Takes the walk's next step, and raises `epoch` to that of any header on the way. A torn tail ends the walk.
 fn next_piece(
     directory: &Directory<'_>,
     walk: &mut Walk<'_>,
@@ -385,7 +389,7 @@ fn extent(record: &Record<'_>) -> Range<Position> {
     record.position..record.position + record.bytes.len()
 }
 
-/// Tells damage, which is the inner error, from any other failure.
+/// Returns damage as the inner error, and any other failure as the outer one.
 fn catch_damage<T>(outcome: Result<T, LogError>) -> Result<Result<T, LogError>, LogError> {
     match outcome {
         Err(error) if !error.is_damage() => Err(error),

@@ -11,6 +11,7 @@ use crate::log::format::record::Record;
 use crate::log::position::{Position, QueueKey};
 use crate::model::QueueOffset;
 
+/// The records that a repair must not keep although they are intact, because a later message has their offset.
 #[derive(Default)]
 pub(super) struct Stale {
     pub positions: BTreeSet<Position>,
@@ -23,13 +24,15 @@ impl Stale {
         self.accepted.clear();
     }
 
+    /// Notes a record that has been accepted from a damaged frame, and may yet turn out to be stale.
     pub fn accept(&mut self, record: &Record<'_>) {
         if let Some((key, offset)) = place(record) {
             self.accepted.entry(key).or_default().push((offset, record.position));
         }
     }
 
-    /// For the records under an intact header. Offsets rise along the log, and these have the better claim.
+    /// Call with the records under an intact header. Offsets rise along the log, so an accepted record with the same or
+    /// a higher offset is stale.
     pub fn handle_framed<'a>(&mut self, records: impl Iterator<Item = Record<'a>>) {
         if self.accepted.is_empty() {
             return;

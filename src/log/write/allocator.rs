@@ -30,6 +30,9 @@ const SHRINK_PAUSE: Duration = Duration::from_millis(5);
 /// Expired segments that are kept for reuse, beyond those needed now.
 const SPARES_MAX: usize = 2;
 
+/// Creates, reuses and removes segment files, and writes the mark. It alone moves the log's `limit`, `named_end` and
+/// `marked`. Its calls block, so a background thread calls [`Allocator::step`] whenever the allocator's bell rings or
+/// its rest is over.
 pub struct Allocator {
     log: Arc<Log>,
     mark: Mark,
@@ -39,7 +42,7 @@ pub struct Allocator {
     segments: VecDeque<Segment>,
     /// The reserved position, and when it was first seen there.
     last_move: (Position, Instant),
-    /// A segment that has lost its name: its size, and when it shrinks next.
+    /// A removed segment that is still giving its space back, with its size and when it shrinks next.
     shrinking: Option<(File, u64, Instant)>,
     is_failing: bool,
 }
@@ -60,7 +63,7 @@ impl Allocator {
         }
     }
 
-    /// Does a little work, and says how long it can rest.
+    /// Does a bounded amount of work, and returns how long the caller may wait before the next step.
     pub fn step(&mut self, now: Instant) -> Duration {
         let reserved = self.log.reserved.get();
         if reserved != self.last_move.0 {
@@ -111,13 +114,13 @@ impl Allocator {
         Ok(())
     }
 
-    /// Writes it even if only its clock has moved, as it must be at a stop.
+    /// Writes the mark even if only its clock has moved, which is needed at a stop.
     pub fn write_mark(&mut self) -> disk::Result<()> {
         self.mark.set_clock(**self.log.clock.load());
         self.mark.advance(&*self.log.disk, self.log.epoch(), self.log.durable.get())
     }
 
-    /// Makes sure of a whole segment and a few frames beyond the writers, and lets them into it.
+    /// Adds segments until a whole one and a few frames lie ready beyond the writers, and raises the writers' limit.
     pub(crate) fn provide(&mut self) -> disk::Result<()> {
         let mut outcome = Ok(());
         loop {
@@ -149,8 +152,8 @@ impl Allocator {
         Ok(self.log.disk.free_bytes()? >= (bytes + self.log.geometry.segment_bytes / 2) as u64)
     }
 
-    /// Opens the next segment, which may be left from an earlier run, reused or new. If the one to reuse has gone
-    /// missing or is not worth reusing, it only does away with that.
+    /// Opens the next segment, which may be left from an earlier run, reused or new. If the expired segment to reuse
+    /// has gone missing or is not worth reusing, the call only drops that segment.
     fn add_segment(&mut self) -> disk::Result<()> {
         let log = self.log.clone();
         let (disk, segment_bytes) = (&*log.disk, log.geometry.segment_bytes);
@@ -190,7 +193,7 @@ impl Allocator {
         Ok(())
     }
 
-    /// Reuses or removes one expired segment, if there is one.
+    /// Reuses or removes one expired segment, and returns whether there was one.
     fn reclaim(&mut self, is_quiet: bool, now: Instant) -> disk::Result<bool> {
         if self.shrinking.as_ref().is_some_and(|(.., due)| is_quiet || *due <= now) {
             return self.shrink(is_quiet, now).map(|()| true);
@@ -230,7 +233,8 @@ impl Allocator {
         Ok(())
     }
 
-    /// Writes the first unwritten stretch beyond the limit, where no writer can be, and opens it to them.
+    /// Zeroes the first unwritten stretch beyond the limit, where no writer can be, and raises the limit past it.
+    /// Returns whether there was one.
     fn zero_ahead(&mut self) -> disk::Result<bool> {
         let log = &*self.log;
         let from = log.limit.get();

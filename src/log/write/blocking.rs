@@ -1,4 +1,4 @@
-//! Writes frames with blocking calls.
+//! Writes frames with blocking calls, for replicas, mending and repairs.
 
 use crate::log::format::files;
 use crate::log::format::frame::Frame;

@@ -1,4 +1,4 @@
-//! Gives frames their places in the log.
+//! Gives each frame its place at the end of the log. Any shard may reserve at any time, without a lock.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -10,21 +10,26 @@ use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::{File, Op};
 use crate::runtime::doorbell::Doorbell;
 
-/// Metadata may use the space that is kept in reserve, and messages may not.
+/// Why space is reserved, which decides whether a frame may use the last of a full disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
+    /// The frame must leave the reserve free, and waits if the archiver is behind.
     Messages,
+    /// The frame may use the reserve.
     Metadata,
 }
 
+/// Why a frame cannot have a place now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NoRoom {
-    /// A sync, a segment or a checkpoint is on its way.
+    /// A sync, a segment or a checkpoint is under way, and will make room.
     Wait,
+    /// The disk is full.
     Full,
 }
 
-/// A place that must now be written, or the log stops for everyone.
+/// A frame's place in the log. The holder must write it: the log commits in order, so an unwritten place stops all
+/// writers.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Reservation {
@@ -76,7 +81,7 @@ impl Log {
         Some(Stamp { position, epoch: self.epoch(), durable: position })
     }
 
-    /// On a replica: takes the place of the primary's next frame, if there is room for it yet.
+    /// On a replica: reserves the place of the primary's next frame, and returns false if there is no room for it yet.
     pub fn admit(&self, frame: &Header) -> bool {
         let position = frame.stamp.position;
         let is_in_window = position - self.durable.get() < self.geometry.window_bytes();
@@ -88,7 +93,7 @@ impl Log {
         has_room
     }
 
-    /// On a replica: everything up to this frame's end is synced.
+    /// On a replica: notes that everything up to this frame's end is synced.
     pub fn handle_copied(&self, last: &Header) {
         self.epoch.store(last.stamp.epoch, SeqCst);
         self.raise_durable(last.end());
@@ -124,7 +129,7 @@ impl Log {
         found.unwrap_or_else(|| panic!("{segment:?} is not open for writing")).1.clone()
     }
 
-    /// What puts `frame` in its reserved place.
+    /// The file and the operation that put `frame` in its reserved place.
     pub fn write_of(&self, frame: &Frame) -> (File, Op) {
         let segment = self.geometry.segment(frame.position());
         debug_assert!(frame.header.end() <= self.reserved.get().min(self.geometry.segment_end(segment.0)));
@@ -133,8 +138,8 @@ impl Log {
         (self.writable(segment), write)
     }
 
-    /// How far the mark vouches for the log. If that is short of the durable position, the allocator writes it at once
-    /// and then rings `bell`, which is the same at every call.
+    /// Returns how far the mark vouches for the log. If that is short of the durable position, the allocator writes the
+    /// mark at once and then rings `bell`, which must be the same at every call.
     pub fn hurry_mark(&self, bell: &Arc<Doorbell>) -> Position {
         let durable = self.durable.get();
         if self.awaited_mark.get() < durable {

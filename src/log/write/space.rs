@@ -1,4 +1,7 @@
-//! Accounts for the space on the disk.
+//! Accounts for the disk's space, so that a full disk can always empty again.
+//!
+//! The *reserve* is the last part of the allocated segments, which messages may not use. It is kept for metadata, and
+//! for the pending messages that retention must *carry*: write again before it drops their segment.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -8,12 +11,12 @@ use crate::log::shared::{Log, Space};
 use crate::runtime::buffer::BLOCK_BYTES;
 
 impl Log {
-    /// At most a second old.
+    /// The disk's space, measured at most a second ago.
     pub fn space(&self) -> Option<Space> {
         self.space.load().as_deref().copied()
     }
 
-    /// It blocks.
+    /// Asks the disk for its space, which blocks.
     pub(crate) fn measure_space(&self) {
         self.space.store(match (self.disk.free_bytes(), self.disk.total_bytes()) {
             (Ok(free_bytes), Ok(total_bytes)) => Some(Arc::new(Space { free_bytes, total_bytes })),
@@ -26,7 +29,7 @@ impl Log {
         self.frames_without_space.load(SeqCst) > 0
     }
 
-    /// The write of a frame has found no space, for the first time. Its writer keeps trying.
+    /// Call when the write of a frame first fails for lack of space. Its writer keeps trying.
     pub fn report_no_space(&self) {
         if self.frames_without_space.fetch_add(1, SeqCst) == 0 {
             tracing::error!(
@@ -35,7 +38,7 @@ impl Log {
         }
     }
 
-    /// Such a frame has been written after all.
+    /// Call when a frame that [`Log::report_no_space`] reported has been written after all.
     pub fn report_space_found(&self) {
         if self.frames_without_space.fetch_sub(1, SeqCst) == 1 {
             tracing::info!("the disk takes writes again");

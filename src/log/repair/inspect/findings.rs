@@ -1,12 +1,13 @@
-//! What an inspection has to say.
+//! The problems that `kerolox log verify` reports.
 
 use serde::Serialize;
 
 use crate::log::position::Position;
 
-/// Further ones are only counted.
+/// The most findings that are listed. Further ones are only counted.
 const LISTED_MAX: usize = 1000;
 
+/// How bad a [`Finding`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Severity {
@@ -18,6 +19,7 @@ pub enum Severity {
     Note,
 }
 
+/// One problem in one file, and what the operator can do about it. Its fields are those of the command's JSON.
 #[derive(Debug, Serialize)]
 pub struct Finding {
     pub severity: Severity,
@@ -40,11 +42,12 @@ impl Finding {
     }
 }
 
+/// A bounded list of findings.
 #[derive(Debug, Default)]
 pub struct Findings {
     pub listed: Vec<Finding>,
     pub unlisted: u64,
-    /// Listed or not.
+    /// How many findings are damage, listed or not.
     pub damage_count: u64,
 }
 

@@ -18,20 +18,21 @@ use crate::log::format::mark::Slot;
 use crate::log::position::{Geometry, Position};
 use crate::runtime::disk::Disk;
 
+/// The files of a log that is not open, for the `kerolox log` commands and for repairs.
 pub struct Directory<'a> {
     pub(super) disk: &'a dyn Disk,
     pub geometry: Geometry,
     pub listing: Listing,
     /// What the mark vouches for, if it can be read.
     pub marked: Option<Position>,
-    /// A frame then speaks of its writer's disk, and vouches for nothing on this one.
+    /// In a group, a frame's durable position is that of its writer's disk, and vouches for nothing on this one.
     pub(super) is_in_group: bool,
     /// What is wrong with the identity, if the geometry had to be inferred.
     pub(super) identity_fault: Option<String>,
 }
 
 impl<'a> Directory<'a> {
-    /// `None` if no log was ever made there.
+    /// Returns `None` if `disk` holds no log.
     pub fn open(disk: &'a dyn Disk) -> Result<Option<Directory<'a>>, LogError> {
         let listing = Listing::read(disk)?;
         if !listing.has_log() {

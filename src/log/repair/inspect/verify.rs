@@ -23,7 +23,7 @@ const BROKEN_TAIL: (&str, &str) = (
      group member fetches them from a peer",
 );
 
-/// The state that records build. Its default is that of an empty log.
+/// The state that records build, as far as [`verify`] needs it. Its default is that of an empty log.
 pub trait Model: Default {
     /// Whether the record makes sense by itself.
     fn decode(record: &Record<'_>) -> Result<(), ApplyError>;
@@ -33,11 +33,11 @@ pub trait Model: Default {
     fn log_start(&self) -> Position;
 }
 
+/// The result of [`verify`]: the log's extent, counts of what is intact, and the problems.
 #[derive(Debug, Default)]
 pub struct Report {
     pub start: Position,
     pub end: Position,
-    /// These count what is intact.
     pub frames: u64,
     pub records: u64,
     pub messages: u64,
@@ -46,7 +46,8 @@ pub struct Report {
     pub findings: Findings,
 }
 
-/// `None` if no log was ever made there. `progress` hears of the bytes read so far, and of roughly how many there are.
+/// Checks the whole directory, or returns `None` if it holds no log. `progress` is called with the bytes read so far,
+/// and roughly their total.
 pub fn verify<M: Model>(disk: &dyn Disk, progress: &dyn Fn(u64, u64)) -> Result<Option<Report>, LogError> {
     let mut report = Report::default();
     let stop = match small_files::check_intent(disk, &mut report.findings)? {
@@ -104,6 +105,7 @@ pub fn verify<M: Model>(disk: &dyn Disk, progress: &dyn Fn(u64, u64)) -> Result<
     Ok(Some(verifier.report))
 }
 
+/// Fills in a [`Report`] while it reads checkpoints, frames and indexes.
 struct Verifier<'a> {
     directory: &'a Directory<'a>,
     report: Report,
@@ -124,7 +126,8 @@ impl Verifier<'_> {
         Ok(model)
     }
 
-    /// Returns where it ended. The model is given up at the first damage, after which it would only mislead.
+    /// Checks the frames from `start` on, and returns where they end. The model is dropped at the first damage, after
+    /// which it would only mislead.
     fn walk<M: Model>(
         &mut self,
         start: Position,

@@ -8,6 +8,7 @@ use crate::log::position::Position;
 use crate::log::recovery::torn_tail::{self, frames_beyond};
 use crate::runtime::buffer::BLOCK_BYTES;
 
+/// What a [`Walk`] finds next.
 pub enum Step {
     Frame(Frame),
     Hole(Hole),
@@ -29,6 +30,7 @@ pub struct Hole {
     pub broken_frame: Option<Frame>,
 }
 
+/// Steps through a closed log's frames in order. Unlike recovery, it reports damage and goes on beyond it.
 pub struct Walk<'a> {
     directory: &'a Directory<'a>,
     scanner: Scanner<'a>,
@@ -50,7 +52,8 @@ impl<'a> Walk<'a> {
         Walk { directory, scanner, position: start, stop, epoch: 0, durable, crosses_torn_frames: false }
     }
 
-    /// For a repair. Takes a block that cannot be read for damage to that block alone, and any broken frame for damage.
+    /// Makes the walk suit a repair: an unreadable block counts as damage to that block alone, and every broken frame
+    /// counts as damage.
     pub(crate) fn tolerant(self) -> Walk<'a> {
         let scanner = Scanner::tolerant(self.directory.disk, self.directory.geometry, CHUNK_BYTES);
         Walk { scanner, crosses_torn_frames: true, ..self }
