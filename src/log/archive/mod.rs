@@ -95,7 +95,7 @@ impl Archiver {
         // The log is kept from the older checkpoint on. The log's own beginning serves as the first of them.
         let older = self.checkpoints.iter().rev().nth(CHECKPOINTS_KEPT - 1).copied().unwrap_or_default();
         if self.log.committed.get() >= self.replayed_to {
-            self.log.reclaimable.raise(older.min(self.log.start.get()));
+            self.log.reclaimable.raise_up_to(older.min(self.log.start.get()), &self.log.indexed);
         }
         if is_busy { Duration::ZERO } else { TICK.min(rest) }
     }
@@ -149,7 +149,7 @@ impl Archiver {
         self.log.times.set(segment, Head::of(index).times);
         self.unwritten = None;
         self.checkpoints.push(position);
-        self.log.indexed.raise(position);
+        self.log.indexed.raise_up_to(position, &self.log.committed);
         while self.checkpoints.len() > CHECKPOINTS_KEPT {
             files::remove_if_present(disk, &files::checkpoint(self.checkpoints[0]))?;
             self.checkpoints.remove(0);

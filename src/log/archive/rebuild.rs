@@ -50,7 +50,7 @@ impl Rebuilder {
         let fault = match IndexFile::read(&*log.disk, &log.geometry, segment) {
             Ok(index) if !index.is_partial() || log.damage.suspects().contains_key(&segment) => return true,
             Ok(_) => {
-                // The next one may have been rebuilt from it.
+                // The next index may have been rebuilt from this one.
                 self.suspect_indexes.insert(Segment(log.geometry.segment_end(segment.0)));
                 LogError::damaged(files::index(segment), "it was built while the log was damaged")
             }
@@ -105,9 +105,10 @@ fn rebuild(log: &Log, segment: Segment, before: Option<IndexFile>) -> Result<(),
             }
             let Some((key, offset, entry)) = Entry::of(&record, &mut keys) else { continue };
             let tail = tails.entry(key).or_insert_with(|| Tail::at(offset));
-            let lost_max = first_damage.map_or(0, |_| (record.position - segment.0) / MESSAGE_BYTES_MIN);
+            let lost_max =
+                if first_damage.is_some() { (record.position - segment.0) / MESSAGE_BYTES_MIN } else { 0 };
             if tail.first() == tail.end() && offset > tail.end() + lost_max as u64 {
-                // They were lost in an earlier segment.
+                // The missing offsets were lost in an earlier segment.
                 *tail = Tail::at(offset);
             }
             let (position, len) = (first_damage.unwrap_or(entry.position), ENVELOPE_BYTES as u32);

@@ -37,10 +37,8 @@ pub(super) struct Retention {
 
 impl Retention {
     pub fn new(clock: SteadyClock) -> Retention {
-        Retention {
-            behind: (clock.skew_ms < 0).then_some((Position(u64::MAX), clock.ms)),
-            ..Retention::default()
-        }
+        let behind = (clock.skew_ms < 0).then_some((Position(u64::MAX), clock.ms));
+        Retention { behind, ..Retention::default() }
     }
 
     /// If the segment was written while the wall clock was behind, the store time that counts for its age.
@@ -74,12 +72,16 @@ impl Retention {
         // Messages age by the slower of the two clocks, and none is younger than the faster one says.
         let latest_ms = now.wall_ms.max(steady_ms);
         let now = Now { wall_ms: now.wall_ms.min(steady_ms), ..now };
-        let start = log.start.get();
-        let Some(bell) = self.bell.clone().filter(|_| start >= self.proposed) else { return };
+        let (disk, start) = (&*log.disk, log.start.get());
+        let Some(bell) = &self.bell else { return };
+        if start < self.proposed {
+            return;
+        }
         self.newest_ms.retain(|segment, _| segment.0 >= start);
         self.unknown_since_ms.retain(|segment, _| segment.0 >= start);
         // A segment of unknown age expires together with a later segment whose messages have aged.
-        let (mut last, mut left, mut follows_unknown) = (None, EXPIRY_SEGMENTS_MAX, false);
+        let mut follows_unknown = false;
+        let (mut last, mut left) = (None, EXPIRY_SEGMENTS_MAX);
         for segment in log.geometry.segments(start, log.indexed.get()) {
             // Pending messages are written again one segment at a time, so that a full disk gains room as it goes.
             let has_pending = log.first_pending.load(SeqCst) < log.geometry.segment_end(segment.0).0;
@@ -92,7 +94,7 @@ impl Retention {
             let is_surplus = log.settings.retention_bytes.is_some_and(|max| bytes_from_here > max);
             let newest_ms = match self.newest_ms.get(&segment) {
                 Some(&newest_ms) => Ok(Some(newest_ms)),
-                None => IndexFile::read_newest_ms(&*log.disk, &log.geometry, segment),
+                None => IndexFile::read_newest_ms(disk, &log.geometry, segment),
             };
             match newest_ms {
                 Ok(_) if is_surplus => (last, follows_unknown) = (Some(segment), false),
@@ -128,19 +130,19 @@ impl Retention {
         if rebuilder.unrebuildable.contains_key(&last) {
             return;
         }
-        let Ok(index) = IndexFile::read(&*log.disk, &log.geometry, last) else {
+        let Ok(index) = IndexFile::read(disk, &log.geometry, last) else {
             return rebuilder.suspect(last);
         };
         self.proposed = last.0 + log.geometry.segment_bytes;
         let mut min_offsets: BTreeMap<_, _> = index.rows().map(|row| (row.key, row.end())).collect();
         // Where damage hides a queue's end, the next segment knows where it goes on.
         if index.is_partial()
-            && let Ok(next) = IndexFile::read(&*log.disk, &log.geometry, Segment(self.proposed))
+            && let Ok(next) = IndexFile::read(disk, &log.geometry, Segment(self.proposed))
         {
             min_offsets.extend(next.rows().map(|row| (row.key, row.first)));
         }
-        log.expiry
-            .force_push(Expiry { start: self.proposed, min_offsets: min_offsets.into_iter().collect() });
+        let min_offsets = min_offsets.into_iter().collect();
+        log.expiry.force_push(Expiry { start: self.proposed, min_offsets });
         bell.ring();
     }
 }

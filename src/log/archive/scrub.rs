@@ -73,9 +73,7 @@ impl Scrub {
             Some((segment, suspect)) if suspect_due <= instant => {
                 suspect_due = pause(check_suspect(log, segment, suspect))
             }
-            None if pass_due <= instant => {
-                pass_due = pause(self.continue_pass(log, checkpoints, now.wall_ms))
-            }
+            None if pass_due <= instant => pass_due = pause(self.continue_pass(log, checkpoints, now)),
             _ => {}
         }
         self.due = Some((pass_due, suspect_due));
@@ -86,22 +84,19 @@ impl Scrub {
         (if has_suspect { suspect_due } else { pass_due }).saturating_duration_since(instant)
     }
 
-    fn continue_pass(
-        &mut self,
-        log: &Log,
-        checkpoints: &[Position],
-        wall_ms: i64,
-    ) -> Result<Duration, LogError> {
+    fn continue_pass(&mut self, log: &Log, checkpoints: &[Position], now: Now) -> Result<Duration, LogError> {
         let (geometry, start, end) = (&log.geometry, log.start.get(), log.committed.get());
         let Some(mut pass) = self.pass else {
             self.check_files(log, checkpoints)?;
-            let circled = wall_ms.unsigned_abs() / 1000 * PASS_BYTES_PER_SECOND % (end - start).max(1) as u64;
+            let circled =
+                now.wall_ms.unsigned_abs() / 1000 * PASS_BYTES_PER_SECOND % (end - start).max(1) as u64;
             let began = geometry.segment(start + circled as usize).0;
             self.pass = Some(Pass { at: began, began, has_wrapped: false });
             return Ok(Duration::ZERO);
         };
         if pass.at >= end && !pass.has_wrapped {
-            (pass.at, pass.has_wrapped) = (start, true);
+            pass.at = start;
+            pass.has_wrapped = true;
         }
         pass.at = pass.at.max(start);
         if pass.has_wrapped && pass.at >= pass.began {

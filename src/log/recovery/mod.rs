@@ -90,25 +90,16 @@ pub fn open(
     Ok(opened.expect("a broken frame has been cut"))
 }
 
-/// Opens a standalone broker's log, unless it ends in a broken frame. No segment is changed then, and `state` is of no use.
-pub(crate) fn open_unless_broken(
-    disk: Arc<dyn Disk>,
-    settings: Settings,
-    state: &mut dyn Replay,
-    now: Instant,
-) -> Result<Option<Opened>, LogError> {
-    try_open(disk, settings, Role::Standalone, state, IfBroken::Stop, now).map_err(advise_repair)
-}
-
 /// What to do if the log ends in a broken frame that nobody vouches for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum IfBroken {
+pub(super) enum IfBroken {
     Cut,
+    /// Change no segment, and do not open the log. The state is then of no use.
     Stop,
 }
 
 /// Turns damage that has stopped a start into an error that tells the operator what to do.
-fn advise_repair(error: LogError) -> LogError {
+pub(super) fn advise_repair(error: LogError) -> LogError {
     match error {
         LogError::Damaged { file, cause } => LogError::NeedsRepair { file, cause, intact_to: None },
         LogError::Disk(error) if error.is_failed_read() => LogError::NeedsRepair {
@@ -120,7 +111,8 @@ fn advise_repair(error: LogError) -> LogError {
     }
 }
 
-fn try_open(
+/// Like [`open`], but returns `None` where `if_broken` says to stop.
+pub(super) fn try_open(
     disk: Arc<dyn Disk>,
     settings: Settings,
     role: Role,

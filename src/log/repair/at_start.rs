@@ -17,7 +17,7 @@ use crate::log::format::files::{self, Listing};
 use crate::log::format::mark::Slot;
 use crate::log::format::scanner::Scanner;
 use crate::log::position::Position;
-use crate::log::recovery::{self, Opened, Replay, Role, torn_tail};
+use crate::log::recovery::{self, IfBroken, Opened, Replay, Role, torn_tail};
 use crate::log::settings::Settings;
 use crate::runtime::disk::Disk;
 
@@ -33,7 +33,8 @@ pub fn open<S: Repairable, R: Replay>(
         let unfinished = settle_earlier_repairs(&*disk)?;
         if unfinished.is_none() {
             let mut state = empty_state();
-            if let Some(opened) = recovery::open_unless_broken(disk.clone(), settings, &mut state, now)? {
+            let opened = recovery::try_open(disk.clone(), settings, role, &mut state, IfBroken::Stop, now);
+            if let Some(opened) = opened.map_err(recovery::advise_repair)? {
                 return Ok((opened, state));
             }
         }

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::inspect::{Directory, Step, Walk};
+use super::inspect::{Directory, Progress, Step, Walk};
 use super::patch::{DamagedSpan, Part, Patch};
 use super::stale::Stale;
 use super::{Action, Ending, Plan, Repairable, Scope, boundary};
@@ -19,12 +19,8 @@ use crate::log::position::{Position, Segment};
 use crate::log::recovery::torn_tail::frames_beyond;
 use crate::runtime::disk::Disk;
 
-/// Plans the repair of a whole log, or returns `None` if `disk` holds no log. `progress` is called with the bytes read
-/// so far and their total.
-pub fn plan<S: Repairable>(
-    disk: &dyn Disk,
-    progress: &dyn Fn(u64, u64),
-) -> Result<Option<Plan<S>>, LogError> {
+/// Plans the repair of a whole log, or returns `None` if `disk` holds no log.
+pub fn plan<S: Repairable>(disk: &dyn Disk, progress: Progress<'_>) -> Result<Option<Plan<S>>, LogError> {
     plan_within(disk, Scope::Whole, None, progress)
 }
 
@@ -34,7 +30,7 @@ pub(super) fn plan_within<S: Repairable>(
     disk: &dyn Disk,
     scope: Scope,
     begun_epoch: Option<u64>,
-    progress: &dyn Fn(u64, u64),
+    progress: Progress<'_>,
 ) -> Result<Option<Plan<S>>, LogError> {
     let Some(directory) = Directory::open(disk)? else { return Ok(None) };
     if directory.is_in_group || disk.list()?.iter().any(|name| name == INTENT) {
@@ -60,10 +56,11 @@ fn plan_without<S: Repairable>(
     scope: Scope,
     begun_epoch: Option<u64>,
     stale: &mut Stale,
-    progress: &dyn Fn(u64, u64),
+    progress: Progress<'_>,
 ) -> Result<Option<Plan<S>>, LogError> {
     let (Directory { geometry, listing, .. }, disk) = (directory, directory.disk);
-    let mut planner = Planner::<S>::begin(directory, scope, stale)?;
+    let mut planner = Planner::<S>::new(directory, scope, stale);
+    planner.load_checkpoint()?;
     if scope == Scope::Tail {
         if planner.has_loss {
             return Ok(None);
@@ -113,23 +110,21 @@ fn plan_without<S: Repairable>(
     if has_bad_mark {
         planner.act(MARK.into(), "it is missing or damaged; it will be written again".into(), None);
     }
-    let Planner { state, actions, replay_start, last_epoch, bad_checkpoints, .. } = planner;
-    let (geometry, has_bad_identity) = (*geometry, directory.identity_fault.is_some());
     Ok(Some(Plan {
-        state,
-        actions,
+        state: planner.state,
+        actions: planner.actions,
         scope,
-        geometry,
-        replay_start,
+        geometry: *geometry,
+        replay_start: planner.replay_start,
         end,
-        last_epoch,
+        last_epoch: planner.last_epoch,
         epoch,
         records_start,
         patches,
         conclusion,
-        has_bad_identity,
+        has_bad_identity: directory.identity_fault.is_some(),
         has_bad_mark,
-        bad_checkpoints,
+        bad_checkpoints: planner.bad_checkpoints,
         bad_indexes,
     }))
 }
@@ -157,27 +152,25 @@ enum Piece {
 }
 
 impl<'a, S: Repairable> Planner<'a, S> {
-    /// Starts from the newest intact checkpoint, or else from nothing at the first segment.
-    fn begin(
-        directory: &'a Directory<'a>,
-        scope: Scope,
-        stale: &'a mut Stale,
-    ) -> Result<Planner<'a, S>, LogError> {
-        let Directory { disk, geometry, listing, .. } = directory;
-        let replay_start = listing.segments.first().map_or(Position(0), |first| first.0);
-        let (state, actions, bad_checkpoints, misfits) = Default::default();
-        let mut planner: Self = Planner {
+    fn new(directory: &'a Directory<'a>, scope: Scope, stale: &'a mut Stale) -> Planner<'a, S> {
+        Planner {
             directory,
             scope,
-            state,
+            state: S::default(),
             has_loss: false,
-            actions,
-            replay_start,
+            actions: Vec::new(),
+            replay_start: directory.listing.segments.first().map_or(Position(0), |first| first.0),
             last_epoch: 0,
-            bad_checkpoints,
+            bad_checkpoints: Vec::new(),
             stale,
-            misfits,
-        };
+            misfits: BTreeSet::new(),
+        }
+    }
+
+    /// Loads the newest intact checkpoint, and notes the bad ones. Without any, the replay starts from nothing at the
+    /// first segment.
+    fn load_checkpoint(&mut self) -> Result<(), LogError> {
+        let Directory { disk, geometry, listing, .. } = self.directory;
         let mut has_base = false;
         for &position in listing.checkpoints.iter().rev() {
             let name = files::checkpoint(position);
@@ -190,21 +183,23 @@ impl<'a, S: Repairable> Planner<'a, S> {
             match catch_damage(loaded)? {
                 Ok(_) if has_base => {}
                 Ok((state, epoch)) => {
-                    (planner.state, planner.replay_start, planner.last_epoch, has_base) =
-                        (state, position, epoch, true)
+                    self.state = state;
+                    self.replay_start = position;
+                    self.last_epoch = epoch;
+                    has_base = true;
                 }
                 Err(fault) => {
-                    planner.bad_checkpoints.push(position);
+                    self.bad_checkpoints.push(position);
                     let kept_in = Some(files::name_aside(&name));
-                    planner.act(name, format!("{fault}; it will be set aside"), kept_in);
+                    self.act(name, format!("{fault}; it will be set aside"), kept_in);
                 }
             }
         }
-        if !has_base && replay_start > Position(0) {
-            planner.state.handle_loss(Position(0)..replay_start);
-            planner.has_loss = true;
+        if !has_base && self.replay_start > Position(0) {
+            self.state.handle_loss(Position(0)..self.replay_start);
+            self.has_loss = true;
         }
-        Ok(planner)
+        Ok(())
     }
 
     /// Replays the log into the state, and returns where the log ends.
@@ -220,13 +215,13 @@ impl<'a, S: Repairable> Planner<'a, S> {
         };
         let mut walk = Walk::new(directory, self.replay_start, None).tolerant();
         self.stale.begin_walk();
-        while let Some(piece) = next_piece(directory, &mut walk, &mut self.last_epoch)? {
+        while let Some(piece) = next_piece(&mut walk, &mut self.last_epoch)? {
             match piece {
                 Piece::Frame(frame) => {
                     self.stale.handle_framed(frame.records());
                     for record in frame.records() {
                         match self.state.replay(&record) {
-                            // It built on something that is lost. That must not keep a broker from starting.
+                            // The record builds on one that is lost, which must not keep a broker from starting.
                             Err(ApplyError::Invalid(_)) if self.scope == Scope::Tail && self.has_loss => {
                                 self.misfits.insert(record.position);
                                 self.state.handle_loss(extent(&record));
@@ -236,7 +231,7 @@ impl<'a, S: Repairable> Planner<'a, S> {
                     }
                 }
                 Piece::Damaged(damaged, _) => {
-                    // Even one that has cost nothing stops a start, until a checkpoint lies beyond it.
+                    // Even damage that has cost nothing stops a start, until a checkpoint lies beyond it.
                     self.state.handle_loss(walk.position()..walk.position());
                     self.has_loss = true;
                     for part in self.parts(&damaged) {
@@ -266,13 +261,13 @@ impl<'a, S: Repairable> Planner<'a, S> {
         &mut self,
         retained: Range<Position>,
         repair_epoch: u64,
-        progress: &dyn Fn(u64, u64),
+        progress: Progress<'_>,
     ) -> Result<(Vec<Patch>, Vec<Range<Position>>), LogError> {
         let (directory, mut epoch) = (self.directory, 0);
         let (mut patches, mut removed) = (Vec::new(), Vec::new());
         let mut walk = Walk::new(directory, retained.start, Some(retained.end)).tolerant();
         self.stale.begin_walk();
-        while let Some(piece) = next_piece(directory, &mut walk, &mut epoch)? {
+        while let Some(piece) = next_piece(&mut walk, &mut epoch)? {
             progress((walk.position() - retained.start) as u64, (retained.end - retained.start) as u64);
             let (damaged, cause) = match piece {
                 Piece::Frame(frame)
@@ -358,11 +353,8 @@ impl<'a, S: Repairable> Planner<'a, S> {
 }
 
 /// Takes the walk's next step, and raises `epoch` to that of any header on the way. A torn tail ends the walk.
-fn next_piece(
-    directory: &Directory<'_>,
-    walk: &mut Walk<'_>,
-    epoch: &mut u64,
-) -> Result<Option<Piece>, LogError> {
+fn next_piece(walk: &mut Walk<'_>, epoch: &mut u64) -> Result<Option<Piece>, LogError> {
+    let Directory { disk, geometry, .. } = walk.directory;
     let start = walk.position();
     Ok(match walk.step()? {
         None | Some(Step::TornTail { .. }) => None,
@@ -373,13 +365,7 @@ fn next_piece(
         Some(Step::Hole(hole)) => {
             let header = hole.broken_frame.map(|frame| frame.header);
             *epoch = header.map_or(*epoch, |header| header.stamp.epoch.max(*epoch));
-            let damaged = DamagedSpan::read(
-                directory.disk,
-                &directory.geometry,
-                start..walk.position(),
-                header,
-                *epoch,
-            )?;
+            let damaged = DamagedSpan::read(*disk, geometry, start..walk.position(), header, *epoch)?;
             Some(Piece::Damaged(damaged, hole.cause))
         }
     })

@@ -18,6 +18,9 @@ use crate::log::format::mark::Slot;
 use crate::log::position::{Geometry, Position};
 use crate::runtime::disk::Disk;
 
+/// Is called now and then with the bytes read so far, and roughly their total.
+pub type Progress<'a> = &'a dyn Fn(u64, u64);
+
 /// The files of a log that is not open, for the `kerolox log` commands and for repairs.
 pub struct Directory<'a> {
     pub(super) disk: &'a dyn Disk,

@@ -5,7 +5,7 @@
 
 use super::findings::{Finding, Findings, Severity};
 use super::small_files::{self, Intent, report_damage};
-use super::{Directory, Step, Walk};
+use super::{Directory, Progress, Step, Walk};
 use crate::log::error::{ApplyError, DAMAGE_REMEDY, LogError};
 use crate::log::format::files;
 use crate::log::format::record::{self, Record};
@@ -46,9 +46,8 @@ pub struct Report {
     pub findings: Findings,
 }
 
-/// Checks the whole directory, or returns `None` if it holds no log. `progress` is called with the bytes read so far,
-/// and roughly their total.
-pub fn verify<M: Model>(disk: &dyn Disk, progress: &dyn Fn(u64, u64)) -> Result<Option<Report>, LogError> {
+/// Checks the whole directory, or returns `None` if it holds no log.
+pub fn verify<M: Model>(disk: &dyn Disk, progress: Progress<'_>) -> Result<Option<Report>, LogError> {
     let mut report = Report::default();
     let stop = match small_files::check_intent(disk, &mut report.findings)? {
         Some(Intent::Copy) => return Ok(Some(report)),
@@ -71,7 +70,9 @@ pub fn verify<M: Model>(disk: &dyn Disk, progress: &dyn Fn(u64, u64)) -> Result<
 
     let mut verifier = Verifier { directory: &directory, report, progress, bytes_read: 0 };
     let first = directory.listing.segments.first().map_or(Position(0), |segment| segment.0);
-    let (mut replay_start, mut model, mut start) = (first, (first == Position(0)).then(M::default), None);
+    let mut replay_start = first;
+    let mut model = if first == Position(0) { Some(M::default()) } else { None };
+    let mut start = None;
     let (older, kept) =
         directory.listing.checkpoints.split_at(directory.listing.checkpoints.len().saturating_sub(2));
     for &position in older {
@@ -109,7 +110,7 @@ pub fn verify<M: Model>(disk: &dyn Disk, progress: &dyn Fn(u64, u64)) -> Result<
 struct Verifier<'a> {
     directory: &'a Directory<'a>,
     report: Report,
-    progress: &'a dyn Fn(u64, u64),
+    progress: Progress<'a>,
     bytes_read: u64,
 }
 

@@ -32,7 +32,7 @@ pub struct Hole {
 
 /// Steps through a closed log's frames in order. Unlike recovery, it reports damage and goes on beyond it.
 pub struct Walk<'a> {
-    directory: &'a Directory<'a>,
+    pub(crate) directory: &'a Directory<'a>,
     scanner: Scanner<'a>,
     position: Position,
     stop: Position,
