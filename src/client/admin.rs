@@ -104,7 +104,7 @@ impl Admin {
 
     /// The same with an account, TLS, or both.
     pub async fn connect_with(name_servers: impl Into<String>, security: Security) -> Result<Admin, Error> {
-        Ok(Admin { cluster: Arc::new(Cluster::reach(&name_servers.into(), security, None).await?) })
+        Ok(Admin { cluster: Arc::new(Cluster::connect(&name_servers.into(), security, None).await?) })
     }
 
     /// An admin that reads and changes only the brokers of this cluster, over the same connections.

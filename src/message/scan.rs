@@ -2,10 +2,10 @@
 
 const ONES: u64 = u64::MAX / 255;
 
-/// The first place from `at` on whose byte `marks` picks out of a word, or the end.
+/// The first place from `at` on whose byte `matches` picks out of a word, or the end.
 #[inline(always)]
-pub fn find(bytes: &[u8], mut at: usize, marks: impl Fn(u64) -> u64) -> usize {
-    let first_in = |word: u64| (marks(word) & (ONES << 7)).trailing_zeros() as usize / 8;
+pub fn find(bytes: &[u8], mut at: usize, matches: impl Fn(u64) -> u64) -> usize {
+    let first_in = |word: u64| (matches(word) & (ONES << 7)).trailing_zeros() as usize / 8;
     while let Some(&chunk) = bytes[at..].first_chunk() {
         match first_in(u64::from_le_bytes(chunk)) {
             8 => at += 8,

@@ -11,7 +11,7 @@ use rustls::{ServerConfig, ServerConnection};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-use super::tls::{TlsSession, fault};
+use super::tls::{TlsSession, tls_error};
 use super::trust::Trust;
 
 /// About one record.
@@ -61,7 +61,7 @@ impl Stream {
 
     /// The caller bounds the wait.
     pub async fn accept_tls(socket: TcpStream, config: Arc<ServerConfig>) -> io::Result<Stream> {
-        Stream::handshake(socket, TlsSession::new(ServerConnection::new(config).map_err(fault)?)).await
+        Stream::handshake(socket, TlsSession::new(ServerConnection::new(config).map_err(tls_error)?)).await
     }
 
     pub fn attach(Detached { socket, tls, input }: Detached) -> io::Result<Stream> {

@@ -1,6 +1,6 @@
 //! One connection's TLS, apart from any socket, so that it can move between executors.
 //!
-//! It keeps no plaintext: at most one record that has arrived in part, and 64 KiB that are sealed and not sent. Frames
+//! It keeps no plaintext: at most one record that has arrived in part, and 64 KiB that are encrypted and not sent. Frames
 //! carry their own length, so a connection ends with its socket, and no closing notice is sent or waited for.
 
 use std::io::{self, BufRead, ErrorKind, IoSlice, Write};
@@ -9,19 +9,19 @@ use std::task::{Poll, ready};
 use rustls::Connection;
 
 /// A record and a client's handshake fit in this. Without it, `rustls` would gather 64 KiB for each connection.
-const BARREN_BYTES_MAX: usize = 24 << 10;
+const UNDECRYPTED_BYTES_MAX: usize = 24 << 10;
 
 pub struct TlsSession {
     connection: Box<Connection>,
-    /// How much of the write in progress has been sealed.
-    sealed_bytes: usize,
+    /// How much of the write in progress has been encrypted.
+    encrypted_bytes: usize,
     /// How much has been received since the last plaintext.
-    barren_bytes: usize,
+    undecrypted_bytes: usize,
 }
 
 impl TlsSession {
     pub fn new(connection: impl Into<Connection>) -> TlsSession {
-        TlsSession { connection: Box::new(connection.into()), sealed_bytes: 0, barren_bytes: 0 }
+        TlsSession { connection: Box::new(connection.into()), encrypted_bytes: 0, undecrypted_bytes: 0 }
     }
 
     pub fn is_handshaking(&self) -> bool {
@@ -31,7 +31,7 @@ impl TlsSession {
     /// A value that only the two ends of this session know, and that differs on the two sides of a go-between.
     pub fn binding(&self) -> io::Result<[u8; 32]> {
         let label = b"EXPORTER-Channel-Binding";
-        self.connection.export_keying_material([0; 32], label, None).map_err(fault)
+        self.connection.export_keying_material([0; 32], label, None).map_err(tls_error)
     }
 
     /// Takes all of `received`, and appends to `plain` the records that it completes.
@@ -39,17 +39,19 @@ impl TlsSession {
         while !received.is_empty()
             && let count @ 1.. = self.connection.read_tls(&mut received)?
         {
-            self.barren_bytes += count;
-            self.connection.process_new_packets().map_err(fault)?;
+            self.undecrypted_bytes += count;
+            self.connection.process_new_packets().map_err(tls_error)?;
             let mut reader = self.connection.reader();
             while let Ok(chunk @ [_, ..]) = reader.fill_buf() {
                 let count = chunk.len();
                 plain.extend_from_slice(chunk);
                 reader.consume(count);
-                self.barren_bytes = 0;
+                self.undecrypted_bytes = 0;
             }
-            if self.barren_bytes > BARREN_BYTES_MAX && matches!(*self.connection, Connection::Server(_)) {
-                let kibibytes = BARREN_BYTES_MAX >> 10;
+            if self.undecrypted_bytes > UNDECRYPTED_BYTES_MAX
+                && matches!(*self.connection, Connection::Server(_))
+            {
+                let kibibytes = UNDECRYPTED_BYTES_MAX >> 10;
                 return Err(io::Error::other(format!(
                     "TLS failed: {kibibytes} KiB have come with no request in them"
                 )));
@@ -65,11 +67,11 @@ impl TlsSession {
         data: &[u8],
         send: impl FnMut(&[IoSlice<'_>]) -> Poll<io::Result<usize>>,
     ) -> Poll<io::Result<usize>> {
-        if self.sealed_bytes == 0 {
-            self.sealed_bytes = self.connection.writer().write(data)?;
+        if self.encrypted_bytes == 0 {
+            self.encrypted_bytes = self.connection.writer().write(data)?;
         }
         ready!(self.poll_send(send))?;
-        Poll::Ready(Ok(std::mem::take(&mut self.sealed_bytes)))
+        Poll::Ready(Ok(std::mem::take(&mut self.encrypted_bytes)))
     }
 
     pub(super) fn poll_send(
@@ -88,7 +90,7 @@ impl TlsSession {
     }
 }
 
-pub(super) fn fault(error: rustls::Error) -> io::Error {
+pub(super) fn tls_error(error: rustls::Error) -> io::Error {
     io::Error::other(format!("TLS failed: {error}"))
 }
 

@@ -10,7 +10,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, ClientConnection, RootCertStore};
 
-use super::tls::{TlsSession, fault};
+use super::tls::{TlsSession, tls_error};
 
 #[derive(Clone)]
 pub struct Trust {
@@ -46,7 +46,7 @@ impl Trust {
             .map_err(|_| io::Error::other("none of its certificates can be read"))?;
         let mut config = ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
-            .map_err(fault)?
+            .map_err(tls_error)?
             .with_webpki_verifier(verifier.clone())
             .with_no_client_auth();
         config.resumption = Resumption::disabled();
@@ -65,7 +65,7 @@ impl Trust {
     }
 
     pub(super) fn begin(&self, address: &str) -> io::Result<TlsSession> {
-        ClientConnection::new(self.config.clone(), host(address)?).map(TlsSession::new).map_err(fault)
+        ClientConnection::new(self.config.clone(), host(address)?).map(TlsSession::new).map_err(tls_error)
     }
 }
 

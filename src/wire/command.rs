@@ -1,8 +1,7 @@
 //! Encodes a request or an answer, always with a JSON header: C++ clients read nothing else.
 
 use super::frame::{FRAME_BYTES_MAX, PREFIX_BYTES};
-use super::header::{FLAG_ONEWAY, FLAG_RESPONSE};
-use super::json;
+use super::header::{FLAG_ONEWAY, FLAG_RESPONSE, fast_json};
 use super::refusal::response_code;
 use crate::model::{ErrorKind, RequestError};
 
@@ -139,7 +138,7 @@ pub(super) fn push_digits(out: &mut Vec<u8>, number: impl itoa::Integer + TryInt
 }
 
 fn push_string(out: &mut Vec<u8>, text: &str) {
-    if json::find_special(text, 0) < text.len() {
+    if fast_json::find_special(text, 0) < text.len() {
         return serde_json::to_writer(out, text).expect("a Vec takes any string");
     }
     out.push(b'"');

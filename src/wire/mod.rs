@@ -6,7 +6,6 @@ pub mod command;
 pub mod frame;
 pub mod header;
 pub mod heartbeat;
-mod json;
 mod lenient;
 pub mod pull;
 mod refusal;

@@ -2,8 +2,7 @@
 //! length, so that every field lies where it did, and seeing that costs a third of a parse.
 
 use super::frame::{Encoding, PREFIX_BYTES, Prefix};
-use super::header::{Header, HeaderError};
-use super::json;
+use super::header::{Header, HeaderError, fast_json};
 
 #[derive(Default)]
 pub struct Decoder {
@@ -24,12 +23,12 @@ impl Decoder {
     }
 
     fn repeat(&mut self, bytes: &[u8]) -> Option<()> {
-        let Header { opaque, fields, layout, .. } = &mut self.header;
-        (layout.len == Some(bytes.len())).then_some(())?;
+        let Header { opaque, fields, spans, .. } = &mut self.header;
+        (spans.len == Some(bytes.len())).then_some(())?;
         if self.is_free.is_empty() {
             self.is_free.resize(bytes.len(), false);
             let plain = fields.values().filter(|value| value.end <= bytes.len());
-            for run in plain.chain(layout.pieces.iter().map(|(run, _)| run)).chain(&layout.opaque) {
+            for run in plain.chain(spans.pieces.iter().map(|(run, _)| run)).chain(&spans.opaque) {
                 self.is_free[run.clone()].fill(true);
             }
         }
@@ -39,12 +38,12 @@ impl Decoder {
             any | (new != old) & (!is_free | (new < b' ') | (new == b'"') | (new == b'\\'))
         });
         let text = str::from_utf8(bytes).ok().filter(|_| !differs)?;
-        if let Some(digits) = &layout.opaque {
-            *opaque = json::number(&text[digits.clone()])?;
+        if let Some(digits) = &spans.opaque {
+            *opaque = fast_json::number(&text[digits.clone()])?;
         }
         fields.text.clear();
         fields.text.push_str(text);
-        for (run, escaped) in &layout.pieces {
+        for (run, escaped) in &spans.pieces {
             fields.text.push_str(&text[run.clone()]);
             escaped.inspect(|&escaped| fields.text.push(escaped));
         }

@@ -10,10 +10,10 @@ use super::Consumer;
 use super::filter::Filter;
 use super::inbox::Inbox;
 use super::membership::Membership;
-use super::requests::Identity;
+use super::queue_client::Member;
 use super::resets::Resets;
 use super::supervisor::Supervisor;
-use super::window::Rules;
+use super::window::Settings;
 use crate::client::error::Error;
 use crate::client::position::Position;
 use crate::client::raw::{Cluster, Event, Listener};
@@ -116,28 +116,28 @@ impl ConsumerBuilder {
         let (wake, resets) = (Arc::new(Notify::new()), Arc::new(Resets::default()));
         let listener = listener(wake.clone(), resets.clone());
         let by_default = if self.is_orderly { ENDLESS_RETRIES } else { CONCURRENT_RETRIES };
-        let me = Arc::new(Identity {
-            cluster: Cluster::reach(&self.name_servers, self.security, Some(listener)).await?,
+        let member = Arc::new(Member {
+            cluster: Cluster::connect(&self.name_servers, self.security, Some(listener)).await?,
             group: self.group,
             client_id: client_id(),
             version: now_ms(),
             start: self.start,
             resets,
-            rules: Rules {
+            settings: Settings {
                 is_orderly: self.is_orderly,
                 retries_max: self.retries_max.unwrap_or(by_default),
                 messages_max: self.messages_max,
                 bytes_max: self.bytes_max,
             },
         });
-        let mut membership = Membership::new(me.clone(), self.filters);
+        let mut membership = Membership::new(member.clone(), self.filters);
         membership.check_filters().await?;
         membership.refresh().await;
         membership.denial.take().map_or(Ok(()), Err)?;
         let (inbox, (stop, stopped)) = (Arc::new(Inbox::default()), oneshot::channel());
-        let client_id = me.client_id.clone();
+        let client_id = member.client_id.clone();
         let task = tokio::spawn(
-            Supervisor::new(me, membership, inbox.clone(), wake).run(stopped, self.shutdown_grace),
+            Supervisor::new(member, membership, inbox.clone(), wake).run(stopped, self.shutdown_grace),
         );
         Ok(Consumer { client_id, inbox, stop, task })
     }

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::inbox::{Lane, Turn};
-use super::window::{Outcome, Ticket};
+use super::inbox::{SharedWindow, Taken};
+use super::window::{DeliveryTag, Outcome};
 use crate::client::error::Error;
 use crate::client::stored::StoredMessage;
 use crate::client::values::WAIT_MAX;
@@ -22,19 +22,19 @@ use crate::message::Message;
 #[must_use = "a delivery that is dropped is retried"]
 pub struct Delivery {
     message: StoredMessage,
-    lane: Arc<Lane>,
-    ticket: Ticket,
+    shared: Arc<SharedWindow>,
+    tag: DeliveryTag,
     outcome: Outcome,
 }
 
 impl Delivery {
     /// A message that cannot be inflated becomes a dead letter, so that it is neither lost nor in the way.
-    pub(super) fn new(Turn { lane, ticket, entry }: Turn) -> Result<Delivery, Error> {
+    pub(super) fn new(Taken { shared, tag, entry }: Taken) -> Result<Delivery, Error> {
         let message = Message::decode(&mut &entry.record[..]).expect("it was decoded when it was pulled");
-        match StoredMessage::new(&message, lane.broker.clone(), entry.retries) {
-            Ok(message) => Ok(Delivery { message, lane, ticket, outcome: Outcome::Retry(None) }),
+        match StoredMessage::new(&message, shared.broker.clone(), entry.retries) {
+            Ok(message) => Ok(Delivery { message, shared, tag, outcome: Outcome::Retry(None) }),
             Err(error) => {
-                lane.change(|window| window.settle(ticket, Outcome::DeadLetter, Instant::now()));
+                shared.change(|window| window.settle(tag, Outcome::DeadLetter, Instant::now()));
                 Err(error)
             }
         }
@@ -76,7 +76,7 @@ impl Deref for Delivery {
 
 impl Drop for Delivery {
     fn drop(&mut self) {
-        self.lane.change(|window| window.settle(self.ticket, self.outcome, Instant::now()));
+        self.shared.change(|window| window.settle(self.tag, self.outcome, Instant::now()));
     }
 }
 

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Waker};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::window::{Entry, Ticket, Window};
+use super::window::{DeliveryTag, Entry, Window};
 use crate::client::error::Error;
 
 #[derive(Default)]
@@ -18,16 +18,16 @@ pub struct Inbox {
 #[derive(Default)]
 struct State {
     /// Each lane at most once.
-    turns: VecDeque<Weak<Lane>>,
+    ready: VecDeque<Weak<SharedWindow>>,
     /// Only the latest is kept.
     error: Option<Error>,
     waker: Option<Waker>,
 }
 
 /// A message that is now out, and must be settled.
-pub struct Turn {
-    pub lane: Arc<Lane>,
-    pub ticket: Ticket,
+pub struct Taken {
+    pub shared: Arc<SharedWindow>,
+    pub tag: DeliveryTag,
     pub entry: Entry,
 }
 
@@ -36,21 +36,21 @@ impl Inbox {
         self.change(|state| state.error = Some(error));
     }
 
-    pub fn poll_next(&self, context: &Context<'_>) -> Poll<Result<Turn, Error>> {
+    pub fn poll_next(&self, context: &Context<'_>) -> Poll<Result<Taken, Error>> {
         loop {
             let mut state = self.state.lock().expect("no holder panics");
             if let Some(error) = state.error.take() {
                 return Poll::Ready(Err(error));
             }
-            let Some(lane) = state.turns.pop_front() else {
+            let Some(shared) = state.ready.pop_front() else {
                 state.waker = Some(context.waker().clone());
                 return Poll::Pending;
             };
             drop(state);
-            if let Some(lane) = lane.upgrade()
-                && let Some((ticket, entry)) = lane.take_turn()
+            if let Some(shared) = shared.upgrade()
+                && let Some((tag, entry)) = shared.take_next()
             {
-                return Poll::Ready(Ok(Turn { lane, ticket, entry }));
+                return Poll::Ready(Ok(Taken { shared, tag, entry }));
             }
         }
     }
@@ -65,24 +65,24 @@ impl Inbox {
 }
 
 /// One queue's window, shared by its task, the inbox and its deliveries.
-pub struct Lane {
+pub struct SharedWindow {
     pub broker: Arc<str>,
     inbox: Arc<Inbox>,
-    state: Mutex<LaneState>,
+    state: Mutex<WindowState>,
     changed: Notify,
 }
 
-struct LaneState {
+struct WindowState {
     window: Window,
-    has_turn: bool,
+    is_listed: bool,
 }
 
-impl Lane {
-    pub fn new(broker: Arc<str>, inbox: Arc<Inbox>, window: Window) -> Arc<Lane> {
+impl SharedWindow {
+    pub fn new(broker: Arc<str>, inbox: Arc<Inbox>, window: Window) -> Arc<SharedWindow> {
         // A consumer that is never polled would otherwise keep a turn for every queue that it ever had.
-        inbox.change(|state| state.turns.retain(|lane| lane.strong_count() > 0));
-        let state = Mutex::new(LaneState { window, has_turn: false });
-        Arc::new(Lane { broker, inbox, state, changed: Notify::new() })
+        inbox.change(|state| state.ready.retain(|shared| shared.strong_count() > 0));
+        let state = Mutex::new(WindowState { window, is_listed: false });
+        Arc::new(SharedWindow { broker, inbox, state, changed: Notify::new() })
     }
 
     pub fn read<T>(&self, read: impl FnOnce(&Window) -> T) -> T {
@@ -106,21 +106,21 @@ impl Lane {
         }
     }
 
-    fn take_turn(self: &Arc<Self>) -> Option<(Ticket, Entry)> {
+    fn take_next(self: &Arc<Self>) -> Option<(DeliveryTag, Entry)> {
         self.with_state(|state| {
-            state.has_turn = false;
+            state.is_listed = false;
             state.window.deliver(Instant::now())
         })
     }
 
     /// Afterwards the lane has a turn if it has something to deliver.
-    fn with_state<T>(self: &Arc<Self>, act: impl FnOnce(&mut LaneState) -> T) -> T {
+    fn with_state<T>(self: &Arc<Self>, act: impl FnOnce(&mut WindowState) -> T) -> T {
         let mut state = self.state.lock().expect("no holder panics");
         let result = act(&mut state);
-        if !state.has_turn && state.window.can_deliver(Instant::now()) {
-            state.has_turn = true;
+        if !state.is_listed && state.window.can_deliver(Instant::now()) {
+            state.is_listed = true;
             drop(state);
-            self.inbox.change(|inbox| inbox.turns.push_back(Arc::downgrade(self)));
+            self.inbox.change(|inbox| inbox.ready.push_back(Arc::downgrade(self)));
         }
         result
     }

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::allocation;
 use super::filter::Filter;
-use super::requests::Identity;
+use super::queue_client::Member;
 use crate::client::error::{Error, ErrorKind};
 use crate::client::position::Position;
 use crate::client::raw::{Connection, REQUEST_MAX};
@@ -22,12 +22,12 @@ use crate::wire::command::Command;
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(20);
 
 pub struct Membership {
-    me: Arc<Identity>,
+    member: Arc<Member>,
     /// The group's retry topic is one of them.
     topics: BTreeMap<String, Topic>,
     heartbeat: Value,
     /// By the addresses in the routes. A broker ties a member to its connection, so a new one needs a new heartbeat.
-    greeted: HashMap<String, (Weak<Connection>, Instant)>,
+    heartbeats: HashMap<String, (Weak<Connection>, Instant)>,
     /// What access control said in the last refresh, if it said no.
     pub denial: Option<Error>,
 }
@@ -37,7 +37,7 @@ struct Topic {
     /// The last that was found.
     route: Route,
     /// As last worked out. It stands while no broker lists the members.
-    share: Vec<MessageQueue>,
+    assigned: Vec<MessageQueue>,
 }
 
 impl Topic {
@@ -48,14 +48,14 @@ impl Topic {
 }
 
 impl Membership {
-    pub fn new(me: Arc<Identity>, filters: BTreeMap<String, Filter>) -> Membership {
+    pub fn new(member: Arc<Member>, filters: BTreeMap<String, Filter>) -> Membership {
         let subscriptions: Vec<_> =
-            filters.iter().map(|(topic, it)| it.subscription(topic, me.version)).collect();
+            filters.iter().map(|(topic, it)| it.subscription(topic, member.version)).collect();
         let consumer = json!({
-            "groupName": me.group,
+            "groupName": member.group,
             "consumeType": "CONSUME_PASSIVELY",
             "messageModel": "CLUSTERING",
-            "consumeFromWhere": match me.start {
+            "consumeFromWhere": match member.start {
                 Position::First => "CONSUME_FROM_FIRST_OFFSET",
                 Position::Last => "CONSUME_FROM_LAST_OFFSET",
                 Position::Time(_) => "CONSUME_FROM_TIMESTAMP",
@@ -64,22 +64,22 @@ impl Membership {
             "unitMode": false,
         });
         let heartbeat =
-            json!({ "clientID": me.client_id, "consumerDataSet": [consumer], "producerDataSet": [] });
-        let topic = |(name, filter)| (name, Topic { filter, route: Route::default(), share: Vec::new() });
+            json!({ "clientID": member.client_id, "consumerDataSet": [consumer], "producerDataSet": [] });
+        let topic = |(name, filter)| (name, Topic { filter, route: Route::default(), assigned: Vec::new() });
         Membership {
-            me,
+            member,
             topics: filters.into_iter().map(topic).collect(),
             heartbeat,
-            greeted: HashMap::new(),
+            heartbeats: HashMap::new(),
             denial: None,
         }
     }
 
     /// Has a broker judge each SQL92 filter, before a heartbeat can make a bad one the whole group's.
     pub async fn check_filters(&self) -> Result<(), Error> {
-        let Identity { cluster, group, client_id, version, .. } = &*self.me;
+        let Member { cluster, group, client_id, version, .. } = &*self.member;
         for (name, topic) in self.topics.iter().filter(|(_, topic)| topic.filter.is_sql()) {
-            let judges = match cluster.look_up(name).await {
+            let brokers = match cluster.look_up(name).await {
                 Ok(route) => {
                     route.broker_datas.into_iter().flat_map(|it| it.broker_addrs.into_values()).collect()
                 }
@@ -87,14 +87,14 @@ impl Membership {
             };
             let subscription = topic.filter.subscription(name, *version);
             let body = json!({ "clientId": client_id, "group": group, "subscriptionData": subscription });
-            let mut verdict = Err(Error::NoBroker(format!("no broker can check the filter on topic {name}")));
-            for address in judges {
-                verdict = cluster.ask(&address, request::CHECK_FILTER, |command| command.json(&body)).await;
-                if !verdict.as_ref().is_err_and(|error| error.code().is_none()) {
+            let mut outcome = Err(Error::NoBroker(format!("no broker can check the filter on topic {name}")));
+            for address in brokers {
+                outcome = cluster.ask(&address, request::CHECK_FILTER, |command| command.json(&body)).await;
+                if !outcome.as_ref().is_err_and(|error| error.code().is_none()) {
                     break;
                 }
             }
-            verdict?;
+            outcome?;
         }
         Ok(())
     }
@@ -113,27 +113,27 @@ impl Membership {
             }
         };
         for (name, topic) in &mut self.topics {
-            note(self.me.cluster.look_up(name).await.map(|route| topic.route = route));
+            note(self.member.cluster.look_up(name).await.map(|route| topic.route = route));
         }
         let primaries = self.topics.values().flat_map(Topic::primaries);
         let addresses: BTreeSet<String> = primaries.map(|(_, address)| address.clone()).collect();
-        self.greeted.retain(|address, _| addresses.contains(address));
+        self.heartbeats.retain(|address, _| addresses.contains(address));
         for address in &addresses {
-            let outcome = self.greet(address).await;
+            let outcome = self.send_heartbeat(address).await;
             if outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::Refused) {
-                self.me.cluster.doubt_name_server();
+                self.member.cluster.switch_name_server();
             }
             note(outcome);
         }
         let mut lists = HashMap::new();
-        for address in addresses.iter().filter(|&address| self.greeted.contains_key(address)) {
+        for address in addresses.iter().filter(|&address| self.heartbeats.contains_key(address)) {
             note(self.members(address).await.map(|members| drop(lists.insert(address, members))));
         }
         if let Some(error) = denial.as_ref().filter(|_| self.denial.is_none()) {
-            tracing::warn!("a member of group {} is denied: {error}", self.me.group);
+            tracing::warn!("a member of group {} is denied: {error}", self.member.group);
         }
         self.denial = denial;
-        self.greeted.retain(|address, _| lists.contains_key(address));
+        self.heartbeats.retain(|address, _| lists.contains_key(address));
         for (name, topic) in &mut self.topics {
             let Some(members) = topic.primaries().find_map(|(_, address)| lists.get(address)) else {
                 continue;
@@ -143,14 +143,16 @@ impl Membership {
                 queue_id,
                 topic: name.clone(),
             };
-            topic.share =
-                allocation::share(&topic.route, members, &self.me.client_id).into_iter().map(queue).collect();
+            topic.assigned = allocation::allocate(&topic.route, members, &self.member.client_id)
+                .into_iter()
+                .map(queue)
+                .collect();
         }
         is_complete
     }
 
     pub fn queues(&self) -> impl Iterator<Item = (&MessageQueue, &Filter)> {
-        self.topics.values().flat_map(|topic| topic.share.iter().map(|queue| (queue, &topic.filter)))
+        self.topics.values().flat_map(|topic| topic.assigned.iter().map(|queue| (queue, &topic.filter)))
     }
 
     pub fn address(&self, queue: &MessageQueue) -> Option<&String> {
@@ -160,19 +162,19 @@ impl Membership {
 
     /// A broker that does not hear this finds out when the connection closes.
     pub async fn leave(&self) {
-        let Identity { cluster, group, client_id, .. } = &*self.me;
+        let Member { cluster, group, client_id, .. } = &*self.member;
         let finish =
             |command: Command<'_>| command.text("clientID", client_id).text("consumerGroup", group).finish();
-        for address in self.greeted.keys() {
+        for address in self.heartbeats.keys() {
             if let Err(error) = cluster.ask(address, request::UNREGISTER_CLIENT, finish).await {
                 tracing::debug!("cannot take leave of {address}: {error}");
             }
         }
     }
 
-    async fn greet(&mut self, address: &str) -> Result<(), Error> {
-        let (last, deadline) = (self.greeted.remove(address), Instant::now() + REQUEST_MAX);
-        let connection = self.me.cluster.connection_by(address, deadline).await?;
+    async fn send_heartbeat(&mut self, address: &str) -> Result<(), Error> {
+        let (last, deadline) = (self.heartbeats.remove(address), Instant::now() + REQUEST_MAX);
+        let connection = self.member.cluster.connection_by(address, deadline).await?;
         let this = Arc::downgrade(&connection);
         let at = match last {
             Some((known, at)) if known.ptr_eq(&this) && at.elapsed() < HEARTBEAT_INTERVAL => at,
@@ -182,7 +184,7 @@ impl Membership {
                 Instant::now()
             }
         };
-        self.greeted.insert(address.to_owned(), (this, at));
+        self.heartbeats.insert(address.to_owned(), (this, at));
         Ok(())
     }
 
@@ -193,10 +195,11 @@ impl Membership {
         struct Members {
             consumer_id_list: Vec<String>,
         }
-        let finish = |command: Command<'_>| command.text("consumerGroup", &self.me.group).finish();
-        let members: Members = self.me.cluster.ask(address, request::GROUP_MEMBERS, finish).await?.json()?;
+        let finish = |command: Command<'_>| command.text("consumerGroup", &self.member.group).finish();
+        let members: Members =
+            self.member.cluster.ask(address, request::GROUP_MEMBERS, finish).await?.json()?;
         Some(members.consumer_id_list)
-            .filter(|members| members.contains(&self.me.client_id))
+            .filter(|members| members.contains(&self.member.client_id))
             .ok_or_else(|| Error::NoBroker(format!("{address} has forgotten this member")))
     }
 }

@@ -9,7 +9,7 @@ mod delivery;
 mod filter;
 mod inbox;
 mod membership;
-mod requests;
+mod queue_client;
 mod resets;
 mod send_back;
 mod supervisor;

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::requests::{Identity, Remote};
+use super::queue_client::{Member, QueueClient};
 use super::window::{Entry, Outcome};
 use crate::client::error::Error;
-use crate::client::raw::{Envelope, Stored, writable};
+use crate::client::raw::{Envelope, SendResult, writable};
 use crate::message::properties::{self, DELAY, RETRY_TOPIC};
 use crate::message::schedule::DelayLevels;
 use crate::message::{CODEC_MASK, FLAG_COMPRESSED, FLAG_MULTI_TAGS, Message};
@@ -28,33 +28,33 @@ const SPENT: [&[u8]; 8] = [
 
 /// Asks the message's own broker to copy it (36). If that fails, as it does once retention has dropped the message,
 /// sends the copy from here.
-pub async fn send_back(remote: &Remote, entry: &Entry, outcome: Outcome) -> Result<(), Error> {
-    let me = &*remote.me;
+pub async fn send_back(client: &QueueClient, entry: &Entry, outcome: Outcome) -> Result<(), Error> {
+    let member = &*client.member;
     let message = Message::decode(&mut &entry.record[..]).expect("it was decoded when it was pulled");
     let retries = entry.retries.saturating_add(message.draft().reconsume_times.try_into().unwrap_or(0));
-    let level = level(outcome, retries, me.rules.retries_max);
-    let answer = remote.ask(request::SEND_BACK, |command| {
+    let level = level(outcome, retries, member.settings.retries_max);
+    let answer = client.ask(request::SEND_BACK, |command| {
         // Kerolox picks one of its own levels for the pause. Apache's broker goes by the level.
         let command = match outcome {
             Outcome::Retry(Some(pause)) => command.number("delayMs", whole_ms(pause)),
             _ => command,
         };
         command
-            .text("group", &me.group)
-            .text("bname", &remote.queue.broker_name)
+            .text("group", &member.group)
+            .text("bname", &client.queue.broker_name)
             .number("offset", message.place().physical_offset)
             .number("delayLevel", level.map_or(-1, i64::from))
             .text("originMsgId", message.text(properties::UNIQUE_KEY))
-            .text("originTopic", &remote.queue.topic)
-            .number("maxReconsumeTimes", me.rules.retries_max)
+            .text("originTopic", &client.queue.topic)
+            .number("maxReconsumeTimes", member.settings.retries_max)
             .text("unitMode", "false")
             .finish();
     });
     match answer.await {
         Ok(_) => Ok(()),
         Err(error) => {
-            tracing::debug!("group {} sends a copy to its retry topic: {error}", me.group);
-            send_copy(me, &message, retries, level).await
+            tracing::debug!("group {} sends a copy to its retry topic: {error}", member.group);
+            send_copy(member, &message, retries, level).await
         }
     }
 }
@@ -75,7 +75,7 @@ fn whole_ms(pause: Duration) -> i64 {
 
 /// Tries each broker of the retry topic. One that finds more retries than are allowed makes it a dead letter.
 async fn send_copy(
-    me: &Identity,
+    member: &Member,
     message: &Message<'_>,
     retries: u32,
     level: Option<u32>,
@@ -90,15 +90,17 @@ async fn send_copy(
     let envelope = Envelope {
         system_flag: draft.system_flag & (FLAG_COMPRESSED | FLAG_MULTI_TAGS | CODEC_MASK),
         user_flag: draft.user_flag,
-        retries: Some((retries, if level.is_some() { me.rules.retries_max } else { 0 })),
-        ..Envelope::new(&me.group, &text, message.body, draft.born_ms)
+        retries: Some((retries, if level.is_some() { member.settings.retries_max } else { 0 })),
+        ..Envelope::new(&member.group, &text, message.body, draft.born_ms)
     };
-    let topic = names::retry_topic(&me.group);
+    let topic = names::retry_topic(&member.group);
     let mut outcome = Ok(());
-    for queue in writable(&topic, &me.cluster.look_up(&topic).await?)?.iter().filter(|queue| queue.id == 0) {
+    for queue in
+        writable(&topic, &member.cluster.look_up(&topic).await?)?.iter().filter(|queue| queue.id == 0)
+    {
         let answer =
-            me.cluster.ask(&queue.address, envelope.code(), |command| envelope.encode(command, queue));
-        outcome = answer.await.and_then(|answer| Stored::decode(&answer)).map(drop);
+            member.cluster.ask(&queue.address, envelope.code(), |command| envelope.encode(command, queue));
+        outcome = answer.await.and_then(|answer| SendResult::decode(&answer)).map(drop);
         if outcome.is_ok() {
             break;
         }

@@ -10,8 +10,8 @@ use tokio::time::{Instant, sleep};
 
 use super::inbox::Inbox;
 use super::membership::Membership;
-use super::requests::{Identity, Remote};
-use super::worker::{Order, Worker};
+use super::queue_client::{Member, QueueClient};
+use super::worker::{Instruction, Worker};
 use crate::client::error::Error;
 use crate::model::queue::MessageQueue;
 
@@ -22,29 +22,29 @@ const ROUND_GAP: Duration = Duration::from_millis(100);
 const RETRY_PAUSE_MAX: Duration = Duration::from_secs(3);
 
 pub struct Supervisor {
-    me: Arc<Identity>,
+    member: Arc<Member>,
     membership: Membership,
     inbox: Arc<Inbox>,
     wake: Arc<Notify>,
     /// A queue stays here until its worker has ended, so that it never has two.
-    posts: BTreeMap<MessageQueue, Post>,
+    handles: BTreeMap<MessageQueue, WorkerHandle>,
     workers: JoinSet<Result<(), Error>>,
 }
 
-struct Post {
+struct WorkerHandle {
     worker: task::Id,
-    orders: watch::Sender<Order>,
+    instructions: watch::Sender<Instruction>,
     address: watch::Sender<Option<String>>,
 }
 
 impl Supervisor {
     pub fn new(
-        me: Arc<Identity>,
+        member: Arc<Member>,
         membership: Membership,
         inbox: Arc<Inbox>,
         wake: Arc<Notify>,
     ) -> Supervisor {
-        Supervisor { me, membership, inbox, wake, posts: BTreeMap::new(), workers: JoinSet::new() }
+        Supervisor { member, membership, inbox, wake, handles: BTreeMap::new(), workers: JoinSet::new() }
     }
 
     /// Runs until the sender of `stop` is dropped, and then gives the deliveries that are out `grace` to come back.
@@ -53,8 +53,8 @@ impl Supervisor {
             _ = stop => {}
             () = self.supervise() => unreachable!("it never ends"),
         }
-        let order = Order::Stop(Instant::now() + grace);
-        self.posts.values().for_each(|post| _ = post.orders.send_replace(order));
+        let instruction = Instruction::Stop(Instant::now() + grace);
+        self.handles.values().for_each(|handle| _ = handle.instructions.send_replace(instruction));
         let mut outcome = Ok(());
         while let Some(ended) = self.workers.join_next().await {
             outcome = outcome.and(joined(ended));
@@ -72,7 +72,7 @@ impl Supervisor {
             tokio::select! {
                 () = sleep(pause) => {}
                 () = self.wake.notified() => {}
-                Some(ended) = self.workers.join_next_with_id() => self.retire(ended),
+                Some(ended) = self.workers.join_next_with_id() => self.remove_worker(ended),
             }
             let is_complete = self.membership.refresh().await;
             pause = match is_complete {
@@ -81,51 +81,51 @@ impl Supervisor {
                 false => RETRY_PAUSE_MAX.min(pause * 2),
             };
             while let Some(ended) = self.workers.try_join_next_with_id() {
-                self.retire(ended);
+                self.remove_worker(ended);
             }
         }
     }
 
     fn assign(&mut self) {
-        let share: BTreeSet<_> = self.membership.queues().map(|(queue, _)| queue).collect();
-        for (queue, post) in &self.posts {
-            if !share.contains(queue) {
-                post.orders.send_replace(Order::Yield);
+        let assigned: BTreeSet<_> = self.membership.queues().map(|(queue, _)| queue).collect();
+        for (queue, handle) in &self.handles {
+            if !assigned.contains(queue) {
+                handle.instructions.send_replace(Instruction::Release);
             }
             if let Some(address) = self.membership.address(queue)
-                && post.address.borrow().as_ref() != Some(address)
+                && handle.address.borrow().as_ref() != Some(address)
             {
-                post.address.send_replace(Some(address.clone()));
+                handle.address.send_replace(Some(address.clone()));
             }
         }
         for (queue, filter) in self.membership.queues() {
-            if self.posts.contains_key(queue) {
+            if self.handles.contains_key(queue) {
                 continue;
             }
-            let (orders, address) =
-                (watch::Sender::new(Order::Hold), self.membership.address(queue).cloned());
+            let (instructions, address) =
+                (watch::Sender::new(Instruction::Consume), self.membership.address(queue).cloned());
             let address = watch::Sender::new(address);
-            let (me, filter) = (self.me.clone(), filter.clone());
+            let (member, filter) = (self.member.clone(), filter.clone());
             let worker = Worker {
-                remote: Remote { me, queue: queue.clone(), filter, address: address.subscribe() },
+                client: QueueClient { member, queue: queue.clone(), filter, address: address.subscribe() },
                 inbox: self.inbox.clone(),
-                orders: orders.subscribe(),
-                trouble: self.wake.clone(),
+                instructions: instructions.subscribe(),
+                refresh: self.wake.clone(),
             };
-            self.posts.insert(
+            self.handles.insert(
                 queue.clone(),
-                Post { worker: self.workers.spawn(worker.run()).id(), orders, address },
+                WorkerHandle { worker: self.workers.spawn(worker.run()).id(), instructions, address },
             );
         }
     }
 
-    fn retire(&mut self, ended: Result<(task::Id, Result<(), Error>), JoinError>) {
+    fn remove_worker(&mut self, ended: Result<(task::Id, Result<(), Error>), JoinError>) {
         let id = ended.as_ref().map_or_else(JoinError::id, |(id, _)| *id);
-        self.posts.retain(|_, post| post.worker != id);
+        self.handles.retain(|_, handle| handle.worker != id);
         if let Err(error) = joined(ended.map(|(_, outcome)| outcome)) {
             tracing::warn!(
                 "group {} gave up a queue uncleanly, so messages may repeat: {error}",
-                self.me.group
+                self.member.group
             );
         }
     }

@@ -19,7 +19,7 @@ const ORDERLY_PAUSE: Duration = Duration::from_secs(1);
 const FALLBACK_PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug)]
-pub struct Rules {
+pub struct Settings {
     pub is_orderly: bool,
     pub retries_max: u32,
     pub messages_max: usize,
@@ -43,54 +43,54 @@ pub struct Entry {
 
 /// Names a message. A jump makes all earlier tickets void, since their offsets may come again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ticket {
-    jumps: u64,
+pub struct DeliveryTag {
+    generation: u64,
     offset: u64,
 }
 
 pub struct Window {
-    rules: Rules,
+    settings: Settings,
     /// At most `messages_max`. The sets below hold offsets of these.
     entries: BTreeMap<u64, Entry>,
     ready: BTreeSet<u64>,
-    resting: BTreeSet<(Instant, u64)>,
-    returning: VecDeque<(u64, Outcome)>,
+    delayed: BTreeSet<(Instant, u64)>,
+    to_send_back: VecDeque<(u64, Outcome)>,
     /// Deliveries in the application's hands, void ones included.
-    out: usize,
+    in_flight: usize,
     bytes: usize,
     next: u64,
-    jumps: u64,
+    generation: u64,
     /// Until when an orderly queue's lock can be trusted.
-    lease: Option<Instant>,
+    lock_expiry: Option<Instant>,
     is_closed: bool,
 }
 
 impl Window {
-    pub fn new(rules: Rules, start: u64, lease: Option<Instant>) -> Window {
+    pub fn new(settings: Settings, start: u64, lock_expiry: Option<Instant>) -> Window {
         Window {
-            rules,
+            settings,
             entries: BTreeMap::new(),
             ready: BTreeSet::new(),
-            resting: BTreeSet::new(),
-            returning: VecDeque::new(),
-            out: 0,
+            delayed: BTreeSet::new(),
+            to_send_back: VecDeque::new(),
+            in_flight: 0,
             bytes: 0,
             next: start,
-            jumps: 0,
-            lease,
+            generation: 0,
+            lock_expiry,
             is_closed: false,
         }
     }
 
     /// The offset to commit: all before it is done with.
-    pub fn done_until(&self) -> u64 {
+    pub fn commit_offset(&self) -> u64 {
         self.entries.first_key_value().map_or(self.next, |(&offset, _)| offset)
     }
 
     /// Where to pull, and how many messages at most, if there is room.
     pub fn room(&self) -> Option<(u64, usize)> {
-        let messages = self.rules.messages_max.saturating_sub(self.entries.len());
-        (messages > 0 && self.bytes < self.rules.bytes_max).then_some((self.next, messages))
+        let messages = self.settings.messages_max.saturating_sub(self.entries.len());
+        (messages > 0 && self.bytes < self.settings.bytes_max).then_some((self.next, messages))
     }
 
     /// Takes a pull's wanted messages. What else lies before `next` counts as done with.
@@ -107,75 +107,90 @@ impl Window {
     }
 
     /// Forgets all that it holds, and goes on from `offset`.
-    pub fn jump(&mut self, offset: u64) {
-        let Window { rules, out, jumps, lease, is_closed, .. } = *self;
-        *self = Window { out, jumps: jumps + 1, is_closed, ..Window::new(rules, offset, lease) };
+    pub fn seek(&mut self, offset: u64) {
+        let Window { settings, in_flight, generation, lock_expiry, is_closed, .. } = *self;
+        *self = Window {
+            in_flight,
+            generation: generation + 1,
+            is_closed,
+            ..Window::new(settings, offset, lock_expiry)
+        };
     }
 
     pub fn can_deliver(&self, now: Instant) -> bool {
-        let is_in_turn = |offset| self.out == 0 && offset == self.done_until();
+        let is_next = |offset| self.in_flight == 0 && offset == self.commit_offset();
         !self.is_closed
-            && self.is_leased(now)
-            && self.ready.first().is_some_and(|&offset| !self.rules.is_orderly || is_in_turn(offset))
+            && self.holds_lock(now)
+            && self.ready.first().is_some_and(|&offset| !self.settings.is_orderly || is_next(offset))
     }
 
-    pub fn deliver(&mut self, now: Instant) -> Option<(Ticket, Entry)> {
+    pub fn deliver(&mut self, now: Instant) -> Option<(DeliveryTag, Entry)> {
         let offset = self.can_deliver(now).then(|| self.ready.pop_first())??;
-        self.out += 1;
-        Some((Ticket { jumps: self.jumps, offset }, self.entries[&offset].clone()))
+        self.in_flight += 1;
+        Some((DeliveryTag { generation: self.generation, offset }, self.entries[&offset].clone()))
     }
 
     /// Once for each delivery.
-    pub fn settle(&mut self, Ticket { jumps, offset }: Ticket, outcome: Outcome, now: Instant) {
-        self.out -= 1;
-        if jumps != self.jumps {
+    pub fn settle(
+        &mut self,
+        DeliveryTag { generation, offset }: DeliveryTag,
+        outcome: Outcome,
+        now: Instant,
+    ) {
+        self.in_flight -= 1;
+        if generation != self.generation {
             return;
         }
         match outcome {
             Outcome::Ack => self.remove(offset),
-            Outcome::Retry(pause) if self.rules.is_orderly => {
-                if self.entries[&offset].retries < self.rules.retries_max {
-                    self.rest(offset, now + pause.unwrap_or(ORDERLY_PAUSE));
+            Outcome::Retry(pause) if self.settings.is_orderly => {
+                if self.entries[&offset].retries < self.settings.retries_max {
+                    self.delay(offset, now + pause.unwrap_or(ORDERLY_PAUSE));
                 } else {
-                    self.returning.push_back((offset, Outcome::DeadLetter));
+                    self.to_send_back.push_back((offset, Outcome::DeadLetter));
                 }
             }
-            Outcome::Retry(_) | Outcome::DeadLetter => self.returning.push_back((offset, outcome)),
+            Outcome::Retry(_) | Outcome::DeadLetter => self.to_send_back.push_back((offset, outcome)),
         }
     }
 
-    /// The next message to send back. It stays the next until [`Window::end_return`].
-    pub fn next_return(&self) -> Option<(Ticket, Entry, Outcome)> {
-        let &(offset, outcome) = self.returning.front()?;
-        Some((Ticket { jumps: self.jumps, offset }, self.entries[&offset].clone(), outcome))
+    /// The next message to send back. It stays the next until [`Window::end_send_back`].
+    pub fn next_send_back(&self) -> Option<(DeliveryTag, Entry, Outcome)> {
+        let &(offset, outcome) = self.to_send_back.front()?;
+        Some((DeliveryTag { generation: self.generation, offset }, self.entries[&offset].clone(), outcome))
     }
 
-    pub fn end_return(&mut self, Ticket { jumps, offset }: Ticket, is_taken: bool, now: Instant) {
-        if jumps == self.jumps {
-            self.returning.pop_front();
-            if is_taken { self.remove(offset) } else { self.rest(offset, now + FALLBACK_PAUSE) }
+    pub fn end_send_back(
+        &mut self,
+        DeliveryTag { generation, offset }: DeliveryTag,
+        is_taken: bool,
+        now: Instant,
+    ) {
+        if generation == self.generation {
+            self.to_send_back.pop_front();
+            if is_taken { self.remove(offset) } else { self.delay(offset, now + FALLBACK_PAUSE) }
         }
     }
 
     /// When the first resting message is due.
-    pub fn alarm(&self) -> Option<Instant> {
-        self.resting.first().map(|&(due, _)| due)
+    pub fn next_due(&self) -> Option<Instant> {
+        self.delayed.first().map(|&(due, _)| due)
     }
 
-    pub fn handle_alarm(&mut self, now: Instant) {
-        while let Some(&(_, offset)) = self.resting.first().filter(|(due, _)| *due <= now) {
-            self.resting.pop_first();
+    pub fn release_due(&mut self, now: Instant) {
+        while let Some(&(_, offset)) = self.delayed.first().filter(|(due, _)| *due <= now) {
+            self.delayed.pop_first();
             self.ready.insert(offset);
         }
     }
 
-    pub fn set_lease(&mut self, until: Instant) {
-        self.lease = Some(until);
+    pub fn set_lock_expiry(&mut self, until: Instant) {
+        self.lock_expiry = Some(until);
     }
 
     /// Always true of a queue that needs no lock.
-    pub fn is_leased(&self, now: Instant) -> bool {
-        self.lease.is_none_or(|until| now < until)
+    pub fn holds_lock(&self, now: Instant) -> bool {
+        self.lock_expiry.is_none_or(|until| now < until)
     }
 
     /// Ends its deliveries. Those that are out can still be settled.
@@ -183,17 +198,17 @@ impl Window {
         self.is_closed = true;
     }
 
-    pub fn has_deliveries_out(&self) -> bool {
-        self.out > 0
+    pub fn has_in_flight(&self) -> bool {
+        self.in_flight > 0
     }
 
-    pub fn is_quiet(&self) -> bool {
-        self.out == 0 && self.returning.is_empty()
+    pub fn is_idle(&self) -> bool {
+        self.in_flight == 0 && self.to_send_back.is_empty()
     }
 
-    fn rest(&mut self, offset: u64, until: Instant) {
+    fn delay(&mut self, offset: u64, until: Instant) {
         self.entries.entry(offset).and_modify(|entry| entry.retries = entry.retries.saturating_add(1));
-        self.resting.insert((until, offset));
+        self.delayed.insert((until, offset));
     }
 
     fn remove(&mut self, offset: u64) {
@@ -205,8 +220,9 @@ impl Window {
 mod tests {
     use super::*;
 
-    const CONCURRENT: Rules = Rules { is_orderly: false, retries_max: 1, messages_max: 4, bytes_max: 100 };
-    const ORDERLY: Rules = Rules { is_orderly: true, ..CONCURRENT };
+    const CONCURRENT: Settings =
+        Settings { is_orderly: false, retries_max: 1, messages_max: 4, bytes_max: 100 };
+    const ORDERLY: Settings = Settings { is_orderly: true, ..CONCURRENT };
 
     fn records(offsets: &[u64], bytes: usize) -> Vec<(u64, Arc<[u8]>)> {
         offsets.iter().map(|&offset| (offset, vec![0; bytes].into())).collect()
@@ -219,60 +235,60 @@ mod tests {
         let [first, second, third] = [(); 3].map(|()| window.deliver(now).unwrap().0);
         window.settle(third, Outcome::Ack, now);
         window.settle(second, Outcome::Retry(None), now);
-        assert_eq!(window.done_until(), 11);
+        assert_eq!(window.commit_offset(), 11);
         window.settle(first, Outcome::Ack, now);
-        assert_eq!(window.done_until(), 12);
+        assert_eq!(window.commit_offset(), 12);
 
-        window.end_return(window.next_return().unwrap().0, false, now);
-        assert!(window.deliver(now).is_none() && window.done_until() == 12);
-        window.handle_alarm(now + FALLBACK_PAUSE);
+        window.end_send_back(window.next_send_back().unwrap().0, false, now);
+        assert!(window.deliver(now).is_none() && window.commit_offset() == 12);
+        window.release_due(now + FALLBACK_PAUSE);
         let (again, entry) = window.deliver(now).unwrap();
         assert_eq!((again, entry.retries), (second, 1));
         window.settle(again, Outcome::Retry(None), now);
-        window.end_return(again, true, now);
-        assert!(window.is_quiet() && window.done_until() == 20);
+        window.end_send_back(again, true, now);
+        assert!(window.is_idle() && window.commit_offset() == 20);
     }
 
     #[test]
     fn pulls_stop_at_either_limit() {
         let (mut window, now) = (Window::new(CONCURRENT, 0, None), Instant::now());
         window.extend(records(&[0], 100), 1);
-        let (ticket, _) = window.deliver(now).unwrap();
+        let (tag, _) = window.deliver(now).unwrap();
         assert_eq!(window.room(), None);
-        window.settle(ticket, Outcome::Ack, now);
+        window.settle(tag, Outcome::Ack, now);
         assert_eq!(window.room(), Some((1, 4)));
         window.extend(records(&[1, 2, 3, 4], 1), 5);
         assert_eq!(window.room(), None);
     }
 
     #[test]
-    fn an_orderly_queue_waits_for_its_first_message_and_for_its_lease() {
+    fn an_orderly_queue_waits_for_its_first_message_and_for_its_lock() {
         let now = Instant::now();
         let lapse = now + Duration::from_secs(30);
         let mut window = Window::new(ORDERLY, 0, Some(lapse));
         window.extend(records(&[0, 1], 1), 2);
         for _ in 0..2 {
-            let (ticket, _) = window.deliver(now).unwrap();
-            assert!(ticket.offset == 0 && !window.can_deliver(now));
-            window.settle(ticket, Outcome::Retry(None), now);
+            let (tag, _) = window.deliver(now).unwrap();
+            assert!(tag.offset == 0 && !window.can_deliver(now));
+            window.settle(tag, Outcome::Retry(None), now);
             assert!(!window.can_deliver(now));
-            window.handle_alarm(now + ORDERLY_PAUSE);
+            window.release_due(now + ORDERLY_PAUSE);
         }
-        let (ticket, _, outcome) = window.next_return().unwrap();
+        let (tag, _, outcome) = window.next_send_back().unwrap();
         assert_eq!(outcome, Outcome::DeadLetter);
-        window.end_return(ticket, true, now);
+        window.end_send_back(tag, true, now);
         assert!(window.can_deliver(now) && !window.can_deliver(lapse));
     }
 
     #[test]
-    fn an_acknowledgement_from_before_a_jump_settles_nothing() {
+    fn an_acknowledgement_from_before_a_seek_settles_nothing() {
         let (mut window, now) = (Window::new(ORDERLY, 0, None), Instant::now());
         window.extend(records(&[0], 1), 1);
         let (old, _) = window.deliver(now).unwrap();
-        window.jump(0);
+        window.seek(0);
         window.extend(records(&[0], 1), 1);
         assert!(!window.can_deliver(now));
         window.settle(old, Outcome::Ack, now);
-        assert!(window.can_deliver(now) && window.done_until() == 0);
+        assert!(window.can_deliver(now) && window.commit_offset() == 0);
     }
 }

@@ -23,15 +23,15 @@ use crate::model::route::Route;
 const PULLS_MAX: usize = 32;
 /// A merge holds a page of every queue, and shares about this many messages out among them.
 const MERGED_MESSAGES: usize = 8192;
-/// This many queues have a held pull that tells of news at once. The others wait for the next survey.
+/// This many queues have a held pull that tells of news at once. The others wait for the next scan.
 const WATCHES_MAX: usize = 256;
 const HOLD: Duration = Duration::from_secs(15);
-const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
-/// A survey of thousands of queues is work for the broker, so the pause after one is this many times as long.
-const SURVEY_PAUSE_FACTOR: u32 = 3;
+const SCAN_INTERVAL: Duration = Duration::from_secs(1);
+/// A scan of thousands of queues is work for the broker, so the pause after one is this many times as long.
+const SCAN_PAUSE_FACTOR: u32 = 3;
 /// How often a pull may come back with no progress, and the pause before the next.
-const FRUITLESS_PULLS_MAX: u32 = 100;
-const FRUITLESS_PAUSE: Duration = Duration::from_millis(100);
+const EMPTY_PULLS_MAX: u32 = 100;
+const EMPTY_PULL_PAUSE: Duration = Duration::from_millis(100);
 
 /// A broker's name and a queue's id on it.
 type QueueName = (String, u32);
@@ -43,16 +43,16 @@ pub struct TopicReader {
     filter: Filter,
     route: Route,
     route_expires: Instant,
-    next_survey_from: Instant,
-    /// Where each queue ended at the last survey.
+    next_scan_from: Instant,
+    /// Where each queue ended at the last scan.
     ends: HashMap<QueueName, u64>,
     is_ordered: bool,
     messages_per_pull: u32,
-    /// The stretches that wait for their next pull.
-    unread: VecDeque<Stretch>,
+    /// The ranges that wait for their next pull.
+    unread: VecDeque<QueueRange>,
     pulls: JoinSet<Result<Page, Error>>,
-    /// An ordered topic's messages by position and broker. The last of a page carries the rest of its stretch.
-    merging: BTreeMap<(u64, String), (Stored, Option<Stretch>)>,
+    /// An ordered topic's messages by position and broker. The last of a page carries the rest of its range.
+    merging: BTreeMap<(u64, String), (Stored, Option<QueueRange>)>,
     offsets_left: u64,
     /// The queues to hold a pull on after this round, with their ends, and those that have one.
     to_watch: Vec<(Queue, u64)>,
@@ -61,7 +61,7 @@ pub struct TopicReader {
 }
 
 /// What this round has yet to read of one queue.
-struct Stretch {
+struct QueueRange {
     queue: Queue,
     offsets: Range<u64>,
 }
@@ -71,7 +71,7 @@ struct Page {
     messages: Vec<Stored>,
     /// How many offsets it has covered, whether the filter wanted them or not.
     passed: u64,
-    rest: Option<Stretch>,
+    rest: Option<QueueRange>,
 }
 
 impl TopicReader {
@@ -82,8 +82,8 @@ impl TopicReader {
             cluster,
             topic: topic.to_owned(),
             filter,
-            route_expires: Instant::now() + SURVEY_INTERVAL,
-            next_survey_from: Instant::now(),
+            route_expires: Instant::now() + SCAN_INTERVAL,
+            next_scan_from: Instant::now(),
             ends: HashMap::new(),
             is_ordered: false,
             messages_per_pull: MESSAGES_MAX,
@@ -95,7 +95,7 @@ impl TopicReader {
             watched: HashSet::new(),
             watches: JoinSet::new(),
         };
-        reader.survey().await?;
+        reader.scan().await?;
         Ok(reader)
     }
 
@@ -113,14 +113,9 @@ impl TopicReader {
     /// The next messages, which may be none. `None` ends the round.
     pub async fn next(&mut self) -> Result<Option<Vec<Stored>>, Error> {
         while self.pulls.len() < PULLS_MAX
-            && let Some(stretch) = self.unread.pop_front()
+            && let Some(range) = self.unread.pop_front()
         {
-            self.pulls.spawn(pull(
-                self.cluster.clone(),
-                stretch,
-                self.filter.clone(),
-                self.messages_per_pull,
-            ));
+            self.pulls.spawn(pull(self.cluster.clone(), range, self.filter.clone(), self.messages_per_pull));
         }
         let Some(finished) = self.pulls.join_next().await else {
             // Every queue now has its next message at hand, or has none left.
@@ -163,9 +158,9 @@ impl TopicReader {
                 });
             }
         }
-        let mut ended = match timeout(SURVEY_INTERVAL, self.watches.join_next()).await {
+        let mut ended = match timeout(SCAN_INTERVAL, self.watches.join_next()).await {
             Ok(None) => {
-                sleep(SURVEY_INTERVAL).await;
+                sleep(SCAN_INTERVAL).await;
                 None
             }
             Ok(ended) => ended,
@@ -174,28 +169,28 @@ impl TopicReader {
         while let Some((name, outcome)) = ended.map(joined) {
             self.watched.remove(&name);
             match outcome {
-                // The survey finds out whether the broker is really gone.
+                // The scan finds out whether the broker is really gone.
                 Ok(()) | Err(Error::Lost(_) | Error::Timeout(_) | Error::Unreachable { .. }) => {}
                 Err(error) => return Err(error),
             }
             ended = self.watches.try_join_next();
         }
-        sleep_until(self.next_survey_from).await;
+        sleep_until(self.next_scan_from).await;
         if Instant::now() >= self.route_expires {
             // The brokers that we know go on serving while the name servers are away.
             if let Ok(route) = self.cluster.look_up_in_scope(&self.topic).await {
                 self.route = route;
             }
-            self.route_expires = Instant::now() + SURVEY_INTERVAL;
+            self.route_expires = Instant::now() + SCAN_INTERVAL;
         }
-        self.survey().await
+        self.scan().await
     }
 
-    /// Begins a round with what has come since the last survey.
-    async fn survey(&mut self) -> Result<(), Error> {
+    /// Begins a round with what has come since the last scan.
+    async fn scan(&mut self) -> Result<(), Error> {
         let began = Instant::now();
         let brokers = self.cluster.describe_route(&self.topic, &self.route).await?;
-        self.next_survey_from = Instant::now() + SURVEY_PAUSE_FACTOR * began.elapsed();
+        self.next_scan_from = Instant::now() + SCAN_PAUSE_FACTOR * began.elapsed();
         self.is_ordered = brokers.iter().any(|broker| broker.status.slots.is_some());
         for broker in &brokers {
             for (queue, held) in broker.readable_queues(&self.topic) {
@@ -209,7 +204,7 @@ impl TopicReader {
                 }
                 if start < held.end {
                     self.offsets_left += held.end - start;
-                    self.unread.push_back(Stretch { queue, offsets: start..held.end });
+                    self.unread.push_back(QueueRange { queue, offsets: start..held.end });
                 }
             }
         }
@@ -219,10 +214,10 @@ impl TopicReader {
     }
 }
 
-async fn pull(cluster: Arc<Cluster>, stretch: Stretch, filter: Filter, count: u32) -> Result<Page, Error> {
-    let Stretch { queue, offsets } = stretch;
+async fn pull(cluster: Arc<Cluster>, range: QueueRange, filter: Filter, count: u32) -> Result<Page, Error> {
+    let QueueRange { queue, offsets } = range;
     let read = || read_at_most(&cluster, &queue, offsets.start, &filter, Duration::ZERO, count);
-    for _ in 0..FRUITLESS_PULLS_MAX {
+    for _ in 0..EMPTY_PULLS_MAX {
         let (mut messages, next) = match read().await {
             // A caller that is held up by its output, as by a pager, lets the pulls in flight run out of time.
             Err(Error::Lost(_) | Error::Timeout(_)) => read().await?,
@@ -231,10 +226,10 @@ async fn pull(cluster: Arc<Cluster>, stretch: Stretch, filter: Filter, count: u3
         if next > offsets.start {
             messages.retain(|message| offsets.contains(&message.place.queue_offset.0));
             let passed = next.min(offsets.end) - offsets.start;
-            let rest = (next < offsets.end).then_some(Stretch { queue, offsets: next..offsets.end });
+            let rest = (next < offsets.end).then_some(QueueRange { queue, offsets: next..offsets.end });
             return Ok(Page { messages, passed, rest });
         }
-        sleep(FRUITLESS_PAUSE).await;
+        sleep(EMPTY_PULL_PAUSE).await;
     }
     Err(Error::NoBroker(format!(
         "{} does not serve offset {} of queue {}, though it reported messages there",

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::task::JoinSet;
 
-use super::checks::{Callback, Checks};
+use super::checks::{Callback, TransactionChecker};
 use super::permits::Permits;
 use super::routes::Routes;
 use super::sender::Sender;
@@ -113,8 +113,9 @@ impl ProducerBuilder {
         }
         let group = self.transactions.as_ref().map(|(group, _)| group.clone());
         group.as_deref().map(names::check_group).transpose().map_err(Error::invalid)?;
-        let (checks, listener) = self.transactions.map(|(group, check)| Checks::new(group, check)).unzip();
-        let cluster = Arc::new(Cluster::reach(&self.name_servers, self.security, listener).await?);
+        let (checks, listener) =
+            self.transactions.map(|(group, check)| TransactionChecker::new(group, check)).unzip();
+        let cluster = Arc::new(Cluster::connect(&self.name_servers, self.security, listener).await?);
         let routes = Arc::new(Routes::new(cluster.clone()));
         let mut tasks = JoinSet::new();
         tasks.spawn(routes.clone().keep_fresh(self.route_refresh));

@@ -9,7 +9,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::transaction::{Half, Verdict};
+use super::transaction::{HalfMessage, Verdict};
 use crate::client::error::Error;
 use crate::client::raw::{Answer, Cluster, Event, Listener};
 use crate::client::stored::StoredMessage;
@@ -18,39 +18,40 @@ use crate::message::{Message, properties};
 use crate::wire::code::request;
 
 /// A question that finds this many, or this many bytes, before it is dropped. The broker asks again.
-const QUESTIONS_MAX: usize = 2048;
-const QUESTION_BYTES_MAX: usize = 32 << 20;
+const CHECKS_MAX: usize = 2048;
+const CHECK_BYTES_MAX: usize = 32 << 20;
 const CALLBACKS_MAX: usize = 16;
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(20);
 const HEARTBEAT_GAP: Duration = Duration::from_millis(500);
 
 pub type Callback = Arc<dyn Fn(StoredMessage) -> Pin<Box<dyn Future<Output = Verdict> + Send>> + Send + Sync>;
 
-pub struct Checks {
+pub struct TransactionChecker {
     group: String,
     callback: Callback,
-    questions: mpsc::Receiver<Question>,
+    requests: mpsc::Receiver<CheckRequest>,
     lost_connection: Arc<Notify>,
 }
 
-struct Question {
+struct CheckRequest {
     address: String,
     frame: Answer,
     _room: OwnedSemaphorePermit,
 }
 
-impl Checks {
+impl TransactionChecker {
     /// The listener is for the producer's connections.
-    pub fn new(group: String, callback: Callback) -> (Checks, Listener) {
-        let (asked, questions) = mpsc::channel(QUESTIONS_MAX);
-        let (room, lost_connection) = (Arc::new(Semaphore::new(QUESTION_BYTES_MAX)), Arc::new(Notify::new()));
-        let checks = Checks { group, callback, questions, lost_connection: lost_connection.clone() };
+    pub fn new(group: String, callback: Callback) -> (TransactionChecker, Listener) {
+        let (asked, requests) = mpsc::channel(CHECKS_MAX);
+        let (room, lost_connection) = (Arc::new(Semaphore::new(CHECK_BYTES_MAX)), Arc::new(Notify::new()));
+        let checks =
+            TransactionChecker { group, callback, requests, lost_connection: lost_connection.clone() };
         let listener = move |event: Event<'_>| match event {
             Event::Notice { address, frame } if frame.header.code == request::CHECK_TRANSACTION => {
                 let room = room.clone().try_acquire_many_owned(frame.body.len() as u32).ok();
-                let question =
-                    room.map(|_room| Question { address: address.to_owned(), frame: *frame, _room });
-                if question.is_none_or(|question| asked.try_send(question).is_err()) {
+                let check =
+                    room.map(|_room| CheckRequest { address: address.to_owned(), frame: *frame, _room });
+                if check.is_none_or(|check| asked.try_send(check).is_err()) {
                     tracing::warn!("dropping a transaction check from {address}: too many are waiting");
                 }
             }
@@ -64,7 +65,7 @@ impl Checks {
     pub async fn run(mut self, cluster: Arc<Cluster>) {
         let answer_all = async {
             let mut running = JoinSet::new();
-            while let Some(question) = self.questions.recv().await {
+            while let Some(check) = self.requests.recv().await {
                 // A callback that panics has given no verdict, like one that does not know.
                 while running.try_join_next().is_some() {}
                 if running.len() == CALLBACKS_MAX {
@@ -72,26 +73,23 @@ impl Checks {
                 }
                 let (cluster, group, callback) = (cluster.clone(), self.group.clone(), self.callback.clone());
                 running.spawn(async move {
-                    if let Err(error) = question.answer(&cluster, group, callback).await {
-                        tracing::warn!(
-                            "cannot answer a transaction check from {}: {error}",
-                            question.address
-                        );
+                    if let Err(error) = check.answer(&cluster, group, callback).await {
+                        tracing::warn!("cannot answer a transaction check from {}: {error}", check.address);
                     }
                 });
             }
         };
-        tokio::join!(answer_all, keep_known(&cluster, &self.group, &self.lost_connection));
+        tokio::join!(answer_all, send_heartbeats(&cluster, &self.group, &self.lost_connection));
     }
 }
 
-impl Question {
+impl CheckRequest {
     async fn answer(&self, cluster: &Cluster, group: String, callback: Callback) -> Result<(), Error> {
         let field = |name| self.frame.header.fields.field(name);
         let message = Message::decode(&mut &self.frame.body[..])
             .ok_or_else(|| Error::Malformed("a half message".into()))?;
         let stored = StoredMessage::new(&message, field("bname").value.unwrap_or_default().into(), 0)?;
-        let half = Half {
+        let half = HalfMessage {
             address: self.address.clone(),
             group,
             topic: stored.topic().to_owned(),
@@ -105,7 +103,7 @@ impl Question {
 }
 
 /// Greets every broker, not only those that it has sent to: any may hold a half message of a producer that died.
-async fn keep_known(cluster: &Cluster, group: &str, lost_connection: &Notify) {
+async fn send_heartbeats(cluster: &Cluster, group: &str, lost_connection: &Notify) {
     let heartbeat = json!({ "clientID": client_id(), "producerDataSet": [{ "groupName": group }], "consumerDataSet": [] });
     let (mut primaries, mut pause) = (Vec::new(), HEARTBEAT_GAP);
     loop {

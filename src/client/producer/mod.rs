@@ -17,7 +17,7 @@ pub use builder::ProducerBuilder;
 pub use message::{Message, QueueKey};
 use sender::Sender;
 use tokio::task::JoinSet;
-use transaction::Half;
+use transaction::HalfMessage;
 pub use transaction::{Transaction, Verdict};
 
 use super::error::Error;
@@ -150,7 +150,7 @@ impl Producer {
         let envelope = Envelope::new(group, &properties, &message.body, now_ms());
         let envelope = Envelope { system_flag: TRANSACTION_PREPARED, ..envelope };
         let (queue, stored) = sender.send(&message.topic, message.queue_key, envelope).await?;
-        let half = Half {
+        let half = HalfMessage {
             address: queue.address.clone(),
             group: group.clone(),
             topic: message.topic.clone(),

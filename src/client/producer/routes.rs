@@ -16,31 +16,31 @@ const TOPICS_MAX: usize = 4096;
 /// A topic that gets no sends for this long is no longer refreshed, and is forgotten.
 const IDLE_MAX: Duration = Duration::from_secs(600);
 /// How long sends avoid a broker that has failed one.
-const SHUN: Duration = Duration::from_secs(10);
+const AVOID_FOR: Duration = Duration::from_secs(10);
 /// However many sends fail, the name servers are asked no more often than this.
 const REFRESH_GAP: Duration = Duration::from_millis(200);
 
 pub struct Routes {
     cluster: Arc<Cluster>,
-    known: Mutex<Known>,
+    cache: Mutex<Cache>,
     /// Held for a topic's first lookup, so that a burst of sends makes only one.
     first_lookup: tokio::sync::Mutex<()>,
-    has_suspects: Notify,
+    has_stale: Notify,
 }
 
 #[derive(Default)]
-struct Known {
+struct Cache {
     topics: HashMap<String, Topic>,
     /// Until when, by address. Entries go when they expire.
-    shunned: HashMap<String, Instant>,
+    avoided: HashMap<String, Instant>,
 }
 
 struct Topic {
     /// Never empty.
     queues: Vec<Arc<Queue>>,
-    turn: usize,
+    last_index: usize,
     used: Instant,
-    is_suspect: bool,
+    is_stale: bool,
 }
 
 /// Which queues will do.
@@ -56,54 +56,54 @@ impl Routes {
     pub fn new(cluster: Arc<Cluster>) -> Routes {
         Routes {
             cluster,
-            known: Mutex::default(),
+            cache: Mutex::default(),
             first_lookup: Default::default(),
-            has_suspects: Notify::new(),
+            has_stale: Notify::new(),
         }
     }
 
     pub async fn choose(&self, topic: &str, target: &Target) -> Result<Arc<Queue>, Error> {
-        if let Some(queue) = self.known().choose(topic, target) {
+        if let Some(queue) = self.cache().choose(topic, target) {
             return Ok(queue);
         }
         let _alone = self.first_lookup.lock().await;
-        if let Some(queue) = self.known().choose(topic, target) {
+        if let Some(queue) = self.cache().choose(topic, target) {
             return Ok(queue);
         }
         let queues = self.cluster.send_queues(topic).await?;
-        let mut known = self.known();
-        known.insert(topic, queues);
-        Ok(known.choose(topic, target).expect("it was just put there"))
+        let mut cache = self.cache();
+        cache.insert(topic, queues);
+        Ok(cache.choose(topic, target).expect("it was just put there"))
     }
 
     /// Steers sends away from the queue's broker, and has the route fetched early. Returns whether the topic has a
     /// broker left that has not failed.
     pub fn report_failure(&self, queue: &Queue) -> bool {
-        let mut known = self.known();
-        let Known { topics, shunned } = &mut *known;
-        shunned.insert(queue.address.clone(), Instant::now() + SHUN);
+        let mut cache = self.cache();
+        let Cache { topics, avoided } = &mut *cache;
+        avoided.insert(queue.address.clone(), Instant::now() + AVOID_FOR);
         let Some(topic) = topics.get_mut(&queue.topic) else { return false };
-        topic.is_suspect = true;
-        self.has_suspects.notify_one();
-        topic.queues.iter().any(|queue| !shunned.contains_key(&queue.address))
+        topic.is_stale = true;
+        self.has_stale.notify_one();
+        topic.queues.iter().any(|queue| !avoided.contains_key(&queue.address))
     }
 
     /// Runs for as long as the producer. A failed lookup leaves the old route in place.
     pub async fn keep_fresh(self: Arc<Self>, interval: Duration) {
         let mut due = Instant::now() + interval;
         loop {
-            let _ = timeout_at(due, self.has_suspects.notified()).await;
+            let _ = timeout_at(due, self.has_stale.notified()).await;
             let is_due = Instant::now() >= due;
             if is_due {
                 due = Instant::now() + interval;
             } else {
-                self.cluster.doubt_name_server();
+                self.cluster.switch_name_server();
             }
-            let stale = self.known().take_stale(is_due);
+            let stale = self.cache().take_stale(is_due);
             for name in stale {
                 match self.cluster.look_up(&name).await.and_then(|route| writable(&name, &route)) {
                     Ok(queues) => {
-                        if let Some(topic) = self.known().topics.get_mut(&name) {
+                        if let Some(topic) = self.cache().topics.get_mut(&name) {
                             topic.queues = queues.into_iter().map(Arc::new).collect();
                         }
                     }
@@ -114,17 +114,17 @@ impl Routes {
         }
     }
 
-    fn known(&self) -> MutexGuard<'_, Known> {
-        self.known.lock().expect("no holder panics")
+    fn cache(&self) -> MutexGuard<'_, Cache> {
+        self.cache.lock().expect("no holder panics")
     }
 }
 
-impl Known {
+impl Cache {
     /// `None` if the topic has no route here.
     fn choose(&mut self, topic: &str, target: &Target) -> Option<Arc<Queue>> {
         let (topic, now) = (self.topics.get_mut(topic)?, Instant::now());
         topic.used = now;
-        self.shunned.retain(|_, until| *until > now);
+        self.avoided.retain(|_, until| *until > now);
         let queues = &topic.queues;
         Some(match target {
             Target::Key(key) => queues[key.index(queues.len())].clone(),
@@ -133,11 +133,11 @@ impl Known {
                 None => old.clone(),
             },
             Target::Any => {
-                let next = (topic.turn + 1) % queues.len();
-                let mut in_turn = (next..queues.len()).chain(0..next);
-                topic.turn =
-                    in_turn.find(|&at| !self.shunned.contains_key(&queues[at].address)).unwrap_or(next);
-                queues[topic.turn].clone()
+                let next = (topic.last_index + 1) % queues.len();
+                let mut candidates = (next..queues.len()).chain(0..next);
+                topic.last_index =
+                    candidates.find(|&at| !self.avoided.contains_key(&queues[at].address)).unwrap_or(next);
+                queues[topic.last_index].clone()
             }
         })
     }
@@ -149,15 +149,16 @@ impl Known {
             self.topics.remove(&oldest.clone());
         }
         // Short-lived producers must not all begin at the first queue.
-        let turn = fastrand::usize(..queues.len());
+        let last_index = fastrand::usize(..queues.len());
         let queues = queues.into_iter().map(Arc::new).collect();
-        self.topics.insert(name.to_owned(), Topic { queues, turn, used: Instant::now(), is_suspect: false });
+        self.topics
+            .insert(name.to_owned(), Topic { queues, last_index, used: Instant::now(), is_stale: false });
     }
 
     fn take_stale(&mut self, is_due: bool) -> BTreeSet<String> {
         self.topics.retain(|_, topic| topic.used.elapsed() < IDLE_MAX);
         let stale = |(name, topic): (&String, &mut Topic)| {
-            (std::mem::take(&mut topic.is_suspect) || is_due).then(|| name.clone())
+            (std::mem::take(&mut topic.is_stale) || is_due).then(|| name.clone())
         };
         self.topics.iter_mut().filter_map(stale).collect()
     }

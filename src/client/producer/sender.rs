@@ -9,7 +9,7 @@ use super::message::QueueKey;
 use super::permits::Permits;
 use super::routes::{Routes, Target};
 use crate::client::error::{Error, ErrorKind};
-use crate::client::raw::{Cluster, Envelope, Guard, Queue, Stored};
+use crate::client::raw::{Cluster, Envelope, Queue, SendResult, SharedPermit};
 use crate::wire::code::response;
 
 const PAUSE_MIN: Duration = Duration::from_millis(50);
@@ -29,19 +29,19 @@ impl Sender {
         topic: &str,
         key: Option<QueueKey>,
         envelope: Envelope<'_>,
-    ) -> Result<(Arc<Queue>, Stored), Error> {
+    ) -> Result<(Arc<Queue>, SendResult), Error> {
         // Shared with the connection, so that cancelling a send which is on the wire makes no room for another.
-        let permit: Guard =
+        let permit: SharedPermit =
             Arc::new(self.permits.acquire(envelope.body.len() + envelope.properties.len()).await?);
         let deadline = Instant::now() + self.timeout;
         let mut target = key.map_or(Target::Any, Target::Key);
-        let (mut resends_left, mut pause, mut doubt) = (self.resends_max, PAUSE_MIN, None);
+        let (mut resends_left, mut pause, mut unconfirmed) = (self.resends_max, PAUSE_MIN, None);
         loop {
             let (error, has_other) = match self.choose(topic, &target, deadline).await {
                 Err(error) => (error, false),
                 Ok(queue) => match self.attempt(&queue, envelope, deadline, permit.clone()).await {
                     Ok(stored) => return Ok((queue, stored)),
-                    Err(error) if is_final(&error) => return Err(doubt.unwrap_or(error)),
+                    Err(error) if is_final(&error) => return Err(unconfirmed.unwrap_or(error)),
                     Err(error) => {
                         let has_other = self.routes.report_failure(&queue) && key.is_none();
                         if key.is_some() {
@@ -52,15 +52,15 @@ impl Sender {
                 },
             };
             let wait = if has_other { Duration::ZERO } else { pause.mul_f64(0.5 + fastrand::f64() / 2.0) };
-            let is_doubtful = error.kind() == ErrorKind::OutcomeUnknown;
-            let may_go_on = if is_doubtful { resends_left > 0 } else { has_other || is_passing(&error) };
+            let is_unconfirmed = error.kind() == ErrorKind::OutcomeUnknown;
+            let may_go_on = if is_unconfirmed { resends_left > 0 } else { has_other || is_transient(&error) };
             if !may_go_on || Instant::now() + wait >= deadline {
                 // A later refusal does not show that an earlier attempt stored nothing.
-                return Err(doubt.filter(|_| !is_doubtful).unwrap_or(error));
+                return Err(unconfirmed.filter(|_| !is_unconfirmed).unwrap_or(error));
             }
             tracing::debug!("sending to topic {topic} again: {error}");
-            if is_doubtful {
-                (resends_left, doubt) = (resends_left - 1, Some(error));
+            if is_unconfirmed {
+                (resends_left, unconfirmed) = (resends_left - 1, Some(error));
             }
             sleep(wait).await;
             pause = PAUSE_MAX.min(pause * 2);
@@ -79,25 +79,25 @@ impl Sender {
         queue: &Queue,
         envelope: Envelope<'_>,
         deadline: Instant,
-        permit: Guard,
-    ) -> Result<Stored, Error> {
+        permit: SharedPermit,
+    ) -> Result<SendResult, Error> {
         let deadline = deadline.min(Instant::now() + self.timeout / self.resends_max.saturating_add(1));
         let connection = self.cluster.connection_by(&queue.address, deadline).await?;
         let answer = connection
             .call_until(envelope.code(), deadline, Some(permit), |command| envelope.encode(command, queue));
-        Stored::decode(&answer.await?)
+        SendResult::decode(&answer.await?)
     }
 }
 
 /// Nothing was stored, and time may mend it.
-fn is_passing(error: &Error) -> bool {
+fn is_transient(error: &Error) -> bool {
     error.kind() == ErrorKind::Unavailable
         || matches!(error.code(), Some(response::SYSTEM_BUSY | response::SERVICE_NOT_AVAILABLE))
 }
 
 /// The fault is the message's, so no other broker would take it.
 fn is_final(error: &Error) -> bool {
-    !is_passing(error)
+    !is_transient(error)
         && error.kind() != ErrorKind::OutcomeUnknown
         && !matches!(error.code(), Some(response::NO_PERMISSION | response::TOPIC_NOT_EXIST))
 }

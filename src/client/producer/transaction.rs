@@ -29,7 +29,7 @@ pub enum Verdict {
 #[must_use = "the message stays invisible until it is committed"]
 pub struct Transaction {
     pub(super) cluster: Arc<Cluster>,
-    pub(super) half: Half,
+    pub(super) half: HalfMessage,
 }
 
 impl Transaction {
@@ -56,7 +56,7 @@ impl fmt::Debug for Transaction {
 }
 
 /// What a broker needs to find a half message.
-pub(super) struct Half {
+pub(super) struct HalfMessage {
     pub address: String,
     pub group: String,
     pub topic: String,
@@ -66,7 +66,7 @@ pub(super) struct Half {
     pub is_checked: bool,
 }
 
-impl Half {
+impl HalfMessage {
     /// Never repeats the request, since Apache's broker would deliver the message once for each commit.
     pub async fn end(&self, cluster: &Cluster, verdict: Verdict) -> Result<(), Error> {
         let outcome = match verdict {

@@ -38,7 +38,7 @@ pub struct Queue {
 pub struct Cluster {
     pub(super) name_servers: Vec<String>,
     /// The name server that lookups ask first.
-    favourite: AtomicUsize,
+    preferred: AtomicUsize,
     /// One for each address in use. Servers close idle connections, whose slots then go.
     connections: Arc<Mutex<HashMap<String, Slot>>>,
     listener: Option<Listener>,
@@ -50,7 +50,7 @@ impl Cluster {
     pub fn new(name_servers: Vec<String>, security: Security) -> Cluster {
         Cluster {
             name_servers,
-            favourite: AtomicUsize::new(0),
+            preferred: AtomicUsize::new(0),
             connections: Arc::default(),
             listener: None,
             security,
@@ -62,7 +62,7 @@ impl Cluster {
     pub fn scoped(&self, scope: Scope) -> Cluster {
         Cluster {
             name_servers: self.name_servers.clone(),
-            favourite: AtomicUsize::new(self.favourite.load(Relaxed)),
+            preferred: AtomicUsize::new(self.preferred.load(Relaxed)),
             connections: self.connections.clone(),
             listener: self.listener.clone(),
             security: self.security.clone(),
@@ -79,7 +79,7 @@ impl Cluster {
     }
 
     /// Takes addresses with `;` or `,` between them, and fails unless one of them accepts a connection.
-    pub(crate) async fn reach(
+    pub(crate) async fn connect(
         name_servers: &str,
         security: Security,
         listener: Option<Listener>,
@@ -89,7 +89,7 @@ impl Cluster {
         let mut failure = Error::Invalid("no name server address was given".into());
         for index in 0..cluster.name_servers.len() {
             match cluster.connection(&cluster.name_servers[index]).await {
-                Ok(_) => return Ok(Cluster { favourite: AtomicUsize::new(index), ..cluster }),
+                Ok(_) => return Ok(Cluster { preferred: AtomicUsize::new(index), ..cluster }),
                 Err(error) => failure = error,
             }
         }
@@ -169,12 +169,12 @@ impl Cluster {
     }
 
     /// Turns to the next name server, since one that is cut off from the rest goes on naming a dead primary.
-    pub(crate) fn doubt_name_server(&self) {
-        self.favourite.fetch_add(1, Relaxed);
+    pub(crate) fn switch_name_server(&self) {
+        self.preferred.fetch_add(1, Relaxed);
     }
 
     async fn ask_any(&self, code: i32, finish: impl Fn(Command<'_>)) -> Result<Answer, Error> {
-        let (first, count) = (self.favourite.load(Relaxed), self.name_servers.len());
+        let (first, count) = (self.preferred.load(Relaxed), self.name_servers.len());
         let mut failure = Error::NoBroker("no name server address was given".into());
         for index in (first..first + count).map(|index| index % count) {
             let (address, deadline) = (&self.name_servers[index], Instant::now() + LOOKUP_MAX);
@@ -184,7 +184,7 @@ impl Cluster {
             };
             match answer.await {
                 Ok(answer) => {
-                    self.favourite.store(index, Relaxed);
+                    self.preferred.store(index, Relaxed);
                     return Ok(answer);
                 }
                 Err(_) if failure.has_code(response::TOPIC_NOT_EXIST) => {}

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::exchange::{self, Call, Guard, Listener, Request};
+use super::connection_task::{self, Call, Listener, Request, SharedPermit};
 use super::{Answer, Error, Security};
 use crate::net::Stream;
 use crate::wire::command::Command;
@@ -41,7 +41,7 @@ impl Connection {
     ) -> Result<Connection, Error> {
         let stream = Connection::connect(address, security).await?;
         let (calls, queued) = mpsc::channel(QUEUED_MAX);
-        tokio::spawn(exchange::run(stream, address.to_owned(), queued, listener));
+        tokio::spawn(connection_task::run(stream, address.to_owned(), queued, listener));
         let (address, signer) = (address.to_owned(), security.signer.clone());
         Ok(Connection { address, calls, next_opaque: AtomicI32::new(1), signer })
     }
@@ -66,12 +66,12 @@ impl Connection {
     }
 
     /// A request that is given up before it reaches the socket is never sent. Once it is there, the connection keeps
-    /// `guard` until the answer, the deadline or its own end, whether or not the caller still waits.
+    /// `permit` until the answer, the deadline or its own end, whether or not the caller still waits.
     pub(crate) async fn call_until(
         &self,
         code: i32,
         deadline: Instant,
-        guard: Option<Guard>,
+        permit: Option<SharedPermit>,
         finish: impl FnOnce(Command<'_>),
     ) -> Result<Answer, Error> {
         let (opaque, mut frame) = (self.next_opaque.fetch_add(1, Relaxed), Vec::new());
@@ -79,7 +79,7 @@ impl Connection {
         if let Some(signer) = &self.signer {
             signer.sign(&mut frame, 0, &mut Decoder::default());
         }
-        let (request, (reply, answer)) = (Arc::new(Request { frame, guard }), oneshot::channel());
+        let (request, (reply, answer)) = (Arc::new(Request { frame, permit }), oneshot::channel());
         let exchange = async {
             self.calls
                 .send(Call { opaque, deadline, request: Arc::downgrade(&request), reply })

@@ -5,8 +5,9 @@ mod answer;
 mod brokers;
 mod cluster;
 mod connection;
-mod exchange;
+mod connection_task;
 mod groups;
+mod primaries;
 mod pull;
 mod scope;
 mod send;
@@ -24,9 +25,9 @@ pub use send::Outgoing;
 pub use topics::BrokerTopic;
 
 pub(super) use cluster::{REQUEST_MAX, writable};
-pub(super) use exchange::{Event, Guard, Listener};
+pub(super) use connection_task::{Event, Listener, SharedPermit};
 pub(super) use pull::{inflate, pulled_offsets};
-pub(super) use send::{Envelope, Stored};
+pub(super) use send::{Envelope, SendResult};
 
 use super::error::Error;
 use super::security::Security;

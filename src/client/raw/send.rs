@@ -88,18 +88,18 @@ impl<'a> Envelope<'a> {
 }
 
 /// Where the first message of a send went.
-pub struct Stored {
+pub struct SendResult {
     pub queue: u32,
     pub offset: u64,
     pub physical_offset: Option<u64>,
 }
 
-impl Stored {
+impl SendResult {
     /// Only code 0 is success. Stock clients also take 10 to 12 for it, though no disk or replica has confirmed them.
-    pub fn decode(answer: &Answer) -> Result<Stored, Error> {
+    pub fn decode(answer: &Answer) -> Result<SendResult, Error> {
         let field = |name| answer.header.fields.field(name);
         match answer.header.code {
-            response::SUCCESS => Ok(Stored {
+            response::SUCCESS => Ok(SendResult {
                 queue: field("queueId").number().map_err(Error::malformed)?,
                 offset: field("queueOffset").number().map_err(Error::malformed)?,
                 physical_offset: field("msgId").value.and_then(decode_offset_id).map(|(_, offset)| offset),

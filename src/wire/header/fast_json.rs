@@ -5,12 +5,12 @@
 
 use std::ops::Range;
 
-use super::header::{Header, Language};
+use super::{Header, Language};
 use crate::message::scan::{self, bytes_below, bytes_equal};
 
-/// Where the parts of a header lay, for [`super::repeat`].
+/// Where the parts of a header lay, for [`crate::wire::repeat`].
 #[derive(Clone, Debug, Default)]
-pub(super) struct Layout {
+pub struct Spans {
     /// `None` if another parser read it.
     pub len: Option<usize>,
     pub opaque: Option<Range<usize>>,
@@ -19,7 +19,7 @@ pub(super) struct Layout {
 }
 
 /// `None` leaves `header` in no particular state.
-pub(super) fn decode(text: &str, header: &mut Header) -> Option<()> {
+pub fn decode(text: &str, header: &mut Header) -> Option<()> {
     // Fields point into this copy, unless they have escapes. Those are written out behind it.
     header.fields.text.push_str(text);
     let (mut input, mut has_code) = (Input { text, at: 0 }, false);
@@ -35,7 +35,7 @@ pub(super) fn decode(text: &str, header: &mut Header) -> Option<()> {
             header.language = Language::named(&text.as_bytes()[input.rest_of_plain_string()?]);
         } else if input.skip(br#""opaque":"#).is_some() {
             let start = input.at;
-            (header.opaque, header.layout.opaque) = (input.number()?, Some(start..input.at));
+            (header.opaque, header.spans.opaque) = (input.number()?, Some(start..input.at));
         } else if input.skip(br#""version":"#).is_some() {
             header.version = input.number()?;
         } else if input.skip(br#""remark":""#).is_some() {
@@ -46,23 +46,23 @@ pub(super) fn decode(text: &str, header: &mut Header) -> Option<()> {
         match input.next()? {
             b',' => {}
             b'}' => {
-                return (has_code && input.at == text.len()).then(|| header.layout.len = Some(text.len()));
+                return (has_code && input.at == text.len()).then(|| header.spans.len = Some(text.len()));
             }
             _ => return None,
         }
     }
 }
 
-pub(super) fn number(text: &str) -> Option<i32> {
+pub fn number(text: &str) -> Option<i32> {
     let mut input = Input { text, at: 0 };
     input.number().filter(|_| input.at == text.len())
 }
 
 /// The next quote, backslash or control character, or the end.
 #[inline(always)]
-pub(super) fn find_special(text: &str, from: usize) -> usize {
-    let marks = |word| bytes_equal(word, b'"') | bytes_equal(word, b'\\') | bytes_below(word, b' ');
-    scan::find(text.as_bytes(), from, marks)
+pub fn find_special(text: &str, from: usize) -> usize {
+    let matches = |word| bytes_equal(word, b'"') | bytes_equal(word, b'\\') | bytes_below(word, b' ');
+    scan::find(text.as_bytes(), from, matches)
 }
 
 /// Its methods are all inlined, so that `at` stays in a register.
@@ -74,7 +74,7 @@ struct Input<'a> {
 impl Input<'_> {
     #[inline(always)]
     fn fields(&mut self, header: &mut Header) -> Option<()> {
-        let Header { fields, layout, .. } = header;
+        let Header { fields, spans, .. } = header;
         if self.skip(b"}").is_some() {
             return Some(());
         }
@@ -100,7 +100,7 @@ impl Input<'_> {
             };
             let value = match self.next()? {
                 b'"' => run,
-                b'\\' => self.unescape(run, &mut fields.text, layout)?,
+                b'\\' => self.unescape(run, &mut fields.text, spans)?,
                 _ => return None,
             };
             fields.push(key, value)?;
@@ -118,12 +118,12 @@ impl Input<'_> {
         &mut self,
         mut run: Range<usize>,
         out: &mut String,
-        layout: &mut Layout,
+        spans: &mut Spans,
     ) -> Option<Range<usize>> {
         let (start, mut escaped) = (out.len(), Some(self.escaped()?));
         loop {
             out.push_str(&self.text[run.clone()]);
-            layout.pieces.push((run, escaped));
+            spans.pieces.push((run, escaped));
             let Some(character) = escaped else { return Some(start..out.len()) };
             out.push(character);
             run = self.run();

@@ -23,7 +23,7 @@ const READ_BYTES: usize = 64 << 10;
 const SILENCE_MAX: Duration = Duration::from_secs(35);
 
 /// Something that is dropped when its request is no longer in flight.
-pub type Guard = Arc<dyn Send + Sync>;
+pub type SharedPermit = Arc<dyn Send + Sync>;
 /// Runs on the connection's task, so it must not block.
 pub type Listener = Arc<dyn Fn(Event<'_>) + Send + Sync>;
 
@@ -38,7 +38,7 @@ pub enum Event<'a> {
 
 pub struct Request {
     pub frame: Vec<u8>,
-    pub guard: Option<Guard>,
+    pub permit: Option<SharedPermit>,
 }
 
 pub struct Call {
@@ -51,50 +51,50 @@ pub struct Call {
 
 /// Ends on any fault. Its callers then find their reply dropped.
 pub async fn run(stream: Stream, address: String, calls: mpsc::Receiver<Call>, listener: Option<Listener>) {
-    let exchange = Exchange {
+    let task = ConnectionTask {
         address: &address,
         listener: listener.as_ref(),
-        waiting: HashMap::new(),
+        in_flight: HashMap::new(),
         deadlines: BTreeSet::new(),
-        unheard_since: None,
+        silent_since: None,
         output: io::Cursor::default(),
     };
-    if let Err(error) = exchange.run(stream, calls).await {
+    if let Err(error) = task.run(stream, calls).await {
         tracing::debug!("the connection to {address} failed: {error}");
     }
     listener.inspect(|listener| listener(Event::Closed));
 }
 
-struct Exchange<'a> {
+struct ConnectionTask<'a> {
     address: &'a str,
     listener: Option<&'a Listener>,
     /// The requests on the wire, each until its answer or its deadline.
-    waiting: HashMap<i32, Waiting>,
+    in_flight: HashMap<i32, InFlight>,
     deadlines: BTreeSet<(Instant, i32)>,
     /// When the first request was taken on since the server last said anything.
-    unheard_since: Option<Instant>,
+    silent_since: Option<Instant>,
     output: io::Cursor<Vec<u8>>,
 }
 
-struct Waiting {
+struct InFlight {
     deadline: Instant,
     reply: oneshot::Sender<Answer>,
-    guard: Option<Guard>,
+    permit: Option<SharedPermit>,
 }
 
-impl Exchange<'_> {
+impl ConnectionTask<'_> {
     async fn run(mut self, stream: Stream, mut calls: mpsc::Receiver<Call>) -> io::Result<()> {
         let (mut reader, mut writer) = tokio::io::split(stream);
         let mut input = BytesMut::new();
         loop {
-            let (is_writing, alarm) = (self.output.has_remaining(), self.alarm());
+            let (is_writing, next_timeout) = (self.output.has_remaining(), self.next_timeout());
             input.reserve(READ_BYTES);
             tokio::select! {
                 call = calls.recv(), if !is_writing => {
                     let Some(call) = call else { return Ok(()) };
-                    self.take_on(call);
+                    self.enqueue(call);
                     while self.output.remaining() < GATHER_BYTES && let Ok(call) = calls.try_recv() {
-                        self.take_on(call);
+                        self.enqueue(call);
                     }
                 }
                 written = writer.write_buf(&mut self.output), if is_writing => {
@@ -107,38 +107,38 @@ impl Exchange<'_> {
                     0 => return Ok(()),
                     _ => self.handle_input(&mut input)?,
                 },
-                () = sleep_until(alarm.unwrap_or_else(Instant::now)), if alarm.is_some() => self.handle_alarm()?,
+                () = sleep_until(next_timeout.unwrap_or_else(Instant::now)), if next_timeout.is_some() => self.handle_timeout()?,
             }
         }
     }
 
-    fn alarm(&self) -> Option<Instant> {
+    fn next_timeout(&self) -> Option<Instant> {
         let deadline = self.deadlines.first().map(|&(deadline, _)| deadline);
-        deadline.into_iter().chain(self.unheard_since.map(|since| since + SILENCE_MAX)).min()
+        deadline.into_iter().chain(self.silent_since.map(|since| since + SILENCE_MAX)).min()
     }
 
-    fn take_on(&mut self, Call { opaque, deadline, request, reply }: Call) {
+    fn enqueue(&mut self, Call { opaque, deadline, request, reply }: Call) {
         let Some(request) = request.upgrade() else { return };
         self.output.get_mut().extend_from_slice(&request.frame);
-        self.waiting.insert(opaque, Waiting { deadline, reply, guard: request.guard.clone() });
+        self.in_flight.insert(opaque, InFlight { deadline, reply, permit: request.permit.clone() });
         self.deadlines.insert((deadline, opaque));
-        self.unheard_since.get_or_insert_with(Instant::now);
+        self.silent_since.get_or_insert_with(Instant::now);
     }
 
-    fn handle_alarm(&mut self) -> io::Result<()> {
+    fn handle_timeout(&mut self) -> io::Result<()> {
         let now = Instant::now();
         while let Some(&(_, opaque)) = self.deadlines.first().filter(|(deadline, _)| *deadline <= now) {
             self.deadlines.pop_first();
-            self.waiting.remove(&opaque);
+            self.in_flight.remove(&opaque);
         }
-        match self.unheard_since {
+        match self.silent_since {
             Some(since) if now >= since + SILENCE_MAX => Err(io::ErrorKind::TimedOut.into()),
             _ => Ok(()),
         }
     }
 
     fn handle_input(&mut self, input: &mut BytesMut) -> io::Result<()> {
-        self.unheard_since = None;
+        self.silent_since = None;
         while let Some(prefix) = Prefix::decode(input).map_err(io::Error::other)?
             && input.len() >= prefix.frame_end
         {
@@ -154,9 +154,9 @@ impl Exchange<'_> {
         let Header { code, opaque, .. } = frame.header;
         if frame.header.is_response() {
             // An answer after its deadline finds nothing here.
-            if let Some(Waiting { deadline, reply, guard }) = self.waiting.remove(&opaque) {
+            if let Some(InFlight { deadline, reply, permit }) = self.in_flight.remove(&opaque) {
                 self.deadlines.remove(&(deadline, opaque));
-                drop(guard);
+                drop(permit);
                 // The caller may have stopped waiting.
                 let _ = reply.send(frame);
             }

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::filter::Filter;
 use super::resets::Resets;
-use super::window::Rules;
+use super::window::Settings;
 use crate::client::error::Error;
 use crate::client::position::Position;
 use crate::client::raw::{Answer, Cluster, REQUEST_MAX, pulled_offsets};
@@ -26,20 +26,20 @@ const PULL_HOLD: Duration = Duration::from_secs(15);
 const PULL_MESSAGES_MAX: usize = 256;
 
 /// Who a member is.
-pub struct Identity {
+pub struct Member {
     pub cluster: Cluster,
     pub group: String,
     pub client_id: String,
     /// Of its subscriptions.
     pub version: i64,
     pub start: Position,
-    pub rules: Rules,
+    pub settings: Settings,
     pub resets: Arc<Resets>,
 }
 
 /// One queue, as one member sees it.
-pub struct Remote {
-    pub me: Arc<Identity>,
+pub struct QueueClient {
+    pub member: Arc<Member>,
     pub queue: MessageQueue,
     pub filter: Filter,
     /// Of the primary, if the route names one.
@@ -53,14 +53,14 @@ pub struct Pulled {
     pub records: Vec<(u64, Arc<[u8]>)>,
 }
 
-impl Remote {
+impl QueueClient {
     /// The group's offset, or where a new group starts. Only code 22 means that it is new: to take any other failure
     /// for that would skip messages.
     pub async fn start_offset(&self) -> Result<u64, Error> {
         let answer = match self.ask(request::QUERY_OFFSET, |command| self.name(command).finish()).await {
             Err(error) if error.has_code(response::QUERY_NOT_FOUND) => {
                 let is_retries = self.queue.topic.starts_with(names::RETRY_PREFIX);
-                match if is_retries { Position::First } else { self.me.start } {
+                match if is_retries { Position::First } else { self.member.start } {
                     Position::First => self.ask(request::MIN_OFFSET, |it| self.name(it).finish()).await,
                     Position::Last => self.ask(request::MAX_OFFSET, |it| self.name(it).finish()).await,
                     Position::Time(time) => {
@@ -78,7 +78,10 @@ impl Remote {
     pub async fn commit(&self, offset: u64) -> Result<(), Error> {
         // The id tells a Kerolox broker that this is no operator's commit, even before our heartbeat is in.
         let finish = |command: Command<'_>| {
-            self.name(command).text("clientID", &self.me.client_id).number("commitOffset", offset).finish()
+            self.name(command)
+                .text("clientID", &self.member.client_id)
+                .number("commitOffset", offset)
+                .finish()
         };
         self.ask(request::COMMIT_OFFSET, finish).await.map(drop)
     }
@@ -86,7 +89,7 @@ impl Remote {
     /// It brings its own filter, so it is served even by a broker that has just lost our heartbeat.
     pub async fn pull(&self, offset: u64, messages_max: usize, commit: u64) -> Result<Pulled, Error> {
         let deadline = Instant::now() + PULL_HOLD + REQUEST_MAX;
-        let connection = self.me.cluster.connection_by(&self.address()?, deadline).await?;
+        let connection = self.member.cluster.connection_by(&self.address()?, deadline).await?;
         let answer = connection.call_until(request::PULL, deadline, None, |command| {
             self.name(command)
                 .number("queueOffset", offset)
@@ -96,7 +99,7 @@ impl Remote {
                 .number("suspendTimeoutMillis", PULL_HOLD.as_millis())
                 .text("expressionType", self.filter.kind())
                 .text("subscription", &self.filter.expression())
-                .number("subVersion", self.me.version)
+                .number("subVersion", self.member.version)
                 .finish();
         });
         let answer = answer.await?;
@@ -130,12 +133,11 @@ impl Remote {
     }
 
     pub async fn ask(&self, code: i32, finish: impl FnOnce(Command<'_>)) -> Result<Answer, Error> {
-        self.me.cluster.ask(&self.address()?, code, finish).await
+        self.member.cluster.ask(&self.address()?, code, finish).await
     }
 
     async fn ask_about_lock(&self, code: i32) -> Result<Answer, Error> {
-        let body =
-            json!({ "consumerGroup": self.me.group, "clientId": self.me.client_id, "mqSet": [self.queue] });
+        let body = json!({ "consumerGroup": self.member.group, "clientId": self.member.client_id, "mqSet": [self.queue] });
         self.ask(code, |command| command.json(&body)).await
     }
 
@@ -146,7 +148,7 @@ impl Remote {
 
     fn name<'a>(&self, command: Command<'a>) -> Command<'a> {
         let MessageQueue { broker_name, queue_id, topic } = &self.queue;
-        let command = command.text("consumerGroup", &self.me.group).text("bname", broker_name);
+        let command = command.text("consumerGroup", &self.member.group).text("bname", broker_name);
         command.text("topic", topic).number("queueId", *queue_id)
     }
 }

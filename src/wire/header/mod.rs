@@ -1,14 +1,17 @@
 //! Decodes a frame's header, in JSON or binary, into buffers that are reused from one frame to the next.
 
-use std::fmt::{self, Write};
+mod any_json;
+pub(super) mod fast_json;
+
 use std::ops::Range;
 use std::str::FromStr;
 
-use serde::Deserialize;
-use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 
+use self::any_json::JsonHeader;
+pub(super) use self::any_json::Scalar;
+use self::fast_json::Spans;
 use super::frame::{Encoding, PREFIX_BYTES, Prefix};
-use super::json::Layout;
 use super::lenient::repair_json;
 use crate::message::bytes::{take_array, take_counted, take_i32};
 use crate::model::{ErrorKind, RequestError, excerpt};
@@ -55,7 +58,7 @@ pub struct Header {
     pub language: Language,
     pub remark: String,
     pub fields: Fields,
-    pub(super) layout: Layout,
+    pub(super) spans: Spans,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -103,14 +106,14 @@ impl Header {
         self.fields.pairs.clear();
         (self.fields.by_letter, self.fields.has_long_keys, self.fields.has_namespace) = Default::default();
         self.fields.is_lossy = false;
-        (self.layout.len, self.layout.opaque) = (None, None);
-        self.layout.pieces.clear();
-        self.layout.pieces.shrink_to(256);
+        (self.spans.len, self.spans.opaque) = (None, None);
+        self.spans.pieces.clear();
+        self.spans.pieces.shrink_to(256);
     }
 
     fn decode_json(&mut self, bytes: &[u8]) -> Result<(), String> {
         if let Ok(text) = str::from_utf8(bytes)
-            && (super::json::decode(text, self).is_some() || self.decode_any_json(text).is_ok())
+            && (fast_json::decode(text, self).is_some() || self.decode_any_json(text).is_ok())
         {
             return Ok(());
         }
@@ -276,142 +279,6 @@ impl<'a> Field<'a> {
     }
 }
 
-#[derive(Deserialize)]
-#[serde(field_identifier, rename_all = "camelCase")]
-enum Key {
-    Code,
-    Language,
-    Version,
-    Opaque,
-    Flag,
-    Remark,
-    ExtFields,
-    #[serde(other)]
-    Other,
-}
-
-struct JsonHeader<'a>(&'a mut Header);
-
-impl<'de> Visitor<'de> for JsonHeader<'_> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
-        let header = self.0;
-        let mut code = None;
-        while let Some(key) = map.next_key()? {
-            match key {
-                Key::Code => code = Some(map.next_value()?),
-                Key::Version => header.version = map.next_value()?,
-                Key::Opaque => header.opaque = map.next_value()?,
-                Key::Flag => header.flag = map.next_value()?,
-                Key::Remark => drop(map.next_value_seed(Scalar(&mut header.remark))?),
-                Key::ExtFields => map.next_value_seed(JsonFields(&mut header.fields))?,
-                Key::Language => {
-                    let start = header.remark.len();
-                    map.next_value_seed(Scalar(&mut header.remark))?;
-                    header.language = Language::named(&header.remark.as_bytes()[start..]);
-                    header.remark.truncate(start);
-                }
-                Key::Other => drop(map.next_value::<IgnoredAny>()?),
-            }
-        }
-        header.code = code.ok_or_else(|| de::Error::missing_field("code"))?;
-        Ok(())
-    }
-}
-
-struct JsonFields<'a>(&'a mut Fields);
-
-impl<'de> DeserializeSeed<'de> for JsonFields<'_> {
-    type Value = ();
-
-    fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<(), D::Error> {
-        json.deserialize_any(self)
-    }
-}
-
-impl<'de> Visitor<'de> for JsonFields<'_> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("extFields as an object")
-    }
-
-    fn visit_unit<E>(self) -> Result<(), E> {
-        Ok(())
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
-        let fields = self.0;
-        loop {
-            let start = fields.text.len();
-            if map.next_key_seed(Scalar(&mut fields.text))?.is_none() {
-                return Ok(());
-            }
-            let key_end = fields.text.len();
-            if !map.next_value_seed(Scalar(&mut fields.text))? {
-                fields.text.truncate(start);
-            } else if fields.push(start..key_end, key_end..fields.text.len()).is_none() {
-                return Err(de::Error::custom(format_args!("over {FIELDS_MAX} fields")));
-            }
-        }
-    }
-}
-
-/// Appends a value as text, and tells whether there was one. C++ clients send bare numbers.
-pub(super) struct Scalar<'a>(pub &'a mut String);
-
-impl Scalar<'_> {
-    fn print<E: de::Error>(self, value: impl fmt::Display) -> Result<bool, E> {
-        write!(self.0, "{value}").map(|()| true).map_err(E::custom)
-    }
-}
-
-impl<'de> DeserializeSeed<'de> for Scalar<'_> {
-    type Value = bool;
-
-    fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<bool, D::Error> {
-        json.deserialize_any(self)
-    }
-}
-
-impl Visitor<'_> for Scalar<'_> {
-    type Value = bool;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a string, number or boolean")
-    }
-
-    fn visit_str<E>(self, value: &str) -> Result<bool, E> {
-        self.0.push_str(value);
-        Ok(true)
-    }
-
-    fn visit_i64<E: de::Error>(self, value: i64) -> Result<bool, E> {
-        self.print(value)
-    }
-
-    fn visit_u64<E: de::Error>(self, value: u64) -> Result<bool, E> {
-        self.print(value)
-    }
-
-    fn visit_f64<E: de::Error>(self, value: f64) -> Result<bool, E> {
-        self.print(value)
-    }
-
-    fn visit_bool<E: de::Error>(self, value: bool) -> Result<bool, E> {
-        self.print(value)
-    }
-
-    fn visit_unit<E>(self) -> Result<bool, E> {
-        Ok(false)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -456,7 +323,7 @@ mod tests {
             }
             let (text, mut quick, mut general) =
                 (String::from_iter(text), Header::default(), Header::default());
-            if crate::wire::json::decode(&text, &mut quick).is_some() {
+            if fast_json::decode(&text, &mut quick).is_some() {
                 assert_eq!(
                     general.decode_any_json(&text).map(|()| view(&general)),
                     Ok(view(&quick)),
