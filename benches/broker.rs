@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use kerolox::client::{Outgoing, Queue};
 use kerolox::log::frame::{Builder, Stamp};
 use kerolox::log::index::{self, Entry, Runs, Tail};
 use kerolox::log::read::{CacheBudget, Reader};
@@ -40,14 +39,23 @@ fn draft() -> Draft<'static> {
 }
 
 fn codec(criterion: &mut Criterion) {
-    let queue = Queue { topic: "orders".into(), broker: "broker-a".into(), address: String::new(), id: 3 };
     let (mut frame, mut header, mut out) = (Vec::new(), Header::default(), Vec::new());
-    Outgoing { body: BODY, tag: Some("a"), key: None }.encode(
-        Command::request(&mut frame, 310, 1),
-        &queue,
-        ID,
-        1,
-    );
+    // The fields that a Java producer sends.
+    Command::request(&mut frame, 310, 1)
+        .text("a", "kerolox-cli")
+        .text("b", "orders")
+        .text("c", "TBW102")
+        .number("d", 4)
+        .number("e", 3)
+        .number("f", 0)
+        .number("g", 1)
+        .number("h", 0)
+        .text("i", str::from_utf8(draft().properties).unwrap())
+        .number("j", 0)
+        .text("k", "false")
+        .text("m", "false")
+        .text("n", "broker-a")
+        .body(BODY);
     criterion.bench_function("codec/decode a send", |bencher| {
         bencher.iter(|| {
             let prefix = Prefix::decode(black_box(&frame)).unwrap().unwrap();

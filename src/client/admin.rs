@@ -5,21 +5,15 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::Deserialize;
 use tokio::time::{Instant, sleep};
 
-use super::error::Error;
-use super::position::Position;
-use super::raw::{Cluster, REQUEST_MAX, ResetTo, Scope};
-use super::security::Security;
+use super::raw::{Cluster, OrNone, REQUEST_MAX, ResetTo, Scope, group_field};
 use super::values::epoch_ms;
+use super::{Error, Position, Security};
 use crate::model::names;
 use crate::model::queue::QueueProgress;
 use crate::model::topic_status::{Phase, QueueState};
-use crate::wire::Refusal;
-use crate::wire::admin::decode_table;
 use crate::wire::code::{request, response};
-use crate::wire::command::Command;
 
 const ROUTE_POLL: Duration = Duration::from_millis(50);
 
@@ -184,24 +178,14 @@ impl Admin {
 
     /// The group's members and offsets. A group that has neither counts as not found.
     pub async fn describe_group(&self, group: &str) -> Result<GroupInfo, Error> {
-        #[derive(Deserialize)]
-        #[serde(rename_all = "camelCase")]
-        struct Members {
-            consumer_id_list: Vec<String>,
-        }
-        let finish = |command: Command<'_>| command.text("consumerGroup", group).finish();
         let (mut members, mut queues) = (BTreeSet::new(), Vec::new());
         for (_, address) in self.cluster.primaries().await? {
-            match self.cluster.ask(&address, request::GROUP_MEMBERS, finish).await {
-                // This is how a broker says "none".
-                Err(error) if error.has_code(response::SYSTEM_ERROR) => {}
-                answer => members.extend(answer?.json::<Members>()?.consumer_id_list),
-            }
-            let table = match self.cluster.ask(&address, request::GROUP_PROGRESS, finish).await {
-                Err(error) if error.has_code(response::GROUP_NOT_EXIST) => continue,
-                answer => decode_table::<QueueProgress>(&answer?.body, "offsetTable"),
-            };
-            let table = table.ok_or_else(|| Error::Malformed(format!("the offsets of group {group}")))?;
+            // A broker answers with a system error if the group has no members.
+            let online = self.cluster.group_members(&address, group).await.none_if(response::SYSTEM_ERROR)?;
+            members.extend(online.unwrap_or_default());
+            let answer = self.cluster.ask(&address, request::GROUP_PROGRESS, group_field(group)).await;
+            let Some(answer) = answer.none_if(response::GROUP_NOT_EXIST)? else { continue };
+            let table = answer.offset_table::<QueueProgress>(&format!("the offsets of group {group}"))?;
             queues.extend(table.into_iter().map(|(queue, progress)| GroupQueue {
                 topic: queue.topic,
                 broker: queue.broker_name,
@@ -211,8 +195,7 @@ impl Admin {
             }));
         }
         if members.is_empty() && queues.is_empty() {
-            let remark = format!("group {group} has no members and no offsets");
-            return Err(Refusal::new(response::GROUP_NOT_EXIST, remark).into());
+            return Err(Error::empty_group(group));
         }
         queues.sort_by(|a, b| (&a.topic, &a.broker, a.queue).cmp(&(&b.topic, &b.broker, b.queue)));
         Ok(GroupInfo { members: members.into_iter().collect(), queues })

@@ -100,9 +100,13 @@ impl Error {
         }
     }
 
-    #[doc(hidden)]
-    pub fn has_code(&self, code: i32) -> bool {
+    pub(crate) fn has_code(&self, code: i32) -> bool {
         self.code() == Some(code)
+    }
+
+    /// A group with neither members nor offsets counts as not found.
+    pub(super) fn empty_group(group: &str) -> Error {
+        Refusal::new(response::GROUP_NOT_EXIST, format!("group {group} has no members and no offsets")).into()
     }
 
     /// For a rule of the protocol that we check before any broker does.

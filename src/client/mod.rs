@@ -43,7 +43,8 @@ mod stored;
 #[cfg(feature = "broker")]
 pub(crate) mod messages;
 
-#[doc(hidden)]
+// The command line and the broker use more of it than the library does.
+#[cfg_attr(not(feature = "broker"), allow(dead_code, unused_imports))]
 mod raw;
 
 mod security;
@@ -57,9 +58,10 @@ pub use consumer::{Consumer, ConsumerBuilder, Delivery, Filter};
 pub use error::{Error, ErrorKind};
 pub use position::Position;
 pub use producer::{Message, Producer, ProducerBuilder, QueueKey, Receipt, Transaction, Verdict};
-#[cfg(feature = "broker")]
-pub(crate) use raw::RegisterBroker;
+#[cfg(feature = "testing")]
 #[doc(hidden)]
-pub use raw::{Answer, BrokerGroup, BrokerTopic, Cluster, Connection, Outgoing, Queue, ResetTo, Scope};
+pub use raw::Answer;
+#[cfg(feature = "broker")]
+pub(crate) use raw::{BrokerGroup, BrokerTopic, Cluster, Connection, Queue, RegisterBroker, ResetTo, Scope};
 pub use security::Security;
 pub use stored::StoredMessage;

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::error::Error;
+use super::Error;
 use crate::net::Trust;
 use crate::wire::signature::Signer;
 

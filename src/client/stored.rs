@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::error::Error;
+use super::Error;
 use super::raw::inflate;
 use super::values::system_time;
 use crate::message::{Message, Place, properties};

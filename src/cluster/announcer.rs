@@ -138,7 +138,7 @@ impl Announcer {
     ) -> Result<(), Error> {
         let connection = match slot.take().filter(|connection| !connection.is_closed()) {
             Some(connection) => connection,
-            None => Connection::open(address, &security).await?,
+            None => Connection::open(address, &security, None).await?,
         };
         let (local, tables) = (self.routes.local(), self.routes.tables());
         let mut topics: Vec<_> = tables.local_topics().collect();

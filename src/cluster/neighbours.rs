@@ -76,7 +76,7 @@ impl Neighbours {
         self.receiver.lock().expect("nothing panics under this lock").take().expect("it is opened once")
     }
 
-    /// The task that answers the queries over the network.
+    /// Returns the task that answers the queries over the network.
     pub fn serve(
         self: &Arc<Self>,
         name_servers: Vec<String>,
@@ -102,7 +102,7 @@ impl Neighbours {
         self.others_in(self.routes.route(topic, [127, 0, 0, 1].into()).unwrap_or_default())
     }
 
-    /// By name, with the address of its primary if it has one.
+    /// The route's other brokers by name, each with the address of its primary if it has one.
     fn others_in(&self, route: Route) -> BTreeMap<String, Option<String>> {
         let others = route.broker_datas.into_iter().filter(|it| it.broker_name != self.routes.local().name);
         others.map(|mut it| (it.broker_name, it.broker_addrs.remove(&PRIMARY_ID))).collect()
@@ -263,7 +263,7 @@ impl QueryRunner {
             ServerKind::Peer => &self.security.to_peers,
             ServerKind::Outside => &self.security.to_outside,
         };
-        let connection = Arc::new(Connection::open(&server.address, &security(0)).await?);
+        let connection = Arc::new(Connection::open(&server.address, &security(0), None).await?);
         let mut connections = self.connections();
         connections.retain(|_, open| !open.is_closed());
         if connections.len() < CONNECTIONS_MAX {

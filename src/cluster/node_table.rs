@@ -14,7 +14,8 @@ const MEMBERSHIP_AFTER_STOP: Duration = Duration::from_secs(600);
 /// Views come ten times a second, so a node that none has called alive for this long is down.
 const ALIVE_WITHIN: Duration = Duration::from_secs(1);
 
-/// The nodes of the cluster, by peer address.
+/// The nodes of the cluster, by peer address. The controller feeds it every view, and asks it for the format levels of
+/// a group's members and for the digests of their key-value tables.
 #[derive(Default)]
 pub struct NodeTable(BTreeMap<String, Node>);
 
@@ -47,7 +48,8 @@ impl NodeTable {
                     *node = Node { extension: extension.or(node.extension), ..reported() };
                 }
                 Some(node) if node.incarnation == *incarnation => {
-                    (node.extension, node.mentioned_at) = (node.extension.or(*extension), now);
+                    node.extension = node.extension.or(*extension);
+                    node.mentioned_at = now;
                 }
                 Some(node) if *is_alive => *node = reported(),
                 // This voter has lost touch with the node, and remembers an earlier run.

@@ -1,6 +1,6 @@
-//! The name server's tables.
+//! The name server's routing tables.
 //!
-//! All four are one immutable value behind one pointer. A change builds the next value and swaps the pointer, so
+//! All the tables are one immutable value behind one pointer. A change builds the next value and swaps the pointer, so
 //! a lookup never sees half a registration, and takes no lock.
 
 use std::collections::BTreeMap;
@@ -14,18 +14,16 @@ use imbl::{OrdMap, OrdSet};
 use crate::model::names::{self, RETRY_PREFIX, check_group};
 use crate::model::queue::{PERM_INHERIT, PERM_READ, PERM_WRITE, Queues};
 use crate::model::route::{BrokerData, ClusterInfo, LogEpoch, PRIMARY_ID, QueueData, Route};
-use crate::model::{ErrorKind, RequestError, excerpt};
+use crate::model::{ErrorKind, Name, RequestError, excerpt};
 
 const ADDRESSES_MAX: usize = 1024;
 
 /// What a Kerolox broker offers of a topic that it would create when it is first used.
 const ONE_QUEUE: Queues =
     Queues { perm: PERM_READ | PERM_WRITE, read_queue_nums: 1, topic_sys_flag: 0, write_queue_nums: 1 };
-/// What it registers under its own name and its cluster's. No client reads or writes by it, so it cannot add queues
-/// to a real topic of that name on another broker.
+/// What a Kerolox broker registers under its own name and its cluster's. No client reads or writes by it, so it cannot
+/// add queues to a real topic of that name on another broker.
 pub(super) const NAME_ONLY: Queues = Queues { perm: PERM_INHERIT, ..ONE_QUEUE };
-
-type Name = Arc<str>;
 
 /// The broker in this process. Its routes follow its log, so no request can change them.
 #[derive(Clone, Debug)]
@@ -36,22 +34,23 @@ pub struct LocalBroker {
     pub address: String,
 }
 
-/// A broker's claim, good until `expires` or until its connection closes.
+/// One broker's request to be in the routes. It holds until `expires`, or until its connection closes.
 #[derive(Clone, Debug)]
 pub struct Registration {
     pub cluster: String,
     pub name: String,
     pub id: u64,
     pub address: String,
-    /// Apache's brokers have none.
+    /// Apache's brokers send none.
     pub log_epoch: Option<LogEpoch>,
-    /// These are added or updated. Topics that it leaves out stay, unless it is complete.
+    /// These topics are added or updated. Others stay, unless the registration `is_complete`.
     pub topics: Vec<(String, Queues)>,
     pub is_complete: bool,
     pub connection: u64,
     pub expires: Instant,
 }
 
+/// What keeps a registered address in the routes: its connection, and the time of its next heartbeat at the latest.
 #[derive(Clone, Debug)]
 struct Liveness {
     broker: Name,
@@ -59,6 +58,7 @@ struct Liveness {
     expires: Instant,
 }
 
+/// One immutable version of the routing tables. A clone is cheap, because versions share their structure.
 #[derive(Clone, Debug, Default)]
 pub struct Tables {
     /// By topic and broker name.
@@ -73,6 +73,8 @@ pub struct Tables {
     is_local_open: bool,
 }
 
+/// The routes that this node's name server gives out. The engine updates the local broker's topics, other brokers
+/// register through the name server's port, and any thread may look a route up.
 pub struct Routes {
     tables: ArcSwap<Tables>,
     local: LocalBroker,
@@ -99,12 +101,9 @@ impl Routes {
             if tables.log_epochs.get(&**name).is_none_or(|other| other.epoch <= log_epoch.epoch) {
                 tables.remove_broker(name);
                 tables.add_address(cluster, name, PRIMARY_ID, address);
-                tables.topics.extend(
-                    tables
-                        .local_topics
-                        .iter()
-                        .map(|(topic, queues)| ((topic.clone(), Name::from(&**name)), *queues)),
-                );
+                for (topic, queues) in &tables.local_topics {
+                    tables.topics.insert((topic.clone(), Name::from(&**name)), *queues);
+                }
                 tables.log_epochs.insert((**name).into(), log_epoch);
                 tables.is_local_open = true;
             }
@@ -125,12 +124,16 @@ impl Routes {
         let broker = Name::from(&*self.local.name);
         self.change(|tables| {
             for (topic, queues) in topics {
-                tables.local_topics.remove(topic);
-                tables.local_topics.extend(queues.map(|queues| (topic.clone(), queues)));
+                let key = (topic.clone(), broker.clone());
+                match *queues {
+                    Some(queues) => tables.local_topics.insert(topic.clone(), queues),
+                    None => tables.local_topics.remove(topic),
+                };
                 if tables.is_local_open {
-                    let key = (topic.clone(), broker.clone());
-                    tables.topics.remove(&key);
-                    tables.topics.extend(queues.map(|queues| (key, queues)));
+                    match *queues {
+                        Some(queues) => tables.topics.insert(key, queues),
+                        None => tables.topics.remove(&key),
+                    };
                 }
             }
         });
@@ -185,11 +188,11 @@ impl Routes {
             tables.remove_address(address);
         }
         tables.add_address(cluster, name, *id, address);
-        tables.live.insert(
-            address.clone(),
-            Liveness { broker: broker.clone(), connection: *connection, expires: *expires },
-        );
-        tables.log_epochs.extend(log_epoch.map(|log_epoch| (broker.clone(), log_epoch)));
+        let liveness = Liveness { broker: broker.clone(), connection: *connection, expires: *expires };
+        tables.live.insert(address.clone(), liveness);
+        if let Some(log_epoch) = *log_epoch {
+            tables.log_epochs.insert(broker.clone(), log_epoch);
+        }
         for (topic, queues) in topics.iter().filter(|_| *id == PRIMARY_ID) {
             // These are for Apache's name server. Ours derives them, which keeps them out of the lists of topics.
             let is_name_only =
@@ -257,7 +260,7 @@ impl Routes {
             route.broker_datas.push(self.as_seen_from(&tables.brokers[broker], reached_on));
             route.queue_datas.push(QueueData { broker_name: broker.to_string(), queues });
         }
-        (!route.queue_datas.is_empty()).then_some(route)
+        if route.queue_datas.is_empty() { None } else { Some(route) }
     }
 
     pub fn cluster_info(&self, reached_on: IpAddr) -> ClusterInfo {
@@ -273,7 +276,7 @@ impl Routes {
 
     fn as_seen_from(&self, broker: &BrokerData, reached_on: IpAddr) -> BrokerData {
         let mut broker = broker.clone();
-        if broker.broker_addrs.get(&PRIMARY_ID) == Some(&self.local.address)
+        if broker.primary() == Some(&self.local.address)
             && let Ok(listener) = self.local.address.parse::<SocketAddr>()
             && listener.ip().is_unspecified()
         {
@@ -285,10 +288,9 @@ impl Routes {
     fn drop_where(&self, is_gone: impl Fn(&Liveness) -> bool) {
         if self.tables.load().live.values().any(&is_gone) {
             self.change(|tables| {
-                let live = tables.live.clone();
-                live.iter()
-                    .filter(|(_, live)| is_gone(live))
-                    .for_each(|(address, _)| tables.remove_address(address));
+                for (address, _) in tables.live.clone().iter().filter(|(_, live)| is_gone(live)) {
+                    tables.remove_address(address);
+                }
             });
         }
     }
@@ -298,6 +300,7 @@ impl Routes {
         self.tables.rcu(|before| {
             let mut tables = Tables::clone(before);
             edit(&mut tables);
+            debug_assert_eq!(tables.brokers.len(), tables.clusters.len(), "each broker is in one cluster");
             tables
         });
     }
@@ -305,15 +308,14 @@ impl Routes {
 
 impl Tables {
     /// Every topic and broker name, sorted.
-    pub fn entries(&self) -> impl Iterator<Item = (&str, &str, Queues)> {
+    fn entries(&self) -> impl Iterator<Item = (&str, &str, Queues)> {
         self.topics.iter().map(|((topic, broker), queues)| (&**topic, &**broker, *queues))
     }
 
-    /// Sorted, of all brokers or of those in one cluster.
+    /// The sorted topic names of all brokers, or of those in one cluster.
     pub fn topic_names(&self, cluster: Option<&str>) -> Vec<String> {
-        let entries = self
-            .entries()
-            .filter(|(_, broker, _)| cluster.is_none_or(|it| self.brokers[*broker].cluster == it));
+        let is_meant = |broker: &str| cluster.is_none_or(|it| self.brokers[broker].cluster == it);
+        let entries = self.entries().filter(|(_, broker, _)| is_meant(broker));
         let mut names: Vec<_> = entries.map(|(topic, ..)| topic.to_owned()).collect();
         names.dedup();
         names
@@ -325,7 +327,7 @@ impl Tables {
 
     /// The address of a broker's primary.
     pub fn primary(&self, broker: &str) -> Option<&str> {
-        self.brokers.get(broker)?.broker_addrs.get(&PRIMARY_ID).map(String::as_str)
+        self.brokers.get(broker)?.primary().map(String::as_str)
     }
 
     fn offers<'a>(&'a self, topic: &'a str) -> impl Iterator<Item = (&'a Name, Queues)> {
@@ -346,10 +348,8 @@ impl Tables {
             self.live.remove(&replaced);
         }
         self.clusters.insert((cluster.into(), name.into()));
-        self.brokers.insert(
-            name.into(),
-            BrokerData { broker_addrs, broker_name: name.into(), cluster: cluster.into() },
-        );
+        let broker = BrokerData { broker_addrs, broker_name: name.into(), cluster: cluster.into() };
+        self.brokers.insert(name.into(), broker);
     }
 
     fn remove_address(&mut self, address: &str) {
@@ -365,7 +365,9 @@ impl Tables {
         let Some(broker) = self.brokers.remove(name) else { return };
         self.clusters.remove(&(broker.cluster.into(), name.into()));
         self.log_epochs.remove(name);
-        broker.broker_addrs.values().for_each(|address| _ = self.live.remove(address));
+        for address in broker.broker_addrs.values() {
+            self.live.remove(address);
+        }
         for key in self.topics.clone().keys().filter(|(_, broker)| **broker == *name) {
             self.topics.remove(key);
         }

@@ -1,8 +1,8 @@
-//! The name server's key-value table (100 to 102), which `mqadmin` writes to for topics that it calls ordered.
+//! The name server's key-value table, which `mqadmin` writes to for topics that it calls ordered.
 //!
 //! Each node keeps the table in a small file, and answers a change once that is synced. The nodes of a cluster copy
-//! each other's entries, and the later change to a key wins. So the table needs neither a primary nor a quorum, as
-//! in RocketMQ, where each name server has a table of its own and tools write to all of them.
+//! each other's entries, and the later change to a key wins. So the table needs neither a primary nor a quorum, as in
+//! RocketMQ, where each name server has a table of its own and tools write to all of them.
 
 use std::collections::BTreeMap;
 use std::ops::Bound;
@@ -27,7 +27,7 @@ const ENTRY_BYTES: usize = 128;
 /// A namespace and a key.
 pub type Key = (String, String);
 
-/// The last change to a key. Of two changes the greater wins. It is stored data.
+/// The last change to a key. Of two changes the greater wins. Its encoding is part of the file and peer formats.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Change {
     /// The wall clock's milliseconds, or one more than the key's change before if that is later.
@@ -39,7 +39,8 @@ pub struct Change {
 /// Some or all of a table.
 pub type Entries = BTreeMap<Key, Change>;
 
-/// The table, as it is on disk.
+/// This node's key-value table. Readers see only what is synced to disk. The name server's port reads and changes it,
+/// and the controller copies entries from the other nodes.
 pub struct Values {
     disk: Arc<dyn Disk>,
     /// The entries and their digest.
@@ -114,8 +115,8 @@ impl Values {
         self.store(entries).await
     }
 
-    /// The caller holds `writing`.
     async fn store(&self, mut entries: Entries) -> Result<(), RequestError> {
+        debug_assert!(self.writing.try_lock().is_err(), "the caller holds `writing`");
         forget_oldest_deletions(&mut entries);
         if entries == self.table.load().0 {
             return Ok(());
@@ -125,10 +126,8 @@ impl Values {
         let stored =
             tokio::task::spawn_blocking(move || files::store(&*disk, VALUES, VALUES_MAGIC, &payload));
         let failed = |cause: String| ErrorKind::Failed.because(format!("the change was not saved: {cause}"));
-        stored
-            .await
-            .map_err(|error| failed(error.to_string()))?
-            .map_err(|error| failed(error.to_string()))?;
+        let stored = stored.await.map_err(|error| failed(error.to_string()))?;
+        stored.map_err(|error| failed(error.to_string()))?;
         self.table.store(Arc::new((entries, digest)));
         Ok(())
     }

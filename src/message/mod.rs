@@ -38,6 +38,8 @@ pub const CODEC_MASK: i32 = 0x700;
 pub const CODEC_LZ4: i32 = 0x100;
 pub const CODEC_ZSTD: i32 = 0x200;
 pub const CODEC_ZLIB: i32 = 0x300;
+/// The system flags that a producer sets and that a copy of the message keeps.
+pub const PRODUCER_FLAGS: i32 = FLAG_COMPRESSED | FLAG_MULTI_TAGS | CODEC_MASK;
 const FLAG_BORN_HOST_V6: i32 = 0x10;
 const FLAG_STORE_HOST_V6: i32 = 0x20;
 
@@ -59,7 +61,7 @@ const BORN_HOST_AT: usize = 48;
 /// With IPv4 hosts, a short topic and nothing in body, topic or properties.
 const FIXED_BYTES: usize = 91;
 
-/// A message that has no place in a queue yet.
+/// The fields of a message that has no place in a queue yet. The engine encodes one for each send, retry and commit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Draft<'a> {
     pub topic: &'a str,
@@ -92,6 +94,7 @@ impl Draft<'_> {
         put(USER_FLAG_AT, &self.user_flag.to_be_bytes());
         put(SYSTEM_FLAG_AT, &(self.system_flag | if is_v6 { FLAG_BORN_HOST_V6 } else { 0 }).to_be_bytes());
         put(BORN_TIME_AT, &self.born_ms.to_be_bytes());
+        let start = out.len();
         out.reserve(size);
         out.put_slice(&head);
         put_host(out, self.born_host);
@@ -108,6 +111,7 @@ impl Draft<'_> {
         out.put_slice(self.topic.as_bytes());
         out.put_u16(self.properties.len() as u16);
         out.put_slice(self.properties);
+        debug_assert_eq!(out.len() - start, size, "the size field covers the whole message");
     }
 
     fn has_long_topic(&self) -> bool {
@@ -134,7 +138,8 @@ pub fn place(message: &mut [u8], place: Place) {
     (&mut message[store_time_at..]).put_i64(place.store_ms);
 }
 
-/// An encoded message whose lengths add up.
+/// A view of one encoded message, from the log or from a pull's response. [`Message::decode`] has checked its lengths,
+/// so no accessor can fail.
 #[derive(Clone, Copy, Debug)]
 pub struct Message<'a> {
     bytes: &'a [u8],
@@ -188,29 +193,19 @@ impl<'a> Message<'a> {
     /// Blank in a stored message.
     pub fn store_host(&self) -> SocketAddr {
         let flag = self.system_flag();
-        let at = store_time_at(flag) + 8;
-        let ip = match flag & FLAG_STORE_HOST_V6 {
-            0 => IpAddr::from(array::<4>(self.bytes, at)),
-            _ => IpAddr::from(array::<16>(self.bytes, at)),
-        };
-        SocketAddr::new(ip, u16::from_be_bytes(array(self.bytes, at + store_host_bytes(flag) - 2)))
+        host_at(self.bytes, store_time_at(flag) + 8, store_host_bytes(flag))
     }
 
     /// The message as it was before it had a place, to make a copy from.
     pub fn draft(&self) -> Draft<'a> {
         let flag = self.system_flag();
-        let port_at = store_time_at(flag) - 4;
-        let ip = match flag & FLAG_BORN_HOST_V6 {
-            0 => IpAddr::from(array::<4>(self.bytes, BORN_HOST_AT)),
-            _ => IpAddr::from(array::<16>(self.bytes, BORN_HOST_AT)),
-        };
         let times_at = store_time_at(flag) + 8 + store_host_bytes(flag);
         Draft {
             topic: str::from_utf8(self.topic).unwrap_or_default(),
             user_flag: i32::from_be_bytes(array(self.bytes, USER_FLAG_AT)),
             system_flag: flag & !(FLAG_BORN_HOST_V6 | FLAG_STORE_HOST_V6),
             born_ms: self.born_ms(),
-            born_host: SocketAddr::new(ip, u16::from_be_bytes(array(self.bytes, port_at + 2))),
+            born_host: host_at(self.bytes, BORN_HOST_AT, store_time_at(flag) - BORN_HOST_AT),
             reconsume_times: i32::from_be_bytes(array(self.bytes, times_at)),
             prepared_offset: u64::from_be_bytes(array(self.bytes, times_at + 4)),
             body: self.body,
@@ -299,7 +294,9 @@ pub fn decode_offset_id(id: &str) -> Option<(SocketAddr, u64)> {
 }
 
 pub fn push_hex(out: &mut Vec<u8>, number: u128) {
-    [96, 64, 32, 0].into_iter().for_each(|shift| out.extend_from_slice(&hex((number >> shift) as u32)));
+    for shift in [96, 64, 32, 0] {
+        out.extend_from_slice(&hex((number >> shift) as u32));
+    }
 }
 
 fn put_host(out: &mut impl BufMut, host: SocketAddr) {
@@ -308,6 +305,12 @@ fn put_host(out: &mut impl BufMut, host: SocketAddr) {
         IpAddr::V6(ip) => out.put_slice(&ip.octets()),
     }
     out.put_u32(host.port().into());
+}
+
+/// Reads what [`put_host`] writes: `len` is 8 for IPv4, and 20 for IPv6.
+fn host_at(bytes: &[u8], at: usize, len: usize) -> SocketAddr {
+    let ip = if len == 8 { IpAddr::from(array::<4>(bytes, at)) } else { array::<16>(bytes, at).into() };
+    SocketAddr::new(ip, u16::from_be_bytes(array(bytes, at + len - 2)))
 }
 
 fn store_time_at(system_flag: i32) -> usize {

@@ -81,11 +81,11 @@ pub fn push_number(properties: &mut Vec<u8>, name: &[u8], value: impl itoa::Inte
 }
 
 pub fn check_length(properties: &[u8], bytes_max: usize) -> Result<(), RequestError> {
-    match properties.len() {
-        bytes if bytes > bytes_max => Err(ErrorKind::IllegalMessage
-            .because(format!("properties of {bytes} bytes are over the limit of {bytes_max}"))),
-        _ => Ok(()),
+    if properties.len() > bytes_max {
+        let remark = format!("properties of {} bytes are over the limit of {bytes_max}", properties.len());
+        return Err(ErrorKind::IllegalMessage.because(remark));
     }
+    Ok(())
 }
 
 #[cfg(test)]

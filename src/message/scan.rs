@@ -2,7 +2,8 @@
 
 const ONES: u64 = u64::MAX / 255;
 
-/// The first place from `at` on whose byte `matches` picks out of a word, or the end.
+/// The index of the first matching byte from `at` on, or the length. `matches` takes eight bytes, and sets the top bit
+/// of each that matches.
 #[inline(always)]
 pub fn find(bytes: &[u8], mut at: usize, matches: impl Fn(u64) -> u64) -> usize {
     let first_in = |word: u64| (matches(word) & (ONES << 7)).trailing_zeros() as usize / 8;
@@ -19,8 +20,8 @@ pub fn find(bytes: &[u8], mut at: usize, matches: impl Fn(u64) -> u64) -> usize 
     bytes.len().min(at + first_in(word))
 }
 
-/// Sets the top bit of each byte below `limit`, which is at most 128. A borrow can mark a byte wrongly, but only above
-/// one that is marked rightly.
+/// Sets the top bit of each byte below `limit`, which is at most 128. A borrow can set a wrong bit, but only above a
+/// right one.
 #[inline(always)]
 pub fn bytes_below(word: u64, limit: u8) -> u64 {
     word.wrapping_sub(ONES * u64::from(limit)) & !word

@@ -84,7 +84,8 @@ impl fmt::Display for DelayLevels {
     }
 }
 
-/// How a message waits.
+/// When and why a message is to be delivered later. The engine reads it from a send's properties, and the scheduler
+/// keeps the message until then.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Schedule {
     pub kind: Kind,
@@ -164,20 +165,18 @@ impl Schedule {
                 TIMER_DELAY_MS => (Kind::After, value),
                 _ => (Kind::At, value.saturating_sub(now_ms)),
             };
-            return if delay_ms > 0 {
-                Schedule::within_limit(kind, delay_ms, now_ms).map(Some)
-            } else {
-                Ok(None)
-            };
+            if delay_ms <= 0 {
+                break;
+            }
+            return Schedule::within_limit(kind, delay_ms, now_ms).map(Some);
         }
         Ok(None)
     }
 
     fn within_limit(kind: Kind, delay_ms: i64, now_ms: i64) -> Result<Schedule, RequestError> {
         if delay_ms > DELAY_MS_MAX {
-            return Err(
-                ErrorKind::IllegalMessage.because(format!("a delay is limited to {DELAY_DAYS_MAX} days"))
-            );
+            let remark = format!("a delay is limited to {DELAY_DAYS_MAX} days");
+            return Err(ErrorKind::IllegalMessage.because(remark));
         }
         Ok(Schedule { kind, due_ms: now_ms + delay_ms, delay_ms })
     }

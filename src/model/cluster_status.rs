@@ -2,12 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
+/// The controller and its broker groups, as `kerolox cluster status` shows them.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct ClusterStatus {
     pub controller: ControllerStatus,
     pub groups: Vec<GroupStatus>,
 }
 
+/// The controller's voters and leader, by peer address.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct ControllerStatus {
     /// `None` without a quorum.
@@ -15,6 +17,7 @@ pub struct ControllerStatus {
     pub voters: Vec<String>,
 }
 
+/// One broker group: the nodes that hold copies of one log.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct GroupStatus {
     pub broker: String,
@@ -26,6 +29,7 @@ pub struct GroupStatus {
     pub members: Vec<MemberStatus>,
 }
 
+/// One node of a broker group.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct MemberStatus {
     pub peer: String,
@@ -46,6 +50,7 @@ fn first_level() -> u32 {
     1
 }
 
+/// Whether a member serves its group's log, or copies it.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {

@@ -1,10 +1,10 @@
-//! A consumer group's configuration as RocketMQ's tools know it, and the status that only a Kerolox broker gives.
+//! What a Kerolox broker says of a consumer group. RocketMQ has no such request.
 
 use serde::{Deserialize, Serialize};
 
 use super::QueueOffset;
 
-/// A row of the answer to our own request 9009, which one broker of a topic makes of another.
+/// A reader that a broker knows on a topic. One broker of a topic asks the others for theirs.
 #[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
 pub struct KnownReader {
     /// A group, or `group@client-id` for a broadcast member.
@@ -16,16 +16,18 @@ pub struct KnownReader {
     pub filters: Vec<(String, String)>,
 }
 
+/// What one broker knows of a consumer group, as `kerolox group` shows it.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq, Eq)]
 pub struct GroupReport {
     pub broadcast: bool,
-    /// It has taken queue locks.
+    /// The group has taken queue locks.
     pub orderly: bool,
     pub members: Vec<MemberReport>,
     pub queues: Vec<QueueReport>,
     pub faults: Vec<Fault>,
 }
 
+/// One member of a consumer group that is online.
 #[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
 pub struct MemberReport {
     pub client_id: String,
@@ -35,6 +37,7 @@ pub struct MemberReport {
     pub subscriptions: Vec<(String, String)>,
 }
 
+/// A consumer group's progress in one queue.
 #[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
 pub struct QueueReport {
     pub topic: String,
@@ -56,6 +59,7 @@ pub struct Fault {
     pub detail: String,
 }
 
+/// What is wrong with a group, for programs to match on.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq, PartialOrd, Ord)]
 #[serde(rename_all = "snake_case")]
 pub enum FaultKind {

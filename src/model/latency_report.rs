@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+/// The latencies of the last `window_seconds`, as `kerolox latency` shows them.
 #[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
 pub struct LatencyReport {
     pub window_seconds: u64,
@@ -9,6 +10,7 @@ pub struct LatencyReport {
     pub stages: Vec<StageLatency>,
 }
 
+/// The percentiles of the time that one kind of request spent in one stage.
 #[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
 pub struct StageLatency {
     /// `send` or `pull`.

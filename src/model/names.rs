@@ -21,7 +21,7 @@ const GROUP_BYTES_MAX: usize = GROUP_TOPIC_BYTES_MAX - RETRY_PREFIX.len();
 const PRODUCER_GROUP_BYTES_MAX: usize = 255;
 const CLIENT_ID_BYTES_MAX: usize = 512;
 
-/// Topics in which RocketMQ keeps its own bookkeeping. Tools give them a meaning, so users cannot have them.
+/// Topics in which RocketMQ keeps its own metadata. Tools give them a meaning, so users cannot have them.
 pub const RESERVED_TOPICS: [&str; 7] = [
     AUTO_CREATE_TOPIC,
     "SCHEDULE_TOPIC_XXXX",
@@ -71,18 +71,19 @@ pub fn check_group(name: &str) -> Result<&str, RequestError> {
 
 /// A producer group's name is part of no topic's, so it may have any character. Go clients do not check it.
 pub fn check_producer_group(name: &str) -> Result<&str, RequestError> {
-    if name.is_empty() || name.len() > PRODUCER_GROUP_BYTES_MAX {
-        return Err(ErrorKind::Invalid
-            .because(format!("a producer group's name takes 1 to {PRODUCER_GROUP_BYTES_MAX} bytes")));
-    }
-    Ok(name)
+    check_length("a producer group's name", name, PRODUCER_GROUP_BYTES_MAX)
 }
 
 pub fn check_client_id(id: &str) -> Result<&str, RequestError> {
-    if id.is_empty() || id.len() > CLIENT_ID_BYTES_MAX {
-        return Err(ErrorKind::Invalid.because(format!("a client id takes 1 to {CLIENT_ID_BYTES_MAX} bytes")));
+    check_length("a client id", id, CLIENT_ID_BYTES_MAX)
+}
+
+/// Takes any characters. `what` names the text in the error.
+pub fn check_length<'a>(what: &str, text: &'a str, bytes_max: usize) -> Result<&'a str, RequestError> {
+    if text.is_empty() || text.len() > bytes_max {
+        return Err(ErrorKind::Invalid.because(format!("{what} takes 1 to {bytes_max} bytes")));
     }
-    Ok(id)
+    Ok(text)
 }
 
 fn check<'a>(what: &str, name: &'a str, bytes_max: usize) -> Result<&'a str, RequestError> {

@@ -15,7 +15,7 @@ pub struct MessageQueue {
     pub topic: String,
 }
 
-/// What one broker offers of one topic.
+/// One topic's queue counts and permissions on one broker.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq)]
 #[serde(rename_all = "camelCase")]
 pub struct Queues {
@@ -26,6 +26,7 @@ pub struct Queues {
     pub write_queue_nums: u32,
 }
 
+/// The offsets that a queue holds, and the time of its last message.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, PartialEq, Eq)]
 #[serde(rename_all = "camelCase")]
 pub struct QueueStats {
@@ -34,6 +35,7 @@ pub struct QueueStats {
     pub min_offset: u64,
 }
 
+/// A group's offsets in a queue, beside the queue's end (`broker_offset`).
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, PartialEq, Eq)]
 #[serde(rename_all = "camelCase", default)]
 pub struct QueueProgress {

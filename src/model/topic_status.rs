@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::QueueOffset;
 
+/// A topic's queues and the progress of its resize on one broker, as `kerolox topic` shows them.
 #[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
 pub struct TopicStatus {
     pub phase: Phase,
@@ -22,6 +23,7 @@ pub struct TopicStatus {
     pub blockers: Vec<Blocker>,
 }
 
+/// The step that a resize has reached. A topic with no resize under way is `Steady`.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
@@ -34,6 +36,7 @@ pub enum Phase {
     Draining,
 }
 
+/// One queue of a topic, with the offsets that it holds.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq)]
 pub struct QueueStatus {
     pub id: u32,
@@ -44,6 +47,7 @@ pub struct QueueStatus {
     pub last_store_ms: Option<i64>,
 }
 
+/// Whether a queue is written and read.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq)]
 #[serde(rename_all = "snake_case")]
 pub enum QueueState {
@@ -56,36 +60,40 @@ pub enum QueueState {
     Retired,
 }
 
+/// A consumer group that reads the topic.
 #[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
 pub struct GroupStatus {
     pub group: String,
     pub members: usize,
     pub broadcast: bool,
-    /// It has taken queue locks.
+    /// The group has taken queue locks.
     pub orderly: bool,
 }
 
+/// One thing that a resize is waiting for.
 #[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
 pub struct Blocker {
     pub reason: Reason,
     pub group: Option<String>,
     /// The client id of a broadcast member.
     pub member: Option<String>,
-    /// The messages in the retiring queues that it has not consumed, as far as the broker knows.
+    /// The messages in the retiring queues that the group has not consumed, as far as the broker knows.
     pub messages: u64,
 }
 
+/// Why a [`Blocker`] holds up a resize.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
-    /// It has not pulled every new queue.
+    /// A group that has not pulled every new queue.
     NotPulling,
+    /// A group that has not consumed the retiring queues to their end.
     Behind,
     /// A clustering group with no member.
     Offline,
     /// A broadcast member that does not say how far it is.
     Silent,
-    /// A broadcast member that has gone without a goodbye, or may not be back yet after a restart.
+    /// A broadcast member that has gone without unregistering, or may not be back yet after a restart.
     Vanished,
     /// The retiring queues hold messages, and no group is known that could consume them.
     NoGroup,

@@ -18,6 +18,8 @@ use super::trust::Trust;
 const READ_BYTES: usize = 16 << 10;
 const HANDSHAKE_RECORD: u8 = 0x16;
 
+/// A TCP connection on `tokio`, with or without TLS. The client and every port of the broker read and write through it.
+///
 /// With TLS, a write that is given up must be repeated with the same data, or the stream dropped.
 pub struct Stream {
     socket: TcpStream,
@@ -26,7 +28,7 @@ pub struct Stream {
     input: io::Cursor<Vec<u8>>,
 }
 
-/// A connection that is on no executor.
+/// A connection that is on no executor, so that it can move to another thread.
 pub struct Detached {
     /// Non-blocking.
     pub socket: std::net::TcpStream,

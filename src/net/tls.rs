@@ -8,9 +8,11 @@ use std::task::{Poll, ready};
 
 use rustls::Connection;
 
-/// A record and a client's handshake fit in this. Without it, `rustls` would gather 64 KiB for each connection.
+/// How much a client may send without completing a record of plaintext. A record and a handshake fit in this. Without
+/// the limit, `rustls` would gather 64 KiB for each connection.
 const UNDECRYPTED_BYTES_MAX: usize = 24 << 10;
 
+/// The TLS state of one connection. Its owner passes in the bytes that it receives, and a function that sends.
 pub struct TlsSession {
     connection: Box<Connection>,
     /// How much of the write in progress has been encrypted.
@@ -94,6 +96,7 @@ pub(super) fn tls_error(error: rustls::Error) -> io::Error {
     io::Error::other(format!("TLS failed: {error}"))
 }
 
+/// Turns a polling send function into the `Write` that `rustls` needs.
 struct Sink<F>(F);
 
 impl<F: FnMut(&[IoSlice<'_>]) -> Poll<io::Result<usize>>> Write for Sink<F> {

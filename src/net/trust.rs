@@ -12,13 +12,14 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore};
 
 use super::tls::{TlsSession, tls_error};
 
+/// The certificates that a TLS client accepts from servers. A clone shares them.
 #[derive(Clone)]
 pub struct Trust {
     config: Arc<ClientConfig>,
     verifier: Arc<WebPkiServerVerifier>,
 }
 
-/// Named outright, since an application may have another as its default.
+/// The cryptography that TLS uses. It is chosen here because an application may have another default.
 #[allow(
     deprecated,
     reason = "it has no post-quantum key exchange, but builds far faster than the one that has"

@@ -1,4 +1,5 @@
-//! Admin bodies whose maps have objects as keys, which no JSON library writes or reads by itself.
+//! The fields and bodies of admin requests. Some of their maps have objects as keys, which no JSON library writes or
+//! reads by itself.
 
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
@@ -12,7 +13,7 @@ pub fn named_topics(fields: &Fields) -> impl Iterator<Item = &str> {
     lists.flat_map(|list| list.split(';')).filter(|name| !name.is_empty())
 }
 
-/// The body of requests 200 and 352, and a row of 201.
+/// A consumer group's configuration, as RocketMQ's tools send and read it.
 #[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
 #[serde(rename_all = "camelCase", default)]
 pub struct GroupConfig {
@@ -49,13 +50,17 @@ pub fn encode_offset_table<T: Serialize>(
 ) {
     out.extend_from_slice(br#"{"offsetTable":{"#);
     for (index, (queue, value)) in rows.enumerate() {
-        out.extend((index > 0).then_some(b','));
+        if index > 0 {
+            out.push(b',');
+        }
         serde_json::to_writer(&mut *out, &queue).expect("a queue is plain data");
         out.push(b':');
         serde_json::to_writer(&mut *out, &value).expect("a row is plain data");
     }
     out.push(b'}');
-    out.extend(rate.map_or(String::new(), |(name, rate)| format!(r#","{name}":{rate:.2}"#)).bytes());
+    if let Some((name, rate)) = rate {
+        out.extend(format!(r#","{name}":{rate:.2}"#).bytes());
+    }
     out.push(b'}');
 }
 

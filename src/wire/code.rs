@@ -6,6 +6,7 @@ pub fn unsupported(request_code: i32) -> RequestError {
     ErrorKind::Unsupported.because(format!("request code {request_code} is not supported"))
 }
 
+/// What a request asks for.
 pub mod request {
     pub const SEND: i32 = 10;
     pub const PULL: i32 = 11;
@@ -85,6 +86,7 @@ pub mod request {
     pub const TOPIC_READERS: i32 = 9009;
 }
 
+/// How a request ended. [`super::Refusal`] gives each kind of error its code.
 pub mod response {
     pub const SUCCESS: i32 = 0;
     /// For a send, "unknown": it has its place in the log and may yet be delivered.

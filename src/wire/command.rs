@@ -1,4 +1,4 @@
-//! Encodes a request or an answer, always with a JSON header: C++ clients read nothing else.
+//! Encodes a request or a response, always with a JSON header: C++ clients read nothing else.
 
 use super::frame::{FRAME_BYTES_MAX, PREFIX_BYTES};
 use super::header::{FLAG_ONEWAY, FLAG_RESPONSE, fast_json};

@@ -12,6 +12,7 @@ pub const FRAME_BYTES_MAX: usize = 16 << 20;
 pub const HEADER_BYTES_MAX: usize = 256 << 10;
 pub const PREFIX_BYTES: usize = 8;
 
+/// How a frame's header is written. The sender chooses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Encoding {
     Json,
@@ -27,7 +28,7 @@ pub struct Prefix {
     pub frame_end: usize,
 }
 
-/// The stream cannot be followed any further.
+/// A frame's prefix is invalid. The next frame cannot be found, so the connection must close.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum FramingError {
     #[error("a frame of {0} bytes is outside the limits of 4 to {FRAME_BYTES_MAX}")]

@@ -1,4 +1,7 @@
 //! The RocketMQ remoting protocol, as bytes in and bytes out. Nothing here does IO.
+//!
+//! [`frame`] finds frames in a stream, [`header`] decodes them, and [`command`] encodes them. [`code`] lists the
+//! requests. The other modules hold the fields and bodies of one family of requests each.
 
 pub mod admin;
 pub mod code;

@@ -23,7 +23,7 @@ impl From<RequestError> for Refusal {
     }
 }
 
-/// It is never 10, 11 or 12, which Java and Go clients take for success.
+/// The response code for a kind of error. It is never 10, 11 or 12, which Java and Go clients take for success.
 pub fn response_code(kind: ErrorKind) -> i32 {
     match kind {
         ErrorKind::Invalid => response::INVALID_PARAMETER,

@@ -1,9 +1,11 @@
-//! Decodes a stream of headers. A producer's next one mostly differs from its last only in digits and ids of the same
-//! length, so that every field lies where it did, and seeing that costs a third of a parse.
+//! Decodes a stream of headers. A producer's next header mostly differs from its last only in digits and ids of the
+//! same length, so every field lies where it did. Checking for that costs a third of a parse.
 
 use super::frame::{Encoding, PREFIX_BYTES, Prefix};
 use super::header::{Header, HeaderError, fast_json};
 
+/// Decodes the headers of one connection, and keeps the last one to compare the next with. Its result always equals
+/// that of [`Header::decode`].
 #[derive(Default)]
 pub struct Decoder {
     header: Header,
@@ -24,7 +26,9 @@ impl Decoder {
 
     fn repeat(&mut self, bytes: &[u8]) -> Option<()> {
         let Header { opaque, fields, spans, .. } = &mut self.header;
-        (spans.len == Some(bytes.len())).then_some(())?;
+        if spans.len != Some(bytes.len()) {
+            return None;
+        }
         if self.is_free.is_empty() {
             self.is_free.resize(bytes.len(), false);
             let plain = fields.values().filter(|value| value.end <= bytes.len());
@@ -45,7 +49,9 @@ impl Decoder {
         fields.text.push_str(text);
         for (run, escaped) in &spans.pieces {
             fields.text.push_str(&text[run.clone()]);
-            escaped.inspect(|&escaped| fields.text.push(escaped));
+            if let Some(escaped) = *escaped {
+                fields.text.push(escaped);
+            }
         }
         Some(())
     }

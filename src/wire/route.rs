@@ -9,6 +9,7 @@ use crate::model::queue::Queues;
 /// The one attribute that a topic can have here.
 pub const MESSAGE_TYPE: &str = "message.type";
 
+/// The body of a response that lists topic names.
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct TopicList {
@@ -16,7 +17,7 @@ pub struct TopicList {
 }
 
 /// A topic as registrations and admin tools describe it. Not flattened: that would buffer unknown values.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct TopicConfig {
     pub topic_name: String,
@@ -34,16 +35,8 @@ pub struct TopicConfig {
 impl TopicConfig {
     pub fn new(name: &str, queues: Queues) -> TopicConfig {
         let Queues { perm, read_queue_nums, topic_sys_flag, write_queue_nums } = queues;
-        let (topic_name, attributes) = (name.to_owned(), BTreeMap::new());
-        TopicConfig {
-            topic_name,
-            perm,
-            read_queue_nums,
-            write_queue_nums,
-            topic_sys_flag,
-            order: false,
-            attributes,
-        }
+        let topic_name = name.to_owned();
+        TopicConfig { topic_name, perm, read_queue_nums, write_queue_nums, topic_sys_flag, ..Self::default() }
     }
 
     pub fn queues(&self) -> Queues {
@@ -52,6 +45,7 @@ impl TopicConfig {
     }
 }
 
+/// The body of a broker's registration with a name server.
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct RegistrationBody {
@@ -59,6 +53,7 @@ pub struct RegistrationBody {
     pub topic_config_serialize_wrapper: TopicTable,
 }
 
+/// A broker's topics by name, as a registration and the response to `ALL_TOPIC_CONFIGS` carry them.
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct TopicTable {
@@ -66,6 +61,7 @@ pub struct TopicTable {
     pub topic_config_table: BTreeMap<String, TopicConfig>,
 }
 
+/// The version of a [`TopicTable`]. Apache's name server and tools compare it to see whether the table has changed.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct DataVersion {
@@ -81,7 +77,7 @@ pub fn with_bare_broker_ids(body: &impl Serialize) -> Vec<u8> {
 
 /// Rewrites `"brokerAddrs":{"0":..}` with bare keys. A string cannot hold the pattern, because its quotes would be
 /// escaped.
-pub fn unquote_broker_ids(json: &str) -> String {
+fn unquote_broker_ids(json: &str) -> String {
     let mut pieces = json.split(r#""brokerAddrs":{"#);
     let mut out = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces {

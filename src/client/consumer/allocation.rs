@@ -1,6 +1,6 @@
-//! Deals out a topic's queues as Java's default `AllocateMessageQueueAveragely` does.
+//! Divides a topic's queues among a group's members, as Java's default `AllocateMessageQueueAveragely` does.
 //!
-//! Each member works out its own share, so all must come to the same result from the same route and member list.
+//! Each member works out its own assignment, so all must come to the same result from the same route and member list.
 
 use std::cmp::Ordering;
 
@@ -9,7 +9,7 @@ use crate::model::route::Route;
 
 /// This member's queues, as broker names and ids: a run of the sorted queues, by its rank among the sorted members.
 ///
-/// The queues of a broker without a primary are dealt too, because Java deals them.
+/// The queues of a broker without a primary are assigned too, as in Java.
 pub fn allocate<'a>(route: &'a Route, members: &[String], client_id: &str) -> Vec<(&'a str, u32)> {
     if !members.iter().any(|it| it == client_id) {
         return Vec::new();

@@ -14,11 +14,9 @@ use super::queue_client::Member;
 use super::resets::Resets;
 use super::supervisor::Supervisor;
 use super::window::Settings;
-use crate::client::error::Error;
-use crate::client::position::Position;
 use crate::client::raw::{Cluster, Event, Listener};
-use crate::client::security::Security;
 use crate::client::values::{WAIT_MAX, client_id, now_ms};
+use crate::client::{Error, Position, Security};
 use crate::model::names;
 use crate::wire::code::request;
 
@@ -133,12 +131,13 @@ impl ConsumerBuilder {
         let mut membership = Membership::new(member.clone(), self.filters);
         membership.check_filters().await?;
         membership.refresh().await;
-        membership.denial.take().map_or(Ok(()), Err)?;
-        let (inbox, (stop, stopped)) = (Arc::new(Inbox::default()), oneshot::channel());
-        let client_id = member.client_id.clone();
-        let task = tokio::spawn(
-            Supervisor::new(member, membership, inbox.clone(), wake).run(stopped, self.shutdown_grace),
-        );
+        if let Some(denial) = membership.denial.take() {
+            return Err(denial);
+        }
+        let (inbox, client_id) = (Arc::new(Inbox::default()), member.client_id.clone());
+        let (stop, stopped) = oneshot::channel();
+        let supervisor = Supervisor::new(member, membership, inbox.clone(), wake);
+        let task = tokio::spawn(supervisor.run(stopped, self.shutdown_grace));
         Ok(Consumer { client_id, inbox, stop, task })
     }
 

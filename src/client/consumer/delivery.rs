@@ -9,9 +9,8 @@ use tokio::time::Instant;
 
 use super::inbox::{SharedWindow, Taken};
 use super::window::{DeliveryTag, Outcome};
-use crate::client::error::Error;
-use crate::client::stored::StoredMessage;
 use crate::client::values::WAIT_MAX;
+use crate::client::{Error, StoredMessage};
 use crate::message::Message;
 
 /// A [`StoredMessage`] that waits for its outcome. It can move to another task or thread.

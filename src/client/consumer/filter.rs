@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::client::error::Error;
+use crate::client::Error;
 use crate::client::values::java_hash;
 use crate::model::{excerpt, java};
 
@@ -17,6 +17,7 @@ use crate::model::{excerpt, java};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Filter(Kind);
 
+/// The three forms of a [`Filter`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Kind {
     All,

@@ -1,4 +1,4 @@
-//! Where the queues' tasks and the application meet. Queues with something to deliver take turns.
+//! Hands messages from the queues' workers to the application. Queues with something to deliver are served in rotation.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, Weak};
@@ -8,23 +8,26 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::window::{DeliveryTag, Entry, Window};
-use crate::client::error::Error;
+use crate::client::Error;
 
+/// The list of a consumer's queues that have a message ready, and the last error for the application. Workers fill it,
+/// and [`Consumer`](super::Consumer) polls it.
 #[derive(Default)]
 pub struct Inbox {
     state: Mutex<State>,
 }
 
+/// What the lock of an [`Inbox`] protects.
 #[derive(Default)]
 struct State {
-    /// Each lane at most once.
+    /// The windows that can deliver, each at most once.
     ready: VecDeque<Weak<SharedWindow>>,
-    /// Only the latest is kept.
+    /// Only the latest error is kept.
     error: Option<Error>,
     waker: Option<Waker>,
 }
 
-/// A message that is now out, and must be settled.
+/// A message that has been taken from its window. It is in flight until it is settled there.
 pub struct Taken {
     pub shared: Arc<SharedWindow>,
     pub tag: DeliveryTag,
@@ -60,11 +63,14 @@ impl Inbox {
         change(&mut state);
         let waker = state.waker.take();
         drop(state);
-        waker.into_iter().for_each(Waker::wake);
+        if let Some(waker) = waker {
+            waker.wake();
+        }
     }
 }
 
-/// One queue's window, shared by its task, the inbox and its deliveries.
+/// One queue's [`Window`] behind a lock, shared by its worker, the inbox and its deliveries. Every change wakes those
+/// who wait on it, and lists it in the inbox if it can deliver.
 pub struct SharedWindow {
     pub broker: Arc<str>,
     inbox: Arc<Inbox>,
@@ -72,6 +78,7 @@ pub struct SharedWindow {
     changed: Notify,
 }
 
+/// A window, and whether it is in the inbox's list.
 struct WindowState {
     window: Window,
     is_listed: bool,
@@ -79,7 +86,7 @@ struct WindowState {
 
 impl SharedWindow {
     pub fn new(broker: Arc<str>, inbox: Arc<Inbox>, window: Window) -> Arc<SharedWindow> {
-        // A consumer that is never polled would otherwise keep a turn for every queue that it ever had.
+        // A consumer that is never polled would otherwise list every window that it ever had.
         inbox.change(|state| state.ready.retain(|shared| shared.strong_count() > 0));
         let state = Mutex::new(WindowState { window, is_listed: false });
         Arc::new(SharedWindow { broker, inbox, state, changed: Notify::new() })
@@ -113,7 +120,7 @@ impl SharedWindow {
         })
     }
 
-    /// Afterwards the lane has a turn if it has something to deliver.
+    /// Afterwards the window is listed in the inbox if it has something to deliver.
     fn with_state<T>(self: &Arc<Self>, act: impl FnOnce(&mut WindowState) -> T) -> T {
         let mut state = self.state.lock().expect("no holder panics");
         let result = act(&mut state);

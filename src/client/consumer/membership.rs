@@ -4,46 +4,48 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::allocation;
 use super::filter::Filter;
 use super::queue_client::Member;
-use crate::client::error::{Error, ErrorKind};
-use crate::client::position::Position;
 use crate::client::raw::{Connection, REQUEST_MAX};
+use crate::client::{Error, ErrorKind, Position};
 use crate::model::queue::MessageQueue;
-use crate::model::route::{PRIMARY_ID, Route};
+use crate::model::route::Route;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(20);
 
+/// Keeps a member in its group. It owns the routes of the subscribed topics, sends the heartbeats, and works out which
+/// queues are assigned to the member. The supervisor calls [`Membership::refresh`] in each round.
 pub struct Membership {
     member: Arc<Member>,
     /// The group's retry topic is one of them.
     topics: BTreeMap<String, Topic>,
     heartbeat: Value,
-    /// By the addresses in the routes. A broker ties a member to its connection, so a new one needs a new heartbeat.
+    /// The connection and the time of the last heartbeat to each primary. A broker ties a member to its connection, so
+    /// a new connection needs a new heartbeat.
     heartbeats: HashMap<String, (Weak<Connection>, Instant)>,
     /// What access control said in the last refresh, if it said no.
     pub denial: Option<Error>,
 }
 
+/// One subscribed topic, with its route and this member's queues in it.
 struct Topic {
     filter: Filter,
-    /// The last that was found.
+    /// The last route that was found.
     route: Route,
-    /// As last worked out. It stands while no broker lists the members.
+    /// This member's queues. They stay as they are while no broker lists the group's members.
     assigned: Vec<MessageQueue>,
 }
 
 impl Topic {
     fn primaries(&self) -> impl Iterator<Item = (&String, &String)> {
         let brokers = self.route.broker_datas.iter();
-        brokers.filter_map(|broker| Some((&broker.broker_name, broker.broker_addrs.get(&PRIMARY_ID)?)))
+        brokers.filter_map(|broker| Some((&broker.broker_name, broker.primary()?)))
     }
 }
 
@@ -66,16 +68,11 @@ impl Membership {
         let heartbeat =
             json!({ "clientID": member.client_id, "consumerDataSet": [consumer], "producerDataSet": [] });
         let topic = |(name, filter)| (name, Topic { filter, route: Route::default(), assigned: Vec::new() });
-        Membership {
-            member,
-            topics: filters.into_iter().map(topic).collect(),
-            heartbeat,
-            heartbeats: HashMap::new(),
-            denial: None,
-        }
+        let topics = filters.into_iter().map(topic).collect();
+        Membership { member, topics, heartbeat, heartbeats: HashMap::new(), denial: None }
     }
 
-    /// Has a broker judge each SQL92 filter, before a heartbeat can make a bad one the whole group's.
+    /// Has a broker check each SQL92 filter, before a heartbeat can make a bad one the whole group's.
     pub async fn check_filters(&self) -> Result<(), Error> {
         let Member { cluster, group, client_id, version, .. } = &*self.member;
         for (name, topic) in self.topics.iter().filter(|(_, topic)| topic.filter.is_sql()) {
@@ -99,37 +96,40 @@ impl Membership {
         Ok(())
     }
 
-    /// Fetches the routes, sends the heartbeats that are due and works out the shares. It does all that it can, and
-    /// returns whether that was everything.
+    /// Fetches the routes, sends the heartbeats that are due and works out the assignment. It goes on after a failure,
+    /// and returns whether every step succeeded.
     pub async fn refresh(&mut self) -> bool {
-        let (mut is_complete, mut denial) = (true, None);
-        let mut note = |outcome: Result<(), Error>| {
-            if let Err(error) = outcome {
-                tracing::debug!("a member's refresh is incomplete: {error}");
-                is_complete = false;
-                if error.has_code(response::NO_PERMISSION) {
-                    denial = Some(error);
-                }
-            }
-        };
+        let mut failures = Vec::new();
         for (name, topic) in &mut self.topics {
-            note(self.member.cluster.look_up(name).await.map(|route| topic.route = route));
+            match self.member.cluster.look_up(name).await {
+                Ok(route) => topic.route = route,
+                Err(error) => failures.push(error),
+            }
         }
         let primaries = self.topics.values().flat_map(Topic::primaries);
         let addresses: BTreeSet<String> = primaries.map(|(_, address)| address.clone()).collect();
         self.heartbeats.retain(|address, _| addresses.contains(address));
         for address in &addresses {
-            let outcome = self.send_heartbeat(address).await;
-            if outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::Refused) {
-                self.member.cluster.switch_name_server();
+            if let Err(error) = self.send_heartbeat(address).await {
+                if error.kind() != ErrorKind::Refused {
+                    self.member.cluster.switch_name_server();
+                }
+                failures.push(error);
             }
-            note(outcome);
         }
         let mut lists = HashMap::new();
         for address in addresses.iter().filter(|&address| self.heartbeats.contains_key(address)) {
-            note(self.members(address).await.map(|members| drop(lists.insert(address, members))));
+            match self.members(address).await {
+                Ok(members) => _ = lists.insert(address, members),
+                Err(error) => failures.push(error),
+            }
         }
-        if let Some(error) = denial.as_ref().filter(|_| self.denial.is_none()) {
+        for error in &failures {
+            tracing::debug!("a member's refresh is incomplete: {error}");
+        }
+        let is_complete = failures.is_empty();
+        let denial = failures.into_iter().rfind(|error| error.has_code(response::NO_PERMISSION));
+        if let (Some(error), None) = (&denial, &self.denial) {
             tracing::warn!("a member of group {} is denied: {error}", self.member.group);
         }
         self.denial = denial;
@@ -143,10 +143,8 @@ impl Membership {
                 queue_id,
                 topic: name.clone(),
             };
-            topic.assigned = allocation::allocate(&topic.route, members, &self.member.client_id)
-                .into_iter()
-                .map(queue)
-                .collect();
+            let assigned = allocation::allocate(&topic.route, members, &self.member.client_id);
+            topic.assigned = assigned.into_iter().map(queue).collect();
         }
         is_complete
     }
@@ -160,7 +158,7 @@ impl Membership {
         primaries.find(|(name, _)| **name == queue.broker_name).map(|(_, address)| address)
     }
 
-    /// A broker that does not hear this finds out when the connection closes.
+    /// Unregisters the member. A broker that misses the request finds out when the connection closes.
     pub async fn leave(&self) {
         let Member { cluster, group, client_id, .. } = &*self.member;
         let finish =
@@ -190,16 +188,10 @@ impl Membership {
 
     /// Fails if we are not among them, since that broker needs another heartbeat.
     async fn members(&self, address: &str) -> Result<Vec<String>, Error> {
-        #[derive(Deserialize)]
-        #[serde(rename_all = "camelCase")]
-        struct Members {
-            consumer_id_list: Vec<String>,
+        let members = self.member.cluster.group_members(address, &self.member.group).await?;
+        if !members.contains(&self.member.client_id) {
+            return Err(Error::NoBroker(format!("{address} has forgotten this member")));
         }
-        let finish = |command: Command<'_>| command.text("consumerGroup", &self.member.group).finish();
-        let members: Members =
-            self.member.cluster.ask(address, request::GROUP_MEMBERS, finish).await?.json()?;
-        Some(members.consumer_id_list)
-            .filter(|members| members.contains(&self.member.client_id))
-            .ok_or_else(|| Error::NoBroker(format!("{address} has forgotten this member")))
+        Ok(members)
     }
 }

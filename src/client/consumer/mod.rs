@@ -1,7 +1,8 @@
 //! One member of a consumer group.
 //!
-//! A supervisor task follows the routes and the group's members, and keeps a worker task on each of this member's
-//! queues. Workers fill their windows, from which the application takes deliveries through the inbox.
+//! A [`Supervisor`](supervisor::Supervisor) task follows the routes and the group's members, and keeps a worker task on
+//! each queue that is assigned to this member. A worker pulls messages into its queue's window. The application takes
+//! them from the windows through the [`Inbox`], and settles each one by its [`Delivery`].
 
 mod allocation;
 mod builder;

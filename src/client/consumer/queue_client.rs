@@ -1,4 +1,4 @@
-//! What a member asks a broker about one of its queues.
+//! The requests that a member makes about one of its queues.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,15 +6,13 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::watch;
-use tokio::time::Instant;
 
 use super::filter::Filter;
 use super::resets::Resets;
 use super::window::Settings;
-use crate::client::error::Error;
-use crate::client::position::Position;
-use crate::client::raw::{Answer, Cluster, REQUEST_MAX, pulled_offsets};
+use crate::client::raw::{Answer, Cluster, OrNone, REQUEST_MAX, pulled_offsets};
 use crate::client::values::epoch_ms;
+use crate::client::{Error, Position};
 use crate::message::{Message, properties};
 use crate::model::names;
 use crate::model::queue::MessageQueue;
@@ -25,27 +23,28 @@ use crate::wire::pull::{FLAG_COMMIT, FLAG_HOLD, FLAG_SUBSCRIPTION, PullOffsets};
 const PULL_HOLD: Duration = Duration::from_secs(15);
 const PULL_MESSAGES_MAX: usize = 256;
 
-/// Who a member is.
+/// A consumer's identity, settings and connections. Its tasks share one, and never change it.
 pub struct Member {
     pub cluster: Cluster,
     pub group: String,
     pub client_id: String,
-    /// Of its subscriptions.
+    /// The version of the member's subscriptions.
     pub version: i64,
     pub start: Position,
     pub settings: Settings,
     pub resets: Arc<Resets>,
 }
 
-/// One queue, as one member sees it.
+/// Pulls, commits and locks one queue in a member's name. It makes each request once, and the queue's worker retries.
 pub struct QueueClient {
     pub member: Arc<Member>,
     pub queue: MessageQueue,
     pub filter: Filter,
-    /// Of the primary, if the route names one.
+    /// The address of the queue's primary, if the route names one.
     pub address: watch::Receiver<Option<String>>,
 }
 
+/// The result of one pull: the queue's offsets, and each wanted message with its offset, still encoded.
 pub struct Pulled {
     pub offsets: PullOffsets,
     /// The offset was not in the queue, or has been reset.
@@ -57,22 +56,22 @@ impl QueueClient {
     /// The group's offset, or where a new group starts. Only code 22 means that it is new: to take any other failure
     /// for that would skip messages.
     pub async fn start_offset(&self) -> Result<u64, Error> {
-        let answer = match self.ask(request::QUERY_OFFSET, |command| self.name(command).finish()).await {
-            Err(error) if error.has_code(response::QUERY_NOT_FOUND) => {
-                let is_retries = self.queue.topic.starts_with(names::RETRY_PREFIX);
-                match if is_retries { Position::First } else { self.member.start } {
-                    Position::First => self.ask(request::MIN_OFFSET, |it| self.name(it).finish()).await,
-                    Position::Last => self.ask(request::MAX_OFFSET, |it| self.name(it).finish()).await,
-                    Position::Time(time) => {
-                        let finish =
-                            |it: Command<'_>| self.name(it).number("timestamp", epoch_ms(time)).finish();
-                        self.ask(request::SEARCH_OFFSET, finish).await
-                    }
-                }
+        let named = |command: Command<'_>| self.name(command).finish();
+        if let Some(answer) =
+            self.ask(request::QUERY_OFFSET, named).await.none_if(response::QUERY_NOT_FOUND)?
+        {
+            return answer.number("offset");
+        }
+        let is_retry_topic = self.queue.topic.starts_with(names::RETRY_PREFIX);
+        let answer = match if is_retry_topic { Position::First } else { self.member.start } {
+            Position::First => self.ask(request::MIN_OFFSET, named).await?,
+            Position::Last => self.ask(request::MAX_OFFSET, named).await?,
+            Position::Time(time) => {
+                let finish = |it: Command<'_>| self.name(it).number("timestamp", epoch_ms(time)).finish();
+                self.ask(request::SEARCH_OFFSET, finish).await?
             }
-            answer => answer,
         };
-        answer?.header.fields.field("offset").number().map_err(Error::malformed)
+        answer.number("offset")
     }
 
     pub async fn commit(&self, offset: u64) -> Result<(), Error> {
@@ -86,11 +85,10 @@ impl QueueClient {
         self.ask(request::COMMIT_OFFSET, finish).await.map(drop)
     }
 
-    /// It brings its own filter, so it is served even by a broker that has just lost our heartbeat.
+    /// A pull brings its own filter, so it is served even by a broker that has just lost our heartbeat.
     pub async fn pull(&self, offset: u64, messages_max: usize, commit: u64) -> Result<Pulled, Error> {
-        let deadline = Instant::now() + PULL_HOLD + REQUEST_MAX;
-        let connection = self.member.cluster.connection_by(&self.address()?, deadline).await?;
-        let answer = connection.call_until(request::PULL, deadline, None, |command| {
+        let (cluster, address) = (&self.member.cluster, self.address()?);
+        let answer = cluster.call_within(&address, PULL_HOLD + REQUEST_MAX, request::PULL, |command| {
             self.name(command)
                 .number("queueOffset", offset)
                 .number("maxMsgNums", messages_max.min(PULL_MESSAGES_MAX))

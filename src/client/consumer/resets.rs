@@ -11,7 +11,8 @@ use crate::client::raw::Answer;
 use crate::model::queue::MessageQueue;
 use crate::wire::admin::decode_table;
 
-/// The way to the worker of each queue that this member has held.
+/// A channel to the worker of each queue that this member has held. The connections' listener writes a broker's reset
+/// notices into it.
 #[derive(Default)]
 pub struct Resets(Mutex<BTreeMap<MessageQueue, watch::Sender<u64>>>);
 

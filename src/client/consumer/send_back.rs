@@ -4,17 +4,17 @@ use std::time::Duration;
 
 use super::queue_client::{Member, QueueClient};
 use super::window::{Entry, Outcome};
-use crate::client::error::Error;
+use crate::client::Error;
 use crate::client::raw::{Envelope, SendResult, writable};
 use crate::message::properties::{self, DELAY, RETRY_TOPIC};
 use crate::message::schedule::DelayLevels;
-use crate::message::{CODEC_MASK, FLAG_COMPRESSED, FLAG_MULTI_TAGS, Message};
+use crate::message::{Message, PRODUCER_FLAGS};
 use crate::model::names;
 use crate::wire::code::request;
 
 /// The level of a first retry, 10 s by default. Each further one takes the next.
 const FIRST_LEVEL: u32 = 3;
-/// These have had their effect, and Apache's broker would act on them again.
+/// Properties that have had their effect. Apache's broker would act on them again.
 const SPENT: [&[u8]; 8] = [
     DELAY,
     properties::IS_HALF,
@@ -84,11 +84,13 @@ async fn send_copy(
     if message.property(RETRY_TOPIC).is_none() {
         properties::push(&mut text, RETRY_TOPIC, message.topic);
     }
-    level.inspect(|&level| properties::push_number(&mut text, DELAY, level));
+    if let Some(level) = level {
+        properties::push_number(&mut text, DELAY, level);
+    }
     let (text, draft) = (String::from_utf8_lossy(&text), message.draft());
     let retries = retries.saturating_add(1).min(u16::MAX.into());
     let envelope = Envelope {
-        system_flag: draft.system_flag & (FLAG_COMPRESSED | FLAG_MULTI_TAGS | CODEC_MASK),
+        system_flag: draft.system_flag & PRODUCER_FLAGS,
         user_flag: draft.user_flag,
         retries: Some((retries, if level.is_some() { member.settings.retries_max } else { 0 })),
         ..Envelope::new(&member.group, &text, message.body, draft.born_ms)

@@ -1,4 +1,4 @@
-//! A consumer's main task: it keeps one worker on each queue of the member's share.
+//! A consumer's main task: it keeps one worker on each queue that is assigned to the member.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use super::inbox::Inbox;
 use super::membership::Membership;
 use super::queue_client::{Member, QueueClient};
 use super::worker::{Instruction, Worker};
-use crate::client::error::Error;
+use crate::client::Error;
 use crate::model::queue::MessageQueue;
 
 /// A notice, a lost connection or a worker's failure brings the next round forward.
@@ -21,6 +21,9 @@ const ROUND_INTERVAL: Duration = Duration::from_secs(10);
 const ROUND_GAP: Duration = Duration::from_millis(100);
 const RETRY_PAUSE_MAX: Duration = Duration::from_secs(3);
 
+/// Owns a consumer's workers. In each round it refreshes the membership, starts a worker for each new queue, and tells
+/// the worker of each lost queue to release it. [`ConsumerBuilder::connect`](super::ConsumerBuilder::connect) spawns
+/// it.
 pub struct Supervisor {
     member: Arc<Member>,
     membership: Membership,
@@ -31,6 +34,7 @@ pub struct Supervisor {
     workers: JoinSet<Result<(), Error>>,
 }
 
+/// The supervisor's end of one worker: its task, its instruction, and the address of its queue's primary.
 struct WorkerHandle {
     worker: task::Id,
     instructions: watch::Sender<Instruction>,
@@ -54,7 +58,9 @@ impl Supervisor {
             () = self.supervise() => unreachable!("it never ends"),
         }
         let instruction = Instruction::Stop(Instant::now() + grace);
-        self.handles.values().for_each(|handle| _ = handle.instructions.send_replace(instruction));
+        for handle in self.handles.values() {
+            handle.instructions.send_replace(instruction);
+        }
         let mut outcome = Ok(());
         while let Some(ended) = self.workers.join_next().await {
             outcome = outcome.and(joined(ended));
@@ -102,9 +108,8 @@ impl Supervisor {
             if self.handles.contains_key(queue) {
                 continue;
             }
-            let (instructions, address) =
-                (watch::Sender::new(Instruction::Consume), self.membership.address(queue).cloned());
-            let address = watch::Sender::new(address);
+            let instructions = watch::Sender::new(Instruction::Consume);
+            let address = watch::Sender::new(self.membership.address(queue).cloned());
             let (member, filter) = (self.member.clone(), filter.clone());
             let worker = Worker {
                 client: QueueClient { member, queue: queue.clone(), filter, address: address.subscribe() },
@@ -112,10 +117,8 @@ impl Supervisor {
                 instructions: instructions.subscribe(),
                 refresh: self.wake.clone(),
             };
-            self.handles.insert(
-                queue.clone(),
-                WorkerHandle { worker: self.workers.spawn(worker.run()).id(), instructions, address },
-            );
+            let worker = self.workers.spawn(worker.run()).id();
+            self.handles.insert(queue.clone(), WorkerHandle { worker, instructions, address });
         }
     }
 
@@ -123,10 +126,8 @@ impl Supervisor {
         let id = ended.as_ref().map_or_else(JoinError::id, |(id, _)| *id);
         self.handles.retain(|_, handle| handle.worker != id);
         if let Err(error) = joined(ended.map(|(_, outcome)| outcome)) {
-            tracing::warn!(
-                "group {} gave up a queue uncleanly, so messages may repeat: {error}",
-                self.member.group
-            );
+            let group = &self.member.group;
+            tracing::warn!("group {group} gave up a queue uncleanly, so messages may repeat: {error}");
         }
     }
 }

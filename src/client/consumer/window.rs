@@ -1,10 +1,10 @@
-//! The messages of one queue that are pulled and not yet done with. It does no IO, and is told the time.
+//! The messages of one queue that have been pulled and are not yet finished. It does no IO, and is told the time.
 //!
 //! ```text
-//! pulled ─▶ ready ─▶ out ─▶ acknowledged: gone
-//!             ▲       ├───▶ returning ─▶ the broker has a copy: gone
-//!             │       ▼         │ it has not
-//!             └─── resting ◀────┘
+//! pulled ─▶ ready ─▶ in flight ─▶ acknowledged: gone
+//!             ▲          ├──────▶ to send back ─▶ the broker has a copy: gone
+//!             │          ▼             │ the broker has none
+//!             └────── delayed ◀────────┘
 //! ```
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -18,7 +18,8 @@ const ORDERLY_PAUSE: Duration = Duration::from_secs(1);
 /// Before a message that no broker took back is delivered again from here.
 const FALLBACK_PAUSE: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Copy, Debug)]
+/// The consumer's settings that a [`Window`] follows.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Settings {
     pub is_orderly: bool,
     pub retries_max: u32,
@@ -26,6 +27,7 @@ pub struct Settings {
     pub bytes_max: usize,
 }
 
+/// The application's decision on one delivery. A retry may name its pause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Ack,
@@ -33,21 +35,25 @@ pub enum Outcome {
     DeadLetter,
 }
 
+/// One message in a [`Window`].
 #[derive(Clone, Debug)]
 pub struct Entry {
-    /// As it was pulled, so still compressed.
+    /// The message as it was pulled, so still compressed.
     pub record: Arc<[u8]>,
-    /// Those made here, which the record does not count.
+    /// The retries that this consumer has made by itself, which the record does not count.
     pub retries: u32,
 }
 
-/// Names a message. A jump makes all earlier tickets void, since their offsets may come again.
+/// Names a message in a [`Window`]. A seek makes all earlier tags void, since their offsets may come again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DeliveryTag {
     generation: u64,
     offset: u64,
 }
 
+/// Tracks each unfinished message of one queue, and decides what may be pulled, delivered and committed. The commit
+/// offset never passes an unfinished message, and an orderly queue has at most one delivery in flight.
+#[derive(Default)]
 pub struct Window {
     settings: Settings,
     /// At most `messages_max`. The sets below hold offsets of these.
@@ -58,7 +64,9 @@ pub struct Window {
     /// Deliveries in the application's hands, void ones included.
     in_flight: usize,
     bytes: usize,
+    /// The offset of the next pull.
     next: u64,
+    /// Counts the seeks.
     generation: u64,
     /// Until when an orderly queue's lock can be trusted.
     lock_expiry: Option<Instant>,
@@ -67,22 +75,10 @@ pub struct Window {
 
 impl Window {
     pub fn new(settings: Settings, start: u64, lock_expiry: Option<Instant>) -> Window {
-        Window {
-            settings,
-            entries: BTreeMap::new(),
-            ready: BTreeSet::new(),
-            delayed: BTreeSet::new(),
-            to_send_back: VecDeque::new(),
-            in_flight: 0,
-            bytes: 0,
-            next: start,
-            generation: 0,
-            lock_expiry,
-            is_closed: false,
-        }
+        Window { settings, next: start, lock_expiry, ..Window::default() }
     }
 
-    /// The offset to commit: all before it is done with.
+    /// Every message before this offset is finished.
     pub fn commit_offset(&self) -> u64 {
         self.entries.first_key_value().map_or(self.next, |(&offset, _)| offset)
     }
@@ -93,7 +89,7 @@ impl Window {
         (messages > 0 && self.bytes < self.settings.bytes_max).then_some((self.next, messages))
     }
 
-    /// Takes a pull's wanted messages. What else lies before `next` counts as done with.
+    /// Takes a pull's wanted messages. Any other offset before `next` counts as finished.
     pub fn extend(&mut self, records: Vec<(u64, Arc<[u8]>)>, next: u64) {
         for (offset, record) in records {
             if offset >= self.next {
@@ -125,12 +121,19 @@ impl Window {
     }
 
     pub fn deliver(&mut self, now: Instant) -> Option<(DeliveryTag, Entry)> {
-        let offset = self.can_deliver(now).then(|| self.ready.pop_first())??;
+        if !self.can_deliver(now) {
+            return None;
+        }
+        let offset = self.ready.pop_first()?;
         self.in_flight += 1;
+        debug_assert!(
+            !self.settings.is_orderly || self.in_flight == 1,
+            "an orderly queue delivers one at a time"
+        );
         Some((DeliveryTag { generation: self.generation, offset }, self.entries[&offset].clone()))
     }
 
-    /// Once for each delivery.
+    /// Records the outcome of a delivery. It must be called once for each.
     pub fn settle(
         &mut self,
         DeliveryTag { generation, offset }: DeliveryTag,
@@ -167,12 +170,13 @@ impl Window {
         now: Instant,
     ) {
         if generation == self.generation {
-            self.to_send_back.pop_front();
+            let front = self.to_send_back.pop_front();
+            debug_assert_eq!(front.map(|(offset, _)| offset), Some(offset), "messages go back in order");
             if is_taken { self.remove(offset) } else { self.delay(offset, now + FALLBACK_PAUSE) }
         }
     }
 
-    /// When the first resting message is due.
+    /// When the first delayed message is due.
     pub fn next_due(&self) -> Option<Instant> {
         self.delayed.first().map(|&(due, _)| due)
     }
@@ -193,7 +197,7 @@ impl Window {
         self.lock_expiry.is_none_or(|until| now < until)
     }
 
-    /// Ends its deliveries. Those that are out can still be settled.
+    /// Stops new deliveries. Those in flight can still be settled.
     pub fn close(&mut self) {
         self.is_closed = true;
     }
@@ -212,7 +216,10 @@ impl Window {
     }
 
     fn remove(&mut self, offset: u64) {
-        self.bytes -= self.entries.remove(&offset).map_or(0, |entry| entry.record.len());
+        if let Some(entry) = self.entries.remove(&offset) {
+            self.bytes -= entry.record.len();
+        }
+        debug_assert!(!self.ready.contains(&offset), "a finished message is not ready");
     }
 }
 

@@ -1,4 +1,4 @@
-//! The task that holds one queue for a member: it locks, pulls, commits, sends back and lets go.
+//! The task that consumes one queue for a member: it locks, pulls, commits, sends failed messages back, and unlocks.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use super::inbox::{Inbox, SharedWindow};
 use super::queue_client::{Pulled, QueueClient};
 use super::send_back::send_back;
 use super::window::Window;
-use crate::client::error::{Error, ErrorKind};
+use crate::client::{Error, ErrorKind};
 use crate::wire::code::response;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
@@ -22,7 +22,7 @@ const LOCK_TRUSTED_FOR: Duration = Duration::from_secs(30);
 /// Keeps a broker that does not hold pulls from being asked in a tight loop.
 const EMPTY_PULL_GAP: Duration = Duration::from_millis(50);
 
-/// What the member wants of a worker.
+/// What the supervisor wants of a worker.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Instruction {
     Consume,
@@ -32,11 +32,13 @@ pub enum Instruction {
     Stop(Instant),
 }
 
+/// Consumes one queue until the supervisor takes it away. It retries every failure by itself, and at its end commits
+/// the offset and releases the lock.
 pub struct Worker {
     pub client: QueueClient,
     pub inbox: Arc<Inbox>,
     pub instructions: watch::Receiver<Instruction>,
-    /// Has the member look at its routes and connections.
+    /// Wakes the supervisor, to refresh the routes and the connections.
     pub refresh: Arc<Notify>,
 }
 
@@ -96,7 +98,7 @@ impl Worker {
         }
     }
 
-    /// Ends when the queue can be let go.
+    /// Ends when the queue can be released.
     async fn consume(&self, shared: &Arc<SharedWindow>) {
         let instruction = tokio::select! {
             instruction = self.await_instruction(|instruction| instruction != Instruction::Consume) => instruction,
@@ -177,10 +179,10 @@ impl Worker {
     }
 
     async fn commit_last(&self, shared: &SharedWindow) -> Result<(), Error> {
-        match shared.read(|window| window.holds_lock(Instant::now()).then(|| window.commit_offset())) {
-            Some(offset) => self.client.commit(offset).await,
-            None => Ok(()),
+        if !shared.read(|window| window.holds_lock(Instant::now())) {
+            return Ok(());
         }
+        self.client.commit(shared.read(Window::commit_offset)).await
     }
 
     async fn send_back_failures(&self, shared: &Arc<SharedWindow>) {
@@ -221,7 +223,7 @@ impl Worker {
         if self.client.member.settings.is_orderly { self.client.unlock().await } else { Ok(()) }
     }
 
-    /// A member that is gone has said stop.
+    /// If the supervisor is gone, that counts as `Stop`.
     async fn await_instruction(&self, is_awaited: impl Fn(Instruction) -> bool) -> Instruction {
         let mut instructions = self.instructions.clone();
         instructions
@@ -238,17 +240,14 @@ impl Worker {
         }
     }
 
-    /// Logs a failure, or passes it to the application if only a person can mend it. A run of failures of either
-    /// sort is told once: `last_needed_person` holds the sort of the last.
+    /// Logs a failure, or passes it to the application if only a person can mend it. A run of failures of the same sort
+    /// is reported once.
     fn report_failure(&self, error: Error, last_needed_person: &mut Option<bool>) {
         self.refresh.notify_one();
-        let needs_a_person = error.kind() == ErrorKind::Malformed
-            || matches!(
-                error.code(),
-                Some(
-                    response::NO_PERMISSION | response::SUBSCRIPTION_PARSE_FAILED | response::GROUP_NOT_EXIST
-                )
-            );
+        const FOR_A_PERSON: [i32; 3] =
+            [response::NO_PERMISSION, response::SUBSCRIPTION_PARSE_FAILED, response::GROUP_NOT_EXIST];
+        let needs_a_person =
+            error.kind() == ErrorKind::Malformed || FOR_A_PERSON.iter().any(|&code| error.has_code(code));
         if last_needed_person.replace(needs_a_person) == Some(needs_a_person) {
             tracing::debug!("still cannot read {:?}: {error}", self.client.queue);
         } else if needs_a_person {

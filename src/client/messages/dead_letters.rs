@@ -1,53 +1,50 @@
 //! A group's dead letters, and how far they have been sent again.
 //!
-//! That is kept on the broker, as the offsets of the group [`RESEND_GROUP`] on the dead-letter topic.
+//! The broker keeps that progress, as the offsets of the group [`RESEND_GROUP`] on the dead-letter topic.
 
 use std::ops::Range;
 
 use serde_json::json;
 
 use super::{Receipt, SPENT_PROPERTIES, Stored, WriteRequest, lookup, spans, write};
+use crate::client::raw::OrNone;
 use crate::client::{Cluster, Error, Queue};
 use crate::message::properties::{self, ORIGIN_ID, RETRY_TOPIC};
 use crate::message::send::Item;
-use crate::message::{CODEC_MASK, FLAG_COMPRESSED, FLAG_MULTI_TAGS, decode_offset_id};
-use crate::model::{excerpt, names};
-use crate::wire::Refusal;
+use crate::message::{PRODUCER_FLAGS, decode_offset_id};
+use crate::model::{RequestError, names};
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 
-/// Brokers store it, so it can never change.
+/// Brokers store this name, so it can never change.
 const RESEND_GROUP: &str = "kerolox-dlq-resend";
 
-/// One queue of a dead-letter topic.
+/// One queue of a dead-letter topic, with the offsets that it holds.
 pub struct DeadLetterQueue {
     pub queue: Queue,
     pub offsets: Range<u64>,
-    /// Those below it have been sent again.
+    /// The messages below this offset have been sent again.
     pub resent_to: u64,
 }
 
-/// None, if the group has never had a dead letter.
+/// The queues of the group's dead-letter topic. There are none if the group has never had a dead letter.
 pub async fn queues(cluster: &Cluster, group: &str) -> Result<Vec<DeadLetterQueue>, Error> {
     let spans = match spans(cluster, &names::dead_letter_topic(names::check_group(group)?)).await {
         Err(error) if error.has_code(response::TOPIC_NOT_EXIST) => {
-            let unknown =
-                Refusal::new(response::GROUP_NOT_EXIST, format!("group {} does not exist", excerpt(group)));
-            return if cluster.groups().await?.contains(group) {
-                Ok(Vec::new())
-            } else {
-                Err(unknown.into())
-            };
+            if cluster.groups().await?.contains(group) {
+                return Ok(Vec::new());
+            }
+            return Err(RequestError::no_group(group).into());
         }
         spans => spans?,
     };
     let mut queues = Vec::new();
     for (queue, offsets) in spans {
-        let ask = |command: Command<'_>| place(command, &queue).text("setZeroIfNotFound", "false").finish();
-        let stored = match cluster.call(&queue.address, request::QUERY_OFFSET, ask).await?.success() {
-            Err(error) if error.has_code(response::QUERY_NOT_FOUND) => 0,
-            answer => answer?.header.fields.field("offset").number()?,
-        };
+        let ask =
+            |command: Command<'_>| queue_fields(command, &queue).text("setZeroIfNotFound", "false").finish();
+        let answer = cluster.call_ok(&queue.address, request::QUERY_OFFSET, ask).await;
+        let stored =
+            answer.and_then(|it| it.number("offset")).none_if(response::QUERY_NOT_FOUND)?.unwrap_or(0);
         let resent_to = stored.max(offsets.start).min(offsets.end);
         queues.push(DeadLetterQueue { queue, offsets, resent_to });
     }
@@ -56,13 +53,13 @@ pub async fn queues(cluster: &Cluster, group: &str) -> Result<Vec<DeadLetterQueu
 
 /// Records that all below `offset` have been sent again.
 pub async fn mark_resent(cluster: &Cluster, queue: &Queue, offset: u64) -> Result<(), Error> {
-    let commit = |command: Command<'_>| place(command, queue).number("commitOffset", offset).finish();
-    match cluster.call(&queue.address, request::COMMIT_OFFSET, commit).await?.success() {
+    let commit = |command: Command<'_>| queue_fields(command, queue).number("commitOffset", offset).finish();
+    match cluster.call_ok(&queue.address, request::COMMIT_OFFSET, commit).await {
         // RocketMQ keeps offsets only for groups that it has been told of.
         Err(error) if error.has_code(response::GROUP_NOT_EXIST) => {
             let create = |command: Command<'_>| command.json(&json!({ "groupName": RESEND_GROUP }));
-            cluster.call(&queue.address, request::UPDATE_GROUP, create).await?.success()?;
-            cluster.call(&queue.address, request::COMMIT_OFFSET, commit).await?.success().map(drop)
+            cluster.call_ok(&queue.address, request::UPDATE_GROUP, create).await?;
+            cluster.call_ok(&queue.address, request::COMMIT_OFFSET, commit).await.map(drop)
         }
         answer => answer.map(drop),
     }
@@ -74,7 +71,7 @@ pub async fn resend(cluster: &Cluster, letter: &Stored, to: &Queue) -> Result<Re
     let origin: &[&[u8]] = if names::is_group_topic(&to.topic) { &[] } else { &[RETRY_TOPIC, ORIGIN_ID] };
     let properties = properties::without(&letter.properties, &[SPENT_PROPERTIES, origin].concat());
     let items = &[Item { user_flag: letter.user_flag, body: letter.stored_body(), properties: &properties }];
-    let system_flag = letter.system_flag & (FLAG_COMPRESSED | FLAG_MULTI_TAGS | CODEC_MASK);
+    let system_flag = letter.system_flag & PRODUCER_FLAGS;
     write(cluster, to, WriteRequest { items, system_flag, born_ms: letter.born_ms }).await
 }
 
@@ -87,6 +84,6 @@ pub async fn was_diverted(cluster: &Cluster, to: &Queue, receipt: &Receipt) -> R
     Ok(copy.is_some_and(|copy| copy.topic.starts_with(names::DEAD_LETTER_PREFIX)))
 }
 
-fn place<'a>(command: Command<'a>, queue: &Queue) -> Command<'a> {
+fn queue_fields<'a>(command: Command<'a>, queue: &Queue) -> Command<'a> {
     command.text("consumerGroup", RESEND_GROUP).text("topic", &queue.topic).number("queueId", queue.id)
 }

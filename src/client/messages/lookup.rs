@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use super::Stored;
+use crate::client::raw::OrNone;
 use crate::client::{Cluster, Error};
 use crate::message::{Message, decode_offset_id};
 use crate::wire::code::{request, response};
@@ -11,6 +12,7 @@ use crate::wire::code::{request, response};
 pub const MESSAGES_MAX: usize = 64;
 const BYTES_MAX: usize = 4 << 20;
 
+/// The result of a search by key.
 #[derive(Debug, Default)]
 pub struct Found {
     pub messages: Vec<Stored>,
@@ -46,14 +48,12 @@ pub(super) async fn at_position(
     position: u64,
     topic: Option<&str>,
 ) -> Result<Option<Stored>, Error> {
-    let answer = cluster.call(address, request::FIND_BY_POSITION, |command| {
+    let answer = cluster.call_ok(address, request::FIND_BY_POSITION, |command| {
         command.number("offset", position).text("topic", topic.unwrap_or_default()).finish();
     });
-    match answer.await?.success() {
-        Err(error) if error.has_code(response::SYSTEM_ERROR) => Ok(None),
-        // RocketMQ returns whatever bytes lie there.
-        answer => Ok(Message::decode(&mut &answer?.body[..]).map(|message| Stored::new(broker, &message))),
-    }
+    let Some(answer) = answer.await.none_if(response::SYSTEM_ERROR)? else { return Ok(None) };
+    // RocketMQ returns whatever bytes lie there.
+    Ok(Message::decode(&mut &answer.body[..]).map(|message| Stored::new(broker, &message)))
 }
 
 /// The messages of one topic that have `key` as their unique key or among their keys, oldest first.
@@ -62,7 +62,7 @@ pub async fn by_key(cluster: &Cluster, topic: &str, key: &str) -> Result<Found, 
     for broker in cluster.route(topic).await?.broker_datas {
         let Some(address) = broker.broker_addrs.values().next() else { continue };
         for (index, is_unique) in [("U", "true"), ("K", "false")] {
-            let answer = cluster.call(address, request::FIND_BY_KEY, |command| {
+            let answer = cluster.call_ok(address, request::FIND_BY_KEY, |command| {
                 command
                     .text("topic", topic)
                     .text("key", key)
@@ -73,12 +73,9 @@ pub async fn by_key(cluster: &Cluster, topic: &str, key: &str) -> Result<Found, 
                     .text("_UNIQUE_KEY_QUERY", is_unique)
                     .finish();
             });
-            let body = match answer.await?.success() {
-                Err(error) if error.has_code(response::QUERY_NOT_FOUND) => continue,
-                answer => answer?.body,
-            };
-            let hits = Stored::decode_all(&broker.broker_name, &body)?;
-            found.is_cut_short |= hits.len() >= MESSAGES_MAX || body.len() >= BYTES_MAX;
+            let Some(answer) = answer.await.none_if(response::QUERY_NOT_FOUND)? else { continue };
+            let hits = Stored::decode_all(&broker.broker_name, &answer.body)?;
+            found.is_cut_short |= hits.len() >= MESSAGES_MAX || answer.body.len() >= BYTES_MAX;
             // RocketMQ leaves it to us to drop those that only share the key's hash.
             found.messages.extend(hits.into_iter().filter(|hit| hit.topic == topic && hit.has_key(key)));
         }

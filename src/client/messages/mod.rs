@@ -1,4 +1,4 @@
-//! Messages as an operator handles them: whole, by their place, and as no member of any group.
+//! Reads, finds and writes messages for the command line. It sees every field of a message, and joins no group.
 
 pub mod dead_letters;
 pub mod lookup;

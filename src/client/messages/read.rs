@@ -4,16 +4,18 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::Stored;
+use crate::client::raw::pulled_offsets;
 use crate::client::{Cluster, Error, Queue};
 use crate::message::properties;
 use crate::model::java;
 use crate::model::names::TOOLS_GROUP;
-use crate::wire::code::{request, response};
-use crate::wire::pull::{FLAG_HOLD, FLAG_SUBSCRIPTION, PullOffsets};
+use crate::wire::code::request;
+use crate::wire::pull::{FLAG_HOLD, FLAG_SUBSCRIPTION};
 
 /// A broker also limits an answer's bytes.
 pub(super) const MESSAGES_MAX: u32 = 256;
 
+/// A filter as an operator writes it on the command line.
 #[derive(Clone, Debug)]
 pub enum Filter {
     /// `*`, or tags with `||` between them.
@@ -76,13 +78,8 @@ pub(super) async fn read_at_most(
             .finish();
     });
     let answer = answer.await?;
-    if !matches!(
-        answer.header.code,
-        response::SUCCESS | response::PULL_NOT_FOUND..=response::PULL_OFFSET_MOVED
-    ) {
-        return Err(answer.refusal().into());
-    }
+    let next = pulled_offsets(&answer)?.next;
     let mut messages = Stored::decode_all(&queue.broker, &answer.body)?;
     messages.retain(|message| filter.admits(message));
-    Ok((messages, PullOffsets::decode(&answer.header.fields)?.next))
+    Ok((messages, next))
 }

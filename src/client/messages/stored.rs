@@ -38,6 +38,8 @@ pub const SPENT_PROPERTIES: &[&[u8]] = &[
     b"MAX_RECONSUME_TIMES",
 ];
 
+/// An owned copy of a stored message with every field of its record, as the command line prints it and sends it again.
+/// Applications get the smaller `StoredMessage`.
 #[derive(Debug)]
 pub struct Stored {
     pub broker: String,

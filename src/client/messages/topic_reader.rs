@@ -36,7 +36,8 @@ const EMPTY_PULL_PAUSE: Duration = Duration::from_millis(100);
 /// A broker's name and a queue's id on it.
 type QueueName = (String, u32);
 
-/// Call [`TopicReader::next`] until the round is over, and then [`TopicReader::await_round`] for another.
+/// Reads every queue of one topic, for `kerolox consume`. Call [`TopicReader::next`] until the round is over, and then
+/// [`TopicReader::await_round`] for another.
 pub struct TopicReader {
     cluster: Arc<Cluster>,
     topic: String,

@@ -1,24 +1,25 @@
 //! Sends messages to one queue, with exactly the flags and properties that they are given.
 
-use crate::client::raw::Envelope;
+use crate::client::raw::{Envelope, topic_field};
 use crate::client::{Cluster, Error, Queue};
 use crate::message::BODY_BYTES_MAX;
 use crate::message::send::Item;
 use crate::wire::admin::{SIZE_LIMIT_ONLY, size_limit_in};
 use crate::wire::code::{request, response};
 
-/// One request, which a broker stores whole or not at all.
+/// The messages of one send request, which a broker stores whole or not at all.
 pub struct WriteRequest<'a> {
-    /// Several go as a batch, so none of those can wait or be for a retry topic.
+    /// Several items go as a batch, and then none may be delayed or be for a retry topic.
     pub items: &'a [Item<'a>],
     pub system_flag: i32,
     pub born_ms: i64,
 }
 
+/// Where the messages of a [`WriteRequest`] were stored.
 #[derive(Debug)]
 pub struct Receipt {
     pub queue: u32,
-    /// Of the first message.
+    /// The offset of the first message.
     pub offset: u64,
     pub offset_ids: Vec<String>,
 }
@@ -26,7 +27,9 @@ pub struct Receipt {
 pub async fn write(cluster: &Cluster, queue: &Queue, request: WriteRequest<'_>) -> Result<Receipt, Error> {
     let (mut packed, is_batch) = (Vec::new(), request.items.len() != 1);
     let whole = if is_batch {
-        request.items.iter().for_each(|item| item.pack(&mut packed));
+        for item in request.items {
+            item.pack(&mut packed);
+        }
         Item { user_flag: 0, body: &packed, properties: b"" }
     } else {
         request.items[0]
@@ -38,26 +41,17 @@ pub async fn write(cluster: &Cluster, queue: &Queue, request: WriteRequest<'_>) 
         is_batch,
         ..Envelope::new("kerolox-cli", &properties, whole.body, request.born_ms)
     };
-    let answer = cluster.call(&queue.address, envelope.code(), |command| envelope.encode(command, queue));
-    let fields = answer.await?.success()?.header.fields;
-    Ok(Receipt {
-        queue: fields.field("queueId").number().map_err(Error::malformed)?,
-        offset: fields.field("queueOffset").number().map_err(Error::malformed)?,
-        offset_ids: fields
-            .field("msgId")
-            .text()
-            .map_err(Error::malformed)?
-            .split(',')
-            .map(str::to_owned)
-            .collect(),
-    })
+    let answer =
+        cluster.call_ok(&queue.address, envelope.code(), |command| envelope.encode(command, queue)).await?;
+    let (queue, offset) = (answer.number("queueId")?, answer.number("queueOffset")?);
+    let offset_ids = answer.header.fields.field("msgId").text().map_err(Error::malformed)?;
+    Ok(Receipt { queue, offset, offset_ids: offset_ids.split(',').map(str::to_owned).collect() })
 }
 
 /// Whether the queue's broker stores the sends of a connection in the order sent. Kerolox does, and is told by a
 /// request of its own; RocketMQ hands them to a pool of threads.
 pub async fn keeps_order(cluster: &Cluster, queue: &Queue) -> Result<bool, Error> {
-    let answer = cluster
-        .call(&queue.address, request::TOPIC_STATUS, |command| command.text("topic", &queue.topic).finish());
+    let answer = cluster.call(&queue.address, request::TOPIC_STATUS, topic_field(&queue.topic));
     Ok(answer.await?.header.code != response::REQUEST_CODE_NOT_SUPPORTED)
 }
 

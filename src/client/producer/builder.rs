@@ -12,11 +12,9 @@ use super::routes::Routes;
 use super::sender::Sender;
 use super::transaction::Verdict;
 use super::{Producer, Shared};
-use crate::client::error::Error;
 use crate::client::raw::Cluster;
-use crate::client::security::Security;
-use crate::client::stored::StoredMessage;
 use crate::client::values::WAIT_MAX;
+use crate::client::{Error, Security, StoredMessage};
 use crate::model::names;
 
 /// The settings of a [`Producer`].
@@ -112,7 +110,9 @@ impl ProducerBuilder {
             ));
         }
         let group = self.transactions.as_ref().map(|(group, _)| group.clone());
-        group.as_deref().map(names::check_group).transpose().map_err(Error::invalid)?;
+        if let Some(group) = &group {
+            names::check_group(group).map_err(Error::invalid)?;
+        }
         let (checks, listener) =
             self.transactions.map(|(group, check)| TransactionChecker::new(group, check)).unzip();
         let cluster = Arc::new(Cluster::connect(&self.name_servers, self.security, listener).await?);

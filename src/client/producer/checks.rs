@@ -1,4 +1,5 @@
-//! Answers the brokers' questions about half messages (39), and sends the heartbeats without which none would come.
+//! Answers the brokers' checks on half messages (request 39), and sends the heartbeats without which no check would
+//! come.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -10,22 +11,24 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::transaction::{HalfMessage, Verdict};
-use crate::client::error::Error;
 use crate::client::raw::{Answer, Cluster, Event, Listener};
-use crate::client::stored::StoredMessage;
 use crate::client::values::client_id;
+use crate::client::{Error, StoredMessage};
 use crate::message::{Message, properties};
 use crate::wire::code::request;
 
-/// A question that finds this many, or this many bytes, before it is dropped. The broker asks again.
+/// A check is dropped if this many checks, or this many bytes, are waiting. The broker asks again.
 const CHECKS_MAX: usize = 2048;
 const CHECK_BYTES_MAX: usize = 32 << 20;
 const CALLBACKS_MAX: usize = 16;
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(20);
 const HEARTBEAT_GAP: Duration = Duration::from_millis(500);
 
+/// The application's function that gives the verdict on a half message.
 pub type Callback = Arc<dyn Fn(StoredMessage) -> Pin<Box<dyn Future<Output = Verdict> + Send>> + Send + Sync>;
 
+/// The background task of a transactional producer. It runs the application's callback for each check, a bounded number
+/// at a time, and sends the verdict.
 pub struct TransactionChecker {
     group: String,
     callback: Callback,
@@ -33,27 +36,30 @@ pub struct TransactionChecker {
     lost_connection: Arc<Notify>,
 }
 
+/// One check from a broker. It holds its share of the bytes that may wait.
 struct CheckRequest {
     address: String,
     frame: Answer,
-    _room: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 impl TransactionChecker {
     /// The listener is for the producer's connections.
     pub fn new(group: String, callback: Callback) -> (TransactionChecker, Listener) {
         let (asked, requests) = mpsc::channel(CHECKS_MAX);
-        let (room, lost_connection) = (Arc::new(Semaphore::new(CHECK_BYTES_MAX)), Arc::new(Notify::new()));
+        let (budget, lost_connection) = (Arc::new(Semaphore::new(CHECK_BYTES_MAX)), Arc::new(Notify::new()));
         let checks =
             TransactionChecker { group, callback, requests, lost_connection: lost_connection.clone() };
         let listener = move |event: Event<'_>| match event {
             Event::Notice { address, frame } if frame.header.code == request::CHECK_TRANSACTION => {
-                let room = room.clone().try_acquire_many_owned(frame.body.len() as u32).ok();
-                let check =
-                    room.map(|_room| CheckRequest { address: address.to_owned(), frame: *frame, _room });
-                if check.is_none_or(|check| asked.try_send(check).is_err()) {
-                    tracing::warn!("dropping a transaction check from {address}: too many are waiting");
+                if let Ok(_permit) = budget.clone().try_acquire_many_owned(frame.body.len() as u32)
+                    && asked
+                        .try_send(CheckRequest { address: address.to_owned(), frame: *frame, _permit })
+                        .is_ok()
+                {
+                    return;
                 }
+                tracing::warn!("dropping a transaction check from {address}: too many are waiting");
             }
             Event::Notice { .. } => {}
             Event::Closed => lost_connection.notify_one(),
@@ -85,24 +91,24 @@ impl TransactionChecker {
 
 impl CheckRequest {
     async fn answer(&self, cluster: &Cluster, group: String, callback: Callback) -> Result<(), Error> {
-        let field = |name| self.frame.header.fields.field(name);
+        let broker = self.frame.header.fields.field("bname").value.unwrap_or_default();
         let message = Message::decode(&mut &self.frame.body[..])
             .ok_or_else(|| Error::Malformed("a half message".into()))?;
-        let stored = StoredMessage::new(&message, field("bname").value.unwrap_or_default().into(), 0)?;
+        let stored = StoredMessage::new(&message, broker.into(), 0)?;
         let half = HalfMessage {
             address: self.address.clone(),
             group,
             topic: stored.topic().to_owned(),
             id: message.text(properties::UNIQUE_KEY).to_owned(),
-            physical_offset: field("commitLogOffset").number().map_err(Error::malformed)?,
-            state_offset: field("tranStateTableOffset").number().map_err(Error::malformed)?,
+            physical_offset: self.frame.number("commitLogOffset")?,
+            state_offset: self.frame.number("tranStateTableOffset")?,
             is_checked: true,
         };
         half.end(cluster, callback(stored).await).await
     }
 }
 
-/// Greets every broker, not only those that it has sent to: any may hold a half message of a producer that died.
+/// Sends heartbeats to every broker, not only those that it has sent to: any may hold a half message of a producer that died.
 async fn send_heartbeats(cluster: &Cluster, group: &str, lost_connection: &Notify) {
     let heartbeat = json!({ "clientID": client_id(), "producerDataSet": [{ "groupName": group }], "consumerDataSet": [] });
     let (mut primaries, mut pause) = (Vec::new(), HEARTBEAT_GAP);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
-use crate::client::error::Error;
+use crate::client::Error;
 use crate::client::values::{epoch_ms, java_hash};
 use crate::message::{BODY_BYTES_MAX, properties};
 use crate::model::{excerpt, names};
@@ -53,6 +53,7 @@ pub struct Message {
     delay: Option<Delay>,
 }
 
+/// The three ways in which a [`Message`] can ask to be delivered later.
 #[derive(Clone, Copy, Debug)]
 enum Delay {
     For(Duration),

@@ -55,11 +55,12 @@ pub struct Producer {
     shared: Arc<Shared>,
 }
 
+/// What the clones of a [`Producer`] share.
 struct Shared {
     sender: Sender,
-    /// Set if it takes part in transactions.
+    /// The producer group, if the producer takes part in transactions.
     group: Option<String>,
-    /// Dropping it ends them.
+    /// The background tasks, which end when this is dropped.
     _tasks: JoinSet<()>,
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use crate::client::error::Error;
+use crate::client::Error;
 
 /// Grants permits in the order in which they were asked for, so a large send is not starved by small ones.
 pub struct Permits {
@@ -16,7 +16,7 @@ pub struct Permits {
     wait_max: Duration,
 }
 
-/// Dropping it is the only way to release it, so that happens exactly once.
+/// Room for one send and its bytes. Dropping it is the only way to release the room, so that happens exactly once.
 #[must_use]
 pub struct Permit {
     _send: OwnedSemaphorePermit,
@@ -31,12 +31,15 @@ impl Permits {
 
     /// Takes nothing if it fails or is cancelled.
     pub async fn acquire(&self, bytes: usize) -> Result<Permit, Error> {
-        let bytes = u32::try_from(bytes).ok().filter(|_| bytes <= self.bytes_max).ok_or_else(|| {
-            Error::Invalid(format!(
-                "a send of {bytes} bytes is over the {} allowed in flight",
-                self.bytes_max
-            ))
-        })?;
+        let bytes_max = self.bytes_max;
+        let bytes = match u32::try_from(bytes) {
+            Ok(fitting) if bytes <= bytes_max => fitting,
+            _ => {
+                return Err(Error::Invalid(format!(
+                    "a send of {bytes} bytes is over the {bytes_max} allowed in flight"
+                )));
+            }
+        };
         let both = async {
             let send = self.sends.clone().acquire_owned().await.expect("it is never closed");
             let bytes = self.bytes.clone().acquire_many_owned(bytes).await.expect("it is never closed");

@@ -8,7 +8,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::message::QueueKey;
-use crate::client::error::Error;
+use crate::client::Error;
 use crate::client::raw::{Cluster, Queue, writable};
 
 /// Beyond this, the topic that was used least recently is forgotten.
@@ -20,6 +20,9 @@ const AVOID_FOR: Duration = Duration::from_secs(10);
 /// However many sends fail, the name servers are asked no more often than this.
 const REFRESH_GAP: Duration = Duration::from_millis(200);
 
+/// The writable queues of each topic that a producer uses. The sender asks it for a queue and reports failures to it,
+/// and a background task keeps it fresh.
+#[derive(Default)]
 pub struct Routes {
     cluster: Arc<Cluster>,
     cache: Mutex<Cache>,
@@ -28,13 +31,15 @@ pub struct Routes {
     has_stale: Notify,
 }
 
+/// What the lock of [`Routes`] protects.
 #[derive(Default)]
 struct Cache {
     topics: HashMap<String, Topic>,
-    /// Until when, by address. Entries go when they expire.
+    /// The addresses of brokers that have failed a send, and until when to avoid each.
     avoided: HashMap<String, Instant>,
 }
 
+/// One topic's writable queues, and the state of the rotation over them.
 struct Topic {
     /// Never empty.
     queues: Vec<Arc<Queue>>,
@@ -43,7 +48,7 @@ struct Topic {
     is_stale: bool,
 }
 
-/// Which queues will do.
+/// The queues that a send may go to.
 pub enum Target {
     Any,
     Key(QueueKey),
@@ -54,12 +59,7 @@ pub enum Target {
 
 impl Routes {
     pub fn new(cluster: Arc<Cluster>) -> Routes {
-        Routes {
-            cluster,
-            cache: Mutex::default(),
-            first_lookup: Default::default(),
-            has_stale: Notify::new(),
-        }
+        Routes { cluster, ..Routes::default() }
     }
 
     pub async fn choose(&self, topic: &str, target: &Target) -> Result<Arc<Queue>, Error> {
@@ -157,9 +157,12 @@ impl Cache {
 
     fn take_stale(&mut self, is_due: bool) -> BTreeSet<String> {
         self.topics.retain(|_, topic| topic.used.elapsed() < IDLE_MAX);
-        let stale = |(name, topic): (&String, &mut Topic)| {
-            (std::mem::take(&mut topic.is_stale) || is_due).then(|| name.clone())
-        };
-        self.topics.iter_mut().filter_map(stale).collect()
+        let mut stale = BTreeSet::new();
+        for (name, topic) in &mut self.topics {
+            if std::mem::take(&mut topic.is_stale) || is_due {
+                stale.insert(name.clone());
+            }
+        }
+        stale
     }
 }

@@ -8,13 +8,15 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::message::QueueKey;
 use super::permits::Permits;
 use super::routes::{Routes, Target};
-use crate::client::error::{Error, ErrorKind};
 use crate::client::raw::{Cluster, Envelope, Queue, SendResult, SharedPermit};
+use crate::client::{Error, ErrorKind};
 use crate::wire::code::response;
 
 const PAUSE_MIN: Duration = Duration::from_millis(50);
 const PAUSE_MAX: Duration = Duration::from_secs(1);
 
+/// A producer's retry loop. For each send it takes a permit, chooses a queue, and tries until a broker confirms, the
+/// failure is final or the time is up.
 pub struct Sender {
     pub cluster: Arc<Cluster>,
     pub routes: Arc<Routes>,
@@ -56,11 +58,12 @@ impl Sender {
             let may_go_on = if is_unconfirmed { resends_left > 0 } else { has_other || is_transient(&error) };
             if !may_go_on || Instant::now() + wait >= deadline {
                 // A later refusal does not show that an earlier attempt stored nothing.
-                return Err(unconfirmed.filter(|_| !is_unconfirmed).unwrap_or(error));
+                return Err(if is_unconfirmed { error } else { unconfirmed.unwrap_or(error) });
             }
             tracing::debug!("sending to topic {topic} again: {error}");
             if is_unconfirmed {
-                (resends_left, unconfirmed) = (resends_left - 1, Some(error));
+                resends_left -= 1;
+                unconfirmed = Some(error);
             }
             sleep(wait).await;
             pause = PAUSE_MAX.min(pause * 2);
@@ -89,13 +92,13 @@ impl Sender {
     }
 }
 
-/// Nothing was stored, and time may mend it.
+/// Whether nothing was stored, and a later attempt may succeed.
 fn is_transient(error: &Error) -> bool {
     error.kind() == ErrorKind::Unavailable
         || matches!(error.code(), Some(response::SYSTEM_BUSY | response::SERVICE_NOT_AVAILABLE))
 }
 
-/// The fault is the message's, so no other broker would take it.
+/// Whether the message itself is at fault, so that no other broker would take it.
 fn is_final(error: &Error) -> bool {
     !is_transient(error)
         && error.kind() != ErrorKind::OutcomeUnknown

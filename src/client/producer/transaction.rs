@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::client::error::Error;
+use crate::client::Error;
 use crate::client::raw::Cluster;
 use crate::message::{TRANSACTION_COMMIT, TRANSACTION_ROLLBACK};
 use crate::wire::code::request;

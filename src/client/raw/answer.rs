@@ -14,6 +14,7 @@ use crate::wire::header::Header;
 use crate::wire::route::quote_number_keys;
 
 /// A decoded frame from a server, with any response code. A server's notice arrives in this form too.
+#[doc(hidden)]
 #[derive(Debug)]
 pub struct Answer {
     pub header: Header,

@@ -3,8 +3,7 @@
 
 use serde::Deserialize;
 
-use super::answer::{OrNone, topic_field};
-use super::{Connection, Error};
+use super::{Connection, Error, OrNone, topic_field};
 use crate::model::group_status::KnownReader;
 use crate::model::queue::{QueueProgress, Queues};
 use crate::model::route::{LogEpoch, PRIMARY_ID};

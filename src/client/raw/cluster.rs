@@ -9,10 +9,10 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Answer, Connection, Error, Listener, Scope, Security};
+use super::{Answer, Connection, Error, Listener, OrNone, Scope, Security, topic_field};
 use crate::model::cluster_status::ClusterStatus;
-use crate::model::queue::{PERM_READ, PERM_WRITE, Queues};
-use crate::model::route::{BrokerData, ClusterInfo, PRIMARY_ID, QueueData, Route};
+use crate::model::queue::{PERM_WRITE, Queues};
+use crate::model::route::{BrokerData, ClusterInfo, QueueData, Route};
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 use crate::wire::route::TopicList;
@@ -22,11 +22,12 @@ pub const REQUEST_MAX: Duration = Duration::from_secs(10);
 /// A name server answers from memory, so a slower one is passed over.
 const LOOKUP_MAX: Duration = Duration::from_secs(3);
 /// How many requests a listing has in flight.
-pub(super) const LISTING_REQUESTS: usize = 128;
+pub const LISTING_REQUESTS: usize = 128;
 
-/// Locked while it connects, so that a slow address holds up no other.
+/// The connection to one address. It is locked while it connects, so that a slow address holds up no other.
 type Slot = Arc<tokio::sync::Mutex<Option<Arc<Connection>>>>;
 
+/// One queue of a topic, with the name of its broker and the address of that broker's primary.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Queue {
     pub topic: String,
@@ -35,8 +36,11 @@ pub struct Queue {
     pub id: u32,
 }
 
+/// A client's view of all the brokers behind some name servers. It owns the connections, which it opens on first use
+/// and again after a failure. Its methods are spread over this directory by subject.
+#[derive(Default)]
 pub struct Cluster {
-    pub(super) name_servers: Vec<String>,
+    pub name_servers: Vec<String>,
     /// The name server that lookups ask first.
     preferred: AtomicUsize,
     /// One for each address in use. Servers close idle connections, whose slots then go.
@@ -48,17 +52,10 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn new(name_servers: Vec<String>, security: Security) -> Cluster {
-        Cluster {
-            name_servers,
-            preferred: AtomicUsize::new(0),
-            connections: Arc::default(),
-            listener: None,
-            security,
-            scope: Scope::default(),
-        }
+        Cluster { name_servers, security, ..Cluster::default() }
     }
 
-    /// The same servers and connections, with only the brokers in `scope` in routes and lists.
+    /// Returns a view that shares these connections, and whose routes and lists have only the brokers in `scope`.
     pub fn scoped(&self, scope: Scope) -> Cluster {
         Cluster {
             name_servers: self.name_servers.clone(),
@@ -79,7 +76,7 @@ impl Cluster {
     }
 
     /// Takes addresses with `;` or `,` between them, and fails unless one of them accepts a connection.
-    pub(crate) async fn connect(
+    pub async fn connect(
         name_servers: &str,
         security: Security,
         listener: Option<Listener>,
@@ -87,8 +84,8 @@ impl Cluster {
         let addresses = name_servers.split([';', ',']).map(str::trim).filter(|address| !address.is_empty());
         let cluster = Cluster { listener, ..Cluster::new(addresses.map(str::to_owned).collect(), security) };
         let mut failure = Error::Invalid("no name server address was given".into());
-        for index in 0..cluster.name_servers.len() {
-            match cluster.connection(&cluster.name_servers[index]).await {
+        for (index, address) in cluster.name_servers.iter().enumerate() {
+            match cluster.connection(address).await {
                 Ok(_) => return Ok(Cluster { preferred: AtomicUsize::new(index), ..cluster }),
                 Err(error) => failure = error,
             }
@@ -106,38 +103,54 @@ impl Cluster {
         self.connection(address).await?.call(code, finish).await
     }
 
-    /// The same with a shorter wait, and with an error code as an error.
-    pub(crate) async fn ask(
+    /// Like [`Cluster::call`], but an error code is an `Err`.
+    pub async fn call_ok(
         &self,
         address: &str,
         code: i32,
         finish: impl FnOnce(Command<'_>),
     ) -> Result<Answer, Error> {
-        let deadline = Instant::now() + REQUEST_MAX;
-        self.connection_by(address, deadline).await?.call_until(code, deadline, None, finish).await?.success()
+        self.call(address, code, finish).await?.success()
     }
 
-    pub(crate) async fn connection_by(
+    /// Like [`Cluster::call_ok`], but waits only for [`REQUEST_MAX`], the time to connect included.
+    pub async fn ask(
         &self,
         address: &str,
-        deadline: Instant,
-    ) -> Result<Arc<Connection>, Error> {
+        code: i32,
+        finish: impl FnOnce(Command<'_>),
+    ) -> Result<Answer, Error> {
+        self.call_within(address, REQUEST_MAX, code, finish).await?.success()
+    }
+
+    /// Like [`Cluster::call`], with a limit on the time to connect and to get the response.
+    pub async fn call_within(
+        &self,
+        address: &str,
+        wait: Duration,
+        code: i32,
+        finish: impl FnOnce(Command<'_>),
+    ) -> Result<Answer, Error> {
+        let deadline = Instant::now() + wait;
+        self.connection_by(address, deadline).await?.call_until(code, deadline, None, finish).await
+    }
+
+    pub async fn connection_by(&self, address: &str, deadline: Instant) -> Result<Arc<Connection>, Error> {
         timeout_at(deadline, self.connection(address)).await.unwrap_or_else(|_| {
             Err(Error::Unreachable { address: address.to_owned(), cause: io::ErrorKind::TimedOut.into() })
         })
     }
 
-    pub(super) async fn connection(&self, address: &str) -> Result<Arc<Connection>, Error> {
+    pub async fn connection(&self, address: &str) -> Result<Arc<Connection>, Error> {
         let slot = self.slot(address);
         let mut slot = slot.lock().await;
-        match slot.as_ref().filter(|connection| !connection.is_closed()) {
-            Some(connection) => Ok(connection.clone()),
-            None => Ok(slot
-                .insert(Arc::new(
-                    Connection::open_with(address, &self.security, self.listener.clone()).await?,
-                ))
-                .clone()),
+        if let Some(connection) = &*slot
+            && !connection.is_closed()
+        {
+            return Ok(connection.clone());
         }
+        let connection = Connection::open(address, &self.security, self.listener.clone()).await?;
+        Ok(slot.insert(Arc::new(connection)).clone())
     }
 
     fn slot(&self, address: &str) -> Slot {
@@ -153,23 +166,23 @@ impl Cluster {
 
     /// A route for a client that keeps running: it passes over a name server that hangs, or that has just started and
     /// does not know the topic yet. It has the brokers outside the scope too.
-    pub(crate) async fn look_up(&self, topic: &str) -> Result<Route, Error> {
-        self.ask_any(request::ROUTE, |command| command.text("topic", topic).finish()).await?.json()
+    pub async fn look_up(&self, topic: &str) -> Result<Route, Error> {
+        self.ask_any(request::ROUTE, topic_field(topic)).await?.json()
     }
 
-    pub(crate) async fn look_up_in_scope(&self, topic: &str) -> Result<Route, Error> {
+    pub async fn look_up_in_scope(&self, topic: &str) -> Result<Route, Error> {
         self.scope.narrow(topic, self.look_up(topic).await?)
     }
 
-    /// The address of every primary, found in the same way.
-    pub(crate) async fn look_up_primaries(&self) -> Result<Vec<String>, Error> {
+    /// The address of every primary. Like [`Cluster::look_up`], it passes over a name server that hangs.
+    pub async fn look_up_primaries(&self) -> Result<Vec<String>, Error> {
         let info: ClusterInfo =
             self.ask_any(request::CLUSTER_INFO, |command| command.finish()).await?.json()?;
         Ok(info.broker_addr_table.values().filter_map(primary).map(|(_, address)| address).collect())
     }
 
     /// Turns to the next name server, since one that is cut off from the rest goes on naming a dead primary.
-    pub(crate) fn switch_name_server(&self) {
+    pub fn switch_name_server(&self) {
         self.preferred.fetch_add(1, Relaxed);
     }
 
@@ -177,12 +190,8 @@ impl Cluster {
         let (first, count) = (self.preferred.load(Relaxed), self.name_servers.len());
         let mut failure = Error::NoBroker("no name server address was given".into());
         for index in (first..first + count).map(|index| index % count) {
-            let (address, deadline) = (&self.name_servers[index], Instant::now() + LOOKUP_MAX);
-            let answer = async {
-                let connection = self.connection_by(address, deadline).await?;
-                connection.call_until(code, deadline, None, &finish).await?.success()
-            };
-            match answer.await {
+            let address = &self.name_servers[index];
+            match self.call_within(address, LOOKUP_MAX, code, &finish).await.and_then(Answer::success) {
                 Ok(answer) => {
                     self.preferred.store(index, Relaxed);
                     return Ok(answer);
@@ -208,12 +217,12 @@ impl Cluster {
         route
     }
 
-    /// With the brokers outside the scope too.
-    pub(super) async fn whole_route(&self, topic: &str) -> Result<Route, Error> {
-        self.ask_name_server(request::ROUTE, |command| command.text("topic", topic).finish()).await?.json()
+    /// The topic's brokers, inside the scope or not.
+    pub async fn whole_route(&self, topic: &str) -> Result<Route, Error> {
+        self.ask_name_server(request::ROUTE, topic_field(topic)).await?.json()
     }
 
-    /// Those that are on a broker in the scope.
+    /// The topics that a broker in the scope has.
     pub async fn topics(&self) -> Result<Vec<String>, Error> {
         if self.scope.is_everything() {
             return self.all_topics().await;
@@ -238,9 +247,8 @@ impl Cluster {
         });
         let (mut lookups, mut routes) = (lookups.buffered(LISTING_REQUESTS), Vec::new());
         while let Some((topic, route)) = lookups.next().await {
-            match route {
-                Err(error) if error.has_code(response::TOPIC_NOT_EXIST) => {}
-                route => routes.push((topic, route?.queue_datas)),
+            if let Some(route) = route.none_if(response::TOPIC_NOT_EXIST)? {
+                routes.push((topic, route.queue_datas));
             }
         }
         Ok(routes)
@@ -257,23 +265,13 @@ impl Cluster {
     }
 
     pub async fn hand_over(&self, broker: &str) -> Result<ClusterStatus, Error> {
-        self.ask_name_server(request::HAND_OVER, |command| command.text("brokerName", broker).finish())
-            .await?
-            .json()
+        let finish = |command: Command<'_>| command.text("brokerName", broker).finish();
+        self.ask_name_server(request::HAND_OVER, finish).await?.json()
     }
 
     pub async fn replace_voter(&self, old: &str, new: &str) -> Result<ClusterStatus, Error> {
-        self.ask_name_server(request::REPLACE_VOTER, |command| {
-            command.text("old", old).text("new", new).finish()
-        })
-        .await?
-        .json()
-    }
-
-    pub async fn read_queues(&self, topic: &str) -> Result<Vec<Queue>, Error> {
-        queues(topic, &self.route(topic).await?, "readable", |q| {
-            u32::from(q.perm & PERM_READ != 0) * q.read_queue_nums
-        })
+        let finish = |command: Command<'_>| command.text("old", old).text("new", new).finish();
+        self.ask_name_server(request::REPLACE_VOTER, finish).await?.json()
     }
 
     pub async fn write_queues(&self, topic: &str) -> Result<Vec<Queue>, Error> {
@@ -281,11 +279,7 @@ impl Cluster {
     }
 
     /// Asks each name server in turn until one answers.
-    pub(super) async fn ask_name_server(
-        &self,
-        code: i32,
-        finish: impl Fn(Command<'_>),
-    ) -> Result<Answer, Error> {
+    pub async fn ask_name_server(&self, code: i32, finish: impl Fn(Command<'_>)) -> Result<Answer, Error> {
         let mut failure = Error::NoBroker("no name server address was given".into());
         for address in &self.name_servers {
             match self.call(address, code, &finish).await {
@@ -297,12 +291,12 @@ impl Cluster {
     }
 }
 
-pub(super) fn primary(broker: &BrokerData) -> Option<(String, String)> {
-    Some((broker.broker_name.clone(), broker.broker_addrs.get(&PRIMARY_ID)?.clone()))
+pub fn primary(broker: &BrokerData) -> Option<(String, String)> {
+    Some((broker.broker_name.clone(), broker.primary()?.clone()))
 }
 
 /// The name and primary of each broker in a route, with what it offers, sorted by name as Java sorts them.
-pub(super) fn offers(route: &Route) -> Vec<(String, String, Queues)> {
+pub fn offers(route: &Route) -> Vec<(String, String, Queues)> {
     let offer = |(name, address): (String, String)| {
         let queues = route.queue_datas.iter().find(|data| data.broker_name == name)?.queues;
         Some((name, address, queues))
@@ -312,25 +306,19 @@ pub(super) fn offers(route: &Route) -> Vec<(String, String, Queues)> {
     offers
 }
 
-/// In the order of the list that a Java producer picks from.
+/// The route's writable queues, in the order of the list that a Java producer picks from. Fails if there is none.
 pub fn writable(topic: &str, route: &Route) -> Result<Vec<Queue>, Error> {
-    queues(topic, route, "writable", |q| u32::from(q.perm & PERM_WRITE != 0) * q.write_queue_nums)
-}
-
-fn queues(
-    topic: &str,
-    route: &Route,
-    kind: &str,
-    count: impl Fn(Queues) -> u32,
-) -> Result<Vec<Queue>, Error> {
     let mut all = Vec::new();
     for (broker, address, queues) in offers(route) {
+        if queues.perm & PERM_WRITE == 0 {
+            continue;
+        }
         let queue =
             |id| Queue { topic: topic.to_owned(), broker: broker.clone(), address: address.clone(), id };
-        all.extend((0..count(queues)).map(queue));
+        all.extend((0..queues.write_queue_nums).map(queue));
     }
     if all.is_empty() {
-        return Err(Error::NoBroker(format!("topic {topic} has no {kind} queue")));
+        return Err(Error::NoBroker(format!("topic {topic} has no writable queue")));
     }
     Ok(all)
 }

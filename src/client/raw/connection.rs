@@ -21,7 +21,8 @@ const ANSWER_MAX: Duration = Duration::from_secs(30);
 /// Requests that wait for the socket. Further callers wait for a place.
 const QUEUED_MAX: usize = 256;
 
-/// Dropping it closes the socket.
+/// A handle on a connection to one server, on which many requests can be in flight. A task of its own owns the socket.
+/// It never reconnects, and dropping it closes the socket.
 pub struct Connection {
     address: String,
     calls: mpsc::Sender<Call>,
@@ -30,11 +31,8 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub async fn open(address: &str, security: &Security) -> Result<Connection, Error> {
-        Connection::open_with(address, security, None).await
-    }
-
-    pub(super) async fn open_with(
+    /// `listener` gets the server's notices, and is told when the connection ends.
+    pub async fn open(
         address: &str,
         security: &Security,
         listener: Option<Listener>,
@@ -49,10 +47,8 @@ impl Connection {
     /// A bare stream, for callers that do their own framing and signing.
     pub async fn connect(address: &str, security: &Security) -> Result<Stream, Error> {
         let connected = timeout(CONNECT_MAX, Stream::connect(address, security.trust.as_ref())).await;
-        connected
-            .map_err(io::Error::from)
-            .flatten()
-            .map_err(|cause| Error::Unreachable { address: address.to_owned(), cause })
+        let stream = connected.map_err(io::Error::from).flatten();
+        stream.map_err(|cause| Error::Unreachable { address: address.to_owned(), cause })
     }
 
     /// Sends the request that `finish` completes. An answer with an error code is still `Ok`.
@@ -67,7 +63,7 @@ impl Connection {
 
     /// A request that is given up before it reaches the socket is never sent. Once it is there, the connection keeps
     /// `permit` until the answer, the deadline or its own end, whether or not the caller still waits.
-    pub(crate) async fn call_until(
+    pub async fn call_until(
         &self,
         code: i32,
         deadline: Instant,
@@ -79,12 +75,11 @@ impl Connection {
         if let Some(signer) = &self.signer {
             signer.sign(&mut frame, 0, &mut Decoder::default());
         }
-        let (request, (reply, answer)) = (Arc::new(Request { frame, permit }), oneshot::channel());
+        let request = Arc::new(Request { frame, permit });
+        let (reply, answer) = oneshot::channel();
         let exchange = async {
-            self.calls
-                .send(Call { opaque, deadline, request: Arc::downgrade(&request), reply })
-                .await
-                .ok()?;
+            let call = Call { opaque, deadline, request: Arc::downgrade(&request), reply };
+            self.calls.send(call).await.ok()?;
             answer.await.ok()
         };
         match timeout_at(deadline, exchange).await {

@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::Answer;
 use crate::net::Stream;
+use crate::wire::code::unsupported;
 use crate::wire::command::Command;
 use crate::wire::frame::Prefix;
 use crate::wire::header::Header;
@@ -22,11 +23,12 @@ const READ_BYTES: usize = 64 << 10;
 /// A server that is asked and says nothing at all for longer than it may hold a pull is taken for dead.
 const SILENCE_MAX: Duration = Duration::from_secs(35);
 
-/// Something that is dropped when its request is no longer in flight.
+/// A sender's permit, of which the connection keeps a share for as long as the request is in flight.
 pub type SharedPermit = Arc<dyn Send + Sync>;
-/// Runs on the connection's task, so it must not block.
+/// Gets a connection's events. It runs on the connection's task, so it must not block.
 pub type Listener = Arc<dyn Fn(Event<'_>) + Send + Sync>;
 
+/// Something that happens on a connection and is not the response to a request.
 pub enum Event<'a> {
     /// A server's own request, which wants no answer.
     Notice {
@@ -36,20 +38,22 @@ pub enum Event<'a> {
     Closed,
 }
 
+/// An encoded request, with the permit that it holds.
 pub struct Request {
     pub frame: Vec<u8>,
     pub permit: Option<SharedPermit>,
 }
 
+/// What a caller hands to the task: a request, and the channel for its response.
 pub struct Call {
     pub opaque: i32,
     pub deadline: Instant,
-    /// The caller owns it, so that one who gives up leaves nothing of size behind a stalled socket.
+    /// The caller owns the request. If it gives up, the bytes are freed even while the socket is stalled.
     pub request: Weak<Request>,
     pub reply: oneshot::Sender<Answer>,
 }
 
-/// Ends on any fault. Its callers then find their reply dropped.
+/// Serves the connection until it closes or fails. Callers that still wait then find their reply channel closed.
 pub async fn run(stream: Stream, address: String, calls: mpsc::Receiver<Call>, listener: Option<Listener>) {
     let task = ConnectionTask {
         address: &address,
@@ -62,9 +66,12 @@ pub async fn run(stream: Stream, address: String, calls: mpsc::Receiver<Call>, l
     if let Err(error) = task.run(stream, calls).await {
         tracing::debug!("the connection to {address} failed: {error}");
     }
-    listener.inspect(|listener| listener(Event::Closed));
+    if let Some(listener) = listener {
+        listener(Event::Closed);
+    }
 }
 
+/// The state of a connection's task: the bytes to write, and the requests that have no response yet.
 struct ConnectionTask<'a> {
     address: &'a str,
     listener: Option<&'a Listener>,
@@ -76,6 +83,7 @@ struct ConnectionTask<'a> {
     output: io::Cursor<Vec<u8>>,
 }
 
+/// A request that has been passed to the socket and has no response yet.
 struct InFlight {
     deadline: Instant,
     reply: oneshot::Sender<Answer>,
@@ -161,12 +169,12 @@ impl ConnectionTask<'_> {
                 let _ = reply.send(frame);
             }
         } else if frame.header.answer_to().is_none() {
-            self.listener.inspect(|listener| {
-                listener(Event::Notice { address: self.address, frame: Box::new(frame) })
-            });
+            if let Some(listener) = self.listener {
+                listener(Event::Notice { address: self.address, frame: Box::new(frame) });
+            }
         } else if self.output.get_ref().len() < GATHER_BYTES {
             // This spares an admin tool the wait for its timeout.
-            Command::refusal(self.output.get_mut(), &crate::wire::code::unsupported(code), opaque);
+            Command::refusal(self.output.get_mut(), &unsupported(code), opaque);
         }
     }
 }

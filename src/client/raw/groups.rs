@@ -7,16 +7,15 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use super::cluster::LISTING_REQUESTS;
-use super::topics::names_of;
-use super::{Cluster, Error};
+use super::primaries::names_of;
+use super::{Cluster, Error, OrNone, group_field};
 use crate::model::group_status::GroupReport;
 use crate::model::names;
 use crate::model::queue::MessageQueue;
-use crate::wire::admin::decode_table;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 
-/// A group on one broker.
+/// What one broker reports of one consumer group.
 #[derive(Debug, Serialize)]
 pub struct BrokerGroup {
     pub broker: String,
@@ -35,6 +34,7 @@ pub struct GroupList {
     pub failures: Vec<(String, Error)>,
 }
 
+/// Where a reset moves a group's offsets.
 #[derive(Clone, Copy, Debug)]
 pub enum ResetTo {
     /// The first message stored at or after this time, in milliseconds since 1970.
@@ -57,8 +57,19 @@ impl Cluster {
         struct Table {
             subscription_group_table: BTreeMap<String, IgnoredAny>,
         }
-        let answer = self.call(address, request::ALL_GROUP_CONFIGS, |command| command.finish()).await?;
-        Ok(answer.success()?.json::<Table>()?.subscription_group_table.into_keys().collect())
+        let answer = self.call_ok(address, request::ALL_GROUP_CONFIGS, |command| command.finish()).await?;
+        Ok(answer.json::<Table>()?.subscription_group_table.into_keys().collect())
+    }
+
+    /// The client ids of the group's members on one broker.
+    pub async fn group_members(&self, address: &str, group: &str) -> Result<Vec<String>, Error> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Members {
+            consumer_id_list: Vec<String>,
+        }
+        let answer = self.ask(address, request::GROUP_MEMBERS, group_field(group)).await?;
+        Ok(answer.json::<Members>()?.consumer_id_list)
     }
 
     /// Describes every group on every broker in the scope, and fails only if every broker does.
@@ -96,7 +107,7 @@ impl Cluster {
         Ok(list)
     }
 
-    /// On each broker in the scope that knows it.
+    /// Describes the group on each broker in the scope that knows it.
     pub async fn describe_group(&self, group: &str) -> Result<Vec<BrokerGroup>, Error> {
         let (mut brokers, mut unknown) = (Vec::new(), None);
         for (broker, address) in self.primaries().await? {
@@ -105,7 +116,10 @@ impl Cluster {
                 report => brokers.push(report?),
             }
         }
-        unknown.filter(|_| brokers.is_empty()).map_or(Ok(brokers), Err)
+        match unknown {
+            Some(error) if brokers.is_empty() => Err(error),
+            _ => Ok(brokers),
+        }
     }
 
     async fn describe_group_on(
@@ -114,12 +128,10 @@ impl Cluster {
         address: &str,
         group: &str,
     ) -> Result<BrokerGroup, Error> {
-        let finish = |command: Command<'_>| command.text("consumerGroup", group).finish();
-        let (report, is_kerolox) = match self.call(address, request::GROUP_STATUS, finish).await?.success() {
-            Err(error) if error.has_code(response::REQUEST_CODE_NOT_SUPPORTED) => {
-                (self.stock_group_report(address, group).await?, false)
-            }
-            answer => (answer?.json()?, true),
+        let answer = self.call_ok(address, request::GROUP_STATUS, group_field(group)).await;
+        let (report, is_kerolox) = match answer.none_if(response::REQUEST_CODE_NOT_SUPPORTED)? {
+            Some(answer) => (answer.json()?, true),
+            None => (self.stock_group_report(address, group).await?, false),
         };
         Ok(BrokerGroup { broker: broker.to_owned(), report, is_kerolox })
     }
@@ -139,14 +151,13 @@ impl Cluster {
         self.check_change().await?;
         let mut offsets = Vec::new();
         for (_, answer) in self.call_each(self.hosts(topic).await?, request::RESET_OFFSETS, finish).await? {
-            let table = decode_table(&answer.body, "offsetTable");
-            offsets.extend(table.ok_or_else(|| Error::Malformed("the new offsets".into()))?);
+            offsets.extend(answer.offset_table("the new offsets")?);
         }
         offsets.sort_unstable();
         Ok(offsets)
     }
 
-    /// With its offsets, its retries and its dead letters. Returns the brokers' names.
+    /// Deletes the group with its offsets, its retries and its dead letters. Returns the brokers' names.
     pub async fn delete_group(&self, group: &str) -> Result<Vec<String>, Error> {
         let primaries = self.check_change().await?;
         // RocketMQ 5 reads the first of these flags, and 4.9 the second.
@@ -154,10 +165,7 @@ impl Cluster {
             command.text("groupName", group).text("cleanOffset", "true").text("removeOffset", "true").finish()
         };
         for topic in [names::retry_topic(group), names::dead_letter_topic(group)] {
-            match self.delete_topic(&topic).await {
-                Err(error) if !error.has_code(response::TOPIC_NOT_EXIST) => return Err(error),
-                _ => {}
-            }
+            self.delete_topic(&topic).await.none_if(response::TOPIC_NOT_EXIST)?;
         }
         self.call_each(primaries, request::DELETE_GROUP, finish).await.map(names_of)
     }

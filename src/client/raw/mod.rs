@@ -1,7 +1,10 @@
-//! Single requests, with no retries and no cache. The command line and the broker use these directly.
+//! Single requests, with no retries and no cache. The producer, the consumer and the admin are built on these, and the
+//! command line and the broker call them directly.
+//!
+//! A [`Connection`] talks to one server. A [`Cluster`] finds servers through the name servers and keeps a connection to
+//! each. A new request is a method of one of the two, in the file for its subject.
 
 mod answer;
-#[cfg(feature = "broker")]
 mod brokers;
 mod cluster;
 mod connection;
@@ -14,20 +17,15 @@ mod send;
 mod stock;
 mod topics;
 
-pub use answer::Answer;
-#[cfg(feature = "broker")]
+pub use answer::{Answer, OrNone, group_field, topic_field};
 pub use brokers::RegisterBroker;
-pub use cluster::{Cluster, Queue};
+pub use cluster::{Cluster, Queue, REQUEST_MAX, writable};
 pub use connection::Connection;
+pub use connection_task::{Event, Listener, SharedPermit};
 pub use groups::{BrokerGroup, ResetTo};
+pub use pull::{inflate, pulled_offsets};
 pub use scope::Scope;
-pub use send::Outgoing;
+pub use send::{Envelope, SendResult};
 pub use topics::BrokerTopic;
 
-pub(super) use cluster::{REQUEST_MAX, writable};
-pub(super) use connection_task::{Event, Listener, SharedPermit};
-pub(super) use pull::{inflate, pulled_offsets};
-pub(super) use send::{Envelope, SendResult};
-
-use super::error::Error;
-use super::security::Security;
+use super::{Error, Security};

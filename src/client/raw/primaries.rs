@@ -1,9 +1,11 @@
-//! Finds the primaries that a request is for, and keeps a change from reaching a cluster that nobody named.
+//! Finds the primaries that a change is for, and sends it to each. It keeps a change from reaching a cluster that
+//! nobody named.
 
 use super::cluster::primary;
-use super::{Cluster, Error};
+use super::{Answer, Cluster, Error};
 use crate::model::route::ClusterInfo;
 use crate::wire::code::request;
+use crate::wire::command::Command;
 
 impl Cluster {
     /// The name and address of each primary in the scope. Fails if there is none.
@@ -69,6 +71,44 @@ impl Cluster {
         Err(Error::Invalid(format!("this name server's controller does not manage {}", self.scope())))
     }
 
+    /// Tries every broker, whatever becomes of the others, and returns their names and answers. A broker group in the
+    /// scope that has no primary counts as failed.
+    pub async fn call_each(
+        &self,
+        brokers: Vec<(String, String)>,
+        code: i32,
+        finish: impl Fn(Command<'_>),
+    ) -> Result<Vec<(String, Answer)>, Error> {
+        let mut absent = self.absent_brokers().await;
+        absent.retain(|group| brokers.iter().all(|(name, _)| name != group));
+        self.call_these(brokers, absent, code, finish).await
+    }
+
+    /// Tries each of `brokers`. The broker groups in `absent` count as failed.
+    pub async fn call_these(
+        &self,
+        brokers: Vec<(String, String)>,
+        absent: Vec<String>,
+        code: i32,
+        finish: impl Fn(Command<'_>),
+    ) -> Result<Vec<(String, Answer)>, Error> {
+        let (mut done, mut failed) = (Vec::new(), Vec::new());
+        for (name, address) in brokers {
+            match self.call_ok(&address, code, &finish).await {
+                Ok(answer) => done.push((name, answer)),
+                Err(error) => failed.push((name, error)),
+            }
+        }
+        failed.extend(absent.into_iter().map(|group| (group, Error::NoBroker("it has no primary".into()))));
+        if failed.is_empty() {
+            return Ok(done);
+        } else if done.is_empty() {
+            return Err(failed.swap_remove(0).1);
+        }
+        let failed: Vec<_> = failed.iter().map(|(name, error)| format!("{name} ({error})")).collect();
+        Err(Error::Partial { done: names_of(done).join(", "), failed: failed.join(", ") })
+    }
+
     fn primaries_among(&self, info: &ClusterInfo) -> Result<Vec<(String, String)>, Error> {
         let meant = info.broker_addr_table.values().filter(|broker| self.scope().covers(broker));
         let found: Vec<_> = meant.filter_map(primary).collect();
@@ -93,12 +133,14 @@ impl Cluster {
     }
 }
 
-/// Each cluster's name, with its brokers'.
+/// Each cluster's name, followed by the names of its brokers.
 fn clusters_in_words(info: &ClusterInfo) -> Vec<String> {
     let clusters = info.cluster_addr_table.iter().filter(|(_, brokers)| !brokers.is_empty());
     clusters
-        .map(|(cluster, brokers)| {
-            format!("{cluster} ({})", Vec::from_iter(brokers.iter().cloned()).join(", "))
-        })
+        .map(|(name, brokers)| format!("{name} ({})", Vec::from_iter(brokers.clone()).join(", ")))
         .collect()
+}
+
+pub fn names_of(answers: Vec<(String, Answer)>) -> Vec<String> {
+    answers.into_iter().map(|(name, _)| name).collect()
 }

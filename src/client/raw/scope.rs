@@ -11,7 +11,7 @@ use crate::model::route::{BrokerData, Route};
 use crate::wire::Refusal;
 use crate::wire::code::response;
 
-/// The brokers that are meant. With neither name, all are.
+/// The brokers that a request is meant for. A scope with neither name covers all brokers.
 #[derive(Clone, Debug, Default)]
 pub struct Scope {
     pub cluster: Option<String>,
@@ -33,7 +33,7 @@ impl Scope {
     }
 
     /// The part of a route that is meant. Fails if there is none.
-    pub(crate) fn narrow(&self, topic: &str, mut route: Route) -> Result<Route, Error> {
+    pub fn narrow(&self, topic: &str, mut route: Route) -> Result<Route, Error> {
         if self.is_everything() {
             return Ok(route);
         }

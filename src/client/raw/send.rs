@@ -1,7 +1,7 @@
 //! Sends to one queue.
 
 use super::{Answer, Cluster, Error, Queue, writable};
-use crate::message::{decode_offset_id, properties};
+use crate::message::decode_offset_id;
 use crate::model::names::AUTO_CREATE_TOPIC;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
@@ -9,37 +9,12 @@ use crate::wire::command::Command;
 /// What stock producers ask for in a topic that their send creates.
 const QUEUES_IF_NEW: u32 = 4;
 
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Outgoing<'a> {
-    pub body: &'a [u8],
-    pub tag: Option<&'a str>,
-    pub key: Option<&'a str>,
-}
-
-impl Outgoing<'_> {
-    /// Completes a request 310 with the fields and properties that a Java producer would give it.
-    pub fn encode(&self, command: Command<'_>, queue: &Queue, id: &str, now_ms: i64) {
-        let mut text = Vec::with_capacity(128);
-        let pairs = [
-            (properties::KEYS, self.key),
-            (properties::UNIQUE_KEY, Some(id)),
-            (b"WAIT", Some("true")),
-            (properties::TAGS, self.tag),
-        ];
-        for (name, value) in pairs {
-            value.inspect(|value| properties::push(&mut text, name, value.as_bytes()));
-        }
-        Envelope::new("kerolox-cli", &String::from_utf8_lossy(&text), self.body, now_ms)
-            .encode(command, queue);
-    }
-}
-
-/// All of a send but its queue.
-#[derive(Clone, Copy)]
+/// Every part of a send request except its queue, so that one send can be tried on several queues.
+#[derive(Clone, Copy, Default)]
 pub struct Envelope<'a> {
     pub group: &'a str,
     pub properties: &'a str,
-    /// A batch's holds its packed messages.
+    /// For a batch, this is the packed messages.
     pub body: &'a [u8],
     pub born_ms: i64,
     pub system_flag: i32,
@@ -51,16 +26,7 @@ pub struct Envelope<'a> {
 
 impl<'a> Envelope<'a> {
     pub fn new(group: &'a str, properties: &'a str, body: &'a [u8], born_ms: i64) -> Envelope<'a> {
-        Envelope {
-            group,
-            properties,
-            body,
-            born_ms,
-            system_flag: 0,
-            user_flag: 0,
-            is_batch: false,
-            retries: None,
-        }
+        Envelope { group, properties, body, born_ms, ..Envelope::default() }
     }
 
     pub fn code(&self) -> i32 {
@@ -87,7 +53,7 @@ impl<'a> Envelope<'a> {
     }
 }
 
-/// Where the first message of a send went.
+/// Where the broker has stored the first message of a send.
 pub struct SendResult {
     pub queue: u32,
     pub offset: u64,
@@ -97,12 +63,12 @@ pub struct SendResult {
 impl SendResult {
     /// Only code 0 is success. Stock clients also take 10 to 12 for it, though no disk or replica has confirmed them.
     pub fn decode(answer: &Answer) -> Result<SendResult, Error> {
-        let field = |name| answer.header.fields.field(name);
+        let offset_id = answer.header.fields.field("msgId").value;
         match answer.header.code {
             response::SUCCESS => Ok(SendResult {
-                queue: field("queueId").number().map_err(Error::malformed)?,
-                offset: field("queueOffset").number().map_err(Error::malformed)?,
-                physical_offset: field("msgId").value.and_then(decode_offset_id).map(|(_, offset)| offset),
+                queue: answer.number("queueId")?,
+                offset: answer.number("queueOffset")?,
+                physical_offset: offset_id.and_then(decode_offset_id).map(|(_, offset)| offset),
             }),
             response::SYSTEM_ERROR | response::FLUSH_DISK_TIMEOUT..=response::FLUSH_REPLICA_TIMEOUT => {
                 Err(Error::Unconfirmed(answer.refusal()))
@@ -126,7 +92,8 @@ impl Cluster {
         }
     }
 
-    /// The same for an operator, for whom creating a topic is a change like any other.
+    /// Like [`Cluster::send_queues`], for an operator: a send that would create the topic is checked like any other
+    /// change.
     pub async fn checked_send_queues(&self, topic: &str) -> Result<Vec<Queue>, Error> {
         if self.look_up_in_scope(topic).await.is_err_and(|error| error.has_code(response::TOPIC_NOT_EXIST)) {
             self.check_change().await?;

@@ -5,14 +5,11 @@ use std::collections::btree_map::Entry;
 
 use serde::Deserialize;
 
-use super::answer::{OrNone, group_field};
-use super::{Cluster, Connection, Error};
+use super::{Cluster, Connection, Error, OrNone, group_field, topic_field};
 use crate::model::QueueOffset;
 use crate::model::group_status::{GroupReport, MemberReport, QueueReport};
 use crate::model::queue::{QueueProgress, QueueStats, Queues};
 use crate::model::topic_status::{Phase, QueueState, QueueStatus, TopicStatus};
-use crate::wire::Refusal;
-use crate::wire::admin::decode_table;
 use crate::wire::code::{request, response};
 
 /// A consumer group that has members online, as any broker describes it.
@@ -55,18 +52,16 @@ impl Connection {
 }
 
 impl Cluster {
-    /// Such a topic never has a resize under way.
-    pub(super) async fn stock_topic_status(
+    /// Describes a topic on an Apache broker, where no resize is ever under way.
+    pub async fn stock_topic_status(
         &self,
         address: &str,
         topic: &str,
         offer: Queues,
     ) -> Result<TopicStatus, Error> {
         let (read_queues, write_queues) = (offer.read_queue_nums, offer.write_queue_nums);
-        let answer =
-            self.call(address, request::TOPIC_STATS, |command| command.text("topic", topic).finish());
-        let table = decode_table::<QueueStats>(&answer.await?.success()?.body, "offsetTable")
-            .ok_or_else(|| Error::Malformed(format!("the offsets of {topic}")))?;
+        let answer = self.call_ok(address, request::TOPIC_STATS, topic_field(topic)).await?;
+        let table = answer.offset_table::<QueueStats>(&format!("the offsets of {topic}"))?;
         let mut stats: BTreeMap<_, _> = table.into_iter().map(|(queue, it)| (queue.queue_id, it)).collect();
         // Older brokers leave out the queues that are read but no longer written.
         for id in write_queues..read_queues {
@@ -100,19 +95,19 @@ impl Cluster {
     }
 
     async fn stock_offset(&self, address: &str, code: i32, topic: &str, queue: u32) -> Result<u64, Error> {
-        let answer = self.call(address, code, |it| it.text("topic", topic).number("queueId", queue).finish());
-        answer.await?.success()?.header.fields.field("offset").number().map_err(Error::malformed)
+        let answer =
+            self.call_ok(address, code, |it| it.text("topic", topic).number("queueId", queue).finish());
+        answer.await?.number("offset")
     }
 
-    /// It tells of no owners, locks or faults. A group with neither members nor offsets counts as not found, which
-    /// keeps the broker's built-in groups out of lists.
-    pub(super) async fn stock_group_report(&self, address: &str, group: &str) -> Result<GroupReport, Error> {
+    /// Describes a group on an Apache broker, which tells of no owners, locks or faults. A group with neither members
+    /// nor offsets counts as not found, which keeps the broker's built-in groups out of lists.
+    pub async fn stock_group_report(&self, address: &str, group: &str) -> Result<GroupReport, Error> {
         let online = self.connection(address).await?.online_group(group).await?.unwrap_or_default();
-        let answer = self.call(address, request::GROUP_PROGRESS, group_field(group)).await?.success()?;
+        let answer = self.call_ok(address, request::GROUP_PROGRESS, group_field(group)).await?;
         let mut table = answer.offset_table::<QueueProgress>(&format!("the offsets of group {group}"))?;
         if online.connection_set.is_empty() && table.is_empty() {
-            let remark = format!("group {group} has no members and no offsets");
-            return Err(Refusal::new(response::GROUP_NOT_EXIST, remark).into());
+            return Err(Error::empty_group(group));
         }
         table.sort_by(|(a, _), (b, _)| a.cmp(b));
         let queues = table.into_iter().map(|(queue, progress)| QueueReport {

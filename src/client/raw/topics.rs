@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use super::answer::{OrNone, topic_field};
 use super::cluster::offers;
-use super::{Answer, Cluster, Connection, Error, Queue};
+use super::primaries::names_of;
+use super::{Cluster, Connection, Error, OrNone, Queue, topic_field};
 use crate::model::names::AUTO_CREATE_TOPIC;
 use crate::model::queue::{PERM_READ, PERM_WRITE};
 use crate::model::route::Route;
@@ -16,7 +16,7 @@ use crate::wire::Refusal;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
 
-/// A topic on one broker.
+/// What one broker reports of one topic.
 #[derive(Debug, Serialize)]
 pub struct BrokerTopic {
     pub broker: String,
@@ -84,10 +84,7 @@ impl Cluster {
     ) -> Result<Vec<String>, Error> {
         let primaries = self.check_change().await?;
         self.ordered_host(topic, &primaries).await?;
-        let mut brokers = match self.hosts(topic).await {
-            Err(error) if error.has_code(response::TOPIC_NOT_EXIST) => primaries,
-            hosts => hosts?,
-        };
+        let mut brokers = self.hosts(topic).await.none_if(response::TOPIC_NOT_EXIST)?.unwrap_or(primaries);
         brokers.truncate(1);
         let finish = |command: Command<'_>| {
             command.text("topic", topic).number("queues", queues).number("slots", slots).finish()
@@ -101,10 +98,8 @@ impl Cluster {
         topic: &str,
         primaries: &[(String, String)],
     ) -> Result<Option<(String, String)>, Error> {
-        let hosts = match self.whole_route(topic).await {
-            Err(error) if error.has_code(response::TOPIC_NOT_EXIST) => return Ok(None),
-            route => offers(&route?),
-        };
+        let hosts =
+            offers(&self.whole_route(topic).await.none_if(response::TOPIC_NOT_EXIST)?.unwrap_or_default());
         let [(name, address, _)] = &hosts[..] else { return Ok(None) };
         let is_meant = primaries.iter().any(|(primary, _)| primary == name);
         let status = match self.topic_status(address, topic).await {
@@ -144,9 +139,8 @@ impl Cluster {
     /// Deletes the topic from its brokers in the scope and then from the name servers, and returns the brokers' names.
     pub async fn delete_topic(&self, topic: &str) -> Result<Vec<String>, Error> {
         self.check_change().await?;
-        let finish = |command: Command<'_>| command.text("topic", topic).finish();
-        let brokers =
-            names_of(self.call_each(self.hosts(topic).await?, request::DELETE_TOPIC, finish).await?);
+        let hosts = self.hosts(topic).await?;
+        let brokers = names_of(self.call_each(hosts, request::DELETE_TOPIC, topic_field(topic)).await?);
         for address in &self.name_servers {
             self.delete_routes(address, topic, &brokers).await?;
         }
@@ -161,7 +155,7 @@ impl Cluster {
         let clusters: BTreeSet<_> = stale.iter().map(|broker| &broker.cluster).collect();
         for cluster in &clusters {
             let finish = |it: Command<'_>| it.text("topic", topic).text("clusterName", cluster).finish();
-            self.call(name_server, request::DELETE_ROUTE, finish).await?.success()?;
+            self.call_ok(name_server, request::DELETE_ROUTE, finish).await?;
         }
         // A name server forgets no less than a whole cluster's routes, so we put back those of the brokers that keep
         // the topic. One that refuses this gets them with those brokers' next registration.
@@ -178,7 +172,7 @@ impl Cluster {
         self.describe_route(topic, &self.route(topic).await?).await
     }
 
-    pub(crate) async fn describe_route(&self, topic: &str, route: &Route) -> Result<Vec<BrokerTopic>, Error> {
+    pub async fn describe_route(&self, topic: &str, route: &Route) -> Result<Vec<BrokerTopic>, Error> {
         let mut brokers = Vec::new();
         for (broker, address, offer) in offers(route) {
             let status = match self.topic_status(&address, topic).await? {
@@ -192,62 +186,12 @@ impl Cluster {
 
     /// `None` if the broker is not Kerolox.
     async fn topic_status(&self, address: &str, topic: &str) -> Result<Option<TopicStatus>, Error> {
-        let answer =
-            self.call(address, request::TOPIC_STATUS, |command| command.text("topic", topic).finish());
-        match answer.await?.success() {
-            Err(error) if error.has_code(response::REQUEST_CODE_NOT_SUPPORTED) => Ok(None),
-            answer => answer?.json().map(Some),
-        }
+        let answer = self.call_ok(address, request::TOPIC_STATUS, topic_field(topic)).await;
+        answer.and_then(|answer| answer.json()).none_if(response::REQUEST_CODE_NOT_SUPPORTED)
     }
 
     /// The name and address of each broker in the scope that has the topic.
-    pub(crate) async fn hosts(&self, topic: &str) -> Result<Vec<(String, String)>, Error> {
+    pub async fn hosts(&self, topic: &str) -> Result<Vec<(String, String)>, Error> {
         Ok(offers(&self.route(topic).await?).into_iter().map(|(name, address, _)| (name, address)).collect())
     }
-
-    /// Tries every broker, whatever becomes of the others, and returns their names and answers. A broker group in the
-    /// scope that has no primary counts as failed.
-    pub(super) async fn call_each(
-        &self,
-        brokers: Vec<(String, String)>,
-        code: i32,
-        finish: impl Fn(Command<'_>),
-    ) -> Result<Vec<(String, Answer)>, Error> {
-        let mut absent = self.absent_brokers().await;
-        absent.retain(|group| brokers.iter().all(|(name, _)| name != group));
-        self.call_these(brokers, absent, code, finish).await
-    }
-
-    async fn call_these(
-        &self,
-        brokers: Vec<(String, String)>,
-        absent: Vec<String>,
-        code: i32,
-        finish: impl Fn(Command<'_>),
-    ) -> Result<Vec<(String, Answer)>, Error> {
-        let (mut done, mut failed) = (Vec::new(), Vec::new());
-        for (name, address) in brokers {
-            match self.call(&address, code, &finish).await.and_then(Answer::success) {
-                Ok(answer) => done.push((name, answer)),
-                Err(error) => failed.push((name, error)),
-            }
-        }
-        failed.extend(absent.into_iter().map(|group| (group, Error::NoBroker("it has no primary".into()))));
-        match (done.is_empty(), failed.len()) {
-            (_, 0) => Ok(done),
-            (true, _) => Err(failed.swap_remove(0).1),
-            (false, _) => {
-                let failed = failed
-                    .iter()
-                    .map(|(name, error)| format!("{name} ({error})"))
-                    .collect::<Vec<_>>()
-                    .join(", ");
-                Err(Error::Partial { done: names_of(done).join(", "), failed })
-            }
-        }
-    }
-}
-
-pub(super) fn names_of(answers: Vec<(String, Answer)>) -> Vec<String> {
-    answers.into_iter().map(|(name, _)| name).collect()
 }

@@ -8,7 +8,7 @@ use crate::cluster::controller::Controller;
 use crate::cluster::routes::Registration;
 use crate::cluster::values::Key;
 use crate::model::route::{BrokerData, LogEpoch, PRIMARY_ID};
-use crate::model::{ErrorKind, RequestError, excerpt};
+use crate::model::{ErrorKind, RequestError, excerpt, names};
 use crate::runtime::clock::Now;
 use crate::wire::code::{self, request, response};
 use crate::wire::command::Command;
@@ -129,10 +129,7 @@ fn decode_registration(fields: &Fields, body: &[u8], connection: u64) -> Result<
     }
     let body: RegistrationBody =
         if body.is_empty() { Default::default() } else { json_body("registration", body)? };
-    let short = |what: &str, name: &str| match name.len() {
-        1..=NAME_BYTES_MAX => Ok(name.to_owned()),
-        _ => Err(ErrorKind::Invalid.because(format!("{what} takes 1 to {NAME_BYTES_MAX} bytes"))),
-    };
+    let short = |what, name: &str| names::check_length(what, name, NAME_BYTES_MAX).map(str::to_owned);
     let name = |field| short(field, fields.field(field).text()?);
     let topics = body.topic_config_serialize_wrapper.topic_config_table.into_values();
     let topics = topics.map(|config| Ok((short("a topic's name", &config.topic_name)?, config.queues())));

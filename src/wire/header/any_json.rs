@@ -7,6 +7,7 @@ use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visi
 
 use super::{FIELDS_MAX, Fields, Header, Language};
 
+/// A key of the header's JSON object.
 #[derive(Deserialize)]
 #[serde(field_identifier, rename_all = "camelCase")]
 enum Key {
@@ -21,6 +22,7 @@ enum Key {
     Other,
 }
 
+/// Fills a [`Header`] from its JSON object.
 pub struct JsonHeader<'a>(pub &'a mut Header);
 
 impl<'de> Visitor<'de> for JsonHeader<'_> {
@@ -55,6 +57,7 @@ impl<'de> Visitor<'de> for JsonHeader<'_> {
     }
 }
 
+/// Fills [`Fields`] from the `extFields` object.
 struct JsonFields<'a>(&'a mut Fields);
 
 impl<'de> DeserializeSeed<'de> for JsonFields<'_> {

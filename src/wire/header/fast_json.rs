@@ -8,10 +8,10 @@ use std::ops::Range;
 use super::{Header, Language};
 use crate::message::scan::{self, bytes_below, bytes_equal};
 
-/// Where the parts of a header lay, for [`crate::wire::repeat`].
+/// Where the parts of the last header lay in its text. [`crate::wire::repeat`] uses them to decode a similar header.
 #[derive(Clone, Debug, Default)]
 pub struct Spans {
-    /// `None` if another parser read it.
+    /// The text's length, or `None` if another parser read the header.
     pub len: Option<usize>,
     pub opaque: Option<Range<usize>>,
     /// The values with escapes, in order: each run of plain text, and the character that follows it.
@@ -45,8 +45,9 @@ pub fn decode(text: &str, header: &mut Header) -> Option<()> {
         }
         match input.next()? {
             b',' => {}
-            b'}' => {
-                return (has_code && input.at == text.len()).then(|| header.spans.len = Some(text.len()));
+            b'}' if has_code && input.at == text.len() => {
+                header.spans.len = Some(text.len());
+                return Some(());
             }
             _ => return None,
         }
@@ -65,7 +66,7 @@ pub fn find_special(text: &str, from: usize) -> usize {
     scan::find(text.as_bytes(), from, matches)
 }
 
-/// Its methods are all inlined, so that `at` stays in a register.
+/// A cursor in a header's text. Its methods are all inlined, so that `at` stays in a register.
 struct Input<'a> {
     text: &'a str,
     at: usize,

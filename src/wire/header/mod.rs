@@ -29,7 +29,7 @@ impl Language {
     pub const CPP: Language = Language(1);
     pub const GO: Language = Language(9);
     pub const OTHER: Language = Language(7);
-    /// Those that the 4.x tools can read.
+    /// The names that the 4.x tools can read.
     const NAMES: [&str; 12] =
         ["JAVA", "CPP", "DOTNET", "PYTHON", "DELPHI", "ERLANG", "RUBY", "OTHER", "HTTP", "GO", "PHP", "OMS"];
 
@@ -49,6 +49,8 @@ impl Default for Language {
     }
 }
 
+/// The decoded header of a request or a response. A connection keeps one and decodes each frame into it, so that
+/// decoding allocates nothing once the buffers have grown.
 #[derive(Clone, Debug, Default)]
 pub struct Header {
     pub code: i32,
@@ -61,6 +63,7 @@ pub struct Header {
     pub(super) spans: Spans,
 }
 
+/// A header could not be decoded. The frame after it can still be found.
 #[derive(Debug, thiserror::Error)]
 #[error("malformed header: {cause}")]
 pub struct HeaderError {
@@ -94,7 +97,7 @@ impl Header {
         self.flag & FLAG_RESPONSE != 0
     }
 
-    /// The number to answer under, unless the sender wants no answer.
+    /// The `opaque` for the response, or `None` if the sender wants no response.
     pub fn answer_to(&self) -> Option<i32> {
         (self.flag & (FLAG_ONEWAY | FLAG_RESPONSE) == 0).then_some(self.opaque)
     }
@@ -148,11 +151,11 @@ impl Header {
     }
 }
 
-/// A header's `extFields`.
+/// A header's `extFields`: the arguments of a request or a response, as names and text values.
 #[derive(Clone, Debug, Default)]
 pub struct Fields {
     pub(super) text: String,
-    /// Where in that each key and its value lie.
+    /// Where each key and its value lie in `text`.
     pairs: Vec<(Range<usize>, Range<usize>)>,
     /// Which pair has each of the keys `a` to `z`.
     by_letter: [Option<u8>; 26],
@@ -205,7 +208,10 @@ impl Fields {
 
     #[inline(always)]
     pub(super) fn push(&mut self, key: Range<usize>, value: Range<usize>) -> Option<()> {
-        let index = Some(self.pairs.len()).filter(|&index| index < FIELDS_MAX)?;
+        let index = self.pairs.len();
+        if index >= FIELDS_MAX {
+            return None;
+        }
         match self.text.as_bytes()[key.clone()] {
             [letter @ b'a'..=b'z'] => self.by_letter[usize::from(letter - b'a')] = Some(index as u8),
             [b'n', b's'] => (self.has_long_keys, self.has_namespace) = (true, true),
@@ -216,7 +222,7 @@ impl Fields {
     }
 }
 
-/// One field, present or not. Its errors name it.
+/// One field of a header, present or not. Its methods parse the value, and their errors name the field.
 #[derive(Clone, Copy, Debug)]
 pub struct Field<'a> {
     pub name: &'static str,
@@ -269,7 +275,7 @@ impl<'a> Field<'a> {
         })
     }
 
-    /// `fault` is that of its value, if it has one.
+    /// `fault` says what is wrong with the value, if there is a value.
     #[cold]
     fn refuse(self, fault: &str) -> RequestError {
         ErrorKind::Invalid.because(match self.value {
