@@ -183,9 +183,9 @@ impl Admin {
             // A broker answers with a system error if the group has no members.
             let online = self.cluster.group_members(&address, group).await.none_if(response::SYSTEM_ERROR)?;
             members.extend(online.unwrap_or_default());
-            let answer = self.cluster.ask(&address, request::GROUP_PROGRESS, group_field(group)).await;
-            let Some(answer) = answer.none_if(response::GROUP_NOT_EXIST)? else { continue };
-            let table = answer.offset_table::<QueueProgress>(&format!("the offsets of group {group}"))?;
+            let response = self.cluster.ask(&address, request::GROUP_PROGRESS, group_field(group)).await;
+            let Some(response) = response.none_if(response::GROUP_NOT_EXIST)? else { continue };
+            let table = response.offset_table::<QueueProgress>(&format!("the offsets of group {group}"))?;
             queues.extend(table.into_iter().map(|(queue, progress)| GroupQueue {
                 topic: queue.topic,
                 broker: queue.broker_name,

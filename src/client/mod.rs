@@ -60,7 +60,7 @@ pub use position::Position;
 pub use producer::{Message, Producer, ProducerBuilder, QueueKey, Receipt, Transaction, Verdict};
 #[cfg(feature = "testing")]
 #[doc(hidden)]
-pub use raw::Answer;
+pub use raw::Response;
 #[cfg(feature = "broker")]
 pub(crate) use raw::{BrokerGroup, BrokerTopic, Cluster, Connection, Queue, RegisterBroker, ResetTo, Scope};
 pub use security::Security;

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use super::filter::Filter;
 use super::resets::Resets;
 use super::window::Settings;
-use crate::client::raw::{Answer, Cluster, OrNone, REQUEST_MAX, pulled_offsets};
+use crate::client::raw::{Cluster, OrNone, REQUEST_MAX, Response, pulled_offsets};
 use crate::client::values::epoch_ms;
 use crate::client::{Error, Position};
 use crate::message::{Message, properties};
@@ -57,13 +57,13 @@ impl QueueClient {
     /// for that would skip messages.
     pub async fn start_offset(&self) -> Result<u64, Error> {
         let named = |command: Command<'_>| self.name(command).finish();
-        if let Some(answer) =
+        if let Some(response) =
             self.ask(request::QUERY_OFFSET, named).await.none_if(response::QUERY_NOT_FOUND)?
         {
-            return answer.number("offset");
+            return response.number("offset");
         }
         let is_retry_topic = self.queue.topic.starts_with(names::RETRY_PREFIX);
-        let answer = match if is_retry_topic { Position::First } else { self.member.start } {
+        let response = match if is_retry_topic { Position::First } else { self.member.start } {
             Position::First => self.ask(request::MIN_OFFSET, named).await?,
             Position::Last => self.ask(request::MAX_OFFSET, named).await?,
             Position::Time(time) => {
@@ -71,7 +71,7 @@ impl QueueClient {
                 self.ask(request::SEARCH_OFFSET, finish).await?
             }
         };
-        answer.number("offset")
+        response.number("offset")
     }
 
     pub async fn commit(&self, offset: u64) -> Result<(), Error> {
@@ -88,7 +88,7 @@ impl QueueClient {
     /// A pull brings its own filter, so it is served even by a broker that has just lost our heartbeat.
     pub async fn pull(&self, offset: u64, messages_max: usize, commit: u64) -> Result<Pulled, Error> {
         let (cluster, address) = (&self.member.cluster, self.address()?);
-        let answer = cluster.call_within(&address, PULL_HOLD + REQUEST_MAX, request::PULL, |command| {
+        let response = cluster.call_within(&address, PULL_HOLD + REQUEST_MAX, request::PULL, |command| {
             self.name(command)
                 .number("queueOffset", offset)
                 .number("maxMsgNums", messages_max.min(PULL_MESSAGES_MAX))
@@ -100,9 +100,9 @@ impl QueueClient {
                 .number("subVersion", self.member.version)
                 .finish();
         });
-        let answer = answer.await?;
-        let offsets = pulled_offsets(&answer)?;
-        let (mut rest, mut records) = (&answer.body[..], Vec::new());
+        let response = response.await?;
+        let offsets = pulled_offsets(&response)?;
+        let (mut rest, mut records) = (&response.body[..], Vec::new());
         while !rest.is_empty() {
             let from = rest;
             let message = Message::decode(&mut rest).ok_or_else(|| {
@@ -112,7 +112,7 @@ impl QueueClient {
                 records.push((message.place().queue_offset.0, from[..from.len() - rest.len()].into()));
             }
         }
-        Ok(Pulled { offsets, has_moved: answer.header.code == response::PULL_OFFSET_MOVED, records })
+        Ok(Pulled { offsets, has_moved: response.header.code == response::PULL_OFFSET_MOVED, records })
     }
 
     /// Takes or renews the queue's lock. `false` means that another member has it.
@@ -130,11 +130,11 @@ impl QueueClient {
         self.ask_about_lock(request::UNLOCK_QUEUES).await.map(drop)
     }
 
-    pub async fn ask(&self, code: i32, finish: impl FnOnce(Command<'_>)) -> Result<Answer, Error> {
+    pub async fn ask(&self, code: i32, finish: impl FnOnce(Command<'_>)) -> Result<Response, Error> {
         self.member.cluster.ask(&self.address()?, code, finish).await
     }
 
-    async fn ask_about_lock(&self, code: i32) -> Result<Answer, Error> {
+    async fn ask_about_lock(&self, code: i32) -> Result<Response, Error> {
         let body = json!({ "consumerGroup": self.member.group, "clientId": self.member.client_id, "mqSet": [self.queue] });
         self.ask(code, |command| command.json(&body)).await
     }

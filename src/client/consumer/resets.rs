@@ -7,7 +7,7 @@ use std::sync::Mutex;
 
 use tokio::sync::watch;
 
-use crate::client::raw::Answer;
+use crate::client::raw::Response;
 use crate::model::queue::MessageQueue;
 use crate::wire::admin::decode_table;
 
@@ -23,7 +23,7 @@ impl Resets {
     }
 
     /// The notice lists all of a topic's queues on its broker, whichever member holds them.
-    pub fn handle_notice(&self, notice: &Answer) {
+    pub fn handle_notice(&self, notice: &Response) {
         let Some(offsets) = decode_table::<u64>(&notice.body, "offsetTable") else {
             return tracing::warn!("a broker has reset this group's offsets in a form that cannot be read");
         };

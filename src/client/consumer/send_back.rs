@@ -33,7 +33,7 @@ pub async fn send_back(client: &QueueClient, entry: &Entry, outcome: Outcome) ->
     let message = Message::decode(&mut &entry.record[..]).expect("it was decoded when it was pulled");
     let retries = entry.retries.saturating_add(message.draft().reconsume_times.try_into().unwrap_or(0));
     let level = level(outcome, retries, member.settings.retries_max);
-    let answer = client.ask(request::SEND_BACK, |command| {
+    let response = client.ask(request::SEND_BACK, |command| {
         // Kerolox picks one of its own levels for the pause. Apache's broker goes by the level.
         let command = match outcome {
             Outcome::Retry(Some(pause)) => command.number("delayMs", whole_ms(pause)),
@@ -50,7 +50,7 @@ pub async fn send_back(client: &QueueClient, entry: &Entry, outcome: Outcome) ->
             .text("unitMode", "false")
             .finish();
     });
-    match answer.await {
+    match response.await {
         Ok(_) => Ok(()),
         Err(error) => {
             tracing::debug!("group {} sends a copy to its retry topic: {error}", member.group);
@@ -100,9 +100,9 @@ async fn send_copy(
     for queue in
         writable(&topic, &member.cluster.look_up(&topic).await?)?.iter().filter(|queue| queue.id == 0)
     {
-        let answer =
+        let response =
             member.cluster.ask(&queue.address, envelope.code(), |command| envelope.encode(command, queue));
-        outcome = answer.await.and_then(|answer| SendResult::decode(&answer)).map(drop);
+        outcome = response.await.and_then(|response| SendResult::decode(&response)).map(drop);
         if outcome.is_ok() {
             break;
         }

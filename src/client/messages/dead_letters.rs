@@ -42,9 +42,9 @@ pub async fn queues(cluster: &Cluster, group: &str) -> Result<Vec<DeadLetterQueu
     for (queue, offsets) in spans {
         let ask =
             |command: Command<'_>| queue_fields(command, &queue).text("setZeroIfNotFound", "false").finish();
-        let answer = cluster.call_ok(&queue.address, request::QUERY_OFFSET, ask).await;
+        let response = cluster.call_ok(&queue.address, request::QUERY_OFFSET, ask).await;
         let stored =
-            answer.and_then(|it| it.number("offset")).none_if(response::QUERY_NOT_FOUND)?.unwrap_or(0);
+            response.and_then(|it| it.number("offset")).none_if(response::QUERY_NOT_FOUND)?.unwrap_or(0);
         let resent_to = stored.max(offsets.start).min(offsets.end);
         queues.push(DeadLetterQueue { queue, offsets, resent_to });
     }
@@ -61,7 +61,7 @@ pub async fn mark_resent(cluster: &Cluster, queue: &Queue, offset: u64) -> Resul
             cluster.call_ok(&queue.address, request::UPDATE_GROUP, create).await?;
             cluster.call_ok(&queue.address, request::COMMIT_OFFSET, commit).await.map(drop)
         }
-        answer => answer.map(drop),
+        response => response.map(drop),
     }
 }
 

@@ -48,12 +48,12 @@ pub(super) async fn at_position(
     position: u64,
     topic: Option<&str>,
 ) -> Result<Option<Stored>, Error> {
-    let answer = cluster.call_ok(address, request::FIND_BY_POSITION, |command| {
+    let response = cluster.call_ok(address, request::FIND_BY_POSITION, |command| {
         command.number("offset", position).text("topic", topic.unwrap_or_default()).finish();
     });
-    let Some(answer) = answer.await.none_if(response::SYSTEM_ERROR)? else { return Ok(None) };
+    let Some(response) = response.await.none_if(response::SYSTEM_ERROR)? else { return Ok(None) };
     // RocketMQ returns whatever bytes lie there.
-    Ok(Message::decode(&mut &answer.body[..]).map(|message| Stored::new(broker, &message)))
+    Ok(Message::decode(&mut &response.body[..]).map(|message| Stored::new(broker, &message)))
 }
 
 /// The messages of one topic that have `key` as their unique key or among their keys, oldest first.
@@ -62,7 +62,7 @@ pub async fn by_key(cluster: &Cluster, topic: &str, key: &str) -> Result<Found, 
     for broker in cluster.route(topic).await?.broker_datas {
         let Some(address) = broker.broker_addrs.values().next() else { continue };
         for (index, is_unique) in [("U", "true"), ("K", "false")] {
-            let answer = cluster.call_ok(address, request::FIND_BY_KEY, |command| {
+            let response = cluster.call_ok(address, request::FIND_BY_KEY, |command| {
                 command
                     .text("topic", topic)
                     .text("key", key)
@@ -73,9 +73,9 @@ pub async fn by_key(cluster: &Cluster, topic: &str, key: &str) -> Result<Found, 
                     .text("_UNIQUE_KEY_QUERY", is_unique)
                     .finish();
             });
-            let Some(answer) = answer.await.none_if(response::QUERY_NOT_FOUND)? else { continue };
-            let hits = Stored::decode_all(&broker.broker_name, &answer.body)?;
-            found.is_cut_short |= hits.len() >= MESSAGES_MAX || answer.body.len() >= BYTES_MAX;
+            let Some(response) = response.await.none_if(response::QUERY_NOT_FOUND)? else { continue };
+            let hits = Stored::decode_all(&broker.broker_name, &response.body)?;
+            found.is_cut_short |= hits.len() >= MESSAGES_MAX || response.body.len() >= BYTES_MAX;
             // RocketMQ leaves it to us to drop those that only share the key's hash.
             found.messages.extend(hits.into_iter().filter(|hit| hit.topic == topic && hit.has_key(key)));
         }

@@ -62,7 +62,7 @@ pub(super) async fn read_at_most(
         Filter::Tags(tags) => ("TAG", tags),
         Filter::Sql(sql) => ("SQL92", sql),
     };
-    let answer = cluster.call(&queue.address, request::PULL, |command| {
+    let response = cluster.call(&queue.address, request::PULL, |command| {
         command
             .text("consumerGroup", TOOLS_GROUP)
             .text("topic", &queue.topic)
@@ -77,9 +77,9 @@ pub(super) async fn read_at_most(
             .text("expressionType", kind)
             .finish();
     });
-    let answer = answer.await?;
-    let next = pulled_offsets(&answer)?.next;
-    let mut messages = Stored::decode_all(&queue.broker, &answer.body)?;
+    let response = response.await?;
+    let next = pulled_offsets(&response)?.next;
+    let mut messages = Stored::decode_all(&queue.broker, &response.body)?;
     messages.retain(|message| filter.admits(message));
     Ok((messages, next))
 }

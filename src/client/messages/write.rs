@@ -41,24 +41,24 @@ pub async fn write(cluster: &Cluster, queue: &Queue, request: WriteRequest<'_>) 
         is_batch,
         ..Envelope::new("kerolox-cli", &properties, whole.body, request.born_ms)
     };
-    let answer =
+    let response =
         cluster.call_ok(&queue.address, envelope.code(), |command| envelope.encode(command, queue)).await?;
-    let (queue, offset) = (answer.number("queueId")?, answer.number("queueOffset")?);
-    let offset_ids = answer.header.fields.field("msgId").text().map_err(Error::malformed)?;
+    let (queue, offset) = (response.number("queueId")?, response.number("queueOffset")?);
+    let offset_ids = response.header.fields.field("msgId").text().map_err(Error::malformed)?;
     Ok(Receipt { queue, offset, offset_ids: offset_ids.split(',').map(str::to_owned).collect() })
 }
 
 /// Whether the queue's broker stores the sends of a connection in the order sent. Kerolox does, and is told by a
 /// request of its own; RocketMQ hands them to a pool of threads.
 pub async fn keeps_order(cluster: &Cluster, queue: &Queue) -> Result<bool, Error> {
-    let answer = cluster.call(&queue.address, request::TOPIC_STATUS, topic_field(&queue.topic));
-    Ok(answer.await?.header.code != response::REQUEST_CODE_NOT_SUPPORTED)
+    let response = cluster.call(&queue.address, request::TOPIC_STATUS, topic_field(&queue.topic));
+    Ok(response.await?.header.code != response::REQUEST_CODE_NOT_SUPPORTED)
 }
 
 /// The largest body, of a message or a batch, that the queue's broker takes. If it does not say, it judges each send.
 pub async fn body_bytes_max(cluster: &Cluster, queue: &Queue) -> Result<usize, Error> {
-    let answer = cluster.call(&queue.address, request::BROKER_CONFIG, |command| {
+    let response = cluster.call(&queue.address, request::BROKER_CONFIG, |command| {
         command.text(SIZE_LIMIT_ONLY, "true").finish()
     });
-    Ok(size_limit_in(&answer.await?.body).map_or(BODY_BYTES_MAX, |bytes| bytes.min(BODY_BYTES_MAX)))
+    Ok(size_limit_in(&response.await?.body).map_or(BODY_BYTES_MAX, |bytes| bytes.min(BODY_BYTES_MAX)))
 }

@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::transaction::{HalfMessage, Verdict};
-use crate::client::raw::{Answer, Cluster, Event, Listener};
+use crate::client::raw::{Cluster, Event, Listener, Response};
 use crate::client::values::client_id;
 use crate::client::{Error, StoredMessage};
 use crate::message::{Message, properties};
@@ -39,7 +39,7 @@ pub struct TransactionChecker {
 /// One check from a broker. It holds its share of the bytes that may wait.
 struct CheckRequest {
     address: String,
-    frame: Answer,
+    frame: Response,
     _permit: OwnedSemaphorePermit,
 }
 

@@ -86,9 +86,9 @@ impl Sender {
     ) -> Result<SendResult, Error> {
         let deadline = deadline.min(Instant::now() + self.timeout / self.resends_max.saturating_add(1));
         let connection = self.cluster.connection_by(&queue.address, deadline).await?;
-        let answer = connection
+        let response = connection
             .call_until(envelope.code(), deadline, Some(permit), |command| envelope.encode(command, queue));
-        SendResult::decode(&answer.await?)
+        SendResult::decode(&response.await?)
     }
 }
 

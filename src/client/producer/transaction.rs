@@ -74,7 +74,7 @@ impl HalfMessage {
             Verdict::Rollback => TRANSACTION_ROLLBACK,
             Verdict::Unknown => return Ok(()),
         };
-        let answer = cluster.ask(&self.address, request::END_TRANSACTION, |command| {
+        let response = cluster.ask(&self.address, request::END_TRANSACTION, |command| {
             command
                 .text("producerGroup", &self.group)
                 .text("topic", &self.topic)
@@ -86,6 +86,6 @@ impl HalfMessage {
                 .text("transactionId", &self.id)
                 .finish();
         });
-        answer.await.map(drop)
+        response.await.map(drop)
     }
 }

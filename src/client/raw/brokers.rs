@@ -32,7 +32,7 @@ impl Connection {
         let data_version = DataVersion { timestamp, counter, state_version: 0 };
         let table = TopicTable { data_version, topic_config_table: topics.collect() };
         let body = RegistrationBody { filter_server_list: Vec::new(), topic_config_serialize_wrapper: table };
-        let answer = self.call_ok(request::REGISTER_BROKER, |command| {
+        let response = self.call_ok(request::REGISTER_BROKER, |command| {
             command
                 .text("clusterName", broker.cluster)
                 .text("brokerName", broker.name)
@@ -46,16 +46,16 @@ impl Connection {
                 .number("keroloxComplete", u8::from(broker.is_complete))
                 .json(&body);
         });
-        answer.await.map(drop)
+        response.await.map(drop)
     }
 
     /// The readers that a Kerolox broker knows on the topic, or only the one named. RocketMQ refuses this request.
     pub async fn topic_readers(&self, topic: &str, reader: Option<&str>) -> Result<Vec<KnownReader>, Error> {
-        let answer = self.call_ok(request::TOPIC_READERS, |command| {
+        let response = self.call_ok(request::TOPIC_READERS, |command| {
             command.text("topic", topic).text("reader", reader.unwrap_or("")).finish();
         });
-        match answer.await.none_if(response::TOPIC_NOT_EXIST)? {
-            Some(answer) => answer.json(),
+        match response.await.none_if(response::TOPIC_NOT_EXIST)? {
+            Some(response) => response.json(),
             None => Ok(Vec::new()),
         }
     }
@@ -72,10 +72,10 @@ impl Connection {
 
     /// Whether the group has committed an offset above 0 on any queue of the topic.
     pub async fn has_consumed(&self, group: &str, topic: &str) -> Result<bool, Error> {
-        let answer = self.call_ok(request::GROUP_PROGRESS, |command| {
+        let response = self.call_ok(request::GROUP_PROGRESS, |command| {
             command.text("consumerGroup", group).text("topic", topic).finish();
         });
-        let rows = answer.await?.offset_table::<QueueProgress>("a group's progress")?;
+        let rows = response.await?.offset_table::<QueueProgress>("a group's progress")?;
         Ok(rows.iter().any(|(_, progress)| progress.consumer_offset > 0))
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Answer, Connection, Error, Listener, OrNone, Scope, Security, topic_field};
+use super::{Connection, Error, Listener, OrNone, Response, Scope, Security, topic_field};
 use crate::model::cluster_status::ClusterStatus;
 use crate::model::queue::{PERM_WRITE, Queues};
 use crate::model::route::{BrokerData, ClusterInfo, QueueData, Route};
@@ -99,7 +99,7 @@ impl Cluster {
         address: &str,
         code: i32,
         finish: impl FnOnce(Command<'_>),
-    ) -> Result<Answer, Error> {
+    ) -> Result<Response, Error> {
         self.connection(address).await?.call(code, finish).await
     }
 
@@ -109,7 +109,7 @@ impl Cluster {
         address: &str,
         code: i32,
         finish: impl FnOnce(Command<'_>),
-    ) -> Result<Answer, Error> {
+    ) -> Result<Response, Error> {
         self.call(address, code, finish).await?.success()
     }
 
@@ -119,7 +119,7 @@ impl Cluster {
         address: &str,
         code: i32,
         finish: impl FnOnce(Command<'_>),
-    ) -> Result<Answer, Error> {
+    ) -> Result<Response, Error> {
         self.call_within(address, REQUEST_MAX, code, finish).await?.success()
     }
 
@@ -130,7 +130,7 @@ impl Cluster {
         wait: Duration,
         code: i32,
         finish: impl FnOnce(Command<'_>),
-    ) -> Result<Answer, Error> {
+    ) -> Result<Response, Error> {
         let deadline = Instant::now() + wait;
         self.connection_by(address, deadline).await?.call_until(code, deadline, None, finish).await
     }
@@ -186,15 +186,15 @@ impl Cluster {
         self.preferred.fetch_add(1, Relaxed);
     }
 
-    async fn ask_any(&self, code: i32, finish: impl Fn(Command<'_>)) -> Result<Answer, Error> {
+    async fn ask_any(&self, code: i32, finish: impl Fn(Command<'_>)) -> Result<Response, Error> {
         let (first, count) = (self.preferred.load(Relaxed), self.name_servers.len());
         let mut failure = Error::NoBroker("no name server address was given".into());
         for index in (first..first + count).map(|index| index % count) {
             let address = &self.name_servers[index];
-            match self.call_within(address, LOOKUP_MAX, code, &finish).await.and_then(Answer::success) {
-                Ok(answer) => {
+            match self.call_within(address, LOOKUP_MAX, code, &finish).await.and_then(Response::success) {
+                Ok(response) => {
                     self.preferred.store(index, Relaxed);
-                    return Ok(answer);
+                    return Ok(response);
                 }
                 Err(_) if failure.has_code(response::TOPIC_NOT_EXIST) => {}
                 // A lookup changes nothing, so its outcome is not in doubt.
@@ -279,11 +279,11 @@ impl Cluster {
     }
 
     /// Asks each name server in turn until one answers.
-    pub async fn ask_name_server(&self, code: i32, finish: impl Fn(Command<'_>)) -> Result<Answer, Error> {
+    pub async fn ask_name_server(&self, code: i32, finish: impl Fn(Command<'_>)) -> Result<Response, Error> {
         let mut failure = Error::NoBroker("no name server address was given".into());
         for address in &self.name_servers {
             match self.call(address, code, &finish).await {
-                Ok(answer) => return answer.success(),
+                Ok(response) => return response.success(),
                 Err(error) => failure = error,
             }
         }

@@ -9,7 +9,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::connection_task::{self, Call, Listener, Request, SharedPermit};
-use super::{Answer, Error, Security};
+use super::{Error, Response, Security};
 use crate::net::Stream;
 use crate::wire::command::Command;
 use crate::wire::repeat::Decoder;
@@ -17,7 +17,7 @@ use crate::wire::signature::Signer;
 
 const CONNECT_MAX: Duration = Duration::from_secs(3);
 /// Longer than a broker holds a pull or waits for its disk.
-const ANSWER_MAX: Duration = Duration::from_secs(30);
+const RESPONSE_MAX: Duration = Duration::from_secs(30);
 /// Requests that wait for the socket. Further callers wait for a place.
 const QUEUED_MAX: usize = 256;
 
@@ -52,12 +52,12 @@ impl Connection {
     }
 
     /// Sends the request that `finish` completes. An answer with an error code is still `Ok`.
-    pub async fn call(&self, code: i32, finish: impl FnOnce(Command<'_>)) -> Result<Answer, Error> {
-        self.call_until(code, Instant::now() + ANSWER_MAX, None, finish).await
+    pub async fn call(&self, code: i32, finish: impl FnOnce(Command<'_>)) -> Result<Response, Error> {
+        self.call_until(code, Instant::now() + RESPONSE_MAX, None, finish).await
     }
 
     /// Like [`Connection::call`], but an error code is an `Err`.
-    pub async fn call_ok(&self, code: i32, finish: impl FnOnce(Command<'_>)) -> Result<Answer, Error> {
+    pub async fn call_ok(&self, code: i32, finish: impl FnOnce(Command<'_>)) -> Result<Response, Error> {
         self.call(code, finish).await?.success()
     }
 
@@ -69,21 +69,21 @@ impl Connection {
         deadline: Instant,
         permit: Option<SharedPermit>,
         finish: impl FnOnce(Command<'_>),
-    ) -> Result<Answer, Error> {
+    ) -> Result<Response, Error> {
         let (opaque, mut frame) = (self.next_opaque.fetch_add(1, Relaxed), Vec::new());
         finish(Command::request(&mut frame, code, opaque));
         if let Some(signer) = &self.signer {
             signer.sign(&mut frame, 0, &mut Decoder::default());
         }
         let request = Arc::new(Request { frame, permit });
-        let (reply, answer) = oneshot::channel();
+        let (reply, response) = oneshot::channel();
         let exchange = async {
             let call = Call { opaque, deadline, request: Arc::downgrade(&request), reply };
             self.calls.send(call).await.ok()?;
-            answer.await.ok()
+            response.await.ok()
         };
         match timeout_at(deadline, exchange).await {
-            Ok(Some(answer)) => Ok(answer),
+            Ok(Some(response)) => Ok(response),
             Ok(None) if Instant::now() < deadline => Err(Error::Lost(self.address.clone())),
             _ => Err(Error::Timeout(self.address.clone())),
         }

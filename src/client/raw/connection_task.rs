@@ -10,7 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 
-use super::Answer;
+use super::Response;
 use crate::net::Stream;
 use crate::wire::code::unsupported;
 use crate::wire::command::Command;
@@ -33,7 +33,7 @@ pub enum Event<'a> {
     /// A server's own request, which wants no answer.
     Notice {
         address: &'a str,
-        frame: Box<Answer>,
+        frame: Box<Response>,
     },
     Closed,
 }
@@ -50,7 +50,7 @@ pub struct Call {
     pub deadline: Instant,
     /// The caller owns the request. If it gives up, the bytes are freed even while the socket is stalled.
     pub request: Weak<Request>,
-    pub reply: oneshot::Sender<Answer>,
+    pub reply: oneshot::Sender<Response>,
 }
 
 /// Serves the connection until it closes or fails. Callers that still wait then find their reply channel closed.
@@ -86,7 +86,7 @@ struct ConnectionTask<'a> {
 /// A request that has been passed to the socket and has no response yet.
 struct InFlight {
     deadline: Instant,
-    reply: oneshot::Sender<Answer>,
+    reply: oneshot::Sender<Response>,
     permit: Option<SharedPermit>,
 }
 
@@ -152,13 +152,13 @@ impl ConnectionTask<'_> {
         {
             let mut header = Header::default();
             header.decode(prefix, input).map_err(io::Error::other)?;
-            self.handle_frame(Answer { header, body: input[prefix.header_end..prefix.frame_end].to_vec() });
+            self.handle_frame(Response { header, body: input[prefix.header_end..prefix.frame_end].to_vec() });
             input.advance(prefix.frame_end);
         }
         Ok(())
     }
 
-    fn handle_frame(&mut self, frame: Answer) {
+    fn handle_frame(&mut self, frame: Response) {
         let Header { code, opaque, .. } = frame.header;
         if frame.header.is_response() {
             // An answer after its deadline finds nothing here.

@@ -57,8 +57,8 @@ impl Cluster {
         struct Table {
             subscription_group_table: BTreeMap<String, IgnoredAny>,
         }
-        let answer = self.call_ok(address, request::ALL_GROUP_CONFIGS, |command| command.finish()).await?;
-        Ok(answer.json::<Table>()?.subscription_group_table.into_keys().collect())
+        let response = self.call_ok(address, request::ALL_GROUP_CONFIGS, |command| command.finish()).await?;
+        Ok(response.json::<Table>()?.subscription_group_table.into_keys().collect())
     }
 
     /// The client ids of the group's members on one broker.
@@ -68,8 +68,8 @@ impl Cluster {
         struct Members {
             consumer_id_list: Vec<String>,
         }
-        let answer = self.ask(address, request::GROUP_MEMBERS, group_field(group)).await?;
-        Ok(answer.json::<Members>()?.consumer_id_list)
+        let response = self.ask(address, request::GROUP_MEMBERS, group_field(group)).await?;
+        Ok(response.json::<Members>()?.consumer_id_list)
     }
 
     /// Describes every group on every broker in the scope, and fails only if every broker does.
@@ -128,9 +128,9 @@ impl Cluster {
         address: &str,
         group: &str,
     ) -> Result<BrokerGroup, Error> {
-        let answer = self.call_ok(address, request::GROUP_STATUS, group_field(group)).await;
-        let (report, is_kerolox) = match answer.none_if(response::REQUEST_CODE_NOT_SUPPORTED)? {
-            Some(answer) => (answer.json()?, true),
+        let response = self.call_ok(address, request::GROUP_STATUS, group_field(group)).await;
+        let (report, is_kerolox) = match response.none_if(response::REQUEST_CODE_NOT_SUPPORTED)? {
+            Some(response) => (response.json()?, true),
             None => (self.stock_group_report(address, group).await?, false),
         };
         Ok(BrokerGroup { broker: broker.to_owned(), report, is_kerolox })
@@ -150,8 +150,8 @@ impl Cluster {
         };
         self.check_change().await?;
         let mut offsets = Vec::new();
-        for (_, answer) in self.call_each(self.hosts(topic).await?, request::RESET_OFFSETS, finish).await? {
-            offsets.extend(answer.offset_table("the new offsets")?);
+        for (_, response) in self.call_each(self.hosts(topic).await?, request::RESET_OFFSETS, finish).await? {
+            offsets.extend(response.offset_table("the new offsets")?);
         }
         offsets.sort_unstable();
         Ok(offsets)

@@ -4,7 +4,6 @@
 //! A [`Connection`] talks to one server. A [`Cluster`] finds servers through the name servers and keeps a connection to
 //! each. A new request is a method of one of the two, in the file for its subject.
 
-mod answer;
 mod brokers;
 mod cluster;
 mod connection;
@@ -12,18 +11,19 @@ mod connection_task;
 mod groups;
 mod primaries;
 mod pull;
+mod response;
 mod scope;
 mod send;
 mod stock;
 mod topics;
 
-pub use answer::{Answer, OrNone, group_field, topic_field};
 pub use brokers::RegisterBroker;
 pub use cluster::{Cluster, Queue, REQUEST_MAX, writable};
 pub use connection::Connection;
 pub use connection_task::{Event, Listener, SharedPermit};
 pub use groups::{BrokerGroup, ResetTo};
 pub use pull::{inflate, pulled_offsets};
+pub use response::{OrNone, Response, group_field, topic_field};
 pub use scope::Scope;
 pub use send::{Envelope, SendResult};
 pub use topics::BrokerTopic;

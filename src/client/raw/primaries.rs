@@ -2,7 +2,7 @@
 //! nobody named.
 
 use super::cluster::primary;
-use super::{Answer, Cluster, Error};
+use super::{Cluster, Error, Response};
 use crate::model::route::ClusterInfo;
 use crate::wire::code::request;
 use crate::wire::command::Command;
@@ -78,7 +78,7 @@ impl Cluster {
         brokers: Vec<(String, String)>,
         code: i32,
         finish: impl Fn(Command<'_>),
-    ) -> Result<Vec<(String, Answer)>, Error> {
+    ) -> Result<Vec<(String, Response)>, Error> {
         let mut absent = self.absent_brokers().await;
         absent.retain(|group| brokers.iter().all(|(name, _)| name != group));
         self.call_these(brokers, absent, code, finish).await
@@ -91,11 +91,11 @@ impl Cluster {
         absent: Vec<String>,
         code: i32,
         finish: impl Fn(Command<'_>),
-    ) -> Result<Vec<(String, Answer)>, Error> {
+    ) -> Result<Vec<(String, Response)>, Error> {
         let (mut done, mut failed) = (Vec::new(), Vec::new());
         for (name, address) in brokers {
             match self.call_ok(&address, code, &finish).await {
-                Ok(answer) => done.push((name, answer)),
+                Ok(response) => done.push((name, response)),
                 Err(error) => failed.push((name, error)),
             }
         }
@@ -141,6 +141,6 @@ fn clusters_in_words(info: &ClusterInfo) -> Vec<String> {
         .collect()
 }
 
-pub fn names_of(answers: Vec<(String, Answer)>) -> Vec<String> {
-    answers.into_iter().map(|(name, _)| name).collect()
+pub fn names_of(responses: Vec<(String, Response)>) -> Vec<String> {
+    responses.into_iter().map(|(name, _)| name).collect()
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::{Answer, Error};
+use super::{Error, Response};
 use crate::message::{Message, compression};
 use crate::wire::code::response;
 use crate::wire::pull::PullOffsets;
@@ -10,12 +10,12 @@ use crate::wire::pull::PullOffsets;
 const INFLATED_BYTES_MAX: u64 = 256 << 20;
 
 /// Fails unless the answer has one of the four codes that report on the queue.
-pub fn pulled_offsets(answer: &Answer) -> Result<PullOffsets, Error> {
-    match answer.header.code {
+pub fn pulled_offsets(response: &Response) -> Result<PullOffsets, Error> {
+    match response.header.code {
         response::SUCCESS | response::PULL_NOT_FOUND..=response::PULL_OFFSET_MOVED => {
-            PullOffsets::decode(&answer.header.fields).map_err(Error::malformed)
+            PullOffsets::decode(&response.header.fields).map_err(Error::malformed)
         }
-        _ => Err(answer.refusal().into()),
+        _ => Err(response.refusal().into()),
     }
 }
 

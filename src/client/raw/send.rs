@@ -1,6 +1,6 @@
 //! Sends to one queue.
 
-use super::{Answer, Cluster, Error, Queue, writable};
+use super::{Cluster, Error, Queue, Response, writable};
 use crate::message::decode_offset_id;
 use crate::model::names::AUTO_CREATE_TOPIC;
 use crate::wire::code::{request, response};
@@ -62,18 +62,18 @@ pub struct SendResult {
 
 impl SendResult {
     /// Only code 0 is success. Stock clients also take 10 to 12 for it, though no disk or replica has confirmed them.
-    pub fn decode(answer: &Answer) -> Result<SendResult, Error> {
-        let offset_id = answer.header.fields.field("msgId").value;
-        match answer.header.code {
+    pub fn decode(response: &Response) -> Result<SendResult, Error> {
+        let offset_id = response.header.fields.field("msgId").value;
+        match response.header.code {
             response::SUCCESS => Ok(SendResult {
-                queue: answer.number("queueId")?,
-                offset: answer.number("queueOffset")?,
+                queue: response.number("queueId")?,
+                offset: response.number("queueOffset")?,
                 physical_offset: offset_id.and_then(decode_offset_id).map(|(_, offset)| offset),
             }),
             response::SYSTEM_ERROR | response::FLUSH_DISK_TIMEOUT..=response::FLUSH_REPLICA_TIMEOUT => {
-                Err(Error::Unconfirmed(answer.refusal()))
+                Err(Error::Unconfirmed(response.refusal()))
             }
-            _ => Err(answer.refusal().into()),
+            _ => Err(response.refusal().into()),
         }
     }
 }

@@ -46,8 +46,8 @@ struct Subscription {
 impl Connection {
     /// Returns `None` if the group has no member online.
     pub async fn online_group(&self, group: &str) -> Result<Option<OnlineGroup>, Error> {
-        let answer = self.call_ok(request::CONSUMER_CONNECTIONS, group_field(group)).await;
-        answer.and_then(|answer| answer.json()).none_if(response::CONSUMER_NOT_ONLINE)
+        let response = self.call_ok(request::CONSUMER_CONNECTIONS, group_field(group)).await;
+        response.and_then(|response| response.json()).none_if(response::CONSUMER_NOT_ONLINE)
     }
 }
 
@@ -60,8 +60,8 @@ impl Cluster {
         offer: Queues,
     ) -> Result<TopicStatus, Error> {
         let (read_queues, write_queues) = (offer.read_queue_nums, offer.write_queue_nums);
-        let answer = self.call_ok(address, request::TOPIC_STATS, topic_field(topic)).await?;
-        let table = answer.offset_table::<QueueStats>(&format!("the offsets of {topic}"))?;
+        let response = self.call_ok(address, request::TOPIC_STATS, topic_field(topic)).await?;
+        let table = response.offset_table::<QueueStats>(&format!("the offsets of {topic}"))?;
         let mut stats: BTreeMap<_, _> = table.into_iter().map(|(queue, it)| (queue.queue_id, it)).collect();
         // Older brokers leave out the queues that are read but no longer written.
         for id in write_queues..read_queues {
@@ -95,17 +95,17 @@ impl Cluster {
     }
 
     async fn stock_offset(&self, address: &str, code: i32, topic: &str, queue: u32) -> Result<u64, Error> {
-        let answer =
+        let response =
             self.call_ok(address, code, |it| it.text("topic", topic).number("queueId", queue).finish());
-        answer.await?.number("offset")
+        response.await?.number("offset")
     }
 
     /// Describes a group on an Apache broker, which tells of no owners, locks or faults. A group with neither members
     /// nor offsets counts as not found, which keeps the broker's built-in groups out of lists.
     pub async fn stock_group_report(&self, address: &str, group: &str) -> Result<GroupReport, Error> {
         let online = self.connection(address).await?.online_group(group).await?.unwrap_or_default();
-        let answer = self.call_ok(address, request::GROUP_PROGRESS, group_field(group)).await?;
-        let mut table = answer.offset_table::<QueueProgress>(&format!("the offsets of group {group}"))?;
+        let response = self.call_ok(address, request::GROUP_PROGRESS, group_field(group)).await?;
+        let mut table = response.offset_table::<QueueProgress>(&format!("the offsets of group {group}"))?;
         if online.connection_set.is_empty() && table.is_empty() {
             return Err(Error::empty_group(group));
         }

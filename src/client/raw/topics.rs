@@ -42,8 +42,11 @@ impl BrokerTopic {
 impl Connection {
     /// The topic's route on this name server. It is empty if the name server does not know the topic.
     pub async fn route(&self, topic: &str) -> Result<Route, Error> {
-        let answer = self.call_ok(request::ROUTE, topic_field(topic)).await;
-        Ok(answer.and_then(|answer| answer.json()).none_if(response::TOPIC_NOT_EXIST)?.unwrap_or_default())
+        let response = self.call_ok(request::ROUTE, topic_field(topic)).await;
+        Ok(response
+            .and_then(|response| response.json())
+            .none_if(response::TOPIC_NOT_EXIST)?
+            .unwrap_or_default())
     }
 }
 
@@ -68,11 +71,11 @@ impl Cluster {
                 .text("order", "false")
                 .finish();
         };
-        let answers = match self.ordered_host(topic, &primaries).await? {
+        let responses = match self.ordered_host(topic, &primaries).await? {
             Some(host) => self.call_these(vec![host], Vec::new(), request::UPDATE_TOPIC, finish).await?,
             None => self.call_each(primaries, request::UPDATE_TOPIC, finish).await?,
         };
-        Ok(names_of(answers))
+        Ok(names_of(responses))
     }
 
     /// Creates an ordered topic on the first broker alone: a second would change the list that keys are hashed into.
@@ -186,8 +189,8 @@ impl Cluster {
 
     /// `None` if the broker is not Kerolox.
     async fn topic_status(&self, address: &str, topic: &str) -> Result<Option<TopicStatus>, Error> {
-        let answer = self.call_ok(address, request::TOPIC_STATUS, topic_field(topic)).await;
-        answer.and_then(|answer| answer.json()).none_if(response::REQUEST_CODE_NOT_SUPPORTED)
+        let response = self.call_ok(address, request::TOPIC_STATUS, topic_field(topic)).await;
+        response.and_then(|response| response.json()).none_if(response::REQUEST_CODE_NOT_SUPPORTED)
     }
 
     /// The name and address of each broker in the scope that has the topic.

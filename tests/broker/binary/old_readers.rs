@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use kerolox::client::Answer;
+use kerolox::client::Response;
 use kerolox::wire::code::request;
 use kerolox::wire::frame::Prefix;
 use serde_json::Value;
@@ -23,7 +23,7 @@ const GO: Client = ("GO", 317);
 
 const SHORT_MAGIC: [u8; 4] = [0xDA, 0xA3, 0x20, 0xA7];
 
-fn call_as(link: &mut Socket, (language, version): Client, request: &Request) -> Answer {
+fn call_as(link: &mut Socket, (language, version): Client, request: &Request) -> Response {
     let frame = request.encode();
     let header_end = Prefix::decode(&frame).unwrap().unwrap().header_end;
     let mut header: Value = serde_json::from_slice(&frame[8..header_end]).unwrap();
@@ -33,7 +33,7 @@ fn call_as(link: &mut Socket, (language, version): Client, request: &Request) ->
 }
 
 /// The three requests that return messages, each for the one with this receipt and the key `k`.
-fn reads(topic: &str, receipt: &Answer) -> [Request; 3] {
+fn reads(topic: &str, receipt: &Response) -> [Request; 3] {
     let by_position = Request::new(request::FIND_BY_POSITION).with("offset", position(receipt));
     [Request::pull(topic, 0, 0), Request::find(topic, "k"), by_position]
 }

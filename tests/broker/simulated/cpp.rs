@@ -1,6 +1,6 @@
 //! The C++ client's habits, in frames of our own.
 
-use kerolox::client::Answer;
+use kerolox::client::Response;
 use kerolox::message::send::Item;
 use kerolox::wire::code::request;
 use serde_json::{Value, json};
@@ -10,7 +10,7 @@ use crate::support::link::{Link, Request, bodies, decoded, messages, number, pos
 use crate::support::simulation::SimulatedLink;
 
 /// Bare numbers, a final newline, empty ACL fields and never the oneway bit. It reads only JSON, and only strings.
-fn call(link: &mut SimulatedLink, code: i32, mut fields: Value, body: &[u8]) -> Answer {
+fn call(link: &mut SimulatedLink, code: i32, mut fields: Value, body: &[u8]) -> Response {
     ["AccessKey", "OnsChannel", "Signature"].into_iter().for_each(|name| fields[name] = "".into());
     let header = json!({ "code": code, "extFields": fields, "flag": 0, "language": "CPP", "opaque": 7, "remark": "", "version": 333 });
     link.write(&raw_frame(0, format!("{header}\n").as_bytes(), body));

@@ -4,14 +4,14 @@
 #[expect(dead_code, reason = "retention lets the pulls here skip offsets, so they are not checked for gaps")]
 mod checker;
 
-use kerolox::client::Answer;
+use kerolox::client::Response;
 
 use self::checker::Outcome;
 pub use self::checker::{History, QueueName, Violation, body};
 use super::link::{messages, number};
 
 impl History {
-    pub fn handle_send_answer(&mut self, topic: &str, ids: &[u64], answer: &Answer) {
+    pub fn handle_send_answer(&mut self, topic: &str, ids: &[u64], answer: &Response) {
         let outcome = match answer.header.code {
             0 => Outcome::Stored,
             1 => Outcome::Unknown,
@@ -31,7 +31,7 @@ impl History {
         }
     }
 
-    pub fn handle_pull_answer(&mut self, queue: &QueueName, answer: &Answer) {
+    pub fn handle_pull_answer(&mut self, queue: &QueueName, answer: &Response) {
         for (offset, body) in messages(answer) {
             self.read(queue, offset, &body);
         }

@@ -1,6 +1,6 @@
 //! The verbs of the protocol, over a socket or a simulated connection.
 
-use kerolox::client::Answer;
+use kerolox::client::Response;
 use kerolox::message::send::Item;
 use kerolox::message::{Message, decode_offset_id};
 use kerolox::model::topic_status::TopicStatus;
@@ -127,7 +127,7 @@ impl Request {
             .with("commitOrRollback", outcome)
     }
 
-    pub fn recall(topic: &str, receipt: &Answer) -> Request {
+    pub fn recall(topic: &str, receipt: &Response) -> Request {
         let handle = receipt.header.fields.field("recallHandle").text().unwrap();
         Request::new(request::RECALL).with("topic", topic).with("recallHandle", handle)
     }
@@ -208,24 +208,24 @@ pub fn progress(opaque: i32, offsets: impl IntoIterator<Item = (u32, u64)>) -> V
 }
 
 /// Takes a whole frame off the front of `input`.
-pub fn take_frame(input: &mut Vec<u8>) -> Option<Answer> {
+pub fn take_frame(input: &mut Vec<u8>) -> Option<Response> {
     let prefix = Prefix::decode(input).unwrap().filter(|prefix| input.len() >= prefix.frame_end)?;
     let mut header = Header::default();
     header.decode(prefix, input).unwrap();
     let body = input.drain(..prefix.frame_end).skip(prefix.header_end).collect();
-    Some(Answer { header, body })
+    Some(Response { header, body })
 }
 
-pub fn number(answer: &Answer, field: &'static str) -> u64 {
+pub fn number(answer: &Response, field: &'static str) -> u64 {
     answer.header.fields.field(field).number().unwrap_or_else(|_| panic!("no {field} in {:?}", answer.header))
 }
 
 /// The physical offset in a send's answer.
-pub fn position(receipt: &Answer) -> u64 {
+pub fn position(receipt: &Response) -> u64 {
     decode_offset_id(receipt.header.fields.field("msgId").text().unwrap()).unwrap().1
 }
 
-pub fn decoded(answer: &Answer) -> Vec<Message<'_>> {
+pub fn decoded(answer: &Response) -> Vec<Message<'_>> {
     let mut rest = &answer.body[..];
     let all = std::iter::from_fn(|| Message::decode(&mut rest)).collect();
     assert!(rest.is_empty(), "a pulled message is malformed");
@@ -233,7 +233,7 @@ pub fn decoded(answer: &Answer) -> Vec<Message<'_>> {
 }
 
 /// The offsets and bodies in a pull's answer.
-pub fn messages(answer: &Answer) -> Messages {
+pub fn messages(answer: &Response) -> Messages {
     decoded(answer).iter().map(|message| (message.place().queue_offset.0, message.body.to_vec())).collect()
 }
 
@@ -244,20 +244,20 @@ pub fn bodies(messages: Messages) -> Vec<String> {
 pub trait Link {
     fn write(&mut self, bytes: &[u8]);
     /// Waits for the next frame. `None` means that the connection has closed.
-    fn read(&mut self) -> Option<Answer>;
+    fn read(&mut self) -> Option<Response>;
 
     /// Passes over the broker's own requests.
-    fn read_answer(&mut self) -> Option<Answer> {
+    fn read_answer(&mut self) -> Option<Response> {
         std::iter::from_fn(|| self.read()).find(|frame| frame.header.is_response())
     }
 
-    fn call(&mut self, request: &Request) -> Answer {
+    fn call(&mut self, request: &Request) -> Response {
         self.write(&request.encode());
         self.read_answer().expect("an answer")
     }
 
     #[track_caller]
-    fn ok(&mut self, request: &Request) -> Answer {
+    fn ok(&mut self, request: &Request) -> Response {
         let answer = self.call(request);
         assert_eq!(answer.header.code, 0, "{}", answer.header.remark);
         answer

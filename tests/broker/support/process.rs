@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
-use kerolox::client::Answer;
+use kerolox::client::Response;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::link::{Link, take_frame};
@@ -160,7 +160,7 @@ impl Link for Socket {
         let _ = self.stream.write_all(bytes);
     }
 
-    fn read(&mut self) -> Option<Answer> {
+    fn read(&mut self) -> Option<Response> {
         let mut chunk = [0; 16 << 10];
         loop {
             if let Some(frame) = take_frame(&mut self.received) {

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kerolox::client::Answer;
+use kerolox::client::Response;
 use kerolox::cluster::routes::{LocalBroker, Routes};
 use kerolox::engine::{ConnectionId, Engine, Settings};
 use kerolox::flush::Stage;
@@ -261,7 +261,7 @@ impl SimulatedLink {
     }
 
     /// A frame that has arrived already. No time passes.
-    pub fn try_read(&mut self) -> Option<Answer> {
+    pub fn try_read(&mut self) -> Option<Response> {
         take_frame(&mut self.pipe().received)
     }
 }
@@ -271,7 +271,7 @@ impl Link for SimulatedLink {
         self.pipe().unread_by_broker.extend(bytes);
     }
 
-    fn read(&mut self) -> Option<Answer> {
+    fn read(&mut self) -> Option<Response> {
         for _ in 0..Duration::from_secs(60).div_duration_f64(STEP) as u64 {
             let frame = self.try_read();
             if frame.is_some() || self.pipe().is_closed {

@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use std::process::{Command, Output};
 use std::time::Duration;
 
-use kerolox::client::Answer;
+use kerolox::client::Response;
 use kerolox::net::{Stream, Trust};
 use kerolox::wire::repeat::Decoder;
 use kerolox::wire::signature::Signer;
@@ -142,8 +142,8 @@ impl Client {
     }
 
     /// The next of the broker's own requests with this code.
-    pub fn next_request(&mut self, code: i32) -> Answer {
-        let is_it = |frame: &Answer| !frame.header.is_response() && frame.header.code == code;
+    pub fn next_request(&mut self, code: i32) -> Response {
+        let is_it = |frame: &Response| !frame.header.is_response() && frame.header.code == code;
         std::iter::from_fn(|| self.read()).find(is_it).unwrap()
     }
 }
@@ -155,7 +155,7 @@ impl Link for Client {
         self.runtime.block_on(self.stream.write_all(&frame)).unwrap();
     }
 
-    fn read(&mut self) -> Option<Answer> {
+    fn read(&mut self) -> Option<Response> {
         loop {
             if let Some(frame) = take_frame(&mut self.received) {
                 return Some(frame);

@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 
-use kerolox::client::{Admin, Answer};
+use kerolox::client::{Admin, Response};
 use kerolox::wire::code::{request, response};
 use kerolox::wire::command::Command;
 use serde_json::{Value, json};
@@ -15,7 +15,7 @@ use crate::support::process::{Broker, Socket, failure};
 
 /// It has the topic `t`, with two read queues and one write queue, and the group `g`, which is 7 messages behind.
 struct StockBroker {
-    requests: Receiver<Answer>,
+    requests: Receiver<Response>,
     _registration: Socket,
 }
 
@@ -42,7 +42,7 @@ impl StockBroker {
     }
 }
 
-fn converse(mut stream: TcpStream, is_denying: bool, seen: Sender<Answer>) {
+fn converse(mut stream: TcpStream, is_denying: bool, seen: Sender<Response>) {
     let (mut input, mut chunk) = (Vec::new(), [0; 4096]);
     while let Ok(count @ 1..) = stream.read(&mut chunk) {
         input.extend_from_slice(&chunk[..count]);

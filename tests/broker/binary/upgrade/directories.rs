@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use kerolox::client::Answer;
+use kerolox::client::Response;
 use kerolox::wire::code::request::{self, QUERY_OFFSET};
 use rustix::process::Signal;
 use serde_json::Value;
@@ -19,7 +19,7 @@ const BULK_MESSAGES: u64 = 17;
 struct Written {
     /// Each half of the state has names that end in its own suffix.
     suffix: &'static str,
-    distant_timer: Answer,
+    distant_timer: Response,
     half_message: u64,
 }
 

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use kerolox::client::Answer;
+use kerolox::client::Response;
 use kerolox::message::Message;
 use kerolox::wire::code::{request, response};
 use kerolox::wire::pull::{FLAG_COMMIT, FLAG_HOLD};
@@ -79,7 +79,7 @@ pub struct Consumer {
     rng: fastrand::Rng,
     links: BTreeMap<usize, SimulatedLink>,
     /// Frames that arrived while it waited for an answer, with the broker that sent each.
-    unhandled: VecDeque<(usize, Answer)>,
+    unhandled: VecDeque<(usize, Response)>,
     /// The read count on each broker that it knows.
     route: BTreeMap<usize, u32>,
     queues: BTreeMap<Queue, Held>,
@@ -206,7 +206,7 @@ impl Consumer {
         self.link(site, broker).write(&frame);
     }
 
-    fn call(&mut self, site: &Site, broker: usize, request: Request) -> Answer {
+    fn call(&mut self, site: &Site, broker: usize, request: Request) -> Response {
         self.write(site, broker, request);
         let mut others = Vec::new();
         let answer = site.await_answer(self.link(site, broker), &mut others);
@@ -214,7 +214,7 @@ impl Consumer {
         answer
     }
 
-    fn handle(&mut self, site: &Site, broker: usize, frame: &Answer) {
+    fn handle(&mut self, site: &Site, broker: usize, frame: &Response) {
         let header = &frame.header;
         if header.is_response() {
             self.handle_pulled(frame);
@@ -227,7 +227,7 @@ impl Consumer {
         }
     }
 
-    fn handle_pulled(&mut self, answer: &Answer) {
+    fn handle_pulled(&mut self, answer: &Response) {
         let header = &answer.header;
         let Some((&queue, held)) = self.queues.iter_mut().find(|(_, held)| held.pull == Some(header.opaque))
         else {

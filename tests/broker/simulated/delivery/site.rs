@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::time::Duration;
 
-use kerolox::client::Answer;
+use kerolox::client::Response;
 use kerolox::cluster::neighbours::{OtherReaders, ReaderQuery};
 use kerolox::engine::Settings;
 use kerolox::wire::code::{request, response};
@@ -46,13 +46,13 @@ impl Site {
         }
     }
 
-    pub fn call(&self, link: &mut SimulatedLink, request: &Request) -> Answer {
+    pub fn call(&self, link: &mut SimulatedLink, request: &Request) -> Response {
         link.write(&request.encode());
         self.await_answer(link, &mut Vec::new())
     }
 
     /// Waits for the answer with the number 0, and keeps the other frames that come meanwhile.
-    pub fn await_answer(&self, link: &mut SimulatedLink, others: &mut Vec<Answer>) -> Answer {
+    pub fn await_answer(&self, link: &mut SimulatedLink, others: &mut Vec<Response>) -> Response {
         for _ in 0..30_000 {
             while let Some(frame) = link.try_read() {
                 if frame.header.is_response() && frame.header.opaque == 0 {

@@ -1,4 +1,4 @@
-use kerolox::client::Answer;
+use kerolox::client::Response;
 use kerolox::flush::Stage;
 use kerolox::wire::code::request::{CHECK_TRANSACTION, MAX_OFFSET};
 
@@ -14,7 +14,7 @@ fn half(link: &mut impl Link, body: &str) -> u64 {
 }
 
 /// The checks that arrive in 30 s. The producer's heartbeat goes first.
-fn checks(simulation: &Simulation, producer: &mut SimulatedLink) -> Vec<Answer> {
+fn checks(simulation: &Simulation, producer: &mut SimulatedLink) -> Vec<Response> {
     producer.write(&Request::producer_heartbeat("p").encode());
     simulation.advance(30 * SECOND);
     std::iter::from_fn(|| producer.try_read())

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-use kerolox::client::Answer;
+use kerolox::client::Response;
 use kerolox::wire::code::request;
 use kerolox::wire::pull::{FLAG_COMMIT, FLAG_HOLD, FLAG_SUBSCRIPTION};
 use serde_json::Value;
@@ -43,7 +43,7 @@ pub struct Consumer {
     rng: fastrand::Rng,
     link: Option<SimulatedLink>,
     /// Frames that arrived while it waited for an answer.
-    unhandled: VecDeque<Answer>,
+    unhandled: VecDeque<Response>,
     read_queues: u32,
     queues: BTreeMap<u32, Held>,
     /// Where it is in its timers' cycles.
@@ -140,7 +140,7 @@ impl Consumer {
         self.link.as_mut().unwrap().write(&request.with("consumerGroup", self.group).encode());
     }
 
-    fn call(&mut self, request: Request) -> Answer {
+    fn call(&mut self, request: Request) -> Response {
         self.write(request);
         loop {
             match self.link.as_mut().unwrap().read().unwrap() {
@@ -150,7 +150,7 @@ impl Consumer {
         }
     }
 
-    fn handle(&mut self, frame: &Answer) {
+    fn handle(&mut self, frame: &Response) {
         let header = &frame.header;
         if !header.is_response() && header.code == request::CONSUMER_STATUS {
             let offsets = self.queues.iter().map(|(queue, held)| (*queue, held.consumed()));

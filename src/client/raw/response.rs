@@ -16,18 +16,18 @@ use crate::wire::route::quote_number_keys;
 /// A decoded frame from a server, with any response code. A server's notice arrives in this form too.
 #[doc(hidden)]
 #[derive(Debug)]
-pub struct Answer {
+pub struct Response {
     pub header: Header,
     pub body: Vec<u8>,
 }
 
-impl Answer {
+impl Response {
     pub fn refusal(&self) -> Refusal {
         Refusal::new(self.header.code, &self.header.remark)
     }
 
     /// Turns any code but `SUCCESS` into an error.
-    pub fn success(self) -> Result<Answer, Error> {
+    pub fn success(self) -> Result<Response, Error> {
         if self.header.code == response::SUCCESS { Ok(self) } else { Err(self.refusal().into()) }
     }
 
