@@ -10,6 +10,7 @@ use rustls::{Error, ServerConfig};
 
 use crate::net::{Trust, certificates, provider};
 
+/// Both sides of TLS for this node: `server` answers handshakes, and `trust` checks the nodes that it dials.
 pub struct Certificates {
     pub server: Arc<ServerConfig>,
     pub trust: Trust,

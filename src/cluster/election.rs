@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::flush::group::{Assignment, LogStatus, Member, Proposal};
 use crate::log::Position;
 
-/// Outlasts the stalls of a healthy machine.
+/// A primary that has not reported for this long has failed. The stalls of a healthy machine are shorter.
 const SILENCE_MAX: Duration = Duration::from_secs(5);
 /// A node whose connection has closed is dead, unless it is back within this time.
 const RECONNECT_WITHIN: Duration = Duration::from_millis(400);
@@ -20,9 +20,29 @@ const FRESH: Duration = Duration::from_secs(1);
 pub(super) const FORGET_AFTER: Duration = Duration::from_secs(3600);
 pub const NODES_MAX: usize = 256;
 
+/// Keeps each node's last report, and works out from them how the assignments should change.
+///
+/// It elects only a node that is sure to have every committed record, and otherwise leaves the group down. Every voter
+/// keeps one up to date, and the leader writes what [`ElectionPolicy::decide`] returns to the Raft log.
+pub struct ElectionPolicy {
+    nodes: BTreeMap<String, LastReport>,
+    /// Silence counts from here, because before it this process had not started or was paused.
+    listening_since: Instant,
+    last_tick: Instant,
+}
+
+/// A node's last report, when and on which connection it came, and when that connection closed.
+struct LastReport {
+    report: Report,
+    at: Instant,
+    connection: u64,
+    closed_at: Option<Instant>,
+}
+
+/// What a node tells every voter about itself, ten times a second. Its fields are part of the peer protocol.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
-    /// Its peer port, which names it.
+    /// The address of its peer port, which is also its name.
     pub address: String,
     pub incarnation: u64,
     /// The broker name. A witness has none.
@@ -33,9 +53,11 @@ pub struct Report {
     pub log: Option<LogStatus>,
     /// The epoch in which it serves clients as the primary, or 0.
     pub serving: u64,
+    /// Whether it is a primary with enough copies in sync to take sends.
     pub is_writable: bool,
     /// The last epoch that it has given up.
     pub resigned: u64,
+    /// Whether it has been told to stop.
     pub is_leaving: bool,
     pub proposal: Option<Proposal>,
     pub raft_id: u64,
@@ -52,7 +74,7 @@ pub struct Extension {
     pub known_level: u32,
     /// The format level of the log that it serves. It means nothing unless the node is serving.
     pub log_level: u32,
-    /// Stands for its name server's keys and values.
+    /// A digest of its name server's keys and values.
     pub values_digest: u64,
 }
 
@@ -60,7 +82,7 @@ pub struct Extension {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Groups(pub BTreeMap<String, Assignment>);
 
-/// Its one command: a compare-and-swap on the version.
+/// The controller's one command: a compare-and-swap on the version.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Put {
     pub group: String,
@@ -68,9 +90,12 @@ pub struct Put {
 }
 
 impl Groups {
+    /// Returns whether the command took effect.
     pub fn apply(&mut self, Put { group, assignment }: Put) -> bool {
         let is_next = assignment.version == 1 + self.0.get(&group).map_or(0, |current| current.version);
-        self.0.extend(is_next.then_some((group, assignment)));
+        if is_next {
+            self.0.insert(group, assignment);
+        }
         is_next
     }
 
@@ -82,20 +107,6 @@ impl Groups {
             }
         }
     }
-}
-
-struct LastReport {
-    report: Report,
-    at: Instant,
-    connection: u64,
-    closed_at: Option<Instant>,
-}
-
-pub struct ElectionPolicy {
-    nodes: BTreeMap<String, LastReport>,
-    /// Silence counts from here: we may have been deaf before.
-    listening_since: Instant,
-    last_tick: Instant,
 }
 
 impl ElectionPolicy {
@@ -111,10 +122,9 @@ impl ElectionPolicy {
     }
 
     pub fn handle_closed(&mut self, connection: u64, now: Instant) {
-        self.nodes
-            .values_mut()
-            .filter(|last| last.connection == connection)
-            .for_each(|last| last.closed_at = Some(now));
+        for last in self.nodes.values_mut().filter(|last| last.connection == connection) {
+            last.closed_at = Some(now);
+        }
     }
 
     /// Call several times a second. After a pause of our own, nobody else is blamed for the silence.
@@ -127,32 +137,33 @@ impl ElectionPolicy {
 
     /// Every node's last report, and whether it is fresh.
     pub fn nodes(&self, now: Instant) -> impl Iterator<Item = (&Report, bool)> {
-        self.nodes.values().map(move |last| (&last.report, last.closed_at.is_none() && now - last.at < FRESH))
+        self.nodes.values().map(move |last| (&last.report, last.is_fresh(now)))
     }
 
     pub fn alive(&self, address: &str, now: Instant) -> Option<&Report> {
-        self.nodes(now)
-            .find(|(report, is_alive)| *is_alive && report.address == address)
-            .map(|(report, _)| report)
+        self.nodes.get(address).filter(|last| last.is_fresh(now)).map(|last| &last.report)
     }
 
+    /// The changes that are due: a first primary for a new group, a successor for a failed one, or a proposed set.
     pub fn decide(&self, groups: &Groups, voters: &[String], now: Instant) -> Vec<Put> {
         let mut members = BTreeMap::<&String, Vec<&Report>>::new();
-        for (report, _) in self.nodes(now).filter(|(_, is_alive)| *is_alive) {
-            report.group.iter().for_each(|group| members.entry(group).or_default().push(report));
+        for (report, is_alive) in self.nodes(now) {
+            if is_alive && let Some(group) = &report.group {
+                members.entry(group).or_default().push(report);
+            }
         }
-        let decide = |(group, reports): (&String, Vec<&Report>)| {
+        let mut puts = Vec::new();
+        for (group, reports) in members {
             let assignment = match groups.0.get(group) {
                 // Any voter that is missing might hold the log that the group is meant to begin with.
-                None => {
-                    voters.iter().all(|voter| self.alive(voter, now).is_some()).then(|| found(&reports))?
-                }
-                Some(current) if self.has_failed(current, now) => self.elect(current, &reports),
+                None if voters.iter().any(|voter| self.alive(voter, now).is_none()) => None,
+                None => found(&reports),
+                Some(current) if self.has_failed(current, now) => elect(current, &reports),
                 Some(current) => change_set(current, &reports),
             };
-            Some(Put { group: group.clone(), assignment: assignment? })
-        };
-        members.into_iter().filter_map(decide).collect()
+            puts.extend(assignment.map(|assignment| Put { group: group.clone(), assignment }));
+        }
+        puts
     }
 
     fn has_failed(&self, current: &Assignment, now: Instant) -> bool {
@@ -165,81 +176,76 @@ impl ElectionPolicy {
             || closed_at.is_some_and(|closed_at| is_for(closed_at, RECONNECT_WITHIN))
             || is_for(*at, SILENCE_MAX)
     }
+}
 
-    /// `None` means that the group stays down: nobody who is here is sure to have every committed record.
-    fn elect(&self, current: &Assignment, reports: &[&Report]) -> Option<Assignment> {
-        let trusts_anyone = is_disabled!(ElectInSync);
-        let holders = reports.iter().filter_map(|report| Some((*report, report.log?)));
-        let holders = holders
-            .filter(|(_, log)| log.log_id == current.log_id && (log.end >= current.floor || trusts_anyone));
-        let is_listed =
-            |log: &LogStatus| trusts_anyone || current.in_sync.iter().any(|member| member.node == log.node);
-        let (unbroken, restarted): (Vec<_>, Vec<_>) = holders
-            .filter(|(_, log)| is_listed(log))
-            .partition(|(report, log)| current.in_sync.contains(&member(report, log)));
-
-        // A node that has restarted may have lost its tail. It leads only if a second one's log has been compared,
-        // or if every other member is back without one, or with a wreck that is not known to hold more.
-        let furthest = restarted.iter().map(|(_, log)| (log.epoch, log.end)).max();
-        let has_no_more = |log: LogStatus| !log.is_damaged || Some((log.epoch, log.end)) <= furthest;
-        let is_here = |member: &Member| {
-            reports
-                .iter()
-                .any(|report| report.address == member.address && report.log.is_some_and(has_no_more))
-        };
-        let is_compared =
-            trusts_anyone || unbroken.len() + restarted.len() >= 2 || current.in_sync.iter().all(is_here);
-        let is_keen = |report: &Report| (!report.is_leaving, report.address != current.primary.address);
-        let best = unbroken.iter().max_by_key(|(report, log)| (is_keen(report), log.epoch, log.end));
-        let (report, log) =
-            best.or(restarted.iter().filter(|_| is_compared).max_by_key(|(_, log)| (log.epoch, log.end)))?;
-
-        let primary = member(report, log);
-        let staying =
-            unbroken.iter().filter(|(report, _)| !report.is_leaving).map(|(report, log)| member(report, log));
-        let mut in_sync: Vec<_> =
-            staying.filter(|other| *other != primary).chain([primary.clone()]).collect();
-        in_sync.sort_unstable();
-        Some(Assignment {
-            version: current.version + 1,
-            epoch: current.epoch.max(log.epoch) + 1,
-            primary,
-            in_sync,
-            ..*current
-        })
+impl LastReport {
+    fn is_fresh(&self, now: Instant) -> bool {
+        self.closed_at.is_none() && now - self.at < FRESH
     }
 }
 
-/// A group's first primary is the node with the most to lose, such as a standalone broker that joins. Nobody
-/// knows how much a wreck has to lose, so there is none until it has been repaired or emptied.
-fn found(reports: &[&Report]) -> Option<Assignment> {
-    let logs: Vec<_> = reports
-        .iter()
-        .map(|report| Some((*report, report.log.filter(|log| !log.is_damaged)?)))
-        .collect::<Option<_>>()?;
-    let (report, log) = logs.into_iter().rev().max_by_key(|(_, log)| (log.epoch, log.end))?;
-    let primary = member(report, &log);
-    let in_sync = vec![primary.clone()];
+/// `None` means that the group stays down: nobody who is here is sure to have every committed record.
+fn elect(current: &Assignment, reports: &[&Report]) -> Option<Assignment> {
+    let trusts_anyone = is_disabled!(ElectInSync);
+    let holders = reports.iter().filter_map(|report| Some((*report, report.log?)));
+    let holders = holders
+        .filter(|(_, log)| log.log_id == current.log_id && (log.end >= current.floor || trusts_anyone));
+    let is_listed =
+        |log: &LogStatus| trusts_anyone || current.in_sync.iter().any(|member| member.node == log.node);
+    let (running, restarted): (Vec<_>, Vec<_>) = holders
+        .filter(|(_, log)| is_listed(log))
+        .partition(|(report, log)| current.in_sync.contains(&member(report, log)));
+
+    // A node that has restarted may have lost its tail. It leads only if a second one's log has been compared,
+    // or if every other member is back without one, or with a damaged log that is not known to hold more.
+    let furthest = restarted.iter().map(|(_, log)| (log.epoch, log.end)).max();
+    let has_no_more = |log: LogStatus| !log.is_damaged || Some((log.epoch, log.end)) <= furthest;
+    let is_accounted_for = |member: &Member| {
+        reports.iter().any(|report| report.address == member.address && report.log.is_some_and(has_no_more))
+    };
+    let is_compared =
+        trusts_anyone || running.len() + restarted.len() >= 2 || current.in_sync.iter().all(is_accounted_for);
+    let preference = |report: &Report| (!report.is_leaving, report.address != current.primary.address);
+    let best = running.iter().max_by_key(|(report, log)| (preference(report), log.epoch, log.end));
+    let (report, log) =
+        best.or(restarted.iter().filter(|_| is_compared).max_by_key(|(_, log)| (log.epoch, log.end)))?;
+
+    let primary = member(report, log);
+    let staying =
+        running.iter().filter(|(report, _)| !report.is_leaving).map(|(report, log)| member(report, log));
+    let mut in_sync: Vec<_> = staying.filter(|other| *other != primary).chain([primary.clone()]).collect();
+    in_sync.sort_unstable();
     Some(Assignment {
-        version: 1,
-        epoch: log.epoch + 1,
-        log_id: log.log_id,
+        version: current.version + 1,
+        epoch: current.epoch.max(log.epoch) + 1,
         primary,
         in_sync,
-        floor: Position(0),
+        ..*current
     })
 }
 
+/// A group's first primary is the node with the most to lose, such as a standalone broker that joins. Nobody
+/// knows how much a damaged log holds, so no group is founded until that log has been repaired or emptied.
+fn found(reports: &[&Report]) -> Option<Assignment> {
+    let mut logs = Vec::new();
+    for report in reports {
+        logs.push((report, report.log.filter(|log| !log.is_damaged)?));
+    }
+    let (report, log) = logs.into_iter().rev().max_by_key(|(_, log)| (log.epoch, log.end))?;
+    let primary = member(report, &log);
+    let (in_sync, floor) = (vec![primary.clone()], Position(0));
+    Some(Assignment { version: 1, epoch: log.epoch + 1, log_id: log.log_id, primary, in_sync, floor })
+}
+
+/// Grants the primary's proposal, if it was made for the current version.
 fn change_set(current: &Assignment, reports: &[&Report]) -> Option<Assignment> {
     let primary = reports.iter().find(|report| report.incarnation == current.primary.incarnation)?;
     let Proposal { in_sync, floor, .. } =
         primary.proposal.clone().filter(|proposal| proposal.version == current.version)?;
-    in_sync.contains(&current.primary).then(|| Assignment {
-        version: current.version + 1,
-        in_sync,
-        floor,
-        ..current.clone()
-    })
+    if !in_sync.contains(&current.primary) {
+        return None;
+    }
+    Some(Assignment { version: current.version + 1, in_sync, floor, ..current.clone() })
 }
 
 fn member(report: &Report, log: &LogStatus) -> Member {
@@ -299,13 +305,13 @@ mod tests {
     }
 
     #[test]
-    fn a_wreck_founds_no_group_and_is_not_outvoted_by_a_member_that_has_less() {
+    fn a_damaged_log_founds_no_group_and_is_not_outvoted_by_a_member_that_has_less() {
         let log = report(7, 2, 90).log.map(|log| LogStatus { is_damaged: true, ..log });
-        let wreck = Report { address: "1".into(), log, ..report(7, 2, 90) };
-        assert_eq!(found(&[&wreck, &report(2, 1, 0)]), None);
-        assert_eq!(elected(&[1, 2], &[wreck.clone(), report(2, 2, 89)], 9), None);
-        assert_eq!(elected(&[1, 2], &[wreck.clone(), report(2, 2, 90)], 9), Some((2, 1)));
-        assert_eq!(elected(&[1, 2], &[wreck, report(2, 1, 60)], 9), Some((2, 1)), "it has never stopped");
+        let damaged = Report { address: "1".into(), log, ..report(7, 2, 90) };
+        assert_eq!(found(&[&damaged, &report(2, 1, 0)]), None);
+        assert_eq!(elected(&[1, 2], &[damaged.clone(), report(2, 2, 89)], 9), None);
+        assert_eq!(elected(&[1, 2], &[damaged.clone(), report(2, 2, 90)], 9), Some((2, 1)));
+        assert_eq!(elected(&[1, 2], &[damaged, report(2, 1, 60)], 9), Some((2, 1)), "it has never stopped");
     }
 
     #[test]

@@ -15,7 +15,9 @@ use crate::log::{Log, Position, SharedPosition};
 use crate::runtime::disk::DiskError;
 use crate::runtime::doorbell::Doorbell;
 
-/// Shared between the shards and the flush core.
+/// What the shards and the flush core share: the writes that shards report, and the positions that they wait for.
+///
+/// Positions only rise. Once there is a failure, nothing more is committed. No call takes a lock on the message path.
 pub struct Progress {
     /// Every write below has completed.
     pub(super) written: SharedPosition,
@@ -26,13 +28,13 @@ pub struct Progress {
     /// Why nothing more will be committed.
     failure: OnceLock<Failure>,
     /// Writes that have completed, in any order. The log's window bounds their number.
-    pub(super) finished: SegQueue<(Frame, Arc<FrameTimes>)>,
+    pub(super) finished: SegQueue<TimedFrame>,
     /// Whether the flush core may block on the disk, and so can take a write off a shard.
     pub(super) takes_writes: AtomicBool,
-    /// The frame that it has been asked to write. It begins at the committed position, so there is at most one.
-    pub(super) handed_over: SegQueue<(Frame, Arc<FrameTimes>)>,
+    /// The frame that the flush core has been asked to write. It begins at the committed position, so there is at most one.
+    pub(super) handed_over: SegQueue<TimedFrame>,
     /// Frames whose write has found no space. The flush core writes them again. The log's window bounds their number.
-    pub(super) without_space: SegQueue<(Frame, Arc<FrameTimes>)>,
+    pub(super) without_space: SegQueue<TimedFrame>,
     /// One for each shard.
     pub(super) waiters: Box<[Waiter]>,
     /// The flush core sets this in a group, before any shard runs.
@@ -40,7 +42,10 @@ pub struct Progress {
     pub bell: Arc<Doorbell>,
 }
 
-/// When a frame reached each stage. The flush core sets a time before it publishes the position.
+/// A frame on its way to the disk, with its times so far.
+pub(super) type TimedFrame = (Frame, Arc<FrameTimes>);
+
+/// When a frame reached each stage, for the latency figures. The flush core sets a time before it publishes the position.
 #[derive(Debug, Default)]
 pub struct FrameTimes {
     pub written: OnceLock<Instant>,
@@ -49,8 +54,9 @@ pub struct FrameTimes {
     pub committed: OnceLock<Instant>,
 }
 
+/// How the flush core wakes one shard. The arrays are indexed by [`Stage`].
 pub(super) struct Waiter {
-    /// Set while the shard has a completion pending, by the stage that it waits for.
+    /// Set while the shard has a completion pending.
     pub wakers: [AtomicWaker; 3],
     /// Where those completions end, so that a commit wakes only the shards that it concerns.
     pub awaited: [AtomicU64; 3],
@@ -58,6 +64,7 @@ pub(super) struct Waiter {
     pub bell: Arc<Doorbell>,
 }
 
+/// A position that a shard can wait for. The [module](super) says what each means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     Written,
@@ -65,6 +72,7 @@ pub enum Stage {
     Copied,
 }
 
+/// Why a log commits nothing more until it is opened again.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Failure {
     #[error("the log has failed: {0}")]
@@ -144,7 +152,7 @@ impl Progress {
         self.log.report_no_space();
         self.without_space.push((frame, times));
         self.bell.ring();
-        self.waiters.iter().for_each(|waiter| waiter.bell.ring());
+        self.ring_shards();
     }
 
     /// Stops the log for good. After a failed write or sync the disk's state is unknown, so a retry proves nothing.
@@ -155,18 +163,22 @@ impl Progress {
         self.fail(Failure::Disk(cause));
     }
 
-    /// Fails what is pending at once. It could never have committed.
+    /// Fails every pending completion at once, because another node is the primary and this one can commit nothing.
     pub fn depose(&self) {
         self.fail(Failure::Deposed);
     }
 
     fn fail(&self, failure: Failure) {
         self.failure.get_or_init(|| failure);
+        self.ring_shards();
+    }
+
+    pub(super) fn ring_shards(&self) {
         self.waiters.iter().for_each(|waiter| waiter.bell.ring());
     }
 }
 
-/// The outcome is unknown: the frame has its place, and may or may not survive.
+/// Why a [`Completion`] has failed. The outcome is unknown: the frame has its place, and may or may not survive.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unconfirmed {
     #[error("the disk or a replica did not confirm the write in time")]
@@ -177,7 +189,8 @@ pub enum Unconfirmed {
 
 /// A future that resolves when the log has passed a frame, or fails at its deadline. A deadline cancels no write.
 ///
-/// A shard polls only its oldest of each stage. The time is passed to `poll`, and the shard's one timer stands in for all its deadlines.
+/// A shard polls only its oldest completion of each stage. The time is passed to `poll`, so the shard's one timer
+/// serves all the deadlines.
 #[derive(Clone, Copy, Debug)]
 pub struct Completion {
     pub shard: usize,

@@ -1,32 +1,36 @@
-//! The flush core. It owns the written, durable and committed positions.
+//! The flush core: turns completed writes into syncs, and syncs into commits.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
+use super::completion::TimedFrame;
 use super::replication::Replication;
 use super::{FrameTimes, Progress, Stage};
-use crate::log::frame::Frame;
 use crate::log::{Log, Position};
 use crate::runtime::disk::{Op, Ring};
 
-/// Replicas that are back within this time cost sends only a wait.
+/// With too few copies in sync, sends wait this long for a replica to return. After that they are refused.
 const SHORTAGE_TOLERATED: Duration = Duration::from_secs(2);
 /// How often a write that has found no space is tried again.
 const SPACE_RETRY: Duration = Duration::from_millis(100);
-/// In a group, all other tickets are those of replication's reads. Otherwise there is one more.
 const SYNC_TICKET: u64 = 0;
+/// Only a standalone broker's core writes. In a group, every ticket but the sync's is the number of a link that reads.
 const WRITE_TICKET: u64 = 1;
 
+/// Owns the written, durable, committed and copied positions, and wakes the shards that wait for them.
+///
+/// It syncs only a prefix of the log that is written without a gap, and one sync covers all that was written before it.
+/// One thread calls [`FlushCore::step`].
 pub struct FlushCore {
     log: Arc<Log>,
     progress: Arc<Progress>,
     ring: Box<dyn Ring>,
     /// The frame that a shard has handed over, until its write completes.
-    writing: Option<(Frame, Arc<FrameTimes>)>,
+    writing: Option<TimedFrame>,
     /// Completed writes that lie beyond one still in flight.
-    early: BTreeMap<Position, (Frame, Arc<FrameTimes>)>,
+    early: BTreeMap<Position, TimedFrame>,
     /// The written frames that are not committed, by their ends.
     uncommitted: VecDeque<(Position, Arc<FrameTimes>)>,
     /// What the syncs in flight will make durable, and how many of them are left.
@@ -78,11 +82,13 @@ impl FlushCore {
                     replication.handle_read(ticket, result, now)
                 }
                 (SYNC_TICKET, Ok(_), _) => self.handle_synced(now),
-                (_, Ok(_), _) => self.handle_written(now),
                 (SYNC_TICKET, Err(error), _) => self.progress.report_failure(error.to_string()),
-                (_, Err(error), _) => {
+                (_, result, _) => {
                     let (frame, times) = self.writing.take().expect("a write is in flight");
-                    self.progress.report_unwritten(frame, times, &error);
+                    match result {
+                        Ok(_) => self.handle_written((frame, times), now),
+                        Err(error) => self.progress.report_unwritten(frame, times, &error),
+                    }
                 }
             }
         }
@@ -125,8 +131,7 @@ impl FlushCore {
             match self.log.disk.write(&self.log.writable(segment), at, &frame.bytes) {
                 Ok(()) => {
                     self.log.report_space_found();
-                    times.written.get_or_init(|| now);
-                    self.early.insert(frame.position(), (frame, times));
+                    self.handle_written((frame, times), now);
                 }
                 Err(error) if error.is_out_of_space() => {
                     return self.progress.without_space.push((frame, times));
@@ -145,8 +150,7 @@ impl FlushCore {
         true
     }
 
-    fn handle_written(&mut self, now: Instant) {
-        let (frame, times) = self.writing.take().expect("a write is in flight");
+    fn handle_written(&mut self, (frame, times): TimedFrame, now: Instant) {
         times.written.get_or_init(|| now);
         self.early.insert(frame.position(), (frame, times));
     }
@@ -160,9 +164,10 @@ impl FlushCore {
         let mut count = 0;
         for segment in self.log.geometry.segments(durable, written) {
             let file = self.log.writable(segment);
-            match self.may_block {
-                true => self.ring.submit_in_place(SYNC_TICKET, &file, Op::Sync),
-                false => self.ring.submit(SYNC_TICKET, &file, Op::Sync),
+            if self.may_block {
+                self.ring.submit_in_place(SYNC_TICKET, &file, Op::Sync);
+            } else {
+                self.ring.submit(SYNC_TICKET, &file, Op::Sync);
             }
             count += 1;
         }
@@ -184,6 +189,7 @@ impl FlushCore {
                 replication.handle_written(frame);
             }
         }
+        debug_assert!(self.early.keys().all(|&start| start > written), "two frames overlap");
         if written > before {
             self.progress.written.raise(written);
             self.wake(Stage::Written);
@@ -194,21 +200,23 @@ impl FlushCore {
     fn handle_synced(&mut self, now: Instant) {
         match self.syncing.take().expect("a sync is in flight") {
             (target, 1) if self.progress.failure().is_none() => {
-                let synced = self.uncommitted.iter().take_while(|(end, _)| *end <= target);
-                synced.for_each(|(_, times)| _ = times.durable.set(now));
+                for (_, times) in self.uncommitted.iter().take_while(|(end, _)| *end <= target) {
+                    times.durable.get_or_init(|| now);
+                }
                 self.log.raise_durable(target);
             }
             (target, left) => self.syncing = Some((target, left - 1)),
         }
     }
 
+    /// Raises the committed and the copied position as far as the syncs here and on the replicas allow.
     fn commit(&mut self, now: Instant) {
         let (before, durable) = (self.log.committed.get(), self.log.durable.get());
         let mut committed = durable;
         if let Some(group) = &self.replication {
             committed = committed.min(group.synced_elsewhere());
-            // A member cuts a broken last frame that its mark does not vouch for. With no other copy to compare, that
-            // would give the frame's offsets out again.
+            // Recovery takes a broken last frame beyond the mark for a torn write, and cuts it off. With no other copy,
+            // that frame's offsets would be given out again, so a sole member commits only what its mark covers.
             if group.may_be_alone() {
                 committed = committed.min(self.log.hurry_mark(&self.progress.bell));
             }
@@ -216,7 +224,9 @@ impl FlushCore {
         let committed = committed.max(before);
         let has_enough_copies = self.replication.as_ref().is_none_or(Replication::has_enough_copies);
         while let Some((_, times)) = self.uncommitted.pop_front_if(|(end, _)| *end <= committed) {
-            self.replication.is_some().then(|| times.committed.set(now));
+            if self.replication.is_some() {
+                times.committed.get_or_init(|| now);
+            }
         }
         if committed > before {
             self.log.raise_committed(committed);
@@ -226,21 +236,27 @@ impl FlushCore {
             self.progress.copied.raise(committed);
             self.wake(Stage::Copied);
         }
-        self.short_of_copies_since = self.short_of_copies_since.or(Some(now)).filter(|_| !has_enough_copies);
+        debug_assert!(
+            [self.progress.copied.get(), committed, durable, self.progress.written.get()].is_sorted()
+        );
+        self.short_of_copies_since =
+            if has_enough_copies { None } else { self.short_of_copies_since.or(Some(now)) };
         let is_short = self.short_of_copies_since.is_some_and(|since| now - since >= SHORTAGE_TOLERATED);
         let has_changed = is_short != self.progress.is_short_of_copies();
         if has_changed {
             self.progress.is_short_of_copies.store(is_short, SeqCst);
         }
         if has_changed || committed >= self.log.geometry.segment_end(before) {
-            self.progress.waiters.iter().for_each(|waiter| waiter.bell.ring());
+            self.progress.ring_shards();
         }
     }
 
     fn wake(&self, stage: Stage) {
         let (reached, stage) = (self.progress.reached(stage), stage as usize);
-        let due =
-            self.progress.waiters.iter().filter(|waiter| waiter.awaited[stage].load(SeqCst) <= reached.0);
-        due.for_each(|waiter| waiter.wakers[stage].wake());
+        for waiter in &self.progress.waiters {
+            if waiter.awaited[stage].load(SeqCst) <= reached.0 {
+                waiter.wakers[stage].wake();
+            }
+        }
     }
 }

@@ -7,14 +7,15 @@ use crate::log::Position;
 /// One copy of the log, in one run of one process. A wiped or restarted node is another member.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Member {
-    /// Its peer port.
+    /// The address of its peer port.
     pub address: String,
-    /// From its mark.
+    /// The id of its copy of the log, which is kept in the `mark` file.
     pub node: u64,
+    /// The id of its process, drawn at each start.
     pub incarnation: u64,
 }
 
-/// The controller's record of a group. It is stored data.
+/// The controller's record of a group. It is stored in the Raft log, so its fields are a format.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Assignment {
     /// Rises by one with each change, which is how a change is compared and swapped.
@@ -22,13 +23,13 @@ pub struct Assignment {
     pub epoch: u64,
     pub log_id: u64,
     pub primary: Member,
-    /// Each has everything that was ever committed. The primary is among them.
+    /// Each of these has everything that was ever committed. The primary is among them.
     pub in_sync: Vec<Member>,
-    /// Known to be committed. A member whose log ends before it has lost data, and may not lead.
+    /// A position that is known to be committed. A member whose log ends before it has lost data, and may not lead.
     pub floor: Position,
 }
 
-/// The primary's wish for another in-sync set. It stands until the controller has moved on from `version`.
+/// The primary's request for another in-sync set. It stands until the controller has moved on from `version`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Proposal {
     pub version: u64,
@@ -41,10 +42,10 @@ pub struct Proposal {
 pub struct LogStatus {
     pub node: u64,
     pub log_id: u64,
-    /// Of its last frame.
+    /// The epoch of its last frame.
     pub epoch: u64,
-    /// Synced up to here.
+    /// The log is synced up to here.
     pub end: Position,
-    /// It cannot be opened. The two above are then what its mark says.
+    /// The log cannot be opened. `epoch` and `end` are then what its mark says.
     pub is_damaged: bool,
 }

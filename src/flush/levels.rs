@@ -30,6 +30,7 @@ pub struct NodeBelowLevel {
 #[derive(Debug, Default)]
 pub struct LevelGate(Mutex<Gate>);
 
+/// What the lock of a [`LevelGate`] protects.
 #[derive(Debug, Default)]
 struct Gate {
     /// The level that the log has, or has been allowed to take.

@@ -20,6 +20,7 @@ const ITEM_BYTES_MAX: usize = (8 << 20) + 1;
 /// The place of `Checkpoint` among the variants of [`Message`].
 const CHECKPOINT_VARIANT: u32 = 4;
 
+/// All that a link carries apart from frames. The order of the variants is part of the peer protocol.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Message {
     /// From the replica, first of all and again after a truncation or a seed. `epoch` is the one that it means to
@@ -34,9 +35,10 @@ pub enum Message {
         #[serde(deserialize_with = "read_trailing_level")]
         format_level: u32,
     },
-    /// From the replica.
+    /// From the replica: it has synced all up to here.
     Synced(Position),
     // The rest are from the primary. Frames follow a `Follow` that needs neither of the next two.
+    /// Cut the log here, and send `Follow` again.
     Truncate(Position),
     /// Start afresh: here come the checkpoint at `end` and the frames from `start` up to it.
     Seed {
@@ -48,19 +50,21 @@ pub enum Message {
     /// Retention has overtaken the seed, whose frames go on from here.
     SkipTo(Position),
     SeedEnd,
-    /// Also the heartbeat.
+    /// All up to here is committed. It is also the heartbeat.
     Committed(Position),
+    /// Why the primary is about to close the link.
     Refuse(String),
     // These two go either way, and arrive as a [`MendMessage`].
     Want(Position),
     RollTo(Position),
 }
 
+/// One thing that has arrived on a link.
 pub enum Item {
     /// Not checked yet: see [`check_frame`].
     Frame(Bytes),
     Message(Message),
-    Parcel(MendMessage),
+    Mend(MendMessage),
 }
 
 /// The cause for which a link is dropped.
@@ -68,7 +72,7 @@ pub enum Item {
 #[error("{0}")]
 pub struct LinkFault(pub String);
 
-/// One end's buffers. The driver moves the bytes.
+/// The buffers of one end of a link. It frames and checks messages, and its owner moves the bytes to and from a socket.
 #[derive(Debug, Default)]
 pub struct Link {
     pub input: BytesMut,
@@ -82,7 +86,7 @@ impl Link {
             return Ok(None);
         };
         if !(5..=ITEM_BYTES_MAX).contains(&length) {
-            return Err(LinkFault(format!("an item of {length} bytes on the link")));
+            end_link!("an item of {length} bytes on the link");
         } else if self.input.len() < 4 + length {
             return Ok(None);
         }
@@ -90,18 +94,17 @@ impl Link {
         let kind = item.get_u8();
         match kind {
             0 => return Ok(Some(Item::Frame(item))),
-            2 => return Ok(Some(Item::Parcel(MendMessage::Frames(item)))),
+            2 => return Ok(Some(Item::Mend(MendMessage::Frames(item)))),
             _ => {}
         }
         let (message, checksum) = item.split_at(item.len() - 4);
-        let message = (kind == 1 && crc32fast::hash(message).to_be_bytes() == checksum)
-            .then(|| postcard::from_bytes(message).ok());
-        match message.flatten() {
-            Some(Message::Want(position)) => Ok(Some(Item::Parcel(MendMessage::Want(position)))),
-            Some(Message::RollTo(position)) => Ok(Some(Item::Parcel(MendMessage::RollTo(position)))),
-            Some(message) => Ok(Some(Item::Message(message))),
-            None => Err(LinkFault("a damaged message on the link".into())),
-        }
+        let is_intact = kind == 1 && crc32fast::hash(message).to_be_bytes() == checksum;
+        Ok(Some(match is_intact.then(|| postcard::from_bytes(message)) {
+            Some(Ok(Message::Want(position))) => Item::Mend(MendMessage::Want(position)),
+            Some(Ok(Message::RollTo(position))) => Item::Mend(MendMessage::RollTo(position)),
+            Some(Ok(message)) => Item::Message(message),
+            _ => end_link!("a damaged message on the link"),
+        }))
     }
 
     pub fn send(&mut self, message: &Message) {
@@ -123,9 +126,9 @@ impl Link {
         self.push(1, [head.into(), chunk, checksum.finalize().to_be_bytes().to_vec().into()]);
     }
 
-    /// It is dropped if the link is backed up. Whoever wants it asks again.
-    pub fn send_parcel(&mut self, parcel: MendMessage) {
-        match parcel {
+    /// The message is dropped if the link is backed up. A node that needs frames asks again.
+    pub fn send_mend(&mut self, message: MendMessage) {
+        match message {
             _ if self.output_bytes >= ITEM_BYTES_MAX => {}
             MendMessage::Want(position) => self.send(&Message::Want(position)),
             MendMessage::RollTo(position) => self.send(&Message::RollTo(position)),
@@ -146,7 +149,9 @@ impl Link {
         while let Some(sent) = self.output.pop_front_if(|bytes| bytes.len() <= count) {
             count -= sent.len();
         }
-        self.output.front_mut().into_iter().for_each(|bytes| bytes.advance(count));
+        if let Some(partly_sent) = self.output.front_mut() {
+            partly_sent.advance(count);
+        }
     }
 
     fn push<const N: usize>(&mut self, kind: u8, parts: [Bytes; N]) {
@@ -160,11 +165,15 @@ impl Link {
 
 /// The frame, if every byte of it is right for this log and this position.
 pub fn check_frame(bytes: Bytes, geometry: &Geometry, position: Position) -> Result<Frame, LinkFault> {
-    let header = Header::decode(&bytes, geometry, position).filter(|header| header.version == FORMAT_VERSION);
-    let frame =
-        header.filter(|header| header.written_bytes() == bytes.len()).map(|header| Frame { header, bytes });
-    let frame = frame.filter(|frame| frame.is_intact(geometry));
-    frame.ok_or_else(|| LinkFault(format!("a damaged frame on the link, for position {position}")))
+    if let Some(header) = Header::decode(&bytes, geometry, position)
+        && header.version == FORMAT_VERSION
+        && header.written_bytes() == bytes.len()
+        && let frame = (Frame { header, bytes })
+        && frame.is_intact(geometry)
+    {
+        return Ok(frame);
+    }
+    Err(LinkFault(format!("a damaged frame on the link, for position {position}")))
 }
 
 #[cfg(test)]

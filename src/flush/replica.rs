@@ -3,8 +3,8 @@
 //!
 //! Its calls block on the disk. While one batch of frames is synced, the next gathers in the socket.
 //!
-//! If its log is too damaged to open, it changes nothing and passes for a stranger, whom nobody elects, until a primary
-//! answers. That one has all that was committed, so the replica then gives up what it cannot read and fetches it again.
+//! If its log is too damaged to open, it changes nothing and reports a made-up node id, so that it is not elected. A
+//! primary has all that was committed, so once one answers, the replica gives up what it cannot read and copies it again.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -13,13 +13,35 @@ use std::time::Instant;
 use super::group::{LogStatus, Member};
 use super::link::{Item, Link, LinkFault, Message, check_frame};
 use crate::log::frame::Frame;
-use crate::log::recovery::{self, DamagedLog, Replay, Role, Seed};
+use crate::log::recovery::{self, DamagedLog, Opened, Replay, Role, Seed};
 use crate::log::{Allocator, Archiver, Log, LogError, Position, Settings, random_id, write_frames};
 use crate::runtime::disk::{Disk, DiskError};
 
+/// Owns a replica's log and its end of the link. One thread fills the link's input and calls [`Replica::step`].
+///
+/// It acknowledges only what it has synced, and never truncates what it knows to be committed.
+pub struct Replica {
+    config: ReplicaConfig,
+    /// Between calls, one of these three is set. A damaged log comes with the made-up node id.
+    open: Option<OpenLog>,
+    seed: Option<Seed>,
+    damaged: Option<(DamagedLog, u64)>,
+    /// Another thread steps the archiver, so that indexing never delays an acknowledgement.
+    pub archiver: Arc<Mutex<Option<Archiver>>>,
+    pub link: Link,
+    /// The epoch whose primary is at the other end.
+    epoch: u64,
+    /// Frames that are checked and not yet written. They end at `next`.
+    arrived: Vec<Frame>,
+    next: Position,
+    /// What the primary has last said is committed.
+    committed: Position,
+}
+
+/// Why a step of a replica has failed.
 #[derive(Debug, thiserror::Error)]
 pub enum ReplicaError {
-    /// Connect again.
+    /// Only the link is at fault: connect again.
     #[error(transparent)]
     Link(#[from] LinkFault),
     /// The replica is of no further use.
@@ -33,7 +55,7 @@ impl From<DiskError> for ReplicaError {
     }
 }
 
-#[derive(Clone)]
+/// Who a replica is, and what it needs to open its log, which it does again after each truncation or seed.
 pub struct ReplicaConfig {
     pub disk: Arc<dyn Disk>,
     pub settings: Settings,
@@ -44,30 +66,14 @@ pub struct ReplicaConfig {
     pub format_level: u32,
 }
 
-struct Open {
+/// A replica's log, with the state that its committed frames add up to.
+struct OpenLog {
     log: Arc<Log>,
     node: u64,
     allocator: Allocator,
     state: Box<dyn Replay + Send>,
     /// Synced, and not yet known to be committed. The primary's window bounds them.
     unapplied: VecDeque<Frame>,
-}
-
-pub struct Replica {
-    config: ReplicaConfig,
-    /// One of these three, between calls. A wreck comes with the node id that it goes by.
-    open: Option<Open>,
-    seed: Option<Seed>,
-    wreck: Option<(DamagedLog, u64)>,
-    /// Another thread steps it, so that indexing never delays an acknowledgement.
-    pub archiver: Arc<Mutex<Option<Archiver>>>,
-    pub link: Link,
-    /// The epoch whose primary is at the other end.
-    epoch: u64,
-    /// Checked and not yet written, up to `next`.
-    arrived: Vec<Frame>,
-    next: Position,
-    committed: Position,
 }
 
 impl Replica {
@@ -77,7 +83,7 @@ impl Replica {
             config,
             open: None,
             seed: None,
-            wreck: None,
+            damaged: None,
             archiver,
             link,
             epoch: 0,
@@ -85,33 +91,28 @@ impl Replica {
             next,
             committed,
         };
-        // A read that fails once must not cost it its log.
+        // A read that fails once must not cost the replica its log.
         let opened = match replica.reopen(now) {
             Err(LogError::NeedsRepair { .. }) => replica.reopen(now),
             other => other,
         };
         let Err(error) = opened else { return Ok(replica) };
         let LogError::NeedsRepair { intact_to, .. } = error else { return Err(error) };
-        let Some(wreck) = DamagedLog::read(&*replica.config.disk, intact_to) else { return Err(error) };
+        let Some(damaged) = DamagedLog::read(&*replica.config.disk, intact_to) else { return Err(error) };
         tracing::error!(%error, "cannot open the log; waiting for a primary to mend it from");
         replica.config.disk.health().set_damage(vec![error.to_string()]);
-        replica.wreck = Some((wreck, random_id()));
+        replica.damaged = Some((damaged, random_id()));
         Ok(replica)
     }
 
     /// `None` while it is being seeded.
     pub fn status(&self) -> Option<LogStatus> {
-        if let Some((DamagedLog { log_id, epoch, end, .. }, node)) = self.wreck {
+        if let Some((DamagedLog { log_id, epoch, end, .. }, node)) = self.damaged {
             return Some(LogStatus { node, log_id, epoch, end, is_damaged: true });
         }
-        let Open { log, node, .. } = self.open.as_ref()?;
-        Some(LogStatus {
-            node: *node,
-            log_id: log.geometry.log_id,
-            epoch: log.epoch(),
-            end: log.durable.get(),
-            is_damaged: false,
-        })
+        let OpenLog { log, node, .. } = self.open.as_ref()?;
+        let (log_id, epoch, end) = (log.geometry.log_id, log.epoch(), log.durable.get());
+        Some(LogStatus { node: *node, log_id, epoch, end, is_damaged: false })
     }
 
     /// Forgets the old link, and all that came by it and is not written. Call it when a link ends too.
@@ -120,7 +121,7 @@ impl Replica {
         self.arrived.clear();
         match &self.open {
             Some(open) => self.next = open.log.durable.get(),
-            None if self.wreck.is_some() => {}
+            None if self.damaged.is_some() => {}
             None => self.reopen(now)?,
         }
         Ok(())
@@ -133,11 +134,10 @@ impl Replica {
         let member =
             Member { address: self.config.address.clone(), node, incarnation: self.config.incarnation };
         let mut epochs = Vec::new();
-        if let Some(Open { state, unapplied, .. }) = &self.open {
+        if let Some(OpenLog { state, unapplied, .. }) = &self.open {
             epochs = state.epochs();
-            epochs.extend(
-                unapplied.iter().flat_map(Frame::records).filter_map(|record| state.epoch_in(&record)),
-            );
+            let records = unapplied.iter().flat_map(Frame::records);
+            epochs.extend(records.filter_map(|record| state.epoch_in(&record)));
         }
         let format_level = self.config.format_level;
         self.link.send(&Message::Follow { member, epoch, log_id, epochs, end, format_level });
@@ -154,9 +154,10 @@ impl Replica {
             match item {
                 Item::Frame(bytes) => self.receive_frame(bytes)?,
                 Item::Message(message) => self.receive(message, now)?,
-                Item::Parcel(parcel) => {
-                    self.open.iter().for_each(|open| open.log.handle_mend_message(0, parcel.clone()))
+                Item::Mend(message) if let Some(open) = &self.open => {
+                    open.log.handle_mend_message(0, message)
                 }
+                Item::Mend(_) => {}
             }
         }
         if let Some(seed) = &mut self.seed {
@@ -167,8 +168,10 @@ impl Replica {
         open.apply(self.committed)?;
         open.allocator.step(now);
         // Between links, or before the primary has accepted this one, nobody would listen.
-        while let Some((_, parcel)) = open.log.damage.outbox.pop() {
-            (self.committed > Position(0)).then(|| self.link.send_parcel(parcel));
+        while let Some((_, message)) = open.log.damage.outbox.pop() {
+            if self.committed > Position(0) {
+                self.link.send_mend(message);
+            }
         }
         Ok(())
     }
@@ -176,23 +179,21 @@ impl Replica {
     /// Writes the mark a last time.
     pub fn close(mut self, now: Instant) -> Result<(), DiskError> {
         self.set_archiver(None);
-        self.open
-            .as_mut()
-            .map_or(Ok(()), |open| open.allocator.write_mark().and_then(|()| open.allocator.mark(now)))
+        let Some(open) = &mut self.open else { return Ok(()) };
+        open.allocator.write_mark()?;
+        open.allocator.mark(now)
     }
 
     fn receive_frame(&mut self, bytes: bytes::Bytes) -> Result<(), LinkFault> {
-        let geometry =
-            self.open.as_ref().map(|open| open.log.geometry).or(self.seed.as_ref().map(|seed| seed.geometry));
-        let geometry = geometry.ok_or_else(|| LinkFault("the primary sent a frame out of turn".into()))?;
+        let (geometry, log_epoch) = match (&self.open, &self.seed) {
+            (Some(open), _) => (open.log.geometry, open.log.epoch()),
+            (None, Some(seed)) => (seed.geometry, 0),
+            (None, None) => end_link!("the primary sent an unexpected frame"),
+        };
         let frame = check_frame(bytes, &geometry, self.next)?;
-        let before = self
-            .arrived
-            .last()
-            .map(|last| last.header.stamp.epoch)
-            .or(self.status().map(|status| status.epoch));
-        if !(before.unwrap_or(0)..=self.epoch).contains(&frame.header.stamp.epoch) {
-            return Err(LinkFault(format!("a frame of epoch {} out of order", frame.header.stamp.epoch)));
+        let before = self.arrived.last().map_or(log_epoch, |last| last.header.stamp.epoch);
+        if !(before..=self.epoch).contains(&frame.header.stamp.epoch) {
+            end_link!("a frame of epoch {} out of order", frame.header.stamp.epoch);
         }
         self.next = frame.header.end();
         self.arrived.push(frame);
@@ -201,46 +202,41 @@ impl Replica {
 
     fn receive(&mut self, message: Message, now: Instant) -> Result<(), ReplicaError> {
         if matches!(message, Message::Truncate(_) | Message::Seed { .. })
-            && let Some((wreck, _)) = self.wreck.take_if(|(wreck, _)| wreck.epoch <= self.epoch)
+            && let Some((damaged, _)) = self.damaged.take_if(|(damaged, _)| damaged.epoch <= self.epoch)
         {
-            wreck.abandon(&*self.config.disk)?;
+            damaged.abandon(&*self.config.disk)?;
             self.reopen(now)?;
             self.config.disk.health().count_mended();
-            return Err(LinkFault("we have given up what was damaged, and will fetch it again".into()).into());
+            end_link!("we have given up what was damaged, and will fetch it again");
         }
         match (message, &self.open, &mut self.seed) {
-            // After a restart we may hear of an old primary first. What it lacks is not for it to take away.
+            // After a restart we may hear of an old primary first. It must not make us cut off a newer epoch.
             (_, Some(open), _) if open.log.epoch() > self.epoch => {
                 let (theirs, ours) = (self.epoch, open.log.epoch());
-                return Err(LinkFault(format!(
-                    "the primary of epoch {theirs} is behind our log's epoch {ours}"
-                ))
-                .into());
+                end_link!("the primary of epoch {theirs} is behind our log's epoch {ours}");
             }
             (Message::Committed(position), ..) => self.committed = position,
             (Message::Truncate(at), Some(open), _) if self.arrived.is_empty() => {
                 let (committed, end) = (open.log.committed.get(), open.log.durable.get());
                 if !(committed..end).contains(&at) || !at.is_on_a_block() {
-                    return Err(LinkFault(format!(
-                        "asked to truncate at {at}, though up to {committed} of {end} is committed"
-                    ))
-                    .into());
+                    end_link!("asked to truncate at {at}, though up to {committed} of {end} is committed");
                 }
-                self.shut();
+                self.release_log();
                 recovery::intend_truncation(&*self.config.disk, at, end)?;
                 self.reopen(now)?;
                 self.follow(self.epoch);
             }
             (Message::Seed { geometry, start, end }, Some(_), _) if self.arrived.is_empty() => {
                 if !geometry.is_sound() || geometry.segment(start).0 != start {
-                    return Err(LinkFault("the primary's log has an impossible shape".into()).into());
+                    end_link!("the primary's log has an impossible shape");
                 }
                 geometry
                     .check_fit(&self.config.settings)
                     .map_err(|error| LinkFault(format!("cannot copy the group's log: {error}")))?;
                 tracing::info!(bytes = end - start, "copying the primary's log");
-                self.shut();
-                (self.seed, self.next) = (Some(Seed::begin(self.config.disk.clone(), geometry, end)?), start);
+                self.release_log();
+                self.seed = Some(Seed::begin(self.config.disk.clone(), geometry, end)?);
+                self.next = start;
             }
             (Message::Checkpoint(chunk), _, Some(seed))
                 if seed.checkpoint.len() < self.config.settings.memory_bytes =>
@@ -256,24 +252,23 @@ impl Replica {
             (Message::SeedEnd, _, Some(seed)) if self.next == seed.end => {
                 seed.check_checkpoint().map_err(|error| LinkFault(format!("the primary's {error}")))?;
                 seed.write(&std::mem::take(&mut self.arrived))?;
-                self.seed.take().map_or(Ok(()), Seed::finish)?;
+                self.seed.take().expect("it has just matched").finish()?;
                 self.reopen(now)?;
                 self.follow(self.epoch);
             }
-            (Message::Refuse(cause), ..) => {
-                return Err(LinkFault(format!("the primary refuses us: {cause}")).into());
-            }
-            _ => return Err(LinkFault("the primary sent something out of turn".into()).into()),
+            (Message::Refuse(cause), ..) => end_link!("the primary refuses us: {cause}"),
+            _ => end_link!("the primary sent an unexpected message"),
         }
         Ok(())
     }
 
     /// Writes, syncs and acknowledges as many frames as there is room for, and tells whether there were any.
     fn write(&mut self) -> Result<bool, DiskError> {
-        let Some(Open { log, unapplied, .. }) = &mut self.open else { return Ok(false) };
+        let Some(OpenLog { log, unapplied, .. }) = &mut self.open else { return Ok(false) };
         let count = self.arrived.iter().take_while(|frame| log.admit(&frame.header)).count();
         let Some(last) = self.arrived[..count].last().map(|frame| frame.header) else { return Ok(false) };
         let frames = &self.arrived[..count];
+        debug_assert_eq!(frames[0].position(), log.durable.get(), "a replica's log has no gap");
         let files = match write_frames(&*log.disk, &log.geometry, frames, |it| Ok(log.writable(it))) {
             // A file system that copies on write is full. The frames wait, as they would for a segment.
             Err(error) if error.is_out_of_space() => return Ok(false),
@@ -290,35 +285,29 @@ impl Replica {
         Ok(true)
     }
 
-    fn shut(&mut self) {
+    fn release_log(&mut self) {
         self.set_archiver(None);
         (self.open, self.seed) = (None, None);
     }
 
     fn reopen(&mut self, now: Instant) -> Result<(), LogError> {
-        self.shut();
+        self.release_log();
         let mut state = (self.config.empty_state)();
-        let opened =
+        let Opened { log, node, allocator, archiver, .. } =
             recovery::open(self.config.disk.clone(), self.config.settings, Role::Replica, &mut *state, now)?;
-        self.next = opened.log.durable.get();
-        self.set_archiver(Some(opened.archiver));
-        self.open = Some(Open {
-            log: opened.log,
-            node: opened.node,
-            allocator: opened.allocator,
-            state,
-            unapplied: VecDeque::new(),
-        });
+        self.next = log.durable.get();
+        self.set_archiver(Some(archiver));
+        self.open = Some(OpenLog { log, node, allocator, state, unapplied: VecDeque::new() });
         Ok(())
     }
 
-    /// Waits for a step that is under way.
+    /// Waits for a step of the old archiver that is under way.
     fn set_archiver(&self, archiver: Option<Archiver>) {
         *self.archiver.lock().expect("no holder panics") = archiver;
     }
 }
 
-impl Open {
+impl OpenLog {
     fn apply(&mut self, committed: Position) -> Result<(), LogError> {
         let committed = committed.min(self.log.durable.get());
         while let Some(frame) = self.unapplied.pop_front_if(|frame| frame.header.end() <= committed) {

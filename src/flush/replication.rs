@@ -1,4 +1,4 @@
-//! The primary's side of a group: feeds the replicas, says how far all required copies have got, and asks the
+//! The primary's side of a group: sends the log to the replicas, says how far all required copies have got, and asks the
 //! controller to change the in-sync set when a replica fails or has caught up.
 //!
 //! Until the controller has decided on a change, nobody knows which set will elect the next primary, so commits
@@ -22,39 +22,12 @@ use crate::runtime::disk::{self, Opening, Ring};
 const LINKS_MAX: usize = 16;
 /// How long a new primary waits for an in-sync member to connect, before it goes on without.
 const CONNECT_WITHIN: Duration = Duration::from_millis(1500);
-
 /// A link that is back within this time changes no set, so it needs no controller.
 const RECONNECT_WITHIN: Duration = Duration::from_millis(300);
 
-/// Between the primary and its control thread, which rings the flush core after a new assignment.
-pub struct ReplicationState {
-    pub assignment: ArcSwap<Assignment>,
-    pub proposal: ArcSwapOption<Proposal>,
-    pub levels: LevelGate,
-    pub min_in_sync: usize,
-}
-
-impl ReplicationState {
-    pub fn new(assignment: Assignment, min_in_sync: usize) -> Arc<ReplicationState> {
-        Arc::new(ReplicationState {
-            assignment: ArcSwap::from_pointee(assignment),
-            proposal: Default::default(),
-            levels: LevelGate::default(),
-            min_in_sync,
-        })
-    }
-
-    pub(super) fn allow_format_level(&self, level: u32) -> Result<(), NodeBelowLevel> {
-        self.levels.allow(level, || {
-            // The proposal is read first, because it is cleared only after its outcome is in the assignment.
-            let proposal = self.proposal.load();
-            let assignment = self.assignment.load();
-            let members = assignment.in_sync.iter().chain(proposal.iter().flat_map(|it| &it.in_sync));
-            members.filter(|member| **member != assignment.primary).cloned().collect()
-        })
-    }
-}
-
+/// Owns a primary's links, and its side of the in-sync set. The flush core steps it, and asks it how far it may commit.
+///
+/// It proposes a replica for the set only when that replica has all that is committed.
 pub struct Replication {
     log: Arc<Log>,
     pub(super) state: Arc<ReplicationState>,
@@ -65,41 +38,38 @@ pub struct Replication {
     opened: Position,
     /// Until when each member of the set may be without a link.
     excused: BTreeMap<Member, Instant>,
-    /// By number, which is also the ticket of their reads. 0 is the flush core's own.
+    /// By the number of the link, which is also the ticket of its reads. The numbers begin at 1.
     senders: BTreeMap<u64, Sender>,
     last_link: u64,
+    /// The last frames that were written, so that a replica which keeps up costs no read.
     recent: VecDeque<Frame>,
 }
 
 impl Replication {
     pub fn new(log: Arc<Log>, state: Arc<ReplicationState>, epochs: Vec<Epoch>, now: Instant) -> Replication {
+        let assignment = state.assignment.load_full();
         Replication {
-            assignment: state.assignment.load_full(),
+            excused: assignment.in_sync.iter().map(|member| (member.clone(), now + CONNECT_WITHIN)).collect(),
+            assignment,
             opened: log.durable.get(),
-            excused: state
-                .assignment
-                .load()
-                .in_sync
-                .iter()
-                .map(|member| (member.clone(), now + CONNECT_WITHIN))
-                .collect(),
             log,
             state,
             proposal: None,
             epochs,
-
             senders: BTreeMap::new(),
             last_link: 0,
             recent: VecDeque::new(),
         }
     }
 
-    /// Takes on a replica's connection, if there is room.
+    /// Takes on a replica's connection, if there is room, and returns the number of its link.
     pub fn open_link(&mut self, now: Instant) -> Option<u64> {
+        if self.senders.len() >= LINKS_MAX {
+            return None;
+        }
         self.last_link += 1;
-        (self.senders.len() < LINKS_MAX)
-            .then(|| self.senders.insert(self.last_link, Sender::new(now)))
-            .map(|_| self.last_link)
+        self.senders.insert(self.last_link, Sender::new(now));
+        Some(self.last_link)
     }
 
     /// The link, and whether to close it after one more try at sending.
@@ -119,6 +89,7 @@ impl Replication {
 
     /// Frames come in the log's order.
     pub(super) fn handle_written(&mut self, frame: Frame) {
+        debug_assert!(self.recent.back().is_none_or(|last| last.header.end() == frame.position()));
         self.recent.push_back(frame);
     }
 
@@ -147,13 +118,14 @@ impl Replication {
                 sender.drop_for(&fault);
             }
         }
-        while let Some((to, parcel)) = log.damage.outbox.pop() {
-            let streaming = senders.iter_mut().filter(|(_, sender)| sender.synced().is_some());
-            streaming
-                .filter(|(number, _)| to.is_none_or(|to| to == **number))
-                .for_each(|(_, sender)| sender.link.send_parcel(parcel.clone()));
+        while let Some((to, message)) = log.damage.outbox.pop() {
+            for (&number, sender) in senders.iter_mut() {
+                if sender.synced().is_some() && to.is_none_or(|to| to == number) {
+                    sender.link.send_mend(message.clone());
+                }
+            }
         }
-        // Whoever is in sync is within the window. The others can read from disk.
+        // A replica that is in sync is within the window. The others are served from disk.
         let needed = senders.values().filter_map(Sender::sent).min().unwrap_or(written);
         let is_stale = |frame: &mut Frame| {
             frame.position() < needed || written - frame.header.end() > log.geometry.window_bytes()
@@ -166,20 +138,17 @@ impl Replication {
     /// How far every required replica has synced.
     pub(super) fn synced_elsewhere(&self) -> Position {
         let everything = Position(u64::MAX);
-        let required: Vec<_> = match &self.proposal {
-            _ if is_disabled!(AwaitReplicas) => return everything,
-            Some(proposal) if is_disabled!(AwaitBothSets) => proposal.in_sync.iter().collect(),
-            proposal => {
-                self.assignment.in_sync.iter().chain(proposal.iter().flat_map(|it| &it.in_sync)).collect()
-            }
-        };
-        let replicas = required.into_iter().filter(|member| **member != self.assignment.primary);
+        let mut current = &self.assignment.in_sync[..];
+        let proposed = self.proposal.iter().flat_map(|proposal| &proposal.in_sync);
+        if is_disabled!(AwaitReplicas) {
+            return everything;
+        } else if is_disabled!(AwaitBothSets) && self.proposal.is_some() {
+            current = &[];
+        }
+        let replicas = current.iter().chain(proposed).filter(|member| **member != self.assignment.primary);
+        let required = replicas.map(|member| self.synced(member).unwrap_or_default());
         let joining = self.senders.values().filter(|sender| sender.is_joining).filter_map(Sender::synced);
-        replicas
-            .map(|member| self.synced(member).unwrap_or_default())
-            .chain(joining)
-            .min()
-            .unwrap_or(everything)
+        required.chain(joining).min().unwrap_or(everything)
     }
 
     /// Whether the controller may end up with a set that has only this node.
@@ -210,21 +179,24 @@ impl Replication {
         }
     }
 
+    /// Takes up the controller's decision, and proposes another in-sync set if a replica has failed or has caught up.
     fn review_set(&mut self, now: Instant) {
         let latest = self.state.assignment.load_full();
         if latest.version > self.assignment.version && latest.epoch == self.assignment.epoch {
             let in_sync: Vec<_> = latest.in_sync.iter().map(|member| &member.address).collect();
             tracing::info!(?in_sync, "the in-sync set has changed");
             self.excused.retain(|member, _| latest.in_sync.contains(member));
-            (self.assignment, self.proposal) = (latest, None);
+            self.assignment = latest;
+            self.proposal = None;
             self.state.proposal.store(None);
         }
-        let silent = self
-            .senders
-            .values()
-            .filter(|sender| sender.is_silent)
-            .filter_map(|sender| sender.member.as_ref());
-        silent.for_each(|member| _ = self.excused.remove(member));
+        for sender in self.senders.values() {
+            if sender.is_silent
+                && let Some(member) = &sender.member
+            {
+                self.excused.remove(member);
+            }
+        }
         if self.proposal.is_some() {
             return;
         }
@@ -241,11 +213,12 @@ impl Replication {
             sender.is_joining = !is_in
                 && sender.is_keeping_up(now)
                 && synced.is_some_and(|synced| complete - synced <= self.log.geometry.frame_bytes_max());
-            // One that acknowledges nothing is level only because commits have been waiting for it.
-            let is_level = synced >= Some(complete) && (sender.is_keeping_up(now) || synced == sender.sent());
+            // A replica that acknowledges nothing may seem caught up only because commits have been waiting for it.
+            let has_caught_up =
+                synced >= Some(complete) && (sender.is_keeping_up(now) || synced == sender.sent());
             if is_in {
                 self.excused.insert(member.clone(), now + RECONNECT_WITHIN);
-            } else if !is_in && is_level {
+            } else if has_caught_up {
                 in_sync.push(member);
             }
         }
@@ -259,12 +232,40 @@ impl Replication {
         let must_state_floor =
             in_sync.len() < self.state.min_in_sync && current.floor < self.opened && committed >= self.opened;
         if in_sync != current.in_sync || must_state_floor {
-            self.proposal = Some(Arc::new(Proposal {
-                version: current.version,
-                in_sync,
-                floor: committed.max(current.floor),
-            }));
+            let proposal =
+                Proposal { version: current.version, in_sync, floor: committed.max(current.floor) };
+            self.proposal = Some(Arc::new(proposal));
             self.state.proposal.store(self.proposal.clone());
         }
+    }
+}
+
+/// What a primary's flush core shares with the control thread. The control thread stores each new assignment and then
+/// rings the flush core. The flush core stores its proposal.
+pub struct ReplicationState {
+    pub assignment: ArcSwap<Assignment>,
+    pub proposal: ArcSwapOption<Proposal>,
+    pub levels: LevelGate,
+    pub min_in_sync: usize,
+}
+
+impl ReplicationState {
+    pub fn new(assignment: Assignment, min_in_sync: usize) -> Arc<ReplicationState> {
+        Arc::new(ReplicationState {
+            assignment: ArcSwap::from_pointee(assignment),
+            proposal: Default::default(),
+            levels: LevelGate::default(),
+            min_in_sync,
+        })
+    }
+
+    pub(super) fn allow_format_level(&self, level: u32) -> Result<(), NodeBelowLevel> {
+        self.levels.allow(level, || {
+            // The proposal is read first, because it is cleared only after its outcome is in the assignment.
+            let proposal = self.proposal.load();
+            let assignment = self.assignment.load();
+            let members = assignment.in_sync.iter().chain(proposal.iter().flat_map(|it| &it.in_sync));
+            members.filter(|member| **member != assignment.primary).cloned().collect()
+        })
     }
 }

@@ -22,7 +22,40 @@ const OUTPUT_BYTES_MAX: usize = 4 << 20;
 /// Beside live traffic, a replica gains on the log by this much a second.
 const CATCH_UP_BYTES_PER_SECOND: f64 = (64 << 20) as f64;
 
-/// What the senders share.
+/// Sends the log to one replica, and keeps track of how much of it the replica has synced.
+///
+/// It believes no acknowledgement beyond what it has sent. `Replication` owns one for each link, and steps it.
+pub(super) struct Sender {
+    pub link: Link,
+    /// Who the replica is, once it has said so.
+    pub member: Option<Member>,
+    /// Commits wait for the replica although it is not in the in-sync set yet, so that it can catch up entirely.
+    pub is_joining: bool,
+    /// The link is to be closed, after one more try at sending the reason.
+    pub is_dropped: bool,
+    /// The link was dropped for a missing acknowledgement, so connecting again will not keep the replica in the set.
+    pub is_silent: bool,
+    phase: Phase,
+    sent: Position,
+    synced: Position,
+    /// When the replica last acknowledged something, or had nothing to acknowledge.
+    heard_at: Instant,
+    acknowledged_at: Option<Instant>,
+    /// The committed position that the replica was last told, and when.
+    told: (Position, Instant),
+    /// A read or an opening is in flight.
+    is_reading: bool,
+    /// The checkpoint or the segment that is being read, and its size.
+    file: Option<(File, usize)>,
+    /// How much of the checkpoint has been sent. It is read a chunk at a time, as the link has room.
+    checkpoint_bytes: usize,
+    /// The size of the next frame, if the last read was too short for it.
+    next_frame_bytes: usize,
+    /// The written position at the last read from disk, and when the next read may begin.
+    pace: (Position, Instant),
+}
+
+/// What every sender needs to know of the primary during one step.
 pub(super) struct SenderContext<'a> {
     pub log: &'a Log,
     pub epochs: &'a [Epoch],
@@ -33,44 +66,15 @@ pub(super) struct SenderContext<'a> {
     pub now: Instant,
 }
 
+/// How far a link has got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Phase {
-    /// For a `Follow`.
+    /// The replica has yet to say, with a `Follow`, what it has.
     Waiting,
-    /// Its checkpoint comes first.
-    Seeding {
-        end: Position,
-        has_checkpoint: bool,
-    },
+    /// The replica is being sent a whole copy up to `end`: first the checkpoint, then the frames.
+    Seeding { end: Position, has_checkpoint: bool },
+    /// The replica has a prefix of the log, and is sent each frame that follows.
     Streaming,
-}
-
-pub(super) struct Sender {
-    pub link: Link,
-    pub member: Option<Member>,
-    /// Commits wait for it although it is in no set yet, so that it can draw level.
-    pub is_joining: bool,
-    /// It is to be closed, once it has had the chance to say why.
-    pub is_dropped: bool,
-    /// It was dropped for owing an answer, so connecting again will not keep it in the set.
-    pub is_silent: bool,
-    phase: Phase,
-    sent: Position,
-    synced: Position,
-    /// When it last owed nothing, or paid some of what it owed.
-    heard_at: Instant,
-    acknowledged_at: Option<Instant>,
-    told: (Position, Instant),
-    /// A read or an opening is in flight.
-    is_reading: bool,
-    /// The checkpoint or the segment that is being read, and its size.
-    file: Option<(File, usize)>,
-    /// How much of the checkpoint has been sent. It is read a chunk at a time, as the link has room.
-    checkpoint_bytes: usize,
-    /// The size of the next frame, if the last read was too short for it.
-    next_frame_bytes: usize,
-    /// The written position when it last read from disk, and when it may again.
-    pace: (Position, Instant),
 }
 
 impl Sender {
@@ -101,12 +105,12 @@ impl Sender {
         (self.phase == Phase::Streaming && !self.is_dropped).then_some(self.synced)
     }
 
-    /// The first position that it still needs.
+    /// The first position that the replica has not been sent.
     pub fn sent(&self) -> Option<Position> {
         self.synced().map(|_| self.sent)
     }
 
-    /// Whether it is acknowledging briskly. Commits wait for no newcomer that is not.
+    /// Whether the replica has acknowledged something lately. Commits wait for a joining replica only while it has.
     pub fn is_keeping_up(&self, now: Instant) -> bool {
         self.acknowledged_at.is_some_and(|at| now - at < HEARTBEAT)
     }
@@ -116,13 +120,14 @@ impl Sender {
     }
 
     pub fn drop_for(&mut self, fault: &LinkFault) {
-        if !std::mem::replace(&mut self.is_dropped, true) {
+        if !self.is_dropped {
+            self.is_dropped = true;
             tracing::warn!(replica = self.member.as_ref().map(|member| &member.address), %fault, "dropping a replica's link");
             self.link.send(&Message::Refuse(fault.0.clone()));
         }
     }
 
-    /// `number` is this link's.
+    /// Handles what the replica has sent, and fails if it has been silent for too long. `number` is this link's.
     pub fn receive(&mut self, cx: &SenderContext<'_>, number: u64) -> Result<(), LinkFault> {
         while let Some(item) = self.link.receive()? {
             match (item, self.phase) {
@@ -133,33 +138,31 @@ impl Sender {
                     let admitted = cx.levels.admit(number, &member, format_level);
                     self.member = Some(member);
                     if let Err(required) = admitted {
-                        return Err(LinkFault(format!(
+                        end_link!(
                             "the log has format level {required}, and this replica knows only level {format_level}: upgrade it"
-                        )));
+                        );
                     }
                     if epoch != cx.log.epoch() {
-                        return Err(LinkFault(format!(
-                            "it follows epoch {epoch}, and this is {}",
-                            cx.log.epoch()
-                        )));
+                        end_link!("it follows epoch {epoch}, and this is {}", cx.log.epoch());
                     }
                     self.follow(log_id, &epochs, end, cx)?;
                 }
                 (Item::Message(Message::Synced(position)), Phase::Streaming) => {
                     if position > self.sent || position < self.synced {
                         let (from, to) = (self.synced, self.sent);
-                        return Err(LinkFault(format!(
-                            "it acknowledged {position}, outside the {from} to {to} that it was sent"
-                        )));
+                        end_link!("it acknowledged {position}, outside the {from} to {to} that it was sent");
                     }
-                    (self.synced, self.acknowledged_at) = (position, Some(cx.now));
+                    self.synced = position;
+                    self.acknowledged_at = Some(cx.now);
                 }
-                // No sign of life: a replica that only asks, and syncs nothing, must not hold up commits.
-                (Item::Parcel(parcel), phase) => {
-                    (phase == Phase::Streaming).then(|| cx.log.handle_mend_message(number, parcel));
+                // This does not end a silence: a replica that only asks, and syncs nothing, must not hold up commits.
+                (Item::Mend(message), phase) => {
+                    if phase == Phase::Streaming {
+                        cx.log.handle_mend_message(number, message);
+                    }
                     continue;
                 }
-                _ => return Err(LinkFault("it sent something out of turn".into())),
+                _ => end_link!("it sent an unexpected message"),
             }
             self.heard_at = cx.now;
         }
@@ -174,11 +177,12 @@ impl Sender {
         };
         if cx.now - self.heard_at >= patience {
             self.is_silent = true;
-            return Err(LinkFault(format!("it has been silent for {} s", patience.as_secs())));
+            end_link!("it has been silent for {} s", patience.as_secs());
         }
         Ok(())
     }
 
+    /// Decides from the replica's epochs and end whether it must be seeded, must truncate, or can be streamed to.
     fn follow(
         &mut self,
         log_id: u64,
@@ -189,10 +193,7 @@ impl Sender {
         let log = cx.log;
         let is_ours = log_id == log.geometry.log_id;
         if !is_ours && end > Position(0) {
-            return Err(LinkFault(format!(
-                "it holds log {log_id:016x}, and this group's is {:016x}",
-                log.geometry.log_id
-            )));
+            end_link!("it holds log {log_id:016x}, and this group's is {:016x}", log.geometry.log_id);
         }
         let shared = if is_disabled!(TruncateByEpoch) {
             end.min(cx.written)
@@ -205,11 +206,13 @@ impl Sender {
             log.check_files();
             self.checkpoint_bytes = 0;
             self.link.send(&Message::Seed { geometry: log.geometry, start, end });
-            (self.phase, self.sent) = (Phase::Seeding { end, has_checkpoint: end == Position(0) }, start);
+            self.phase = Phase::Seeding { end, has_checkpoint: end == Position(0) };
+            self.sent = start;
         } else if shared < end {
             self.link.send(&Message::Truncate(shared));
         } else {
-            (self.phase, self.sent, self.synced) = (Phase::Streaming, end, end);
+            self.phase = Phase::Streaming;
+            (self.sent, self.synced) = (end, end);
         }
         Ok(())
     }
@@ -253,9 +256,7 @@ impl Sender {
                     break;
                 }
                 Phase::Seeding { end, .. } => end,
-                Phase::Streaming if self.sent < log.start.get() => {
-                    return Err(LinkFault("retention has overtaken it".into()));
-                }
+                Phase::Streaming if self.sent < log.start.get() => end_link!("retention has overtaken it"),
                 Phase::Streaming => cx.written,
             };
             if let Ok(index) = cx.recent.binary_search_by_key(&self.sent, Frame::position) {
@@ -270,8 +271,8 @@ impl Sender {
                 ring.submit(ticket, &file, Op::Read { at: segment.offset_of(self.sent), len });
                 let grown = cx.written - self.pace.0;
                 let gained = if grown == 0 { 0 } else { len.saturating_sub(grown) };
-                self.pace =
-                    (cx.written, now + Duration::from_secs_f64(gained as f64 / CATCH_UP_BYTES_PER_SECOND));
+                let pause = Duration::from_secs_f64(gained as f64 / CATCH_UP_BYTES_PER_SECOND);
+                self.pace = (cx.written, now + pause);
                 self.is_reading = true;
             } else {
                 break;
@@ -296,7 +297,7 @@ impl Sender {
         self.is_reading = false;
         let mut bytes = result.map_err(|error| self.damaged(log, &error.to_string()))?;
         if let Phase::Seeding { has_checkpoint, .. } = self.phase {
-            // A seed is not acknowledged. That the link had room for more is the sign of life.
+            // A seed is not acknowledged. That the link had room for more shows that the replica is alive.
             self.heard_at = now;
             if !has_checkpoint {
                 self.checkpoint_bytes += bytes.len();
@@ -324,15 +325,15 @@ impl Sender {
 
     /// The file of this name and its size, if it is open. Otherwise this starts to open it, since that can block.
     fn file(&mut self, name: &str, ring: &mut dyn Ring, ticket: u64) -> Option<(File, usize)> {
-        self.file.take_if(|(file, _)| file.name() != name);
-        if self.file.is_none() {
+        if self.file.as_ref().is_none_or(|(file, _)| file.name() != name) {
+            self.file = None;
             ring.submit_open(ticket, name);
             self.is_reading = true;
         }
         self.file.clone()
     }
 
-    /// Has the place mended from another replica, so that this one gets further when it comes again.
+    /// The fault for a read that failed. Damage to a segment is reported, so that it is mended from another replica.
     fn damaged(&self, log: &Log, cause: &str) -> LinkFault {
         if matches!(self.phase, Phase::Seeding { has_checkpoint: false, .. }) {
             LinkFault(cause.into())
@@ -344,6 +345,7 @@ impl Sender {
     }
 
     fn send_frame(&mut self, frame: Frame) {
+        debug_assert_eq!(frame.position(), self.sent, "frames are sent without a gap");
         self.sent = frame.header.end();
         self.link.send_frame(frame.bytes);
     }

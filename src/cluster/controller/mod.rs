@@ -30,6 +30,7 @@ pub use self::view::View;
 use super::election::{ElectionPolicy, Extension, Report};
 use super::node_table::NodeTable;
 use super::values::Values;
+use crate::flush::group::Assignment;
 use crate::net::Stream;
 use crate::runtime::disk::Disk;
 use crate::state::change::FORMAT_LEVEL;
@@ -43,17 +44,10 @@ const TICK: Duration = Duration::from_millis(50);
 const LEADER_SILENCE: Duration = Duration::from_millis(400);
 const WRITE_MAX: Duration = Duration::from_secs(2);
 
-struct LocalState {
-    policy: ElectionPolicy,
-    node_table: NodeTable,
-    /// When a leader last appended here.
-    appended_at: Option<Instant>,
-    /// When each voter last answered, and whether it heard from a leader then.
-    answers: BTreeMap<String, (Instant, bool)>,
-    /// When the view last came from the leader itself.
-    led_at: Option<Instant>,
-}
-
+/// This node's part of the controller: its Raft node, its report to the voters, and its view of the cluster.
+///
+/// The role driver writes `report` and reads `view`, the peer port passes requests to [`Controller::serve`], and the name
+/// server passes on what operators ask. All of it runs on the control thread.
 pub struct Controller {
     pub peering: Arc<Peering>,
     address: String,
@@ -63,12 +57,25 @@ pub struct Controller {
     store: Store,
     values: Arc<Values>,
     local: Mutex<LocalState>,
-    /// This node's. A change that should not wait for the next interval is sent with `send_modify`.
+    /// This node's report. A change that notifies the receivers goes out at once, and any other at the next interval.
     pub report: watch::Sender<Report>,
     pub view: watch::Sender<View>,
     /// The last epoch that an operator has asked this node to give up.
     pub resignation: watch::Sender<u64>,
+    /// Wakes the leader's task when a report has come.
     has_news: Notify,
+}
+
+/// What this node has heard from the others. It is neither replicated nor stored.
+struct LocalState {
+    policy: ElectionPolicy,
+    node_table: NodeTable,
+    /// When a leader last appended here.
+    appended_at: Option<Instant>,
+    /// When each voter last answered, and whether it heard from a leader then.
+    answers: BTreeMap<String, (Instant, bool)>,
+    /// When the view last came from the leader itself.
+    led_at: Option<Instant>,
 }
 
 impl Controller {
@@ -97,7 +104,8 @@ impl Controller {
         let raft =
             Raft::new(store.raft_id(), Arc::new(config.validate()?), network, store.clone(), store.clone())
                 .await?;
-        (report.raft_id, report.has_raft_log) = (store.raft_id(), raft.is_initialized().await?);
+        report.raft_id = store.raft_id();
+        report.has_raft_log = raft.is_initialized().await?;
         report.extension = Some(Extension { known_level: FORMAT_LEVEL, ..Extension::default() });
         let local = LocalState {
             policy: ElectionPolicy::new(Instant::now()),
@@ -138,9 +146,9 @@ impl Controller {
                     tokio::spawn(self.clone().report_to(voter.clone()));
                 }
             }
-            self.report.send_if_modified(|report| {
-                !std::mem::replace(&mut report.has_raft_log, !voters.is_empty()) && !voters.is_empty()
-            });
+            if self.report.borrow().has_raft_log == voters.is_empty() {
+                self.report.send_modify(|report| report.has_raft_log = !voters.is_empty());
+            }
             self.local().policy.tick(Instant::now());
             self.raft.runtime_config().elect(self.would_win(&voters));
             tokio::time::sleep(TICK).await;
@@ -206,7 +214,7 @@ impl Controller {
         self.local.lock().expect("no holder panics")
     }
 
-    /// By Raft id.
+    /// The voters' addresses, by Raft id.
     fn voter_ids(&self) -> BTreeMap<u64, String> {
         let membership = self.raft.metrics().borrow().membership_config.clone();
         let address = |id| Some((id, membership.membership().get_node(&id)?.addr.clone()));
@@ -234,7 +242,8 @@ impl Controller {
         is_heard.then(|| leader.addr.clone())
     }
 
-    /// A vote in advance. Without it, a node that is cut off would raise its term and depose the leader on its return.
+    /// A pre-vote: whether a majority hear no leader either. Without it, a node that is cut off would raise its term and
+    /// depose the leader on its return.
     fn would_win(&self, voters: &[String]) -> bool {
         let answers = &self.local().answers;
         let is_willing = |voter: &&String| {
@@ -245,12 +254,9 @@ impl Controller {
 
     fn own_view(&self) -> View {
         let leader = self.heard_leader();
-        let nodes: Vec<_> = self
-            .local()
-            .policy
-            .nodes(Instant::now())
-            .map(|(report, is_alive)| (report.clone(), is_alive))
-            .collect();
+        let now = Instant::now();
+        let nodes: Vec<_> =
+            self.local().policy.nodes(now).map(|(it, is_alive)| (it.clone(), is_alive)).collect();
         let extensions = nodes.iter().map(|(report, _)| report.extension).collect();
         View { groups: self.store.groups(), nodes, voters: self.voters(), leader, extensions }
     }
@@ -260,11 +266,8 @@ impl Controller {
         loop {
             let report = Box::new(reports.borrow_and_update().clone());
             // A decision that we wait for is worth asking for more often.
-            let interval = if report.proposal.is_some() || report.is_leaving {
-                REPORT_INTERVAL / 4
-            } else {
-                REPORT_INTERVAL
-            };
+            let is_waiting = report.proposal.is_some() || report.is_leaving;
+            let interval = if is_waiting { REPORT_INTERVAL / 4 } else { REPORT_INTERVAL };
             let extension =
                 report.extension.map(|it| Extension { values_digest: self.values.digest(), ..it });
             let request = Request::Report(report, extension);
@@ -275,6 +278,7 @@ impl Controller {
         }
     }
 
+    /// Takes newer assignments from any voter, and the rest of the view from the leader while that one answers.
     fn learn(&self, voter: &str, View { groups, mut nodes, voters, leader, extensions }: View) {
         let (now, local) = (Instant::now(), &mut *self.local());
         for ((report, _), extension) in nodes.iter_mut().zip(extensions) {
@@ -286,9 +290,11 @@ impl Controller {
         }
         local.answers.insert(voter.to_owned(), (now, leader.is_some()));
         let is_from_leader = leader.as_deref() == Some(voter);
-        local.led_at =
-            if is_from_leader { Some(now) } else { local.led_at.filter(|at| now - *at < 2 * LEADER_SILENCE) };
-        let is_best = is_from_leader || (local.led_at.is_none() && !voters.is_empty());
+        if is_from_leader {
+            local.led_at = Some(now);
+        }
+        let has_leader_answered = local.led_at.is_some_and(|at| now - at < 2 * LEADER_SILENCE);
+        let is_best = is_from_leader || (!has_leader_answered && !voters.is_empty());
         self.view.send_modify(|view| {
             view.groups.merge(groups);
             if is_best {
@@ -307,14 +313,13 @@ impl Controller {
             } else if self.is_leader() {
                 let puts = self.local().policy.decide(&self.store.groups(), &voters, now);
                 for put in puts {
-                    let (group, epoch, primary) =
-                        (put.group.clone(), put.assignment.epoch, put.assignment.primary.address.clone());
-                    let is_election =
-                        self.store.groups().0.get(&group).is_none_or(|current| current.epoch < epoch);
+                    let Assignment { epoch, primary, .. } = put.assignment.clone();
+                    let group = put.group.clone();
+                    let is_election = self.store.groups().0.get(&group).is_none_or(|it| it.epoch < epoch);
                     // A write that fails or is late is decided afresh, and its version makes a repeat harmless.
                     let written = timeout(WRITE_MAX, self.raft.client_write(put)).await;
-                    if is_election && written.is_ok_and(|written| written.is_ok_and(|written| written.data)) {
-                        tracing::info!(group, epoch, primary, "elected a primary");
+                    if is_election && matches!(written, Ok(Ok(response)) if response.data) {
+                        tracing::info!(group, epoch, primary = primary.address, "elected a primary");
                     }
                 }
                 self.readmit_wiped_voter(now).await;
@@ -322,7 +327,7 @@ impl Controller {
         }
     }
 
-    /// Only the first of the peers founds, and only when none of them has a past.
+    /// Only the first of the peers founds the cluster, and only when all are alive and none has a Raft log.
     async fn found_if_first(&self, now: Instant) {
         let fresh = |peer: &String| {
             let raft_id = self.local().policy.alive(peer, now).filter(|report| !report.has_raft_log)?.raft_id;

@@ -44,10 +44,12 @@ impl PeerClient {
     }
 }
 
+/// Makes a [`RaftClient`] whenever Raft wants to reach another node.
 pub struct Network {
     pub peering: Arc<Peering>,
 }
 
+/// Carries Raft's requests to the node with this Raft id.
 pub struct RaftClient(u64, PeerClient);
 
 type Called<T, E = RaftError<u64>> = Result<T, RPCError<u64, BasicNode, E>>;
@@ -66,11 +68,11 @@ impl RaftNetwork<Types> for RaftClient {
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
     ) -> Called<AppendEntriesResponse<u64>> {
-        self.1.call(&Request::Append(self.0, request)).await.map_err(|error| Unreachable::new(&error).into())
+        self.1.call(&Request::Append(self.0, request)).await.map_err(unreachable)
     }
 
     async fn vote(&mut self, request: VoteRequest<u64>, _: RPCOption) -> Called<VoteResponse<u64>> {
-        self.1.call(&Request::Vote(self.0, request)).await.map_err(|error| Unreachable::new(&error).into())
+        self.1.call(&Request::Vote(self.0, request)).await.map_err(unreachable)
     }
 
     async fn install_snapshot(
@@ -78,13 +80,14 @@ impl RaftNetwork<Types> for RaftClient {
         request: InstallSnapshotRequest<Types>,
         _: RPCOption,
     ) -> Called<InstallSnapshotResponse<u64>, RaftError<u64, InstallSnapshotError>> {
-        self.1
-            .call(&Request::Snapshot(self.0, request))
-            .await
-            .map_err(|error| Unreachable::new(&error).into())
+        self.1.call(&Request::Snapshot(self.0, request)).await.map_err(unreachable)
     }
 
     fn backoff(&self) -> Backoff {
         Backoff::new(std::iter::repeat(Duration::from_millis(100)))
     }
+}
+
+fn unreachable<E: From<Unreachable>>(error: io::Error) -> E {
+    Unreachable::new(&error).into()
 }

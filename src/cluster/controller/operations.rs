@@ -9,13 +9,14 @@ use tokio::time::timeout;
 use super::network::PeerClient;
 use super::peer::Request;
 use super::{Controller, View};
+use crate::cluster::election::Report;
 use crate::flush::group::Assignment;
 use crate::flush::levels::FIRST_LEVEL;
 use crate::model::cluster_status::{ClusterStatus, ControllerStatus, GroupStatus, MemberStatus, Role};
 use crate::model::{ErrorKind, RequestError, excerpt};
 
 const OPERATION_MAX: Duration = Duration::from_secs(20);
-/// Elections wait for this, so it is short. It is tried again.
+/// Elections wait while a wiped voter is readmitted, so each attempt is short.
 const READMISSION_MAX: Duration = Duration::from_secs(1);
 
 impl Controller {
@@ -46,26 +47,20 @@ impl Controller {
             ErrorKind::Invalid.because(format!("the cluster has no broker {}", excerpt(group)))
         })?;
         let done = async {
-            PeerClient::new(&self.peering, &current.primary.address)
-                .call::<()>(&Request::Resign(current.epoch))
-                .await?;
-            let is_served = |view: &View| {
-                view.nodes
-                    .iter()
-                    .any(|(it, _)| it.group.as_deref() == Some(group) && it.serving > current.epoch)
-            };
+            let mut primary = PeerClient::new(&self.peering, &current.primary.address);
+            primary.call::<()>(&Request::Resign(current.epoch)).await?;
+            let is_successor =
+                |node: &Report| node.group.as_deref() == Some(group) && node.serving > current.epoch;
+            let is_served = |view: &View| view.nodes.iter().any(|(node, _)| is_successor(node));
             self.view.subscribe().wait_for(is_served).await.map(drop).map_err(std::io::Error::other)
         };
         finish("the handover", done).await
     }
 
+    /// Asks the leader to make the node at `new` a voter in place of the one at `old`.
     pub async fn replace_voter(&self, old: &str, new: &str) -> Result<(), RequestError> {
-        let leader = self
-            .view
-            .borrow()
-            .leader
-            .clone()
-            .ok_or_else(|| ErrorKind::Failed.because("the controller has no quorum"))?;
+        let leader = self.view.borrow().leader.clone();
+        let leader = leader.ok_or_else(|| ErrorKind::Failed.because("the controller has no quorum"))?;
         let request = Request::ReplaceVoter { old: old.to_owned(), new: new.to_owned() };
         finish("the replacement", PeerClient::new(&self.peering, &leader).call::<()>(&request)).await
     }
@@ -89,15 +84,13 @@ impl Controller {
         }
         self.raft.add_learner(new_id, BasicNode::new(new), true).await.map_err(|error| error.to_string())?;
         let ids = voters.into_keys().chain([new_id]).collect();
-        self.raft
-            .change_membership(ChangeMembers::ReplaceAllVoters(ids), false)
-            .await
-            .map_err(|error| error.to_string())?;
+        let change = ChangeMembers::ReplaceAllVoters(ids);
+        self.raft.change_membership(change, false).await.map_err(|error| error.to_string())?;
         tracing::info!(old, new, "replaced a voter");
         Ok(())
     }
 
-    /// A voter that has lost its disk comes back under another id, and takes its old self's place.
+    /// A voter that has lost its disk comes back under another id, and replaces its old id among the voters.
     pub(super) async fn readmit_wiped_voter(&self, now: Instant) {
         let is_wiped = |(id, address): &(u64, String)| {
             self.local().policy.alive(address, now).is_some_and(|it| it.raft_id != *id)
@@ -109,26 +102,24 @@ impl Controller {
 }
 
 async fn finish(what: &str, done: impl Future<Output = std::io::Result<()>>) -> Result<(), RequestError> {
-    let done = timeout(OPERATION_MAX, done)
-        .await
-        .map_err(|_| ErrorKind::Failed.because(format!("{what} has not finished in time")))?;
-    done.map_err(|error| ErrorKind::Failed.because(format!("{what} is not possible: {error}")))
+    match timeout(OPERATION_MAX, done).await {
+        Ok(Ok(())) => Ok(()),
+        Ok(Err(error)) => Err(ErrorKind::Failed.because(format!("{what} is not possible: {error}"))),
+        Err(_) => Err(ErrorKind::Failed.because(format!("{what} has not finished in time"))),
+    }
 }
 
 fn group_status(view: &View, name: &str, current: Option<&Assignment>) -> GroupStatus {
     let primary = current.and_then(|current| view.node(&current.primary.address));
     let end = primary.and_then(|primary| primary.log).map(|log| log.end).unwrap_or_default();
     let nodes = view.nodes.iter().filter(|(report, _)| report.group.as_deref() == Some(name));
+    let is_primary = |node: &Report| current.is_some_and(|it| it.primary.incarnation == node.incarnation);
+    let in_sync = current.map_or(&[][..], |it| &it.in_sync);
     let members = nodes.map(|(report, is_alive)| MemberStatus {
         peer: report.address.clone(),
         address: report.client_address.clone(),
-        role: if current.is_some_and(|it| it.primary.incarnation == report.incarnation) {
-            Role::Primary
-        } else {
-            Role::Replica
-        },
-        in_sync: current
-            .is_some_and(|it| it.in_sync.iter().any(|member| member.incarnation == report.incarnation)),
+        role: if is_primary(report) { Role::Primary } else { Role::Replica },
+        in_sync: in_sync.iter().any(|member| member.incarnation == report.incarnation),
         alive: *is_alive,
         lag_bytes: (end - report.log.map(|log| log.end).unwrap_or_default()) as u64,
         max_format_level: report.extension.map_or(FIRST_LEVEL, |it| it.known_level),

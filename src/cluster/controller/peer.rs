@@ -20,19 +20,21 @@ use crate::cluster::election::{Extension, Report};
 use crate::cluster::values::Key;
 use crate::model::excerpt;
 
-/// Without a secret, and with one.
-const MAGICS: [&[u8; 4]; 2] = [b"KRXP", b"KRXS"];
+const PLAIN_MAGIC: &[u8; 4] = b"KRXP";
+const SECRET_MAGIC: &[u8; 4] = b"KRXS";
 const PROTOCOL_VERSION: u32 = 1;
 const MESSAGE_BYTES_MAX: u32 = 1 << 20;
-/// It is read before its sender has proved anything.
+/// A greeting is read before its sender has proved anything.
 const GREETING_BYTES_MAX: u64 = 1 << 10;
 
+/// The first message on a connection: which cluster the caller is in, and whether it comes to copy the log.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Greeting {
     pub cluster: String,
     pub is_replica: bool,
 }
 
+/// What one node asks of another's controller. The order of the variants is part of the protocol.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     Report(Box<Report>, #[serde(deserialize_with = "read_trailing")] Option<Extension>),
@@ -55,7 +57,8 @@ pub enum Request {
 
 impl Greeting {
     pub fn encode(&self, has_secret: bool) -> Vec<u8> {
-        [MAGICS[usize::from(has_secret)], &PROTOCOL_VERSION.to_be_bytes(), &encode(self)[..]].concat()
+        let magic = if has_secret { SECRET_MAGIC } else { PLAIN_MAGIC };
+        [magic, &PROTOCOL_VERSION.to_be_bytes(), &encode(self)[..]].concat()
     }
 
     /// Reads no further than the greeting's end.
@@ -64,30 +67,26 @@ impl Greeting {
         cluster: &str,
         has_secret: bool,
     ) -> io::Result<Greeting> {
+        let refuse = |cause: String| Err(io::Error::other(cause));
         let mut magic = [0; 4];
         stream.read_exact(&mut magic).await?;
-        if !MAGICS.contains(&&magic) {
-            return Err(io::Error::other("it is no Kerolox peer"));
+        if magic != *PLAIN_MAGIC && magic != *SECRET_MAGIC {
+            return refuse("it is no Kerolox peer".into());
         }
         let version = stream.read_u32().await?;
         if version != PROTOCOL_VERSION {
-            return Err(io::Error::other(format!(
-                "it speaks peer protocol {version}, and we speak {PROTOCOL_VERSION}"
-            )));
-        }
-        if magic != *MAGICS[usize::from(has_secret)] {
-            return Err(io::Error::other(if has_secret {
-                "it has no peer secret, and we have one"
-            } else {
-                "it has a peer secret, and we have none"
-            }));
+            return refuse(format!("it speaks peer protocol {version}, and we speak {PROTOCOL_VERSION}"));
+        } else if has_secret && magic != *SECRET_MAGIC {
+            return refuse("it has no peer secret, and we have one".into());
+        } else if !has_secret && magic == *SECRET_MAGIC {
+            return refuse("it has a peer secret, and we have none".into());
         }
         let greeting: Greeting = read(&mut stream.take(GREETING_BYTES_MAX)).await?;
         if greeting.cluster != cluster {
-            return Err(io::Error::other(format!(
+            return refuse(format!(
                 "it is in cluster {}, and we are in {cluster}",
                 excerpt(&greeting.cluster)
-            )));
+            ));
         }
         Ok(greeting)
     }
@@ -111,7 +110,9 @@ pub async fn read<T: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpin)) ->
     let prefix = stream.read_u64().await?;
     let (length, checksum, mut payload) = ((prefix >> 32) as u32, prefix as u32, Vec::new());
     stream.take(length.min(MESSAGE_BYTES_MAX).into()).read_to_end(&mut payload).await?;
-    let message = (payload.len() == length as usize && crc32fast::hash(&payload) == checksum)
-        .then(|| postcard::from_bytes(&payload).ok());
-    message.flatten().ok_or_else(|| io::Error::other("a message is damaged, cut short or too long"))
+    let is_intact = payload.len() == length as usize && crc32fast::hash(&payload) == checksum;
+    if is_intact && let Ok(message) = postcard::from_bytes(&payload) {
+        return Ok(message);
+    }
+    Err(io::Error::other("a message is damaged, cut short or too long"))
 }

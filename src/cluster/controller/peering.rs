@@ -31,21 +31,7 @@ const PROOFS_MAX: Duration = Duration::from_secs(1);
 const CALLER: &[u8] = b"caller";
 const CALLEE: &[u8] = b"callee";
 
-/// What all the nodes of a cluster share.
-#[derive(Clone)]
-pub struct PeerSecret(Key);
-
-impl PeerSecret {
-    pub fn new(secret: &str) -> PeerSecret {
-        PeerSecret(Key::new(HMAC_SHA256, secret.as_bytes()))
-    }
-
-    /// The secret of the account under which nodes register with each other's name servers.
-    pub fn for_registration(&self) -> String {
-        BASE64_STANDARD.encode(hmac::sign(&self.0, b"registration"))
-    }
-}
-
+/// Who this node is to its peers. The controller and the replica open every connection between nodes through it.
 pub struct Peering {
     pub cluster: String,
     /// Our peer port, as the other nodes name it.
@@ -96,8 +82,8 @@ impl Peering {
         };
         let greeting = Greeting::read(&mut stream, &self.cluster, self.secret.is_some()).await?;
         if let Some(PeerSecret(key)) = &self.secret {
-            let (opening, challenge) =
-                ([&greeting.encode(true)[..], &read_32(&mut stream).await?].concat(), random()?);
+            let opening = [&greeting.encode(true)[..], &read_32(&mut stream).await?].concat();
+            let challenge = random()?;
             stream.write_all(&challenge).await?;
             let facts = facts(&opening, &challenge, &self.address, &stream)?;
             // In this order, so that a stranger is given nothing to test guesses against.
@@ -108,7 +94,22 @@ impl Peering {
     }
 }
 
-/// Only the last part has no length of its own.
+/// The key from `--peer-secret-file`, which all the nodes of a cluster share.
+#[derive(Clone)]
+pub struct PeerSecret(Key);
+
+impl PeerSecret {
+    pub fn new(secret: &str) -> PeerSecret {
+        PeerSecret(Key::new(HMAC_SHA256, secret.as_bytes()))
+    }
+
+    /// The secret of the account under which nodes register with each other's name servers.
+    pub fn for_registration(&self) -> String {
+        BASE64_STANDARD.encode(hmac::sign(&self.0, b"registration"))
+    }
+}
+
+/// The bytes that both proofs cover. Only the last part has no length of its own, so no two sets of facts are alike.
 fn facts(opening: &[u8], challenge: &[u8; 32], callee: &str, stream: &Stream) -> io::Result<Vec<u8>> {
     let binding = stream.tls().map_or(Ok([0; 32]), TlsSession::binding)?;
     Ok([opening, &challenge[..], &binding[..], callee.as_bytes()].concat())

@@ -25,15 +25,27 @@ use crate::runtime::disk::Disk;
 
 openraft::declare_raft_types!(pub Types: D = Put, R = bool);
 
+/// Raft's log and its state machine. Clones share one file, and what is in memory as saved is always on disk.
+#[derive(Clone)]
+pub struct Store {
+    disk: Arc<dyn Disk>,
+    /// Held from a change until its sync, so that changes reach the disk in order.
+    writing: Arc<tokio::sync::Mutex<()>>,
+    saved: Arc<Mutex<Saved>>,
+    machine: Arc<Mutex<StateMachine>>,
+}
+
+/// The result of a call from Raft.
 type Stored<T> = Result<T, StorageError<u64>>;
-/// Term, leader and index.
+/// The id of an entry: its term, its leader and its index.
 type Id = (u64, u64, u64);
 /// The voters of each joint configuration, and every node's address.
 type Members = (Vec<BTreeSet<u64>>, BTreeMap<u64, String>);
 
+/// All that the file holds.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Saved {
-    /// Random, so that a node that has lost this file is a stranger and not a voter with amnesia.
+    /// Random, so that a node which has lost this file comes back as a new one, and cannot vote twice in a term.
     raft_id: u64,
     /// Term, candidate, and whether it won.
     vote: Option<(u64, u64, bool)>,
@@ -42,6 +54,7 @@ struct Saved {
     snapshot: Option<(String, StateMachine)>,
 }
 
+/// What an entry of the Raft log says.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 enum Payload {
     Blank,
@@ -49,19 +62,12 @@ enum Payload {
     Members(Members),
 }
 
+/// What the applied entries add up to. It reaches the file only as a snapshot.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct StateMachine {
     applied: Option<Id>,
     members: (Option<Id>, Members),
     groups: Groups,
-}
-
-#[derive(Clone)]
-pub struct Store {
-    disk: Arc<dyn Disk>,
-    /// Held from a change until its sync, so that changes reach the disk in order.
-    writing: Arc<tokio::sync::Mutex<()>>,
-    state: Arc<Mutex<(Saved, StateMachine)>>,
 }
 
 impl Store {
@@ -79,33 +85,41 @@ impl Store {
                 saved
             }
         };
-        let machine = saved.snapshot.clone().map(|(_, machine)| machine).unwrap_or_default();
-        Ok(Store { disk, writing: Arc::default(), state: Arc::new(Mutex::new((saved, machine))) })
+        let machine: StateMachine = saved.snapshot.clone().map(|(_, machine)| machine).unwrap_or_default();
+        Ok(Store {
+            disk,
+            writing: Arc::default(),
+            saved: Arc::new(saved.into()),
+            machine: Arc::new(machine.into()),
+        })
     }
 
     pub fn raft_id(&self) -> u64 {
-        self.state().0.raft_id
+        self.saved().raft_id
     }
 
     /// Committed, though perhaps not the latest.
     pub fn groups(&self) -> Groups {
-        self.state().1.groups.clone()
+        self.machine().groups.clone()
     }
 
-    fn state(&self) -> MutexGuard<'_, (Saved, StateMachine)> {
-        self.state.lock().expect("no holder panics")
+    fn saved(&self) -> MutexGuard<'_, Saved> {
+        self.saved.lock().expect("no holder panics")
+    }
+
+    fn machine(&self) -> MutexGuard<'_, StateMachine> {
+        self.machine.lock().expect("no holder panics")
     }
 
     async fn save(&self, change: impl FnOnce(&mut Saved)) -> Stored<()> {
         let _writing = self.writing.lock().await;
-        let (disk, mut saved) = (self.disk.clone(), self.state().0.clone());
+        let (disk, mut saved) = (self.disk.clone(), self.saved().clone());
         change(&mut saved);
         let payload = encode(&saved);
         let written = tokio::task::spawn_blocking(move || files::store(&*disk, RAFT, MAGIC, &payload)).await;
-        written
-            .map_err(|error| StorageIOError::write(&error))?
-            .map_err(|error| StorageIOError::write(&error))?;
-        self.state().0 = saved;
+        let written = written.map_err(|error| StorageIOError::write(&error))?;
+        written.map_err(|error| StorageIOError::write(&error))?;
+        *self.saved() = saved;
         Ok(())
     }
 }
@@ -139,17 +153,13 @@ fn log_id((term, leader, index): Id) -> LogId<u64> {
 }
 
 fn members_of(membership: &Membership<u64, BasicNode>) -> Members {
-    (
-        membership.get_joint_config().clone(),
-        membership.nodes().map(|(id, node)| (*id, node.addr.clone())).collect(),
-    )
+    let addresses = membership.nodes().map(|(id, node)| (*id, node.addr.clone()));
+    (membership.get_joint_config().clone(), addresses.collect())
 }
 
-fn membership((voters, nodes): Members) -> Membership<u64, BasicNode> {
-    Membership::new(
-        voters,
-        nodes.into_iter().map(|(id, address)| (id, BasicNode::new(address))).collect::<BTreeMap<_, _>>(),
-    )
+fn membership((voters, addresses): Members) -> Membership<u64, BasicNode> {
+    let nodes = addresses.into_iter().map(|(id, address)| (id, BasicNode::new(address)));
+    Membership::new(voters, BTreeMap::from_iter(nodes))
 }
 
 impl StateMachine {
@@ -158,11 +168,8 @@ impl StateMachine {
     }
 
     fn snapshot(&self, snapshot_id: String) -> Snapshot<Types> {
-        let meta = SnapshotMeta {
-            last_log_id: self.applied.map(log_id),
-            last_membership: self.membership(),
-            snapshot_id,
-        };
+        let (last_log_id, last_membership) = (self.applied.map(log_id), self.membership());
+        let meta = SnapshotMeta { last_log_id, last_membership, snapshot_id };
         Snapshot { meta, snapshot: Box::new(Cursor::new(encode(&self.groups))) }
     }
 }
@@ -180,14 +187,8 @@ impl RaftLogReader<Types> for Store {
             };
             Entry { log_id: log_id(id), payload }
         };
-        Ok(self
-            .state()
-            .0
-            .entries
-            .iter()
-            .filter(|(index, _)| range.contains(*index))
-            .map(|(_, it)| entry(it.clone()))
-            .collect())
+        let entries = self.saved().entries.clone().into_iter();
+        Ok(entries.filter(|(index, _)| range.contains(index)).map(|(_, it)| entry(it)).collect())
     }
 }
 
@@ -195,7 +196,7 @@ impl RaftLogStorage<Types> for Store {
     type LogReader = Store;
 
     async fn get_log_state(&mut self) -> Stored<LogState<Types>> {
-        let (saved, _) = &*self.state();
+        let saved = self.saved();
         let last = saved.entries.values().next_back().map(|(id, _)| *id).or(saved.purged);
         Ok(LogState { last_purged_log_id: saved.purged.map(log_id), last_log_id: last.map(log_id) })
     }
@@ -210,7 +211,7 @@ impl RaftLogStorage<Types> for Store {
     }
 
     async fn read_vote(&mut self) -> Stored<Option<Vote<u64>>> {
-        Ok(self.state().0.vote.map(|(term, node, committed)| Vote { committed, ..Vote::new(term, node) }))
+        Ok(self.saved().vote.map(|(term, node, committed)| Vote { committed, ..Vote::new(term, node) }))
     }
 
     async fn append<I>(&mut self, entries: I, callback: LogFlushed<Types>) -> Stored<()>
@@ -245,7 +246,7 @@ impl RaftLogStorage<Types> for Store {
 
 impl RaftSnapshotBuilder<Types> for Store {
     async fn build_snapshot(&mut self) -> Stored<Snapshot<Types>> {
-        let (id, machine) = (format!("{:016x}", random_id()), self.state().1.clone());
+        let (id, machine) = (format!("{:016x}", random_id()), self.machine().clone());
         let snapshot = machine.snapshot(id.clone());
         self.save(|saved| {
             // One may have been installed meanwhile.
@@ -262,7 +263,7 @@ impl RaftStateMachine<Types> for Store {
     type SnapshotBuilder = Store;
 
     async fn applied_state(&mut self) -> Stored<(Option<LogId<u64>>, StoredMembership<u64, BasicNode>)> {
-        let (_, machine) = &*self.state();
+        let machine = self.machine();
         Ok((machine.applied.map(log_id), machine.membership()))
     }
 
@@ -270,7 +271,7 @@ impl RaftStateMachine<Types> for Store {
     where
         I: IntoIterator<Item = Entry<Types>> + Send,
     {
-        let (_, machine) = &mut *self.state();
+        let machine = &mut *self.machine();
         let apply = |entry: Entry<Types>| {
             machine.applied = Some(id_of(entry.log_id));
             match entry.payload {
@@ -298,22 +299,18 @@ impl RaftStateMachine<Types> for Store {
         meta: &SnapshotMeta<u64, BasicNode>,
         data: Box<Cursor<Vec<u8>>>,
     ) -> Stored<()> {
-        let machine = StateMachine {
-            applied: meta.last_log_id.map(id_of),
-            members: (
-                meta.last_membership.log_id().map(id_of),
-                members_of(meta.last_membership.membership()),
-            ),
-            groups: postcard::from_bytes(data.get_ref())
-                .map_err(|error| StorageIOError::read_snapshot(None, &error))?,
-        };
+        let groups = postcard::from_bytes(data.get_ref());
+        let groups = groups.map_err(|error| StorageIOError::read_snapshot(None, &error))?;
+        let stored = &meta.last_membership;
+        let members = (stored.log_id().map(id_of), members_of(stored.membership()));
+        let machine = StateMachine { applied: meta.last_log_id.map(id_of), members, groups };
         self.save(|saved| saved.snapshot = Some((meta.snapshot_id.clone(), machine.clone()))).await?;
-        self.state().1 = machine;
+        *self.machine() = machine;
         Ok(())
     }
 
     async fn get_current_snapshot(&mut self) -> Stored<Option<Snapshot<Types>>> {
-        Ok(self.state().0.snapshot.as_ref().map(|(id, machine)| machine.snapshot(id.clone())))
+        Ok(self.saved().snapshot.as_ref().map(|(id, machine)| machine.snapshot(id.clone())))
     }
 }
 

@@ -18,7 +18,7 @@ pub fn messages(input: &[u8]) {
         while let Ok(Some(item)) = link.receive() {
             match item {
                 Item::Frame(bytes) => _ = check_frame(bytes, &GEOMETRY, Position(0)),
-                Item::Parcel(_) => {}
+                Item::Mend(_) => {}
                 Item::Message(message) => {
                     let mut echo = Link::default();
                     echo.send(&message);
