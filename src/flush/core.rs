@@ -1,4 +1,4 @@
-//! The flush core: turns completed writes into syncs, and syncs into commits.
+//! The flush core: syncs what the shards have written, and commits what is synced.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;

@@ -115,16 +115,14 @@ impl Config {
             retention: options.retention,
             retention_bytes: options.retention_size,
         };
+        let acknowledge_at =
+            if options.durability == Durability::Sync { Stage::Copied } else { Stage::Written };
         Ok(Config {
             data_dir: options.data_dir.clone(),
             settings: engine::Settings {
                 log,
                 shards,
-                acknowledge_at: if options.durability == Durability::Sync {
-                    Stage::Copied
-                } else {
-                    Stage::Written
-                },
+                acknowledge_at,
                 auto_create_topics: options.auto_create_topics,
                 young_queue_age: options.young_queue_age,
                 resize_grace: options.resize_grace,
@@ -170,8 +168,8 @@ impl ClusterConfig {
             bail!("the other nodes cannot hand out the address {advertised}: add --advertise HOST:PORT");
         }
         let reachable = |port: SocketAddr| {
-            SocketAddr::new(if port.ip().is_unspecified() { advertised.ip() } else { port.ip() }, port.port())
-                .to_string()
+            let host = if port.ip().is_unspecified() { advertised.ip() } else { port.ip() };
+            SocketAddr::new(host, port.port()).to_string()
         };
         let address = reachable(options.peer_listen());
         if voters.is_empty() {

@@ -45,9 +45,9 @@ impl Collector for Metrics {
         out.gauge("disk_free_bytes", "Free space where the log lives", self.0.disk_free_bytes)?;
         out.gauge("disk_size_bytes", "The size of that file system", self.0.disk_total_bytes)?;
         out.gauge("damaged_files", "Files known to be damaged now", health.damage.len() as u64)?;
-        out.counters("mended_files", "Files rebuilt, or mended from a peer", [([], health.mended_files)])?;
-        out.counters("scrub_bytes", "Frames that the scrub has found intact", [([], health.scrubbed_bytes)])?;
-        out.counters("scrub_passes", "Its passes over the whole log", [([], health.passes)])?;
+        out.counter("mended_files", "Files rebuilt, or mended from a peer", health.mended_files)?;
+        out.counter("scrub_bytes", "Frames that the scrub has found intact", health.scrubbed_bytes)?;
+        out.counter("scrub_passes", "Its passes over the whole log", health.passes)?;
         if let Some(cluster) = cluster {
             encode_cluster(cluster, out)?;
         }
@@ -64,9 +64,9 @@ fn encode_broker(
     out: &mut Out<'_>,
 ) -> fmt::Result {
     let Overview { stored, pulled, cache, pending, .. } = overview;
-    out.counters("messages_stored", "Messages that entered a queue", [([], stored.count)])?;
-    out.counters("messages_pulled", "Messages served to pulls", [([], pulled.count)])?;
-    out.counters("log_committed_bytes", "The log's committed position", [([], *committed_bytes)])?;
+    out.counter("messages_stored", "Messages that entered a queue", stored.count)?;
+    out.counter("messages_pulled", "Messages served to pulls", pulled.count)?;
+    out.counter("log_committed_bytes", "The log's committed position", *committed_bytes)?;
     out.gauge("log_retained_bytes", "The size of the retained log", *retained_bytes)?;
     out.gauge("log_failed", "Whether the log takes no more writes", failure.is_some().into())?;
     out.gauge("epoch", "Rises with each start or change of primary", *epoch)?;
@@ -76,24 +76,13 @@ fn encode_broker(
     let offsets = overview.offsets;
     out.gauge("offsets", "Consumer offsets, one for each reader and queue", offsets.count as u64)?;
     out.gauge("offsets_limit", "The most offsets that --memory allows", offsets.limit as u64)?;
-    out.counters(
-        "offset_commits_dropped",
-        "Commits that found the table full",
-        [([], offsets.dropped_commits)],
-    )?;
+    out.counter("offset_commits_dropped", "Commits that found the table full", offsets.dropped_commits)?;
     let by_cache =
         |[tail, backlog]: [u64; 2]| [([("cache", "tail")], tail), ([("cache", "backlog")], backlog)];
-    out.gauges(
-        "cache_bytes",
-        "The newest frames, and what was read back from disk",
-        by_cache(cache.held_bytes),
-    )?;
+    let held = by_cache(cache.held_bytes);
+    out.gauges("cache_bytes", "The newest frames, and what was read back from disk", held)?;
     out.counters("cache_served_messages", "Messages served from each", by_cache(cache.served_messages))?;
-    out.counters(
-        "disk_read_bytes",
-        "Messages and index pages read for clients and timers",
-        [([], cache.read_bytes)],
-    )?;
+    out.counter("disk_read_bytes", "Messages and index pages read for clients and timers", cache.read_bytes)?;
     out.gauge("topics", "Topics, whether or not they have series here", overview.topic_count as u64)?;
     out.gauge("groups", "Consumer groups, whether or not they have series here", overview.group_count as u64)
 }
@@ -114,11 +103,8 @@ fn encode_groups(Overview { groups, .. }: &Overview, out: &mut Out<'_>) -> fmt::
         .flat_map(|it| it.lags.iter().map(|(topic, lag)| ([("group", &*it.name), ("topic", topic)], *lag)));
     let mut lags: Vec<_> = lags.collect();
     lags.sort_by_key(|(_, lag)| std::cmp::Reverse(*lag));
-    out.gauges(
-        "group_lag_messages",
-        "Retained messages beyond a group's offsets",
-        lags.into_iter().take(ROWS_MAX),
-    )?;
+    lags.truncate(ROWS_MAX);
+    out.gauges("group_lag_messages", "Retained messages beyond a group's offsets", lags)?;
     let counts = groups.iter().map(|it| ([("group", &*it.name)], it.member_count as u64));
     out.gauges("group_members", "A group's members", counts)?;
     let members = groups
@@ -141,25 +127,17 @@ fn encode_latencies(Latencies { buckets, sums_us, .. }: &Latencies, out: &mut Ou
     let mut family = out.0.encode_descriptor("stage_seconds", help, None, MetricType::Histogram)?;
     let seconds = |us: u64| if us == u64::MAX { f64::INFINITY } else { us as f64 / 1e6 };
     for (((request, stage), counts), sum_us) in STAGES.into_iter().zip(buckets).zip(sums_us) {
-        let (labels, buckets) =
-            ([("request", request), ("stage", stage)], BOUNDS_US.map(seconds).into_iter().zip(*counts));
-        let buckets: Vec<_> = buckets.collect();
-        family.encode_family(&labels)?.encode_histogram::<NoLabelSet>(
-            seconds(*sum_us),
-            counts.iter().sum(),
-            &buckets,
-            None,
-        )?;
+        let labels = [("request", request), ("stage", stage)];
+        let buckets: Vec<_> = BOUNDS_US.map(seconds).into_iter().zip(*counts).collect();
+        let (sum, count) = (seconds(*sum_us), counts.iter().sum());
+        family.encode_family(&labels)?.encode_histogram::<NoLabelSet>(sum, count, &buckets, None)?;
     }
     Ok(())
 }
 
 fn encode_cluster(ClusterStatus { controller, groups }: &ClusterStatus, out: &mut Out<'_>) -> fmt::Result {
-    out.gauge(
-        "controller_has_quorum",
-        "Whether this node knows the controller's leader",
-        controller.leader.is_some().into(),
-    )?;
+    let has_quorum = controller.leader.is_some().into();
+    out.gauge("controller_has_quorum", "Whether this node knows the controller's leader", has_quorum)?;
     let writable = groups.iter().map(|group| ([("broker", &*group.broker)], group.writable.into()));
     out.gauges("replication_writable", "Whether a broker group takes sends", writable)?;
     let each = |value: fn(&MemberStatus) -> u64| {
@@ -167,11 +145,8 @@ fn encode_cluster(ClusterStatus { controller, groups }: &ClusterStatus, out: &mu
         members
             .map(move |(group, member)| ([("broker", &*group.broker), ("peer", &member.peer)], value(member)))
     };
-    out.gauges(
-        "replication_primary",
-        "Whether a node is its group's primary",
-        each(|it| (it.role == Role::Primary).into()),
-    )?;
+    let primaries = each(|it| (it.role == Role::Primary).into());
+    out.gauges("replication_primary", "Whether a node is its group's primary", primaries)?;
     out.gauges("replication_alive", "Whether it reports to the controller", each(|it| it.alive.into()))?;
     out.gauges("replication_in_sync", "Whether commits wait for it", each(|it| it.in_sync.into()))?;
     out.gauges("replication_lag_bytes", "How far it is behind the primary", each(|it| it.lag_bytes))
@@ -186,6 +161,10 @@ type Sample<'a, const N: usize> = ([(&'static str, &'a str); N], u64);
 impl Out<'_> {
     fn gauge(&mut self, name: &str, help: &str, value: u64) -> fmt::Result {
         self.gauges(name, help, [([], value)])
+    }
+
+    fn counter(&mut self, name: &str, help: &str, value: u64) -> fmt::Result {
+        self.counters(name, help, [([], value)])
     }
 
     fn gauges<'a, const N: usize>(

@@ -29,28 +29,24 @@ use crate::cluster::controller::Controller;
 const CONNECTIONS_MAX: usize = 64;
 const HEAD_BYTES_MAX: usize = 16 << 10;
 const HEAD_WAIT: Duration = Duration::from_secs(10);
-/// Even if some text escaped its place, the page could run no script and load nothing.
+/// Even if some text were not escaped, the page could run no script and load nothing.
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'";
 
 pub async fn serve(listener: TcpListener, node: Arc<Node>, controller: Option<Arc<Controller>>) {
     let router = node.router.clone();
+    let page = |State(source), request| show(source, request, "text/html; charset=utf-8", page::render);
+    let metrics = |State(source), request| show(source, request, metrics::CONTENT_TYPE, metrics::render);
     let routes = Router::new()
-        .route(
-            "/",
-            get(|State(source), request| show(source, request, "text/html; charset=utf-8", page::render)),
-        )
-        .route(
-            "/metrics",
-            get(|State(source), request| show(source, request, metrics::CONTENT_TYPE, metrics::render)),
-        )
+        .route("/", get(page))
+        .route("/metrics", get(metrics))
         .route("/healthz", get(health))
         .route("/readyz", get(readiness))
         .with_state(Arc::new(SnapshotSource::new(node, controller)));
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_WAIT).max_buf_size(HEAD_BYTES_MAX);
     ports::serve(listener, Arc::new(Semaphore::new(CONNECTIONS_MAX)), |socket, slot, _| {
-        let (router, http, service) =
-            (router.clone(), http.clone(), TowerToHyperService::new(routes.clone()));
+        let (router, http) = (router.clone(), http.clone());
+        let service = TowerToHyperService::new(routes.clone());
         async move {
             if let Some(stream) = router.acceptor.admit_either(socket).await {
                 let _ = http.serve_connection(TokioIo::new(stream), service).await;

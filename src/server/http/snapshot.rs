@@ -19,7 +19,7 @@ use crate::runtime::health::HealthReport;
 use crate::server::listen::router::Destination;
 use crate::server::node::Node;
 
-/// However many ask, the shards are asked no more often than this for each page.
+/// A rendered page is served again for this long, so that many requests cost the shards no more than one.
 const FRESH_FOR: Duration = Duration::from_secs(1);
 const SHARDS_WAIT: Duration = Duration::from_secs(5);
 
@@ -61,13 +61,8 @@ pub struct SnapshotSource {
 impl SnapshotSource {
     pub fn new(node: Arc<Node>, controller: Option<Arc<Controller>>) -> SnapshotSource {
         let stalled_shards = stalls::watch(node.router.clone());
-        SnapshotSource {
-            node,
-            stalled_shards,
-            controller,
-            started: Instant::now(),
-            rendered: Mutex::default(),
-        }
+        let (started, rendered) = (Instant::now(), Mutex::default());
+        SnapshotSource { node, stalled_shards, controller, started, rendered }
     }
 
     /// `kind` tells the pages apart.

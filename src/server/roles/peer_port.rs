@@ -47,7 +47,8 @@ pub async fn serve(port: TcpListener, controller: Arc<Controller>, sinks: watch:
                 }
                 Ok(Err(error)) if error.kind() == ErrorKind::Other => {
                     // A peer that is refused tries again and again, so one cause is logged only once in a row.
-                    if replace(&mut *last_refusal.lock().await, error.to_string()) != error.to_string() {
+                    let last = replace(&mut *last_refusal.lock().await, error.to_string());
+                    if last != error.to_string() {
                         tracing::warn!(?peer, cause = %error, "refused a peer");
                     }
                 }

@@ -30,9 +30,9 @@ impl Primary {
             let Node { config, disk, routes, .. } = &*opening;
             let engine =
                 Engine::open(disk.clone(), config.settings.clone(), routes.clone(), group, Now::read);
-            Threads::start(
-                engine.with_context(|| format!("cannot open the log in {}", config.data_dir.display()))?,
-            )
+            let engine =
+                engine.with_context(|| format!("cannot open the log in {}", config.data_dir.display()));
+            Threads::start(engine?)
         });
         Ok(Primary { node: node.clone(), threads: threads.await??, announcers: JoinSet::new() })
     }

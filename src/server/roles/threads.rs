@@ -52,11 +52,11 @@ impl Threads {
                     drop(report.send(Err(error)));
                 }
             })?);
-            outcome.recv()?.map_err(|error| {
-                anyhow!(
+            if let Err(error) = outcome.recv()? {
+                bail!(
                     "cannot start shard {index}: {error}. If the memlock limit is the cause, {MEMLOCK_REMEDY}"
-                )
-            })?;
+                );
+            }
         }
 
         let (log, sink) = (&shared.log, threads.link_sink.clone());

@@ -108,7 +108,7 @@ fn run(seed: u64) {
     simulation.world().settings.log.retention_bytes = Some(10 * SEGMENT_BYTES as u64);
     simulation.start().unwrap();
     let mut link = simulation.connect();
-    link.ok(&if seed % 4 == 0 {
+    link.ok(&if seed.is_multiple_of(4) {
         Request::ordered_topic("t", QUEUES_MAX, 8)
     } else {
         Request::topic("t", QUEUES_MAX)
