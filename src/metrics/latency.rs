@@ -11,7 +11,8 @@ use hdrhistogram::Histogram;
 
 use crate::model::latency_report::{LatencyReport, StageLatency};
 
-/// Each request's last stage is its total. A pull's leaves out the time for which it was held.
+/// Each kind of request with each of its stages, as `docs/monitoring.md` explains them. A stage's number is its index
+/// here. The last stage of a request is its total, which for a pull leaves out the time for which it was held.
 pub const STAGES: [(&str, &str); 13] = [
     ("send", "decode"),
     ("send", "hop"),
@@ -30,42 +31,28 @@ pub const STAGES: [(&str, &str); 13] = [
 const FIRST_OF_PULL: usize = 8;
 const HELD: usize = 9;
 pub const WINDOW_MAX: Duration = Duration::from_secs(60);
-/// The upper bounds of the buckets that count from the start.
+/// The upper bounds of the buckets that Prometheus gets, which count from the broker's start.
+#[rustfmt::skip]
 pub const BOUNDS_US: [u64; 19] = [
-    10,
-    25,
-    50,
-    100,
-    250,
-    500,
-    1000,
-    2500,
-    5000,
-    10_000,
-    25_000,
-    50_000,
-    100_000,
-    250_000,
-    500_000,
-    1_000_000,
-    2_500_000,
-    10_000_000,
-    u64::MAX,
+    10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 25_000, 50_000,
+    100_000, 250_000, 500_000, 1_000_000, 2_500_000, 10_000_000, u64::MAX,
 ];
 
-/// The stages that some requests have been through when their answer is ready.
+/// How long each stage has taken for one pull or one batch of sends, up to the moment when the response is ready. It
+/// travels with the response to the connection's shard, whose [`Recorder`] adds the last stage.
 #[derive(Clone, Copy, Debug)]
 pub struct Trace {
     first_stage: u8,
     span_count: u8,
-    /// `None` for a stage that they did not need.
+    /// `None` for a stage that the requests did not need.
     spans_us: [Option<u32>; 6],
     ready: Instant,
     requests: u32,
 }
 
 impl Trace {
-    /// `ends` are those of the stages up to "replica". With none for a stage, the next starts where it would have.
+    /// `read` is when the sends were read, and `ends` says when each stage up to "replica" ended. A stage whose end is
+    /// `None` was skipped.
     pub fn of_sends(read: Instant, ends: [Option<Instant>; 6], requests: usize) -> Trace {
         let mut ready = read;
         let spans_us = ends.map(|end| {
@@ -81,15 +68,20 @@ impl Trace {
     }
 }
 
-/// A stage, a time in microseconds, and how many requests took it.
-pub type Count = (u8, u32, u32);
+/// How many requests took one time in one stage. Shards send these to the coordinator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Count {
+    stage: u8,
+    us: u32,
+    requests: u32,
+}
 
-/// One shard's histograms of the current second. They are made at the first use.
+/// One shard's histograms of the current second, one for each stage. Each is allocated when it is first used.
 #[derive(Debug, Default)]
 pub struct Recorder([Option<Histogram<u64>>; STAGES.len()]);
 
 impl Recorder {
-    /// Call when the socket has taken the answer.
+    /// Call when the socket has taken the response.
     pub fn record(&mut self, trace: &Trace, now: Instant) {
         let (first, answer) =
             (usize::from(trace.first_stage), usize::from(trace.first_stage + trace.span_count));
@@ -106,13 +98,12 @@ impl Recorder {
     pub fn drain(&mut self) -> Vec<Count> {
         let mut counts = Vec::new();
         for (stage, histogram) in (0..).zip(&mut self.0) {
-            if let Some(histogram) = histogram.as_mut().filter(|it| !it.is_empty()) {
-                let values = histogram.iter_recorded();
-                counts.extend(
-                    values.map(|it| (stage, it.value_iterated_to() as u32, it.count_at_value() as u32)),
-                );
-                histogram.reset();
+            let Some(histogram) = histogram.as_mut().filter(|it| !it.is_empty()) else { continue };
+            for value in histogram.iter_recorded() {
+                let us = value.value_iterated_to() as u32;
+                counts.push(Count { stage, us, requests: value.count_at_value() as u32 });
             }
+            histogram.reset();
         }
         counts
     }
@@ -122,9 +113,11 @@ impl Recorder {
     }
 }
 
-/// What all shards have recorded: the last minute in full, and buckets since the start. A clone is cheap.
+/// What all shards have recorded: the last minute in full, and buckets since the broker's start. The coordinator owns
+/// it, and the HTTP server and `kerolox latency` read clones, which are cheap.
 #[derive(Clone, Debug, Default)]
 pub struct Latencies {
+    /// The sorted counts of each recent second that had requests.
     seconds: VecDeque<(Instant, Arc<[Count]>)>,
     pub buckets: [[u64; BOUNDS_US.len()]; STAGES.len()],
     pub sums_us: [u64; STAGES.len()],
@@ -136,21 +129,27 @@ impl Latencies {
         self.seconds.retain(|(at, _)| now - *at < WINDOW_MAX);
         counts.sort_unstable();
         counts.dedup_by(|next, kept| {
-            ((next.0, next.1) == (kept.0, kept.1)).then(|| kept.2 += next.2).is_some()
+            let is_same = (next.stage, next.us) == (kept.stage, kept.us);
+            if is_same {
+                kept.requests += next.requests;
+            }
+            is_same
         });
-        for &(stage, us, requests) in &counts {
+        for &Count { stage, us, requests } in &counts {
             let (stage, us, requests) = (usize::from(stage), u64::from(us), u64::from(requests));
             self.buckets[stage][BOUNDS_US.partition_point(|&bound| bound < us)] += requests;
             self.sums_us[stage] += us * requests;
         }
-        self.seconds.extend((!counts.is_empty()).then(|| (now, counts.into())));
+        if !counts.is_empty() {
+            self.seconds.push_back((now, counts.into()));
+        }
     }
 
-    /// One for each of [`STAGES`].
+    /// One histogram of the last `window` for each of [`STAGES`].
     pub fn histograms(&self, window: Duration, now: Instant) -> Vec<Histogram<u64>> {
         let mut histograms = vec![histogram(); STAGES.len()];
         for (_, counts) in self.seconds.iter().filter(|(at, _)| now.saturating_duration_since(*at) < window) {
-            for &(stage, us, requests) in counts.iter() {
+            for &Count { stage, us, requests } in counts.iter() {
                 histograms[usize::from(stage)].saturating_record_n(us.into(), requests.into());
             }
         }
@@ -159,31 +158,32 @@ impl Latencies {
 
     /// A quantile of one stage in each second that had requests, in microseconds, by how many seconds ago that was.
     pub fn history(&self, stage: usize, quantile: f64, now: Instant) -> Vec<(f64, u32)> {
-        let points = self.seconds.iter().filter_map(|(at, counts)| {
-            let ours = counts.iter().filter(|count| usize::from(count.0) == stage);
-            let mut left = quantile * ours.clone().map(|count| f64::from(count.2)).sum::<f64>();
-            let (_, us, _) = ours.clone().find(|count| (left -= f64::from(count.2), left <= 0.0).1)?;
-            Some((now.saturating_duration_since(*at).as_secs_f64(), *us))
-        });
-        points.collect()
+        let mut points = Vec::new();
+        for (at, counts) in &self.seconds {
+            let of_stage = || counts.iter().filter(|count| usize::from(count.stage) == stage);
+            let mut left = quantile * of_stage().map(|count| f64::from(count.requests)).sum::<f64>();
+            for count in of_stage() {
+                left -= f64::from(count.requests);
+                if left <= 0.0 {
+                    points.push((now.saturating_duration_since(*at).as_secs_f64(), count.us));
+                    break;
+                }
+            }
+        }
+        points
     }
 
     pub fn report(&self, window: Duration, now: Instant) -> LatencyReport {
         let stages = STAGES.iter().zip(self.histograms(window, now)).filter(|(_, it)| !it.is_empty());
-        let stages = stages.map(|(&(request, stage), it)| {
-            let [p50_us, p90_us, p99_us, p999_us] =
-                [0.5, 0.9, 0.99, 0.999].map(|quantile| it.value_at_quantile(quantile));
-            let (request, stage) = (request.to_owned(), stage.to_owned());
-            StageLatency {
-                request,
-                stage,
-                count: it.len(),
-                p50_us,
-                p90_us,
-                p99_us,
-                p999_us,
-                max_us: it.max(),
-            }
+        let stages = stages.map(|(&(request, stage), histogram)| StageLatency {
+            request: request.to_owned(),
+            stage: stage.to_owned(),
+            count: histogram.len(),
+            p50_us: histogram.value_at_quantile(0.5),
+            p90_us: histogram.value_at_quantile(0.9),
+            p99_us: histogram.value_at_quantile(0.99),
+            p999_us: histogram.value_at_quantile(0.999),
+            max_us: histogram.max(),
         });
         LatencyReport { window_seconds: window.as_secs(), stages: stages.collect() }
     }

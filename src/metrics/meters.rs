@@ -1,4 +1,4 @@
-//! How many messages went in and out lately, for tools. It is not logged, so it counts from the last start.
+//! How many messages were stored and pulled lately, for tools. The counts are not logged, so they begin at each start.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -6,14 +6,28 @@ use std::time::{Duration, Instant};
 use crate::log::TopicId;
 use crate::model::Name;
 
-/// What one costs in memory.
+/// The memory that measuring one flow costs.
 pub const METER_BYTES: usize = 512;
 const BUCKETS: u64 = 12;
 const DAY_MS: i64 = 86_400_000;
 
-/// The messages stored in a topic or, with a group, pulled from it.
+/// The message rates of the whole broker and of each [`Flow`]. The coordinator owns it, and adds the shards' counts
+/// once a second. Flows beyond `flows_max` count only towards the totals.
+#[derive(Debug)]
+pub struct Meters {
+    started: Instant,
+    /// The current day in UTC, counted from 1970.
+    day: i64,
+    pub stored: Total,
+    pub pulled: Total,
+    flows: BTreeMap<Flow, Meter>,
+    flows_max: usize,
+}
+
+/// What one meter measures: the messages stored in a topic or, with a group, those that the group has pulled from it.
 pub type Flow = (TopicId, Option<Name>);
 
+/// How far back a [`Reading`] looks.
 #[derive(Clone, Copy, Debug)]
 pub enum Span {
     Minute,
@@ -27,18 +41,20 @@ impl Span {
     }
 }
 
-/// A sum over a span that may fall short by a twelfth, and the rate over the time that it does cover.
+/// The number of messages in a span, and their rate. The newest of the span's twelve buckets is still filling, so the
+/// sum may cover up to a twelfth less time. The rate is over the time that is covered.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Reading {
     pub sum: u64,
     pub per_second: f64,
 }
 
+/// Counts one flow's messages, in a ring of buckets for each [`Span`].
 #[derive(Clone, Debug, Default)]
 struct Meter {
     /// For each span, by bucket number modulo [`BUCKETS`].
     buckets: [[u64; BUCKETS as usize]; 3],
-    /// Since the start.
+    /// When a count was last added, in seconds since the broker's start.
     last_second: u64,
 }
 
@@ -47,7 +63,9 @@ impl Meter {
         for span in [Span::Minute, Span::Hour, Span::Day] {
             let [last, now] = [self.last_second, second].map(|second| second / span.bucket_seconds());
             let buckets = &mut self.buckets[span as usize];
-            (last + 1..=now.min(last + BUCKETS)).for_each(|passed| buckets[(passed % BUCKETS) as usize] = 0);
+            for passed in last + 1..=now.min(last + BUCKETS) {
+                buckets[(passed % BUCKETS) as usize] = 0;
+            }
             buckets[(now % BUCKETS) as usize] += count;
         }
         self.last_second = second;
@@ -62,22 +80,12 @@ impl Meter {
     }
 }
 
-/// All topics' messages in one direction.
+/// The messages of all topics that were stored, or those that were pulled.
 #[derive(Debug, Default)]
 pub struct Total {
     meter: Meter,
-    /// The count now, and as it was when today and yesterday began, in UTC.
+    /// The count since the broker's start: as it is now, as it was when today began, and when yesterday began, in UTC.
     pub counts: [u64; 3],
-}
-
-#[derive(Debug)]
-pub struct Meters {
-    started: Instant,
-    day: i64,
-    pub stored: Total,
-    pub pulled: Total,
-    flows: BTreeMap<Flow, Meter>,
-    flows_max: usize,
 }
 
 impl Meters {
@@ -100,10 +108,13 @@ impl Meters {
         }
     }
 
-    /// `None` if there was no room to measure it.
+    /// `None` if the flow is not measured because there are too many.
     pub fn read(&self, flow: &Flow, span: Span, now: Instant) -> Option<Reading> {
-        let reading = self.flows.get(flow).map(|meter| meter.read(span, self.uptime(now).as_secs()));
-        reading.or((self.flows.len() < self.flows_max).then(Reading::default))
+        match self.flows.get(flow) {
+            Some(meter) => Some(meter.read(span, self.uptime(now).as_secs())),
+            None if self.flows.len() < self.flows_max => Some(Reading::default()),
+            None => None,
+        }
     }
 
     pub fn read_total(&self, total: &Total, span: Span, now: Instant) -> Reading {
@@ -111,7 +122,8 @@ impl Meters {
     }
 
     pub fn handle_second(&mut self, wall_ms: i64, now: Instant) {
-        if std::mem::replace(&mut self.day, wall_ms / DAY_MS) != self.day {
+        if self.day != wall_ms / DAY_MS {
+            self.day = wall_ms / DAY_MS;
             for Total { counts, .. } in [&mut self.stored, &mut self.pulled] {
                 *counts = [counts[0], counts[0], counts[1]];
             }

@@ -8,7 +8,7 @@
 //! cluster = ["monitor", "admin", "register"]
 //! ```
 //!
-//! Its errors are logged, so they name lines and keys and never quote a value, as the parser's own would.
+//! Errors are logged, so they name lines and keys but never quote a value. The TOML parser's own errors would.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -23,11 +23,13 @@ use crate::wire::signature::Key;
 const ACCESS_KEY_BYTES_MAX: usize = 128;
 const SECRET_BYTES_MIN: usize = 8;
 
+/// Why the accounts file is not valid. It never holds a secret, so it is safe to log.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct FileError(String);
 
 impl Accounts {
+    /// `cluster` is the cluster's name, from which the reply topic's name follows.
     pub fn parse(text: &str, cluster: &str) -> Result<Accounts, FileError> {
         let mut table: Table = text.parse().map_err(|error: toml::de::Error| {
             let before = text.bytes().take(error.span().map_or(0, |span| span.start));
@@ -79,6 +81,7 @@ fn account(name: &str, value: &Value) -> Result<Account, String> {
     })
 }
 
+/// Reads an account's `topics` or `groups` table, as `kind` says. The result is indexed by [`Right`].
 fn rights(account: &Table, kind: &str, possible: &[Right]) -> Result<[Patterns; 3], String> {
     let mut rights = <[Patterns; 3]>::default();
     let Some(value) = account.get(kind) else { return Ok(rights) };

@@ -1,8 +1,11 @@
-//! A set of names, each whole or a prefix with `*` after it. A match takes two binary searches.
+//! The names of topics or groups on which an account has a right.
 
+/// A set of names, each given whole or as a prefix followed by `*`. A match takes two binary searches, however many
+/// patterns there are.
 #[derive(Debug, Default)]
 pub struct Patterns {
-    /// Both sorted. No prefix begins with another, so only the last one up to a name can match it.
+    /// Both lists are sorted. No prefix begins with another, so only the last prefix that sorts at or before a name can
+    /// match that name.
     names: Vec<Box<str>>,
     prefixes: Vec<Box<str>>,
 }
