@@ -13,10 +13,12 @@ use std::time::{Duration, Instant};
 
 use super::members::Member;
 
-/// When a client id turns up on a second connection, the first one may be a dead connection of the same client. It
-/// keeps its entry only if it asks for the list within this time, which a live client does when it is notified.
+/// *Twins* are connections that have the same client id. The older twin may be a dead connection of the same client, so
+/// it keeps its entry only if it asks for the list within this time, as a live client does when it is notified.
 pub const TWIN_ANSWERS_WITHIN: Duration = Duration::from_secs(10);
 
+/// The list of client ids to give to `asker`.
+///
 /// `asker` is `None` if the request did not come on a member's connection, and `host` gives a member's address.
 pub fn client_ids<'a, P: 'a>(
     members: impl Iterator<Item = &'a Member<P>>,
@@ -46,7 +48,7 @@ pub fn client_ids<'a, P: 'a>(
     entries.sort_unstable();
     let own_place = entries.iter().position(|(_, is_asker)| *is_asker);
     let mut ids: Vec<_> = entries.into_iter().map(|(name, _)| name).collect();
-    if let Some((asker, own_place)) = asker.zip(own_place) {
+    if let (Some(asker), Some(own_place)) = (asker, own_place) {
         // The client sorts the list again, so whatever stands before its place must sort before its id.
         for id in ids[..own_place].iter_mut().filter(|id| id.as_str() >= &*asker.client_id) {
             id.insert(0, ' ');

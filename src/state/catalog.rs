@@ -1,6 +1,5 @@
-//! Topics, groups, subscriptions, locks and epochs: all that no single queue owns.
-//!
-//! It has one writer. A clone shares its structure and costs next to nothing, so the other shards get snapshots.
+//! The catalog: topics, groups, subscriptions, origins, locks and epochs. It is all the logged state that belongs
+//! neither to one queue nor to the pending messages.
 
 use std::sync::Arc;
 
@@ -14,24 +13,33 @@ use super::effort::Effort;
 use super::filter::{Filter, LazyFilter};
 use super::reader;
 use super::topic::Topic;
+use super::weight::Weight;
 use crate::log::{ApplyError, Epoch, Position, QueueKey, TopicId};
 use crate::model::topic_status::Phase;
 use crate::model::{Name, RequestError};
 
-/// Estimates of the memory that an item costs, here and wherever else it leaves a trace.
+/// Estimates of the memory that one item and one queue cost, here and in the rest of the broker.
 const ITEM_BYTES: usize = 512;
 const QUEUE_BYTES: usize = 256;
+const GROUP_BYTES: usize = 2 * ITEM_BYTES;
 
+/// The broker's metadata. Only [`Catalog::apply`] changes it, and every topic in it has valid queue counts.
+///
+/// The coordinator is its only writer. A clone shares its structure and costs next to nothing, so the other shards read
+/// immutable snapshots.
 #[derive(Clone, Debug, Default)]
 pub struct Catalog {
-    /// Only the topics that are served.
+    /// `ids` and `topics` hold the same topics: those that are served.
     ids: HashMap<Name, (TopicId, Arc<Topic>)>,
     topics: OrdMap<TopicId, Arc<Topic>>,
+    /// The topics that are no longer served, and whose queues do not all have a tombstone yet.
     deleting: OrdMap<TopicId, Arc<Topic>>,
     resizing: OrdSet<TopicId>,
     labels: OrdMap<TopicId, TopicLabels>,
+    /// Topic ids are never used twice.
     last_topic_number: u32,
     groups: OrdMap<Name, GroupEntry>,
+    /// The client id of each lock's holder, by queue and group.
     locks: OrdMap<(QueueKey, Name), Name>,
     /// By topic and reader.
     origins: OrdMap<(Name, Name), Origin>,
@@ -39,20 +47,23 @@ pub struct Catalog {
     epochs: Vector<Epoch>,
     format_level: u32,
     log_start: Position,
-    weight_bytes: usize,
+    weight: Weight,
 }
 
+/// All that the catalog holds of one consumer group, apart from its origins and locks.
 #[derive(Clone, Debug)]
 pub struct GroupEntry {
     pub settings: Group,
     pub rules: GroupRules,
+    /// By topic name.
     pub subscriptions: Arc<OrdMap<Name, Arc<Subscribed>>>,
     pub has_members: bool,
     /// By topic. Only the topics on which the members' filters differ, or did so lately, have an entry.
     pub mixed: Arc<OrdMap<Name, Arc<Mixed>>>,
 }
 
-/// The different filters that a group's members have on one topic.
+/// The different filters that the members of one group have on one topic, as in a rolling deployment. Pulls use them to
+/// find the messages that another member wants.
 #[derive(Debug)]
 pub struct Mixed {
     pub texts: Vec<FilterText>,
@@ -60,6 +71,7 @@ pub struct Mixed {
     filters: Vec<LazyFilter>,
 }
 
+/// A group's logged subscription to one topic, with its filter, which is parsed when a pull first needs it.
 #[derive(Debug)]
 pub struct Subscribed {
     pub subscription: Subscription,
@@ -71,11 +83,19 @@ impl Mixed {
     pub fn filter(&self, index: usize, effort: &mut Effort) -> &Result<Filter, RequestError> {
         self.filters[index].get(&self.texts[index].kind, &self.texts[index].expression, effort)
     }
+
+    fn weight(&self) -> usize {
+        self.texts.iter().map(|it| ITEM_BYTES + Filter::weight_bytes(&it.kind, &it.expression)).sum()
+    }
 }
 
 impl Subscribed {
     pub fn filter(&self, effort: &mut Effort) -> &Result<Filter, RequestError> {
         self.filter.get(&self.subscription.kind, &self.subscription.expression, effort)
+    }
+
+    fn weight(&self) -> usize {
+        ITEM_BYTES + Filter::weight_bytes(&self.subscription.kind, &self.subscription.expression)
     }
 }
 
@@ -97,7 +117,7 @@ impl Catalog {
         &self.deleting
     }
 
-    /// The topics that have not reached their target.
+    /// The topics that have not reached their target queue counts.
     pub fn resizing(&self) -> impl Iterator<Item = TopicId> {
         self.resizing.iter().copied()
     }
@@ -107,10 +127,7 @@ impl Catalog {
     }
 
     pub fn subscribers(&self, topic: &str) -> impl Iterator<Item = &Group> {
-        self.groups
-            .values()
-            .filter(move |group| group.subscriptions.contains_key(topic))
-            .map(|group| &group.settings)
+        self.groups().filter(move |it| it.subscriptions.contains_key(topic)).map(|it| &it.settings)
     }
 
     pub fn group(&self, name: &str) -> Option<&GroupEntry> {
@@ -152,19 +169,18 @@ impl Catalog {
         &self.origins
     }
 
-    /// The readers that are known on a topic, from the name `first` on.
+    /// The readers that have an origin on a topic, from the name `first` on.
     pub fn origins_on(&self, topic: &Name, first: &Name) -> impl Iterator<Item = (&Name, &Origin)> + use<'_> {
-        let (from_here, topic) = (self.origins.range((topic.clone(), first.clone())..), topic.clone());
-        from_here
-            .take_while(move |((other, _), _)| *other == topic)
-            .map(|((_, reader), origin)| (reader, origin))
+        let from_here = self.origins.range((topic.clone(), first.clone())..);
+        let topic = topic.clone();
+        from_here.take_while(move |(key, _)| key.0 == topic).map(|((_, reader), origin)| (reader, origin))
     }
 
     pub fn namespace(&self, resource: &Resource) -> Option<&Name> {
         self.namespaces.get(resource)
     }
 
-    /// Those that reach into the retained log, oldest first.
+    /// The epochs that reach into the retained log, oldest first.
     pub fn epochs(&self) -> Vec<Epoch> {
         self.epochs.iter().copied().collect()
     }
@@ -177,236 +193,213 @@ impl Catalog {
         self.log_start
     }
 
+    /// An estimate of the memory that the catalog takes.
     pub fn weight_bytes(&self) -> usize {
-        self.weight_bytes
+        self.weight.0
     }
 
+    /// `id` is the topic in the record's envelope, which is `TopicId::NONE` for a change that concerns no topic.
     pub fn apply(&mut self, id: TopicId, change: CatalogChange) -> Result<(), ApplyError> {
-        let (added, removed) = match change {
-            CatalogChange::Epoch(epoch) => {
-                self.epochs.push_back(epoch);
-                (0, 0)
-            }
-            CatalogChange::Void(()) => (0, 0),
+        match change {
+            CatalogChange::Epoch(epoch) => self.epochs.push_back(epoch),
+            CatalogChange::Void(()) => {}
             CatalogChange::FormatLevel(level) if level > FORMAT_LEVEL => {
                 return Err(ApplyError::Unknown(format!("format level {level}")));
             }
-            CatalogChange::FormatLevel(level) => {
-                self.format_level = level;
-                (0, 0)
-            }
+            CatalogChange::FormatLevel(level) => self.format_level = level,
             CatalogChange::LogStart(start) => {
                 self.log_start = start;
                 while self.epochs.get(1).is_some_and(|second| second.start <= start) {
                     self.epochs.pop_front();
                 }
-                (0, 0)
             }
-            CatalogChange::Topic(topic) if !topic.is_sound() || id.number() == 0 => {
-                return Err(ApplyError::Invalid("a topic has an impossible id or queue counts".into()));
-            }
-            CatalogChange::Topic(topic) => {
-                let topic = Arc::new(topic);
-                if topic.phase() == Phase::Steady {
-                    self.resizing.remove(&id)
-                } else {
-                    self.resizing.insert(id)
-                };
-                self.last_topic_number = self.last_topic_number.max(id.number());
-                self.ids.insert(topic.name.clone(), (id, topic.clone()));
-                (topic_weight(&topic), self.topics.insert(id, topic).map_or(0, |old| topic_weight(&old)))
-            }
-            CatalogChange::TopicDeleting(()) => {
-                let topic = self.topics.remove(&id).ok_or_else(|| unknown("topic"))?;
-                self.ids.remove(&topic.name);
-                self.resizing.remove(&id);
-                self.labels.remove(&id);
-                let removed = self.forget_topic(&topic.name);
-                self.deleting.insert(id, topic);
-                (0, removed)
-            }
+            CatalogChange::Topic(topic) => self.put_topic(id, Arc::new(topic))?,
+            CatalogChange::TopicDeleting(()) => self.stop_serving(id)?,
             CatalogChange::TopicDeleted(()) => {
                 self.last_topic_number = self.last_topic_number.max(id.number());
-                (0, self.deleting.remove(&id).map_or(0, |old| topic_weight(&old)))
+                self.weight.remove(self.deleting.remove(&id).map_or(0, |old| topic_weight(&old)));
             }
-            CatalogChange::TopicLabels(labels) => {
-                self.labels.insert(id, labels);
-                (0, 0)
-            }
-            CatalogChange::Group(settings) => match self.groups.get_mut(&settings.name) {
-                Some(known) => {
-                    known.settings = settings;
-                    (0, 0)
-                }
-                None => {
-                    let (name, subscriptions) = (settings.name.clone(), Arc::default());
-                    let rules = GroupRules::default_for(name.clone());
-                    let (has_members, mixed) = Default::default();
-                    self.groups
-                        .insert(name, GroupEntry { settings, rules, subscriptions, has_members, mixed });
-                    (2 * ITEM_BYTES, 0)
-                }
-            },
+            CatalogChange::TopicLabels(labels) => _ = self.labels.insert(id, labels),
+            CatalogChange::Group(settings) => self.put_group(settings),
             CatalogChange::GroupRules(rules) => {
                 self.groups.get_mut(&rules.group).ok_or_else(|| unknown("group"))?.rules = rules.clone();
-                (0, 0)
             }
-            CatalogChange::GroupDeleted(name) => (0, self.forget_group(name)?),
-            CatalogChange::Origin(OriginChange { topic, reader, origin }) => {
-                let (key, weight) = ((topic, reader.clone()), origin_weight(&reader));
-                let old = match origin {
-                    Some(origin) => self.origins.insert(key, origin),
-                    None => self.origins.remove(&key),
-                };
-                (origin.map_or(0, |_| weight), old.map_or(0, |_| weight))
-            }
-            CatalogChange::MixedFilters(change) => self.apply_mixed_filters(change),
+            CatalogChange::GroupDeleted(name) => self.delete_group(name)?,
+            CatalogChange::Origin(change) => self.set_origin((change.topic, change.reader), change.origin),
+            CatalogChange::MixedFilters(change) => self.set_mixed_filters(change),
             CatalogChange::Presence(Presence { group, has_members }) => {
                 // A repair may have lost the group's own record.
                 if let Some(group) = self.groups.get_mut(&group) {
                     group.has_members = has_members;
                 }
-                (0, 0)
             }
             CatalogChange::Namespace(NamespaceClaim { resource, namespace }) => {
-                (ITEM_BYTES, self.namespaces.insert(resource, namespace).map_or(0, |_| ITEM_BYTES))
+                self.release_namespace(&resource);
+                self.weight.add(ITEM_BYTES);
+                self.namespaces.insert(resource, namespace);
             }
-            CatalogChange::Subscription(change) => self.apply_subscription(change)?,
+            CatalogChange::Subscription(change) => self.set_subscription(change)?,
             CatalogChange::Lock(Lock { queue, group, holder }) => {
                 let key = (QueueKey { topic: id, queue }, group);
-                let weight =
-                    |holder: &Option<Name>| holder.as_ref().map_or(0, |holder| ITEM_BYTES + holder.len());
-                let old = self.locks.remove(&key);
-                self.locks.extend(holder.clone().map(|holder| (key, holder)));
-                (weight(&holder), weight(&old))
+                self.weight.remove(self.locks.remove(&key).map_or(0, |old| ITEM_BYTES + old.len()));
+                if let Some(holder) = holder {
+                    self.weight.add(ITEM_BYTES + holder.len());
+                    self.locks.insert(key, holder);
+                }
             }
-        };
-        self.weight_bytes = self.weight_bytes + added - removed;
+        }
         Ok(())
     }
 
-    /// Returns the weight added and the weight removed.
-    fn apply_subscription(&mut self, change: SubscriptionChange) -> Result<(usize, usize), ApplyError> {
-        let group = self.groups.get_mut(&change.group).ok_or_else(|| unknown("group"))?;
-        let subscriptions = Arc::make_mut(&mut group.subscriptions);
-
-        let removed =
-            subscriptions.remove(&change.topic).map_or(0, |old| subscription_weight(&old.subscription));
-        let Some(subscription) = change.subscription else { return Ok((0, removed)) };
-        let (added, filter) = (subscription_weight(&subscription), LazyFilter::default());
-        subscriptions.insert(change.topic, Arc::new(Subscribed { subscription, filter }));
-        Ok((added, removed))
-    }
-
-    /// Returns the weight added and the weight removed.
-    fn apply_mixed_filters(
-        &mut self,
-        MixedFilters { group, topic, filters: texts }: MixedFilters,
-    ) -> (usize, usize) {
-        let Some(group) = self.groups.get_mut(&group) else { return (0, 0) };
-        let table = Arc::make_mut(&mut group.mixed);
-        let removed = table.remove(&topic).map_or(0, |old| mixed_weight(&old));
-        if texts.is_empty() {
-            return (0, removed);
+    fn put_topic(&mut self, id: TopicId, topic: Arc<Topic>) -> Result<(), ApplyError> {
+        if !topic.is_sound() || id.number() == 0 {
+            return Err(ApplyError::Invalid("a topic has an impossible id or queue counts".into()));
         }
-        let filters = texts.iter().map(|_| LazyFilter::default()).collect();
-        let mixed = Mixed { texts, filters };
-        let added = mixed_weight(&mixed);
-        table.insert(topic, Arc::new(mixed));
-        (added, removed)
+        self.resizing.remove(&id);
+        if topic.phase() != Phase::Steady {
+            self.resizing.insert(id);
+        }
+        self.last_topic_number = self.last_topic_number.max(id.number());
+        self.ids.insert(topic.name.clone(), (id, topic.clone()));
+        self.weight.add(topic_weight(&topic));
+        self.weight.remove(self.topics.insert(id, topic).map_or(0, |old| topic_weight(&old)));
+        Ok(())
     }
 
-    /// Removes what a deleted topic leaves behind, and returns its weight. A reader that still subscribes keeps its
-    /// origin, because it is owed all of a new topic of that name.
-    fn forget_topic(&mut self, topic: &Name) -> usize {
-        let mut removed = self.namespaces.remove(&Resource::Topic(topic.clone())).map_or(0, |_| ITEM_BYTES);
+    /// Begins a topic's deletion, and frees its name. A reader that still subscribes keeps its origin, because it is
+    /// owed every message of a new topic with that name.
+    fn stop_serving(&mut self, id: TopicId) -> Result<(), ApplyError> {
+        let topic = self.topics.remove(&id).ok_or_else(|| unknown("topic"))?;
+        self.ids.remove(&topic.name);
+        self.resizing.remove(&id);
+        self.labels.remove(&id);
+        self.release_namespace(&Resource::Topic(topic.name.clone()));
         let readers: Vec<_> =
-            self.origins_on(topic, &Name::default()).map(|(reader, _)| reader.clone()).collect();
+            self.origins_on(&topic.name, &Name::default()).map(|(name, _)| name.clone()).collect();
         for name in readers {
-            if self.subscription(reader::group(&name), topic).is_none() {
-                removed += origin_weight(&name);
-                self.origins.remove(&(topic.clone(), name));
+            if self.subscription(reader::group(&name), &topic.name).is_none() {
+                self.set_origin((topic.name.clone(), name), None);
             }
         }
-        removed
+        self.deleting.insert(id, topic);
+        Ok(())
     }
 
-    /// Removes a group with all that it has, and returns the weight of that.
-    fn forget_group(&mut self, name: Name) -> Result<usize, ApplyError> {
-        let group = self.groups.remove(&name).ok_or_else(|| unknown("group"))?;
-        let mut removed = 2 * ITEM_BYTES;
-        removed +=
-            group.subscriptions.values().map(|it| subscription_weight(&it.subscription)).sum::<usize>();
-        removed += group.mixed.values().map(|it| mixed_weight(it)).sum::<usize>();
-        let origins: Vec<_> =
-            self.origins.keys().filter(|(_, it)| *reader::group(it) == *name).cloned().collect();
-        for key in origins {
-            removed += origin_weight(&key.1);
-            self.origins.remove(&key);
+    fn put_group(&mut self, settings: Group) {
+        if let Some(known) = self.groups.get_mut(&settings.name) {
+            known.settings = settings;
+            return;
         }
-        removed += self.namespaces.remove(&Resource::Group(name)).map_or(0, |_| ITEM_BYTES);
-        Ok(removed)
+        let rules = GroupRules::default_for(settings.name.clone());
+        let (subscriptions, mixed) = Default::default();
+        let entry = GroupEntry { settings, rules, subscriptions, has_members: false, mixed };
+        self.groups.insert(entry.settings.name.clone(), entry);
+        self.weight.add(GROUP_BYTES);
+    }
+
+    /// Removes a group with its subscriptions, origins and namespace.
+    fn delete_group(&mut self, name: Name) -> Result<(), ApplyError> {
+        let group = self.groups.remove(&name).ok_or_else(|| unknown("group"))?;
+        self.weight.remove(GROUP_BYTES);
+        self.weight.remove(group.subscriptions.values().map(|it| it.weight()).sum());
+        self.weight.remove(group.mixed.values().map(|it| it.weight()).sum());
+        let origins = self.origins.keys().filter(|(_, reader)| *reader::group(reader) == *name);
+        for key in origins.cloned().collect::<Vec<_>>() {
+            self.set_origin(key, None);
+        }
+        self.release_namespace(&Resource::Group(name));
+        Ok(())
+    }
+
+    fn set_subscription(&mut self, change: SubscriptionChange) -> Result<(), ApplyError> {
+        let group = self.groups.get_mut(&change.group).ok_or_else(|| unknown("group"))?;
+        let by_topic = Arc::make_mut(&mut group.subscriptions);
+        self.weight.remove(by_topic.remove(&change.topic).map_or(0, |old| old.weight()));
+        if let Some(subscription) = change.subscription {
+            let subscribed = Subscribed { subscription, filter: LazyFilter::default() };
+            self.weight.add(subscribed.weight());
+            by_topic.insert(change.topic, Arc::new(subscribed));
+        }
+        Ok(())
+    }
+
+    fn set_mixed_filters(&mut self, change: MixedFilters) {
+        let Some(group) = self.groups.get_mut(&change.group) else { return };
+        let by_topic = Arc::make_mut(&mut group.mixed);
+        self.weight.remove(by_topic.remove(&change.topic).map_or(0, |old| old.weight()));
+        if !change.filters.is_empty() {
+            let filters = change.filters.iter().map(|_| LazyFilter::default()).collect();
+            let mixed = Mixed { texts: change.filters, filters };
+            self.weight.add(mixed.weight());
+            by_topic.insert(change.topic, Arc::new(mixed));
+        }
+    }
+
+    /// `key` is a topic and a reader.
+    fn set_origin(&mut self, key: (Name, Name), origin: Option<Origin>) {
+        let bytes = ITEM_BYTES / 2 + key.1.len();
+        self.weight.remove(self.origins.remove(&key).map_or(0, |_| bytes));
+        if let Some(origin) = origin {
+            self.weight.add(bytes);
+            self.origins.insert(key, origin);
+        }
+    }
+
+    fn release_namespace(&mut self, resource: &Resource) {
+        self.weight.remove(self.namespaces.remove(resource).map_or(0, |_| ITEM_BYTES));
     }
 
     /// Appends the records that build this catalog from an empty one.
     pub fn snapshot(&self, out: &mut Vec<u8>) {
-        let mut put = |id, change: CatalogChange| change.encode(id, out);
-        put(TopicId::NONE, CatalogChange::FormatLevel(self.format_level));
-        put(TopicId::NONE, CatalogChange::LogStart(self.log_start));
-        self.epochs.iter().for_each(|epoch| put(TopicId::NONE, CatalogChange::Epoch(*epoch)));
-        put(TopicId(self.last_topic_number), CatalogChange::TopicDeleted(()));
-        // These come first, because a served topic may have taken over the name of one.
-        for (&id, topic) in &self.deleting {
-            put(id, CatalogChange::Topic(Topic::clone(topic)));
-            put(id, CatalogChange::TopicDeleting(()));
+        let no_topic = TopicId::NONE;
+        CatalogChange::FormatLevel(self.format_level).encode(no_topic, out);
+        CatalogChange::LogStart(self.log_start).encode(no_topic, out);
+        for epoch in &self.epochs {
+            CatalogChange::Epoch(*epoch).encode(no_topic, out);
         }
-        self.topics().for_each(|(id, topic)| put(id, CatalogChange::Topic(Topic::clone(topic))));
-        self.labels.iter().for_each(|(&id, labels)| put(id, CatalogChange::TopicLabels(labels.clone())));
+        CatalogChange::TopicDeleted(()).encode(TopicId(self.last_topic_number), out);
+        // The topics that are being deleted come first, because a served topic may have taken over the name of one.
+        for (&id, topic) in &self.deleting {
+            CatalogChange::Topic(Topic::clone(topic)).encode(id, out);
+            CatalogChange::TopicDeleting(()).encode(id, out);
+        }
+        for (&id, topic) in &self.topics {
+            CatalogChange::Topic(Topic::clone(topic)).encode(id, out);
+        }
+        for (&id, labels) in &self.labels {
+            CatalogChange::TopicLabels(labels.clone()).encode(id, out);
+        }
         for (group, entry) in &self.groups {
-            put(TopicId::NONE, CatalogChange::Group(entry.settings.clone()));
-            put(TopicId::NONE, CatalogChange::GroupRules(entry.rules.clone()));
+            CatalogChange::Group(entry.settings.clone()).encode(no_topic, out);
+            CatalogChange::GroupRules(entry.rules.clone()).encode(no_topic, out);
             for (topic, subscribed) in entry.subscriptions.iter() {
                 let subscription = Some(subscribed.subscription.clone());
                 let change = SubscriptionChange { group: group.clone(), topic: topic.clone(), subscription };
-                put(TopicId::NONE, CatalogChange::Subscription(change));
+                CatalogChange::Subscription(change).encode(no_topic, out);
             }
             for (topic, mixed) in entry.mixed.iter() {
                 let change =
                     MixedFilters { group: group.clone(), topic: topic.clone(), filters: mixed.texts.clone() };
-                put(TopicId::NONE, CatalogChange::MixedFilters(change));
+                CatalogChange::MixedFilters(change).encode(no_topic, out);
             }
             if entry.has_members {
-                put(
-                    TopicId::NONE,
-                    CatalogChange::Presence(Presence { group: group.clone(), has_members: true }),
-                );
+                let presence = Presence { group: group.clone(), has_members: true };
+                CatalogChange::Presence(presence).encode(no_topic, out);
             }
         }
         for ((topic, reader), origin) in &self.origins {
             let change = OriginChange { topic: topic.clone(), reader: reader.clone(), origin: Some(*origin) };
-            put(TopicId::NONE, CatalogChange::Origin(change));
+            CatalogChange::Origin(change).encode(no_topic, out);
         }
         for (resource, namespace) in &self.namespaces {
             let claim = NamespaceClaim { resource: resource.clone(), namespace: namespace.clone() };
-            put(TopicId::NONE, CatalogChange::Namespace(claim));
+            CatalogChange::Namespace(claim).encode(no_topic, out);
         }
         for ((key, group), holder) in &self.locks {
             let lock = Lock { queue: key.queue, group: group.clone(), holder: Some(holder.clone()) };
-            put(key.topic, CatalogChange::Lock(lock));
+            CatalogChange::Lock(lock).encode(key.topic, out);
         }
     }
-}
-
-fn subscription_weight(subscription: &Subscription) -> usize {
-    ITEM_BYTES + Filter::weight_bytes(&subscription.kind, &subscription.expression)
-}
-
-fn mixed_weight(mixed: &Mixed) -> usize {
-    mixed.texts.iter().map(|text| ITEM_BYTES + Filter::weight_bytes(&text.kind, &text.expression)).sum()
-}
-
-fn origin_weight(reader: &str) -> usize {
-    ITEM_BYTES / 2 + reader.len()
 }
 
 fn topic_weight(topic: &Topic) -> usize {

@@ -1,8 +1,14 @@
-//! Every kind of record that holds no message. Records state outcomes, never requests.
+//! Every kind of metadata record, which is a record that holds no message. A record states an outcome, never a request.
 //!
-//! A payload is its fields in order, in the `postcard` encoding, and the envelope names the topic. All of this is
-//! stored data: a kind's number, fields and meaning never change. What is new gets a new kind, and a higher
-//! [`FORMAT_LEVEL`] is logged before the first such record.
+//! A payload is its fields in order, in the `postcard` encoding, and the record's envelope names the topic. All of this
+//! is stored data: a kind's number, fields and meaning never change.
+//!
+//! To store something new:
+//! - Add a kind with an unused number to the family of its owner, below.
+//! - Raise [`FORMAT_LEVEL`]. The new level must be logged before the first such record, so that an older release
+//!   refuses the log instead of misreading it.
+//! - Handle the kind in its owner's `apply`, and write it in its owner's `snapshot` so that checkpoints keep it.
+//! - Give it a name in `kerolox log dump`, and a row in `docs/format.md`.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -18,6 +24,7 @@ pub const FORMAT_LEVEL: u32 = 2;
 /// The level of a new log. It rises when a record of a higher level is first needed.
 pub const FIRST_FORMAT_LEVEL: u32 = 1;
 
+/// Defines the enum of one owner's records, with `encode` and `decode`. Each row is `kind => Variant(Payload)`.
 macro_rules! changes {
     ($(#[$doc:meta])* $family:ident { $($(#[$variant_doc:meta])* $kind:literal => $variant:ident($payload:ty),)* }) => {
         $(#[$doc])*
@@ -50,18 +57,19 @@ changes! {
     CatalogChange {
         2 => Epoch(Epoch),
         3 => FormatLevel(u32),
-        /// Retention has given up everything below. Every queue's min_offset was logged first.
+        /// Retention has dropped the log below this position. Every queue's new min offset was logged first.
         4 => LogStart(Position),
         5 => Topic(Topic),
         /// The intent to delete a topic, which is no longer served.
         6 => TopicDeleting(()),
-        /// Every queue has its tombstone. In a checkpoint it stands for the highest id that was ever used.
+        /// Every queue of the topic has its tombstone. In a checkpoint, this stands for the highest id that was ever
+        /// used.
         7 => TopicDeleted(()),
         8 => Group(Group),
         9 => Subscription(SubscriptionChange),
         10 => Lock(Lock),
         11 => GroupRules(GroupRules),
-        /// Its settings, rules and subscriptions go. Its offsets have records of their own.
+        /// Deletes a group's settings, rules and subscriptions. Its offsets are deleted by records of their own.
         12 => GroupDeleted(Name),
         13 => TopicLabels(TopicLabels),
         /// See [`record::KIND_VOID`].
@@ -79,18 +87,18 @@ changes! {
     /// The records that one queue owns.
     QueueChange {
         64 => Offset(Offset),
-        /// The queue's first offset that retention keeps.
+        /// Retention has dropped the queue's messages below this offset.
         65 => MinOffset(QueueBound),
-        /// The end of a queue whose topic is being deleted. Its state goes, offsets included.
+        /// The last record of a queue whose topic is being deleted. It removes the queue and its consumer offsets.
         66 => Tombstone(QueueBound),
         /// Only in checkpoints, where it stands for all of the queue's messages so far.
         67 => Summary(Summary),
         /// The end of a queue that a shrink has stopped writing to.
         68 => Close(QueueBound),
-        /// For all the queues of an ordered topic, which have one owner.
+        /// Concerns all the queues of an ordered topic, which one shard owns.
         69 => Cut(Cut),
         70 => OffsetDeleted(OffsetDeleted),
-        /// A repair has given these offsets up. If they reach beyond the queue's end, that moves.
+        /// A repair has given these offsets up. If they reach beyond the queue's max offset, they raise it.
         71 => Lost(Lost),
 
         // Format level 2.
@@ -99,12 +107,12 @@ changes! {
 }
 
 changes! {
-    /// The records that the pending messages' scheduler owns, apart from those messages themselves.
+    /// The records that the scheduler owns, apart from the pending messages themselves.
     PendingChange {
         /// The message with this id was recalled or rolled back, or its topic is gone.
         35 => Dropped(Position),
         36 => Checked(Checked),
-        /// These two are only in checkpoints.
+        /// `Timers` and `Halves` occur only in checkpoints, where they list the pending messages.
         37 => Timers(Vec<Listed>),
         38 => Halves(Vec<Listed>),
 
@@ -113,12 +121,13 @@ changes! {
     }
 }
 
+/// What a consumer group's members have said about the group, in their heartbeats and lock requests.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Group {
     pub name: Name,
     pub is_broadcast: bool,
     pub start: Start,
-    /// Its members ask for queue locks, so it is orderly.
+    /// The members ask for queue locks, so the group is orderly.
     pub takes_locks: bool,
 }
 
@@ -128,12 +137,12 @@ pub struct GroupRules {
     pub group: Name,
     pub may_consume: bool,
     pub may_broadcast: bool,
-    /// Its members hear of each other's coming and going.
+    /// The members are told when another member joins or leaves.
     pub is_notified: bool,
     pub retries_max: i32,
-    /// For the retry topic, when that is created.
+    /// The queue count with which the retry topic is created.
     pub retry_queues: u32,
-    /// These two are kept only for tools to read back.
+    /// `is_orderly` and `starts_at_min` have no effect. They are kept for tools to read back.
     pub is_orderly: bool,
     pub starts_at_min: bool,
 }
@@ -155,7 +164,7 @@ impl GroupRules {
     }
 }
 
-/// What tools have said of a topic, for them to read back. It changes nothing.
+/// Settings of a topic that have no effect. They are kept for tools to read back.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TopicLabels {
     pub order: bool,
@@ -171,6 +180,7 @@ pub enum Start {
     Timestamp,
 }
 
+/// Sets a group's subscription to a topic, or with `None` removes it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SubscriptionChange {
     pub group: Name,
@@ -179,17 +189,20 @@ pub struct SubscriptionChange {
     pub subscription: Option<Subscription>,
 }
 
+/// Which messages of a topic a group wants.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Subscription {
     /// `TAG` or `SQL92`.
     pub kind: Name,
     pub expression: Name,
+    /// Clients raise it when they change the subscription. Among a group's members, the highest wins.
     pub version: i64,
-    /// The topic's id and read count when the group first subscribed; `TopicId::NONE` if there was no topic. Only a
-    /// node of format level 1 reads it, where later ones read an [`Origin`].
+    /// The topic's id and read count when the group first subscribed, or `TopicId::NONE` if there was no topic. Only a
+    /// node of format level 1 reads this field. Later levels use the [`Origin`].
     pub found: (TopicId, u32),
 }
 
+/// Sets a reader's origin on a topic, or with `None` removes it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OriginChange {
     /// By name, because the topic need not exist.
@@ -199,10 +212,11 @@ pub struct OriginChange {
     pub origin: Option<Origin>,
 }
 
-/// The moment at which a reader became known on a topic. It is owed every message that was stored since.
+/// A reader's *origin* on a topic is the moment at which the broker first learned that the reader consumes the topic.
+/// The reader is owed every message that was stored since then. [`super::start`] has the rules that follow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Origin {
-    /// The end of this broker's log, and its clock, at that moment.
+    /// The end of this broker's log, and the time on its clock, at that moment.
     pub position: Position,
     pub time_ms: i64,
     /// The earlier time at which another broker of the topic came to know the reader, if one did.
@@ -213,7 +227,8 @@ pub struct Origin {
     pub left_ms: Option<i64>,
 }
 
-/// The filters of a group whose members differ on a topic, or did so lately. An empty list ends that.
+/// The filters of a group whose members have different ones on a topic, or had lately. An empty list says that the
+/// members agree again.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MixedFilters {
     pub group: Name,
@@ -221,6 +236,7 @@ pub struct MixedFilters {
     pub filters: Vec<FilterText>,
 }
 
+/// A filter as the client wrote it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct FilterText {
     /// `TAG` or `SQL92`.
@@ -242,20 +258,24 @@ pub struct NamespaceClaim {
     pub namespace: Name,
 }
 
+/// A topic or a group, by name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Resource {
     Topic(Name),
     Group(Name),
 }
 
+/// Says which member of an orderly group holds a queue's lock. When the lock expires is not logged.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lock {
     pub queue: u32,
     pub group: Name,
-    /// A client id.
+    /// The holder's client id, or `None` if the lock is free.
     pub holder: Option<Name>,
 }
 
+/// A committed consumer offset: the next message that a reader will consume. Here and in the next two records, `group`
+/// is the name of a [reader](super::reader).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Offset {
     pub queue: u32,
@@ -263,7 +283,8 @@ pub struct Offset {
     pub offset: QueueOffset,
 }
 
-/// An offset that has been reset, which a consumer may not have heard of yet. `None` says that the reset is over.
+/// Says that an operator has reset an offset, and that a consumer may not have heard of it yet. An `offset` of `None`
+/// ends the reset.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reset {
     pub queue: u32,
@@ -271,18 +292,21 @@ pub struct Reset {
     pub offset: Option<QueueOffset>,
 }
 
+/// Removes a reader's offset from a queue.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OffsetDeleted {
     pub queue: u32,
     pub group: Name,
 }
 
+/// An offset at which a queue begins or ends. The kind of the record says which.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QueueBound {
     pub queue: u32,
     pub offset: QueueOffset,
 }
 
+/// A queue's bounds at a checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Summary {
     pub queue: u32,
@@ -296,38 +320,41 @@ pub struct Summary {
     pub last_store_ms: i64,
 }
 
+/// The offsets `from..to` of a queue, which hold no message since a repair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lost {
     pub queue: u32,
     pub from: QueueOffset,
     pub to: QueueOffset,
-    /// That of a neighbour, for searches by time.
+    /// The store time of a neighbouring message, for searches by time.
     pub store_ms: i64,
 }
 
-/// From here on, sends are mapped onto `active_queues` queues.
+/// A *cut* divides an ordered topic's messages into those sent before and after a change in its number of active
+/// queues. From here on, sends are mapped onto `active_queues` queues.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cut {
     pub active_queues: u32,
-    /// The cut: each queue's end, by id.
+    /// The offset at which each queue ended at that moment, by queue id.
     pub ends: Vec<QueueOffset>,
 }
 
-/// A producer has been asked about a half message.
+/// Says that a producer has been asked whether to commit a half message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Checked {
     pub id: Position,
-    /// How often in all, and when it is asked next.
+    /// How often it has been asked in all, and when it is asked next.
     pub checks: u8,
     pub due_ms: i64,
 }
 
-/// A pending message in a list that is sorted by id. The steps count from the one before, or from 0.
+/// A pending message in a checkpoint's list, which is sorted by id. Its id and due time are stored as the difference
+/// from the previous entry's, or from 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Listed {
     pub id_step: u64,
     pub due_step_ms: i64,
-    /// From its id to the position of its latest record.
+    /// The distance from its id to the position of its latest record.
     pub moved_bytes: u64,
     /// That record's length, in units of 256 bytes, rounded up.
     pub size: u16,
@@ -338,11 +365,21 @@ impl CatalogChange {
     /// The format level that a log must have before this is written to it.
     pub fn format_level(&self) -> u32 {
         match self {
-            CatalogChange::Origin(_)
-            | CatalogChange::MixedFilters(_)
-            | CatalogChange::Presence(_)
-            | CatalogChange::Namespace(_) => 2,
+            Self::Origin(_) | Self::MixedFilters(_) | Self::Presence(_) | Self::Namespace(_) => 2,
             _ => 1,
+        }
+    }
+}
+
+impl QueueChange {
+    /// The id of the queue that the record belongs to. A cut belongs to queue 0, whose tombstone removes the cuts.
+    pub fn queue(&self) -> u32 {
+        match self {
+            Self::Offset(Offset { queue, .. }) | Self::Reset(Reset { queue, .. }) => *queue,
+            Self::Summary(Summary { queue, .. }) | Self::Lost(Lost { queue, .. }) => *queue,
+            Self::MinOffset(bound) | Self::Tombstone(bound) | Self::Close(bound) => bound.queue,
+            Self::OffsetDeleted(deleted) => deleted.queue,
+            Self::Cut(_) => 0,
         }
     }
 }

@@ -3,25 +3,26 @@
 //! Every due time is a time on the wall clock. When that clock jumps, the due times of delays, retries and transaction
 //! checks are moved by as much, so that each keeps its length. Timers that name a time stay where they are.
 //!
-//! A jump is a change of the wall clock against the monotonic clock. That one starts anew with each boot of the host,
+//! A jump is a change of the wall clock against the monotonic clock. The monotonic clock starts anew with each boot of the host,
 //! so after a reboot or a failover a jump can only be inferred.
 
 use serde::{Deserialize, Serialize};
 
 use crate::log::{JUMP_MS_MIN, Position};
 
-/// A smaller step is left alone, until several add up to this. A thread that is paused between its readings of the two
-/// clocks sees a small step that never was.
+/// A smaller step of the clock is ignored until several add up to this. A thread that is paused between its readings of
+/// the two clocks sees a small step that never happened.
 pub const STEP_MS_MIN: i64 = 500;
 
-/// Stored data: the clock from here on, and how the due times move to get there.
+/// The record that the scheduler logs when the wall clock has jumped or the host has changed. It gives the clock from
+/// here on, and the shifts that bring the due times into line with that clock.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ClockChange {
     pub clock: Clock,
     pub shifts: Vec<Shift>,
 }
 
-/// Stored data: moves the due time of every delay, retry and check whose id is below `before`.
+/// Moves the due time of every delay, retry and transaction check whose id is below `before`. It is stored data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shift {
     pub before: Position,
@@ -33,10 +34,10 @@ pub(super) fn moved_ms(shifts: &[Shift], id: Position) -> i64 {
     shifts.iter().filter(|shift| id < shift.before).fold(0, |sum, shift| sum.saturating_add(shift.by_ms))
 }
 
-/// Stored data: how a host's wall clock is set.
+/// How a host's wall clock is set. It is stored, so that the next primary or the next boot can compare its own clock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Clock {
-    /// The host's boot, and the time at which it began by this setting. Only a jump changes that time.
+    /// Identifies the host's boot. `boot_ms` is the wall time at which that boot began, which only a jump changes.
     pub boot: u64,
     pub boot_ms: i64,
     /// The sum of the jumps in this boot.
@@ -47,19 +48,19 @@ pub struct Clock {
     pub last_jump: Option<(Position, i64)>,
 }
 
-/// How far a new boot's wall clock is taken to be from the last one's.
+/// How far the wall clock of a new boot is assumed to be from that of the last boot, in milliseconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Difference {
-    /// The time in between is taken for time that has passed.
+    /// The clocks agree: the time between their readings has really passed.
     None,
-    /// The new clock does not have the jumps of the old one, which are taken back with this.
+    /// The new clock lacks the jumps of the old one. Shifting by this amount takes them back.
     Undone(i64),
-    /// It is behind by at least this much, which is negative. By how much more is not known.
+    /// The new clock is behind by at least this amount, which is negative.
     Behind(i64),
 }
 
 impl Clock {
-    /// Compares this clock with that of another boot, which shows `wall_ms`. In doubt, it makes no delay shorter.
+    /// Compares this clock with that of another boot, which shows `wall_ms`. When in doubt, it shortens no delay.
     pub fn difference_from(&self, wall_ms: i64) -> Difference {
         let passed_ms = wall_ms.saturating_sub(self.latest_ms);
         let fits_without_jumps = passed_ms.saturating_add(self.jumped_ms) >= 0;
@@ -68,7 +69,7 @@ impl Clock {
         } else if passed_ms >= 0 {
             Difference::None
         } else if fits_without_jumps && passed_ms < -self.jumped_ms / 2 {
-            // It is nearer to the old clock's first setting than to its last.
+            // The new clock is nearer to the old clock's first setting than to its last.
             Difference::Undone(-self.jumped_ms)
         } else {
             Difference::Behind(passed_ms)
@@ -76,18 +77,14 @@ impl Clock {
     }
 
     /// This clock after a jump, when the log ends at `end` and the wall clock shows `wall_ms`.
-    pub fn after_jump(self, by_ms: i64, end: Position, wall_ms: i64) -> Clock {
-        Clock {
-            boot: self.boot,
-            boot_ms: self.boot_ms.saturating_add(by_ms),
-            jumped_ms: self.jumped_ms.saturating_add(by_ms),
-            latest_ms: wall_ms,
-            last_jump: if by_ms.saturating_abs() > JUMP_MS_MIN {
-                Some((end, wall_ms))
-            } else {
-                self.last_jump
-            },
+    pub fn after_jump(mut self, by_ms: i64, end: Position, wall_ms: i64) -> Clock {
+        self.boot_ms = self.boot_ms.saturating_add(by_ms);
+        self.jumped_ms = self.jumped_ms.saturating_add(by_ms);
+        self.latest_ms = wall_ms;
+        if by_ms.saturating_abs() > JUMP_MS_MIN {
+            self.last_jump = Some((end, wall_ms));
         }
+        self
     }
 
     /// The time from which to count the age of a message that bears `written_ms`. If the clock has jumped since the

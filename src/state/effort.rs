@@ -1,11 +1,12 @@
-//! An estimate of processor time, with which a shard divides its reads into slices without reading a clock.
+//! An estimate of processor time. A shard uses it to pause a costly read and serve others, without reading a clock.
 
-/// The work that has been done for something so far, in steps of about a fifth of a nanosecond.
+/// The work done so far, in steps of about a fifth of a nanosecond. Whoever does work of unbounded size adds its cost
+/// here, and pauses once a slice is full.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Effort(usize);
 
 impl Effort {
-    /// A millisecond or two. Work stops at the first point after this where it can be taken up again.
+    /// One slice is a millisecond or two. Work pauses at the first point after that from which it can be resumed.
     pub const SLICE_STEPS: usize = 8 << 20;
 
     pub fn add(&mut self, steps: usize) {

@@ -1,4 +1,5 @@
-//! Which messages a subscription wants.
+//! Filters, which say what messages of a topic a subscription wants: all, those with certain tags, or those that meet
+//! an SQL92 condition.
 
 use std::sync::{Arc, OnceLock};
 
@@ -15,24 +16,27 @@ const SCAN_STEPS_PER_BYTE: usize = 4;
 /// The [`Effort`] of parsing a byte of a filter.
 const PARSE_STEPS_PER_BYTE: usize = 256;
 
+/// A parsed filter. A pull first asks [`Filter::may_match`] about each index entry, and then [`Filter::matches`] about
+/// each message that it has read. A clone is cheap.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Filter {
     All,
-    /// Sorted by hash. The hashes are our own: the `codeSet` of Go and C++ clients is wrong.
+    /// Each tag with its hash, sorted. The broker computes the hashes, because the `codeSet` that Go and C++ clients
+    /// send is wrong.
     Tags(Arc<[(u32, Box<str>)]>),
     Sql(Selector),
 }
 
 impl Filter {
+    /// `kind` is `TAG`, `SQL92`, or empty for `TAG`.
     pub fn parse(kind: &str, expression: &str) -> Result<Filter, RequestError> {
         check_length(expression)?;
         if kind == "SQL92" {
             let malformed = |error| ErrorKind::BadFilter.because(format!("bad SQL92 filter: {error}"));
             return Selector::parse(expression).map(Filter::Sql).map_err(malformed);
         } else if !matches!(kind, "" | "TAG") {
-            return Err(
-                ErrorKind::Failed.because(format!("filters of type {} are not supported", excerpt(kind)))
-            );
+            let remark = format!("filters of type {} are not supported", excerpt(kind));
+            return Err(ErrorKind::Failed.because(remark));
         }
         if matches!(java::trim(expression), "" | "*") {
             return Ok(Filter::All);
@@ -72,7 +76,7 @@ impl Filter {
         if let Filter::Sql(selector) = self { Some(selector.fingerprint()) } else { None }
     }
 
-    /// False rules the message out without reading it.
+    /// Judges a message by its index entry. False means that the message need not be read.
     pub fn may_match(&self, entry: &Entry) -> bool {
         match self {
             _ if entry.is_lost() => false,
@@ -82,7 +86,7 @@ impl Filter {
         }
     }
 
-    /// `None` if it has paused, which only an SQL92 filter does: see [`Selector::matches`].
+    /// Whether the message is wanted. `None` means that an SQL92 filter has paused: see [`Selector::matches`].
     pub fn matches(
         &self,
         message: &Message<'_>,

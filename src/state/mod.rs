@@ -1,8 +1,19 @@
-//! The broker's state, and the one `apply` that builds it from committed records.
+//! The broker's state, and the rules that act on it. Nothing here does IO or reads a clock.
 //!
-//! Nothing here does IO or reads a clock. Every record has one owner: the [`Catalog`], the [`Pending`] messages,
-//! or a single queue among the [`Queues`]. Only the owner writes it, so a shard sees its own records in the log's
-//! order. A release is its queue's, and the pending messages' scheduler is told of it.
+//! [`State::apply`] builds the durable state from committed records, in the same way on a primary, on a replica and in
+//! recovery. Every record has one owner: the [`Catalog`], the [`Pending`] messages, or one queue among the [`Queues`].
+//! Only the owner writes the record, so a shard applies its own records in the log's order. To add a kind of record,
+//! begin in [`change`].
+//!
+//! | Modules | Hold |
+//! |---|---|
+//! | [`catalog`], [`topic`], [`queues`], `cuts`, [`pending`], [`clock`] | the state that is built from the log |
+//! | [`members`], [`consumers`], [`producers`], [`ownership`] | what is known of clients, in memory only |
+//! | [`start`], [`resize`], [`assignment`], [`faults`], [`filter`], [`sql`] | rules that the engine asks for decisions |
+//! | [`repair`] | the state as a repair builds it from a damaged log |
+//!
+//! Three words are our own: a [*reader*](reader), its [*origin*](change::Origin), and an ordered topic's
+//! [*cut*](change::Cut).
 
 pub mod assignment;
 pub mod catalog;
@@ -25,6 +36,7 @@ pub mod resize;
 pub mod sql;
 pub mod start;
 pub mod topic;
+mod weight;
 
 pub use catalog::Catalog;
 use change::{CatalogChange, PendingChange, QueueChange};
@@ -37,29 +49,34 @@ use crate::log::record::{self, KIND_RELEASE, Record};
 use crate::log::recovery::Replay;
 use crate::log::{ApplyError, Epoch, Log, Position, QueueKey, Segment, Snapshot, TopicId, random_id};
 
-/// What one shard owns, or in recovery all there is.
+/// One shard's share of the durable state. Recovery and a replica hold the whole state in one of these, and
+/// [`State::split`] divides it among the shards. It reflects committed records only, apart from what
+/// [`Queue`](queues::Queue) and [`Pending`] say that they keep ahead of the log.
 #[derive(Debug)]
 pub struct State {
-    /// These two only on the one shard that writes them.
+    /// Only the first shard has the catalog and the pending messages.
     pub catalog: Option<Catalog>,
     pub pending: Option<Pending>,
     pub queues: Queues,
+    /// The message keys that no index file holds yet.
     pub keys: Keys,
 }
 
-/// What a record changed, for those who wait on it.
+/// What a record has changed. The shard uses it to wake the requests that wait for that change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Applied {
-    /// With its id, if it was pending.
+    /// A message was added to the queue. If it was a pending message until now, this has its id.
     Message(QueueKey, Option<Position>),
+    /// A queue's consumer offsets or bounds have changed.
     Queue(QueueKey),
     Pending,
-    /// All of an ordered topic's queues.
+    /// An ordered topic has a new cut, which concerns all of its queues.
     Cut(TopicId),
     Catalog(TopicId),
 }
 
 impl Default for State {
+    /// The whole state of an empty log.
     fn default() -> State {
         let (catalog, pending, queues, keys) = Default::default();
         State { catalog: Some(catalog), pending: Some(pending), queues, keys }
@@ -67,6 +84,7 @@ impl Default for State {
 }
 
 impl State {
+    /// Applies one committed record. An error means that the log is damaged or was written by a newer release.
     pub fn apply(&mut self, record: &Record<'_>) -> Result<Applied, ApplyError> {
         let unknown =
             || ApplyError::Unknown(format!("record kind {}, version {}", record.kind, record.version));
@@ -75,8 +93,9 @@ impl State {
         } else if record.is_queued() {
             let (key, offset, entry) = Entry::of(record, &mut self.keys).ok_or_else(malformed)?;
             self.queues.apply_message(key, offset, entry)?;
-            let id = (record.kind == KIND_RELEASE).then(|| record.trailer().map(Position)).flatten();
-            if let Some((id, pending)) = id.zip(self.pending.as_mut()) {
+            let id = if record.kind == KIND_RELEASE { record.trailer().map(Position) } else { None };
+            // On any other shard, the caller passes the id on to the scheduler.
+            if let (Some(id), Some(pending)) = (id, &mut self.pending) {
                 pending.remove(id);
             }
             Ok(Applied::Message(key, id))
@@ -97,14 +116,14 @@ impl State {
         self.pending.as_mut().expect("only the scheduler's shard meets the pending messages")
     }
 
-    /// Drops the index entries that files now hold.
+    /// Drops the index entries and keys below `indexed`, which index files now hold.
     pub fn forget(&mut self, indexed: Position) {
         self.queues.forget(indexed);
         self.keys.forget(indexed);
     }
 
-    /// This share of the state, when every record of `segment` has been applied and none after. The pending messages
-    /// are left to [`Pending::freeze`].
+    /// This shard's part of a checkpoint. Call it when every record of `segment` has been applied and no later one. The
+    /// pending messages are added by [`Pending::freeze`].
     pub fn snapshot(&mut self, log: &Log, segment: Segment, shares: usize) -> Snapshot {
         self.forget(log.indexed.get());
         let (mut records, mut runs) = self.queues.snapshot(segment);
@@ -112,22 +131,21 @@ impl State {
         runs.newest_pending_ms = self.pending.as_mut().map_or(0, Pending::take_newest_ms);
         let catalog = self.catalog.clone();
         let state = Box::new(move || {
-            catalog.inspect(|catalog| catalog.snapshot(&mut records));
+            if let Some(catalog) = catalog {
+                catalog.snapshot(&mut records);
+            }
             records
         });
         Snapshot { boundary: log.geometry.segment_end(segment.0), shares, epoch: log.epoch(), state, runs }
     }
 
-    /// Deals the state out to `shards` owners. The first gets all that no queue owns.
+    /// Divides the state among `shards` shards. The first also gets the catalog, the pending messages and the keys.
     pub fn split(self, shards: usize) -> Vec<State> {
-        let State { mut catalog, mut pending, queues, mut keys } = self;
-        let share = |queues| State {
-            catalog: catalog.take(),
-            pending: pending.take(),
-            queues,
-            keys: std::mem::take(&mut keys),
-        };
-        queues.split(shards).into_iter().map(share).collect()
+        let mut shares = self.queues.split(shards).into_iter();
+        let first = State { queues: shares.next().expect("there is a shard"), ..self };
+        let others =
+            shares.map(|queues| State { catalog: None, pending: None, queues, keys: Keys::default() });
+        std::iter::once(first).chain(others).collect()
     }
 }
 
@@ -160,11 +178,8 @@ impl Replay for State {
     }
 
     fn epoch_in(&self, record: &Record<'_>) -> Option<Epoch> {
-        if let Ok(Some(CatalogChange::Epoch(epoch))) = CatalogChange::decode(record) {
-            Some(epoch)
-        } else {
-            None
-        }
+        let Ok(Some(CatalogChange::Epoch(epoch))) = CatalogChange::decode(record) else { return None };
+        Some(epoch)
     }
 
     fn open_epoch(&self, number: u64, start: Position) -> Vec<u8> {

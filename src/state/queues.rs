@@ -1,6 +1,7 @@
-//! The queues that one shard owns: their offsets, their newest index entries, and how far each group has read.
+//! The queues that one shard owns: their bounds, their newest index entries, and their consumer offsets.
 //!
-//! What `apply` has built is kept apart from what the owner has decided and the log has not yet committed.
+//! The `log_*` methods append records to a buffer for the appender. The `apply*` methods take the same records in once
+//! they are committed.
 
 use rustc_hash::FxHashMap;
 
@@ -13,55 +14,76 @@ use crate::log::index::{Entry, Gap, Runs, Tail};
 use crate::log::{ApplyError, JUMP_MS_MIN, Position, QueueKey, Segment, TopicId};
 use crate::model::{Name, QueueOffset};
 
-/// So many stay in the CPU's cache by themselves.
+/// Up to this many queues stay in the CPU's cache without help.
 const CACHED_QUEUES_MAX: usize = 256;
-/// No queue gets this far, so nothing that is added to an offset overflows.
+/// No queue gets this far, so adding a count to an offset never overflows.
 const OFFSET_MAX: QueueOffset = QueueOffset(1 << 62);
 
-/// A queue takes no memory until something is written to it.
+/// All the queues of one shard. The appender takes offsets for new messages from here, pulls read from here, and
+/// commits are noted here. A queue takes no memory until something is written to it.
 #[derive(Debug, Default)]
 pub struct Queues {
     queues: FxHashMap<QueueKey, Queue>,
-    /// Of the ordered topics that have had a send.
+    /// The cuts of each ordered topic that has had a send.
     cuts: FxHashMap<TopicId, Cuts>,
-    /// Offsets that have changed since they were last logged.
+    /// The queue and reader of each consumer offset that has changed since it was last logged.
     unlogged: Vec<(QueueKey, Name)>,
+    /// The number of consumer offsets on all queues.
     offset_count: usize,
-    blank: Queue,
+    /// Stands in for every queue that takes no memory.
+    empty: Queue,
 }
 
+/// One queue. Its messages have consecutive offsets, and consumers see only committed ones.
+///
+/// ```text
+/// min_offset <= max_offset <= next_offset
+///          retained      in flight
+/// ```
 #[derive(Debug, Default)]
 pub struct Queue {
     min_offset: QueueOffset,
+    /// The index entries that no file holds yet. It ends at the max offset.
     tail: Tail,
+    /// The store times of offset 0 and of the last committed message, or 0.
     first_store_ms: i64,
     last_store_ms: i64,
-    /// The offset and least store time of the next message to be given a place.
-    next: (QueueOffset, i64),
-    /// Sorted by group.
-    readers: Vec<ConsumerOffset>,
+    /// The offset that the next message gets, and the earliest store time that it may get.
+    next_offset: QueueOffset,
+    next_store_ms: i64,
+    /// Sorted by reader.
+    offsets: Vec<ConsumerOffset>,
 }
 
-#[derive(Debug)]
+/// How far one reader has consumed one queue. A commit takes effect at once, and reaches the log a little later.
+#[derive(Debug, Default)]
 struct ConsumerOffset {
-    group: Name,
-    committed: Option<QueueOffset>,
-    /// What the group said last, which is what a member that takes over must hear.
+    reader: Name,
+    /// The offset in the last committed record, which survives a crash.
+    durable: Option<QueueOffset>,
+    /// The offset that the reader committed last. A member that takes the queue over starts here.
     latest: QueueOffset,
+    /// Whether [`Queues::unlogged`] lists this offset.
     is_unlogged: bool,
-    /// Records that were logged and are not yet applied.
+    /// How many of its records are on their way through the log.
     unapplied: u32,
-    /// The offset of a committed reset that is not over yet.
+    /// The target of a logged reset that a consumer may not have heard of yet.
     reset: Option<QueueOffset>,
 }
 
+impl ConsumerOffset {
+    fn is_durable(&self) -> bool {
+        !self.is_unlogged && self.unapplied == 0
+    }
+}
+
 impl Queue {
-    /// The first offset that is retained.
+    /// The first offset that retention has kept.
     pub fn min_offset(&self) -> QueueOffset {
         self.min_offset
     }
 
-    /// One past the last committed message.
+    /// One past the offset of the last committed message.
     pub fn max_offset(&self) -> QueueOffset {
         self.tail.end()
     }
@@ -79,72 +101,72 @@ impl Queue {
         self.last_store_ms
     }
 
-    /// Gives the next message its offset and store time. Times do not fall with the clock; but see
-    /// [`Queues::forget_future`].
+    /// Gives the next message its offset and store time. A store time is never below the one before, even if the clock
+    /// goes back, except after [`Queues::forget_future`].
     pub fn assign(&mut self, now_ms: i64) -> (QueueOffset, i64) {
-        let assigned = (self.next.0, self.next.1.max(now_ms));
-        self.next = (assigned.0 + 1, assigned.1);
-        assigned
+        self.assert_bounds();
+        let offset = self.next_offset;
+        self.next_offset += 1;
+        self.next_store_ms = self.next_store_ms.max(now_ms);
+        (offset, self.next_store_ms)
     }
 
-    pub fn offset(&self, group: &str) -> Option<QueueOffset> {
-        self.find(group).ok().map(|index| self.readers[index].latest)
+    /// The offset that the reader committed last, whether or not it is durable yet.
+    pub fn offset(&self, reader: &str) -> Option<QueueOffset> {
+        self.find(reader).ok().map(|index| self.offsets[index].latest)
     }
 
     pub fn offsets(&self) -> impl Iterator<Item = (&Name, QueueOffset)> {
-        self.readers.iter().map(|reader| (&reader.group, reader.latest))
+        self.offsets.iter().map(|it| (&it.reader, it.latest))
     }
 
-    /// For each group, the offset that neither a crash nor a rewind under way can lower.
+    /// For each reader, the offset that neither a crash nor a rewind under way can lower.
     pub fn durable_offsets(&self) -> impl Iterator<Item = (Name, QueueOffset)> {
-        self.readers
-            .iter()
-            .map(|reader| (reader.group.clone(), reader.committed.unwrap_or_default().min(reader.latest)))
+        self.offsets.iter().map(|it| (it.reader.clone(), it.durable.unwrap_or_default().min(it.latest)))
     }
 
-    /// Whether the group's latest offset would survive a crash.
-    pub fn is_offset_durable(&self, group: &str) -> bool {
-        self.find(group)
-            .is_ok_and(|index| !self.readers[index].is_unlogged && self.readers[index].unapplied == 0)
+    /// Whether the reader's latest offset would survive a crash.
+    pub fn is_offset_durable(&self, reader: &str) -> bool {
+        self.find(reader).is_ok_and(|index| self.offsets[index].is_durable())
     }
 
-    fn find(&self, group: &str) -> Result<usize, usize> {
-        self.readers.binary_search_by(|reader| (*reader.group).cmp(group))
+    fn find(&self, reader: &str) -> Result<usize, usize> {
+        self.offsets.binary_search_by(|it| (*it.reader).cmp(reader))
     }
 
-    fn reader(&mut self, group: &str, count: &mut usize) -> &mut ConsumerOffset {
-        let index = self.find(group).unwrap_or_else(|index| {
-            let new = ConsumerOffset {
-                group: group.into(),
-                committed: None,
-                latest: QueueOffset::MAX,
-                is_unlogged: false,
-                unapplied: 0,
-                reset: None,
-            };
-            self.readers.reserve_exact(1 + self.readers.len() / 4);
-            self.readers.insert(index, new);
+    /// Adds one to `count` if the reader is new here. Its `latest` then differs from any offset that it can commit.
+    fn find_or_add(&mut self, reader: &str, count: &mut usize) -> &mut ConsumerOffset {
+        let index = self.find(reader).unwrap_or_else(|index| {
+            let new =
+                ConsumerOffset { reader: reader.into(), latest: QueueOffset::MAX, ..Default::default() };
+            self.offsets.reserve_exact(1 + self.offsets.len() / 4);
+            self.offsets.insert(index, new);
             *count += 1;
             index
         });
-        &mut self.readers[index]
+        &mut self.offsets[index]
+    }
+
+    fn assert_bounds(&self) {
+        debug_assert!([self.min_offset, self.max_offset(), self.next_offset].is_sorted(), "{self:?}");
     }
 }
 
 impl Queues {
     pub fn get(&self, key: QueueKey) -> &Queue {
-        self.queues.get(&key).unwrap_or(&self.blank)
+        self.queues.get(&key).unwrap_or(&self.empty)
     }
 
     pub fn get_mut(&mut self, key: QueueKey) -> &mut Queue {
         self.queues.entry(key).or_default()
     }
 
-    /// Brings queues into the CPU's cache. In a tight loop their misses overlap, which they do not between messages.
+    /// Brings queues into the CPU's cache before a frame is built or applied. In this tight loop the cache misses
+    /// overlap, which they would not do between one message and the next.
     pub fn warm(&self, keys: &[QueueKey]) {
         if self.queues.len() > CACHED_QUEUES_MAX {
             for queue in keys.iter().filter_map(|key| self.queues.get(key)) {
-                std::hint::black_box((queue.next, queue.last_store_ms));
+                std::hint::black_box((queue.next_offset, queue.next_store_ms, queue.last_store_ms));
                 queue.tail.prefetch_end();
             }
         }
@@ -154,31 +176,35 @@ impl Queues {
         self.queues.iter().map(|(key, queue)| (*key, queue))
     }
 
-    /// Call when a clock that had jumped ahead has been put right, or store times would stand still until it got there.
+    /// Call when a clock that had jumped ahead has been put right. Otherwise store times would stand still until the
+    /// clock caught up with them.
     pub fn forget_future(&mut self, now_ms: i64) {
-        let ahead = self.queues.values_mut().filter(|queue| queue.next.1 > now_ms + JUMP_MS_MIN);
-        ahead.for_each(|queue| queue.next.1 = now_ms);
+        for queue in self.queues.values_mut().filter(|queue| queue.next_store_ms > now_ms + JUMP_MS_MIN) {
+            queue.next_store_ms = now_ms;
+        }
     }
 
     pub fn offset_count(&self) -> usize {
         self.offset_count
     }
 
-    /// Notes a group's offset, for [`Queues::log_offsets`]. It may go backwards, but never past the queue's end.
-    pub fn commit_offset(&mut self, key: QueueKey, group: &str, offset: QueueOffset) {
+    /// Sets a reader's offset, which [`Queues::log_offsets`] logs later. It may go back, but not past the max offset.
+    pub fn commit_offset(&mut self, key: QueueKey, reader: &str, offset: QueueOffset) {
         let queue = self.queues.entry(key).or_default();
         let offset = offset.min(queue.max_offset());
-        let reader = queue.reader(group, &mut self.offset_count);
-        if std::mem::replace(&mut reader.latest, offset) != offset {
-            self.restate_offset(key, group);
+        let entry = queue.find_or_add(reader, &mut self.offset_count);
+        if entry.latest != offset {
+            entry.latest = offset;
+            self.restate_offset(key, reader);
         }
     }
 
-    /// Has an offset that was just committed logged, even if it has not changed.
-    pub fn restate_offset(&mut self, key: QueueKey, group: &str) {
-        let reader = self.queues.entry(key).or_default().reader(group, &mut self.offset_count);
-        if !std::mem::replace(&mut reader.is_unlogged, true) {
-            self.unlogged.push((key, reader.group.clone()));
+    /// Makes [`Queues::log_offsets`] log an offset that was just committed, even if the commit did not change it.
+    pub fn restate_offset(&mut self, key: QueueKey, reader: &str) {
+        let entry = self.queues.entry(key).or_default().find_or_add(reader, &mut self.offset_count);
+        if !entry.is_unlogged {
+            entry.is_unlogged = true;
+            self.unlogged.push((key, entry.reader.clone()));
         }
     }
 
@@ -190,47 +216,48 @@ impl Queues {
     pub fn log_offsets(&mut self, out: &mut Vec<u8>) {
         for (key, group) in self.unlogged.drain(..) {
             let queue = self.queues.get_mut(&key).expect("a tombstone drops its unlogged offsets");
-            let reader = queue.reader(&group, &mut self.offset_count);
-            (reader.is_unlogged, reader.unapplied) = (false, reader.unapplied + 1);
-            QueueChange::Offset(Offset { queue: key.queue, group, offset: reader.latest })
-                .encode(key.topic, out);
+            let entry = queue.find_or_add(&group, &mut self.offset_count);
+            entry.is_unlogged = false;
+            entry.unapplied += 1;
+            let offset = Offset { queue: key.queue, group, offset: entry.latest };
+            QueueChange::Offset(offset).encode(key.topic, out);
         }
     }
 
-    /// The queues and readers that have an open reset, as the log has it.
+    /// The queue and reader of each reset that is still open, according to the log.
     pub fn resets(&self) -> impl Iterator<Item = (QueueKey, &Name)> {
-        self.queues.iter().flat_map(|(key, queue)| {
-            queue.readers.iter().filter(|reader| reader.reset.is_some()).map(|reader| (*key, &reader.group))
+        self.iter().flat_map(|(key, queue)| {
+            queue.offsets.iter().filter(|it| it.reset.is_some()).map(move |it| (key, &it.reader))
         })
     }
 
-    /// Our queues on which a group has an offset.
-    pub fn read_by<'a>(&'a self, group: &'a str) -> impl Iterator<Item = QueueKey> {
-        self.queues.iter().filter(|(_, queue)| queue.find(group).is_ok()).map(|(key, _)| *key)
+    /// The queues on which a reader has an offset.
+    pub fn read_by<'a>(&'a self, reader: &'a str) -> impl Iterator<Item = QueueKey> {
+        self.iter().filter(|(_, queue)| queue.find(reader).is_ok()).map(|(key, _)| key)
     }
 
-    /// Appends the records that delete some readers' offsets on our queues of the topics that are served.
+    /// Appends the records that delete the offsets of the readers that `is_meant` picks, in the topics that are served.
     pub fn log_forgetting(
         &mut self,
         is_meant: impl Fn(&str) -> bool,
         out: &mut Vec<u8>,
         is_served: impl Fn(TopicId) -> bool,
     ) {
-        self.unlogged.retain(|(key, group)| !is_meant(group) || !is_served(key.topic));
-        let mut doomed = Vec::new();
+        self.unlogged.retain(|(key, reader)| !is_meant(reader) || !is_served(key.topic));
+        let mut deleted = Vec::new();
         for (key, queue) in self.queues.iter_mut().filter(|(key, _)| is_served(key.topic)) {
-            for reader in queue.readers.iter_mut().filter(|reader| is_meant(&reader.group)) {
-                reader.is_unlogged = false;
-                doomed.push((*key, reader.group.clone()));
+            for entry in queue.offsets.iter_mut().filter(|it| is_meant(&it.reader)) {
+                entry.is_unlogged = false;
+                deleted.push((*key, entry.reader.clone()));
             }
         }
-        doomed.sort_unstable();
-        for (key, group) in doomed {
+        deleted.sort_unstable();
+        for (key, group) in deleted {
             QueueChange::OffsetDeleted(OffsetDeleted { queue: key.queue, group }).encode(key.topic, out);
         }
     }
 
-    /// Appends a record for each of our queues whose min_offset rises.
+    /// Appends a record for each of this shard's queues whose min offset retention raises.
     pub fn log_min_offsets(
         &self,
         min_offsets: &[(QueueKey, QueueOffset)],
@@ -244,42 +271,46 @@ impl Queues {
         }
     }
 
-    /// Appends a tombstone for each of our queues of a topic that is no longer served.
+    /// Appends a tombstone for each of this shard's queues of a topic that is no longer served.
     pub fn log_tombstones(&mut self, topic: TopicId, out: &mut Vec<u8>) {
         self.unlogged.retain(|(key, _)| key.topic != topic);
-        let mut ours: Vec<_> = self.queues.iter().filter(|(key, _)| key.topic == topic).collect();
-        ours.sort_unstable_by_key(|(key, _)| **key);
-        for (key, queue) in ours {
-            QueueChange::Tombstone(QueueBound { queue: key.queue, offset: queue.next.0 }).encode(topic, out);
+        let mut keys: Vec<_> = self.queues.keys().copied().filter(|key| key.topic == topic).collect();
+        keys.sort_unstable();
+        for key in keys {
+            QueueChange::Tombstone(self.next_bound(key)).encode(topic, out);
         }
     }
 
+    /// Appends the record that says where a queue ends, once a shrink has stopped the sends to it.
     pub fn log_close(&mut self, key: QueueKey, out: &mut Vec<u8>) {
-        QueueChange::Close(QueueBound { queue: key.queue, offset: self.get_mut(key).next.0 })
-            .encode(key.topic, out);
+        QueueChange::Close(self.next_bound(key)).encode(key.topic, out);
     }
 
-    /// Appends a cut if an ordered topic's active count is not the one that its last send was mapped with, and
-    /// tells whether it did.
+    /// Appends a cut if an ordered topic's number of active queues has changed since its last send. Returns whether it
+    /// has appended one.
     pub fn log_cut(&mut self, id: TopicId, topic: &Topic, out: &mut Vec<u8>) -> bool {
         let is_needed = self.cuts.entry(id).or_default().stage(topic.active_queues);
         if is_needed {
-            let ends = (0..topic.opened_queues)
-                .map(|queue| self.get_mut(QueueKey { topic: id, queue }).next.0)
-                .collect();
+            let keys = (0..topic.opened_queues).map(|queue| QueueKey { topic: id, queue });
+            let ends = keys.map(|key| self.next_bound(key).offset).collect();
             QueueChange::Cut(Cut { active_queues: topic.active_queues, ends }).encode(id, out);
         }
         is_needed
     }
 
-    /// How far an orderly group may read a queue, if it has not passed every cut of the topic. `reached` says how far
-    /// it has got on the queue with an id.
-    pub fn fence(&self, key: QueueKey, reached: impl Fn(u32, &Queue) -> QueueOffset) -> Option<QueueOffset> {
-        self.cuts
-            .get(&key.topic)?
-            .fence(key.queue, |queue| reached(queue, self.get(QueueKey { queue, ..key })))
+    /// Where the queue will end when the messages in flight are committed.
+    fn next_bound(&mut self, key: QueueKey) -> QueueBound {
+        QueueBound { queue: key.queue, offset: self.get_mut(key).next_offset }
     }
 
+    /// The offset at which an orderly group must stop on this queue, if it has not passed every cut of the topic.
+    /// `reached` gives the group's offset on a queue of the topic, from the queue's id and state.
+    pub fn fence(&self, key: QueueKey, reached: impl Fn(u32, &Queue) -> QueueOffset) -> Option<QueueOffset> {
+        let cuts = self.cuts.get(&key.topic)?;
+        cuts.fence(key.queue, |queue| reached(queue, self.get(QueueKey { queue, ..key })))
+    }
+
+    /// Adds a committed message. Its offset must be the queue's max offset, which keeps the offsets consecutive.
     pub(super) fn apply_message(
         &mut self,
         key: QueueKey,
@@ -292,86 +323,81 @@ impl Queues {
             queue.first_store_ms = entry.store_ms;
         }
         queue.last_store_ms = entry.store_ms;
-        if offset >= queue.next.0 {
-            queue.next = (offset + 1, entry.store_ms);
+        // Only in recovery and on a replica, where `assign` has not seen the message.
+        if offset >= queue.next_offset {
+            queue.next_offset = offset + 1;
+            queue.next_store_ms = entry.store_ms;
         }
         queue.tail.push(entry);
+        queue.assert_bounds();
         Ok(())
     }
 
     pub(super) fn apply(&mut self, topic: TopicId, change: QueueChange) -> Result<Applied, ApplyError> {
-        let queue = match &change {
-            QueueChange::Offset(Offset { queue, .. }) | QueueChange::Summary(Summary { queue, .. }) => *queue,
-            QueueChange::OffsetDeleted(deleted) => deleted.queue,
-            QueueChange::Lost(lost) => lost.queue,
-            QueueChange::Reset(reset) => reset.queue,
-            QueueChange::MinOffset(bound) | QueueChange::Tombstone(bound) | QueueChange::Close(bound) => {
-                bound.queue
-            }
-            // So the topic has a queue here, whose tombstone will take the cuts with it.
-            QueueChange::Cut(_) => 0,
-        };
-        let key = QueueKey { topic, queue };
+        let key = QueueKey { topic, queue: change.queue() };
         let queue = self.queues.entry(key).or_default();
         match change {
             QueueChange::Offset(Offset { group, offset, .. }) => {
-                let reader = queue.reader(&group, &mut self.offset_count);
-                reader.committed = Some(offset);
-                match reader.unapplied.checked_sub(1) {
-                    Some(unapplied) => reader.unapplied = unapplied,
-                    None => reader.latest = offset,
+                let entry = queue.find_or_add(&group, &mut self.offset_count);
+                entry.durable = Some(offset);
+                if entry.unapplied > 0 {
+                    // This shard wrote the record, so `latest` is at least as new.
+                    entry.unapplied -= 1;
+                } else {
+                    entry.latest = offset;
                 }
             }
             QueueChange::OffsetDeleted(OffsetDeleted { group, .. }) => match queue.find(&group) {
-                // The group has committed again since, and that record is still to come.
-                Ok(index) if queue.readers[index].is_unlogged || queue.readers[index].unapplied > 0 => {
-                    (queue.readers[index].committed, queue.readers[index].reset) = (None, None);
-                }
-                Ok(index) => {
-                    queue.readers.remove(index);
+                Ok(index) if queue.offsets[index].is_durable() => {
+                    queue.offsets.remove(index);
                     self.offset_count -= 1;
+                }
+                // The reader has committed again since the deletion, and that record is still to come.
+                Ok(index) => {
+                    queue.offsets[index].durable = None;
+                    queue.offsets[index].reset = None;
                 }
                 Err(_) => {}
             },
             QueueChange::Reset(Reset { group, offset, .. }) => {
                 if let Ok(index) = queue.find(&group) {
-                    queue.readers[index].reset = offset;
+                    queue.offsets[index].reset = offset;
                 }
             }
             QueueChange::MinOffset(bound) => {
                 queue.min_offset = bound.offset.clamp(queue.min_offset, queue.max_offset());
                 queue.tail.forget_gaps(queue.min_offset);
+                queue.assert_bounds();
             }
             QueueChange::Lost(Lost { from, to, store_ms, .. }) => {
                 if from >= to || from > queue.max_offset() || to > OFFSET_MAX {
-                    return Err(ApplyError::Invalid(format!(
-                        "the offsets from {from} to {to} cannot be lost"
-                    )));
+                    let reason = format!("the offsets from {from} to {to} cannot be lost");
+                    return Err(ApplyError::Invalid(reason));
                 }
                 queue.tail.lose(Gap { from, to, store_ms });
-                queue.next.0 = queue.next.0.max(to);
+                queue.next_offset = queue.next_offset.max(to);
             }
             QueueChange::Tombstone(bound) => {
                 expect_max_offset(key, queue, bound.offset)?;
-                self.offset_count -= queue.readers.len();
+                self.offset_count -= queue.offsets.len();
                 self.queues.remove(&key);
                 self.cuts.remove(&topic);
             }
             QueueChange::Summary(Summary { max_offset, .. }) if max_offset > OFFSET_MAX => {
                 return Err(ApplyError::Invalid(format!("no queue ends at offset {max_offset}")));
             }
-            QueueChange::Summary(Summary {
-                min_offset, max_offset, first_store_ms, last_store_ms, ..
-            }) => {
-                (queue.min_offset, queue.tail, queue.next) =
-                    (min_offset.min(max_offset), Tail::at(max_offset), (max_offset, last_store_ms));
-                (queue.first_store_ms, queue.last_store_ms) = (first_store_ms, last_store_ms);
+            QueueChange::Summary(summary) => {
+                queue.min_offset = summary.min_offset.min(summary.max_offset);
+                queue.tail = Tail::at(summary.max_offset);
+                queue.first_store_ms = summary.first_store_ms;
+                queue.last_store_ms = summary.last_store_ms;
+                queue.next_offset = summary.max_offset;
+                queue.next_store_ms = summary.last_store_ms;
             }
             QueueChange::Close(bound) => expect_max_offset(key, queue, bound.offset)?,
             QueueChange::Cut(cut) => {
-                let min_offset = |queue| {
-                    self.queues.get(&QueueKey { topic, queue }).map_or(QueueOffset::ZERO, Queue::min_offset)
-                };
+                let min_offset =
+                    |queue| self.queues.get(&QueueKey { topic, queue }).unwrap_or(&self.empty).min_offset;
                 self.cuts.entry(topic).or_default().apply(cut, min_offset);
                 return Ok(Applied::Cut(topic));
             }
@@ -379,12 +405,14 @@ impl Queues {
         Ok(Applied::Queue(key))
     }
 
-    /// Drops the index entries that files now hold.
+    /// Drops the index entries below `indexed`, which index files now hold.
     pub fn forget(&mut self, indexed: Position) {
-        self.queues.values_mut().for_each(|queue| queue.tail.forget(indexed));
+        for queue in self.queues.values_mut() {
+            queue.tail.forget(indexed);
+        }
     }
 
-    /// When the oldest message from `position` on was stored. It must not be indexed yet.
+    /// When the oldest message from `position` on was stored. `position` must not be in an index file yet.
     pub fn oldest_store_ms(&self, position: Position) -> Option<i64> {
         let oldest = |tail: &Tail| tail.from(tail.offset_at(position)).next().map(|entry| entry.store_ms);
         self.queues.values().filter_map(|queue| oldest(&queue.tail)).min()
@@ -393,47 +421,44 @@ impl Queues {
     /// The records that rebuild what has been applied, and the index entries of `segment`.
     pub(super) fn snapshot(&self, segment: Segment) -> (Vec<u8>, Runs) {
         let (mut records, mut runs) = (Vec::new(), Runs::default());
-        for (&key, queue) in &self.queues {
-            let Queue { min_offset, first_store_ms, last_store_ms, .. } = *queue;
-            if queue.max_offset() > QueueOffset::ZERO {
-                let summary = Summary {
-                    queue: key.queue,
-                    min_offset,
-                    max_offset: queue.max_offset(),
-                    first_store_ms,
-                    last_store_ms,
-                };
-                QueueChange::Summary(summary).encode(key.topic, &mut records);
+        for (key, queue) in self.iter() {
+            let Extent { min_offset, max_offset, first_store_ms, last_store_ms } = queue.extent();
+            let mut put = |change: QueueChange| change.encode(key.topic, &mut records);
+            if max_offset > QueueOffset::ZERO {
+                let summary =
+                    Summary { queue: key.queue, min_offset, max_offset, first_store_ms, last_store_ms };
+                put(QueueChange::Summary(summary));
             }
             for &Gap { from, to, store_ms } in queue.tail.gaps() {
-                QueueChange::Lost(Lost { queue: key.queue, from, to, store_ms })
-                    .encode(key.topic, &mut records);
+                put(QueueChange::Lost(Lost { queue: key.queue, from, to, store_ms }));
             }
-            if queue.max_offset() > min_offset {
+            if max_offset > min_offset {
                 runs.push(key, &queue.tail, segment);
             }
-            for reader in &queue.readers {
-                if let Some(offset) = reader.committed {
-                    let offset = Offset { queue: key.queue, group: reader.group.clone(), offset };
-                    QueueChange::Offset(offset).encode(key.topic, &mut records);
+            for ConsumerOffset { reader, durable, reset, .. } in &queue.offsets {
+                if let Some(offset) = *durable {
+                    put(QueueChange::Offset(Offset { queue: key.queue, group: reader.clone(), offset }));
                 }
-                if reader.reset.is_some() {
-                    let reset = Reset { queue: key.queue, group: reader.group.clone(), offset: reader.reset };
-                    QueueChange::Reset(reset).encode(key.topic, &mut records);
+                if reset.is_some() {
+                    let reset = Reset { queue: key.queue, group: reader.clone(), offset: *reset };
+                    put(QueueChange::Reset(reset));
                 }
             }
         }
         for (&topic, cuts) in &self.cuts {
-            cuts.cuts().for_each(|cut| QueueChange::Cut(cut.clone()).encode(topic, &mut records));
+            for cut in cuts.iter() {
+                QueueChange::Cut(cut.clone()).encode(topic, &mut records);
+            }
         }
         (records, runs)
     }
 
+    /// Gives each queue to the shard that owns it.
     pub(super) fn split(self, shards: usize) -> Vec<Queues> {
         let mut shares: Vec<Queues> = std::iter::repeat_with(Queues::default).take(shards).collect();
         for (key, queue) in self.queues {
             let share = &mut shares[owner(key, shards)];
-            share.offset_count += queue.readers.len();
+            share.offset_count += queue.offsets.len();
             share.queues.insert(key, queue);
         }
         for (topic, cuts) in self.cuts {
@@ -447,8 +472,7 @@ fn expect_max_offset(key: QueueKey, queue: &Queue, offset: QueueOffset) -> Resul
     if offset == queue.max_offset() {
         return Ok(());
     }
-    let (topic, id, max_offset) = (key.topic.0, key.queue, queue.max_offset());
-    Err(ApplyError::Invalid(format!(
-        "queue {id} of topic {topic} ends at offset {max_offset}, but a record says {offset}"
-    )))
+    let (topic, id, end) = (key.topic.0, key.queue, queue.max_offset());
+    let reason = format!("queue {id} of topic {topic} ends at offset {end}, but a record says {offset}");
+    Err(ApplyError::Invalid(reason))
 }

@@ -1,8 +1,8 @@
-//! The names of readers. A reader is whoever is owed each message of a topic once: a clustering group as a whole, or
-//! one member of a broadcast group.
+//! The names of readers. A *reader* is whoever is owed each message of a topic once: a clustering group as a whole, or
+//! one member of a broadcast group. Consumer offsets and origins are kept for each reader.
 //!
-//! A group is a reader under its own name, and a member under `group@client-id`. No group's name has an `@`, so both
-//! kinds can share the tables of offsets and origins.
+//! A clustering group's name as a reader is its own, and a broadcast member's is `group@client-id`. No group's name has
+//! an `@`, so both kinds can share one table.
 
 use crate::model::Name;
 

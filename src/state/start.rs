@@ -1,7 +1,7 @@
-//! What a reader is owed of a queue for which it has no offset.
+//! Where a reader starts on a queue for which it has no offset.
 //!
 //! A reader is owed every message that was stored since its [`Origin`], however late it first comes to the queue. So
-//! only a reader that is new to the whole topic ever begins at a queue's end.
+//! only a reader that is new to the whole topic ever starts at a queue's max offset. `docs/groups.md` lists the rules.
 
 use std::time::Duration;
 
@@ -11,47 +11,29 @@ use crate::log::Position;
 use crate::log::index::Entry;
 use crate::model::{Name, QueueOffset};
 
-impl Origin {
-    /// For a group that subscribed at an unknown time, which was before origins were kept or just before a crash.
-    pub const UNKNOWN: Origin =
-        Origin { position: Position(0), time_ms: 0, elsewhere_ms: None, chooses_start: false, left_ms: None };
-
-    /// Since when any broker has known the reader.
-    pub fn earliest_ms(&self) -> i64 {
-        self.elsewhere_ms.map_or(self.time_ms, |elsewhere_ms| elsewhere_ms.min(self.time_ms))
-    }
-
-    /// Whether the message was stored after this moment. Positions tell that exactly, whatever the clock does.
-    pub fn precedes(&self, entry: &Entry) -> bool {
-        if entry.is_lost() {
-            return entry.store_ms >= self.earliest_ms();
-        }
-        entry.position >= self.position || self.elsewhere_ms.is_some_and(|time_ms| entry.store_ms > time_ms)
-    }
+/// Decides whether one reader is owed anything of a topic's queues. Offset lookups, pulls and resizes all ask it, so
+/// that they agree. Finding the exact offset needs the index, and is left to the engine.
+#[derive(Clone, Copy, Debug)]
+pub struct StartRule {
+    pub origin: Origin,
+    /// Where the reader's group asks to start.
+    pub start: Start,
+    /// A queue is *young* while its very first message is retained and is younger than this. Zero turns that rule off.
+    young_age: Duration,
 }
 
-/// The facts about a queue on which the start rules turn.
+/// A queue's bounds, in offsets and in time. It is all that a [`StartRule`] needs to know of the queue.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Extent {
     pub min_offset: QueueOffset,
     pub max_offset: QueueOffset,
-    /// The store times of its very first message and of its last. They are 0 if it has had none.
+    /// The store times of offset 0 and of the last message. They are 0 if the queue has never had a message.
     pub first_store_ms: i64,
     pub last_store_ms: i64,
 }
 
-/// Where one reader begins on the queues of one topic.
-#[derive(Clone, Copy, Debug)]
-pub struct StartRule {
-    pub origin: Origin,
-    /// What its group asks for.
-    pub start: Start,
-    /// Zero if young queues get no special treatment.
-    young_age: Duration,
-}
-
 impl StartRule {
-    /// `None` if the reader is not known on the topic.
+    /// `None` if the reader has neither an origin on the topic nor a subscription to it.
     pub fn of(catalog: &Catalog, topic: &Name, name: &Name, young_age: Duration) -> Option<StartRule> {
         let is_subscribed_group = catalog.subscription(name, topic).is_some();
         let origin = catalog.origin(topic, name).or(is_subscribed_group.then_some(Origin::UNKNOWN))?;
@@ -60,11 +42,8 @@ impl StartRule {
 
     pub fn with_origin(catalog: &Catalog, name: &str, origin: Origin, young_age: Duration) -> StartRule {
         let start = catalog.group(reader::group(name)).map_or(Start::Last, |group| group.settings.start);
-        StartRule {
-            origin,
-            start,
-            young_age: if reader::is_member(name) { Duration::ZERO } else { young_age },
-        }
+        let young_age = if reader::is_member(name) { Duration::ZERO } else { young_age };
+        StartRule { origin, start, young_age }
     }
 
     /// Whether the queue was so young at the reader's origin that even a last-offset group reads all of it.
@@ -74,17 +53,37 @@ impl StartRule {
         queue.min_offset == QueueOffset::ZERO && (is_young || queue.first_store_ms == 0)
     }
 
-    /// Whether a retired queue returns to the route for the reader. A group whose origin is unknown may have come after
-    /// the shrink, or have had the queue forced from it, so it must clearly want everything.
+    /// Whether a retired queue may return to the route for this reader. A group whose origin is unknown may have come
+    /// after the shrink, or lost the queue to a forced shrink, so it gets the queue back only if it asks for
+    /// everything.
     pub fn may_reopen(&self, has_offset: bool) -> bool {
         self.origin != Origin::UNKNOWN || (self.start == Start::First && !has_offset)
     }
 
-    /// False only if the reader is sure to begin at the queue's end. It needs no index, so it errs towards true.
+    /// False only if the reader is sure to start at the queue's max offset. It uses no index, so it errs towards true.
     pub fn may_want_any(&self, queue: Extent) -> bool {
         let wants_older = self.start != Start::Last || self.origin.chooses_start || self.finds_young(queue);
         let has_newer =
             self.origin.position == Position(0) || queue.last_store_ms >= self.origin.earliest_ms();
         queue.min_offset < queue.max_offset && (wants_older || has_newer)
+    }
+}
+
+impl Origin {
+    /// For a group that subscribed at an unknown time, which was before origins were kept or just before a crash.
+    pub const UNKNOWN: Origin =
+        Origin { position: Position(0), time_ms: 0, elsewhere_ms: None, chooses_start: false, left_ms: None };
+
+    /// The earliest time at which any broker of the topic knew the reader.
+    pub fn earliest_ms(&self) -> i64 {
+        self.elsewhere_ms.map_or(self.time_ms, |elsewhere_ms| elsewhere_ms.min(self.time_ms))
+    }
+
+    /// Whether the message was stored after the origin. Positions tell that exactly, whatever the clock does.
+    pub fn precedes(&self, entry: &Entry) -> bool {
+        if entry.is_lost() {
+            return entry.store_ms >= self.earliest_ms();
+        }
+        entry.position >= self.position || self.elsewhere_ms.is_some_and(|time_ms| entry.store_ms > time_ms)
     }
 }

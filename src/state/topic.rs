@@ -1,8 +1,4 @@
-//! A topic's queue counts. The phase of a resize follows from them, so logging them logs the resize.
-//!
-//! ```text
-//! 1 <= active_queues <= read_queues <= opened_queues
-//! ```
+//! A topic's queue counts. The phase of a resize follows from the counts, so logging them logs the resize.
 
 use std::ops::Range;
 
@@ -21,23 +17,30 @@ pub const HIDE_WRITE_QUEUES: u8 = 0x10;
 pub const HIDE_READ_QUEUES: u8 = 0x20;
 pub const HIDE_MASK: u8 = HIDE_WRITE_QUEUES | HIDE_READ_QUEUES;
 
-/// Stored data: see [`super::change`].
+/// One topic, as the catalog holds it and the log stores it: see [`super::change`]. The catalog accepts only a topic
+/// whose counts are in this order:
+///
+/// ```text
+/// 1 <= active_queues <= read_queues <= opened_queues <= QUEUES_MAX
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Topic {
     pub name: Name,
     pub perm: u8,
-    /// The queues in the route.
+    /// How many queues the route offers to consumers.
     pub read_queues: u32,
-    /// The queues that receive messages.
+    /// How many queues receive messages.
     pub active_queues: u32,
-    /// The queues that were ever in the route. Their offsets live on, for late pulls and for a reopening.
+    /// How many queues were ever in the route. Those beyond `read_queues` are *retired*: they keep their messages and
+    /// offsets, for late pulls and in case they are opened again.
     pub opened_queues: u32,
     pub target: Target,
-    /// The write count of an ordered topic, which never changes.
+    /// Set only for an ordered topic. It is the write count in the route, which never changes, so that producers always
+    /// hash a key to the same slot.
     pub slots: Option<u32>,
 }
 
-/// The counts that were asked for.
+/// The queue counts that an operator has asked for. A resize moves the topic's counts towards them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Target {
     pub read_queues: u32,
@@ -51,7 +54,7 @@ impl Target {
         Target { read_queues: queues, write_queues: queues, is_forced: false }
     }
 
-    /// No message may land where no consumer reads.
+    /// The lower of the two counts, because no message may land where no consumer reads.
     pub fn active_queues(&self) -> u32 {
         self.read_queues.min(self.write_queues)
     }
@@ -59,26 +62,19 @@ impl Target {
 
 impl Topic {
     pub fn new(name: Name, perm: u8, target: Target, slots: Option<u32>) -> Topic {
-        let Target { read_queues, .. } = target;
-        Topic {
-            name,
-            perm,
-            read_queues,
-            active_queues: target.active_queues(),
-            opened_queues: read_queues,
-            target,
-            slots,
-        }
+        let (read_queues, active_queues) = (target.read_queues, target.active_queues());
+        Topic { name, perm, read_queues, active_queues, opened_queues: read_queues, target, slots }
     }
 
-    /// Whether its counts are in order, as all that uses them assumes.
+    /// Whether the counts are in order, as all other methods assume.
     pub fn is_sound(&self) -> bool {
         [1, self.active_queues, self.read_queues, self.opened_queues, QUEUES_MAX].is_sorted()
             && [self.active_queues, self.target.active_queues(), self.target.read_queues, QUEUES_MAX]
                 .is_sorted()
     }
 
-    /// A new target replaces the old one in any phase. Only lowering the writes is safe at once.
+    /// The topic with a new target, which replaces the old one in any phase. Only a lower number of active queues takes
+    /// effect at once.
     pub fn retarget(&self, target: Target) -> Topic {
         let target =
             Target { is_forced: target.is_forced && target.read_queues < self.read_queues, ..target };
@@ -97,7 +93,7 @@ impl Topic {
         }
     }
 
-    /// The queues that the current phase is about.
+    /// The ids of the queues that the current phase opens, activates or drains.
     pub fn changing_queues(&self) -> Range<u32> {
         match self.phase() {
             Phase::Opening => self.read_queues..self.target.read_queues,
@@ -108,16 +104,16 @@ impl Topic {
 
     /// The topic once its current phase has ended.
     pub fn advanced(&self) -> Topic {
-        let (topic, target) = (self.clone(), self.target);
+        let mut topic = self.clone();
         if self.phase() == Phase::AwaitingReaders {
-            return Topic { active_queues: target.active_queues(), ..topic };
+            topic.active_queues = self.target.active_queues();
+        } else {
+            topic.read_queues = self.target.read_queues;
+            topic.opened_queues = self.opened_queues.max(topic.read_queues);
+            topic.target.is_forced = false;
         }
-        Topic {
-            read_queues: target.read_queues,
-            opened_queues: self.opened_queues.max(target.read_queues),
-            target: Target { is_forced: false, ..target },
-            ..topic
-        }
+        assert!(topic.is_sound(), "a step of a resize keeps the counts in order: {topic:?}");
+        topic
     }
 
     pub fn queue_state(&self, queue: u32) -> QueueState {
@@ -130,13 +126,13 @@ impl Topic {
         }
     }
 
-    /// Where a send goes. A stale route may name any queue: no client would retry a refusal, and every one accepts
-    /// another queue in the answer.
+    /// The queue that gets a send to the queue `asked`. A stale route may name any queue. No client would retry after
+    /// an error, and every client accepts another queue in the response.
     pub fn queue_for(&self, asked: u32) -> u32 {
         asked % if is_disabled!(MapSends) { self.opened_queues } else { self.active_queues }
     }
 
-    /// What the route says.
+    /// The counts and permissions that the route shows for this topic.
     pub fn offer(&self) -> Queues {
         let read_queue_nums = if self.perm & HIDE_READ_QUEUES == 0 { self.read_queues } else { 0 };
         let write_queue_nums = match self.slots {

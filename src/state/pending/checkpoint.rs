@@ -9,7 +9,8 @@ use crate::log::{ApplyError, Position, Snapshot, TopicId};
 use crate::state::change::{Listed, PendingChange};
 use crate::state::clock::{Clock, ClockChange, Shift, moved_ms};
 
-/// The pending messages at the end of a segment.
+/// The pending messages as they were at the end of a segment. It shares their memory with the tables, so it is cheap to
+/// make. The archiver's thread encodes it later.
 pub struct Frozen {
     timers: Vec<Arc<Vec<Packed>>>,
     halves: Vec<Arc<Vec<Packed>>>,
@@ -31,67 +32,67 @@ impl Pending {
 }
 
 impl Frozen {
-    /// Leaves out one that turns out to have been released within the segment.
+    /// Leaves out a message whose release turns out to lie within the segment.
     pub fn omit(&mut self, id: Position) {
         self.omitted.insert(id);
     }
 
+    /// Adds the records that list the pending messages to a shard's part of the checkpoint.
     pub fn add_to(self, snapshot: Snapshot) -> Snapshot {
-        let (Frozen { timers, halves, clock, unlogged, omitted }, others) = (self, snapshot.state);
         let state = Box::new(move || {
-            let mut records = others();
-            for run in timers {
-                let mut timers = list(&run, &omitted, |timer| match timer.checks {
-                    ABSOLUTE => 0,
-                    _ => moved_ms(&unlogged, timer.id),
-                });
-                if clock.is_none() {
-                    // The mark on a timer belongs to format level 2, as the clock does.
-                    timers.iter_mut().for_each(|timer| timer.checks = UNCLASSIFIED);
+            let mut records = (snapshot.state)();
+            for run in &self.timers {
+                let mut timers = self.list(run, |timer| timer.checks != ABSOLUTE);
+                if self.clock.is_none() {
+                    // A timer's class is stored only from format level 2 on, as the clock is.
+                    for timer in &mut timers {
+                        timer.checks = UNCLASSIFIED;
+                    }
                 }
                 PendingChange::Timers(timers).encode(TopicId::NONE, &mut records);
             }
-            for run in halves {
-                let halves = list(&run, &omitted, |half| moved_ms(&unlogged, half.id));
-                PendingChange::Halves(halves).encode(TopicId::NONE, &mut records);
+            for run in &self.halves {
+                PendingChange::Halves(self.list(run, |_| true)).encode(TopicId::NONE, &mut records);
             }
-            if let Some(clock) = clock {
-                PendingChange::Clock(ClockChange { clock, shifts: Vec::new() })
-                    .encode(TopicId::NONE, &mut records);
+            if let Some(clock) = self.clock {
+                let change = ClockChange { clock, shifts: Vec::new() };
+                PendingChange::Clock(change).encode(TopicId::NONE, &mut records);
             }
             records
         });
         Snapshot { state, ..snapshot }
     }
+
+    /// Lists one run. The unlogged shifts are taken out of the due times of the items that `is_shifted` picks.
+    fn list(&self, run: &[Packed], is_shifted: impl Fn(&Item) -> bool) -> Vec<Listed> {
+        let mut list = Vec::new();
+        let (mut last_id, mut last_due_ms) = (0, 0);
+        for item in run.iter().map(Packed::item).filter(|item| !self.omitted.contains(&item.id)) {
+            let shift_ms = if is_shifted(&item) { moved_ms(&self.unlogged, item.id) } else { 0 };
+            let due_ms = item.due_ms.saturating_sub(shift_ms);
+            list.push(Listed {
+                id_step: item.id.0 - last_id,
+                due_step_ms: due_ms - last_due_ms,
+                moved_bytes: item.position.0 - item.id.0,
+                size: (item.bytes / SIZE_UNIT) as u16,
+                checks: item.checks,
+            });
+            (last_id, last_due_ms) = (item.id.0, due_ms);
+        }
+        list
+    }
 }
 
-/// `unlogged_ms` tells how far an item has been moved in memory only, which the list leaves out.
-fn list(run: &[Packed], omitted: &BTreeSet<Position>, unlogged_ms: impl Fn(&Item) -> i64) -> Vec<Listed> {
-    let items = run.iter().map(Packed::item).filter(|item| !omitted.contains(&item.id));
-    let items = items.map(|item| Item { due_ms: item.due_ms.saturating_sub(unlogged_ms(&item)), ..item });
-    let listed = items.scan((0, 0), |before, item| {
-        let (id, due_ms) = std::mem::replace(before, (item.id.0, item.due_ms));
-        Some(Listed {
-            id_step: item.id.0 - id,
-            due_step_ms: item.due_ms - due_ms,
-            moved_bytes: item.position.0 - item.id.0,
-            size: (item.bytes / SIZE_UNIT) as u16,
-            checks: item.checks,
-        })
-    });
-    listed.collect()
-}
-
+/// Adds the messages of a checkpoint's list to `table`.
 pub(super) fn load(table: &mut Table, list: &[Listed]) -> Result<(), ApplyError> {
     let (mut id, mut due_ms) = (Position(0), 0i64);
-    list.iter().try_for_each(|listed| {
-        (id, due_ms) = (Position(id.0.wrapping_add(listed.id_step)), due_ms.wrapping_add(listed.due_step_ms));
-        let (position, bytes) =
-            (Position(id.0.saturating_add(listed.moved_bytes)), usize::from(listed.size) * SIZE_UNIT);
-        push(
-            table,
-            Item { id, position, due_ms, bytes, checks: listed.checks, stage: Stage::Waiting },
-            TopicHint::ALL,
-        )
-    })
+    for listed in list {
+        id = Position(id.0.wrapping_add(listed.id_step));
+        due_ms = due_ms.wrapping_add(listed.due_step_ms);
+        let position = Position(id.0.saturating_add(listed.moved_bytes));
+        let bytes = usize::from(listed.size) * SIZE_UNIT;
+        let item = Item { id, position, due_ms, bytes, checks: listed.checks, stage: Stage::Waiting };
+        push(table, item, TopicHint::ALL)?;
+    }
+    Ok(())
 }

@@ -1,6 +1,8 @@
-//! The messages that wait outside any queue: timers, which include delays and retries, and half messages.
+//! Pending messages, which wait outside any queue: timers, which include delays and retries, and the half messages of
+//! open transactions.
 //!
-//! Only ids, due times and positions are in memory. A message's id is the position of its first record.
+//! A pending message's *id* is the position of its first record. A *release* is the record that puts the message into
+//! its queue and ends its wait.
 
 mod checkpoint;
 mod table;
@@ -16,17 +18,20 @@ use crate::log::record::{KIND_HALF, Record};
 use crate::log::{ApplyError, Position};
 use crate::message::schedule;
 
-/// What one costs in memory, with its part of a run.
+/// The memory that one pending message costs, with its share of the table.
 pub const ITEM_BYTES: usize = 25;
 const UNLOGGED_SHIFTS_MAX: usize = 64;
 
+/// All pending messages of the broker. The scheduler owns it, on the first shard. Only ids, due times and positions are
+/// in memory; the messages stay in the log. Ahead of the log, it keeps each message's [`Stage`] and the unlogged
+/// shifts.
 #[derive(Debug, Default)]
 pub struct Pending {
     pub timers: Table,
     pub halves: Table,
-    /// When the last one was written in the current segment.
+    /// The store time of the newest pending message in the current segment.
     newest_ms: i64,
-    /// The last one that was logged. A log of format level 1 has none.
+    /// The last clock that was logged. A log of format level 1 has none.
     clock: Option<Clock>,
     /// The shifts that only this primary's memory has, because the log is still of format level 1. The due times in
     /// records and checkpoints are without them, so the first clock record can bring them to every node alike.
@@ -56,10 +61,10 @@ impl Pending {
         &self.unlogged
     }
 
-    /// Makes a shift in memory only. It also reaches the messages below its end that are applied later.
+    /// Makes a shift in memory only. It also moves the messages below `shift.before` that are applied later.
     pub fn shift_unlogged(&mut self, shift: Shift) {
         if self.unlogged.len() == UNLOGGED_SHIFTS_MAX {
-            // The smallest stays in effect here, and the replicas never hear of it.
+            // The smallest shift stays in effect on this node, but will never be logged.
             self.unlogged.sort_by_key(|it| it.by_ms.unsigned_abs());
             self.unlogged.remove(0);
         }
@@ -84,12 +89,13 @@ impl Pending {
         });
     }
 
-    /// Whether some timer's kind is not known until [`Pending::classify`] has seen its record.
+    /// Whether there is a timer of which it is not known if it is a delay or names a time. See [`Pending::classify`].
     pub fn has_unclassified(&self) -> bool {
-        self.timers.below(Position(u64::MAX)).any(|timer| timer.checks == UNCLASSIFIED)
+        self.timers.iter().any(|timer| timer.checks == UNCLASSIFIED)
     }
 
-    /// Notes the kind of a timer that has been read back, if it was not known, and returns the item as it then is.
+    /// Learns from a timer's record whether it is a delay or names a time, if that was not known. Returns the updated
+    /// item.
     pub fn classify(&mut self, mut item: Item, record: &Record<'_>) -> Item {
         if record.kind != KIND_HALF
             && item.checks == UNCLASSIFIED
@@ -98,7 +104,8 @@ impl Pending {
             item.checks = stored.checks;
             if item.checks == ABSOLUTE && item.due_ms != stored.due_ms {
                 // It was moved with the delays, so it may have fallen due too early.
-                (item.due_ms, item.stage) = (stored.due_ms, Stage::Waiting);
+                item.due_ms = stored.due_ms;
+                item.stage = Stage::Waiting;
             }
             self.timers.update(item.id, |timer| *timer = item);
         }
@@ -111,26 +118,26 @@ impl Pending {
         self.halves.remove(id);
     }
 
+    /// Takes in a pending message's first record, or a copy that retention has made of it.
     pub(super) fn apply_message(&mut self, record: &Record<'_>) -> Result<(), ApplyError> {
         let (mut item, store_ms) = Pending::decode(record)?;
-        let Item { id, position, .. } = item;
         self.newest_ms = self.newest_ms.max(store_ms);
         if let Some(clock) = &mut self.clock {
             clock.latest_ms = store_ms;
         }
         let table = if record.kind == KIND_HALF { &mut self.halves } else { &mut self.timers };
-        if id != position {
-            // Its release may have overtaken this copy, which must not bring it back.
-            table.update(id, |item| item.position = position);
+        if item.id != record.position {
+            // This is a copy. The message's release may have overtaken it, so it must not add the message again.
+            table.update(item.id, |item| item.position = record.position);
             return Ok(());
         }
         if item.checks != ABSOLUTE {
-            item.due_ms = item.due_ms.saturating_add(moved_ms(&self.unlogged, id));
+            item.due_ms = item.due_ms.saturating_add(moved_ms(&self.unlogged, item.id));
         }
         push(table, item, TopicHint::of(record.topic))
     }
 
-    /// With its store time.
+    /// The item for a pending message's record, and the message's store time.
     pub(super) fn decode(record: &Record<'_>) -> Result<(Item, i64), ApplyError> {
         let (message, due_ms) = record.message().zip(record.trailer()).ok_or_else(super::malformed)?;
         let (place, position) = (message.place(), record.position);
@@ -143,14 +150,17 @@ impl Pending {
         Ok((Item { id, position, due_ms, bytes, checks, stage: Stage::Waiting }, place.store_ms))
     }
 
-    /// Adds messages of any age, each with whether it is a half message.
+    /// Adds messages whose first record a repair has lost, each with whether it is a half message. Their ids may be
+    /// lower than those in the tables, so the tables are built again.
     pub(super) fn revive(&mut self, items: Vec<(bool, Item)>) {
         for (kind, table) in [(false, &mut self.timers), (true, &mut self.halves)] {
             let revived = items.iter().filter(|(is_half, _)| *is_half == kind).map(|(_, item)| *item);
-            let mut all: Vec<_> = table.below(Position(u64::MAX)).chain(revived).collect();
+            let mut all: Vec<_> = table.iter().chain(revived).collect();
             all.sort_unstable_by_key(|item| item.id);
             *table = Table::default();
-            all.into_iter().for_each(|item| _ = table.push(item, TopicHint::ALL));
+            for item in all {
+                table.push(item, TopicHint::ALL);
+            }
         }
     }
 
@@ -158,7 +168,8 @@ impl Pending {
         match change {
             PendingChange::Dropped(id) => self.remove(id),
             PendingChange::Checked(Checked { id, checks, due_ms }) => self.halves.update(id, |item| {
-                (item.checks, item.due_ms) = (checks, due_ms.saturating_add(moved_ms(&self.unlogged, id)));
+                item.checks = checks;
+                item.due_ms = due_ms.saturating_add(moved_ms(&self.unlogged, id));
                 if item.stage == Stage::Taken {
                     item.stage = Stage::Waiting;
                 }
@@ -183,5 +194,5 @@ impl Pending {
 
 fn push(table: &mut Table, item: Item, topics: TopicHint) -> Result<(), ApplyError> {
     let disorder = || ApplyError::Invalid(format!("the pending message {} is out of order", item.id));
-    table.push(item, topics).then_some(()).ok_or_else(disorder)
+    if table.push(item, topics) { Ok(()) } else { Err(disorder()) }
 }

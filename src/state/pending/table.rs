@@ -1,7 +1,4 @@
-//! Pending messages by id and by due time, in 24 bytes each.
-//!
-//! Ids only rise, so the items lie in runs that are sorted by id, and only the runs are ordered by due time. A run is
-//! shared with checkpoints until it changes, which makes a snapshot of millions cheap.
+//! A table of pending messages, which finds them by id and by due time and takes 24 bytes for each.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -11,20 +8,35 @@ use crate::log::{Position, TopicId};
 const RUN_ITEMS_MAX: usize = 128;
 pub(super) const SIZE_UNIT: usize = 256;
 
+/// The timers, or the half messages, of [`Pending`](super::Pending).
+///
+/// Ids only rise, so the items lie in [`Run`]s that are sorted by id, and only the runs are ordered by due time. A run
+/// is shared with checkpoints until it changes, which makes a snapshot of millions of items cheap.
+#[derive(Debug, Default)]
+pub struct Table {
+    /// A run's key is no higher than its first id, and higher than every id in the runs before it.
+    runs: BTreeMap<Position, Run>,
+    /// The due time and key of each run.
+    by_due: BTreeSet<(i64, Position)>,
+    count: usize,
+    bytes: u64,
+}
+
 /// What the scheduler is doing with a message. It is not logged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     Waiting,
-    /// It has fallen due, and is being dealt with.
+    /// It has fallen due, and the scheduler is working on it.
     Taken,
-    /// Its release or its end is on its way into the log.
+    /// The record that releases or drops it is on its way into the log.
     Decided,
 }
 
+/// What the scheduler knows of one pending message without reading the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Item {
     pub id: Position,
-    /// Of its latest record.
+    /// The position of its latest record. It differs from the id once retention has copied the message.
     pub position: Position,
     pub due_ms: i64,
     /// That record's length, rounded up to [`SIZE_UNIT`].
@@ -35,15 +47,16 @@ pub struct Item {
     pub stage: Stage,
 }
 
-/// Marks a timer that waits for a delay, rather than for a time on the wall clock.
+/// The class of a timer that waits for a delay, rather than for a time on the wall clock.
 pub(super) const RELATIVE: u8 = 1;
-/// Marks a timer that waits for a time on the wall clock.
+/// The class of a timer that waits for a time on the wall clock.
 pub(super) const ABSOLUTE: u8 = 2;
 /// A timer from a checkpoint of format level 1, which may be of either kind. It moves as a delay does until its record
 /// has been read. That loses nothing, because the record of an absolute timer has its due time.
 pub(super) const UNCLASSIFIED: u8 = 0;
 
-/// A set of topics in 64 bits, which may also seem to hold others.
+/// A set of topics in 64 bits, like a Bloom filter: it never misses a topic that was added, but may seem to hold
+/// others. It lets the scheduler skip most runs when it looks for the messages of a deleted topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TopicHint(u64);
 
@@ -60,6 +73,7 @@ impl TopicHint {
     }
 }
 
+/// An [`Item`] as the table stores it.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Packed {
     id: Position,
@@ -70,13 +84,10 @@ pub(super) struct Packed {
 
 impl Packed {
     fn new(Item { id, position, due_ms, bytes, checks, stage }: Item) -> Packed {
-        let (due_ms, size) =
-            (due_ms.clamp(0, (1 << 43) - 1) as u64, bytes.div_ceil(SIZE_UNIT).min((1 << 15) - 1) as u64);
-        Packed {
-            id,
-            position,
-            rest: due_ms << 21 | size << 6 | u64::from(checks.min(15)) << 2 | stage as u64,
-        }
+        let due_ms = due_ms.clamp(0, (1 << 43) - 1) as u64;
+        let size = bytes.div_ceil(SIZE_UNIT).min((1 << 15) - 1) as u64;
+        let rest = due_ms << 21 | size << 6 | u64::from(checks.min(15)) << 2 | stage as u64;
+        Packed { id, position, rest }
     }
 
     pub fn item(&self) -> Item {
@@ -90,27 +101,28 @@ impl Packed {
         }
     }
 
-    /// `i64::MAX` unless it is waiting.
+    fn update(&mut self, change: impl FnOnce(&mut Item)) {
+        let mut item = self.item();
+        change(&mut item);
+        debug_assert_eq!(item.id, self.id);
+        *self = Packed::new(item);
+    }
+
+    /// The due time of a waiting item, and `i64::MAX` for any other.
     fn waits_until(&self) -> i64 {
         if self.rest & 3 == Stage::Waiting as u64 { (self.rest >> 21) as i64 } else { i64::MAX }
     }
 }
 
+/// Up to [`RUN_ITEMS_MAX`] items with neighbouring ids, sorted by id. A run is never empty.
 #[derive(Debug)]
 struct Run {
     items: Arc<Vec<Packed>>,
+    /// The earliest due time among the waiting items, or `i64::MAX`.
     due_ms: i64,
+    /// The lowest position among the items.
     first_position: Position,
     topics: TopicHint,
-}
-
-#[derive(Debug, Default)]
-pub struct Table {
-    /// Each under an id that is no higher than its first.
-    runs: BTreeMap<Position, Run>,
-    by_due: BTreeSet<(i64, Position)>,
-    count: usize,
-    bytes: u64,
 }
 
 impl Table {
@@ -118,7 +130,7 @@ impl Table {
         self.count
     }
 
-    /// Of the records, roughly.
+    /// The total length of the messages' records, roughly.
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
@@ -140,8 +152,13 @@ impl Table {
         Some(id)
     }
 
+    /// The lowest position of any item's latest record. Retention must not pass it.
     pub fn first_position(&self) -> Option<Position> {
         self.runs.values().map(|run| run.first_position).min()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Item> {
+        self.below(Position(u64::MAX))
     }
 
     /// The items whose records lie below `position`.
@@ -165,15 +182,13 @@ impl Table {
         for key in keys {
             let Run { mut items, topics, .. } = self.take(key);
             for packed in Arc::make_mut(&mut items).iter_mut().filter(|packed| packed.id < before) {
-                let mut item = packed.item();
-                change(&mut item);
-                *packed = Packed::new(item);
+                packed.update(&change);
             }
             self.put(key, items, topics);
         }
     }
 
-    /// False if its id is not higher than all others.
+    /// Adds an item. Returns false, and adds nothing, if its id is not higher than all others.
     pub(super) fn push(&mut self, item: Item, topics: TopicHint) -> bool {
         let packed = Packed::new(item);
         match self.runs.last_entry().map(|last| (*last.key(), last.into_mut())) {
@@ -183,7 +198,8 @@ impl Table {
                 run.topics = run.topics.union(topics);
                 run.first_position = run.first_position.min(item.position);
                 if packed.waits_until() < run.due_ms {
-                    self.by_due.remove(&(std::mem::replace(&mut run.due_ms, packed.waits_until()), key));
+                    self.by_due.remove(&(run.due_ms, key));
+                    run.due_ms = packed.waits_until();
                     self.by_due.insert((run.due_ms, key));
                 }
             }
@@ -202,9 +218,7 @@ impl Table {
     pub fn update(&mut self, id: Position, change: impl FnOnce(&mut Item)) {
         let Some((key, index)) = self.find(id) else { return };
         let Run { mut items, topics, .. } = self.take(key);
-        let mut item = items[index].item();
-        change(&mut item);
-        Arc::make_mut(&mut items)[index] = Packed::new(item);
+        Arc::make_mut(&mut items)[index].update(change);
         self.put(key, items, topics);
     }
 
@@ -214,17 +228,21 @@ impl Table {
         let mut items = Arc::unwrap_or_clone(items);
         self.count -= 1;
         self.bytes -= items.remove(index).item().bytes as u64;
-        // Neighbours that are both thin become one, or a run's own cost would outgrow that of its items.
-        let is_thin =
-            |len, (key, run): (&Position, &Run)| (len + run.items.len() <= RUN_ITEMS_MAX / 2).then_some(*key);
-        if let Some(next) = self.runs.range(key..).next().and_then(|run| is_thin(items.len(), run)) {
+        // Neighbouring runs that are both small are merged. Otherwise a run would cost more memory than its items.
+        if let Some((&next, run)) = self.runs.range(key..).next()
+            && items.len() + run.items.len() <= RUN_ITEMS_MAX / 2
+        {
             let run = self.take(next);
             items.extend_from_slice(&run.items);
             topics = topics.union(run.topics);
         }
-        if let Some(before) = self.runs.range(..key).next_back().and_then(|run| is_thin(items.len(), run)) {
-            let run = self.take(before);
-            (key, items, topics) = (before, [&run.items[..], &items].concat(), topics.union(run.topics));
+        if let Some((&previous, run)) = self.runs.range(..key).next_back()
+            && items.len() + run.items.len() <= RUN_ITEMS_MAX / 2
+        {
+            let run = self.take(previous);
+            key = previous;
+            items = [&run.items[..], &items].concat();
+            topics = topics.union(run.topics);
         }
         if items.len() < items.capacity() / 8 * 7 {
             items.shrink_to_fit();
@@ -253,7 +271,9 @@ impl Table {
         let due_ms = items.iter().map(Packed::waits_until).fold(i64::MAX, Ord::min);
         let first_position = items.iter().map(|item| item.position).fold(Position(u64::MAX), Ord::min);
         self.by_due.insert((due_ms, key));
+        debug_assert!(key <= items[0].id && items.is_sorted_by_key(|item| item.id));
         self.runs.insert(key, Run { items, due_ms, first_position, topics });
+        debug_assert_eq!(self.runs.len(), self.by_due.len());
     }
 }
 

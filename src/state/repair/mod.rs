@@ -1,12 +1,12 @@
-//! Builds the state from a log that lacks some records, and works out what they have cost.
+//! Builds the state from a log that lacks some records, and works out what was lost with them.
 //!
-//! | Lost | What becomes of it |
+//! | Lost | What the repair does |
 //! |---|---|
 //! | A message before another of its queue, or before a checkpoint | Its offset is given up |
 //! | What may have been a queue's last messages | As many offsets are given up as messages could have fitted |
-//! | A topic, a queue count or a group that later records need | It is made up from them |
+//! | A topic, a queue count or a group that later records need | Its settings are guessed from those records |
 //! | A pending message | It is dropped, unless there is a later copy |
-//! | A release, a verdict, an offset or any other change | It has not happened |
+//! | A release, a verdict, an offset or any other change | It counts as not having happened |
 
 mod conclusion;
 
@@ -27,48 +27,36 @@ use crate::log::{ApplyError, Position, QueueKey, TopicId};
 use crate::model::queue::{PERM_READ, PERM_WRITE};
 use crate::model::{Name, QueueOffset};
 
-/// Of an ordered topic that is made up: the default of `topic create`.
+/// The slots of an ordered topic whose settings are guessed. It is the default of `topic create`.
 const SLOTS: u32 = 64;
 
+/// The state's side of a repair. [`crate::log::repair`] finds the damage and drives this through [`Repairable`]: it
+/// replays the records that are left, shows it the retained messages, and asks for the records that make the log
+/// consistent again. No offset that a client may have seen is given to another message.
+#[derive(Default)]
 pub struct RepairState {
     state: State,
-    /// The stretches that the replay has gone without, and how many messages they could have held.
-    stretches: Vec<Range<Position>>,
+    /// The ranges of the log that the replay has had to skip, in order.
+    lost_ranges: Vec<Range<Position>>,
+    /// The most messages that those ranges could have held.
     messages_max: u64,
-    /// What `messages_max` was when a record last told where the queue ends.
+    /// For each queue, what `messages_max` was when a record last told where the queue ends.
     accounted: FxHashMap<QueueKey, u64>,
     /// Copies of pending messages whose first record is lost, with whether each is a half message.
     orphans: BTreeMap<Position, (bool, Item)>,
-    /// The ids in the stretches that have been released or dropped.
+    /// The ids in the lost ranges whose messages have been released or dropped.
     ended: BTreeSet<Position>,
-    has_made_up: bool,
+    /// Whether the state holds anything that no record in the log says.
+    has_guessed: bool,
     found: FxHashMap<QueueKey, Found>,
     pub losses: Losses,
 }
 
-/// Which of a queue's messages are in the retained log.
+/// Which of a queue's messages are in the retained log: those below `end`, except in the gaps.
 #[derive(Default)]
 struct Found {
     end: QueueOffset,
     gaps: Vec<Gap>,
-}
-
-impl Default for RepairState {
-    fn default() -> RepairState {
-        let (stretches, accounted, orphans, ended, found, losses) = Default::default();
-        let state = State::default();
-        RepairState {
-            state,
-            stretches,
-            messages_max: 0,
-            accounted,
-            orphans,
-            ended,
-            has_made_up: false,
-            found,
-            losses,
-        }
-    }
 }
 
 impl Repairable for RepairState {
@@ -88,8 +76,9 @@ impl Repairable for RepairState {
                 let (item, _) = Pending::decode(record)?;
                 self.orphans.insert(item.id, (record.kind == KIND_HALF, item));
             }
-            let id = record.trailer().filter(|_| record.kind == KIND_RELEASE);
-            id.into_iter().for_each(|id| self.handle_ended(Position(id)));
+            if let (KIND_RELEASE, Some(id)) = (record.kind, record.trailer()) {
+                self.handle_ended(Position(id));
+            }
         } else if let Some(PendingChange::Dropped(id)) = PendingChange::decode(record)? {
             self.handle_ended(id);
         } else if let Some(change) = QueueChange::decode(record)? {
@@ -102,10 +91,12 @@ impl Repairable for RepairState {
         self.load(record)
     }
 
-    fn handle_loss(&mut self, stretch: Range<Position>) {
-        self.messages_max += ((stretch.end - stretch.start) / MESSAGE_BYTES_MIN) as u64;
-        self.stretches.extend((!stretch.is_empty()).then_some(stretch));
-        self.has_made_up = true;
+    fn handle_loss(&mut self, range: Range<Position>) {
+        self.messages_max += ((range.end - range.start) / MESSAGE_BYTES_MIN) as u64;
+        if !range.is_empty() {
+            self.lost_ranges.push(range);
+        }
+        self.has_guessed = true;
     }
 
     fn forget(&mut self) {
@@ -118,12 +109,8 @@ impl Repairable for RepairState {
     }
 
     fn trust_checkpoint(&mut self) {
-        let ends = self
-            .state
-            .queues
-            .iter()
-            .map(|(key, queue)| (key, Found { end: queue.max_offset(), gaps: Vec::new() }));
-        self.found = ends.collect();
+        let found = |end| Found { end, gaps: Vec::new() };
+        self.found = self.state.queues.iter().map(|(key, queue)| (key, found(queue.max_offset()))).collect();
     }
 
     fn observe(&mut self, record: &Record<'_>) -> bool {
@@ -159,13 +146,14 @@ impl RepairState {
         self.state.catalog.as_ref().expect("it holds the whole state")
     }
 
-    fn make_up(&mut self, id: TopicId, change: CatalogChange) -> Result<(), ApplyError> {
-        self.has_made_up = true;
+    /// Applies a change that the log does not hold, but that a later record needs.
+    fn guess(&mut self, id: TopicId, change: CatalogChange) -> Result<(), ApplyError> {
+        self.has_guessed = true;
         self.state.catalog.as_mut().expect("it holds the whole state").apply(id, change)
     }
 
     fn is_lost(&self, position: Position) -> bool {
-        is_among(&self.stretches, position)
+        is_among(&self.lost_ranges, position)
     }
 
     fn handle_ended(&mut self, id: Position) {
@@ -174,14 +162,13 @@ impl RepairState {
         }
     }
 
-    /// A record says that the queue ends at `end`.
+    /// Call when a record says that the queue ends at `end`. The offsets that are missing up to there are given up.
     fn reach(&mut self, key: QueueKey, end: QueueOffset, store_ms: i64) -> Result<(), ApplyError> {
         let from = self.state.queues.get(key).max_offset();
         if end > from {
-            self.has_made_up = true;
-            self.state
-                .queues
-                .apply(key.topic, QueueChange::Lost(Lost { queue: key.queue, from, to: end, store_ms }))?;
+            self.has_guessed = true;
+            let lost = Lost { queue: key.queue, from, to: end, store_ms };
+            self.state.queues.apply(key.topic, QueueChange::Lost(lost))?;
         }
         if end >= from && self.messages_max > 0 {
             self.accounted.insert(key, self.messages_max);
@@ -189,21 +176,17 @@ impl RepairState {
         Ok(())
     }
 
-    /// No message may lie where no consumer reads.
+    /// Makes sure that a message's topic exists and that its route has the queue, so that the message can be consumed.
     fn provide_queue(&mut self, key: QueueKey, name: &str) -> Result<(), ApplyError> {
         let (id, queues) = (key.topic, key.queue.saturating_add(1).min(QUEUES_MAX));
         let topic = match self.catalog().topic_by_id(id) {
             Some(topic) if key.queue < topic.read_queues => return Ok(()),
             None if self.catalog().deleting().contains_key(&id) => return Ok(()),
-            Some(topic) => Topic {
-                opened_queues: topic.opened_queues.max(queues),
-                ..Topic::new(
-                    topic.name.clone(),
-                    topic.perm,
-                    Target::of(queues),
-                    topic.slots.map(|it| it.max(queues)),
-                )
-            },
+            Some(old) => {
+                let slots = old.slots.map(|slots| slots.max(queues));
+                let topic = Topic::new(old.name.clone(), old.perm, Target::of(queues), slots);
+                Topic { opened_queues: old.opened_queues.max(queues), ..topic }
+            }
             None => {
                 self.free_name(name, id)?;
                 let slots = id.is_ordered().then_some(SLOTS.max(queues));
@@ -211,22 +194,26 @@ impl RepairState {
             }
         };
         self.losses.topics.insert(topic.name.clone());
-        self.make_up(id, CatalogChange::Topic(topic))
+        self.guess(id, CatalogChange::Topic(topic))
     }
 
-    /// A name passes to a new id only once the old topic has been deleted.
+    /// Deletes the topic that has this name under another id. A name is used again only after a deletion, whose record
+    /// must have been lost.
     fn free_name(&mut self, name: &str, id: TopicId) -> Result<(), ApplyError> {
-        let holder = self.catalog().topic(name).map(|(holder, _)| holder).filter(|&holder| holder != id);
-        holder.map_or(Ok(()), |holder| self.begin_deleting(holder))
+        match self.catalog().topic(name) {
+            Some((holder, _)) if holder != id => self.begin_deleting(holder),
+            _ => Ok(()),
+        }
     }
 
     fn begin_deleting(&mut self, id: TopicId) -> Result<(), ApplyError> {
         match self.catalog().topic_by_id(id) {
-            Some(_) => self.make_up(id, CatalogChange::TopicDeleting(())),
+            Some(_) => self.guess(id, CatalogChange::TopicDeleting(())),
             None => Ok(()),
         }
     }
 
+    /// Guesses what the lost records must have done, so that `change` can be applied.
     fn prepare_queue(&mut self, topic: TopicId, change: &QueueChange) -> Result<(), ApplyError> {
         let mut reach = |queue, end| {
             let key = QueueKey { topic, queue };
@@ -248,12 +235,13 @@ impl RepairState {
         }
     }
 
-    /// False if the change has nothing left to act on.
+    /// Guesses what the lost records must have done, so that `change` can be applied. Returns false if the change has
+    /// nothing left to act on.
     fn prepare_catalog(&mut self, id: TopicId, change: &CatalogChange) -> Result<bool, ApplyError> {
         match change {
             CatalogChange::Topic(topic) => self.free_name(&topic.name, id)?,
             CatalogChange::TopicDeleting(()) if self.catalog().topic_by_id(id).is_none() => {
-                return self.make_up(id, CatalogChange::TopicDeleted(())).map(|()| false);
+                return self.guess(id, CatalogChange::TopicDeleted(())).map(|()| false);
             }
             CatalogChange::TopicDeleted(()) => self.begin_deleting(id)?,
             CatalogChange::GroupRules(rules) => self.provide_group(&rules.group)?,
@@ -264,18 +252,18 @@ impl RepairState {
         Ok(true)
     }
 
-    /// Its members' next heartbeats put its settings right.
+    /// Makes sure that a group exists. Its members' next heartbeats correct the guessed settings.
     fn provide_group(&mut self, name: &Name) -> Result<(), ApplyError> {
         if self.catalog().group(name).is_some() {
             return Ok(());
         }
         let group =
             Group { name: name.clone(), is_broadcast: false, start: Start::First, takes_locks: false };
-        self.make_up(TopicId::NONE, CatalogChange::Group(group))
+        self.guess(TopicId::NONE, CatalogChange::Group(group))
     }
 }
 
-/// `stretches` are in order.
-fn is_among(stretches: &[Range<Position>], position: Position) -> bool {
-    stretches.get(stretches.partition_point(|it| it.end <= position)).is_some_and(|it| it.contains(&position))
+/// `ranges` must be in order.
+fn is_among(ranges: &[Range<Position>], position: Position) -> bool {
+    ranges.get(ranges.partition_point(|it| it.end <= position)).is_some_and(|it| it.contains(&position))
 }

@@ -25,7 +25,7 @@ const ROUNDING_STEPS: usize = 64 << 10;
 /// How far the match of one filter against one message has come. It is valid for no other filter or message.
 #[derive(Default)]
 pub struct Progress {
-    /// Of the costly operations so far, in order. There are at most two for each comparison in the filter.
+    /// The outcomes of the costly operations so far, in order. There are at most two for each comparison in the filter.
     outcomes: Vec<Scalar>,
 }
 
@@ -36,8 +36,10 @@ pub(super) enum Number {
     Double,
 }
 
-/// One walk over a filter.
+/// One walk over a filter's tree for one message. It holds the message's properties, does the costly operations for the
+/// operators, and counts their effort.
 pub(super) struct Evaluation<'a> {
+    /// The value of each property that the filter names, by [`Slot`].
     values: &'a [Option<&'a [u8]>],
     progress: &'a mut Progress,
     /// How many of the recorded outcomes this walk has passed.
@@ -62,7 +64,7 @@ impl<'a> Evaluation<'a> {
     }
 
     pub fn property(&self, slot: Slot) -> Option<&'a [u8]> {
-        self.values[slot.index()]
+        self.values[slot.0 as usize]
     }
 
     pub fn are_equal(&mut self, left: &[u8], right: &[u8]) -> bool {
@@ -109,7 +111,7 @@ impl<'a> Evaluation<'a> {
                 number
             }
         };
-        Some(number).filter(|number| !matches!(number, Scalar::Null))
+        if number == Scalar::Null { None } else { Some(number) }
     }
 
     /// Carries out a costly operation, unless an earlier walk has done so or this one must pause.

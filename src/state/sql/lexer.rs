@@ -1,7 +1,8 @@
-//! Cuts a filter into tokens, one at a time.
+//! Splits the text of a filter into tokens, one at a time.
 
 use super::{Place, Scalar, SyntaxError};
 
+/// The kind of a token. [`Lexer::spelling`] has its text.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Token {
     Name,
@@ -45,7 +46,7 @@ const KEYWORDS: [(&str, Token); 12] = [
     ("TRUE", Token::Constant(Scalar::Boolean(true))),
 ];
 
-/// Each comes before those that it starts with.
+/// A symbol comes before any shorter one that it starts with, so that the longest match wins.
 const SYMBOLS: [(&str, Token); 11] = [
     ("<>", Token::NotEqual),
     ("<=", Token::LessOrEqual),
@@ -60,6 +61,7 @@ const SYMBOLS: [(&str, Token); 11] = [
     (",", Token::Comma),
 ];
 
+/// The parser's cursor in the text of a filter. It always stands on one token.
 pub struct Lexer<'a> {
     pub text: &'a str,
     /// The current token, which is `text[start..end]`.
@@ -104,7 +106,8 @@ impl<'a> Lexer<'a> {
                 None => (Token::Stray, rest.ceil_char_boundary(1)),
             },
         };
-        (self.token, self.end) = (token, self.start + bytes);
+        self.token = token;
+        self.end = self.start + bytes;
         Ok(())
     }
 

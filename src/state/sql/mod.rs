@@ -32,14 +32,16 @@ const WALK_STEPS_PER_BYTE: usize = 32;
 /// The [`Effort`] of comparing a property's name with one of those in the filter.
 const NAME_STEPS: usize = 64;
 
-/// A parsed filter. Clones share it, and two are equal if their texts are.
+/// A parsed SQL92 filter, as [`Filter`](super::filter::Filter) holds it. Clones share it, and two are equal if their
+/// texts are.
 #[derive(Clone)]
 pub struct Selector(Arc<Parsed>);
 
+/// What the clones of a [`Selector`] share.
 struct Parsed {
     text: Box<str>,
     fingerprint: u64,
-    /// Sorted by name.
+    /// The properties that the filter names, sorted by name.
     slots: Box<[(Box<str>, Slot)]>,
     root: Node,
 }
@@ -49,13 +51,14 @@ impl Selector {
         parser::parse(text).map(|parsed| Selector(Arc::new(parsed)))
     }
 
-    /// Within one process, it is the same for equal filters and differs for others.
+    /// A hash that, within one process, is the same for equal filters and differs for others.
     pub fn fingerprint(&self) -> u64 {
         self.0.fingerprint
     }
 
-    /// The last value under a name wins. `None` means that it has paused after a slice of effort: call it again with the
-    /// same properties and `progress`.
+    /// Whether the filter selects a message with these properties. If a name occurs twice, the last value counts.
+    /// `None` means that the match has paused after a slice of effort: call again with the same properties and
+    /// `progress`.
     pub fn matches<'a>(
         &self,
         properties: impl Iterator<Item = (&'a [u8], &'a [u8])>,
@@ -72,13 +75,13 @@ impl Selector {
         for (name, value) in properties {
             effort.add(name_steps);
             if let Ok(found) = slots.binary_search_by(|(known, _)| known.as_bytes().cmp(name)) {
-                values[slots[found].1.index()] = Some(value);
+                values[slots[found].1.0 as usize] = Some(value);
             }
         }
         let mut evaluation = Evaluation::new(values, progress);
         let truth = root.truth(&mut evaluation);
         effort.add(text.len() * WALK_STEPS_PER_BYTE + evaluation.steps());
-        (!evaluation.is_paused).then_some(truth == Some(true))
+        if evaluation.is_paused { None } else { Some(truth == Some(true)) }
     }
 }
 
@@ -103,7 +106,8 @@ impl fmt::Debug for Selector {
 }
 
 /// What is wrong with a filter, and at which character, counting from 1. It is one short line, whatever the filter.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct SyntaxError(String);
 
 impl SyntaxError {
@@ -114,24 +118,11 @@ impl SyntaxError {
     }
 }
 
-impl fmt::Display for SyntaxError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for SyntaxError {}
-
-/// Where a property's value is kept during one match.
+/// The index at which a property's value is kept during one match.
 #[derive(Clone, Copy)]
 struct Slot(u32);
 
-impl Slot {
-    fn index(self) -> usize {
-        self.0 as usize
-    }
-}
-
+/// One node of a filter's syntax tree.
 enum Node {
     Constant(Scalar),
     Text(Box<str>),
@@ -152,6 +143,7 @@ enum Node {
 // One byte of text can make a node, so this bounds the memory that a filter takes.
 const _: () = assert!(size_of::<Node>() <= 24);
 
+/// A `CONTAINS`, `STARTSWITH` or `ENDSWITH` test.
 struct Search {
     subject: Node,
     place: Place,
@@ -159,6 +151,7 @@ struct Search {
     is_negated: bool,
 }
 
+/// Where in the subject a [`Search`] looks for its needle.
 #[derive(Clone, Copy, PartialEq)]
 enum Place {
     Anywhere,
@@ -166,6 +159,7 @@ enum Place {
     End,
 }
 
+/// Any value that is not text.
 #[derive(Clone, Copy, PartialEq)]
 enum Scalar {
     Null,

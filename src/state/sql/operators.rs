@@ -1,10 +1,11 @@
-//! What each operator of a filter means.
+//! What each operator of a filter means. The rules follow RocketMQ's, which differ from SQL's where a comment says so.
 
 use std::cmp::Ordering;
 
 use super::evaluation::{Evaluation, Number};
 use super::{Node, Place, Scalar, Search};
 
+/// What a node evaluates to. A property's value is text until it is compared with something else.
 #[derive(Clone, Copy)]
 enum Value<'a> {
     Text(&'a [u8]),
@@ -45,14 +46,14 @@ impl Node {
                 let [value, low, high] = &**operands;
                 let value = value.value(walk);
                 let sides = [(low, Ordering::is_ge as fn(_) -> _), (high, Ordering::is_le)];
-                decide(
-                    false,
-                    sides.into_iter().map(|(bound, holds)| order(value, bound.value(walk), walk).map(holds)),
-                )
+                let truths =
+                    sides.into_iter().map(|(bound, holds)| order(value, bound.value(walk), walk).map(holds));
+                decide(false, truths)
             }
-            Node::In(slot, list) => walk
-                .property(*slot)
-                .map(|value| list.binary_search_by(|item| item.as_bytes().cmp(value)).is_ok()),
+            Node::In(slot, list) => {
+                let value = walk.property(*slot)?;
+                Some(list.binary_search_by(|item| item.as_bytes().cmp(value)).is_ok())
+            }
             Node::Search(search) if search.needle.is_empty() => Some(false),
             Node::Search(search) => Some(search.holds(search.subject.value(walk), walk)),
         }
@@ -113,7 +114,7 @@ impl Scalar {
     }
 }
 
-/// AND if `decisive` is false, OR if it is true. Operands after a decisive one are not evaluated.
+/// `AND` if `decisive` is false, `OR` if it is true. Operands after the first that equals `decisive` are not evaluated.
 fn decide(decisive: bool, operands: impl Iterator<Item = Truth>) -> Truth {
     let mut outcome = Some(!decisive);
     for operand in operands {

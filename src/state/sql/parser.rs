@@ -34,17 +34,21 @@ pub fn parse(text: &str) -> Result<Parsed> {
     Ok(Parsed { text: text.into(), fingerprint: fingerprint(text), slots, root })
 }
 
+/// A recursive-descent parser, with one method for each rule of the grammar.
 struct Parser<'a> {
     lexer: Lexer<'a>,
+    /// The properties that the filter has named so far.
     slots: BTreeMap<&'a str, Slot>,
     /// The parentheses and unary operators that are open.
     depth: usize,
 }
 
+/// A parsed part of the filter, with the byte at which it starts, for error messages.
 struct Term {
     node: Node,
     start: usize,
-    /// The levels within it. `depth` cannot count them all: a chain buries its first operand after it was parsed.
+    /// How many levels deep the term is. [`Parser::depth`] misses some, because a chain such as `a = b = c` nests its
+    /// first operand deeper after that operand was parsed.
     nesting: usize,
 }
 
@@ -121,11 +125,8 @@ impl Parser<'_> {
         let right = self.comparison()?;
         for side in [&left, &right] {
             if matches!(side.node, Node::Constant(Scalar::Null)) {
-                return Err(self.error(
-                    side.start,
-                    "NULL",
-                    " cannot be compared; use IS NULL or IS NOT NULL",
-                ));
+                let detail = " cannot be compared; use IS NULL or IS NOT NULL";
+                return Err(self.error(side.start, "NULL", detail));
             }
         }
         if matches!(left.node, Node::Constant(Scalar::Boolean(_)))
