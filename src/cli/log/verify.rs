@@ -93,13 +93,8 @@ fn print_text(report: &Report) -> anyhow::Result<()> {
 }
 
 /// Replays the log into the broker's own state, so that a log which passes here is one that a start accepts.
+#[derive(Default)]
 struct Replayed(State);
-
-impl Default for Replayed {
-    fn default() -> Replayed {
-        Replayed(State::default())
-    }
-}
 
 impl Model for Replayed {
     fn decode(record: &Record<'_>) -> Result<(), ApplyError> {

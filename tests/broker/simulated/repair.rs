@@ -20,13 +20,8 @@ use crate::support::simulation::{SEGMENT_BYTES, Simulation};
 
 const BLOCK: usize = 4096;
 
+#[derive(Default)]
 struct Replayed(State);
-
-impl Default for Replayed {
-    fn default() -> Replayed {
-        Replayed(State::default())
-    }
-}
 
 impl Model for Replayed {
     fn decode(_: &Record<'_>) -> Result<(), ApplyError> {
