@@ -52,7 +52,7 @@ impl Scratch {
 
 /// The file system that holds a directory.
 pub struct Volume {
-    /// For a user who is not root. `None` where the file system reports no size.
+    /// The space that a user other than root may use. `None` where the file system reports no size.
     pub free_bytes: Option<u64>,
     pub medium: Medium,
 }

@@ -218,7 +218,7 @@ fn switch_off_copying(file: &File) -> Result<()> {
     if is_copied_on_write(file.os()) {
         let set =
             ioctl_getflags(file.os()).and_then(|flags| ioctl_setflags(file.os(), flags | IFlags::NOCOW));
-        // It refuses for a file that is to be compressed, which then works as on any file system that copies.
+        // btrfs refuses this for a file that is to be compressed, which then works as on any file system that copies.
         if let Err(cause @ (Errno::NOSPC | Errno::IO)) = set {
             return Err(DiskError::new("allocate", file.name(), cause));
         }

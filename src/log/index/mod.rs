@@ -26,7 +26,7 @@ pub struct Entry {
     /// The length of the whole record.
     pub len: u32,
     pub tag_hash: u32,
-    /// It rises along a queue, except where a clock that had jumped ahead was put right.
+    /// The store time rises along a queue, except where a clock that had jumped ahead was put right.
     pub store_ms: i64,
 }
 

@@ -1,4 +1,4 @@
-//! When each indexed segment's messages were stored, in memory, so that a search by time reads no index outside its range.
+//! Keeps each indexed segment's store times in memory, so that a search by time reads no index outside its range.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;

@@ -32,7 +32,7 @@ pub(super) enum Read {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Source {
     Segment(Segment),
-    /// With the log's index generation, since a rebuild puts another file under the same name.
+    /// A segment's index, with the log's index generation, since a rebuild puts another file under the same name.
     Index(Segment, u64),
 }
 

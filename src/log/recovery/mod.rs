@@ -6,10 +6,10 @@
 //! | A position beyond the gap was durable, says | Verdict |
 //! |---|---|
 //! | nobody, and no trace of a frame is at the gap | Frames in the window beyond it were never acknowledged: they are saved, then zeroed |
-//! | nobody, and a broken frame is at the gap | A torn write, or damage. A standalone broker [repairs](super::salvage::open) it. A group member cuts it and reports it |
+//! | nobody, and a broken frame is at the gap | A torn write, or damage. A standalone broker [repairs](super::repair::open) it. A group member cuts it and reports it |
 //! | the local mark, a later frame or a later checkpoint | Damage. The start stops and no segment is changed |
 //!
-//! In a group a frame's word does not count, since it speaks of its writer's disk and not of ours.
+//! In a group, the durable position in a frame does not count, because it is that of its writer's disk and not of ours.
 
 pub(super) mod intent;
 mod seed;

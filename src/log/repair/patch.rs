@@ -55,7 +55,7 @@ impl DamagedSpan {
                 && let Some(stale) = Header::decode(rest, geometry, position)
                 && stale.stamp.epoch < self.epoch
             {
-                // It was cut once, and the disk has lost the write that replaced it.
+                // This frame was cut once, and the disk has lost the write that replaced it.
                 at += stale.written_bytes();
                 continue;
             }

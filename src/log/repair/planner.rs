@@ -24,8 +24,8 @@ pub fn plan<S: Repairable>(disk: &dyn Disk, progress: Progress<'_>) -> Result<Op
     plan_within(disk, Scope::Whole, None, progress)
 }
 
-/// Also `None` if `scope` is the tail, and no checkpoint says what came before it. `begun_epoch` is that of an earlier
-/// attempt at the same repair.
+/// Like [`plan`], for part of the log. It also returns `None` if `scope` is the tail and no checkpoint says what came
+/// before. `begun_epoch` is the epoch of an earlier attempt at the same repair.
 pub(super) fn plan_within<S: Repairable>(
     disk: &dyn Disk,
     scope: Scope,

@@ -209,7 +209,7 @@ impl Allocator {
             files::remove_if_present(disk, &name)?;
             self.segments.pop_front();
             if let Some((size, file)) = held.ok().filter(|(size, _)| *size > SHRINK_BYTES) {
-                // Or a power cut could bring the name back, on a part of the segment.
+                // Without this sync, a power cut could bring the name back on a file that has shrunk.
                 disk.sync_names()?;
                 self.shrinking = Some((file, size, now));
             }
