@@ -1,10 +1,15 @@
 //! The three hot paths that need no disk: the codec, sealing a frame, and finding an offset in the index.
 
+#[allow(dead_code, reason = "the benchmark injects no faults")]
+#[path = "../tests/broker/support/faulty_disk.rs"]
+mod faulty_disk;
+
 use std::hint::black_box;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
+use faulty_disk::FaultyDisk;
 use kerolox::log::frame::{Builder, Stamp};
 use kerolox::log::index::{self, Entry, Runs, Tail};
 use kerolox::log::read::{CacheBudget, Reader};
@@ -14,7 +19,6 @@ use kerolox::message::{self, Draft, Place};
 use kerolox::model::QueueOffset;
 use kerolox::runtime::disk::Disk;
 use kerolox::runtime::doorbell::Doorbell;
-use kerolox::runtime::faulty::FaultyDisk;
 use kerolox::state::State;
 use kerolox::wire::command::Command;
 use kerolox::wire::frame::Prefix;

@@ -11,8 +11,6 @@ mod direct;
 pub mod disk;
 pub mod doorbell;
 pub mod executor;
-#[cfg(feature = "testing")]
-pub mod faulty;
 pub mod health;
 pub mod host;
 pub mod probe;

@@ -7,8 +7,9 @@ use bytes::Bytes;
 use kerolox::runtime::buffer::{BLOCK_BYTES, zeroed};
 use kerolox::runtime::disk::{Completion, Disk, Op, Ring};
 use kerolox::runtime::doorbell::Doorbell;
-use kerolox::runtime::faulty::FaultyDisk;
 use kerolox::runtime::uring::UringDisk;
+
+use crate::support::faulty_disk::FaultyDisk;
 
 const BLOCK: u64 = BLOCK_BYTES as u64;
 

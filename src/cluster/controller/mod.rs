@@ -8,7 +8,7 @@ mod operations;
 pub mod peer;
 pub mod peering;
 mod sharing;
-mod store;
+pub mod store;
 mod view;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -245,8 +245,7 @@ mod tests {
     use std::sync::{Arc, Mutex};
 
     use super::*;
-    use crate::runtime::disk::{Completion, Disk};
-    use crate::runtime::faulty::FaultyDisk;
+    use crate::runtime::disk::{Completion, Handle};
 
     /// Finishes its reads in order, one for each poll.
     #[derive(Clone, Default)]
@@ -273,7 +272,7 @@ mod tests {
     const HALF: usize = SUBMITTED_BYTES_MAX / 2;
 
     fn start(disk_reads: &mut DiskReads, number: u64, len: usize, urgency: Urgency) -> bool {
-        let file = FaultyDisk::new(1).create("f").unwrap();
+        let file = File::new("f", Handle::Simulated(0));
         let source = Source::Segment(Segment(Position(0)));
         disk_reads.segments.insert(Segment(Position(0)), Open { source, file, size: 0 });
         disk_reads.start(Read::Messages(Position(number)..Position(number + 1)), source, 0, len, urgency)

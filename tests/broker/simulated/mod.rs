@@ -16,6 +16,7 @@ mod operating;
 mod overload;
 mod pending;
 mod power_cuts;
+mod raft_file;
 mod repair;
 mod replication;
 mod resizing;
@@ -23,6 +24,7 @@ mod retention;
 mod scrub;
 mod sending;
 mod slow_disk;
+mod values_file;
 
 use std::time::Duration;
 

@@ -1,3 +1,4 @@
+pub mod faulty_disk;
 pub mod history;
 pub mod link;
 pub mod load;

@@ -14,9 +14,9 @@ use kerolox::flush::replication::ReplicationState;
 use kerolox::log::{self, LogError};
 use kerolox::runtime::clock::{Boot, Now};
 use kerolox::runtime::disk::Disk;
-use kerolox::runtime::faulty::FaultyDisk;
 use kerolox::runtime::replay::{SeededIds, hash_trace, record};
 
+use super::faulty_disk::FaultyDisk;
 use super::link::{Link, take_frame};
 
 pub const SEGMENT_BYTES: usize = 64 << 10;

@@ -16,11 +16,11 @@ use kerolox::flush::replication::ReplicationState;
 use kerolox::log::frame::Header;
 use kerolox::log::{Log, Position, files};
 use kerolox::runtime::disk::Disk;
-use kerolox::runtime::faulty::FaultyDisk;
 use kerolox::runtime::replay::record;
 use kerolox::server::roles::machine::{Next, PrimaryAction, PrimaryStatus, ReplicaAction, RoleMachine};
 use kerolox::state::State;
 
+use crate::support::faulty_disk::FaultyDisk;
 use crate::support::simulation::Simulation;
 
 pub const TICK: Duration = Duration::from_millis(10);

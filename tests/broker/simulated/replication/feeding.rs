@@ -11,9 +11,9 @@ use kerolox::log::recovery::{self, Replay, Role};
 use kerolox::log::{Log, Position, files};
 use kerolox::runtime::disk::Disk;
 use kerolox::runtime::doorbell::Doorbell;
-use kerolox::runtime::faulty::FaultyDisk;
 use kerolox::state::State;
 
+use crate::support::faulty_disk::FaultyDisk;
 use crate::support::simulation::{SEGMENT_BYTES, Simulation};
 
 /// The only member of its in-sync set. Its clock stands still.

@@ -9,12 +9,13 @@ use std::io::ErrorKind;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use bytes::Bytes;
-
-use super::buffer::{self, BLOCK_BYTES};
-use super::disk::{Completion, Disk, DiskError, File, Handle, Op, Opening, RING_DEPTH, Result, Ring};
-use super::doorbell::Doorbell;
-use super::health::Health;
-use super::replay::record;
+use kerolox::runtime::buffer::{self, BLOCK_BYTES};
+use kerolox::runtime::disk::{
+    Completion, Disk, DiskError, File, Handle, Op, Opening, RING_DEPTH, Result, Ring,
+};
+use kerolox::runtime::doorbell::Doorbell;
+use kerolox::runtime::health::Health;
+use kerolox::runtime::replay::record;
 
 const SECTOR_BYTES: usize = 512;
 
