@@ -1,7 +1,7 @@
 //! The catalog: topics, groups, subscriptions, origins, locks and epochs. It is all the logged state that belongs
 //! neither to one queue nor to the pending messages.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use imbl::{HashMap, OrdMap, OrdSet, Vector};
 
@@ -10,7 +10,7 @@ use super::change::{
     OriginChange, Presence, Resource, Subscription, SubscriptionChange, TopicLabels,
 };
 use super::effort::Effort;
-use super::filter::{Filter, LazyFilter};
+use super::filter::Filter;
 use super::reader;
 use super::topic::Topic;
 use super::weight::Weight;
@@ -78,10 +78,14 @@ pub struct Subscribed {
     filter: LazyFilter,
 }
 
+/// A filter that is parsed when a pull first needs it, because one heartbeat can bring megabytes of filters.
+type LazyFilter = OnceLock<Result<Filter, RequestError>>;
+
 impl Mixed {
     /// The filter of the text with this index.
     pub fn filter(&self, index: usize, effort: &mut Effort) -> &Result<Filter, RequestError> {
-        self.filters[index].get(&self.texts[index].kind, &self.texts[index].expression, effort)
+        let FilterText { kind, expression } = &self.texts[index];
+        self.filters[index].get_or_init(|| Filter::parse_counted(kind, expression, effort))
     }
 
     fn weight(&self) -> usize {
@@ -91,7 +95,8 @@ impl Mixed {
 
 impl Subscribed {
     pub fn filter(&self, effort: &mut Effort) -> &Result<Filter, RequestError> {
-        self.filter.get(&self.subscription.kind, &self.subscription.expression, effort)
+        let Subscription { kind, expression, .. } = &self.subscription;
+        self.filter.get_or_init(|| Filter::parse_counted(kind, expression, effort))
     }
 
     fn weight(&self) -> usize {

@@ -1,7 +1,7 @@
 //! Filters, which say what messages of a topic a subscription wants: all, those with certain tags, or those that meet
 //! an SQL92 condition.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use super::effort::Effort;
 use super::sql::{Progress, Selector};
@@ -102,17 +102,6 @@ impl Filter {
                 tags.binary_search_by(|(hash, text)| (*hash, text.as_bytes()).cmp(&wanted)).is_ok()
             })),
         }
-    }
-}
-
-/// A filter that is parsed when a pull first needs it, because one heartbeat can bring megabytes of them.
-#[derive(Debug, Default)]
-pub struct LazyFilter(OnceLock<Result<Filter, RequestError>>);
-
-impl LazyFilter {
-    /// Every call must pass the same text.
-    pub fn get(&self, kind: &str, expression: &str, effort: &mut Effort) -> &Result<Filter, RequestError> {
-        self.0.get_or_init(|| Filter::parse_counted(kind, expression, effort))
     }
 }
 
