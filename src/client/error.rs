@@ -4,6 +4,9 @@ use crate::model::RequestError;
 use crate::wire::Refusal;
 use crate::wire::code::response;
 
+/// The result of the client's private functions. Public signatures spell the error out.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// Why an operation failed. Match on its [`kind`](Error::kind); its text is for people, and may change.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]

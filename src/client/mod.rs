@@ -55,6 +55,7 @@ mod values;
 
 pub use admin::{Admin, GroupInfo, GroupQueue, TopicInfo, TopicQueue};
 pub use consumer::{Consumer, ConsumerBuilder, Delivery, Filter};
+use error::Result;
 pub use error::{Error, ErrorKind};
 pub use position::Position;
 pub use producer::{Message, Producer, ProducerBuilder, QueueKey, Receipt, Transaction, Verdict};

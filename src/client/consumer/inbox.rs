@@ -8,7 +8,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::window::{DeliveryTag, Entry, Window};
-use crate::client::Error;
+use crate::client::{Error, Result};
 
 /// The list of a consumer's queues that have a message ready, and the last error for the application. Workers fill it,
 /// and [`Consumer`](super::Consumer) polls it.
@@ -39,7 +39,7 @@ impl Inbox {
         self.change(|state| state.error = Some(error));
     }
 
-    pub fn poll_next(&self, context: &Context<'_>) -> Poll<Result<Taken, Error>> {
+    pub fn poll_next(&self, context: &Context<'_>) -> Poll<Result<Taken>> {
         loop {
             let mut state = self.state.lock().expect("no holder panics");
             if let Some(error) = state.error.take() {

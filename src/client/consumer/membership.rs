@@ -11,7 +11,7 @@ use super::allocation;
 use super::filter::Filter;
 use super::queue_client::Member;
 use crate::client::raw::{Connection, REQUEST_MAX};
-use crate::client::{Error, ErrorKind, Position};
+use crate::client::{Error, ErrorKind, Position, Result};
 use crate::model::queue::MessageQueue;
 use crate::model::route::Route;
 use crate::wire::code::{request, response};
@@ -25,6 +25,7 @@ pub struct Membership {
     member: Arc<Member>,
     /// The group's retry topic is one of them.
     topics: BTreeMap<String, Topic>,
+    /// The body of every heartbeat.
     heartbeat: Value,
     /// The connection and the time of the last heartbeat to each primary. A broker ties a member to its connection, so
     /// a new connection needs a new heartbeat.
@@ -73,7 +74,7 @@ impl Membership {
     }
 
     /// Has a broker check each SQL92 filter, before a heartbeat can make a bad one the whole group's.
-    pub async fn check_filters(&self) -> Result<(), Error> {
+    pub async fn check_filters(&self) -> Result<()> {
         let Member { cluster, group, client_id, version, .. } = &*self.member;
         for (name, topic) in self.topics.iter().filter(|(_, topic)| topic.filter.is_sql()) {
             let brokers = match cluster.look_up(name).await {
@@ -87,6 +88,7 @@ impl Membership {
             let mut outcome = Err(Error::NoBroker(format!("no broker can check the filter on topic {name}")));
             for address in brokers {
                 outcome = cluster.ask(&address, request::CHECK_FILTER, |command| command.json(&body)).await;
+                // Another broker is asked only if this one did not respond.
                 if !outcome.as_ref().is_err_and(|error| error.code().is_none()) {
                     break;
                 }
@@ -165,12 +167,12 @@ impl Membership {
             |command: Command<'_>| command.text("clientID", client_id).text("consumerGroup", group).finish();
         for address in self.heartbeats.keys() {
             if let Err(error) = cluster.ask(address, request::UNREGISTER_CLIENT, finish).await {
-                tracing::debug!("cannot take leave of {address}: {error}");
+                tracing::debug!("cannot unregister from {address}: {error}");
             }
         }
     }
 
-    async fn send_heartbeat(&mut self, address: &str) -> Result<(), Error> {
+    async fn send_heartbeat(&mut self, address: &str) -> Result<()> {
         let (last, deadline) = (self.heartbeats.remove(address), Instant::now() + REQUEST_MAX);
         let connection = self.member.cluster.connection_by(address, deadline).await?;
         let this = Arc::downgrade(&connection);
@@ -187,7 +189,7 @@ impl Membership {
     }
 
     /// Fails if we are not among them, since that broker needs another heartbeat.
-    async fn members(&self, address: &str) -> Result<Vec<String>, Error> {
+    async fn members(&self, address: &str) -> Result<Vec<String>> {
         let members = self.member.cluster.group_members(address, &self.member.group).await?;
         if !members.contains(&self.member.client_id) {
             return Err(Error::NoBroker(format!("{address} has forgotten this member")));

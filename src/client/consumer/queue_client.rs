@@ -12,7 +12,7 @@ use super::resets::Resets;
 use super::window::Settings;
 use crate::client::raw::{Cluster, OrNone, REQUEST_MAX, Response, pulled_offsets};
 use crate::client::values::epoch_ms;
-use crate::client::{Error, Position};
+use crate::client::{Error, Position, Result};
 use crate::message::{Message, properties};
 use crate::model::names;
 use crate::model::queue::MessageQueue;
@@ -55,7 +55,7 @@ pub struct Pulled {
 impl QueueClient {
     /// The group's offset, or where a new group starts. Only code 22 means that it is new: to take any other failure
     /// for that would skip messages.
-    pub async fn start_offset(&self) -> Result<u64, Error> {
+    pub async fn start_offset(&self) -> Result<u64> {
         let named = |command: Command<'_>| self.name(command).finish();
         if let Some(response) =
             self.ask(request::QUERY_OFFSET, named).await.none_if(response::QUERY_NOT_FOUND)?
@@ -74,7 +74,7 @@ impl QueueClient {
         response.number("offset")
     }
 
-    pub async fn commit(&self, offset: u64) -> Result<(), Error> {
+    pub async fn commit(&self, offset: u64) -> Result<()> {
         // The id tells a Kerolox broker that this is no operator's commit, even before our heartbeat is in.
         let finish = |command: Command<'_>| {
             self.name(command)
@@ -86,7 +86,7 @@ impl QueueClient {
     }
 
     /// A pull brings its own filter, so it is served even by a broker that has just lost our heartbeat.
-    pub async fn pull(&self, offset: u64, messages_max: usize, commit: u64) -> Result<Pulled, Error> {
+    pub async fn pull(&self, offset: u64, messages_max: usize, commit: u64) -> Result<Pulled> {
         let (cluster, address) = (&self.member.cluster, self.address()?);
         let response = cluster.call_within(&address, PULL_HOLD + REQUEST_MAX, request::PULL, |command| {
             self.name(command)
@@ -116,7 +116,7 @@ impl QueueClient {
     }
 
     /// Takes or renews the queue's lock. `false` means that another member has it.
-    pub async fn lock(&self) -> Result<bool, Error> {
+    pub async fn lock(&self) -> Result<bool> {
         #[derive(Deserialize)]
         struct Granted {
             #[serde(default, rename = "lockOKMQSet")]
@@ -126,20 +126,20 @@ impl QueueClient {
     }
 
     /// Does nothing if another member has the lock.
-    pub async fn unlock(&self) -> Result<(), Error> {
+    pub async fn unlock(&self) -> Result<()> {
         self.ask_about_lock(request::UNLOCK_QUEUES).await.map(drop)
     }
 
-    pub async fn ask(&self, code: i32, finish: impl FnOnce(Command<'_>)) -> Result<Response, Error> {
+    pub async fn ask(&self, code: i32, finish: impl FnOnce(Command<'_>)) -> Result<Response> {
         self.member.cluster.ask(&self.address()?, code, finish).await
     }
 
-    async fn ask_about_lock(&self, code: i32) -> Result<Response, Error> {
+    async fn ask_about_lock(&self, code: i32) -> Result<Response> {
         let body = json!({ "consumerGroup": self.member.group, "clientId": self.member.client_id, "mqSet": [self.queue] });
         self.ask(code, |command| command.json(&body)).await
     }
 
-    fn address(&self) -> Result<String, Error> {
+    fn address(&self) -> Result<String> {
         let missing = || Error::NoBroker(format!("broker {} has no primary", self.queue.broker_name));
         self.address.borrow().clone().ok_or_else(missing)
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::queue_client::{Member, QueueClient};
 use super::window::{Entry, Outcome};
-use crate::client::Error;
+use crate::client::Result;
 use crate::client::raw::{Envelope, SendResult, writable};
 use crate::message::properties::{self, DELAY, RETRY_TOPIC};
 use crate::message::schedule::DelayLevels;
@@ -28,7 +28,7 @@ const SPENT: [&[u8]; 8] = [
 
 /// Asks the message's own broker to copy it (36). If that fails, as it does once retention has dropped the message,
 /// sends the copy from here.
-pub async fn send_back(client: &QueueClient, entry: &Entry, outcome: Outcome) -> Result<(), Error> {
+pub async fn send_back(client: &QueueClient, entry: &Entry, outcome: Outcome) -> Result<()> {
     let member = &*client.member;
     let message = Message::decode(&mut &entry.record[..]).expect("it was decoded when it was pulled");
     let retries = entry.retries.saturating_add(message.draft().reconsume_times.try_into().unwrap_or(0));
@@ -74,12 +74,7 @@ fn whole_ms(pause: Duration) -> i64 {
 }
 
 /// Tries each broker of the retry topic. One that finds more retries than are allowed makes it a dead letter.
-async fn send_copy(
-    member: &Member,
-    message: &Message<'_>,
-    retries: u32,
-    level: Option<u32>,
-) -> Result<(), Error> {
+async fn send_copy(member: &Member, message: &Message<'_>, retries: u32, level: Option<u32>) -> Result<()> {
     let mut text = properties::without(message.properties, &SPENT);
     if message.property(RETRY_TOPIC).is_none() {
         properties::push(&mut text, RETRY_TOPIC, message.topic);

@@ -12,7 +12,7 @@ use super::inbox::Inbox;
 use super::membership::Membership;
 use super::queue_client::{Member, QueueClient};
 use super::worker::{Instruction, Worker};
-use crate::client::Error;
+use crate::client::{Error, Result};
 use crate::model::queue::MessageQueue;
 
 /// A notice, a lost connection or a worker's failure brings the next round forward.
@@ -31,7 +31,7 @@ pub struct Supervisor {
     wake: Arc<Notify>,
     /// A queue stays here until its worker has ended, so that it never has two.
     handles: BTreeMap<MessageQueue, WorkerHandle>,
-    workers: JoinSet<Result<(), Error>>,
+    workers: JoinSet<Result<()>>,
 }
 
 /// The supervisor's end of one worker: its task, its instruction, and the address of its queue's primary.
@@ -51,8 +51,8 @@ impl Supervisor {
         Supervisor { member, membership, inbox, wake, handles: BTreeMap::new(), workers: JoinSet::new() }
     }
 
-    /// Runs until the sender of `stop` is dropped, and then gives the deliveries that are out `grace` to come back.
-    pub async fn run(mut self, stop: oneshot::Receiver<()>, grace: Duration) -> Result<(), Error> {
+    /// Runs until the sender of `stop` is dropped, and then gives the deliveries in flight `grace` to come back.
+    pub async fn run(mut self, stop: oneshot::Receiver<()>, grace: Duration) -> Result<()> {
         tokio::select! {
             _ = stop => {}
             () = self.supervise() => unreachable!("it never ends"),
@@ -122,7 +122,7 @@ impl Supervisor {
         }
     }
 
-    fn remove_worker(&mut self, ended: Result<(task::Id, Result<(), Error>), JoinError>) {
+    fn remove_worker(&mut self, ended: Result<(task::Id, Result<()>), JoinError>) {
         let id = ended.as_ref().map_or_else(JoinError::id, |(id, _)| *id);
         self.handles.retain(|_, handle| handle.worker != id);
         if let Err(error) = joined(ended.map(|(_, outcome)| outcome)) {
@@ -133,6 +133,6 @@ impl Supervisor {
 }
 
 /// A task's outcome. If it has panicked or its runtime has stopped, that is the error.
-pub fn joined(ended: Result<Result<(), Error>, JoinError>) -> Result<(), Error> {
+pub fn joined(ended: Result<Result<()>, JoinError>) -> Result<()> {
     ended.unwrap_or_else(|error| Err(Error::NoBroker(format!("the consumer has stopped: {error}"))))
 }

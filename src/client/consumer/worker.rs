@@ -10,7 +10,7 @@ use super::inbox::{Inbox, SharedWindow};
 use super::queue_client::{Pulled, QueueClient};
 use super::send_back::send_back;
 use super::window::Window;
-use crate::client::{Error, ErrorKind};
+use crate::client::{Error, ErrorKind, Result};
 use crate::wire::code::response;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
@@ -21,6 +21,9 @@ const RENEWAL_INTERVAL: Duration = Duration::from_secs(10);
 const LOCK_TRUSTED_FOR: Duration = Duration::from_secs(30);
 /// Keeps a broker that does not hold pulls from being asked in a tight loop.
 const EMPTY_PULL_GAP: Duration = Duration::from_millis(50);
+/// The refusals that no retry can mend.
+const FOR_A_PERSON: [i32; 3] =
+    [response::NO_PERMISSION, response::SUBSCRIPTION_PARSE_FAILED, response::GROUP_NOT_EXIST];
 
 /// What the supervisor wants of a worker.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,7 +31,7 @@ pub enum Instruction {
     Consume,
     /// The queue is now another member's.
     Release,
-    /// The consumer shuts down, and waits until then for the deliveries that are out.
+    /// The consumer shuts down, and waits until then for the deliveries in flight.
     Stop(Instant),
 }
 
@@ -44,11 +47,11 @@ pub struct Worker {
 
 impl Worker {
     /// Fails if the last offset could not be committed, or the lock not released.
-    pub async fn run(self) -> Result<(), Error> {
+    pub async fn run(self) -> Result<()> {
         loop {
             let shared = tokio::select! {
                 shared = self.open() => shared,
-                _ = self.await_instruction(|instruction| instruction != Instruction::Consume) => return self.unlock().await,
+                _ = self.await_instruction(|it| it != Instruction::Consume) => return self.unlock().await,
             };
             let is_lock_lost = tokio::select! {
                 () = self.consume(&shared) => false,
@@ -57,7 +60,7 @@ impl Worker {
             };
             if !is_lock_lost {
                 let committed = self.commit_last(&shared).await;
-                // While a delivery is out, no other member may begin. The lock then lapses by itself.
+                // While a delivery is in flight, no other member may begin. The lock then lapses by itself.
                 let is_busy = shared.read(Window::has_in_flight);
                 return committed.and(if is_busy { Ok(()) } else { self.unlock().await });
             }
@@ -85,11 +88,8 @@ impl Worker {
             match start.await {
                 Ok(Some(start)) => {
                     let broker = self.client.queue.broker_name.as_str().into();
-                    return SharedWindow::new(
-                        broker,
-                        self.inbox.clone(),
-                        Window::new(settings, start, lock_expiry),
-                    );
+                    let window = Window::new(settings, start, lock_expiry);
+                    return SharedWindow::new(broker, self.inbox.clone(), window);
                 }
                 Ok(None) => {}
                 Err(error) => self.report_failure(error, &mut last_needed_person),
@@ -101,7 +101,7 @@ impl Worker {
     /// Ends when the queue can be released.
     async fn consume(&self, shared: &Arc<SharedWindow>) {
         let instruction = tokio::select! {
-            instruction = self.await_instruction(|instruction| instruction != Instruction::Consume) => instruction,
+            instruction = self.await_instruction(|it| it != Instruction::Consume) => instruction,
             _ = async { tokio::join!(self.pull_and_follow_resets(shared), self.commit_all(shared), release_delayed(shared)) } => {
                 unreachable!("they never end")
             }
@@ -178,7 +178,7 @@ impl Worker {
         }
     }
 
-    async fn commit_last(&self, shared: &SharedWindow) -> Result<(), Error> {
+    async fn commit_last(&self, shared: &SharedWindow) -> Result<()> {
         if !shared.read(|window| window.holds_lock(Instant::now())) {
             return Ok(());
         }
@@ -219,22 +219,22 @@ impl Worker {
         }
     }
 
-    async fn unlock(&self) -> Result<(), Error> {
+    async fn unlock(&self) -> Result<()> {
         if self.client.member.settings.is_orderly { self.client.unlock().await } else { Ok(()) }
     }
 
     /// If the supervisor is gone, that counts as `Stop`.
     async fn await_instruction(&self, is_awaited: impl Fn(Instruction) -> bool) -> Instruction {
         let mut instructions = self.instructions.clone();
-        instructions
-            .wait_for(|&instruction| is_awaited(instruction))
-            .await
-            .map_or(Instruction::Stop(Instant::now()), |instruction| *instruction)
+        match instructions.wait_for(|&it| is_awaited(it)).await {
+            Ok(instruction) => *instruction,
+            Err(_) => Instruction::Stop(Instant::now()),
+        }
     }
 
     async fn grace_ended(&self) {
         if let Instruction::Stop(deadline) =
-            self.await_instruction(|instruction| matches!(instruction, Instruction::Stop(_))).await
+            self.await_instruction(|it| matches!(it, Instruction::Stop(_))).await
         {
             sleep_until(deadline).await;
         }
@@ -244,8 +244,6 @@ impl Worker {
     /// is reported once.
     fn report_failure(&self, error: Error, last_needed_person: &mut Option<bool>) {
         self.refresh.notify_one();
-        const FOR_A_PERSON: [i32; 3] =
-            [response::NO_PERMISSION, response::SUBSCRIPTION_PARSE_FAILED, response::GROUP_NOT_EXIST];
         let needs_a_person =
             error.kind() == ErrorKind::Malformed || FOR_A_PERSON.iter().any(|&code| error.has_code(code));
         if last_needed_person.replace(needs_a_person) == Some(needs_a_person) {

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::{Receipt, SPENT_PROPERTIES, Stored, WriteRequest, lookup, spans, write};
 use crate::client::raw::OrNone;
-use crate::client::{Cluster, Error, Queue};
+use crate::client::{Cluster, Error, Queue, Result};
 use crate::message::properties::{self, ORIGIN_ID, RETRY_TOPIC};
 use crate::message::send::Item;
 use crate::message::{PRODUCER_FLAGS, decode_offset_id};
@@ -28,7 +28,7 @@ pub struct DeadLetterQueue {
 }
 
 /// The queues of the group's dead-letter topic. There are none if the group has never had a dead letter.
-pub async fn queues(cluster: &Cluster, group: &str) -> Result<Vec<DeadLetterQueue>, Error> {
+pub async fn queues(cluster: &Cluster, group: &str) -> Result<Vec<DeadLetterQueue>> {
     let spans = match spans(cluster, &names::dead_letter_topic(names::check_group(group)?)).await {
         Err(error) if error.has_code(response::TOPIC_NOT_EXIST) => {
             if cluster.groups().await?.contains(group) {
@@ -52,7 +52,7 @@ pub async fn queues(cluster: &Cluster, group: &str) -> Result<Vec<DeadLetterQueu
 }
 
 /// Records that all below `offset` have been sent again.
-pub async fn mark_resent(cluster: &Cluster, queue: &Queue, offset: u64) -> Result<(), Error> {
+pub async fn mark_resent(cluster: &Cluster, queue: &Queue, offset: u64) -> Result<()> {
     let commit = |command: Command<'_>| queue_fields(command, queue).number("commitOffset", offset).finish();
     match cluster.call_ok(&queue.address, request::COMMIT_OFFSET, commit).await {
         // RocketMQ keeps offsets only for groups that it has been told of.
@@ -67,7 +67,7 @@ pub async fn mark_resent(cluster: &Cluster, queue: &Queue, offset: u64) -> Resul
 
 /// Sends a copy with the same id and no attempts counted. In a retry topic it keeps the name of its first topic, which
 /// clients show in place of that one.
-pub async fn resend(cluster: &Cluster, letter: &Stored, to: &Queue) -> Result<Receipt, Error> {
+pub async fn resend(cluster: &Cluster, letter: &Stored, to: &Queue) -> Result<Receipt> {
     let origin: &[&[u8]] = if names::is_group_topic(&to.topic) { &[] } else { &[RETRY_TOPIC, ORIGIN_ID] };
     let properties = properties::without(&letter.properties, &[SPENT_PROPERTIES, origin].concat());
     let items = &[Item { user_flag: letter.user_flag, body: letter.stored_body(), properties: &properties }];
@@ -76,7 +76,7 @@ pub async fn resend(cluster: &Cluster, letter: &Stored, to: &Queue) -> Result<Re
 }
 
 /// Whether a copy for the retry topic became a dead letter at once, as it does while its group holds a queue lock.
-pub async fn was_diverted(cluster: &Cluster, to: &Queue, receipt: &Receipt) -> Result<bool, Error> {
+pub async fn was_diverted(cluster: &Cluster, to: &Queue, receipt: &Receipt) -> Result<bool> {
     let Some((_, position)) = receipt.offset_ids.first().and_then(|id| decode_offset_id(id)) else {
         return Err(Error::Malformed("the id of a message that was sent".into()));
     };

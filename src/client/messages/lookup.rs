@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use super::Stored;
 use crate::client::raw::OrNone;
-use crate::client::{Cluster, Error};
+use crate::client::{Cluster, Result};
 use crate::message::{Message, decode_offset_id};
 use crate::wire::code::{request, response};
 
@@ -21,7 +21,7 @@ pub struct Found {
 }
 
 /// Only brokers that the name server lists are asked, whatever address the id holds: a unique key can look the same.
-pub async fn by_offset_id(cluster: &Cluster, id: &str, topic: Option<&str>) -> Result<Option<Stored>, Error> {
+pub async fn by_offset_id(cluster: &Cluster, id: &str, topic: Option<&str>) -> Result<Option<Stored>> {
     let Some((host, position)) = decode_offset_id(id) else { return Ok(None) };
     // Only a Kerolox cluster has a status. There an id stays good when another member becomes the primary.
     let groups = cluster.status().await.map(|status| status.groups).unwrap_or_default();
@@ -47,7 +47,7 @@ pub(super) async fn at_position(
     (broker, address): (&str, &str),
     position: u64,
     topic: Option<&str>,
-) -> Result<Option<Stored>, Error> {
+) -> Result<Option<Stored>> {
     let response = cluster.call_ok(address, request::FIND_BY_POSITION, |command| {
         command.number("offset", position).text("topic", topic.unwrap_or_default()).finish();
     });
@@ -57,7 +57,7 @@ pub(super) async fn at_position(
 }
 
 /// The messages of one topic that have `key` as their unique key or among their keys, oldest first.
-pub async fn by_key(cluster: &Cluster, topic: &str, key: &str) -> Result<Found, Error> {
+pub async fn by_key(cluster: &Cluster, topic: &str, key: &str) -> Result<Found> {
     let mut found = Found::default();
     for broker in cluster.route(topic).await?.broker_datas {
         let Some(address) = broker.broker_addrs.values().next() else { continue };

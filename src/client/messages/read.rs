@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Stored;
 use crate::client::raw::pulled_offsets;
-use crate::client::{Cluster, Error, Queue};
+use crate::client::{Cluster, Queue, Result};
 use crate::message::properties;
 use crate::model::java;
 use crate::model::names::TOOLS_GROUP;
@@ -34,7 +34,7 @@ impl Filter {
 }
 
 /// Each queue that consumers read or that still holds messages, with the offsets that it holds now.
-pub async fn spans(cluster: &Cluster, topic: &str) -> Result<Vec<(Queue, Range<u64>)>, Error> {
+pub async fn spans(cluster: &Cluster, topic: &str) -> Result<Vec<(Queue, Range<u64>)>> {
     let brokers = cluster.describe_topic(topic).await?;
     Ok(brokers.iter().flat_map(|broker| broker.readable_queues(topic)).collect())
 }
@@ -46,7 +46,7 @@ pub async fn read(
     offset: u64,
     filter: &Filter,
     hold: Duration,
-) -> Result<(Vec<Stored>, u64), Error> {
+) -> Result<(Vec<Stored>, u64)> {
     read_at_most(cluster, queue, offset, filter, hold, MESSAGES_MAX).await
 }
 
@@ -57,7 +57,7 @@ pub(super) async fn read_at_most(
     filter: &Filter,
     hold: Duration,
     count: u32,
-) -> Result<(Vec<Stored>, u64), Error> {
+) -> Result<(Vec<Stored>, u64)> {
     let (kind, expression) = match filter {
         Filter::Tags(tags) => ("TAG", tags),
         Filter::Sql(sql) => ("SQL92", sql),

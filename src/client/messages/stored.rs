@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 use std::net::SocketAddr;
 
-use crate::client::Error;
 use crate::client::raw::inflate;
+use crate::client::{Error, Result};
 use crate::message::properties::{self, *};
 use crate::message::{Message, Place, push_offset_id};
 
@@ -74,7 +74,7 @@ impl Stored {
     }
 
     /// The messages in an answer's body.
-    pub(super) fn decode_all(broker: &str, mut body: &[u8]) -> Result<Vec<Stored>, Error> {
+    pub(super) fn decode_all(broker: &str, mut body: &[u8]) -> Result<Vec<Stored>> {
         let mut messages = Vec::new();
         while !body.is_empty() {
             let message = Message::decode(&mut body).ok_or_else(|| Error::Malformed("a message".into()))?;
@@ -104,7 +104,7 @@ impl Stored {
     }
 
     /// The body as it was produced.
-    pub fn body(&self) -> Result<Vec<u8>, Error> {
+    pub fn body(&self) -> Result<Vec<u8>> {
         let offset = self.place.queue_offset.0;
         inflate(&self.message())
             .map_err(|cause| Error::Malformed(format!("the body at offset {offset}: {cause}")))

@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::Stored;
 use super::read::{Filter, MESSAGES_MAX, read_at_most};
-use crate::client::{Cluster, Error, Queue};
+use crate::client::{Cluster, Error, Queue, Result};
 use crate::model::route::Route;
 
 const PULLS_MAX: usize = 32;
@@ -51,14 +51,14 @@ pub struct TopicReader {
     messages_per_pull: u32,
     /// The ranges that wait for their next pull.
     unread: VecDeque<QueueRange>,
-    pulls: JoinSet<Result<Page, Error>>,
+    pulls: JoinSet<Result<Page>>,
     /// An ordered topic's messages by position and broker. The last of a page carries the rest of its range.
     merging: BTreeMap<(u64, String), (Stored, Option<QueueRange>)>,
     offsets_left: u64,
     /// The queues to hold a pull on after this round, with their ends, and those that have one.
     to_watch: Vec<(Queue, u64)>,
     watched: HashSet<QueueName>,
-    watches: JoinSet<(QueueName, Result<(), Error>)>,
+    watches: JoinSet<(QueueName, Result<()>)>,
 }
 
 /// What this round has yet to read of one queue.
@@ -77,7 +77,7 @@ struct Page {
 
 impl TopicReader {
     /// The first round has all that the topic holds now.
-    pub async fn open(cluster: Arc<Cluster>, topic: &str, filter: Filter) -> Result<TopicReader, Error> {
+    pub async fn open(cluster: Arc<Cluster>, topic: &str, filter: Filter) -> Result<TopicReader> {
         let mut reader = TopicReader {
             route: cluster.route(topic).await?,
             cluster,
@@ -112,7 +112,7 @@ impl TopicReader {
     }
 
     /// The next messages, which may be none. `None` ends the round.
-    pub async fn next(&mut self) -> Result<Option<Vec<Stored>>, Error> {
+    pub async fn next(&mut self) -> Result<Option<Vec<Stored>>> {
         while self.pulls.len() < PULLS_MAX
             && let Some(range) = self.unread.pop_front()
         {
@@ -149,7 +149,7 @@ impl TopicReader {
     }
 
     /// Waits a moment for new messages, and begins the next round, which may be empty.
-    pub async fn await_round(&mut self) -> Result<(), Error> {
+    pub async fn await_round(&mut self) -> Result<()> {
         for (queue, end) in std::mem::take(&mut self.to_watch) {
             let name = (queue.broker.clone(), queue.id);
             if self.watched.len() < WATCHES_MAX && self.watched.insert(name.clone()) {
@@ -188,7 +188,7 @@ impl TopicReader {
     }
 
     /// Begins a round with what has come since the last scan.
-    async fn scan(&mut self) -> Result<(), Error> {
+    async fn scan(&mut self) -> Result<()> {
         let began = Instant::now();
         let brokers = self.cluster.describe_route(&self.topic, &self.route).await?;
         self.next_scan_from = Instant::now() + SCAN_PAUSE_FACTOR * began.elapsed();
@@ -215,7 +215,7 @@ impl TopicReader {
     }
 }
 
-async fn pull(cluster: Arc<Cluster>, range: QueueRange, filter: Filter, count: u32) -> Result<Page, Error> {
+async fn pull(cluster: Arc<Cluster>, range: QueueRange, filter: Filter, count: u32) -> Result<Page> {
     let QueueRange { queue, offsets } = range;
     let read = || read_at_most(&cluster, &queue, offsets.start, &filter, Duration::ZERO, count);
     for _ in 0..EMPTY_PULLS_MAX {

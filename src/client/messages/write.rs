@@ -1,7 +1,7 @@
 //! Sends messages to one queue, with exactly the flags and properties that they are given.
 
 use crate::client::raw::{Envelope, topic_field};
-use crate::client::{Cluster, Error, Queue};
+use crate::client::{Cluster, Error, Queue, Result};
 use crate::message::BODY_BYTES_MAX;
 use crate::message::send::Item;
 use crate::wire::admin::{SIZE_LIMIT_ONLY, size_limit_in};
@@ -24,7 +24,7 @@ pub struct Receipt {
     pub offset_ids: Vec<String>,
 }
 
-pub async fn write(cluster: &Cluster, queue: &Queue, request: WriteRequest<'_>) -> Result<Receipt, Error> {
+pub async fn write(cluster: &Cluster, queue: &Queue, request: WriteRequest<'_>) -> Result<Receipt> {
     let (mut packed, is_batch) = (Vec::new(), request.items.len() != 1);
     let whole = if is_batch {
         for item in request.items {
@@ -50,13 +50,13 @@ pub async fn write(cluster: &Cluster, queue: &Queue, request: WriteRequest<'_>) 
 
 /// Whether the queue's broker stores the sends of a connection in the order sent. Kerolox does, and is told by a
 /// request of its own; RocketMQ hands them to a pool of threads.
-pub async fn keeps_order(cluster: &Cluster, queue: &Queue) -> Result<bool, Error> {
+pub async fn keeps_order(cluster: &Cluster, queue: &Queue) -> Result<bool> {
     let response = cluster.call(&queue.address, request::TOPIC_STATUS, topic_field(&queue.topic));
     Ok(response.await?.header.code != response::REQUEST_CODE_NOT_SUPPORTED)
 }
 
 /// The largest body, of a message or a batch, that the queue's broker takes. If it does not say, it judges each send.
-pub async fn body_bytes_max(cluster: &Cluster, queue: &Queue) -> Result<usize, Error> {
+pub async fn body_bytes_max(cluster: &Cluster, queue: &Queue) -> Result<usize> {
     let response = cluster.call(&queue.address, request::BROKER_CONFIG, |command| {
         command.text(SIZE_LIMIT_ONLY, "true").finish()
     });

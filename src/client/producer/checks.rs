@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 use super::transaction::{HalfMessage, Verdict};
 use crate::client::raw::{Cluster, Event, Listener, Response};
 use crate::client::values::client_id;
-use crate::client::{Error, StoredMessage};
+use crate::client::{Error, Result, StoredMessage};
 use crate::message::{Message, properties};
 use crate::wire::code::request;
 
@@ -90,7 +90,7 @@ impl TransactionChecker {
 }
 
 impl CheckRequest {
-    async fn answer(&self, cluster: &Cluster, group: String, callback: Callback) -> Result<(), Error> {
+    async fn answer(&self, cluster: &Cluster, group: String, callback: Callback) -> Result<()> {
         let broker = self.frame.header.fields.field("bname").value.unwrap_or_default();
         let message = Message::decode(&mut &self.frame.body[..])
             .ok_or_else(|| Error::Malformed("a half message".into()))?;

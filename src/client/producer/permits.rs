@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use crate::client::Error;
+use crate::client::{Error, Result};
 
 /// Grants permits in the order in which they were asked for, so a large send is not starved by small ones.
 pub struct Permits {
@@ -30,7 +30,7 @@ impl Permits {
     }
 
     /// Takes nothing if it fails or is cancelled.
-    pub async fn acquire(&self, bytes: usize) -> Result<Permit, Error> {
+    pub async fn acquire(&self, bytes: usize) -> Result<Permit> {
         let bytes_max = self.bytes_max;
         let bytes = match u32::try_from(bytes) {
             Ok(fitting) if bytes <= bytes_max => fitting,

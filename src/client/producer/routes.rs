@@ -8,7 +8,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::message::QueueKey;
-use crate::client::Error;
+use crate::client::Result;
 use crate::client::raw::{Cluster, Queue, writable};
 
 /// Beyond this, the topic that was used least recently is forgotten.
@@ -62,7 +62,7 @@ impl Routes {
         Routes { cluster, ..Routes::default() }
     }
 
-    pub async fn choose(&self, topic: &str, target: &Target) -> Result<Arc<Queue>, Error> {
+    pub async fn choose(&self, topic: &str, target: &Target) -> Result<Arc<Queue>> {
         if let Some(queue) = self.cache().choose(topic, target) {
             return Ok(queue);
         }

@@ -9,7 +9,7 @@ use super::message::QueueKey;
 use super::permits::Permits;
 use super::routes::{Routes, Target};
 use crate::client::raw::{Cluster, Envelope, Queue, SendResult, SharedPermit};
-use crate::client::{Error, ErrorKind};
+use crate::client::{Error, ErrorKind, Result};
 use crate::wire::code::response;
 
 const PAUSE_MIN: Duration = Duration::from_millis(50);
@@ -31,7 +31,7 @@ impl Sender {
         topic: &str,
         key: Option<QueueKey>,
         envelope: Envelope<'_>,
-    ) -> Result<(Arc<Queue>, SendResult), Error> {
+    ) -> Result<(Arc<Queue>, SendResult)> {
         // Shared with the connection, so that cancelling a send which is on the wire makes no room for another.
         let permit: SharedPermit =
             Arc::new(self.permits.acquire(envelope.body.len() + envelope.properties.len()).await?);
@@ -70,7 +70,7 @@ impl Sender {
         }
     }
 
-    async fn choose(&self, topic: &str, target: &Target, deadline: Instant) -> Result<Arc<Queue>, Error> {
+    async fn choose(&self, topic: &str, target: &Target, deadline: Instant) -> Result<Arc<Queue>> {
         timeout_at(deadline, self.routes.choose(topic, target))
             .await
             .unwrap_or_else(|_| Err(Error::NoBroker(format!("no route for topic {topic} was found in time"))))
@@ -83,7 +83,7 @@ impl Sender {
         envelope: Envelope<'_>,
         deadline: Instant,
         permit: SharedPermit,
-    ) -> Result<SendResult, Error> {
+    ) -> Result<SendResult> {
         let deadline = deadline.min(Instant::now() + self.timeout / self.resends_max.saturating_add(1));
         let connection = self.cluster.connection_by(&queue.address, deadline).await?;
         let response = connection

@@ -27,6 +27,7 @@ const SEND_TIMEOUT: Duration = Duration::from_millis(60);
 /// With one resend.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_millis(30);
 
+/// What the scripted server does with one send.
 #[derive(Clone, Copy)]
 enum Fate {
     Answer(i32, Duration),

@@ -3,7 +3,7 @@
 
 use serde::Deserialize;
 
-use super::{Connection, Error, OrNone, topic_field};
+use super::{Connection, OrNone, Result, topic_field};
 use crate::model::group_status::KnownReader;
 use crate::model::queue::{QueueProgress, Queues};
 use crate::model::route::{LogEpoch, PRIMARY_ID};
@@ -25,7 +25,7 @@ pub struct RegisterBroker<'a> {
 }
 
 impl Connection {
-    pub async fn register_broker(&self, broker: RegisterBroker<'_>) -> Result<(), Error> {
+    pub async fn register_broker(&self, broker: RegisterBroker<'_>) -> Result<()> {
         let (timestamp, counter) = broker.version;
         let topics =
             broker.topics.iter().map(|&(name, queues)| (name.to_owned(), TopicConfig::new(name, queues)));
@@ -50,7 +50,7 @@ impl Connection {
     }
 
     /// The readers that a Kerolox broker knows on the topic, or only the one named. RocketMQ refuses this request.
-    pub async fn topic_readers(&self, topic: &str, reader: Option<&str>) -> Result<Vec<KnownReader>, Error> {
+    pub async fn topic_readers(&self, topic: &str, reader: Option<&str>) -> Result<Vec<KnownReader>> {
         let response = self.call_ok(request::TOPIC_READERS, |command| {
             command.text("topic", topic).text("reader", reader.unwrap_or("")).finish();
         });
@@ -61,7 +61,7 @@ impl Connection {
     }
 
     /// The groups that are online on the topic, and those that have offsets in it.
-    pub async fn topic_groups(&self, topic: &str) -> Result<Vec<String>, Error> {
+    pub async fn topic_groups(&self, topic: &str) -> Result<Vec<String>> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Groups {
@@ -71,7 +71,7 @@ impl Connection {
     }
 
     /// Whether the group has committed an offset above 0 on any queue of the topic.
-    pub async fn has_consumed(&self, group: &str, topic: &str) -> Result<bool, Error> {
+    pub async fn has_consumed(&self, group: &str, topic: &str) -> Result<bool> {
         let response = self.call_ok(request::GROUP_PROGRESS, |command| {
             command.text("consumerGroup", group).text("topic", topic).finish();
         });

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Connection, Error, Listener, OrNone, Response, Scope, Security, topic_field};
+use super::{Connection, Error, Listener, OrNone, Response, Result, Scope, Security, no_fields, topic_field};
 use crate::model::cluster_status::ClusterStatus;
 use crate::model::queue::{PERM_WRITE, Queues};
 use crate::model::route::{BrokerData, ClusterInfo, QueueData, Route};
@@ -23,9 +23,13 @@ pub const REQUEST_MAX: Duration = Duration::from_secs(10);
 const LOOKUP_MAX: Duration = Duration::from_secs(3);
 /// How many requests a listing has in flight.
 pub const LISTING_REQUESTS: usize = 128;
+const NO_ADDRESS: &str = "no name server address was given";
 
 /// The connection to one address. It is locked while it connects, so that a slow address holds up no other.
 type Slot = Arc<tokio::sync::Mutex<Option<Arc<Connection>>>>;
+
+/// A broker's name, and the address of its primary.
+pub type Primary = (String, String);
 
 /// One queue of a topic, with the name of its broker and the address of that broker's primary.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -80,10 +84,10 @@ impl Cluster {
         name_servers: &str,
         security: Security,
         listener: Option<Listener>,
-    ) -> Result<Cluster, Error> {
+    ) -> Result<Cluster> {
         let addresses = name_servers.split([';', ',']).map(str::trim).filter(|address| !address.is_empty());
         let cluster = Cluster { listener, ..Cluster::new(addresses.map(str::to_owned).collect(), security) };
-        let mut failure = Error::Invalid("no name server address was given".into());
+        let mut failure = Error::Invalid(NO_ADDRESS.into());
         for (index, address) in cluster.name_servers.iter().enumerate() {
             match cluster.connection(address).await {
                 Ok(_) => return Ok(Cluster { preferred: AtomicUsize::new(index), ..cluster }),
@@ -94,12 +98,7 @@ impl Cluster {
     }
 
     /// An answer with an error code is still `Ok`.
-    pub async fn call(
-        &self,
-        address: &str,
-        code: i32,
-        finish: impl FnOnce(Command<'_>),
-    ) -> Result<Response, Error> {
+    pub async fn call(&self, address: &str, code: i32, finish: impl FnOnce(Command<'_>)) -> Result<Response> {
         self.connection(address).await?.call(code, finish).await
     }
 
@@ -109,17 +108,12 @@ impl Cluster {
         address: &str,
         code: i32,
         finish: impl FnOnce(Command<'_>),
-    ) -> Result<Response, Error> {
+    ) -> Result<Response> {
         self.call(address, code, finish).await?.success()
     }
 
     /// Like [`Cluster::call_ok`], but waits only for [`REQUEST_MAX`], the time to connect included.
-    pub async fn ask(
-        &self,
-        address: &str,
-        code: i32,
-        finish: impl FnOnce(Command<'_>),
-    ) -> Result<Response, Error> {
+    pub async fn ask(&self, address: &str, code: i32, finish: impl FnOnce(Command<'_>)) -> Result<Response> {
         self.call_within(address, REQUEST_MAX, code, finish).await?.success()
     }
 
@@ -130,18 +124,18 @@ impl Cluster {
         wait: Duration,
         code: i32,
         finish: impl FnOnce(Command<'_>),
-    ) -> Result<Response, Error> {
+    ) -> Result<Response> {
         let deadline = Instant::now() + wait;
         self.connection_by(address, deadline).await?.call_until(code, deadline, None, finish).await
     }
 
-    pub async fn connection_by(&self, address: &str, deadline: Instant) -> Result<Arc<Connection>, Error> {
+    pub async fn connection_by(&self, address: &str, deadline: Instant) -> Result<Arc<Connection>> {
         timeout_at(deadline, self.connection(address)).await.unwrap_or_else(|_| {
             Err(Error::Unreachable { address: address.to_owned(), cause: io::ErrorKind::TimedOut.into() })
         })
     }
 
-    pub async fn connection(&self, address: &str) -> Result<Arc<Connection>, Error> {
+    pub async fn connection(&self, address: &str) -> Result<Arc<Connection>> {
         let slot = self.slot(address);
         let mut slot = slot.lock().await;
         if let Some(connection) = &*slot
@@ -166,18 +160,17 @@ impl Cluster {
 
     /// A route for a client that keeps running: it passes over a name server that hangs, or that has just started and
     /// does not know the topic yet. It has the brokers outside the scope too.
-    pub async fn look_up(&self, topic: &str) -> Result<Route, Error> {
+    pub async fn look_up(&self, topic: &str) -> Result<Route> {
         self.ask_any(request::ROUTE, topic_field(topic)).await?.json()
     }
 
-    pub async fn look_up_in_scope(&self, topic: &str) -> Result<Route, Error> {
+    pub async fn look_up_in_scope(&self, topic: &str) -> Result<Route> {
         self.scope.narrow(topic, self.look_up(topic).await?)
     }
 
     /// The address of every primary. Like [`Cluster::look_up`], it passes over a name server that hangs.
-    pub async fn look_up_primaries(&self) -> Result<Vec<String>, Error> {
-        let info: ClusterInfo =
-            self.ask_any(request::CLUSTER_INFO, |command| command.finish()).await?.json()?;
+    pub async fn look_up_primaries(&self) -> Result<Vec<String>> {
+        let info: ClusterInfo = self.ask_any(request::CLUSTER_INFO, no_fields).await?.json()?;
         Ok(info.broker_addr_table.values().filter_map(primary).map(|(_, address)| address).collect())
     }
 
@@ -186,9 +179,9 @@ impl Cluster {
         self.preferred.fetch_add(1, Relaxed);
     }
 
-    async fn ask_any(&self, code: i32, finish: impl Fn(Command<'_>)) -> Result<Response, Error> {
+    async fn ask_any(&self, code: i32, finish: impl Fn(Command<'_>)) -> Result<Response> {
         let (first, count) = (self.preferred.load(Relaxed), self.name_servers.len());
-        let mut failure = Error::NoBroker("no name server address was given".into());
+        let mut failure = Error::NoBroker(NO_ADDRESS.into());
         for index in (first..first + count).map(|index| index % count) {
             let address = &self.name_servers[index];
             match self.call_within(address, LOOKUP_MAX, code, &finish).await.and_then(Response::success) {
@@ -208,7 +201,7 @@ impl Cluster {
     }
 
     /// The topic's brokers in the scope.
-    pub async fn route(&self, topic: &str) -> Result<Route, Error> {
+    pub async fn route(&self, topic: &str) -> Result<Route> {
         let route = self.whole_route(topic).await.and_then(|route| self.scope.narrow(topic, route));
         if route.is_err() && !self.scope.is_everything() {
             // A mistyped cluster or broker is the more useful cause to name.
@@ -218,12 +211,12 @@ impl Cluster {
     }
 
     /// The topic's brokers, inside the scope or not.
-    pub async fn whole_route(&self, topic: &str) -> Result<Route, Error> {
+    pub async fn whole_route(&self, topic: &str) -> Result<Route> {
         self.ask_name_server(request::ROUTE, topic_field(topic)).await?.json()
     }
 
     /// The topics that a broker in the scope has.
-    pub async fn topics(&self) -> Result<Vec<String>, Error> {
+    pub async fn topics(&self) -> Result<Vec<String>> {
         if self.scope.is_everything() {
             return self.all_topics().await;
         }
@@ -231,10 +224,7 @@ impl Cluster {
     }
 
     /// What each broker in the scope offers of each topic that `is_wanted`, sorted by topic.
-    pub async fn topic_routes(
-        &self,
-        is_wanted: fn(&str) -> bool,
-    ) -> Result<Vec<(String, Vec<QueueData>)>, Error> {
+    pub async fn topic_routes(&self, is_wanted: fn(&str) -> bool) -> Result<Vec<(String, Vec<QueueData>)>> {
         if !self.scope.is_everything() {
             self.primaries().await?;
         }
@@ -254,33 +244,31 @@ impl Cluster {
         Ok(routes)
     }
 
-    async fn all_topics(&self) -> Result<Vec<String>, Error> {
-        let list: TopicList =
-            self.ask_name_server(request::TOPIC_LIST, |command| command.finish()).await?.json()?;
-        Ok(list.topic_list)
+    async fn all_topics(&self) -> Result<Vec<String>> {
+        Ok(self.ask_name_server(request::TOPIC_LIST, no_fields).await?.json::<TopicList>()?.topic_list)
     }
 
-    pub async fn status(&self) -> Result<ClusterStatus, Error> {
-        self.ask_name_server(request::CLUSTER_STATUS, |command| command.finish()).await?.json()
+    pub async fn status(&self) -> Result<ClusterStatus> {
+        self.ask_name_server(request::CLUSTER_STATUS, no_fields).await?.json()
     }
 
-    pub async fn hand_over(&self, broker: &str) -> Result<ClusterStatus, Error> {
+    pub async fn hand_over(&self, broker: &str) -> Result<ClusterStatus> {
         let finish = |command: Command<'_>| command.text("brokerName", broker).finish();
         self.ask_name_server(request::HAND_OVER, finish).await?.json()
     }
 
-    pub async fn replace_voter(&self, old: &str, new: &str) -> Result<ClusterStatus, Error> {
+    pub async fn replace_voter(&self, old: &str, new: &str) -> Result<ClusterStatus> {
         let finish = |command: Command<'_>| command.text("old", old).text("new", new).finish();
         self.ask_name_server(request::REPLACE_VOTER, finish).await?.json()
     }
 
-    pub async fn write_queues(&self, topic: &str) -> Result<Vec<Queue>, Error> {
+    pub async fn write_queues(&self, topic: &str) -> Result<Vec<Queue>> {
         writable(topic, &self.route(topic).await?)
     }
 
     /// Asks each name server in turn until one answers.
-    pub async fn ask_name_server(&self, code: i32, finish: impl Fn(Command<'_>)) -> Result<Response, Error> {
-        let mut failure = Error::NoBroker("no name server address was given".into());
+    pub async fn ask_name_server(&self, code: i32, finish: impl Fn(Command<'_>)) -> Result<Response> {
+        let mut failure = Error::NoBroker(NO_ADDRESS.into());
         for address in &self.name_servers {
             match self.call(address, code, &finish).await {
                 Ok(response) => return response.success(),
@@ -291,13 +279,13 @@ impl Cluster {
     }
 }
 
-pub fn primary(broker: &BrokerData) -> Option<(String, String)> {
+pub fn primary(broker: &BrokerData) -> Option<Primary> {
     Some((broker.broker_name.clone(), broker.primary()?.clone()))
 }
 
 /// The name and primary of each broker in a route, with what it offers, sorted by name as Java sorts them.
 pub fn offers(route: &Route) -> Vec<(String, String, Queues)> {
-    let offer = |(name, address): (String, String)| {
+    let offer = |(name, address): Primary| {
         let queues = route.queue_datas.iter().find(|data| data.broker_name == name)?.queues;
         Some((name, address, queues))
     };
@@ -307,7 +295,7 @@ pub fn offers(route: &Route) -> Vec<(String, String, Queues)> {
 }
 
 /// The route's writable queues, in the order of the list that a Java producer picks from. Fails if there is none.
-pub fn writable(topic: &str, route: &Route) -> Result<Vec<Queue>, Error> {
+pub fn writable(topic: &str, route: &Route) -> Result<Vec<Queue>> {
     let mut all = Vec::new();
     for (broker, address, queues) in offers(route) {
         if queues.perm & PERM_WRITE == 0 {

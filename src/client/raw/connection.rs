@@ -9,7 +9,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::connection_task::{self, Call, Listener, Request, SharedPermit};
-use super::{Error, Response, Security};
+use super::{Error, Response, Result, Security};
 use crate::net::Stream;
 use crate::wire::command::Command;
 use crate::wire::repeat::Decoder;
@@ -32,11 +32,7 @@ pub struct Connection {
 
 impl Connection {
     /// `listener` gets the server's notices, and is told when the connection ends.
-    pub async fn open(
-        address: &str,
-        security: &Security,
-        listener: Option<Listener>,
-    ) -> Result<Connection, Error> {
+    pub async fn open(address: &str, security: &Security, listener: Option<Listener>) -> Result<Connection> {
         let stream = Connection::connect(address, security).await?;
         let (calls, queued) = mpsc::channel(QUEUED_MAX);
         tokio::spawn(connection_task::run(stream, address.to_owned(), queued, listener));
@@ -45,19 +41,19 @@ impl Connection {
     }
 
     /// A bare stream, for callers that do their own framing and signing.
-    pub async fn connect(address: &str, security: &Security) -> Result<Stream, Error> {
+    pub async fn connect(address: &str, security: &Security) -> Result<Stream> {
         let connected = timeout(CONNECT_MAX, Stream::connect(address, security.trust.as_ref())).await;
         let stream = connected.map_err(io::Error::from).flatten();
         stream.map_err(|cause| Error::Unreachable { address: address.to_owned(), cause })
     }
 
     /// Sends the request that `finish` completes. An answer with an error code is still `Ok`.
-    pub async fn call(&self, code: i32, finish: impl FnOnce(Command<'_>)) -> Result<Response, Error> {
+    pub async fn call(&self, code: i32, finish: impl FnOnce(Command<'_>)) -> Result<Response> {
         self.call_until(code, Instant::now() + RESPONSE_MAX, None, finish).await
     }
 
     /// Like [`Connection::call`], but an error code is an `Err`.
-    pub async fn call_ok(&self, code: i32, finish: impl FnOnce(Command<'_>)) -> Result<Response, Error> {
+    pub async fn call_ok(&self, code: i32, finish: impl FnOnce(Command<'_>)) -> Result<Response> {
         self.call(code, finish).await?.success()
     }
 
@@ -69,7 +65,7 @@ impl Connection {
         deadline: Instant,
         permit: Option<SharedPermit>,
         finish: impl FnOnce(Command<'_>),
-    ) -> Result<Response, Error> {
+    ) -> Result<Response> {
         let (opaque, mut frame) = (self.next_opaque.fetch_add(1, Relaxed), Vec::new());
         finish(Command::request(&mut frame, code, opaque));
         if let Some(signer) = &self.signer {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cluster::LISTING_REQUESTS;
 use super::primaries::names_of;
-use super::{Cluster, Error, OrNone, group_field};
+use super::{Cluster, Error, OrNone, Result, group_field, no_fields};
 use crate::model::group_status::GroupReport;
 use crate::model::names;
 use crate::model::queue::MessageQueue;
@@ -43,7 +43,7 @@ pub enum ResetTo {
 }
 
 impl Cluster {
-    pub async fn groups(&self) -> Result<BTreeSet<String>, Error> {
+    pub async fn groups(&self) -> Result<BTreeSet<String>> {
         let mut names = BTreeSet::new();
         for (_, address) in self.primaries().await? {
             names.extend(self.groups_on(&address).await?);
@@ -51,18 +51,18 @@ impl Cluster {
         Ok(names)
     }
 
-    async fn groups_on(&self, address: &str) -> Result<Vec<String>, Error> {
+    async fn groups_on(&self, address: &str) -> Result<Vec<String>> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Table {
             subscription_group_table: BTreeMap<String, IgnoredAny>,
         }
-        let response = self.call_ok(address, request::ALL_GROUP_CONFIGS, |command| command.finish()).await?;
+        let response = self.call_ok(address, request::ALL_GROUP_CONFIGS, no_fields).await?;
         Ok(response.json::<Table>()?.subscription_group_table.into_keys().collect())
     }
 
     /// The client ids of the group's members on one broker.
-    pub async fn group_members(&self, address: &str, group: &str) -> Result<Vec<String>, Error> {
+    pub async fn group_members(&self, address: &str, group: &str) -> Result<Vec<String>> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Members {
@@ -73,7 +73,7 @@ impl Cluster {
     }
 
     /// Describes every group on every broker in the scope, and fails only if every broker does.
-    pub async fn list_groups(&self) -> Result<GroupList, Error> {
+    pub async fn list_groups(&self) -> Result<GroupList> {
         let (mut list, mut names, mut brokers) = (GroupList::default(), BTreeSet::new(), Vec::new());
         let primaries = self.primaries().await?;
         let broker_count = primaries.len();
@@ -108,7 +108,7 @@ impl Cluster {
     }
 
     /// Describes the group on each broker in the scope that knows it.
-    pub async fn describe_group(&self, group: &str) -> Result<Vec<BrokerGroup>, Error> {
+    pub async fn describe_group(&self, group: &str) -> Result<Vec<BrokerGroup>> {
         let (mut brokers, mut unknown) = (Vec::new(), None);
         for (broker, address) in self.primaries().await? {
             match self.describe_group_on(&broker, &address, group).await {
@@ -122,12 +122,7 @@ impl Cluster {
         }
     }
 
-    async fn describe_group_on(
-        &self,
-        broker: &str,
-        address: &str,
-        group: &str,
-    ) -> Result<BrokerGroup, Error> {
+    async fn describe_group_on(&self, broker: &str, address: &str, group: &str) -> Result<BrokerGroup> {
         let response = self.call_ok(address, request::GROUP_STATUS, group_field(group)).await;
         let (report, is_kerolox) = match response.none_if(response::REQUEST_CODE_NOT_SUPPORTED)? {
             Some(response) => (response.json()?, true),
@@ -142,7 +137,7 @@ impl Cluster {
         group: &str,
         topic: &str,
         to: ResetTo,
-    ) -> Result<Vec<(MessageQueue, u64)>, Error> {
+    ) -> Result<Vec<(MessageQueue, u64)>> {
         let time_ms = if let ResetTo::Time(time_ms) = to { time_ms.max(0) } else { -1 };
         let finish = |command: Command<'_>| {
             let command = command.text("topic", topic).text("group", group);
@@ -158,7 +153,7 @@ impl Cluster {
     }
 
     /// Deletes the group with its offsets, its retries and its dead letters. Returns the brokers' names.
-    pub async fn delete_group(&self, group: &str) -> Result<Vec<String>, Error> {
+    pub async fn delete_group(&self, group: &str) -> Result<Vec<String>> {
         let primaries = self.check_change().await?;
         // RocketMQ 5 reads the first of these flags, and 4.9 the second.
         let finish = |command: Command<'_>| {

@@ -1,21 +1,21 @@
 //! Finds the primaries that a change is for, and sends it to each. It keeps a change from reaching a cluster that
 //! nobody named.
 
-use super::cluster::primary;
-use super::{Cluster, Error, Response};
+use super::cluster::{Primary, primary};
+use super::{Cluster, Error, Response, Result, no_fields};
 use crate::model::route::ClusterInfo;
 use crate::wire::code::request;
 use crate::wire::command::Command;
 
 impl Cluster {
     /// The name and address of each primary in the scope. Fails if there is none.
-    pub async fn primaries(&self) -> Result<Vec<(String, String)>, Error> {
+    pub async fn primaries(&self) -> Result<Vec<Primary>> {
         self.primaries_among(&self.cluster_info().await?)
     }
 
     /// Call before any change. Fails if several clusters are in sight and the scope names nothing, or if it names
     /// what is not there. Returns the [primaries](Cluster::primaries).
-    pub async fn check_change(&self) -> Result<Vec<(String, String)>, Error> {
+    pub async fn check_change(&self) -> Result<Vec<Primary>> {
         let info = self.cluster_info().await?;
         let primaries = self.primaries_among(&info)?;
         if self.scope().is_everything() {
@@ -50,7 +50,7 @@ impl Cluster {
     }
 
     /// Fails if the scope leaves out all that the name server's own controller manages.
-    pub async fn check_controller(&self) -> Result<(), Error> {
+    pub async fn check_controller(&self) -> Result<()> {
         if self.scope().is_everything() {
             return Ok(());
         }
@@ -75,10 +75,10 @@ impl Cluster {
     /// scope that has no primary counts as failed.
     pub async fn call_each(
         &self,
-        brokers: Vec<(String, String)>,
+        brokers: Vec<Primary>,
         code: i32,
         finish: impl Fn(Command<'_>),
-    ) -> Result<Vec<(String, Response)>, Error> {
+    ) -> Result<Vec<(String, Response)>> {
         let mut absent = self.absent_brokers().await;
         absent.retain(|group| brokers.iter().all(|(name, _)| name != group));
         self.call_these(brokers, absent, code, finish).await
@@ -87,11 +87,11 @@ impl Cluster {
     /// Tries each of `brokers`. The broker groups in `absent` count as failed.
     pub async fn call_these(
         &self,
-        brokers: Vec<(String, String)>,
+        brokers: Vec<Primary>,
         absent: Vec<String>,
         code: i32,
         finish: impl Fn(Command<'_>),
-    ) -> Result<Vec<(String, Response)>, Error> {
+    ) -> Result<Vec<(String, Response)>> {
         let (mut done, mut failed) = (Vec::new(), Vec::new());
         for (name, address) in brokers {
             match self.call_ok(&address, code, &finish).await {
@@ -109,7 +109,7 @@ impl Cluster {
         Err(Error::Partial { done: names_of(done).join(", "), failed: failed.join(", ") })
     }
 
-    fn primaries_among(&self, info: &ClusterInfo) -> Result<Vec<(String, String)>, Error> {
+    fn primaries_among(&self, info: &ClusterInfo) -> Result<Vec<Primary>> {
         let meant = info.broker_addr_table.values().filter(|broker| self.scope().covers(broker));
         let found: Vec<_> = meant.filter_map(primary).collect();
         if !found.is_empty() {
@@ -122,8 +122,8 @@ impl Cluster {
         }
     }
 
-    async fn cluster_info(&self) -> Result<ClusterInfo, Error> {
-        self.ask_name_server(request::CLUSTER_INFO, |command| command.finish()).await?.json()
+    async fn cluster_info(&self) -> Result<ClusterInfo> {
+        self.ask_name_server(request::CLUSTER_INFO, no_fields).await?.json()
     }
 
     /// The broker groups of the name server's own controller. None if it has no controller, or will not tell us.

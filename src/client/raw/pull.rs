@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::{Error, Response};
+use super::{Error, Response, Result};
 use crate::message::{Message, compression};
 use crate::wire::code::response;
 use crate::wire::pull::PullOffsets;
@@ -10,7 +10,7 @@ use crate::wire::pull::PullOffsets;
 const INFLATED_BYTES_MAX: u64 = 256 << 20;
 
 /// Fails unless the answer has one of the four codes that report on the queue.
-pub fn pulled_offsets(response: &Response) -> Result<PullOffsets, Error> {
+pub fn pulled_offsets(response: &Response) -> Result<PullOffsets> {
     match response.header.code {
         response::SUCCESS | response::PULL_NOT_FOUND..=response::PULL_OFFSET_MOVED => {
             PullOffsets::decode(&response.header.fields).map_err(Error::malformed)

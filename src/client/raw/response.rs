@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use serde::de::DeserializeOwned;
 
-use super::Error;
+use super::{Error, Result};
 use crate::model::queue::MessageQueue;
 use crate::wire::Refusal;
 use crate::wire::admin::decode_table;
@@ -27,22 +27,22 @@ impl Response {
     }
 
     /// Turns any code but `SUCCESS` into an error.
-    pub fn success(self) -> Result<Response, Error> {
+    pub fn success(self) -> Result<Response> {
         if self.header.code == response::SUCCESS { Ok(self) } else { Err(self.refusal().into()) }
     }
 
-    pub fn json<T: DeserializeOwned>(&self) -> Result<T, Error> {
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
         serde_json::from_slice(&quote_number_keys(&self.body))
             .map_err(|error| Error::Malformed(error.to_string()))
     }
 
     /// Reads a numeric field of the header.
-    pub fn number<T: FromStr + From<u8>>(&self, name: &'static str) -> Result<T, Error> {
+    pub fn number<T: FromStr + From<u8>>(&self, name: &'static str) -> Result<T> {
         self.header.fields.field(name).number().map_err(Error::malformed)
     }
 
     /// Reads a body that has a row for each queue. `what` names the table in the error.
-    pub fn offset_table<T: DeserializeOwned>(&self, what: &str) -> Result<Vec<(MessageQueue, T)>, Error> {
+    pub fn offset_table<T: DeserializeOwned>(&self, what: &str) -> Result<Vec<(MessageQueue, T)>> {
         decode_table(&self.body, "offsetTable").ok_or_else(|| Error::Malformed(what.to_owned()))
     }
 }
@@ -50,16 +50,21 @@ impl Response {
 /// Reads the outcome of a request for which one response code means "there is none" and is no failure.
 pub trait OrNone<T> {
     /// Returns `None` if the server refused with `code`.
-    fn none_if(self, code: i32) -> Result<Option<T>, Error>;
+    fn none_if(self, code: i32) -> Result<Option<T>>;
 }
 
-impl<T> OrNone<T> for Result<T, Error> {
-    fn none_if(self, code: i32) -> Result<Option<T>, Error> {
+impl<T> OrNone<T> for Result<T> {
+    fn none_if(self, code: i32) -> Result<Option<T>> {
         match self {
             Err(error) if error.has_code(code) => Ok(None),
             outcome => outcome.map(Some),
         }
     }
+}
+
+/// Completes a request that has no fields.
+pub fn no_fields(command: Command<'_>) {
+    command.finish();
 }
 
 /// Completes a request whose only field is a topic.

@@ -5,7 +5,7 @@
 
 use std::fmt;
 
-use super::Error;
+use super::Result;
 use crate::model::excerpt;
 use crate::model::route::{BrokerData, Route};
 use crate::wire::Refusal;
@@ -33,7 +33,7 @@ impl Scope {
     }
 
     /// The part of a route that is meant. Fails if there is none.
-    pub fn narrow(&self, topic: &str, mut route: Route) -> Result<Route, Error> {
+    pub fn narrow(&self, topic: &str, mut route: Route) -> Result<Route> {
         if self.is_everything() {
             return Ok(route);
         }

@@ -1,6 +1,6 @@
 //! Sends to one queue.
 
-use super::{Cluster, Error, Queue, Response, writable};
+use super::{Cluster, Error, Queue, Response, Result, writable};
 use crate::message::decode_offset_id;
 use crate::model::names::AUTO_CREATE_TOPIC;
 use crate::wire::code::{request, response};
@@ -62,7 +62,7 @@ pub struct SendResult {
 
 impl SendResult {
     /// Only code 0 is success. Stock clients also take 10 to 12 for it, though no disk or replica has confirmed them.
-    pub fn decode(response: &Response) -> Result<SendResult, Error> {
+    pub fn decode(response: &Response) -> Result<SendResult> {
         let offset_id = response.header.fields.field("msgId").value;
         match response.header.code {
             response::SUCCESS => Ok(SendResult {
@@ -80,7 +80,7 @@ impl SendResult {
 
 impl Cluster {
     /// Where to send: the topic's queues or, if it has none yet, those of a broker that will create it.
-    pub async fn send_queues(&self, topic: &str) -> Result<Vec<Queue>, Error> {
+    pub async fn send_queues(&self, topic: &str) -> Result<Vec<Queue>> {
         match self.look_up(topic).await {
             Err(missing) if missing.has_code(response::TOPIC_NOT_EXIST) => {
                 let creators = self.look_up_in_scope(AUTO_CREATE_TOPIC).await;
@@ -94,7 +94,7 @@ impl Cluster {
 
     /// Like [`Cluster::send_queues`], for an operator: a send that would create the topic is checked like any other
     /// change.
-    pub async fn checked_send_queues(&self, topic: &str) -> Result<Vec<Queue>, Error> {
+    pub async fn checked_send_queues(&self, topic: &str) -> Result<Vec<Queue>> {
         if self.look_up_in_scope(topic).await.is_err_and(|error| error.has_code(response::TOPIC_NOT_EXIST)) {
             self.check_change().await?;
         }

@@ -5,7 +5,7 @@ use std::collections::btree_map::Entry;
 
 use serde::Deserialize;
 
-use super::{Cluster, Connection, Error, OrNone, group_field, topic_field};
+use super::{Cluster, Connection, Error, OrNone, Result, group_field, topic_field};
 use crate::model::QueueOffset;
 use crate::model::group_status::{GroupReport, MemberReport, QueueReport};
 use crate::model::queue::{QueueProgress, QueueStats, Queues};
@@ -45,7 +45,7 @@ struct Subscription {
 
 impl Connection {
     /// Returns `None` if the group has no member online.
-    pub async fn online_group(&self, group: &str) -> Result<Option<OnlineGroup>, Error> {
+    pub async fn online_group(&self, group: &str) -> Result<Option<OnlineGroup>> {
         let response = self.call_ok(request::CONSUMER_CONNECTIONS, group_field(group)).await;
         response.and_then(|response| response.json()).none_if(response::CONSUMER_NOT_ONLINE)
     }
@@ -53,12 +53,7 @@ impl Connection {
 
 impl Cluster {
     /// Describes a topic on an Apache broker, where no resize is ever under way.
-    pub async fn stock_topic_status(
-        &self,
-        address: &str,
-        topic: &str,
-        offer: Queues,
-    ) -> Result<TopicStatus, Error> {
+    pub async fn stock_topic_status(&self, address: &str, topic: &str, offer: Queues) -> Result<TopicStatus> {
         let (read_queues, write_queues) = (offer.read_queue_nums, offer.write_queue_nums);
         let response = self.call_ok(address, request::TOPIC_STATS, topic_field(topic)).await?;
         let table = response.offset_table::<QueueStats>(&format!("the offsets of {topic}"))?;
@@ -94,7 +89,7 @@ impl Cluster {
         })
     }
 
-    async fn stock_offset(&self, address: &str, code: i32, topic: &str, queue: u32) -> Result<u64, Error> {
+    async fn stock_offset(&self, address: &str, code: i32, topic: &str, queue: u32) -> Result<u64> {
         let response =
             self.call_ok(address, code, |it| it.text("topic", topic).number("queueId", queue).finish());
         response.await?.number("offset")
@@ -102,7 +97,7 @@ impl Cluster {
 
     /// Describes a group on an Apache broker, which tells of no owners, locks or faults. A group with neither members
     /// nor offsets counts as not found, which keeps the broker's built-in groups out of lists.
-    pub async fn stock_group_report(&self, address: &str, group: &str) -> Result<GroupReport, Error> {
+    pub async fn stock_group_report(&self, address: &str, group: &str) -> Result<GroupReport> {
         let online = self.connection(address).await?.online_group(group).await?.unwrap_or_default();
         let response = self.call_ok(address, request::GROUP_PROGRESS, group_field(group)).await?;
         let mut table = response.offset_table::<QueueProgress>(&format!("the offsets of group {group}"))?;

@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use super::cluster::offers;
+use super::cluster::{Primary, offers};
 use super::primaries::names_of;
-use super::{Cluster, Connection, Error, OrNone, Queue, topic_field};
+use super::{Cluster, Connection, Error, OrNone, Queue, Result, topic_field};
 use crate::model::names::AUTO_CREATE_TOPIC;
 use crate::model::queue::{PERM_READ, PERM_WRITE};
 use crate::model::route::Route;
@@ -41,7 +41,7 @@ impl BrokerTopic {
 
 impl Connection {
     /// The topic's route on this name server. It is empty if the name server does not know the topic.
-    pub async fn route(&self, topic: &str) -> Result<Route, Error> {
+    pub async fn route(&self, topic: &str) -> Result<Route> {
         let response = self.call_ok(request::ROUTE, topic_field(topic)).await;
         Ok(response
             .and_then(|response| response.json())
@@ -53,7 +53,7 @@ impl Connection {
 impl Cluster {
     /// Gives the topic `queues` queues on every broker in the scope, and returns the brokers' names. A topic that is
     /// ordered stays on its one broker.
-    pub async fn put_topic(&self, topic: &str, queues: i64) -> Result<Vec<String>, Error> {
+    pub async fn put_topic(&self, topic: &str, queues: i64) -> Result<Vec<String>> {
         // A broker would take 0 as a request to hide the topic's queues.
         if queues == 0 {
             return Err(Error::Invalid("a topic takes 1 to 65536 queues, but 0 were asked for".to_owned()));
@@ -79,12 +79,7 @@ impl Cluster {
     }
 
     /// Creates an ordered topic on the first broker alone: a second would change the list that keys are hashed into.
-    pub async fn put_ordered_topic(
-        &self,
-        topic: &str,
-        queues: i64,
-        slots: i64,
-    ) -> Result<Vec<String>, Error> {
+    pub async fn put_ordered_topic(&self, topic: &str, queues: i64, slots: i64) -> Result<Vec<String>> {
         let primaries = self.check_change().await?;
         self.ordered_host(topic, &primaries).await?;
         let mut brokers = self.hosts(topic).await.none_if(response::TOPIC_NOT_EXIST)?.unwrap_or(primaries);
@@ -96,11 +91,7 @@ impl Cluster {
     }
 
     /// The broker of a topic that exists and is ordered. Fails if that is not among `primaries`.
-    async fn ordered_host(
-        &self,
-        topic: &str,
-        primaries: &[(String, String)],
-    ) -> Result<Option<(String, String)>, Error> {
+    async fn ordered_host(&self, topic: &str, primaries: &[Primary]) -> Result<Option<Primary>> {
         let hosts =
             offers(&self.whole_route(topic).await.none_if(response::TOPIC_NOT_EXIST)?.unwrap_or_default());
         let [(name, address, _)] = &hosts[..] else { return Ok(None) };
@@ -122,7 +113,7 @@ impl Cluster {
     }
 
     /// Sets the topic's target on each of its brokers in the scope. If one is not Kerolox, it sets none.
-    pub async fn resize_topic(&self, topic: &str, queues: i64, force: bool) -> Result<Vec<String>, Error> {
+    pub async fn resize_topic(&self, topic: &str, queues: i64, force: bool) -> Result<Vec<String>> {
         self.check_change().await?;
         let hosts = self.hosts(topic).await?;
         for (name, address) in &hosts {
@@ -140,7 +131,7 @@ impl Cluster {
     }
 
     /// Deletes the topic from its brokers in the scope and then from the name servers, and returns the brokers' names.
-    pub async fn delete_topic(&self, topic: &str) -> Result<Vec<String>, Error> {
+    pub async fn delete_topic(&self, topic: &str) -> Result<Vec<String>> {
         self.check_change().await?;
         let hosts = self.hosts(topic).await?;
         let brokers = names_of(self.call_each(hosts, request::DELETE_TOPIC, topic_field(topic)).await?);
@@ -151,7 +142,7 @@ impl Cluster {
     }
 
     /// Takes `brokers` out of the topic's route on one name server, unless they have done that themselves.
-    async fn delete_routes(&self, name_server: &str, topic: &str, brokers: &[String]) -> Result<(), Error> {
+    async fn delete_routes(&self, name_server: &str, topic: &str, brokers: &[String]) -> Result<()> {
         let route = self.connection(name_server).await?.route(topic).await?;
         let (stale, others): (Vec<_>, Vec<_>) =
             route.broker_datas.into_iter().partition(|broker| brokers.contains(&broker.broker_name));
@@ -171,11 +162,11 @@ impl Cluster {
         Ok(())
     }
 
-    pub async fn describe_topic(&self, topic: &str) -> Result<Vec<BrokerTopic>, Error> {
+    pub async fn describe_topic(&self, topic: &str) -> Result<Vec<BrokerTopic>> {
         self.describe_route(topic, &self.route(topic).await?).await
     }
 
-    pub async fn describe_route(&self, topic: &str, route: &Route) -> Result<Vec<BrokerTopic>, Error> {
+    pub async fn describe_route(&self, topic: &str, route: &Route) -> Result<Vec<BrokerTopic>> {
         let mut brokers = Vec::new();
         for (broker, address, offer) in offers(route) {
             let status = match self.topic_status(&address, topic).await? {
@@ -188,13 +179,13 @@ impl Cluster {
     }
 
     /// `None` if the broker is not Kerolox.
-    async fn topic_status(&self, address: &str, topic: &str) -> Result<Option<TopicStatus>, Error> {
+    async fn topic_status(&self, address: &str, topic: &str) -> Result<Option<TopicStatus>> {
         let response = self.call_ok(address, request::TOPIC_STATUS, topic_field(topic)).await;
         response.and_then(|response| response.json()).none_if(response::REQUEST_CODE_NOT_SUPPORTED)
     }
 
     /// The name and address of each broker in the scope that has the topic.
-    pub async fn hosts(&self, topic: &str) -> Result<Vec<(String, String)>, Error> {
+    pub async fn hosts(&self, topic: &str) -> Result<Vec<Primary>> {
         Ok(offers(&self.route(topic).await?).into_iter().map(|(name, address, _)| (name, address)).collect())
     }
 }
