@@ -110,6 +110,7 @@ impl Neighbours {
 }
 
 /// The accounts and the TLS settings with which this broker registers. Its queries use the same ones.
+#[derive(Clone)]
 pub struct SecuritySources {
     pub to_peers: SecuritySource,
     pub to_outside: SecuritySource,

@@ -37,6 +37,8 @@ pub struct Progress {
     pub(super) without_space: SegQueue<TimedFrame>,
     /// One for each shard.
     pub(super) waiters: Box<[Waiter]>,
+    /// For what concerns even an idle shard: a segment that is full, or a failure.
+    shard_bells: Box<[Arc<Doorbell>]>,
     /// The flush core sets this in a group, before any shard runs.
     pub(super) group: OnceLock<Arc<ReplicationState>>,
     pub bell: Arc<Doorbell>,
@@ -55,13 +57,12 @@ pub struct FrameTimes {
 }
 
 /// How the flush core wakes one shard. The arrays are indexed by [`Stage`].
+#[derive(Default)]
 pub(super) struct Waiter {
     /// Set while the shard has a completion pending.
     pub wakers: [AtomicWaker; 3],
     /// Where those completions end, so that a commit wakes only the shards that it concerns.
     pub awaited: [AtomicU64; 3],
-    /// For what concerns even an idle shard: a segment that is full, or a failure.
-    pub bell: Arc<Doorbell>,
 }
 
 /// A position that a shard can wait for. The [module](super) says what each means.
@@ -83,11 +84,6 @@ pub enum Failure {
 
 impl Progress {
     pub fn new(log: Arc<Log>, shard_bells: &[Arc<Doorbell>], bell: Arc<Doorbell>) -> Progress {
-        let waiter = |bell: &Arc<Doorbell>| Waiter {
-            wakers: Default::default(),
-            awaited: Default::default(),
-            bell: bell.clone(),
-        };
         let progress = Progress {
             written: SharedPosition::default(),
             log,
@@ -98,7 +94,8 @@ impl Progress {
             takes_writes: AtomicBool::new(false),
             handed_over: SegQueue::new(),
             without_space: SegQueue::new(),
-            waiters: shard_bells.iter().map(waiter).collect(),
+            waiters: shard_bells.iter().map(|_| Waiter::default()).collect(),
+            shard_bells: shard_bells.into(),
             group: OnceLock::new(),
             bell,
         };
@@ -174,7 +171,7 @@ impl Progress {
     }
 
     pub(super) fn ring_shards(&self) {
-        self.waiters.iter().for_each(|waiter| waiter.bell.ring());
+        self.shard_bells.iter().for_each(|bell| bell.ring());
     }
 }
 

@@ -14,7 +14,7 @@ use bytes::Bytes;
 use super::group::{Assignment, Member, Proposal};
 use super::levels::{LevelGate, NodeBelowLevel};
 use super::link::{Link, LinkFault};
-use super::sender::{Sender, SenderContext};
+use super::sender::{Context, Sender};
 use crate::log::frame::Frame;
 use crate::log::{Epoch, Log, Position};
 use crate::runtime::disk::{self, Opening, Ring};
@@ -38,7 +38,7 @@ pub struct Replication {
     opened: Position,
     /// Until when each member of the set may be without a link.
     excused: BTreeMap<Member, Instant>,
-    /// By the number of the link, which is also the ticket of its reads. The numbers begin at 1.
+    /// By the number of the link. The numbers begin at 1.
     senders: BTreeMap<u64, Sender>,
     last_link: u64,
     /// The last frames that were written, so that a replica which keeps up costs no read.
@@ -68,7 +68,7 @@ impl Replication {
             return None;
         }
         self.last_link += 1;
-        self.senders.insert(self.last_link, Sender::new(now));
+        self.senders.insert(self.last_link, Sender::new(self.last_link, now));
         Some(self.last_link)
     }
 
@@ -111,10 +111,9 @@ impl Replication {
 
     pub(super) fn step(&mut self, written: Position, ring: &mut dyn Ring, now: Instant) {
         let Replication { log, epochs, recent, senders, state, .. } = self;
-        let levels = &state.levels;
-        let cx = SenderContext { log, epochs, recent, written, levels, now };
-        for (&number, sender) in senders.iter_mut().filter(|(_, sender)| !sender.is_dropped) {
-            if let Err(fault) = sender.receive(&cx, number).and_then(|()| sender.send(&cx, ring, number)) {
+        let cx = Context { log, epochs, recent, written, levels: &state.levels, now };
+        for sender in senders.values_mut().filter(|sender| !sender.is_dropped) {
+            if let Err(fault) = sender.receive(&cx).and_then(|()| sender.send(&cx, ring)) {
                 sender.drop_for(&fault);
             }
         }
@@ -170,12 +169,11 @@ impl Replication {
     fn drop_superseded_links(&mut self) {
         let mut seen = Vec::new();
         for sender in self.senders.values_mut().rev().filter(|sender| !sender.is_dropped) {
-            match sender.member.as_ref().map(|member| member.node) {
-                Some(node) if seen.contains(&node) => {
-                    sender.drop_for(&LinkFault("it has connected again".into()))
-                }
-                node => seen.extend(node),
+            let Some(node) = sender.member.as_ref().map(|member| member.node) else { continue };
+            if seen.contains(&node) {
+                sender.drop_for(&LinkFault("it has connected again".into()));
             }
+            seen.push(node);
         }
     }
 
@@ -251,12 +249,8 @@ pub struct ReplicationState {
 
 impl ReplicationState {
     pub fn new(assignment: Assignment, min_in_sync: usize) -> Arc<ReplicationState> {
-        Arc::new(ReplicationState {
-            assignment: ArcSwap::from_pointee(assignment),
-            proposal: Default::default(),
-            levels: LevelGate::default(),
-            min_in_sync,
-        })
+        let (assignment, proposal) = (ArcSwap::from_pointee(assignment), ArcSwapOption::empty());
+        Arc::new(ReplicationState { assignment, proposal, levels: LevelGate::default(), min_in_sync })
     }
 
     pub(super) fn allow_format_level(&self, level: u32) -> Result<(), NodeBelowLevel> {

@@ -27,6 +27,8 @@ const CATCH_UP_BYTES_PER_SECOND: f64 = (64 << 20) as f64;
 /// It believes no acknowledgement beyond what it has sent. `Replication` owns one for each link, and steps it.
 pub(super) struct Sender {
     pub link: Link,
+    /// The number of the link, which is also the ticket of its reads.
+    number: u64,
     /// Who the replica is, once it has said so.
     pub member: Option<Member>,
     /// Commits wait for the replica although it is not in the in-sync set yet, so that it can catch up entirely.
@@ -56,7 +58,7 @@ pub(super) struct Sender {
 }
 
 /// What every sender needs to know of the primary during one step.
-pub(super) struct SenderContext<'a> {
+pub(super) struct Context<'a> {
     pub log: &'a Log,
     pub epochs: &'a [Epoch],
     /// The last frames that were written, with no gap up to `written`.
@@ -78,10 +80,11 @@ enum Phase {
 }
 
 impl Sender {
-    pub fn new(now: Instant) -> Sender {
+    pub fn new(number: u64, now: Instant) -> Sender {
         let start = Position(0);
         Sender {
             link: Link::default(),
+            number,
             member: None,
             is_joining: false,
             is_dropped: false,
@@ -127,15 +130,15 @@ impl Sender {
         }
     }
 
-    /// Handles what the replica has sent, and fails if it has been silent for too long. `number` is this link's.
-    pub fn receive(&mut self, cx: &SenderContext<'_>, number: u64) -> Result<(), LinkFault> {
+    /// Handles what the replica has sent, and fails if it has been silent for too long.
+    pub fn receive(&mut self, cx: &Context<'_>) -> Result<(), LinkFault> {
         while let Some(item) = self.link.receive()? {
             match (item, self.phase) {
                 (
                     Item::Message(Message::Follow { member, epoch, log_id, epochs, end, format_level }),
                     Phase::Waiting,
                 ) => {
-                    let admitted = cx.levels.admit(number, &member, format_level);
+                    let admitted = cx.levels.admit(self.number, &member, format_level);
                     self.member = Some(member);
                     if let Err(required) = admitted {
                         end_link!(
@@ -158,7 +161,7 @@ impl Sender {
                 // This does not end a silence: a replica that only asks, and syncs nothing, must not hold up commits.
                 (Item::Mend(message), phase) => {
                     if phase == Phase::Streaming {
-                        cx.log.handle_mend_message(number, message);
+                        cx.log.handle_mend_message(self.number, message);
                     }
                     continue;
                 }
@@ -188,7 +191,7 @@ impl Sender {
         log_id: u64,
         epochs: &[Epoch],
         end: Position,
-        cx: &SenderContext<'_>,
+        cx: &Context<'_>,
     ) -> Result<(), LinkFault> {
         let log = cx.log;
         let is_ours = log_id == log.geometry.log_id;
@@ -217,13 +220,8 @@ impl Sender {
         Ok(())
     }
 
-    /// Queues as much as the link has room for. What is no longer in memory is read under `ticket`.
-    pub fn send(
-        &mut self,
-        cx: &SenderContext<'_>,
-        ring: &mut dyn Ring,
-        ticket: u64,
-    ) -> Result<(), LinkFault> {
+    /// Queues as much as the link has room for. What is no longer in memory is read from disk.
+    pub fn send(&mut self, cx: &Context<'_>, ring: &mut dyn Ring) -> Result<(), LinkFault> {
         let (log, now) = (cx.log, cx.now);
         let committed = log.committed.get();
         let has_news = committed > self.told.0 && self.sent < cx.written;
@@ -235,13 +233,13 @@ impl Sender {
             let end = match self.phase {
                 Phase::Waiting => break,
                 Phase::Seeding { end, has_checkpoint: false } => {
-                    let Some((file, size)) = self.file(&files::checkpoint(end), ring, ticket) else { break };
+                    let Some((file, size)) = self.file(&files::checkpoint(end), ring) else { break };
                     let len = CHUNK_BYTES.min(size - self.checkpoint_bytes);
                     if len == 0 {
                         self.phase = Phase::Seeding { end, has_checkpoint: true };
                         continue;
                     }
-                    ring.submit(ticket, &file, Op::Read { at: self.checkpoint_bytes as u64, len });
+                    ring.submit(self.number, &file, Op::Read { at: self.checkpoint_bytes as u64, len });
                     self.is_reading = true;
                     break;
                 }
@@ -264,11 +262,10 @@ impl Sender {
                 self.send_frame(cx.recent[index].clone());
             } else if self.sent < end && !self.is_paced(now) {
                 let segment = log.geometry.segment(self.sent);
-                let len = CHUNK_BYTES
-                    .max(self.next_frame_bytes)
-                    .min(end.min(log.geometry.segment_end(self.sent)) - self.sent);
-                let Some((file, _)) = self.file(&files::segment(segment), ring, ticket) else { break };
-                ring.submit(ticket, &file, Op::Read { at: segment.offset_of(self.sent), len });
+                let available = end.min(log.geometry.segment_end(self.sent)) - self.sent;
+                let len = CHUNK_BYTES.max(self.next_frame_bytes).min(available);
+                let Some((file, _)) = self.file(&files::segment(segment), ring) else { break };
+                ring.submit(self.number, &file, Op::Read { at: segment.offset_of(self.sent), len });
                 let grown = cx.written - self.pace.0;
                 let gained = if grown == 0 { 0 } else { len.saturating_sub(grown) };
                 let pause = Duration::from_secs_f64(gained as f64 / CATCH_UP_BYTES_PER_SECOND);
@@ -290,12 +287,12 @@ impl Sender {
 
     pub fn handle_read(
         &mut self,
-        result: disk::Result<Bytes>,
+        read: disk::Result<Bytes>,
         log: &Log,
         now: Instant,
     ) -> Result<(), LinkFault> {
         self.is_reading = false;
-        let mut bytes = result.map_err(|error| self.damaged(log, &error.to_string()))?;
+        let mut bytes = read.map_err(|error| self.damaged(log, &error.to_string()))?;
         if let Phase::Seeding { has_checkpoint, .. } = self.phase {
             // A seed is not acknowledged. That the link had room for more shows that the replica is alive.
             self.heard_at = now;
@@ -324,10 +321,10 @@ impl Sender {
     }
 
     /// The file of this name and its size, if it is open. Otherwise this starts to open it, since that can block.
-    fn file(&mut self, name: &str, ring: &mut dyn Ring, ticket: u64) -> Option<(File, usize)> {
+    fn file(&mut self, name: &str, ring: &mut dyn Ring) -> Option<(File, usize)> {
         if self.file.as_ref().is_none_or(|(file, _)| file.name() != name) {
             self.file = None;
-            ring.submit_open(ticket, name);
+            ring.submit_open(self.number, name);
             self.is_reading = true;
         }
         self.file.clone()

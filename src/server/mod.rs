@@ -12,9 +12,8 @@ use std::io::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use config::Config;
 use config::options::Options;
-use config::security;
+use config::{Config, security};
 use listen::listeners::Listeners;
 use listen::ports;
 use node::Node;
@@ -24,10 +23,6 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Semaphore, watch};
 
-use crate::cluster::controller::Controller;
-use crate::cluster::election::Report;
-use crate::cluster::values::Values;
-use crate::log::random_id;
 use crate::remoting::name_server::NameServer;
 use crate::runtime::host;
 
@@ -50,28 +45,9 @@ pub(crate) async fn serve(options: Options) -> anyhow::Result<()> {
         Listeners::bind(&options).await?;
     let bound = |port: &Option<TcpListener>| port.as_ref().and_then(|port| port.local_addr().ok());
     let (broker, namesrv, http) = (broker_port.local_addr()?, bound(&name_port), bound(&http_port));
-    let node = Node::open(&options, Config::new(&options, broker, namesrv)?)?;
-    let Config { local, cluster, connections_max, .. } = &node.config;
-    let values = Arc::new(Values::open(node.disk.clone())?);
-    let controller = match (cluster, node.security.peering.clone()) {
-        (Some(cluster), Some(peering)) => {
-            let report = Report {
-                address: cluster.address.clone(),
-                incarnation: random_id(),
-                group: (!cluster.is_witness).then(|| local.name.clone()),
-                client_address: local.address.clone(),
-                name_server: cluster.name_server.clone(),
-                ..Report::default()
-            };
-            let (peers, disk) = (cluster.peers.clone(), node.disk.clone());
-            Some(Controller::start(peering, peers, report, disk, values.clone()).await?)
-        }
-        _ => None,
-    };
+    let node = Node::open(Config::new(options, broker, namesrv)?).await?;
 
-    let slots = Arc::new(Semaphore::new(*connections_max));
-    let name_server =
-        NameServer::new(node.routes.clone(), controller.clone(), node.security.accounts.clone(), values);
+    let slots = Arc::new(Semaphore::new(node.config.connections_max));
     let open_ports = || {
         tokio::spawn(node.router.clone().serve(broker_port, slots.clone()));
         if let Some((port, offer)) = vip {
@@ -81,20 +57,20 @@ pub(crate) async fn serve(options: Options) -> anyhow::Result<()> {
                 None => tokio::spawn(serving),
             };
         }
-        tokio::spawn(node.router.clone().nudge_shards(slots.clone(), *connections_max));
+        tokio::spawn(node.router.clone().nudge_shards(slots.clone(), node.config.connections_max));
         if let Some(port) = name_port {
-            tokio::spawn(serve_names(port, slots, Arc::new(name_server), node.clone()));
+            tokio::spawn(serve_names(port, slots, node.clone()));
         }
         if let Some(port) = http_port {
-            tokio::spawn(http::serve(port, node.clone(), controller.clone()));
+            tokio::spawn(http::serve(port, node.clone()));
         }
         let [namesrv, http] =
             [namesrv, http].map(|address| address.map_or("off".into(), |it| it.to_string()));
         // Standard output may be closed, which is no reason to stop.
         let _ = writeln!(std::io::stdout(), "kerolox ready broker={broker} namesrv={namesrv} http={http}");
     };
-    if let (Some(cluster), Some(controller), Some(port)) = (cluster, &controller, peer_port) {
-        let roles = RoleDriver::new(node.clone(), controller.clone(), cluster, port, stopping);
+    if let (Some(controller), Some(port)) = (&node.controller, peer_port) {
+        let roles = RoleDriver::new(node.clone(), controller.clone(), port, stopping);
         return tokio::select! {
             ended = roles.run(open_ports) => ended,
             failure = controller.clone().run() => Err(failure),
@@ -124,13 +100,10 @@ fn watch_signals() -> anyhow::Result<watch::Receiver<Option<Instant>>> {
 }
 
 /// Serves the name server's port, and drops the routes of brokers that have fallen silent.
-async fn serve_names(
-    port: TcpListener,
-    slots: Arc<Semaphore>,
-    name_server: Arc<NameServer>,
-    node: Arc<Node>,
-) {
-    let routes = node.routes.clone();
+async fn serve_names(port: TcpListener, slots: Arc<Semaphore>, node: Arc<Node>) {
+    let (routes, accounts) = (node.routes.clone(), node.security.accounts.clone());
+    let name_server = NameServer::new(routes.clone(), node.controller.clone(), accounts, node.values.clone());
+    let name_server = Arc::new(name_server);
     tokio::spawn(ports::serve(port, slots, move |socket, slot, number| {
         let (name_server, router) = (name_server.clone(), node.router.clone());
         async move {

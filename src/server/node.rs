@@ -5,12 +5,15 @@ use std::sync::Arc;
 use anyhow::bail;
 
 use super::config::Config;
-use super::config::options::{Options, TlsMode};
+use super::config::options::TlsMode;
 use super::config::security::SecurityConfig;
 use super::listen::acceptor::Acceptor;
 use super::listen::router::ClientRouter;
+use crate::cluster::controller::Controller;
+use crate::cluster::election::Report;
 use crate::cluster::routes::Routes;
-use crate::log::files;
+use crate::cluster::values::Values;
+use crate::log::{files, random_id};
 use crate::runtime::disk::Disk;
 use crate::runtime::uring::UringDisk;
 
@@ -21,29 +24,48 @@ pub struct Node {
     pub disk: Arc<dyn Disk>,
     pub routes: Arc<Routes>,
     pub router: Arc<ClientRouter>,
+    /// The name server's keys and values.
+    pub values: Arc<Values>,
+    /// `None` on a standalone broker.
+    pub controller: Option<Arc<Controller>>,
 }
 
 impl Node {
-    /// Loads the security files and locks the data directory. It does not open the log.
-    pub fn open(options: &Options, mut config: Config) -> anyhow::Result<Arc<Node>> {
-        let security = SecurityConfig::load(options, &config)?;
+    /// Loads the security files, locks the data directory and starts Raft. It does not open the log.
+    pub async fn open(mut config: Config) -> anyhow::Result<Arc<Node>> {
+        let security = SecurityConfig::load(&config)?;
         config.settings.accounts.clone_from(&security.accounts);
-        let disk = UringDisk::open(&config.data_dir)?;
+        let Config { options, local, cluster, .. } = &config;
+        let disk = Arc::new(UringDisk::open(&options.data_dir)?);
         if !disk.is_direct() {
             tracing::warn!(
                 "this file system refuses O_DIRECT in blocks of 4 KiB: writes are buffered, with the same syncs"
             );
         }
-        if config.cluster.is_none() && disk.list()?.iter().any(|name| name == files::RAFT) {
+        if cluster.is_none() && disk.list()?.iter().any(|name| name == files::RAFT) {
             bail!(
                 "{} belongs to a cluster: add --peers and --peer-listen. To leave the cluster for good, delete the file `{}` in it",
-                config.data_dir.display(),
+                options.data_dir.display(),
                 files::RAFT
             );
         }
-        let routes = Arc::new(Routes::new(config.local.clone(), config.routes_max));
+        let routes = Arc::new(Routes::new(local.clone(), config.routes_max));
         let acceptor = Acceptor::new(security.certificates.clone(), options.tls_mode() == TlsMode::Enforcing);
-        let router = ClientRouter::new(&config.local.address, acceptor);
-        Ok(Arc::new(Node { config, security, disk: Arc::new(disk), routes, router }))
+        let router = ClientRouter::new(&local.address, acceptor);
+        let values = Arc::new(Values::open(disk.clone())?);
+        let mut controller = None;
+        if let (Some(cluster), Some(peering)) = (cluster, security.peering.clone()) {
+            let report = Report {
+                address: cluster.address.clone(),
+                incarnation: random_id(),
+                group: (!options.witness).then(|| local.name.clone()),
+                client_address: local.address.clone(),
+                name_server: cluster.name_server.clone(),
+                ..Report::default()
+            };
+            let peers = cluster.peers.clone();
+            controller = Some(Controller::start(peering, peers, report, disk.clone(), values.clone()).await?);
+        }
+        Ok(Arc::new(Node { config, security, disk, routes, router, values, controller }))
     }
 }

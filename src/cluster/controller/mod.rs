@@ -16,7 +16,7 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use network::{Network, PeerClient};
+use network::PeerClient;
 use openraft::{BasicNode, Config, Raft, ServerState, SnapshotPolicy};
 use peer::Request;
 use peering::Peering;
@@ -50,7 +50,6 @@ const WRITE_MAX: Duration = Duration::from_secs(2);
 /// server passes on what operators ask. All of it runs on the control thread.
 pub struct Controller {
     pub peering: Arc<Peering>,
-    address: String,
     /// The voters that the cluster was founded with.
     peers: Vec<String>,
     raft: Raft<Types>,
@@ -100,10 +99,8 @@ impl Controller {
             enable_elect: false,
             ..Config::default()
         };
-        let network = Network { peering: peering.clone() };
-        let raft =
-            Raft::new(store.raft_id(), Arc::new(config.validate()?), network, store.clone(), store.clone())
-                .await?;
+        let config = Arc::new(config.validate()?);
+        let raft = Raft::new(store.raft_id(), config, peering.clone(), store.clone(), store.clone()).await?;
         report.raft_id = store.raft_id();
         report.has_raft_log = raft.is_initialized().await?;
         report.extension = Some(Extension { known_level: FORMAT_LEVEL, ..Extension::default() });
@@ -116,7 +113,6 @@ impl Controller {
         };
         Ok(Arc::new(Controller {
             peering,
-            address: report.address.clone(),
             peers,
             raft,
             store,
@@ -135,8 +131,7 @@ impl Controller {
         tokio::spawn(self.clone().lead());
         tokio::spawn(self.clone().share_values());
         loop {
-            let metrics = self.raft.metrics().borrow().clone();
-            if let Err(fatal) = metrics.running_state {
+            if let Err(fatal) = &self.raft.metrics().borrow().running_state {
                 return anyhow::anyhow!("the controller has failed: {fatal}");
             }
             let voters = self.voters();
@@ -160,7 +155,7 @@ impl Controller {
         let group = self.report.borrow().group.clone().unwrap_or_default();
         let voters = self.view.borrow().voters.clone();
         let mut levels = self.local().node_table.levels_in(&group, &voters, Instant::now());
-        levels.remove(&self.address);
+        levels.remove(&self.peering.address);
         levels
     }
 
@@ -225,10 +220,6 @@ impl Controller {
         self.voter_ids().into_values().collect::<BTreeSet<_>>().into_iter().collect()
     }
 
-    fn is_leader(&self) -> bool {
-        self.raft.metrics().borrow().state == ServerState::Leader
-    }
-
     /// The leader, if it has a quorum as far as we can tell.
     fn heard_leader(&self) -> Option<String> {
         let metrics = self.raft.metrics().borrow().clone();
@@ -253,8 +244,7 @@ impl Controller {
     }
 
     fn own_view(&self) -> View {
-        let leader = self.heard_leader();
-        let now = Instant::now();
+        let (leader, now) = (self.heard_leader(), Instant::now());
         let nodes: Vec<_> =
             self.local().policy.nodes(now).map(|(it, is_alive)| (it.clone(), is_alive)).collect();
         let extensions = nodes.iter().map(|(report, _)| report.extension).collect();
@@ -310,7 +300,7 @@ impl Controller {
             let (voters, now) = (self.voters(), Instant::now());
             if voters.is_empty() {
                 self.found_if_first(now).await;
-            } else if self.is_leader() {
+            } else if self.raft.metrics().borrow().state.is_leader() {
                 let puts = self.local().policy.decide(&self.store.groups(), &voters, now);
                 for put in puts {
                     let Assignment { epoch, primary, .. } = put.assignment.clone();
@@ -333,7 +323,7 @@ impl Controller {
             let raft_id = self.local().policy.alive(peer, now).filter(|report| !report.has_raft_log)?.raft_id;
             Some((raft_id, BasicNode::new(peer)))
         };
-        if self.peers.iter().min() == Some(&self.address)
+        if self.peers.iter().min() == Some(&self.peering.address)
             && let Some(members) = self.peers.iter().map(fresh).collect::<Option<BTreeMap<_, _>>>()
             && self.raft.initialize(members).await.is_ok()
         {

@@ -44,21 +44,16 @@ impl PeerClient {
     }
 }
 
-/// Makes a [`RaftClient`] whenever Raft wants to reach another node.
-pub struct Network {
-    pub peering: Arc<Peering>,
-}
-
 /// Carries Raft's requests to the node with this Raft id.
 pub struct RaftClient(u64, PeerClient);
 
 type Called<T, E = RaftError<u64>> = Result<T, RPCError<u64, BasicNode, E>>;
 
-impl RaftNetworkFactory<Types> for Network {
+impl RaftNetworkFactory<Types> for Arc<Peering> {
     type Network = RaftClient;
 
     async fn new_client(&mut self, target: u64, node: &BasicNode) -> RaftClient {
-        RaftClient(target, PeerClient::new(&self.peering, &node.addr))
+        RaftClient(target, PeerClient::new(self, &node.addr))
     }
 }
 

@@ -10,7 +10,6 @@ use super::network::PeerClient;
 use super::peer::Request;
 use super::{Controller, View};
 use crate::cluster::election::Report;
-use crate::flush::group::Assignment;
 use crate::flush::levels::FIRST_LEVEL;
 use crate::model::cluster_status::{ClusterStatus, ControllerStatus, GroupStatus, MemberStatus, Role};
 use crate::model::{ErrorKind, RequestError, excerpt};
@@ -24,11 +23,10 @@ impl Controller {
         let view = self.view.borrow();
         let names: BTreeSet<_> =
             view.groups.0.keys().chain(view.nodes.iter().filter_map(|(it, _)| it.group.as_ref())).collect();
-        let groups =
-            names.into_iter().map(|name| group_status(&view, name, view.groups.0.get(name))).collect();
+        let controller = ControllerStatus { leader: view.leader.clone(), voters: view.voters.clone() };
         ClusterStatus {
-            controller: ControllerStatus { leader: view.leader.clone(), voters: view.voters.clone() },
-            groups,
+            controller,
+            groups: names.into_iter().map(|name| group_status(&view, name)).collect(),
         }
     }
 
@@ -109,7 +107,8 @@ async fn finish(what: &str, done: impl Future<Output = std::io::Result<()>>) -> 
     }
 }
 
-fn group_status(view: &View, name: &str, current: Option<&Assignment>) -> GroupStatus {
+fn group_status(view: &View, name: &str) -> GroupStatus {
+    let current = view.groups.0.get(name);
     let primary = current.and_then(|current| view.node(&current.primary.address));
     let end = primary.and_then(|primary| primary.log).map(|log| log.end).unwrap_or_default();
     let nodes = view.nodes.iter().filter(|(report, _)| report.group.as_deref() == Some(name));
@@ -127,8 +126,8 @@ fn group_status(view: &View, name: &str, current: Option<&Assignment>) -> GroupS
     let members: Vec<_> = members.collect();
     let epoch = current.map_or(0, |current| current.epoch);
     let is_led = members.iter().any(|member| member.role == Role::Primary && member.alive);
-    let writable = is_led && primary.is_some_and(|primary| primary.serving == epoch && primary.is_writable);
     let serving = primary.filter(|primary| primary.serving == epoch);
+    let writable = is_led && serving.is_some_and(|primary| primary.is_writable);
     let format_level = serving.map(|primary| primary.extension.map_or(FIRST_LEVEL, |it| it.log_level));
     GroupStatus { broker: name.to_owned(), epoch, writable, format_level, members }
 }

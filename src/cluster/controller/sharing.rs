@@ -23,7 +23,7 @@ impl Controller {
             copied.retain(|address, _| digests.iter().any(|(alive, _)| alive == address));
             for (address, digest) in digests {
                 let is_known = digest == self.values.digest() || copied.get(&address) == Some(&digest);
-                if is_known || address == self.address {
+                if is_known || address == self.peering.address {
                     continue;
                 }
                 match self.copy_values(&address).await {

@@ -7,8 +7,6 @@ pub mod token;
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
-use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::{anyhow, bail};
 use bytesize::{GIB, MIB};
@@ -28,9 +26,9 @@ const CONNECTION_BYTES: usize = 16 << 10;
 const TLS_CONNECTION_BYTES: usize = 48 << 10;
 const ROUTE_BYTES: usize = 2 << 10;
 
-/// The options, checked and with every default worked out for this machine. It is made once, after the ports are bound.
+/// The options, and what follows from them on this machine. It is made once, after the ports are bound.
 pub struct Config {
-    pub data_dir: PathBuf,
+    pub options: Options,
     pub settings: engine::Settings,
     pub local: LocalBroker,
     /// The outside name servers.
@@ -49,18 +47,11 @@ pub struct ClusterConfig {
     pub name_server: Option<String>,
     /// The voters' peer ports, resolved and sorted.
     pub peers: Vec<String>,
-    pub min_in_sync: usize,
-    pub is_witness: bool,
-    pub relay_grace: Duration,
 }
 
 impl Config {
-    /// `listening` is the broker's bound address, and `name_port` the name server's.
-    pub fn new(
-        options: &Options,
-        listening: SocketAddr,
-        name_port: Option<SocketAddr>,
-    ) -> anyhow::Result<Config> {
+    /// `broker` is the broker's bound address, and `names` the name server's.
+    pub fn new(options: Options, broker: SocketAddr, names: Option<SocketAddr>) -> anyhow::Result<Config> {
         let cgroup = host::cgroup_memory_bytes();
         let memory = options.memory.unwrap_or(cgroup.map_or(GIB, |limit| GIB.min(limit / 4 * 3)));
         if memory < MEMORY_BYTES_MIN {
@@ -81,10 +72,8 @@ impl Config {
         }
 
         let name_servers = options.namesrv.clone().unwrap_or_default().0;
-        if options.advertise.is_none() && listening.ip().is_unspecified() && !name_servers.is_empty() {
-            bail!(
-                "an outside name server cannot hand out the address {listening}: add --advertise HOST:PORT"
-            );
+        if options.advertise.is_none() && broker.ip().is_unspecified() && !name_servers.is_empty() {
+            bail!("an outside name server cannot hand out the address {broker}: add --advertise HOST:PORT");
         }
         if options.namesrv_listen.0.is_none() && name_servers.is_empty() && options.peers.is_none() {
             tracing::warn!("with --namesrv-listen off and no --namesrv, clients cannot find this broker");
@@ -92,7 +81,7 @@ impl Config {
         let store_host = match &options.advertise {
             Some(address) => options::resolve(address)
                 .map_err(|cause| anyhow!("cannot resolve --advertise {address}: {cause}"))?,
-            None => listening,
+            None => broker,
         };
 
         // Rings, eventfds and open segments and indexes, and some for the rest of the process.
@@ -118,7 +107,6 @@ impl Config {
         let acknowledge_at =
             if options.durability == Durability::Sync { Stage::Copied } else { Stage::Written };
         Ok(Config {
-            data_dir: options.data_dir.clone(),
             settings: engine::Settings {
                 log,
                 shards,
@@ -136,12 +124,13 @@ impl Config {
             local: LocalBroker {
                 cluster: options.cluster_name.clone(),
                 name: options.broker_name.clone(),
-                address: options.advertise.clone().unwrap_or(listening.to_string()),
+                address: options.advertise.clone().unwrap_or(broker.to_string()),
             },
             name_servers,
-            cluster: ClusterConfig::new(options, store_host, name_port)?,
+            cluster: ClusterConfig::new(&options, store_host, names)?,
             connections_max: (memory_bytes / connection_bytes).min(sockets_max),
             routes_max: memory_bytes / ROUTE_BYTES,
+            options,
         })
     }
 }
@@ -150,7 +139,7 @@ impl ClusterConfig {
     fn new(
         options: &Options,
         advertised: SocketAddr,
-        name_port: Option<SocketAddr>,
+        names: Option<SocketAddr>,
     ) -> anyhow::Result<Option<ClusterConfig>> {
         let Some(peers) = &options.peers else {
             if options.peer_listen.is_some() || options.witness {
@@ -177,13 +166,7 @@ impl ClusterConfig {
         } else if !voters.contains(&address) {
             tracing::info!(address, "this node is not among --peers, so it does not vote");
         }
-        Ok(Some(ClusterConfig {
-            address,
-            name_server: name_port.map(reachable),
-            peers: voters.into_iter().collect(),
-            min_in_sync: options.min_in_sync,
-            is_witness: options.witness,
-            relay_grace: options.relay_grace,
-        }))
+        let (name_server, peers) = (names.map(reachable), Vec::from_iter(voters));
+        Ok(Some(ClusterConfig { address, name_server, peers }))
     }
 }

@@ -14,6 +14,7 @@ use crate::client::Security;
 use crate::cluster::announcer::SecuritySource;
 use crate::cluster::certificates::Certificates;
 use crate::cluster::controller::peering::{PeerSecret, Peering};
+use crate::cluster::neighbours::SecuritySources;
 use crate::net::Trust;
 use crate::security::{Accounts, PEER_ACCOUNT};
 
@@ -32,13 +33,13 @@ pub struct SecurityConfig {
     /// `None` for a standalone broker.
     pub peering: Option<Arc<Peering>>,
     /// How we register with the other nodes' name servers, and with the outside ones.
-    pub to_peers: SecuritySource,
-    pub to_outside: SecuritySource,
+    pub sources: SecuritySources,
 }
 
 impl SecurityConfig {
     /// Fails on a bad file. From then on the files are watched.
-    pub fn load(options: &Options, config: &Config) -> anyhow::Result<SecurityConfig> {
+    pub fn load(config: &Config) -> anyhow::Result<SecurityConfig> {
+        let options = &config.options;
         check(options)?;
         let mut reloader = Reloader::default();
         let secret = match &options.peer_secret_file {
@@ -64,7 +65,7 @@ impl SecurityConfig {
             })
         });
         let (accounts, token) = (accounts.transpose()?, token.transpose()?);
-        let certificates = watch_certificates(options, config, &mut reloader)?;
+        let certificates = watch_certificates(config, &mut reloader)?;
         let to_outside = to_outside(options, &mut reloader)?;
         reloader.start()?;
 
@@ -76,15 +77,9 @@ impl SecurityConfig {
         });
         warnings(options).iter().for_each(|warning| tracing::warn!("{warning}"));
         let certificates = certificates.filter(|_| options.tls_mode() != TlsMode::Off);
-        let to_peers = to_peers(registration, certificates.clone(), registers_by_tls(options));
-        Ok(SecurityConfig {
-            accounts,
-            token,
-            certificates,
-            peering: peering.map(Arc::new),
-            to_peers,
-            to_outside,
-        })
+        let sources =
+            SecuritySources { to_peers: to_peers(options, registration, certificates.clone()), to_outside };
+        Ok(SecurityConfig { accounts, token, certificates, peering: peering.map(Arc::new), sources })
     }
 }
 
@@ -120,11 +115,8 @@ fn registers_by_tls(options: &Options) -> bool {
         || (options.tls_mode() == TlsMode::Permissive && options.peer_tls)
 }
 
-fn watch_certificates(
-    options: &Options,
-    config: &Config,
-    reloader: &mut Reloader,
-) -> anyhow::Result<Reloaded<Certificates>> {
+fn watch_certificates(config: &Config, reloader: &mut Reloader) -> anyhow::Result<Reloaded<Certificates>> {
+    let options = &config.options;
     let Some((chain, key)) = options.tls_cert.clone().zip(options.tls_key.clone()) else { return Ok(None) };
     let trusted = options.tls_ca.clone().unwrap_or_else(|| chain.clone());
     let mut dialled_at = Vec::new();
@@ -142,14 +134,11 @@ fn watch_certificates(
     reloader.watch("certificates", paths, load).map(Some)
 }
 
-/// Unless `only_by_tls`, every second attempt uses TLS.
-fn to_peers(
-    secret: Option<String>,
-    certificates: Reloaded<Certificates>,
-    only_by_tls: bool,
-) -> SecuritySource {
+/// A node that may register without TLS uses it for every second attempt.
+fn to_peers(options: &Options, secret: Option<String>, tls: Reloaded<Certificates>) -> SecuritySource {
+    let only_by_tls = registers_by_tls(options);
     let signed = secret.map(|secret| Security::default().account(PEER_ACCOUNT, &secret)).unwrap_or_default();
-    Arc::new(move |failures| match &certificates {
+    Arc::new(move |failures| match &tls {
         Some(it) if only_by_tls || failures % 2 == 1 => {
             Security { trust: Some(it.load().trust.clone()), ..signed.clone() }
         }

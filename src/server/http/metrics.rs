@@ -59,10 +59,8 @@ impl Collector for Metrics {
     }
 }
 
-fn encode_broker(
-    Serving { overview, failure, epoch, retained_bytes, committed_bytes }: &Serving,
-    out: &mut Out<'_>,
-) -> fmt::Result {
+fn encode_broker(serving: &Serving, out: &mut Out<'_>) -> fmt::Result {
+    let Serving { overview, failure, epoch, retained_bytes, committed_bytes } = serving;
     let Overview { stored, pulled, cache, pending, .. } = overview;
     out.counter("messages_stored", "Messages that entered a queue", stored.count)?;
     out.counter("messages_pulled", "Messages served to pulls", pulled.count)?;

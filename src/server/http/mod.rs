@@ -24,7 +24,6 @@ use tokio::sync::Semaphore;
 use super::listen::ports;
 use super::listen::router::Destination;
 use super::node::Node;
-use crate::cluster::controller::Controller;
 
 const CONNECTIONS_MAX: usize = 64;
 const HEAD_BYTES_MAX: usize = 16 << 10;
@@ -32,7 +31,7 @@ const HEAD_WAIT: Duration = Duration::from_secs(10);
 /// Even if some text were not escaped, the page could run no script and load nothing.
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'";
 
-pub async fn serve(listener: TcpListener, node: Arc<Node>, controller: Option<Arc<Controller>>) {
+pub async fn serve(listener: TcpListener, node: Arc<Node>) {
     let router = node.router.clone();
     let page = |State(source), request| show(source, request, "text/html; charset=utf-8", page::render);
     let metrics = |State(source), request| show(source, request, metrics::CONTENT_TYPE, metrics::render);
@@ -41,7 +40,7 @@ pub async fn serve(listener: TcpListener, node: Arc<Node>, controller: Option<Ar
         .route("/metrics", get(metrics))
         .route("/healthz", get(health))
         .route("/readyz", get(readiness))
-        .with_state(Arc::new(SnapshotSource::new(node, controller)));
+        .with_state(Arc::new(SnapshotSource::new(node)));
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_WAIT).max_buf_size(HEAD_BYTES_MAX);
     ports::serve(listener, Arc::new(Semaphore::new(CONNECTIONS_MAX)), |socket, slot, _| {

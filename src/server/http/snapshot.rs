@@ -10,7 +10,6 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::stalls;
-use crate::cluster::controller::Controller;
 use crate::cluster::routes::LocalBroker;
 use crate::engine::Shared;
 use crate::engine::overview::Overview;
@@ -53,16 +52,14 @@ pub struct Serving {
 pub struct SnapshotSource {
     pub node: Arc<Node>,
     pub stalled_shards: watch::Receiver<Vec<usize>>,
-    controller: Option<Arc<Controller>>,
     started: Instant,
     rendered: Mutex<HashMap<&'static str, (Instant, Bytes)>>,
 }
 
 impl SnapshotSource {
-    pub fn new(node: Arc<Node>, controller: Option<Arc<Controller>>) -> SnapshotSource {
+    pub fn new(node: Arc<Node>) -> SnapshotSource {
         let stalled_shards = stalls::watch(node.router.clone());
-        let (started, rendered) = (Instant::now(), Mutex::default());
-        SnapshotSource { node, stalled_shards, controller, started, rendered }
+        SnapshotSource { node, stalled_shards, started: Instant::now(), rendered: Mutex::default() }
     }
 
     /// `kind` tells the pages apart.
@@ -95,7 +92,7 @@ impl SnapshotSource {
             disk_free_bytes: self.node.disk.free_bytes()?,
             disk_total_bytes: self.node.disk.total_bytes()?,
             health: self.node.disk.health().report(),
-            cluster: self.controller.as_ref().map(|controller| controller.status()),
+            cluster: self.node.controller.as_ref().map(|controller| controller.status()),
             is_primary: matches!(destination, Destination::Shards(..)),
             stalled_shards: self.stalled_shards.borrow().len(),
             serving,

@@ -43,10 +43,9 @@ impl Listeners {
     /// If `listen` leaves the broker's port to the kernel, this may exchange that port for another.
     fn bind_default_vip(&mut self, listen: SocketAddr) -> io::Result<Option<(TcpListener, vip::Offer)>> {
         let mut picks_left = if listen.port() == 0 { PICKS_MAX } else { 0 };
-        loop {
+        let cause = loop {
             let Some(address) = vip::default_address(self.broker.local_addr()?) else {
-                vip::warn_of_absence("the broker's port is below 3");
-                return Ok(None);
+                break "the broker's port is below 3".to_owned();
             };
             let offer = vip::Offer::new(address);
             match ports::bind(address) {
@@ -55,23 +54,18 @@ impl Listeners {
                     picks_left -= 1;
                     self.broker = ports::bind(listen)?;
                 }
-                Err(error) => {
-                    match error.kind() {
-                        ErrorKind::AddrInUse => vip::warn_of_absence(format_args!("{address} is taken")),
-                        _ => vip::warn_of_absence(format_args!("listening on {address} failed: {error}")),
-                    }
-                    return Ok(None);
-                }
+                Err(error) if error.kind() == ErrorKind::AddrInUse => break format!("{address} is taken"),
+                Err(error) => break format!("listening on {address} failed: {error}"),
             }
-        }
+        };
+        vip::warn_of_absence(cause);
+        Ok(None)
     }
 }
 
 async fn bind_unless_off(address: Option<SocketAddr>, flag: &str) -> anyhow::Result<Option<TcpListener>> {
-    match address {
-        Some(address) => bind_chosen(address, flag).await.map(Some),
-        None => Ok(None),
-    }
+    let Some(address) = address else { return Ok(None) };
+    bind_chosen(address, flag).await.map(Some)
 }
 
 /// `flag` is the option that chose the address.

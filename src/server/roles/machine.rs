@@ -34,6 +34,7 @@ const DISK_STALL_MAX: Duration = Duration::from_secs(6);
 /// 5. Call `handle_primary_closed`, which says whether to exit or to begin again.
 ///
 /// After each call, the driver carries out the actions in order and publishes [`RoleMachine::report`].
+#[derive(Default)]
 pub struct RoleMachine {
     report: Report,
     min_in_sync: usize,
@@ -46,7 +47,9 @@ pub struct RoleMachine {
 }
 
 /// How the log is open.
+#[derive(Default)]
 enum Role {
+    #[default]
     Closed,
     /// `served_at` is when the group was last seen to have a primary that serves.
     Replica {
@@ -131,14 +134,7 @@ impl PrimaryStatus {
 impl RoleMachine {
     /// `report` says who this node is.
     pub fn new(report: Report, min_in_sync: usize, relay_grace: Duration) -> RoleMachine {
-        RoleMachine {
-            report,
-            min_in_sync,
-            relay_grace,
-            stopping_since: None,
-            epoch_to_resign: 0,
-            role: Role::Closed,
-        }
+        RoleMachine { report, min_in_sync, relay_grace, ..RoleMachine::default() }
     }
 
     pub fn report(&self) -> &Report {
@@ -253,8 +249,8 @@ impl RoleMachine {
         }
         if report.serving == epoch {
             let others = view.nodes.iter().filter(|(node, _)| node.address != report.address);
-            actions
-                .extend(others.filter_map(|(node, _)| node.name_server.clone()).map(PrimaryAction::Register));
+            let name_servers = others.filter_map(|(node, _)| node.name_server.clone());
+            actions.extend(name_servers.map(PrimaryAction::Register));
         }
         let (node, in_sync) = (leadership.assignment.primary.node, leadership.assignment.in_sync.len());
         report.log =
@@ -277,9 +273,7 @@ impl RoleMachine {
 
     /// Resigns. Only now that every accepted write has its answer can another node take over without failing one.
     pub fn handle_primary_closed(&mut self, durable: Position) -> Next {
-        let Role::Primary(leadership) = std::mem::replace(&mut self.role, Role::Closed) else {
-            panic!("no primary is open")
-        };
+        let Role::Primary(leadership) = std::mem::take(&mut self.role) else { panic!("no primary is open") };
         let report = &mut self.report;
         report.serving = 0;
         report.is_writable = false;

@@ -21,7 +21,6 @@ use crate::engine::Shared;
 use crate::flush::group::Assignment;
 use crate::flush::replica::ReplicaConfig;
 use crate::flush::replication::ReplicationState;
-use crate::server::config::ClusterConfig;
 use crate::server::listen::router::Destination;
 use crate::server::node::Node;
 use crate::state::State;
@@ -35,7 +34,6 @@ pub struct RoleDriver {
     machine: RoleMachine,
     node: Arc<Node>,
     controller: Arc<Controller>,
-    min_in_sync: usize,
     link_sink: watch::Sender<Option<LinkSink>>,
     /// When a signal came.
     stopping: watch::Receiver<Option<Instant>>,
@@ -48,20 +46,19 @@ impl RoleDriver {
     pub fn new(
         node: Arc<Node>,
         controller: Arc<Controller>,
-        cluster: &ClusterConfig,
         port: TcpListener,
         stopping: watch::Receiver<Option<Instant>>,
     ) -> RoleDriver {
         let (link_sink, sinks) = watch::channel(None);
         tokio::spawn(peer_port::serve(port, controller.clone(), sinks));
-        let min_in_sync = cluster.min_in_sync;
-        let machine = RoleMachine::new(controller.report.borrow().clone(), min_in_sync, cluster.relay_grace);
-        RoleDriver { machine, node, controller, min_in_sync, link_sink, stopping, route_guard: None }
+        let (report, options) = (controller.report.borrow().clone(), &node.config.options);
+        let machine = RoleMachine::new(report, options.min_in_sync, options.relay_grace);
+        RoleDriver { machine, node, controller, link_sink, stopping, route_guard: None }
     }
 
     /// Calls `ready` once the log has opened, and returns when it is time to exit.
     pub async fn run(mut self, ready: impl FnOnce()) -> anyhow::Result<()> {
-        if self.machine.report().group.is_none() {
+        if self.node.config.options.witness {
             // A witness has no log.
             ready();
             self.stopping.wait_for(Option::is_some).await?;
@@ -92,7 +89,8 @@ impl RoleDriver {
         };
         let peering = self.controller.peering.clone();
         let started = spawn_blocking(|| ReplicaThread::start(config, peering)).await?;
-        started.with_context(|| format!("cannot open the log in {}", self.node.config.data_dir.display()))
+        let directory = self.node.config.options.data_dir.display();
+        started.with_context(|| format!("cannot open the log in {directory}"))
     }
 
     /// Returns the assignment that makes this node the primary, or `None` to exit.
@@ -101,12 +99,8 @@ impl RoleDriver {
         self.machine.handle_replica_opened(Instant::now());
         while !replica.has_failed() {
             self.take_requests();
-            let actions = self.machine.step_replica(
-                &views.borrow(),
-                replica.status(),
-                router.in_transit(),
-                Instant::now(),
-            );
+            let (log, clients) = (replica.status(), router.in_transit());
+            let actions = self.machine.step_replica(&views.borrow(), log, clients, Instant::now());
             self.publish_report();
             for action in actions {
                 match action {
@@ -127,7 +121,7 @@ impl RoleDriver {
     async fn lead(&mut self, assignment: Assignment) -> anyhow::Result<Next> {
         tracing::info!(epoch = assignment.epoch, "taking over as the primary");
         self.node.router.route_to(Destination::Nowhere);
-        let replication = ReplicationState::new(assignment.clone(), self.min_in_sync);
+        let replication = ReplicationState::new(assignment.clone(), self.node.config.options.min_in_sync);
         replication.levels.expect(self.controller.levels_in_group());
         let mut primary = Primary::start(&self.node, Some(replication.clone())).await?;
         let shared = primary.threads.shared.clone();
@@ -174,7 +168,7 @@ impl RoleDriver {
                 (PrimaryAction::Depose, _) => shared.progress.depose(),
                 (PrimaryAction::Serve, Some(primary)) => primary.serve(),
                 (PrimaryAction::Register(address), Some(primary)) => {
-                    primary.register(&address, &self.node.security.to_peers)
+                    primary.register(&address, &self.node.security.sources.to_peers)
                 }
                 (PrimaryAction::Drain, _) | (_, None) => {}
             }

@@ -7,11 +7,9 @@ use tokio::task::{JoinSet, spawn_blocking};
 
 use super::threads::Threads;
 use crate::cluster::announcer::SecuritySource;
-use crate::cluster::neighbours::SecuritySources;
 use crate::engine::Engine;
 use crate::flush::replication::ReplicationState;
 use crate::runtime::clock::Now;
-use crate::server::config::security::SecurityConfig;
 use crate::server::listen::router::Destination;
 use crate::server::node::Node;
 
@@ -28,11 +26,9 @@ impl Primary {
         let opening = node.clone();
         let threads = spawn_blocking(move || {
             let Node { config, disk, routes, .. } = &*opening;
-            let engine =
-                Engine::open(disk.clone(), config.settings.clone(), routes.clone(), group, Now::read);
-            let engine =
-                engine.with_context(|| format!("cannot open the log in {}", config.data_dir.display()));
-            Threads::start(engine?)
+            let (settings, directory) = (config.settings.clone(), config.options.data_dir.display());
+            let engine = Engine::open(disk.clone(), settings, routes.clone(), group, Now::read);
+            Threads::start(engine.with_context(|| format!("cannot open the log in {directory}"))?)
         });
         Ok(Primary { node: node.clone(), threads: threads.await??, announcers: JoinSet::new() })
     }
@@ -41,11 +37,10 @@ impl Primary {
     pub fn serve(&mut self) {
         let (node, shared) = (self.node.clone(), self.threads.shared.clone());
         node.routes.open_local(shared.announcer.log_epoch());
-        let SecurityConfig { to_peers, to_outside, .. } = &node.security;
-        let security = SecuritySources { to_peers: to_peers.clone(), to_outside: to_outside.clone() };
-        self.announcers.spawn(shared.neighbours.serve(node.config.name_servers.clone(), security));
+        let sources = &node.security.sources;
+        self.announcers.spawn(shared.neighbours.serve(node.config.name_servers.clone(), sources.clone()));
         node.router.route_to(Destination::Shards(shared, self.threads.arrivals.clone()));
-        node.config.name_servers.iter().for_each(|address| self.register(address, to_outside));
+        node.config.name_servers.iter().for_each(|address| self.register(address, &sources.to_outside));
     }
 
     /// Keeps this broker registered with the name server at `address`. A second call for one address does nothing.
