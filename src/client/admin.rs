@@ -8,12 +8,10 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::raw::{Cluster, OrNone, REQUEST_MAX, ResetTo, Scope, group_field};
-use super::values::epoch_ms;
-use super::{Error, Position, Security};
-use crate::model::names;
-use crate::model::queue::QueueProgress;
+use super::{Error, Position, Security, epoch_ms};
 use crate::model::topic_status::{Phase, QueueState};
-use crate::wire::code::{request, response};
+use crate::model::{QueueProgress, names};
+use crate::wire::{request, response};
 
 const ROUTE_POLL: Duration = Duration::from_millis(50);
 

@@ -1,8 +1,7 @@
 //! The one error type, and the kinds that callers can act on.
 
 use crate::model::RequestError;
-use crate::wire::Refusal;
-use crate::wire::code::response;
+use crate::wire::{Refusal, response};
 
 /// The result of the client's private functions. Public signatures spell the error out.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -55,7 +55,7 @@ mod values;
 
 pub use admin::{Admin, GroupInfo, GroupQueue, TopicInfo, TopicQueue};
 pub use consumer::{Consumer, ConsumerBuilder, Delivery, Filter};
-use error::Result;
+pub(crate) use error::Result;
 pub use error::{Error, ErrorKind};
 pub use position::Position;
 pub use producer::{Message, Producer, ProducerBuilder, QueueKey, Receipt, Transaction, Verdict};
@@ -66,3 +66,4 @@ pub use raw::Response;
 pub(crate) use raw::{BrokerGroup, BrokerTopic, Cluster, Connection, Queue, RegisterBroker, ResetTo, Scope};
 pub use security::Security;
 pub use stored::StoredMessage;
+use values::{WAIT_MAX, client_id, epoch_ms, java_hash, now_ms, system_time, unique_id};

@@ -4,9 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::Error;
 use super::raw::inflate;
-use super::values::system_time;
+use super::{Error, system_time};
 use crate::message::{Message, Place, properties};
 use crate::model::names;
 

@@ -10,8 +10,8 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::routes::{NAME_ONLY, Routes};
-use crate::client::{Connection, Error, RegisterBroker, Security};
-use crate::model::route::LogEpoch;
+use crate::client::{Connection, RegisterBroker, Result, Security};
+use crate::model::LogEpoch;
 use crate::runtime::clock::Now;
 use crate::runtime::doorbell::Doorbell;
 
@@ -135,7 +135,7 @@ impl Announcer {
         security: Security,
         slot: &mut Option<Connection>,
         version: &mut (i64, u64),
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let connection = match slot.take().filter(|connection| !connection.is_closed()) {
             Some(connection) => connection,
             None => Connection::open(address, &security, None).await?,

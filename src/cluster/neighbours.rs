@@ -14,10 +14,9 @@ use tokio::time::timeout;
 
 use super::announcer::SecuritySource;
 use super::routes::Routes;
-use crate::client::{Connection, Error};
-use crate::model::Name;
+use crate::client::{Connection, Error, Result};
 use crate::model::group_status::KnownReader;
-use crate::model::route::{PRIMARY_ID, Route};
+use crate::model::{Name, PRIMARY_ID, Route};
 use crate::state::reader;
 
 /// For one request. Asking a name server and then a broker fits in the 5 s that a consumer waits for its offset.
@@ -178,7 +177,7 @@ impl QueryRunner {
     }
 
     /// The brokers that any outside name server has for the topic. It fails only if none of them answers.
-    async fn outside_route(self: Arc<Self>, topic: &Name) -> Result<Route, Error> {
+    async fn outside_route(self: Arc<Self>, topic: &Name) -> Result<Route> {
         let mut answers = JoinSet::new();
         for address in self.neighbours.name_servers.get().into_iter().flatten() {
             let (runner, topic) = (self.clone(), topic.clone());
@@ -202,12 +201,7 @@ impl QueryRunner {
         }
     }
 
-    async fn ask_broker(
-        &self,
-        server: &Server,
-        topic: &str,
-        name: Option<&str>,
-    ) -> Result<Vec<KnownReader>, Error> {
+    async fn ask_broker(&self, server: &Server, topic: &str, name: Option<&str>) -> Result<Vec<KnownReader>> {
         match self.call(server, |it| async move { it.topic_readers(topic, name).await }).await {
             // RocketMQ has no such request, so it cannot say since when it has known a broadcast member.
             Err(error) if name.is_some_and(reader::is_member) => Err(error),
@@ -221,7 +215,7 @@ impl QueryRunner {
         server: &Server,
         topic: &str,
         only: Option<&str>,
-    ) -> Result<Vec<KnownReader>, Error> {
+    ) -> Result<Vec<KnownReader>> {
         let mut groups = self.call(server, |it| async move { it.topic_groups(topic).await }).await?;
         groups.retain(|group| only.is_none_or(|only| only == group));
         let mut names = Vec::new();
@@ -242,11 +236,11 @@ impl QueryRunner {
     }
 
     /// Makes one request within [`REQUEST_MAX`]. Drops the connection unless the server has responded.
-    async fn call<T, F: Future<Output = Result<T, Error>>>(
+    async fn call<T, F: Future<Output = Result<T>>>(
         &self,
         server: &Server,
         request: impl FnOnce(Arc<Connection>) -> F,
-    ) -> Result<T, Error> {
+    ) -> Result<T> {
         let exchange = async { request(self.connection(server).await?).await };
         let outcome =
             timeout(REQUEST_MAX, exchange).await.unwrap_or(Err(Error::Timeout(server.address.clone())));
@@ -256,7 +250,7 @@ impl QueryRunner {
         outcome
     }
 
-    async fn connection(&self, server: &Server) -> Result<Arc<Connection>, Error> {
+    async fn connection(&self, server: &Server) -> Result<Arc<Connection>> {
         if let Some(open) = self.connections().get(server).filter(|open| !open.is_closed()) {
             return Ok(open.clone());
         }

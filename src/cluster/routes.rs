@@ -12,9 +12,11 @@ use arc_swap::ArcSwap;
 use imbl::{OrdMap, OrdSet};
 
 use crate::model::names::{self, RETRY_PREFIX, check_group};
-use crate::model::queue::{PERM_INHERIT, PERM_READ, PERM_WRITE, Queues};
-use crate::model::route::{BrokerData, ClusterInfo, LogEpoch, PRIMARY_ID, QueueData, Route};
-use crate::model::{ErrorKind, Name, RequestError, excerpt};
+use crate::model::queue::{PERM_INHERIT, PERM_READ, PERM_WRITE};
+use crate::model::{
+    BrokerData, ClusterInfo, ErrorKind, LogEpoch, Name, PRIMARY_ID, QueueData, Queues, RequestError, Route,
+    excerpt,
+};
 
 const ADDRESSES_MAX: usize = 1024;
 

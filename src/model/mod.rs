@@ -15,6 +15,8 @@ use std::sync::Arc;
 
 pub use error::{ErrorKind, RequestError};
 pub use offset::QueueOffset;
+pub use queue::{MessageQueue, QueueProgress, Queues};
+pub use route::{BrokerData, ClusterInfo, LogEpoch, PRIMARY_ID, QueueData, Route};
 
 /// The name of a topic, a group or a client. A clone shares the text.
 pub type Name = Arc<str>;

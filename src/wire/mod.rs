@@ -21,6 +21,10 @@ use serde::de::DeserializeOwned;
 
 use crate::model::{ErrorKind, RequestError};
 
+pub use code::{request, response};
+pub use command::Command;
+pub use frame::Prefix;
+pub use header::{Fields, Header};
 pub use refusal::Refusal;
 
 /// Decodes a request's JSON body, where `what` names it for the sender.

@@ -4,12 +4,11 @@ mod list;
 mod resend;
 
 use std::ops::Range;
-use std::time::Duration;
 
 use clap::Subcommand;
 
 use crate::client::messages::dead_letters::DeadLetterQueue;
-use crate::client::messages::{self, Filter, Stored};
+use crate::client::messages::{self, Stored};
 use crate::client::{Cluster, Error};
 
 /// The subcommands of `kerolox dlq`.
@@ -50,9 +49,7 @@ impl<'a> Pages<'a> {
         if self.unread.is_empty() {
             return Ok(None);
         }
-        let all = Filter::Tags("*".into());
-        let (mut letters, next) =
-            messages::read(cluster, &self.source.queue, self.unread.start, &all, Duration::ZERO).await?;
+        let (mut letters, next) = messages::read(cluster, &self.source.queue, self.unread.start).await?;
         letters.retain(|letter| self.unread.contains(&letter.place.queue_offset.0));
         let has_moved = next > self.unread.start;
         self.unread.start = next;

@@ -4,8 +4,8 @@
 
 use std::cmp::Ordering;
 
+use crate::model::Route;
 use crate::model::queue::PERM_READ;
-use crate::model::route::Route;
 
 /// This member's queues, as broker names and ids: a run of the sorted queues, by its rank among the sorted members.
 ///

@@ -6,19 +6,12 @@ use std::time::Duration;
 
 use tokio::sync::{Notify, oneshot};
 
-use super::Consumer;
-use super::filter::Filter;
-use super::inbox::Inbox;
-use super::membership::Membership;
-use super::queue_client::Member;
-use super::resets::Resets;
 use super::supervisor::Supervisor;
-use super::window::Settings;
+use super::{Consumer, Filter, Inbox, Member, Membership, Resets, Settings};
 use crate::client::raw::{Cluster, Event, Listener};
-use crate::client::values::{WAIT_MAX, client_id, now_ms};
-use crate::client::{Error, Position, Security};
+use crate::client::{Error, Position, Security, WAIT_MAX, client_id, now_ms};
 use crate::model::names;
-use crate::wire::code::request;
+use crate::wire::request;
 
 const CONCURRENT_RETRIES: u32 = 16;
 /// The most that the protocol can say.

@@ -7,10 +7,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::inbox::{SharedWindow, Taken};
-use super::window::{DeliveryTag, Outcome};
-use crate::client::values::WAIT_MAX;
-use crate::client::{Error, StoredMessage};
+use super::{DeliveryTag, Outcome, SharedWindow, Taken};
+use crate::client::{Error, StoredMessage, WAIT_MAX};
 use crate::message::Message;
 
 /// A [`StoredMessage`] that waits for its outcome. It can move to another task or thread.

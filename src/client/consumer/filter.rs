@@ -2,8 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::client::Error;
-use crate::client::values::java_hash;
+use crate::client::{Error, java_hash};
 use crate::model::{excerpt, java};
 
 /// Selects messages, on the broker. All members of a group must have the same topics and filters.

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Waker};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::window::{DeliveryTag, Entry, Window};
+use super::{DeliveryTag, Entry, Window};
 use crate::client::{Error, Result};
 
 /// The list of a consumer's queues that have a message ready, and the last error for the application. Workers fill it,

@@ -7,15 +7,11 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::allocation;
-use super::filter::Filter;
-use super::queue_client::Member;
+use super::{Filter, Member, allocation};
 use crate::client::raw::{Connection, REQUEST_MAX};
 use crate::client::{Error, ErrorKind, Position, Result};
-use crate::model::queue::MessageQueue;
-use crate::model::route::Route;
-use crate::wire::code::{request, response};
-use crate::wire::command::Command;
+use crate::model::{MessageQueue, Route};
+use crate::wire::{Command, request, response};
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(20);
 

@@ -27,11 +27,15 @@ pub use builder::ConsumerBuilder;
 pub use delivery::Delivery;
 pub use filter::Filter;
 use futures_core::Stream;
-use inbox::Inbox;
+use inbox::{Inbox, SharedWindow, Taken};
+use membership::Membership;
+use queue_client::{Member, Pulled, QueueClient};
+use resets::Resets;
 use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, coop};
+use window::{DeliveryTag, Entry, Outcome, Settings, Window};
 
-use super::error::Error;
+use super::Error;
 
 /// A member of a consumer group, and an endless [`Stream`] of its [`Delivery`]s.
 ///

@@ -7,18 +7,13 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::watch;
 
-use super::filter::Filter;
-use super::resets::Resets;
-use super::window::Settings;
-use crate::client::raw::{Cluster, OrNone, REQUEST_MAX, Response, pulled_offsets};
-use crate::client::values::epoch_ms;
-use crate::client::{Error, Position, Result};
+use super::{Filter, Resets, Settings};
+use crate::client::raw::{Cluster, Finish, OrNone, REQUEST_MAX, Response, pulled_offsets};
+use crate::client::{Error, Position, Result, epoch_ms};
 use crate::message::{Message, properties};
-use crate::model::names;
-use crate::model::queue::MessageQueue;
-use crate::wire::code::{request, response};
-use crate::wire::command::Command;
+use crate::model::{MessageQueue, names};
 use crate::wire::pull::{FLAG_COMMIT, FLAG_HOLD, FLAG_SUBSCRIPTION, PullOffsets};
+use crate::wire::{Command, request, response};
 
 const PULL_HOLD: Duration = Duration::from_secs(15);
 const PULL_MESSAGES_MAX: usize = 256;
@@ -130,7 +125,7 @@ impl QueueClient {
         self.ask_about_lock(request::UNLOCK_QUEUES).await.map(drop)
     }
 
-    pub async fn ask(&self, code: i32, finish: impl FnOnce(Command<'_>)) -> Result<Response> {
+    pub async fn ask(&self, code: i32, finish: impl Finish) -> Result<Response> {
         self.member.cluster.ask(&self.address()?, code, finish).await
     }
 

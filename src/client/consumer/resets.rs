@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use tokio::sync::watch;
 
 use crate::client::raw::Response;
-use crate::model::queue::MessageQueue;
+use crate::model::MessageQueue;
 use crate::wire::admin::decode_table;
 
 /// A channel to the worker of each queue that this member has held. The connections' listener writes a broker's reset

@@ -2,15 +2,14 @@
 
 use std::time::Duration;
 
-use super::queue_client::{Member, QueueClient};
-use super::window::{Entry, Outcome};
+use super::{Entry, Member, Outcome, QueueClient};
 use crate::client::Result;
 use crate::client::raw::{Envelope, SendResult, writable};
 use crate::message::properties::{self, DELAY, RETRY_TOPIC};
 use crate::message::schedule::DelayLevels;
 use crate::message::{Message, PRODUCER_FLAGS};
 use crate::model::names;
-use crate::wire::code::request;
+use crate::wire::request;
 
 /// The level of a first retry, 10 s by default. Each further one takes the next.
 const FIRST_LEVEL: u32 = 3;

@@ -8,12 +8,10 @@ use tokio::sync::{Notify, oneshot, watch};
 use tokio::task::{self, JoinError, JoinSet};
 use tokio::time::{Instant, sleep};
 
-use super::inbox::Inbox;
-use super::membership::Membership;
-use super::queue_client::{Member, QueueClient};
 use super::worker::{Instruction, Worker};
+use super::{Inbox, Member, Membership, QueueClient};
 use crate::client::{Error, Result};
-use crate::model::queue::MessageQueue;
+use crate::model::MessageQueue;
 
 /// A notice, a lost connection or a worker's failure brings the next round forward.
 const ROUND_INTERVAL: Duration = Duration::from_secs(10);

@@ -134,16 +134,12 @@ impl Window {
     }
 
     /// Records the outcome of a delivery. It must be called once for each.
-    pub fn settle(
-        &mut self,
-        DeliveryTag { generation, offset }: DeliveryTag,
-        outcome: Outcome,
-        now: Instant,
-    ) {
+    pub fn settle(&mut self, tag: DeliveryTag, outcome: Outcome, now: Instant) {
         self.in_flight -= 1;
-        if generation != self.generation {
+        if tag.generation != self.generation {
             return;
         }
+        let offset = tag.offset;
         match outcome {
             Outcome::Ack => self.remove(offset),
             Outcome::Retry(pause) if self.settings.is_orderly => {
@@ -163,13 +159,9 @@ impl Window {
         Some((DeliveryTag { generation: self.generation, offset }, self.entries[&offset].clone(), outcome))
     }
 
-    pub fn end_send_back(
-        &mut self,
-        DeliveryTag { generation, offset }: DeliveryTag,
-        is_taken: bool,
-        now: Instant,
-    ) {
-        if generation == self.generation {
+    pub fn end_send_back(&mut self, tag: DeliveryTag, is_taken: bool, now: Instant) {
+        if tag.generation == self.generation {
+            let offset = tag.offset;
             let front = self.to_send_back.pop_front();
             debug_assert_eq!(front.map(|(offset, _)| offset), Some(offset), "messages go back in order");
             if is_taken { self.remove(offset) } else { self.delay(offset, now + FALLBACK_PAUSE) }

@@ -6,12 +6,10 @@ use std::time::Duration;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
-use super::inbox::{Inbox, SharedWindow};
-use super::queue_client::{Pulled, QueueClient};
 use super::send_back::send_back;
-use super::window::Window;
+use super::{Inbox, Pulled, QueueClient, SharedWindow, Window};
 use crate::client::{Error, ErrorKind, Result};
-use crate::wire::code::response;
+use crate::wire::response;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 /// Pulls carry the offset too, but one can be held for long.

@@ -13,8 +13,7 @@ use crate::message::properties::{self, ORIGIN_ID, RETRY_TOPIC};
 use crate::message::send::Item;
 use crate::message::{PRODUCER_FLAGS, decode_offset_id};
 use crate::model::{RequestError, names};
-use crate::wire::code::{request, response};
-use crate::wire::command::Command;
+use crate::wire::{Command, request, response};
 
 /// Brokers store this name, so it can never change.
 const RESEND_GROUP: &str = "kerolox-dlq-resend";

@@ -6,7 +6,7 @@ use super::Stored;
 use crate::client::raw::OrNone;
 use crate::client::{Cluster, Result};
 use crate::message::{Message, decode_offset_id};
-use crate::wire::code::{request, response};
+use crate::wire::{request, response};
 
 /// Where a broker stops: at this many messages, or for Kerolox beyond this many bytes.
 pub const MESSAGES_MAX: usize = 64;

@@ -9,8 +9,8 @@ use crate::client::{Cluster, Queue, Result};
 use crate::message::properties;
 use crate::model::java;
 use crate::model::names::TOOLS_GROUP;
-use crate::wire::code::request;
 use crate::wire::pull::{FLAG_HOLD, FLAG_SUBSCRIPTION};
+use crate::wire::request;
 
 /// A broker also limits an answer's bytes.
 pub(super) const MESSAGES_MAX: u32 = 256;
@@ -39,17 +39,12 @@ pub async fn spans(cluster: &Cluster, topic: &str) -> Result<Vec<(Queue, Range<u
     Ok(brokers.iter().flat_map(|broker| broker.readable_queues(topic)).collect())
 }
 
-/// Some messages and the offset to go on from. With nothing to return, the broker waits for up to `hold`.
-pub async fn read(
-    cluster: &Cluster,
-    queue: &Queue,
-    offset: u64,
-    filter: &Filter,
-    hold: Duration,
-) -> Result<(Vec<Stored>, u64)> {
-    read_at_most(cluster, queue, offset, filter, hold, MESSAGES_MAX).await
+/// Returns some messages from `offset` on, and the offset to go on from. It neither filters nor waits.
+pub async fn read(cluster: &Cluster, queue: &Queue, offset: u64) -> Result<(Vec<Stored>, u64)> {
+    read_at_most(cluster, queue, offset, &Filter::Tags("*".into()), Duration::ZERO, MESSAGES_MAX).await
 }
 
+/// Like [`read`], with a filter. With nothing to return, the broker waits for up to `hold`.
 pub(super) async fn read_at_most(
     cluster: &Cluster,
     queue: &Queue,

@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use super::Stored;
 use super::read::{Filter, MESSAGES_MAX, read_at_most};
 use crate::client::{Cluster, Error, Queue, Result};
-use crate::model::route::Route;
+use crate::model::Route;
 
 const PULLS_MAX: usize = 32;
 /// A merge holds a page of every queue, and shares about this many messages out among them.

@@ -5,7 +5,7 @@ use crate::client::{Cluster, Error, Queue, Result};
 use crate::message::BODY_BYTES_MAX;
 use crate::message::send::Item;
 use crate::wire::admin::{SIZE_LIMIT_ONLY, size_limit_in};
-use crate::wire::code::{request, response};
+use crate::wire::{request, response};
 
 /// The messages of one send request, which a broker stores whole or not at all.
 pub struct WriteRequest<'a> {

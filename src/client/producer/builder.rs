@@ -9,12 +9,9 @@ use tokio::task::JoinSet;
 use super::checks::{Callback, TransactionChecker};
 use super::permits::Permits;
 use super::routes::Routes;
-use super::sender::Sender;
-use super::transaction::Verdict;
-use super::{Producer, Shared};
+use super::{Producer, Sender, Shared, Verdict};
 use crate::client::raw::Cluster;
-use crate::client::values::WAIT_MAX;
-use crate::client::{Error, Security, StoredMessage};
+use crate::client::{Error, Security, StoredMessage, WAIT_MAX};
 use crate::model::names;
 
 /// The settings of a [`Producer`].

@@ -10,12 +10,11 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::transaction::{HalfMessage, Verdict};
+use super::{HalfMessage, Verdict};
 use crate::client::raw::{Cluster, Event, Listener, Response};
-use crate::client::values::client_id;
-use crate::client::{Error, Result, StoredMessage};
+use crate::client::{Error, Result, StoredMessage, client_id};
 use crate::message::{Message, properties};
-use crate::wire::code::request;
+use crate::wire::request;
 
 /// A check is dropped if this many checks, or this many bytes, are waiting. The broker asks again.
 const CHECKS_MAX: usize = 2048;

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
-use crate::client::Error;
-use crate::client::values::{epoch_ms, java_hash};
+use crate::client::{Error, epoch_ms, java_hash};
 use crate::message::{BODY_BYTES_MAX, properties};
 use crate::model::{excerpt, names};
 

@@ -20,9 +20,8 @@ use tokio::task::JoinSet;
 use transaction::HalfMessage;
 pub use transaction::{Transaction, Verdict};
 
-use super::error::Error;
 use super::raw::Envelope;
-use super::values::{now_ms, unique_id};
+use super::{Error, now_ms, unique_id};
 use crate::message::send::Item;
 use crate::message::{BODY_BYTES_MAX, TRANSACTION_PREPARED};
 

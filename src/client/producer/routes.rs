@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::message::QueueKey;
+use super::QueueKey;
 use crate::client::Result;
 use crate::client::raw::{Cluster, Queue, writable};
 

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::message::QueueKey;
+use super::QueueKey;
 use super::permits::Permits;
 use super::routes::{Routes, Target};
 use crate::client::raw::{Cluster, Envelope, Queue, SendResult, SharedPermit};
 use crate::client::{Error, ErrorKind, Result};
-use crate::wire::code::response;
+use crate::wire::response;
 
 const PAUSE_MIN: Duration = Duration::from_millis(50);
 const PAUSE_MAX: Duration = Duration::from_secs(1);

@@ -16,10 +16,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{Message, Producer};
 use crate::client::ErrorKind;
 use crate::message::send::SendRequest;
-use crate::wire::code::request;
-use crate::wire::command::Command;
-use crate::wire::frame::Prefix;
-use crate::wire::header::Header;
+use crate::wire::{Command, Header, Prefix, request};
 
 const SENDS_MAX: usize = 6;
 const BYTES_MAX: usize = 8000;

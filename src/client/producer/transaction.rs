@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::client::Error;
 use crate::client::raw::Cluster;
 use crate::message::{TRANSACTION_COMMIT, TRANSACTION_ROLLBACK};
-use crate::wire::code::request;
+use crate::wire::request;
 
 /// What became of the work that a transactional message stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

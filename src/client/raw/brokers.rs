@@ -5,10 +5,9 @@ use serde::Deserialize;
 
 use super::{Connection, OrNone, Result, topic_field};
 use crate::model::group_status::KnownReader;
-use crate::model::queue::{QueueProgress, Queues};
-use crate::model::route::{LogEpoch, PRIMARY_ID};
-use crate::wire::code::{request, response};
+use crate::model::{LogEpoch, PRIMARY_ID, QueueProgress, Queues};
 use crate::wire::route::{DataVersion, RegistrationBody, TopicConfig, TopicTable};
+use crate::wire::{request, response};
 
 /// What a primary tells a name server about itself in one request.
 pub struct RegisterBroker<'a> {

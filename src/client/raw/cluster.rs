@@ -9,13 +9,14 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Connection, Error, Listener, OrNone, Response, Result, Scope, Security, no_fields, topic_field};
+use super::{
+    Connection, Error, Finish, Listener, OrNone, Response, Result, Scope, Security, no_fields, topic_field,
+};
 use crate::model::cluster_status::ClusterStatus;
-use crate::model::queue::{PERM_WRITE, Queues};
-use crate::model::route::{BrokerData, ClusterInfo, QueueData, Route};
-use crate::wire::code::{request, response};
-use crate::wire::command::Command;
+use crate::model::queue::PERM_WRITE;
+use crate::model::{BrokerData, ClusterInfo, QueueData, Queues, Route};
 use crate::wire::route::TopicList;
+use crate::wire::{Command, request, response};
 
 /// For a request that a broker may answer only once it is on disk.
 pub const REQUEST_MAX: Duration = Duration::from_secs(10);
@@ -98,22 +99,17 @@ impl Cluster {
     }
 
     /// An answer with an error code is still `Ok`.
-    pub async fn call(&self, address: &str, code: i32, finish: impl FnOnce(Command<'_>)) -> Result<Response> {
+    pub async fn call(&self, address: &str, code: i32, finish: impl Finish) -> Result<Response> {
         self.connection(address).await?.call(code, finish).await
     }
 
     /// Like [`Cluster::call`], but an error code is an `Err`.
-    pub async fn call_ok(
-        &self,
-        address: &str,
-        code: i32,
-        finish: impl FnOnce(Command<'_>),
-    ) -> Result<Response> {
+    pub async fn call_ok(&self, address: &str, code: i32, finish: impl Finish) -> Result<Response> {
         self.call(address, code, finish).await?.success()
     }
 
     /// Like [`Cluster::call_ok`], but waits only for [`REQUEST_MAX`], the time to connect included.
-    pub async fn ask(&self, address: &str, code: i32, finish: impl FnOnce(Command<'_>)) -> Result<Response> {
+    pub async fn ask(&self, address: &str, code: i32, finish: impl Finish) -> Result<Response> {
         self.call_within(address, REQUEST_MAX, code, finish).await?.success()
     }
 
@@ -123,7 +119,7 @@ impl Cluster {
         address: &str,
         wait: Duration,
         code: i32,
-        finish: impl FnOnce(Command<'_>),
+        finish: impl Finish,
     ) -> Result<Response> {
         let deadline = Instant::now() + wait;
         self.connection_by(address, deadline).await?.call_until(code, deadline, None, finish).await
@@ -179,12 +175,12 @@ impl Cluster {
         self.preferred.fetch_add(1, Relaxed);
     }
 
-    async fn ask_any(&self, code: i32, finish: impl Fn(Command<'_>)) -> Result<Response> {
+    async fn ask_any(&self, code: i32, finish: impl Finish + Copy) -> Result<Response> {
         let (first, count) = (self.preferred.load(Relaxed), self.name_servers.len());
         let mut failure = Error::NoBroker(NO_ADDRESS.into());
         for index in (first..first + count).map(|index| index % count) {
             let address = &self.name_servers[index];
-            match self.call_within(address, LOOKUP_MAX, code, &finish).await.and_then(Response::success) {
+            match self.call_within(address, LOOKUP_MAX, code, finish).await.and_then(Response::success) {
                 Ok(response) => {
                     self.preferred.store(index, Relaxed);
                     return Ok(response);
@@ -267,10 +263,10 @@ impl Cluster {
     }
 
     /// Asks each name server in turn until one answers.
-    pub async fn ask_name_server(&self, code: i32, finish: impl Fn(Command<'_>)) -> Result<Response> {
+    pub async fn ask_name_server(&self, code: i32, finish: impl Finish + Copy) -> Result<Response> {
         let mut failure = Error::NoBroker(NO_ADDRESS.into());
         for address in &self.name_servers {
-            match self.call(address, code, &finish).await {
+            match self.call(address, code, finish).await {
                 Ok(response) => return response.success(),
                 Err(error) => failure = error,
             }

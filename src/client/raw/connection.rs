@@ -9,9 +9,9 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::connection_task::{self, Call, Listener, Request, SharedPermit};
-use super::{Error, Response, Result, Security};
+use super::{Error, Finish, Response, Result, Security};
 use crate::net::Stream;
-use crate::wire::command::Command;
+use crate::wire::Command;
 use crate::wire::repeat::Decoder;
 use crate::wire::signature::Signer;
 
@@ -48,12 +48,12 @@ impl Connection {
     }
 
     /// Sends the request that `finish` completes. An answer with an error code is still `Ok`.
-    pub async fn call(&self, code: i32, finish: impl FnOnce(Command<'_>)) -> Result<Response> {
+    pub async fn call(&self, code: i32, finish: impl Finish) -> Result<Response> {
         self.call_until(code, Instant::now() + RESPONSE_MAX, None, finish).await
     }
 
     /// Like [`Connection::call`], but an error code is an `Err`.
-    pub async fn call_ok(&self, code: i32, finish: impl FnOnce(Command<'_>)) -> Result<Response> {
+    pub async fn call_ok(&self, code: i32, finish: impl Finish) -> Result<Response> {
         self.call(code, finish).await?.success()
     }
 
@@ -64,7 +64,7 @@ impl Connection {
         code: i32,
         deadline: Instant,
         permit: Option<SharedPermit>,
-        finish: impl FnOnce(Command<'_>),
+        finish: impl Finish,
     ) -> Result<Response> {
         let (opaque, mut frame) = (self.next_opaque.fetch_add(1, Relaxed), Vec::new());
         finish(Command::request(&mut frame, code, opaque));

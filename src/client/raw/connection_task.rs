@@ -13,9 +13,7 @@ use tokio::time::{Instant, sleep_until};
 use super::Response;
 use crate::net::Stream;
 use crate::wire::code::unsupported;
-use crate::wire::command::Command;
-use crate::wire::frame::Prefix;
-use crate::wire::header::Header;
+use crate::wire::{Command, Header, Prefix};
 
 /// Requests are gathered into one write up to this size. The last may take it beyond.
 const GATHER_BYTES: usize = 64 << 10;

@@ -10,10 +10,8 @@ use super::cluster::LISTING_REQUESTS;
 use super::primaries::names_of;
 use super::{Cluster, Error, OrNone, Result, group_field, no_fields};
 use crate::model::group_status::GroupReport;
-use crate::model::names;
-use crate::model::queue::MessageQueue;
-use crate::wire::code::{request, response};
-use crate::wire::command::Command;
+use crate::model::{MessageQueue, names};
+use crate::wire::{Command, request, response};
 
 /// What one broker reports of one consumer group.
 #[derive(Debug, Serialize)]

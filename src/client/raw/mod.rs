@@ -23,7 +23,7 @@ pub use connection::Connection;
 pub use connection_task::{Event, Listener, SharedPermit};
 pub use groups::{BrokerGroup, ResetTo};
 pub use pull::{inflate, pulled_offsets};
-pub use response::{OrNone, Response, group_field, no_fields, topic_field};
+pub use response::{Finish, OrNone, Response, group_field, no_fields, topic_field};
 pub use scope::Scope;
 pub use send::{Envelope, SendResult};
 pub use topics::BrokerTopic;

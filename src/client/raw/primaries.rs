@@ -2,10 +2,9 @@
 //! nobody named.
 
 use super::cluster::{Primary, primary};
-use super::{Cluster, Error, Response, Result, no_fields};
-use crate::model::route::ClusterInfo;
-use crate::wire::code::request;
-use crate::wire::command::Command;
+use super::{Cluster, Error, Finish, Response, Result, no_fields};
+use crate::model::ClusterInfo;
+use crate::wire::request;
 
 impl Cluster {
     /// The name and address of each primary in the scope. Fails if there is none.
@@ -77,7 +76,7 @@ impl Cluster {
         &self,
         brokers: Vec<Primary>,
         code: i32,
-        finish: impl Fn(Command<'_>),
+        finish: impl Finish + Copy,
     ) -> Result<Vec<(String, Response)>> {
         let mut absent = self.absent_brokers().await;
         absent.retain(|group| brokers.iter().all(|(name, _)| name != group));
@@ -90,11 +89,11 @@ impl Cluster {
         brokers: Vec<Primary>,
         absent: Vec<String>,
         code: i32,
-        finish: impl Fn(Command<'_>),
+        finish: impl Finish + Copy,
     ) -> Result<Vec<(String, Response)>> {
         let (mut done, mut failed) = (Vec::new(), Vec::new());
         for (name, address) in brokers {
-            match self.call_ok(&address, code, &finish).await {
+            match self.call_ok(&address, code, finish).await {
                 Ok(response) => done.push((name, response)),
                 Err(error) => failed.push((name, error)),
             }

@@ -5,13 +5,10 @@ use std::str::FromStr;
 use serde::de::DeserializeOwned;
 
 use super::{Error, Result};
-use crate::model::queue::MessageQueue;
-use crate::wire::Refusal;
+use crate::model::MessageQueue;
 use crate::wire::admin::decode_table;
-use crate::wire::code::response;
-use crate::wire::command::Command;
-use crate::wire::header::Header;
 use crate::wire::route::quote_number_keys;
+use crate::wire::{Command, Header, Refusal, response};
 
 /// A decoded frame from a server, with any response code. A server's notice arrives in this form too.
 #[doc(hidden)]
@@ -62,17 +59,22 @@ impl<T> OrNone<T> for Result<T> {
     }
 }
 
+/// A closure that completes a request: it adds the fields and the body to a command that has its code and its number.
+pub trait Finish: FnOnce(Command<'_>) {}
+
+impl<F: FnOnce(Command<'_>)> Finish for F {}
+
 /// Completes a request that has no fields.
 pub fn no_fields(command: Command<'_>) {
     command.finish();
 }
 
 /// Completes a request whose only field is a topic.
-pub fn topic_field(topic: &str) -> impl Fn(Command<'_>) + Copy {
+pub fn topic_field(topic: &str) -> impl Finish + Copy {
     move |command| command.text("topic", topic).finish()
 }
 
 /// Completes a request whose only field is a consumer group.
-pub fn group_field(group: &str) -> impl Fn(Command<'_>) + Copy {
+pub fn group_field(group: &str) -> impl Finish + Copy {
     move |command| command.text("consumerGroup", group).finish()
 }

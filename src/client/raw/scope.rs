@@ -6,10 +6,8 @@
 use std::fmt;
 
 use super::Result;
-use crate::model::excerpt;
-use crate::model::route::{BrokerData, Route};
-use crate::wire::Refusal;
-use crate::wire::code::response;
+use crate::model::{BrokerData, Route, excerpt};
+use crate::wire::{Refusal, response};
 
 /// The brokers that a request is meant for. A scope with neither name covers all brokers.
 #[derive(Clone, Debug, Default)]

@@ -3,8 +3,7 @@
 use super::{Cluster, Error, Queue, Response, Result, writable};
 use crate::message::decode_offset_id;
 use crate::model::names::AUTO_CREATE_TOPIC;
-use crate::wire::code::{request, response};
-use crate::wire::command::Command;
+use crate::wire::{Command, request, response};
 
 /// What stock producers ask for in a topic that their send creates.
 const QUEUES_IF_NEW: u32 = 4;

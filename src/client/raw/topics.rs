@@ -8,13 +8,11 @@ use serde::Serialize;
 use super::cluster::{Primary, offers};
 use super::primaries::names_of;
 use super::{Cluster, Connection, Error, OrNone, Queue, Result, topic_field};
+use crate::model::Route;
 use crate::model::names::AUTO_CREATE_TOPIC;
 use crate::model::queue::{PERM_READ, PERM_WRITE};
-use crate::model::route::Route;
 use crate::model::topic_status::{QueueState, TopicStatus};
-use crate::wire::Refusal;
-use crate::wire::code::{request, response};
-use crate::wire::command::Command;
+use crate::wire::{Command, Refusal, request, response};
 
 /// What one broker reports of one topic.
 #[derive(Debug, Serialize)]

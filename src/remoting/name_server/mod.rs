@@ -18,9 +18,8 @@ use crate::cluster::values::Values;
 use crate::model::{ErrorKind, RequestError};
 use crate::net::Stream;
 use crate::security::Accounts;
-use crate::wire::command::Command;
-use crate::wire::frame::{FRAME_BYTES_MAX, Prefix};
-use crate::wire::header::Header;
+use crate::wire::frame::FRAME_BYTES_MAX;
+use crate::wire::{Command, Header, Prefix};
 
 const IDLE_MAX: Duration = Duration::from_secs(120);
 /// How long the rest of a frame may take to arrive, and how long a client may take to read a response.

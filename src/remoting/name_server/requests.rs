@@ -7,14 +7,10 @@ use super::{Client, NameServer};
 use crate::cluster::controller::Controller;
 use crate::cluster::routes::Registration;
 use crate::cluster::values::Key;
-use crate::model::route::{BrokerData, LogEpoch, PRIMARY_ID};
-use crate::model::{ErrorKind, RequestError, excerpt, names};
+use crate::model::{BrokerData, ErrorKind, LogEpoch, PRIMARY_ID, RequestError, excerpt, names};
 use crate::runtime::clock::Now;
-use crate::wire::code::{self, request, response};
-use crate::wire::command::Command;
-use crate::wire::header::{Fields, Header};
-use crate::wire::json_body;
 use crate::wire::route::{RegistrationBody, TopicList, with_bare_broker_ids};
+use crate::wire::{Command, Fields, Header, code, json_body, request, response};
 
 const LIVENESS_MS_DEFAULT: u32 = 120_000;
 const NAME_BYTES_MAX: usize = 255;
