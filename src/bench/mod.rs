@@ -7,12 +7,11 @@ mod histogram;
 mod load;
 mod offsets;
 mod outcome;
-mod progress;
 pub mod report;
 mod runner;
 mod workload;
 
+pub use load::PROGRESS_STEPS;
 pub use outcome::{Measurement, Run};
-pub use progress::Progress;
 pub use runner::run;
 pub use workload::{Check, Mode, Workload};

@@ -1,14 +1,14 @@
 //! The steps of one run: prepare the topic, load it, check it.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
+use indicatif::ProgressBar;
 
 use super::load::{Load, LoadResult, ReadMode, Tracker};
 use super::offsets::Spans;
 use super::outcome::{CheckResult, Measurement, Params, Percentiles, Run, summarize};
-use super::{Check, Mode, Progress, Workload};
+use super::{Check, Mode, Workload};
 use crate::client::{Cluster, Queue};
 use crate::wire::code::response;
 
@@ -17,14 +17,15 @@ const SECOND_LOOK_AFTER: Duration = Duration::from_secs(1);
 const ROUTE_POLL: Duration = Duration::from_millis(100);
 
 /// Runs a workload once. A backlog gives two results, the fill's and the drain's, and any other mode gives one.
-/// Lost messages are a result, not an error.
+/// Lost messages are a result, not an error. `bar` must be [`PROGRESS_STEPS`](super::PROGRESS_STEPS) long, and have
+/// a steady tick if it is visible.
 pub async fn run(
     cluster: &Cluster,
     workload: &Workload,
-    progress: &Arc<Progress>,
+    bar: &ProgressBar,
 ) -> anyhow::Result<Vec<Measurement>> {
-    let runner = Runner { cluster, workload, progress };
-    progress.begin("preparing");
+    let runner = Runner { cluster, workload, bar };
+    runner.begin("preparing");
     if workload.mode == Mode::Drain { Ok(vec![runner.drain_topic().await?]) } else { runner.send().await }
 }
 
@@ -32,7 +33,7 @@ pub async fn run(
 struct Runner<'a> {
     cluster: &'a Cluster,
     workload: &'a Workload,
-    progress: &'a Arc<Progress>,
+    bar: &'a ProgressBar,
 }
 
 impl Runner<'_> {
@@ -49,7 +50,7 @@ impl Runner<'_> {
         }
         let sent = load.run(&mut tracker).await?;
 
-        self.progress.begin("checking");
+        self.begin("checking");
         let grown = before.growth(self.cluster, topic, tracker.acknowledged, *timeout).await?;
         let by_offsets = CheckResult::by_offsets(tracker.acknowledged, grown.messages());
         if *mode == Mode::Backlog {
@@ -100,9 +101,14 @@ impl Runner<'_> {
         load.run(tracker).await.map(drop)
     }
 
+    fn begin(&self, step: &'static str) {
+        self.bar.set_message(step);
+        self.bar.set_position(0);
+    }
+
     fn load(&self, step: &'static str) -> anyhow::Result<Load> {
-        self.progress.begin(step);
-        Load::new(self.workload.clone(), self.cluster.security().clone(), self.progress.clone())
+        self.begin(step);
+        Load::new(self.workload.clone(), self.cluster.security().clone(), self.bar.clone())
     }
 
     /// Returns the queues to send to, and creates the topic if need be.

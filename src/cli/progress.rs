@@ -23,6 +23,11 @@ pub fn items(total: u64, plural: &'static str) -> ProgressBar {
     start(Some(total), "{wide_bar} {human_pos} of {human_len} {msg}, {eta} left").with_message(plural)
 }
 
+/// Starts a bar whose message names the present step of some work, and whose position is the share done of that step.
+pub fn steps(length: u64, title: String) -> ProgressBar {
+    start(Some(length), "{prefix}: {msg:12} {wide_bar} {percent:>3}% {elapsed}").with_prefix(title)
+}
+
 /// Starts a bar of bytes, and returns a callback that sets how many are done and their total. The callback owns the bar.
 pub fn bytes_callback() -> impl Fn(u64, u64) {
     let bar = bytes(Some(0));

@@ -13,11 +13,11 @@ mod template;
 mod thread;
 mod tracker;
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
 pub use consumer::ReadMode;
+use indicatif::ProgressBar;
 pub use tracker::Tracker;
 
 use self::answer::Scanner;
@@ -25,16 +25,21 @@ use self::consumer::Consumer;
 use self::meter::{Meter, Stats};
 use self::producer::Producer;
 use self::sockets::Sockets;
+use super::Workload;
 use super::offsets::Spans;
-use super::{Progress, Workload};
 use crate::client::{Queue, Security};
 use crate::runtime::clock::Now;
+
+/// The length of the progress bar. A load takes it from 0 to here.
+pub const PROGRESS_STEPS: u64 = 1000;
 
 /// The event loop of one step of a run. It owns the sockets, and drives a producer, a consumer or both. The producer must
 /// be added first.
 pub struct Load {
     workload: Workload,
-    progress: Arc<Progress>,
+    /// Another thread draws the bar, so a slow terminal delays no send.
+    bar: ProgressBar,
+    bar_position: u64,
     sockets: Sockets,
     producer: Option<Producer>,
     consumer: Option<Consumer>,
@@ -53,8 +58,9 @@ pub struct LoadResult {
 }
 
 impl Load {
-    pub fn new(workload: Workload, security: Security, progress: Arc<Progress>) -> anyhow::Result<Load> {
-        Ok(Load { workload, progress, sockets: Sockets::new(security)?, producer: None, consumer: None })
+    pub fn new(workload: Workload, security: Security, bar: ProgressBar) -> anyhow::Result<Load> {
+        let sockets = Sockets::new(security)?;
+        Ok(Load { workload, bar, bar_position: 0, sockets, producer: None, consumer: None })
     }
 
     pub async fn add_producer(&mut self, queues: &[Queue], tracker: &Tracker) -> anyhow::Result<()> {
@@ -137,7 +143,7 @@ impl Load {
     }
 
     /// Says whether the load has finished, and updates the progress. Fails if the broker has been silent for too long.
-    fn is_over(&self, now: Duration, tracker: &Tracker) -> anyhow::Result<bool> {
+    fn is_over(&mut self, now: Duration, tracker: &Tracker) -> anyhow::Result<bool> {
         let timeout = self.workload.timeout;
         let (is_over, share, silence) = match (&self.producer, &self.consumer) {
             (Some(producer), Some(consumer)) if producer.is_over(now) => {
@@ -149,7 +155,12 @@ impl Load {
             (None, Some(consumer)) => (consumer.is_over(), consumer.share_done(), consumer.silence(now)),
             (None, None) => return Ok(true),
         };
-        self.progress.set(share);
+        let position = (share.min(1.0) * PROGRESS_STEPS as f64) as u64;
+        // Moving the bar reads the clock, so it is not done on every pass.
+        if position != self.bar_position {
+            self.bar_position = position;
+            self.bar.set_position(position);
+        }
         if !is_over && silence > timeout {
             let timeout = humantime::format_duration(timeout);
             bail!("the broker has done nothing for {timeout}: see its log, or raise --timeout");

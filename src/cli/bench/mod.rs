@@ -4,21 +4,16 @@ mod file;
 mod settings;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use clap::{Args, Subcommand};
-use indicatif::{ProgressBar, ProgressStyle};
 
 use self::settings::{Plan, Settings};
 use super::help::examples;
-use super::{Common, print};
+use super::{Common, print, progress};
 use crate::bench::report::{self, OutputFiles, RunGroup};
-use crate::bench::{self, Measurement, Progress, Run, Workload};
-use crate::client::Cluster;
+use crate::bench::{self, PROGRESS_STEPS, Run};
 
-const REDRAW: Duration = Duration::from_millis(200);
 /// The most runs that one command takes. All of them are kept in memory.
 const RUNS_MAX: usize = 1000;
 
@@ -118,9 +113,10 @@ impl Bench {
         ensure!(total <= RUNS_MAX, "that makes {total} runs, and the limit is {RUNS_MAX}: lower --repeat");
         let order = (1..=plan.repeats).flat_map(|repeat| plan.workloads.iter().map(move |it| (repeat, it)));
         for (index, (repeat, workload)) in order.enumerate() {
-            for mut measured in
-                run_with_bar(&cluster, workload, format!("Run {} of {total}", index + 1)).await?
-            {
+            let bar = progress::steps(PROGRESS_STEPS, format!("Run {} of {total}", index + 1));
+            let measurements = bench::run(&cluster, workload, &bar).await?;
+            drop(bar);
+            for mut measured in measurements {
                 let run = &mut measured.run;
                 if runs.is_empty()
                     && plan.queues.is_some_and(|asked| !run.params.queues.is_multiple_of(asked as usize))
@@ -146,27 +142,6 @@ impl Bench {
             }
         }
         Ok(())
-    }
-}
-
-/// Runs a workload once, and shows its progress if standard error is a terminal.
-async fn run_with_bar(
-    cluster: &Cluster,
-    workload: &Workload,
-    title: String,
-) -> anyhow::Result<Vec<Measurement>> {
-    let style = ProgressStyle::with_template("{prefix}: {msg:12} {wide_bar} {percent:>3}% {elapsed}")?;
-    let bar = ProgressBar::new(Progress::WHOLE).with_style(style).with_prefix(title);
-    let progress = Arc::new(Progress::default());
-    let mut run = std::pin::pin!(bench::run(cluster, workload, &progress));
-    loop {
-        if let Ok(result) = tokio::time::timeout(REDRAW, &mut run).await {
-            bar.finish_and_clear();
-            return result;
-        }
-        let (step, done) = progress.read();
-        bar.set_message(step);
-        bar.set_position(done);
     }
 }
 
