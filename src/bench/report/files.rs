@@ -17,8 +17,8 @@ const NAME_BYTES_MAX: usize = 64;
 /// The files that one `kerolox bench --out` writes. Their names share a stem that no earlier command has used in the
 /// directory.
 pub struct OutputFiles {
-    directory: PathBuf,
-    stem: String,
+    /// The path of every file, up to its ending.
+    stem: PathBuf,
     results: File,
     is_empty: bool,
 }
@@ -29,23 +29,17 @@ impl OutputFiles {
         fs::create_dir_all(directory).with_context(advice)?;
         let parts: Vec<_> =
             [&workload.label, &workload.name].into_iter().flatten().map(|it| file_safe(it)).collect();
-        let first = if parts.is_empty() { "bench".into() } else { parts.join("-") };
+        let first = if parts.is_empty() { "bench".to_owned() } else { parts.join("-") };
+        let mut stem = directory.join(&first);
         let mut attempt = 1;
-        loop {
-            let stem = if attempt == 1 { first.clone() } else { format!("{first}-{attempt}") };
-            match File::create_new(directory.join(format!("{stem}.json"))) {
+        let results = loop {
+            match File::create_new(stem.with_added_extension("json")) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => attempt += 1,
-                results => {
-                    let results = results.with_context(advice)?;
-                    return Ok(OutputFiles {
-                        directory: directory.to_owned(),
-                        stem,
-                        results,
-                        is_empty: true,
-                    });
-                }
+                results => break results.with_context(advice)?,
             }
-        }
+            stem = directory.join(format!("{first}-{attempt}"));
+        };
+        Ok(OutputFiles { stem, results, is_empty: true })
     }
 
     /// Appends to the JSON, and writes the run's histograms.
@@ -70,7 +64,7 @@ impl OutputFiles {
     }
 
     pub fn path(&self, ending: &str) -> PathBuf {
-        self.directory.join(format!("{}.{ending}", self.stem))
+        self.stem.with_added_extension(ending)
     }
 }
 
@@ -114,9 +108,8 @@ fn parse(bytes: &[u8]) -> anyhow::Result<Vec<Run>> {
 }
 
 fn write(path: &Path, fill: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) -> anyhow::Result<()> {
-    let written =
-        File::create(path).map(BufWriter::new).and_then(|mut out| fill(&mut out).and_then(|()| out.flush()));
-    written.with_context(|| cannot_write(path))
+    let mut out = BufWriter::new(File::create(path).with_context(|| cannot_write(path))?);
+    fill(&mut out).and_then(|()| out.flush()).with_context(|| cannot_write(path))
 }
 
 fn cannot_write(path: &Path) -> String {

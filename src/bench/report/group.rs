@@ -36,10 +36,6 @@ pub struct Latency<'a> {
 }
 
 impl RunGroup<'_> {
-    pub fn longest_stall_ms(&self) -> f64 {
-        self.runs.iter().map(|run| run.longest_stall_ms).fold(0.0, f64::max)
-    }
-
     pub fn sum(&self, count: impl Fn(&Run) -> u64) -> u64 {
         self.runs.iter().map(|run| count(run)).fold(0, u64::saturating_add)
     }
