@@ -17,10 +17,7 @@ pub enum Command {
     #[command(after_help = examples(&[
         ("From whichever node answers", "kerolox cluster status --namesrv 10.0.0.1:9876,10.0.0.2:9876"),
     ]))]
-    Status {
-        #[command(flatten)]
-        common: Common,
-    },
+    Status(Common),
     /// Move a group's primary role to an in-sync replica, without failing a send
     #[command(after_help = examples(&[
         ("Before work on the primary's machine", "kerolox cluster handover broker-a"),
@@ -49,13 +46,13 @@ pub enum Command {
 impl Command {
     /// Every subcommand ends by showing the status.
     pub async fn run(self) -> anyhow::Result<()> {
-        let (Command::Status { common }
+        let (Command::Status(common)
         | Command::Handover { common, .. }
         | Command::ReplaceVoter { common, .. }) = &self;
         let cluster = common.cluster()?;
         cluster.check_controller().await?;
         let mut status = match &self {
-            Command::Status { .. } => cluster.status().await?,
+            Command::Status(_) => cluster.status().await?,
             Command::Handover { broker_name, .. } => {
                 ensure!(
                     cluster.scope().covers_name(broker_name),

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::help::examples;
 use super::print::{self, or_dash, row};
-use super::{Common, completeness, progress, time};
+use super::{Common, Named, completeness, progress, time};
 use crate::client::{BrokerGroup, ResetTo};
 
 /// The subcommands of `kerolox group`.
@@ -19,19 +19,12 @@ pub enum Command {
         ("Every group", "kerolox group list"),
         ("Those that are behind", "kerolox group list --json | jq '.[] | select(.lag > 0)'"),
     ]))]
-    List {
-        #[command(flatten)]
-        common: Common,
-    },
+    List(Common),
     /// Show a group's members, its lag and owner on each queue, and what is wrong with it
     #[command(after_help = examples(&[
         ("Who reads which queue, and how far behind", "kerolox group describe billing"),
     ]))]
-    Describe {
-        name: String,
-        #[command(flatten)]
-        common: Common,
-    },
+    Describe(Named),
     /// Move a group's offsets on a topic, whether it is online or not
     #[command(after_help = examples(&[
         ("Read the last two hours again", "kerolox group reset billing --topic orders --to 2h"),
@@ -51,26 +44,14 @@ pub enum Command {
     #[command(after_help = examples(&[
         ("After its consumers have stopped", "kerolox group delete billing"),
     ]))]
-    Delete {
-        name: String,
-        #[command(flatten)]
-        common: Common,
-    },
+    Delete(Named),
 }
 
 impl Command {
     pub async fn run(self) -> anyhow::Result<()> {
         match self {
-            Command::List { common } => list(&common).await,
-            Command::Describe { name, common } => {
-                let cluster = common.cluster()?;
-                let brokers = cluster.describe_group(&name).await?;
-                completeness::warn(&cluster, &[]).await;
-                if common.json {
-                    return print::json(&json!({ "group": name, "brokers": brokers }));
-                }
-                describe(&name, &brokers)
-            }
+            Command::List(common) => list(&common).await,
+            Command::Describe(Named { name, common }) => describe(&common, &name).await,
             Command::Reset { name, topic, to, common } => {
                 let offsets = common.cluster()?.reset_group(&name, &topic, to).await?.into_iter();
                 if common.json {
@@ -82,7 +63,7 @@ impl Command {
                 let rows = offsets.map(|(it, offset)| row![it.broker_name, it.queue_id, offset]);
                 print::table(["BROKER", "QUEUE", "NEW OFFSET"], rows)
             }
-            Command::Delete { name, common } => {
+            Command::Delete(Named { name, common }) => {
                 let cluster = common.cluster()?;
                 cluster.check_change().await?;
                 if let members @ 1.. = member_count(&cluster.describe_group(&name).await?) {
@@ -119,7 +100,13 @@ async fn list(common: &Common) -> anyhow::Result<()> {
     print::table(["GROUP", "KIND", "MEMBERS", "LAG", "FAULTS"], rows)
 }
 
-fn describe(name: &str, brokers: &[BrokerGroup]) -> anyhow::Result<()> {
+async fn describe(common: &Common, name: &str) -> anyhow::Result<()> {
+    let cluster = common.cluster()?;
+    let brokers = &cluster.describe_group(name).await?;
+    completeness::warn(&cluster, &[]).await;
+    if common.json {
+        return print::json(&json!({ "group": name, "brokers": brokers }));
+    }
     let members = print::count(member_count(brokers), "member");
     let lag = print::count(lag(brokers), "message");
     print::line(format!("Group {name}: {}, {members}, {lag} behind", kind(brokers)))?;

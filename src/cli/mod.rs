@@ -97,7 +97,7 @@ enum Command {
 
 /// The flags of every command that talks to a broker.
 #[derive(Args)]
-struct Common {
+pub struct Common {
     /// Name servers, with , or ; between them
     #[arg(long, env = "NAMESRV_ADDR", value_name = "ADDR,...", default_value = "127.0.0.1:9876", value_parser = addresses)]
     namesrv: Addresses,
@@ -123,6 +123,14 @@ impl Common {
         let scope = Scope { cluster: self.cluster.clone(), broker: self.broker.clone() };
         Ok(Cluster::new(self.namesrv.0.clone(), self.credentials.security()?).scoped(scope))
     }
+}
+
+/// The arguments of a command that takes nothing but the name of a topic or of a group.
+#[derive(Args)]
+pub struct Named {
+    name: String,
+    #[command(flatten)]
+    common: Common,
 }
 
 /// Runs the command on the command line. An error goes to standard error, followed by advice if there is any.

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::help::examples;
 use super::print::{self, row};
-use super::{Common, completeness, progress};
+use super::{Common, Named, completeness, progress};
 use crate::model::names;
 use crate::wire::code::response;
 
@@ -59,20 +59,12 @@ pub enum Command {
     #[command(after_help = examples(&[
         ("Each queue's offsets", "kerolox topic describe orders"),
     ]))]
-    Describe {
-        name: String,
-        #[command(flatten)]
-        common: Common,
-    },
+    Describe(Named),
     /// Delete a topic with its messages and offsets
     #[command(after_help = examples(&[
         ("At once, and for good", "kerolox topic delete orders"),
     ]))]
-    Delete {
-        name: String,
-        #[command(flatten)]
-        common: Common,
-    },
+    Delete(Named),
 }
 
 impl Command {
@@ -83,8 +75,8 @@ impl Command {
             }
             Command::Resize(command) => command.run().await,
             Command::List { all, common } => list(&common, all).await,
-            Command::Describe { name, common } => describe(&common, &name).await,
-            Command::Delete { name, common } => {
+            Command::Describe(Named { name, common }) => describe(&common, &name).await,
+            Command::Delete(Named { name, common }) => {
                 let brokers = common.cluster()?.delete_topic(&name).await?;
                 if common.json {
                     return print::json(&json!({ "topic": name, "brokers": brokers }));
