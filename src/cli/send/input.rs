@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use clap::ValueEnum;
 use tokio::sync::mpsc;
 
@@ -52,28 +52,23 @@ impl Batch {
     }
 }
 
+/// How each line of the input becomes a message.
+pub struct LineRules {
+    pub format: Format,
+    pub topic: String,
+    /// What the flags give to every message.
+    pub metadata: Metadata,
+    /// The broker's limit, for a message and for a batch.
+    pub body_bytes_max: usize,
+}
+
 /// Starts reading `source`, and returns a channel of its batches in order. An error comes after the batches of all
 /// earlier lines, and ends the channel.
-pub fn read(
-    source: File,
-    format: Format,
-    topic: String,
-    metadata: Metadata,
-    body_bytes_max: usize,
-) -> mpsc::Receiver<anyhow::Result<Batch>> {
+pub fn read(source: File, rules: LineRules) -> mpsc::Receiver<anyhow::Result<Batch>> {
     let (out, batches) = mpsc::channel(BATCHES_QUEUED_MAX);
     std::thread::spawn(move || {
         let source = BufReader::with_capacity(BATCH_BYTES_MAX, source);
-        let mut reader = Reader {
-            source,
-            format,
-            topic,
-            metadata,
-            body_bytes_max,
-            input_bytes: 0,
-            open: Batch::default(),
-            out,
-        };
+        let mut reader = Reader { source, rules, input_bytes: 0, open: Batch::default(), out };
         let outcome = reader.run();
         reader.flush();
         if let Err(error) = outcome {
@@ -87,11 +82,7 @@ pub fn read(
 /// Reads lines, and gathers their messages into the open batch until it is full or the input pauses.
 struct Reader {
     source: BufReader<File>,
-    format: Format,
-    topic: String,
-    metadata: Metadata,
-    /// The broker's limit, for a message and for a batch.
-    body_bytes_max: usize,
+    rules: LineRules,
     input_bytes: u64,
     open: Batch,
     out: mpsc::Sender<anyhow::Result<Batch>>,
@@ -119,10 +110,10 @@ impl Reader {
     /// Returns the next line without its ending, and without the byte order mark that each of several
     /// joined files can start with.
     fn read_line(&mut self, number: u64) -> anyhow::Result<Option<Vec<u8>>> {
-        let bytes_max = match self.format {
-            Format::Lines => self.body_bytes_max + 8,
+        let bytes_max = match self.rules.format {
+            Format::Lines => self.rules.body_bytes_max + 8,
             // JSON takes up to six bytes for one.
-            Format::Jsonl => 7 * (self.body_bytes_max + properties::BYTES_MAX),
+            Format::Jsonl => 7 * (self.rules.body_bytes_max + properties::BYTES_MAX),
         };
         let mut line = Vec::new();
         self.input_bytes += self.source.by_ref().take(bytes_max as u64).read_until(b'\n', &mut line)? as u64;
@@ -135,7 +126,7 @@ impl Reader {
                 "the input's lines end in CR alone: save it with LF or CRLF, or pass it through `tr '\\r' '\\n'`"
             );
         } else if line.len() == bytes_max {
-            bail!("it is too long: a body is limited to {} bytes", self.body_bytes_max);
+            bail!("it is too long: a body is limited to {} bytes", self.rules.body_bytes_max);
         }
         line.pop_if(|last| *last == b'\n');
         line.pop_if(|last| *last == b'\r');
@@ -146,23 +137,22 @@ impl Reader {
     }
 
     fn parse(&self, line: Vec<u8>) -> anyhow::Result<Outgoing> {
-        let message = if self.format == Format::Lines {
-            Outgoing::new(&self.topic, line, &self.metadata)?
+        let LineRules { format, topic, metadata, body_bytes_max } = &self.rules;
+        let message = if *format == Format::Lines {
+            Outgoing::new(topic, line, metadata)?
         } else {
-            let (body, metadata) = json_line::parse(&line, &self.metadata)?;
-            Outgoing::new(&self.topic, body, &metadata)?
+            let (body, metadata) = json_line::parse(&line, metadata)?;
+            Outgoing::new(topic, body, &metadata)?
         };
-        if message.body.len() > self.body_bytes_max {
-            bail!("a body is limited to {} bytes", self.body_bytes_max);
-        }
+        ensure!(message.body.len() <= *body_bytes_max, "a body is limited to {body_bytes_max} bytes");
         Ok(message)
     }
 
     fn add(&mut self, number: u64, message: Outgoing) {
         let bytes = message.body.len() + message.properties.len();
-        let goes_alone = message.is_timed || names::is_group_topic(&self.topic);
+        let goes_alone = message.is_timed || names::is_group_topic(&self.rules.topic);
         let batch_bytes = self.open.bytes + bytes + BATCH_ENTRY_BYTES * (self.open.messages.len() + 1);
-        if goes_alone || batch_bytes > BATCH_BYTES_MAX.min(self.body_bytes_max) {
+        if goes_alone || batch_bytes > BATCH_BYTES_MAX.min(self.rules.body_bytes_max) {
             self.flush();
         }
         self.open.messages.push((Some(number), message));

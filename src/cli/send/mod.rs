@@ -17,7 +17,7 @@ use std::path::PathBuf;
 use anyhow::{Context, bail};
 use clap::Args;
 use indicatif::ProgressBar;
-use input::{Batch, Format};
+use input::{Batch, Format, LineRules};
 use outgoing::{Due, Metadata, Outgoing};
 use pipeline::Pipeline;
 use report::Report;
@@ -139,7 +139,8 @@ impl SendCommand {
         let mut pipeline = Pipeline::new(cluster, queue, messages::keeps_order(cluster, queue).await?);
         let body_bytes_max = messages::body_bytes_max(cluster, queue).await?;
         let mut interrupt = Interrupt::watch()?;
-        let mut batches = input::read(source, self.format, self.topic.clone(), metadata, body_bytes_max);
+        let rules = LineRules { format: self.format, topic: self.topic.clone(), metadata, body_bytes_max };
+        let mut batches = input::read(source, rules);
         let mut report = Report::default();
         let mut has_more = true;
         loop {
