@@ -28,7 +28,9 @@ pub const FIRST_FORMAT_LEVEL: u32 = 1;
 macro_rules! changes {
     ($(#[$doc:meta])* $family:ident { $($(#[$variant_doc:meta])* $kind:literal => $variant:ident($payload:ty),)* }) => {
         $(#[$doc])*
-        #[derive(Clone, Debug, PartialEq, Eq)]
+        // A change serializes as its payload alone, which is how `kerolox log dump` prints most kinds.
+        #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+        #[serde(untagged)]
         pub enum $family {
             $($(#[$variant_doc])* $variant($payload),)*
         }

@@ -66,55 +66,31 @@ pub fn decode<'a>(record: &Record<'a>) -> Result<Payload<'a>, ApplyError> {
     } else if let Some(change) = PendingChange::decode(record)? {
         Ok(Payload::Fields(pending(change)))
     } else if let Some(change) = QueueChange::decode(record)? {
-        Ok(Payload::Fields(queue(change)))
+        Ok(Payload::Fields(json!(change)))
     } else {
         Ok(Payload::Fields(catalog(CatalogChange::decode(record)?.ok_or_else(unknown)?)))
     }
 }
 
+/// A payload is printed as it is, unless its fields have no names or need other ones.
 fn catalog(change: CatalogChange) -> Value {
     match change {
-        CatalogChange::Epoch(epoch) => json!(epoch),
         CatalogChange::FormatLevel(level) => json!({ "level": level }),
         CatalogChange::LogStart(start) => json!({ "start": start }),
-        CatalogChange::Topic(topic) => json!(topic),
         CatalogChange::TopicDeleting(()) | CatalogChange::TopicDeleted(()) | CatalogChange::Void(()) => {
             json!({})
         }
         CatalogChange::Group(it) => {
             json!({ "group": it.name, "is_broadcast": it.is_broadcast, "start": it.start, "takes_locks": it.takes_locks })
         }
-        CatalogChange::Subscription(subscription) => json!(subscription),
-        CatalogChange::Lock(lock) => json!(lock),
-        CatalogChange::GroupRules(rules) => json!(rules),
         CatalogChange::GroupDeleted(group) => json!({ "group": group }),
-        CatalogChange::TopicLabels(labels) => json!(labels),
-        CatalogChange::Origin(origin) => json!(origin),
-        CatalogChange::MixedFilters(filters) => json!(filters),
-        CatalogChange::Presence(presence) => json!(presence),
-        CatalogChange::Namespace(claim) => json!(claim),
-    }
-}
-
-fn queue(change: QueueChange) -> Value {
-    match change {
-        QueueChange::Offset(offset) => json!(offset),
-        QueueChange::MinOffset(bound) | QueueChange::Tombstone(bound) | QueueChange::Close(bound) => {
-            json!(bound)
-        }
-        QueueChange::Summary(summary) => json!(summary),
-        QueueChange::Cut(cut) => json!(cut),
-        QueueChange::OffsetDeleted(deleted) => json!(deleted),
-        QueueChange::Lost(lost) => json!(lost),
-        QueueChange::Reset(reset) => json!(reset),
+        change => json!(change),
     }
 }
 
 fn pending(change: PendingChange) -> Value {
     match change {
         PendingChange::Dropped(id) => json!({ "id": id }),
-        PendingChange::Checked(checked) => json!(checked),
-        PendingChange::Clock(change) => json!(change),
         PendingChange::Timers(list) | PendingChange::Halves(list) => {
             // Each entry holds its difference from the one before.
             let mut id = 0u64;
@@ -126,6 +102,7 @@ fn pending(change: PendingChange) -> Value {
             });
             json!({ "pending": Value::from_iter(items) })
         }
+        change => json!(change),
     }
 }
 
