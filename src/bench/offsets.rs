@@ -9,22 +9,13 @@ use crate::model::QueueOffset;
 
 const POLL: Duration = Duration::from_millis(100);
 
-/// A range of offsets in one queue.
-pub struct Span {
-    pub queue: Queue,
-    pub offsets: Range<QueueOffset>,
-}
-
-/// One span for each readable queue of a topic. The spans of one broker are next to each other.
-pub struct Spans(pub Vec<Span>);
+/// Each readable queue of a topic, with a range of its offsets. The queues of one broker are next to each other.
+pub struct Spans(pub Vec<(Queue, Range<QueueOffset>)>);
 
 impl Spans {
     /// Returns all that the topic holds now.
     pub async fn stored(cluster: &Cluster, topic: &str) -> Result<Spans, Error> {
-        let spans = messages::spans(cluster, topic).await?;
-        let span =
-            |(queue, Range { start, end })| Span { queue, offsets: QueueOffset(start)..QueueOffset(end) };
-        Ok(Spans(spans.into_iter().map(span).collect()))
+        messages::spans(cluster, topic).await.map(Spans)
     }
 
     /// Returns the offsets that were added after these spans, retained or not. Waits up to `patience` for them to number
@@ -37,11 +28,11 @@ impl Spans {
         patience: Duration,
     ) -> Result<Spans, Error> {
         let ends: HashMap<_, _> =
-            self.0.iter().map(|it| ((&it.queue.broker, it.queue.id), it.offsets.end)).collect();
+            self.0.iter().map(|(queue, offsets)| ((&queue.broker, queue.id), offsets.end)).collect();
         let give_up_at = Instant::now() + patience;
         loop {
             let mut grown = Spans::stored(cluster, topic).await?;
-            for Span { queue, offsets } in &mut grown.0 {
+            for (queue, offsets) in &mut grown.0 {
                 if let Some(&end) = ends.get(&(&queue.broker, queue.id)) {
                     offsets.start = end;
                 }
@@ -54,6 +45,6 @@ impl Spans {
     }
 
     pub fn messages(&self) -> u64 {
-        self.0.iter().map(|span| span.offsets.end.count_from(span.offsets.start)).sum()
+        self.0.iter().map(|(_, offsets)| offsets.end.count_from(offsets.start)).sum()
     }
 }

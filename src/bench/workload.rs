@@ -1,5 +1,6 @@
 //! Describes what one run measures.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::ensure;
@@ -74,6 +75,14 @@ pub struct Workload {
 impl Workload {
     /// What each message adds to a batch beside its body.
     pub(super) const BATCH_ENTRY_BYTES: usize = 85;
+
+    /// The time that is measured, counted from the start of the load. A fill or a drain has no set end.
+    pub fn window(&self) -> Range<Duration> {
+        match self.mode {
+            Mode::Send | Mode::EndToEnd => self.warm_up..self.warm_up + self.duration,
+            Mode::Fill | Mode::Drain | Mode::Backlog => Duration::ZERO..Duration::MAX,
+        }
+    }
 
     pub fn validate(&self) -> anyhow::Result<()> {
         let bytes = (self.body_bytes + Workload::BATCH_ENTRY_BYTES) * self.batch as usize;

@@ -63,7 +63,9 @@ pub use producer::{Message, Producer, ProducerBuilder, QueueKey, Receipt, Transa
 #[doc(hidden)]
 pub use raw::Response;
 #[cfg(feature = "broker")]
-pub(crate) use raw::{BrokerGroup, BrokerTopic, Cluster, Connection, Queue, RegisterBroker, ResetTo, Scope};
+pub(crate) use raw::{
+    BrokerGroup, BrokerTopic, Cluster, Connection, Envelope, Queue, RegisterBroker, ResetTo, Scope,
+};
 pub use security::Security;
 pub use stored::StoredMessage;
 use values::{WAIT_MAX, client_id, epoch_ms, java_hash, now_ms, system_time, unique_id};

@@ -8,20 +8,19 @@ use anyhow::{Context, bail};
 
 use super::answer::Answer;
 use super::meter::Stats;
-use super::schedule::Schedule;
 use super::sockets::Sockets;
 use super::tracker::Tracker;
 use crate::bench::Workload;
-use crate::bench::offsets::{Span, Spans};
+use crate::bench::offsets::Spans;
+use crate::client::Queue;
+use crate::client::messages::{Filter, ReadRequest};
 use crate::message::Message;
 use crate::model::QueueOffset;
-use crate::model::names::TOOLS_GROUP;
 use crate::wire::code::{request, response};
 use crate::wire::command::Command;
-use crate::wire::pull::{FLAG_HOLD, FLAG_SUBSCRIPTION};
 
 /// How long the broker may hold a pull. A Java push consumer asks for the same.
-const HOLD_MS: u32 = 15_000;
+const HOLD: Duration = Duration::from_secs(15);
 /// The wait before pulling again from a broker that is busy, or that lacks messages which it has reported.
 const PAUSE: Duration = Duration::from_millis(20);
 /// The two codes with which Apache's broker says that it is busy.
@@ -47,7 +46,7 @@ pub enum ReadMode {
 /// `ready` or in `paused`.
 pub struct Consumer {
     mode: ReadMode,
-    topic: String,
+    filter: Filter,
     pull_size: u32,
     in_flight_max: usize,
     cursors: Vec<Cursor>,
@@ -67,8 +66,7 @@ pub struct Consumer {
 /// The consumer's place in one queue.
 struct Cursor {
     socket: usize,
-    broker: String,
-    queue: u32,
+    queue: Queue,
     /// The offsets still to read.
     left: Range<QueueOffset>,
     /// When the pull that is in flight was sent.
@@ -83,21 +81,15 @@ impl Consumer {
         workload: &Workload,
     ) -> anyhow::Result<Consumer> {
         let mut cursors = Vec::new();
-        for spans in spans.0.chunk_by(|a, b| a.queue.broker == b.queue.broker) {
+        for spans in spans.0.chunk_by(|(a, _), (b, _)| a.broker == b.broker) {
             let mut own = Vec::new();
-            for span in spans.iter().take(workload.connections) {
-                own.push(sockets.open(&span.queue.address).await?);
+            for (queue, _) in spans.iter().take(workload.connections) {
+                own.push(sockets.open(&queue.address).await?);
             }
-            for (Span { queue, offsets }, &socket) in spans.iter().zip(own.iter().cycle()) {
+            for ((queue, offsets), &socket) in spans.iter().zip(own.iter().cycle()) {
                 let left =
                     if mode == ReadMode::Follow { offsets.end..QueueOffset::MAX } else { offsets.clone() };
-                cursors.push(Cursor {
-                    socket,
-                    broker: queue.broker.clone(),
-                    queue: queue.id,
-                    left,
-                    asked_at: None,
-                });
+                cursors.push(Cursor { socket, queue: queue.clone(), left, asked_at: None });
             }
         }
         let (pull_size, in_flight_max) = match mode {
@@ -107,7 +99,7 @@ impl Consumer {
         };
         Ok(Consumer {
             mode,
-            topic: workload.topic.clone(),
+            filter: Filter::Tags("*".into()),
             pull_size,
             in_flight_max,
             ready: (0..cursors.len()).filter(|&index| !cursors[index].left.is_empty()).collect(),
@@ -118,7 +110,7 @@ impl Consumer {
             passed: 0,
             total: spans.messages(),
             last_progress: Duration::ZERO,
-            stats: Stats::new(Schedule::window(workload)),
+            stats: Stats::new(workload.window()),
         })
     }
 
@@ -127,33 +119,21 @@ impl Consumer {
         while let Some((_, index)) = self.paused.pop_front_if(|(until, _)| *until <= now) {
             self.ready.push_back(index);
         }
-        let (hold_flag, hold_ms) = if self.mode == ReadMode::Follow { (FLAG_HOLD, HOLD_MS) } else { (0, 0) };
+        let hold = if self.mode == ReadMode::Follow { HOLD } else { Duration::ZERO };
         while self.in_flight < self.in_flight_max
             && let Some(index) = self.ready.pop_front()
         {
-            let cursor = &mut self.cursors[index];
-            let out = sockets.output(cursor.socket);
-            if out.is_empty() {
-                self.written.push(cursor.socket);
+            let Cursor { socket, queue, left, asked_at } = &mut self.cursors[index];
+            if sockets.output_bytes(*socket) == 0 {
+                self.written.push(*socket);
             }
-            Command::request(out, request::PULL, index as i32)
-                .text("consumerGroup", TOOLS_GROUP)
-                .text("topic", &self.topic)
-                .number("queueId", cursor.queue)
-                .number("queueOffset", cursor.left.start.0)
-                .number(
-                    "maxMsgNums",
-                    cursor.left.end.count_from(cursor.left.start).min(self.pull_size.into()),
-                )
-                .number("sysFlag", FLAG_SUBSCRIPTION | hold_flag)
-                .number("commitOffset", 0)
-                .number("suspendTimeoutMillis", hold_ms)
-                .text("subscription", "*")
-                .number("subVersion", 0)
-                .text("expressionType", "TAG")
-                .text("bname", &cursor.broker)
-                .finish();
-            cursor.asked_at = Some(now);
+            let count = left.end.count_from(left.start).min(self.pull_size.into()) as u32;
+            let pull = ReadRequest { queue, offset: left.start, count, filter: &self.filter, hold };
+            sockets.push(*socket, |out| {
+                let command = Command::request(out, request::PULL, index as i32);
+                pull.encode(command).text("bname", &queue.broker).finish();
+            });
+            *asked_at = Some(now);
             self.in_flight += 1;
             self.stats.stall.start(now);
         }

@@ -22,14 +22,15 @@ const TICK_MIN: Duration = Duration::from_micros(50);
 
 /// Sends on schedule, with a bounded number of sends in flight.
 ///
-/// A send holds a slot from when it is due until it is answered. Slot `n` uses socket `n % outboxes.len()`.
+/// A send holds a slot from when it is due until it is answered. Slot `n` uses socket `n % outboxes.len()`, and socket
+/// `n` leads to broker `n % brokers.len()`.
 pub struct Producer {
     schedule: Schedule,
     run: u32,
     batch: u64,
     brokers: Vec<Broker>,
-    /// One for each of the producer's sockets, at the socket's number.
-    outboxes: Vec<Outbox>,
+    /// For each of the producer's sockets, the slots of the sends that wait for it, in the order planned.
+    outboxes: Vec<VecDeque<usize>>,
     /// The outboxes that have sends to encode.
     busy: Vec<usize>,
     slots: Vec<Option<MessageId>>,
@@ -48,13 +49,6 @@ struct Broker {
     queues: VecDeque<u32>,
 }
 
-/// The sends that wait for one socket.
-struct Outbox {
-    broker: usize,
-    /// Their slots, in the order planned.
-    unsent: VecDeque<usize>,
-}
-
 impl Producer {
     /// `sockets` must be empty. The queues of one broker are next to each other.
     pub async fn connect(
@@ -64,25 +58,23 @@ impl Producer {
         tracker: &Tracker,
     ) -> anyhow::Result<Producer> {
         let hosts: Vec<_> = queues.chunk_by(|a, b| a.broker == b.broker).collect();
-        let mut outboxes = Vec::new();
-        for socket in 0..(hosts.len() * workload.connections).min(workload.in_flight) {
-            let broker = socket % hosts.len();
-            assert_eq!(sockets.open(&hosts[broker][0].address).await?, socket);
-            outboxes.push(Outbox { broker, unsent: VecDeque::new() });
+        let socket_count = (hosts.len() * workload.connections).min(workload.in_flight);
+        for socket in 0..socket_count {
+            assert_eq!(sockets.open(&hosts[socket % hosts.len()][0].address).await?, socket);
         }
         let payload = Arc::new(Payload::new(&tracker.body, workload.batch));
         let brokers = hosts.iter().map(|queues| Broker {
-            template: Template::new(&workload.topic, &queues[0].broker, payload.clone()),
+            template: Template::new(&queues[0], payload.clone()),
             queues: queues.iter().map(|queue| queue.id).collect(),
         });
-        let mut stats = Stats::new(Schedule::window(workload));
+        let mut stats = Stats::new(workload.window());
         stats.send_delay = workload.rate.map(|_| histogram::new());
         Ok(Producer {
             schedule: Schedule::new(workload),
             run: tracker.run,
             batch: workload.batch.into(),
             brokers: brokers.collect(),
-            outboxes,
+            outboxes: vec![VecDeque::new(); socket_count],
             busy: Vec::new(),
             slots: vec![None; workload.in_flight],
             free: (0..workload.in_flight).collect(),
@@ -108,10 +100,10 @@ impl Producer {
             self.free.pop_front();
             self.slots[slot] = Some(MessageId { run: self.run, planned, number: number * self.batch });
             let socket = slot % self.outboxes.len();
-            if self.outboxes[socket].unsent.is_empty() {
+            if self.outboxes[socket].is_empty() {
                 self.busy.push(socket);
             }
-            self.outboxes[socket].unsent.push_back(slot);
+            self.outboxes[socket].push_back(slot);
             self.stats.stall.start(planned);
             self.last_planning = now;
         }
@@ -120,15 +112,15 @@ impl Producer {
     /// Writes planned sends until there are none, or their sockets are full.
     pub fn write(&mut self, sockets: &mut Sockets, now: Duration, wall_ms: i64) -> anyhow::Result<()> {
         for &socket in &self.busy {
-            let Outbox { broker, unsent } = &mut self.outboxes[socket];
-            let Broker { template, queues } = &mut self.brokers[*broker];
+            let unsent = &mut self.outboxes[socket];
+            let broker = socket % self.brokers.len();
+            let Broker { template, queues } = &mut self.brokers[broker];
             while !unsent.is_empty() && !sockets.is_blocked(socket) {
-                let out = sockets.output(socket);
-                while out.len() < WRITE_BYTES
+                while sockets.output_bytes(socket) < WRITE_BYTES
                     && let Some(slot) = unsent.pop_front()
                 {
                     let Some(id) = self.slots[slot] else { continue };
-                    template.push(out, slot, queues[0], wall_ms, id);
+                    sockets.push(socket, |out| template.push(out, slot, queues[0], wall_ms, id));
                     queues.rotate_left(1);
                     if let Some(delays) = &mut self.stats.send_delay
                         && self.stats.meter.has_begun(id.planned)
@@ -139,7 +131,7 @@ impl Producer {
                 sockets.flush(socket)?;
             }
         }
-        self.busy.retain(|&socket| !self.outboxes[socket].unsent.is_empty());
+        self.busy.retain(|&socket| !self.outboxes[socket].is_empty());
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use crate::bench::{Mode, Workload};
+use crate::bench::Workload;
 
 /// How long after its end an open loop that is behind goes on sending.
 const CATCH_UP_MAX: Duration = Duration::from_secs(10);
@@ -20,7 +20,7 @@ pub struct Schedule {
 
 impl Schedule {
     pub fn new(workload: &Workload) -> Schedule {
-        let window = Schedule::window(workload);
+        let window = workload.window();
         let batch = u64::from(workload.batch);
         let sends = if window.end == Duration::MAX {
             workload.backlog_bytes.div_ceil(workload.body_bytes as u64 * batch)
@@ -31,14 +31,6 @@ impl Schedule {
         };
         let gap_ns = workload.rate.map(|rate| batch as f64 * 1e9 / rate as f64);
         Schedule { gap_ns, window, left: 0..sends }
-    }
-
-    /// The time that is measured. A fill or a drain has no set end.
-    pub fn window(workload: &Workload) -> Range<Duration> {
-        match workload.mode {
-            Mode::Send | Mode::EndToEnd => workload.warm_up..workload.warm_up + workload.duration,
-            Mode::Fill | Mode::Drain | Mode::Backlog => Duration::ZERO..Duration::MAX,
-        }
     }
 
     /// Returns the number and planned time of the next send, if it is due.

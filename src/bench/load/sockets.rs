@@ -33,7 +33,7 @@ pub struct Sockets {
     sockets: Vec<Socket>,
     security: Security,
     decoder: Decoder,
-    /// Scratch space for requests that are being signed, and for answers that have been decrypted.
+    /// Scratch space for answers that have been decrypted.
     spare: Vec<u8>,
 }
 
@@ -49,8 +49,6 @@ struct Socket {
     /// Has no limit of its own: the producer and the consumer limit what they append.
     output: Vec<u8>,
     written: usize,
-    /// The frames of `output` up to here have been signed.
-    signed: usize,
     /// The socket took only part of `output`, and `wait` writes the rest.
     is_blocked: bool,
 }
@@ -75,14 +73,23 @@ impl Sockets {
             filled: 0,
             output: Vec::new(),
             written: 0,
-            signed: 0,
             is_blocked: false,
         });
         Ok(socket)
     }
 
-    pub fn output(&mut self, socket: usize) -> &mut Vec<u8> {
-        &mut self.sockets[socket].output
+    /// Adds the one request that `encode` appends to the socket's output, and signs it if there is an account.
+    pub fn push(&mut self, socket: usize, encode: impl FnOnce(&mut Vec<u8>)) {
+        let output = &mut self.sockets[socket].output;
+        let start = output.len();
+        encode(output);
+        if let Some(signer) = &self.security.signer {
+            signer.sign(output, start, &mut self.decoder);
+        }
+    }
+
+    pub fn output_bytes(&self, socket: usize) -> usize {
+        self.sockets[socket].output.len()
     }
 
     pub fn is_blocked(&self, socket: usize) -> bool {
@@ -95,25 +102,11 @@ impl Sockets {
         if socket.output.is_empty() {
             return Ok(());
         }
-        if let Some(signer) = &self.security.signer {
-            self.spare.clear();
-            self.spare.extend_from_slice(&socket.output[socket.signed..]);
-            socket.output.truncate(socket.signed);
-            let mut rest = &self.spare[..];
-            while let Some(prefix) = Prefix::decode(rest)? {
-                let start = socket.output.len();
-                socket
-                    .output
-                    .extend_from_slice(rest.split_off(..prefix.frame_end).expect("frames come whole"));
-                signer.sign(&mut socket.output, start, &mut self.decoder);
-            }
-        }
         let result = socket.write();
         socket.written += socket.unless_blocked(result)?.unwrap_or(0);
         if socket.written * 2 >= socket.output.len() {
             socket.output.drain(..std::mem::take(&mut socket.written));
         }
-        socket.signed = socket.output.len();
         let is_blocked = !socket.output.is_empty();
         if is_blocked != socket.is_blocked {
             socket.is_blocked = is_blocked;

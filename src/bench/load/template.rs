@@ -3,14 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use bytes::BufMut;
 use memchr::memmem;
 
 use super::id::{ID_BYTES, MessageId};
 use crate::bench::Workload;
+use crate::client::{Envelope, Queue};
 use crate::message::properties;
-use crate::model::names::AUTO_CREATE_TOPIC;
-use crate::wire::code::request;
+use crate::message::send::Item;
 use crate::wire::command::Command;
 use crate::wire::frame::PREFIX_BYTES;
 
@@ -18,7 +17,7 @@ use crate::wire::frame::PREFIX_BYTES;
 pub const OPAQUE_BASE: i32 = 10_000_000;
 const OPAQUE_DIGITS: usize = 8;
 const TIME_DIGITS: usize = 13;
-const QUEUE_DIGITS_MAX: usize = 10;
+const QUEUE_DIGITS_MAX: u32 = 10;
 const BLANK_ID: &str = "--------------------------------";
 
 /// What follows the header: one message's body, or a batch of messages.
@@ -33,18 +32,11 @@ impl Payload {
         if batch == 1 {
             return Payload { bytes: body.to_vec(), ids_at: Vec::new() };
         }
-        let properties = blank_properties(true);
         let mut entry = Vec::new();
-        let entry_bytes = Workload::BATCH_ENTRY_BYTES + body.len();
-        entry.put_u32(entry_bytes as u32);
-        entry.put_bytes(0, 12);
-        entry.put_u32(body.len() as u32);
-        entry.put_slice(body);
-        entry.put_u16(properties.len() as u16);
-        entry.put_slice(properties.as_bytes());
-        assert_eq!(entry.len(), entry_bytes);
+        Item { user_flag: 0, body, properties: blank_properties(true).as_bytes() }.pack(&mut entry);
+        assert_eq!(entry.len(), Workload::BATCH_ENTRY_BYTES + body.len());
         let id_at = memmem::rfind(&entry, BLANK_ID.as_bytes()).expect("an entry has an id");
-        let ids_at = (0..batch as usize).map(|index| index * entry_bytes + id_at).collect();
+        let ids_at = (0..batch as usize).map(|index| index * entry.len() + id_at).collect();
         Payload { bytes: entry.repeat(batch as usize), ids_at }
     }
 }
@@ -66,11 +58,10 @@ struct HeaderTemplate {
 }
 
 impl Template {
-    pub fn new(topic: &str, broker: &str, payload: Arc<Payload>) -> Template {
-        let headers = (1..=QUEUE_DIGITS_MAX)
-            .map(|digits| HeaderTemplate::new(topic, broker, digits, &payload))
-            .collect();
-        Template { headers, payload }
+    /// The template serves every queue of `queue`'s topic on its broker.
+    pub fn new(queue: &Queue, payload: Arc<Payload>) -> Template {
+        let samples = (0..QUEUE_DIGITS_MAX).map(|zeros| Queue { id: 10u32.pow(zeros), ..queue.clone() });
+        Template { headers: samples.map(|sample| HeaderTemplate::new(&sample, &payload)).collect(), payload }
     }
 
     /// Appends one send to `out`. The messages of a batch are numbered upwards from `id`.
@@ -91,26 +82,14 @@ impl Template {
 }
 
 impl HeaderTemplate {
-    /// Writes the fields and properties that a Java producer sends.
-    fn new(topic: &str, broker: &str, queue_digits: usize, payload: &Payload) -> HeaderTemplate {
+    /// Encodes a send to `queue`, which leaves room for any queue id with as many digits.
+    fn new(queue: &Queue, payload: &Payload) -> HeaderTemplate {
         let is_batch = !payload.ids_at.is_empty();
-        let code = if is_batch { request::SEND_BATCH } else { request::SEND_SHORT };
+        let properties = blank_properties(!is_batch);
+        let born_ms = 10i64.pow(TIME_DIGITS as u32 - 1);
+        let envelope = Envelope { is_batch, ..Envelope::new("kerolox-bench", &properties, b"", born_ms) };
         let mut bytes = Vec::new();
-        Command::request(&mut bytes, code, OPAQUE_BASE)
-            .text("a", "kerolox-bench")
-            .text("b", topic)
-            .text("c", AUTO_CREATE_TOPIC)
-            .number("d", 4)
-            .text("e", &"0".repeat(queue_digits))
-            .number("f", 0)
-            .text("g", &"0".repeat(TIME_DIGITS))
-            .number("h", 0)
-            .text("i", &blank_properties(!is_batch))
-            .number("j", 0)
-            .text("k", "false")
-            .text("m", &is_batch.to_string())
-            .text("n", broker)
-            .finish();
+        envelope.encode(Command::request(&mut bytes, envelope.code(), OPAQUE_BASE), queue);
         let length = (bytes.len() - 4 + payload.bytes.len()) as u32;
         bytes[..4].copy_from_slice(&length.to_be_bytes());
         // A key with its quotes cannot occur inside a name, where quotes are escaped.
@@ -121,7 +100,7 @@ impl HeaderTemplate {
         };
         HeaderTemplate {
             opaque: after(r#""opaque":"#, OPAQUE_DIGITS),
-            queue: after(r#""e":""#, queue_digits),
+            queue: after(r#""e":""#, queue.id.to_string().len()),
             born: after(r#""g":""#, TIME_DIGITS),
             id_at: after(r#""i":"UNIQ_KEY\u0001"#, ID_BYTES).start,
             bytes,
@@ -157,7 +136,8 @@ mod tests {
 
     #[test]
     fn a_patched_frame_has_the_fields_of_a_java_send() {
-        let template = Template::new("t", "b", Arc::new(Payload::new(b"body", 1)));
+        let first = Queue { topic: "t".into(), broker: "b".into(), address: String::new(), id: 0 };
+        let template = Template::new(&first, Arc::new(Payload::new(b"body", 1)));
         let id = MessageId { run: 0xAB, planned: Duration::from_micros(0x123), number: 9 };
         for queue in [0, 9, 10, 9999, u32::MAX] {
             let (mut out, mut header) = (b"earlier".to_vec(), Header::default());

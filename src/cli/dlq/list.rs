@@ -6,7 +6,6 @@ use super::Pages;
 use crate::cli::help::examples;
 use crate::cli::print::{self, row};
 use crate::cli::{Common, completeness, progress, stored};
-use crate::client::Cluster;
 use crate::client::messages::{Stored, dead_letters};
 use crate::message::properties::{RETRY_TOPIC, UNIQUE_KEY};
 
@@ -35,12 +34,7 @@ impl List {
     pub async fn run(self) -> anyhow::Result<()> {
         let cluster = self.common.cluster()?;
         let outcome = completeness::check(&cluster).await;
-        self.print(&cluster).await?;
-        outcome
-    }
-
-    async fn print(&self, cluster: &Cluster) -> anyhow::Result<()> {
-        let queues = dead_letters::queues(cluster, &self.group).await?;
+        let queues = dead_letters::queues(&cluster, &self.group).await?;
         let total: u64 = queues.iter().map(|source| Pages::of(source, self.all).letters_left()).sum();
         let wanted = self.count.unwrap_or(if self.common.json { u64::MAX } else { ROWS_DEFAULT }).min(total);
         let bar = progress::unless_printing(|| progress::items(wanted, "dead letters"));
@@ -49,10 +43,10 @@ impl List {
         for source in &queues {
             let mut pages = Pages::of(source, self.all);
             while left > 0
-                && let Some(letters) = pages.next(cluster).await?
+                && let Some(letters) = pages.next(&cluster).await?
             {
                 for letter in letters.iter().take(left as usize) {
-                    let is_resent = letter.place.queue_offset.0 < source.resent_to;
+                    let is_resent = letter.place.queue_offset < source.resent_to;
                     if self.common.json {
                         let mut value = stored::json(letter)?;
                         value["resent"] = is_resent.into();
@@ -67,36 +61,29 @@ impl List {
         }
         drop(bar);
         if self.common.json {
-            return Ok(());
+            return outcome;
         } else if rows.is_empty() {
-            let resent: u64 = queues.iter().map(|source| source.resent_to - source.offsets.start).sum();
+            let resent: u64 = queues.iter().map(|it| it.resent_to.count_from(it.offsets.start)).sum();
             let rest = match resent {
                 0 => String::new(),
                 _ => format!(" but the {resent} sent again, which --all lists"),
             };
-            return print::line(format!("Group {} has no dead letters{rest}.", self.group));
+            print::line(format!("Group {} has no dead letters{rest}.", self.group))?;
+            return outcome;
         }
         print::table(["ID", "TOPIC", "GIVEN UP", "RETRIES", "RESENT", "KEYS", "BODY"], rows)?;
         if wanted < total {
             print::line(format!("\nThese are {wanted} of {total}. --count or --json lists more."))?;
         }
-        Ok(())
+        outcome
     }
 }
 
 fn table_row(letter: &Stored, is_resent: bool) -> [String; 7] {
-    let text = |name| letter.property(name).map(String::from);
-    let id = text(UNIQUE_KEY).unwrap_or_else(|| letter.offset_id());
-    let topic = print::or_dash(text(RETRY_TOPIC));
+    let id = letter.property(UNIQUE_KEY).map_or_else(|| letter.offset_id(), String::from);
+    let topic = print::or_dash(letter.property(RETRY_TOPIC));
     let given_up = print::time(Some(letter.place.store_ms));
     let resent = print::yes_or_no(is_resent);
-    row![
-        id,
-        topic,
-        given_up,
-        letter.reconsume_times,
-        resent,
-        letter.keys().join(" "),
-        stored::excerpt(letter)
-    ]
+    let keys = letter.keys().join(" ");
+    row![id, topic, given_up, letter.reconsume_times, resent, keys, stored::excerpt(letter)]
 }

@@ -4,12 +4,14 @@ mod list;
 mod resend;
 
 use std::ops::Range;
+use std::time::Duration;
 
 use clap::Subcommand;
 
 use crate::client::messages::dead_letters::DeadLetterQueue;
-use crate::client::messages::{self, Stored};
+use crate::client::messages::{self, Filter, PULL_MESSAGES_MAX, ReadRequest, Stored};
 use crate::client::{Cluster, Error};
+use crate::model::QueueOffset;
 
 /// The subcommands of `kerolox dlq`.
 #[derive(Subcommand)]
@@ -32,7 +34,7 @@ impl Command {
 /// Reads one broker's dead letters, a pull at a time. It stops at the end that the queue had when the command began.
 struct Pages<'a> {
     source: &'a DeadLetterQueue,
-    unread: Range<u64>,
+    unread: Range<QueueOffset>,
 }
 
 impl<'a> Pages<'a> {
@@ -42,17 +44,20 @@ impl<'a> Pages<'a> {
     }
 
     fn letters_left(&self) -> u64 {
-        self.unread.end.saturating_sub(self.unread.start)
+        self.unread.end.count_from(self.unread.start)
     }
 
     async fn next(&mut self, cluster: &Cluster) -> Result<Option<Vec<Stored>>, Error> {
         if self.unread.is_empty() {
             return Ok(None);
         }
-        let (mut letters, next) = messages::read(cluster, &self.source.queue, self.unread.start).await?;
-        letters.retain(|letter| self.unread.contains(&letter.place.queue_offset.0));
-        let has_moved = next > self.unread.start;
+        let queue = &self.source.queue;
+        let offset = self.unread.start;
+        let filter = &Filter::Tags("*".into());
+        let pull = ReadRequest { queue, offset, count: PULL_MESSAGES_MAX, filter, hold: Duration::ZERO };
+        let (mut letters, next) = messages::read(cluster, pull).await?;
+        letters.retain(|letter| self.unread.contains(&letter.place.queue_offset));
         self.unread.start = next;
-        Ok(has_moved.then_some(letters))
+        Ok((next > offset).then_some(letters))
     }
 }

@@ -17,7 +17,7 @@ use crate::client::messages::Stored;
 use crate::client::messages::dead_letters::{self, DeadLetterQueue};
 use crate::client::{Cluster, Queue};
 use crate::message::properties::RETRY_TOPIC;
-use crate::model::names;
+use crate::model::{QueueOffset, names};
 
 /// The arguments of `kerolox dlq resend`.
 #[derive(Args)]
@@ -108,14 +108,14 @@ impl Resender<'_> {
         &mut self,
         source: &DeadLetterQueue,
         page: &[Stored],
-        resent_to: &mut u64,
+        resent_to: &mut QueueOffset,
     ) -> anyhow::Result<()> {
         for letter in page.iter().take((self.wanted - self.sent) as usize) {
             ensure!(!self.interrupt.is_set(), "interrupted; run it again to go on");
             let to = self.destination(source, letter).await?;
             let receipt = dead_letters::resend(&self.cluster, letter, &to).await?;
             // If the broker diverts the copy back to the dead-letter queue, the copy stands for the original from now on.
-            *resent_to = (*resent_to).max(letter.place.queue_offset.0 + 1);
+            *resent_to = (*resent_to).max(letter.place.queue_offset + 1);
             if !self.options.to_original_topic
                 && dead_letters::was_diverted(&self.cluster, &to, &receipt).await?
             {

@@ -12,7 +12,7 @@ use crate::client::{Cluster, Error, Queue, Result};
 use crate::message::properties::{self, ORIGIN_ID, RETRY_TOPIC};
 use crate::message::send::Item;
 use crate::message::{PRODUCER_FLAGS, decode_offset_id};
-use crate::model::{RequestError, names};
+use crate::model::{QueueOffset, RequestError, names};
 use crate::wire::{Command, request, response};
 
 /// Brokers store this name, so it can never change.
@@ -21,9 +21,9 @@ const RESEND_GROUP: &str = "kerolox-dlq-resend";
 /// One queue of a dead-letter topic, with the offsets that it holds.
 pub struct DeadLetterQueue {
     pub queue: Queue,
-    pub offsets: Range<u64>,
+    pub offsets: Range<QueueOffset>,
     /// The messages below this offset have been sent again.
-    pub resent_to: u64,
+    pub resent_to: QueueOffset,
 }
 
 /// The queues of the group's dead-letter topic. There are none if the group has never had a dead letter.
@@ -44,15 +44,16 @@ pub async fn queues(cluster: &Cluster, group: &str) -> Result<Vec<DeadLetterQueu
         let response = cluster.call_ok(&queue.address, request::QUERY_OFFSET, ask).await;
         let stored =
             response.and_then(|it| it.number("offset")).none_if(response::QUERY_NOT_FOUND)?.unwrap_or(0);
-        let resent_to = stored.max(offsets.start).min(offsets.end);
+        let resent_to = QueueOffset(stored).max(offsets.start).min(offsets.end);
         queues.push(DeadLetterQueue { queue, offsets, resent_to });
     }
     Ok(queues)
 }
 
 /// Records that all below `offset` have been sent again.
-pub async fn mark_resent(cluster: &Cluster, queue: &Queue, offset: u64) -> Result<()> {
-    let commit = |command: Command<'_>| queue_fields(command, queue).number("commitOffset", offset).finish();
+pub async fn mark_resent(cluster: &Cluster, queue: &Queue, offset: QueueOffset) -> Result<()> {
+    let commit =
+        |command: Command<'_>| queue_fields(command, queue).number("commitOffset", offset.0).finish();
     match cluster.call_ok(&queue.address, request::COMMIT_OFFSET, commit).await {
         // RocketMQ keeps offsets only for groups that it has been told of.
         Err(error) if error.has_code(response::GROUP_NOT_EXIST) => {

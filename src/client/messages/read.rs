@@ -7,13 +7,13 @@ use super::Stored;
 use crate::client::raw::pulled_offsets;
 use crate::client::{Cluster, Queue, Result};
 use crate::message::properties;
-use crate::model::java;
 use crate::model::names::TOOLS_GROUP;
+use crate::model::{QueueOffset, java};
 use crate::wire::pull::{FLAG_HOLD, FLAG_SUBSCRIPTION};
-use crate::wire::request;
+use crate::wire::{Command, request};
 
-/// A broker also limits an answer's bytes.
-pub(super) const MESSAGES_MAX: u32 = 256;
+/// The most messages that a command asks for in one pull. A broker also limits an answer's bytes.
+pub const PULL_MESSAGES_MAX: u32 = 256;
 
 /// A filter as an operator writes it on the command line.
 #[derive(Clone, Debug)]
@@ -34,47 +34,50 @@ impl Filter {
 }
 
 /// Each queue that consumers read or that still holds messages, with the offsets that it holds now.
-pub async fn spans(cluster: &Cluster, topic: &str) -> Result<Vec<(Queue, Range<u64>)>> {
+pub async fn spans(cluster: &Cluster, topic: &str) -> Result<Vec<(Queue, Range<QueueOffset>)>> {
     let brokers = cluster.describe_topic(topic).await?;
     Ok(brokers.iter().flat_map(|broker| broker.readable_queues(topic)).collect())
 }
 
-/// Returns some messages from `offset` on, and the offset to go on from. It neither filters nor waits.
-pub async fn read(cluster: &Cluster, queue: &Queue, offset: u64) -> Result<(Vec<Stored>, u64)> {
-    read_at_most(cluster, queue, offset, &Filter::Tags("*".into()), Duration::ZERO, MESSAGES_MAX).await
+/// One pull in the name of the tools' group. The command line sends it with [`read`], and the benchmark over its own
+/// sockets.
+#[derive(Clone, Copy)]
+pub struct ReadRequest<'a> {
+    pub queue: &'a Queue,
+    pub offset: QueueOffset,
+    /// The most messages to return.
+    pub count: u32,
+    pub filter: &'a Filter,
+    /// How long the broker may wait if it has nothing to return.
+    pub hold: Duration,
 }
 
-/// Like [`read`], with a filter. With nothing to return, the broker waits for up to `hold`.
-pub(super) async fn read_at_most(
-    cluster: &Cluster,
-    queue: &Queue,
-    offset: u64,
-    filter: &Filter,
-    hold: Duration,
-    count: u32,
-) -> Result<(Vec<Stored>, u64)> {
-    let (kind, expression) = match filter {
-        Filter::Tags(tags) => ("TAG", tags),
-        Filter::Sql(sql) => ("SQL92", sql),
-    };
-    let response = cluster.call(&queue.address, request::PULL, |command| {
+impl ReadRequest<'_> {
+    pub fn encode<'c>(&self, command: Command<'c>) -> Command<'c> {
+        let (kind, expression) = match self.filter {
+            Filter::Tags(tags) => ("TAG", tags),
+            Filter::Sql(sql) => ("SQL92", sql),
+        };
         command
             .text("consumerGroup", TOOLS_GROUP)
-            .text("topic", &queue.topic)
-            .number("queueId", queue.id)
-            .number("queueOffset", offset)
-            .number("maxMsgNums", count)
-            .number("sysFlag", FLAG_SUBSCRIPTION | if hold.is_zero() { 0 } else { FLAG_HOLD })
+            .text("topic", &self.queue.topic)
+            .number("queueId", self.queue.id)
+            .number("queueOffset", self.offset.0)
+            .number("maxMsgNums", self.count)
+            .number("sysFlag", FLAG_SUBSCRIPTION | if self.hold.is_zero() { 0 } else { FLAG_HOLD })
             .number("commitOffset", 0)
-            .number("suspendTimeoutMillis", hold.as_millis())
+            .number("suspendTimeoutMillis", self.hold.as_millis() as u64)
             .text("subscription", expression)
             .number("subVersion", 0)
             .text("expressionType", kind)
-            .finish();
-    });
-    let response = response.await?;
-    let next = pulled_offsets(&response)?.next;
-    let mut messages = Stored::decode_all(&queue.broker, &response.body)?;
-    messages.retain(|message| filter.admits(message));
+    }
+}
+
+/// Returns some messages and the offset to go on from.
+pub async fn read(cluster: &Cluster, pull: ReadRequest<'_>) -> Result<(Vec<Stored>, QueueOffset)> {
+    let response = cluster.call(&pull.queue.address, request::PULL, |it| pull.encode(it).finish()).await?;
+    let next = QueueOffset(pulled_offsets(&response)?.next);
+    let mut messages = Stored::decode_all(&pull.queue.broker, &response.body)?;
+    messages.retain(|message| pull.filter.admits(message));
     Ok((messages, next))
 }

@@ -16,9 +16,9 @@ use tokio::task::{JoinError, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::Stored;
-use super::read::{Filter, MESSAGES_MAX, read_at_most};
+use super::read::{Filter, PULL_MESSAGES_MAX, ReadRequest, read};
 use crate::client::{Cluster, Error, Queue, Result};
-use crate::model::Route;
+use crate::model::{QueueOffset, Route};
 
 const PULLS_MAX: usize = 32;
 /// A merge holds a page of every queue, and shares about this many messages out among them.
@@ -46,7 +46,7 @@ pub struct TopicReader {
     route_expires: Instant,
     next_scan_from: Instant,
     /// Where each queue ended at the last scan.
-    ends: HashMap<QueueName, u64>,
+    ends: HashMap<QueueName, QueueOffset>,
     is_ordered: bool,
     messages_per_pull: u32,
     /// The ranges that wait for their next pull.
@@ -56,7 +56,7 @@ pub struct TopicReader {
     merging: BTreeMap<(u64, String), (Stored, Option<QueueRange>)>,
     offsets_left: u64,
     /// The queues to hold a pull on after this round, with their ends, and those that have one.
-    to_watch: Vec<(Queue, u64)>,
+    to_watch: Vec<(Queue, QueueOffset)>,
     watched: HashSet<QueueName>,
     watches: JoinSet<(QueueName, Result<()>)>,
 }
@@ -64,7 +64,7 @@ pub struct TopicReader {
 /// What this round has yet to read of one queue.
 struct QueueRange {
     queue: Queue,
-    offsets: Range<u64>,
+    offsets: Range<QueueOffset>,
 }
 
 /// The outcome of one pull.
@@ -87,7 +87,7 @@ impl TopicReader {
             next_scan_from: Instant::now(),
             ends: HashMap::new(),
             is_ordered: false,
-            messages_per_pull: MESSAGES_MAX,
+            messages_per_pull: PULL_MESSAGES_MAX,
             unread: VecDeque::new(),
             pulls: JoinSet::new(),
             merging: BTreeMap::new(),
@@ -155,7 +155,9 @@ impl TopicReader {
             if self.watched.len() < WATCHES_MAX && self.watched.insert(name.clone()) {
                 let (cluster, filter) = (self.cluster.clone(), self.filter.clone());
                 self.watches.spawn(async move {
-                    (name, read_at_most(&cluster, &queue, end, &filter, HOLD, 1).await.map(drop))
+                    let watch =
+                        ReadRequest { queue: &queue, offset: end, count: 1, filter: &filter, hold: HOLD };
+                    (name, read(&cluster, watch).await.map(drop))
                 });
             }
         }
@@ -204,29 +206,30 @@ impl TopicReader {
                     self.to_watch.push((queue.clone(), held.end));
                 }
                 if start < held.end {
-                    self.offsets_left += held.end - start;
+                    self.offsets_left += held.end.count_from(start);
                     self.unread.push_back(QueueRange { queue, offsets: start..held.end });
                 }
             }
         }
         let share = if self.is_ordered { MERGED_MESSAGES / self.unread.len().max(1) } else { usize::MAX };
-        self.messages_per_pull = share.clamp(1, MESSAGES_MAX as usize) as u32;
+        self.messages_per_pull = share.clamp(1, PULL_MESSAGES_MAX as usize) as u32;
         Ok(())
     }
 }
 
 async fn pull(cluster: Arc<Cluster>, range: QueueRange, filter: Filter, count: u32) -> Result<Page> {
     let QueueRange { queue, offsets } = range;
-    let read = || read_at_most(&cluster, &queue, offsets.start, &filter, Duration::ZERO, count);
+    let request =
+        ReadRequest { queue: &queue, offset: offsets.start, count, filter: &filter, hold: Duration::ZERO };
     for _ in 0..EMPTY_PULLS_MAX {
-        let (mut messages, next) = match read().await {
+        let (mut messages, next) = match read(&cluster, request).await {
             // A caller that is held up by its output, as by a pager, lets the pulls in flight run out of time.
-            Err(Error::Lost(_) | Error::Timeout(_)) => read().await?,
+            Err(Error::Lost(_) | Error::Timeout(_)) => read(&cluster, request).await?,
             pulled => pulled?,
         };
         if next > offsets.start {
-            messages.retain(|message| offsets.contains(&message.place.queue_offset.0));
-            let passed = next.min(offsets.end) - offsets.start;
+            messages.retain(|message| offsets.contains(&message.place.queue_offset));
+            let passed = next.min(offsets.end).count_from(offsets.start);
             let rest = (next < offsets.end).then_some(QueueRange { queue, offsets: next..offsets.end });
             return Ok(Page { messages, passed, rest });
         }

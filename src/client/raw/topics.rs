@@ -8,10 +8,10 @@ use serde::Serialize;
 use super::cluster::{Primary, offers};
 use super::primaries::names_of;
 use super::{Cluster, Connection, Error, OrNone, Queue, Result, topic_field};
-use crate::model::Route;
 use crate::model::names::AUTO_CREATE_TOPIC;
 use crate::model::queue::{PERM_READ, PERM_WRITE};
 use crate::model::topic_status::{QueueState, TopicStatus};
+use crate::model::{QueueOffset, Route};
 use crate::wire::{Command, Refusal, request, response};
 
 /// What one broker reports of one topic.
@@ -25,9 +25,9 @@ pub struct BrokerTopic {
 
 impl BrokerTopic {
     /// The queues in the route, and the retired ones that still hold messages, each with the offsets that it holds.
-    pub fn readable_queues(&self, topic: &str) -> impl Iterator<Item = (Queue, Range<u64>)> {
+    pub fn readable_queues(&self, topic: &str) -> impl Iterator<Item = (Queue, Range<QueueOffset>)> {
         self.status.queues.iter().filter_map(move |it| {
-            let held = it.min_offset.0..it.max_offset.0;
+            let held = it.min_offset..it.max_offset;
             if it.id >= self.status.read_queues && (it.state != QueueState::Retired || held.is_empty()) {
                 return None;
             }
