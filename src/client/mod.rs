@@ -68,4 +68,5 @@ pub(crate) use raw::{
 };
 pub use security::Security;
 pub use stored::StoredMessage;
-use values::{WAIT_MAX, client_id, epoch_ms, java_hash, now_ms, system_time, unique_id};
+pub(crate) use values::unique_id;
+use values::{WAIT_MAX, client_id, epoch_ms, java_hash, now_ms, system_time};

@@ -2,13 +2,11 @@
 //! stops the command before any later line is sent.
 
 use std::collections::BTreeMap;
-use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyhow::bail;
 
 use crate::cli::time;
-use crate::log::random_id;
+use crate::client::unique_id;
 use crate::message::properties::{self, *};
 use crate::message::schedule::{Context, DelayLevels, Schedule};
 use crate::message::send::inspect;
@@ -46,7 +44,7 @@ pub struct Outgoing {
 
 impl Outgoing {
     pub fn new(topic: &str, body: Vec<u8>, metadata: &Metadata) -> anyhow::Result<Outgoing> {
-        let id = next_id();
+        let id = unique_id();
         let keys = metadata.keys.join(" ");
         let mut pairs: Vec<_> =
             metadata.properties.iter().map(|(name, value)| (name.as_bytes(), &**value)).collect();
@@ -91,10 +89,4 @@ impl Outgoing {
         };
         Ok(Outgoing { id, body, properties: text, is_delayed, is_timed })
     }
-}
-
-/// Returns a new message id. Its first half is random for this process, and its second counts up from a random start.
-fn next_id() -> String {
-    static IDS: LazyLock<(u64, AtomicU64)> = LazyLock::new(|| (random_id(), random_id().into()));
-    format!("{:016X}{:016X}", IDS.0, IDS.1.fetch_add(1, Relaxed))
 }
