@@ -145,20 +145,15 @@ impl Printer<'_> {
                 Step::Hole(hole) => {
                     if walk.position() > from && to.is_none_or(|to| hole.position < to) {
                         self.faults += 1;
-                        let file = directory.file_of(hole.position);
-                        bar.suspend(|| {
-                            eprintln!("DAMAGE: {file}, at position {}: {}", hole.position, hole.cause)
-                        });
+                        let place =
+                            format!("{}, at position {}", directory.file_of(hole.position), hole.position);
+                        bar.suspend(|| eprintln!("DAMAGE: {place}: {}", hole.cause));
                     }
                     (hole.broken_frame, false)
                 }
                 Step::TornTail { bytes, .. } => {
-                    let at = walk.position();
-                    bar.suspend(|| {
-                        eprintln!(
-                            "Warning: a torn tail of {bytes} bytes, from position {at} on, is left out."
-                        )
-                    });
+                    let tail = format!("a torn tail of {bytes} bytes, from position {} on", walk.position());
+                    bar.suspend(|| eprintln!("Warning: {tail}, is left out."));
                     (None, false)
                 }
             };
