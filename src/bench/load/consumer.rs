@@ -16,8 +16,7 @@ use crate::client::Queue;
 use crate::client::messages::{Filter, ReadRequest};
 use crate::message::Message;
 use crate::model::QueueOffset;
-use crate::wire::code::{request, response};
-use crate::wire::command::Command;
+use crate::wire::{Command, request, response};
 
 /// How long the broker may hold a pull. A Java push consumer asks for the same.
 const HOLD: Duration = Duration::from_secs(15);

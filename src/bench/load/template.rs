@@ -10,7 +10,7 @@ use crate::bench::Workload;
 use crate::client::{Envelope, Queue};
 use crate::message::properties;
 use crate::message::send::Item;
-use crate::wire::command::Command;
+use crate::wire::Command;
 use crate::wire::frame::PREFIX_BYTES;
 
 /// A request's `opaque` is this plus its slot, so that it always has the same length.
