@@ -9,7 +9,7 @@ use std::sync::{Mutex, MutexGuard};
 use bytes::Bytes;
 use crossbeam_queue::ArrayQueue;
 
-use super::position::{Position, Segment, SharedPosition};
+use super::{Position, Segment, SharedPosition};
 
 /// The most segments that are listed as suspect. Further ones are found again once these are mended.
 const SUSPECTS_MAX: usize = 1024;

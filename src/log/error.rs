@@ -1,6 +1,6 @@
 //! Why the log could not be opened, read or repaired.
 
-use super::position::Position;
+use super::Position;
 use crate::runtime::disk::DiskError;
 
 /// What an operator can do about damage. It ends every message that reports some.

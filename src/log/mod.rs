@@ -4,8 +4,8 @@
 //! of them, and the [`Archiver`] indexes, checkpoints, scrubs and expires the segments behind them. The log does not
 //! interpret records, apart from indexing messages: the layers above give it a state to replay them into.
 //!
-//! Each part imports only from those above it in this table, and from the file that defines the item. The re-exports
-//! here are for the other layers.
+//! Each part imports only from those above it in this table. An item that is re-exported counts as part of the
+//! file that defines it.
 //!
 //! | Part | Job |
 //! |---|---|
@@ -35,8 +35,7 @@ mod write;
 pub use archive::Archiver;
 pub use damage::MendMessage;
 pub use error::{ApplyError, LogError};
-pub use format::steady_clock::JUMP_MS_MIN;
-pub use format::{FORMAT_VERSION, files, frame, random_id, record};
+pub use format::{FORMAT_VERSION, JUMP_MS_MIN, files, frame, random_id, record};
 pub use position::{Epoch, Geometry, Position, QueueKey, Segment, SharedPosition, TopicId};
 pub use repair::inspect;
 pub use settings::{SEGMENT_BYTES_DEFAULT, Settings};

@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use super::error::LogError;
-use super::position::Geometry;
+use super::{Geometry, LogError};
 
 pub const SEGMENT_BYTES_DEFAULT: usize = 128 << 20;
 

@@ -20,14 +20,11 @@ use std::sync::{Arc, OnceLock};
 use arc_swap::{ArcSwap, ArcSwapOption};
 use crossbeam_queue::{ArrayQueue, SegQueue};
 
-use super::damage::{Damage, MendMessage};
-use super::error::LogError;
-use super::format::files;
-use super::format::steady_clock::SteadyClock;
+use super::damage::Damage;
+use super::format::{SteadyClock, files};
 use super::index::Runs;
 use super::index::times::Times;
-use super::position::{Geometry, Position, QueueKey, Segment, SharedPosition};
-use super::settings::Settings;
+use super::{Geometry, LogError, MendMessage, Position, QueueKey, Segment, Settings, SharedPosition};
 use crate::model::QueueOffset;
 use crate::runtime::disk::{Disk, File};
 use crate::runtime::doorbell::Doorbell;

@@ -10,14 +10,10 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use crate::log::damage::{MendMessage, Suspect};
-use crate::log::error::LogError;
-use crate::log::format::frame::{Frame, Header};
-use crate::log::format::scanner::Scanner;
-use crate::log::format::{FORMAT_VERSION, files};
-use crate::log::position::{Geometry, Position};
-use crate::log::shared::Log;
+use crate::log::damage::Suspect;
+use crate::log::format::{FORMAT_VERSION, Frame, Header, Scanner, files};
 use crate::log::write::blocking::overwrite;
+use crate::log::{Geometry, Log, LogError, MendMessage, Position};
 
 /// The most bytes in one answer to a peer, unless its first frame is larger.
 const LEND_BYTES: usize = 2 << 20;

@@ -17,12 +17,9 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 
-use super::error::LogError;
-use super::format::checkpoint::Checkpoint;
-use super::format::files;
+use super::format::{Checkpoint, files};
 use super::index::file::{self as index_file, Head, IndexFile};
-use super::position::{Position, Segment};
-use super::shared::{Log, Snapshot};
+use super::{Log, LogError, Position, Segment, Snapshot};
 use crate::runtime::clock::Now;
 use crate::runtime::doorbell::Doorbell;
 use mend::Mender;

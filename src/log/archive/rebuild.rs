@@ -7,15 +7,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use crate::log::error::LogError;
-use crate::log::format::files;
-use crate::log::format::record::{ENVELOPE_BYTES, MESSAGE_BYTES_MIN};
-use crate::log::format::scanner::{CHUNK_BYTES, Scanner};
+use crate::log::format::record::MESSAGE_BYTES_MIN;
+use crate::log::format::{CHUNK_BYTES, ENVELOPE_BYTES, Scanner, files};
 use crate::log::index::file::{self, Head, IndexFile};
 use crate::log::index::keys::Keys;
 use crate::log::index::{Entry, Runs, TAG_UNKNOWN, Tail};
-use crate::log::position::{Position, Segment};
-use crate::log::shared::Log;
+use crate::log::{Log, LogError, Position, Segment};
 use crate::runtime::buffer::BLOCK_BYTES;
 
 /// How long an index that could not be rebuilt is left alone.

@@ -6,10 +6,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use super::rebuild::Rebuilder;
-use crate::log::format::steady_clock::{JUMP_MS_MIN, SteadyClock};
+use crate::log::format::{JUMP_MS_MIN, SteadyClock};
 use crate::log::index::file::IndexFile;
-use crate::log::position::{Position, Segment};
-use crate::log::shared::{Expiry, Log};
+use crate::log::{Expiry, Log, Position, Segment};
 use crate::runtime::clock::Now;
 use crate::runtime::doorbell::Doorbell;
 

@@ -6,8 +6,7 @@
 use std::time::{Duration, Instant};
 
 use crate::log::format::files;
-use crate::log::position::Position;
-use crate::log::shared::Log;
+use crate::log::{Log, Position};
 use crate::runtime::disk::{self, Disk};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);

@@ -9,13 +9,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use crate::log::damage::Suspect;
-use crate::log::error::LogError;
-use crate::log::format::checkpoint::Checkpoint;
 use crate::log::format::files::{self, RAFT, RAFT_MAGIC};
-use crate::log::format::scanner::Scanner;
-use crate::log::format::{identity, mark};
-use crate::log::position::{Position, Segment};
-use crate::log::shared::Log;
+use crate::log::format::{Checkpoint, Scanner, identity, mark};
+use crate::log::{Log, LogError, Position, Segment};
 use crate::runtime::clock::Now;
 
 const FIRST_PASS_AFTER: Duration = Duration::from_secs(60);

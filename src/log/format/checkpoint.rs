@@ -5,8 +5,7 @@
 use bytes::{Bytes, BytesMut};
 
 use super::files;
-use crate::log::error::LogError;
-use crate::log::position::{Geometry, Position};
+use crate::log::{Geometry, LogError, Position};
 use crate::runtime::disk::Disk;
 
 pub const MAGIC: &[u8; 4] = b"KRXC";

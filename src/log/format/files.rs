@@ -7,8 +7,7 @@
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 use super::FORMAT_VERSION;
-use crate::log::error::LogError;
-use crate::log::position::{Geometry, Position, Segment};
+use crate::log::{Geometry, LogError, Position, Segment};
 use crate::runtime::buffer::{self, BLOCK_BYTES, round_up};
 use crate::runtime::disk::{self, Disk, File};
 

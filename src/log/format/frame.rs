@@ -12,9 +12,8 @@
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
-use super::FORMAT_VERSION;
-use super::record::{self, ENVELOPE_BYTES, Record};
-use crate::log::position::{Geometry, Position};
+use super::{ENVELOPE_BYTES, FORMAT_VERSION, Record, record};
+use crate::log::{Geometry, Position};
 use crate::runtime::buffer::{self, BLOCK_BYTES, round_up};
 
 pub const HEADER_BYTES: usize = 48;

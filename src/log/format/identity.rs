@@ -2,12 +2,10 @@
 //!
 //! The other files say the same, so it is worked out from them if it is damaged.
 
-use super::files::{self, IDENTITY, Listing};
-use super::scanner::Scanner;
-use super::{checkpoint, mark, random_id};
-use crate::log::error::LogError;
-use crate::log::position::Geometry;
-use crate::log::settings::{SEGMENT_BYTES_DEFAULT, SEGMENTS_PER_MEMORY, Settings};
+use super::files::{self, IDENTITY};
+use super::{Listing, Scanner, checkpoint, mark, random_id};
+use crate::log::settings::SEGMENTS_PER_MEMORY;
+use crate::log::{Geometry, LogError, SEGMENT_BYTES_DEFAULT, Settings};
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::{self, Disk};
 

@@ -6,10 +6,8 @@
 //! [`SteadyClock`] clock.
 
 use super::files::{self, MARK};
-use super::random_id;
-use super::steady_clock::SteadyClock;
-use crate::log::error::LogError;
-use crate::log::position::{Geometry, Position};
+use super::{SteadyClock, random_id};
+use crate::log::{Geometry, LogError, Position};
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::{self, Disk, File};
 

@@ -9,8 +9,16 @@ pub mod frame;
 pub mod identity;
 pub mod mark;
 pub mod record;
-pub mod scanner;
-pub mod steady_clock;
+mod scanner;
+mod steady_clock;
+
+pub use checkpoint::Checkpoint;
+pub use files::Listing;
+pub use frame::{Builder, Frame, HEADER_BYTES, Header, Stamp};
+pub use mark::{Mark, Slot};
+pub use record::{ENVELOPE_BYTES, Record};
+pub use scanner::{CHUNK_BYTES, Scanner};
+pub use steady_clock::{JUMP_MS_MIN, SteadyClock};
 
 /// The version of frames and small files. A newer one is refused. Index files have a version of their own.
 pub const FORMAT_VERSION: u16 = 1;

@@ -8,7 +8,7 @@
 
 use bytes::{Buf, BufMut};
 
-use crate::log::position::{Geometry, Position, TopicId};
+use crate::log::{Geometry, Position, TopicId};
 use crate::message::{Draft, Message};
 
 pub const ENVELOPE_BYTES: usize = 16;

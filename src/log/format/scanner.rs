@@ -2,10 +2,8 @@
 
 use bytes::Bytes;
 
-use super::frame::{Frame, Header};
-use super::{FORMAT_VERSION, files};
-use crate::log::error::LogError;
-use crate::log::position::{Geometry, Position};
+use super::{FORMAT_VERSION, Frame, Header, files};
+use crate::log::{Geometry, LogError, Position};
 use crate::runtime::buffer::{self, BLOCK_BYTES};
 use crate::runtime::disk::{Disk, File};
 

@@ -8,8 +8,8 @@ use rustc_hash::FxHashMap;
 use super::file::{self, Head, KEYS_PER_SLOT, Row, slot_at};
 use super::keys::Keys;
 use super::{Entry, TAG_UNKNOWN};
-use crate::log::format::record::Record;
-use crate::log::position::{Geometry, QueueKey, Segment};
+use crate::log::format::Record;
+use crate::log::{Geometry, QueueKey, Segment};
 use crate::model::QueueOffset;
 use crate::runtime::buffer::BLOCK_BYTES;
 

@@ -16,9 +16,8 @@ use std::ops::{Range, RangeInclusive};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 use super::{Entry, Runs, keys};
-use crate::log::error::LogError;
 use crate::log::format::files;
-use crate::log::position::{Geometry, Position, QueueKey, Segment, TopicId};
+use crate::log::{Geometry, LogError, Position, QueueKey, Segment, TopicId};
 use crate::model::QueueOffset;
 use crate::runtime::buffer::{self, BLOCK_BYTES};
 use crate::runtime::disk::Disk;

@@ -9,8 +9,8 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::Runs;
-use crate::log::format::record::Record;
-use crate::log::position::{Position, Segment, TopicId};
+use crate::log::format::Record;
+use crate::log::{Position, Segment, TopicId};
 
 /// A search takes this many candidates at a time.
 pub const ROUND: usize = 256;

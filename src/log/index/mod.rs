@@ -13,8 +13,8 @@ use std::sync::Arc;
 
 use keys::Keys;
 
-use super::format::record::Record;
-use super::position::{Position, QueueKey, Segment};
+use super::format::Record;
+use super::{Position, QueueKey, Segment};
 use crate::message::properties::{self, KEYS, TAGS, UNIQUE_KEY};
 use crate::model::QueueOffset;
 use crate::runtime::buffer;

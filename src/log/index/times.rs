@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::sync::{Mutex, MutexGuard};
 
-use crate::log::position::{Position, Segment};
+use crate::log::{Position, Segment};
 
 /// The range of store times of each indexed segment. The archiver fills it in, for old segments soon after a start.
 /// Only lookups read it, so sends and pulls never take its lock.

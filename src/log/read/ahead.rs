@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::Reader;
 use super::disk_reads::Urgency;
 use crate::log::index::{Entry, Tail};
-use crate::log::position::{Position, QueueKey};
+use crate::log::{Position, QueueKey};
 use crate::model::QueueOffset;
 use crate::runtime::buffer::BLOCK_BYTES;
 

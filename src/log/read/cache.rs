@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 
-use crate::log::position::{Position, Segment};
+use crate::log::{Position, Segment};
 use crate::runtime::buffer::BLOCK_BYTES;
 
 /// A shard keeps this many segments open, and as many index files.

@@ -2,9 +2,9 @@
 
 use super::Reader;
 use super::cache::Extent;
-use crate::log::format::record::Record;
+use crate::log::QueueKey;
+use crate::log::format::Record;
 use crate::log::index::Entry;
-use crate::log::position::QueueKey;
 use crate::message::Message;
 use crate::model::QueueOffset;
 

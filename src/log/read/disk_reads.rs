@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use super::cache::OpenFiles;
 use super::index_pages::GroupId;
 use crate::log::format::files;
-use crate::log::position::{Position, Segment};
+use crate::log::{Position, Segment};
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::{self, DiskError, File, Op, Opening, RING_DEPTH, Ring};
 

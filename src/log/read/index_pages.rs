@@ -9,12 +9,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use bytes::{Buf, Bytes};
 use rustc_hash::FxHashMap;
 
-use crate::log::error::LogError;
 use crate::log::index::file::{self, Head, KEYS_PER_SLOT, Row, SLOT_BYTES};
 use crate::log::index::keys::{self, Search};
 use crate::log::index::{Entry, times};
-use crate::log::position::{Position, QueueKey, Segment};
-use crate::log::shared::Log;
+use crate::log::{Log, LogError, Position, QueueKey, Segment};
 use crate::model::QueueOffset;
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk;

@@ -19,13 +19,10 @@ use bytes::Buf;
 pub use cursor::Cursor;
 use disk_reads::{DiskReads, Read, Source, Urgency};
 
-use super::error::LogError;
-use super::format::frame::Frame;
-use super::format::record::{ENVELOPE_BYTES, Record};
+use super::format::{ENVELOPE_BYTES, Frame, Record};
 use super::index::keys::Search;
 use super::index::{Entry, Tail};
-use super::position::{Position, QueueKey, Segment};
-use super::shared::Log;
+use super::{Log, LogError, Position, QueueKey, Segment};
 use crate::model::QueueOffset;
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::{DiskError, Ring};

@@ -4,11 +4,9 @@
 //! Each removal first records its intent in a file, and the next start finishes it, so old bytes never come back. The
 //! payload is `u64 kind (0 copy, 1 truncation, 2 truncation at damage) | u64 new end | u64 old end`.
 
-use crate::log::error::LogError;
-use crate::log::format::files::{self, INTENT, Listing};
-use crate::log::format::identity;
-use crate::log::format::mark::{Mark, Slot};
-use crate::log::position::{Geometry, Position};
+use crate::log::format::files::{self, INTENT};
+use crate::log::format::{Listing, Mark, Slot, identity};
+use crate::log::{Geometry, LogError, Position};
 use crate::runtime::buffer;
 use crate::runtime::disk::{self, Disk};
 

@@ -23,21 +23,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
-use super::archive::Archiver;
 use super::archive::saved_tails::{self, SavedTails};
 use super::damage::Damage;
-use super::error::{ApplyError, LogError};
-use super::format::checkpoint::Checkpoint;
-use super::format::files::{self, Listing};
-use super::format::frame::{Builder, Frame, Stamp};
-use super::format::identity;
-use super::format::mark::{Mark, Slot};
-use super::format::record::{self, Record};
-use super::format::scanner::Scanner;
-use super::position::{Epoch, Geometry, Position, Segment};
-use super::settings::Settings;
-use super::shared::{Log, Snapshot};
-use super::write::allocator::Allocator;
+use super::format::{
+    Builder, Checkpoint, Frame, Listing, Mark, Record, Scanner, Slot, Stamp, files, identity, record,
+};
+use super::{
+    Allocator, ApplyError, Archiver, Epoch, Geometry, Log, LogError, Position, Segment, Settings, Snapshot,
+};
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::{Disk, DiskError};
 use torn_tail::{cut, frames_beyond};

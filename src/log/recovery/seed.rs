@@ -3,14 +3,10 @@
 use std::sync::Arc;
 
 use super::intent;
-use crate::log::error::LogError;
-use crate::log::format::checkpoint::Checkpoint;
 use crate::log::format::files::{self, INTENT};
-use crate::log::format::frame::Frame;
-use crate::log::format::identity;
-use crate::log::format::mark::Mark;
-use crate::log::position::{Geometry, Position, Segment};
+use crate::log::format::{Checkpoint, Frame, Mark, identity};
 use crate::log::write::blocking::write_frames;
+use crate::log::{Geometry, LogError, Position, Segment};
 use crate::runtime::buffer;
 use crate::runtime::disk::{self, Disk, File};
 

@@ -8,12 +8,9 @@ use std::ops::Range;
 
 use memchr::memmem::Finder;
 
-use crate::log::error::LogError;
-use crate::log::format::files::{self, CUT_MAGIC, Listing};
-use crate::log::format::frame::{HEADER_BYTES, Header};
-use crate::log::format::record::{self, Record};
-use crate::log::format::scanner::Scanner;
-use crate::log::position::{Geometry, Position};
+use crate::log::format::files::{self, CUT_MAGIC};
+use crate::log::format::{HEADER_BYTES, Header, Listing, Record, Scanner, record};
+use crate::log::{Geometry, LogError, Position};
 use crate::runtime::buffer::{self, BLOCK_BYTES, round_up};
 use crate::runtime::disk::Disk;
 

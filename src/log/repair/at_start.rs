@@ -12,13 +12,9 @@ use std::time::Instant;
 use super::inspect::Directory;
 use super::{Plan, Repairable, Scope, planner};
 use crate::log::archive::saved_tails;
-use crate::log::error::LogError;
-use crate::log::format::files::{self, Listing};
-use crate::log::format::mark::Slot;
-use crate::log::format::scanner::Scanner;
-use crate::log::position::Position;
+use crate::log::format::{Listing, Scanner, Slot, files};
 use crate::log::recovery::{self, IfBroken, Opened, Replay, Role, torn_tail};
-use crate::log::settings::Settings;
+use crate::log::{LogError, Position, Settings};
 use crate::runtime::disk::Disk;
 
 /// Like [`recovery::open`], and also returns the state that it has built from `empty_state`.

@@ -19,16 +19,13 @@ use patch::Patch;
 pub use planner::plan;
 
 use super::archive::saved_tails;
-use super::error::{ApplyError, LogError};
-use super::format::checkpoint::Checkpoint;
-use super::format::files::{self, Listing};
-use super::format::frame::{self, Builder, Frame, HEADER_BYTES, Stamp};
-use super::format::identity;
-use super::format::mark::{Mark, Slot};
-use super::format::record::{self, Record};
-use super::position::{Geometry, Position, Segment};
+use super::format::{
+    Builder, Checkpoint, Frame, HEADER_BYTES, Listing, Mark, Record, Slot, Stamp, files, frame, identity,
+    record,
+};
 use super::recovery::torn_tail;
 use super::write::blocking::overwrite;
+use super::{ApplyError, Geometry, LogError, Position, Segment};
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::Disk;
 

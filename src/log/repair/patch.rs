@@ -2,13 +2,12 @@
 
 use std::ops::Range;
 
-use crate::log::error::LogError;
-use crate::log::format::files;
-use crate::log::format::frame::{self, Builder, Frame, HEADER_BYTES, Header, Stamp};
-use crate::log::format::record::{self, ENVELOPE_BYTES, KIND_VOID, Record};
-use crate::log::format::scanner::{CHUNK_BYTES, Scanner};
-use crate::log::position::{Geometry, Position, TopicId};
+use crate::log::format::record::{self, KIND_VOID};
+use crate::log::format::{
+    Builder, CHUNK_BYTES, ENVELOPE_BYTES, Frame, HEADER_BYTES, Header, Record, Scanner, Stamp, files, frame,
+};
 use crate::log::write::blocking::write_frames;
+use crate::log::{Geometry, LogError, Position, TopicId};
 use crate::runtime::buffer::{self, BLOCK_BYTES};
 use crate::runtime::disk::Disk;
 

@@ -8,15 +8,11 @@ use super::inspect::{Directory, Progress, Step, Walk};
 use super::patch::{DamagedSpan, Part, Patch};
 use super::stale::Stale;
 use super::{Action, Ending, Plan, Repairable, Scope, boundary};
-use crate::log::error::{ApplyError, LogError};
-use crate::log::format::checkpoint::Checkpoint;
 use crate::log::format::files::{self, IDENTITY, INTENT, MARK, RAFT};
-use crate::log::format::frame::Frame;
-use crate::log::format::mark::{self, Slot};
-use crate::log::format::record::{self, Record};
+use crate::log::format::{Checkpoint, Frame, Record, Slot, mark, record};
 use crate::log::index::audit::{Fault, audit};
-use crate::log::position::{Position, Segment};
 use crate::log::recovery::torn_tail::frames_beyond;
+use crate::log::{ApplyError, LogError, Position, Segment};
 use crate::runtime::disk::Disk;
 
 /// Plans the repair of a whole log, or returns `None` if `disk` holds no log.

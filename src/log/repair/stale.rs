@@ -7,8 +7,8 @@ use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
 
-use crate::log::format::record::Record;
-use crate::log::position::{Position, QueueKey};
+use crate::log::format::Record;
+use crate::log::{Position, QueueKey};
 use crate::model::QueueOffset;
 
 /// The records that a repair must not keep although they are intact, because a later message has their offset.

@@ -10,10 +10,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use crate::log::format::files;
-use crate::log::format::mark::Mark;
-use crate::log::position::{Position, Segment};
-use crate::log::shared::Log;
+use crate::log::format::{Mark, files};
+use crate::log::{Log, Position, Segment};
 use crate::runtime::buffer::{self, BLOCK_BYTES};
 use crate::runtime::disk::{self, DiskError, File};
 

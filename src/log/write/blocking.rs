@@ -1,8 +1,7 @@
 //! Writes frames with blocking calls, for replicas, mending and repairs.
 
-use crate::log::format::files;
-use crate::log::format::frame::Frame;
-use crate::log::position::{Geometry, Segment};
+use crate::log::format::{Frame, files};
+use crate::log::{Geometry, Segment};
 use crate::runtime::buffer;
 use crate::runtime::disk::{self, Disk, File};
 

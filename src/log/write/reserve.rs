@@ -3,9 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use crate::log::format::frame::{Frame, Header, Stamp};
-use crate::log::position::{Position, Segment};
-use crate::log::shared::Log;
+use crate::log::format::{Frame, Header, Stamp};
+use crate::log::{Log, Position, Segment};
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::{File, Op};
 use crate::runtime::doorbell::Doorbell;

@@ -6,8 +6,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use crate::log::position::{Position, Segment};
-use crate::log::shared::{Log, Space};
+use crate::log::{Log, Position, Segment, Space};
 use crate::runtime::buffer::BLOCK_BYTES;
 
 impl Log {

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::log::position::Position;
+use crate::log::Position;
 
 /// The most findings that are listed. Further ones are only counted.
 const LISTED_MAX: usize = 1000;

@@ -10,12 +10,9 @@ pub use findings::{Finding, Severity};
 pub use verify::{Model, Report, verify};
 pub use walk::{Step, Walk};
 
-use crate::log::error::LogError;
-use crate::log::format::checkpoint::Checkpoint;
-use crate::log::format::files::{self, IDENTITY, Listing, RAFT};
-use crate::log::format::identity;
-use crate::log::format::mark::Slot;
-use crate::log::position::{Geometry, Position};
+use crate::log::format::files::{self, IDENTITY, RAFT};
+use crate::log::format::{Checkpoint, Listing, Slot, identity};
+use crate::log::{Geometry, LogError, Position};
 use crate::runtime::disk::Disk;
 
 /// Is called now and then with the bytes read so far, and roughly their total.

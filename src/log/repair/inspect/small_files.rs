@@ -3,11 +3,10 @@
 
 use super::Directory;
 use super::findings::{Finding, Findings, Severity};
-use crate::log::error::LogError;
 use crate::log::format::files::{self, CUT_MAGIC, INTENT, MARK, RAFT, RAFT_MAGIC, VALUES, VALUES_MAGIC};
-use crate::log::format::mark::{self, Slot};
-use crate::log::position::Position;
+use crate::log::format::{Slot, mark};
 use crate::log::recovery::intent;
+use crate::log::{LogError, Position};
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::Disk;
 

@@ -6,11 +6,10 @@
 use super::findings::{Finding, Findings, Severity};
 use super::small_files::{self, Intent, report_damage};
 use super::{Directory, Progress, Step, Walk};
-use crate::log::error::{ApplyError, DAMAGE_REMEDY, LogError};
-use crate::log::format::files;
-use crate::log::format::record::{self, Record};
+use crate::log::error::DAMAGE_REMEDY;
+use crate::log::format::{Record, files, record};
 use crate::log::index::audit::{Expected, Fault, audit};
-use crate::log::position::{Position, Segment};
+use crate::log::{ApplyError, LogError, Position, Segment};
 use crate::runtime::disk::Disk;
 
 const REBUILD: &str = "the broker rebuilds it; `kerolox log repair` removes it";

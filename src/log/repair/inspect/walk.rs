@@ -1,11 +1,9 @@
 //! Walks the frames of a log, past any damage, to the end that recovery would find.
 
 use super::Directory;
-use crate::log::error::LogError;
-use crate::log::format::frame::{Frame, HEADER_BYTES, Header};
-use crate::log::format::scanner::{CHUNK_BYTES, Scanner};
-use crate::log::position::Position;
+use crate::log::format::{CHUNK_BYTES, Frame, HEADER_BYTES, Header, Scanner};
 use crate::log::recovery::torn_tail::{self, frames_beyond};
+use crate::log::{LogError, Position};
 use crate::runtime::buffer::BLOCK_BYTES;
 
 /// What a [`Walk`] finds next.
