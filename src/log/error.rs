@@ -6,6 +6,9 @@ use crate::runtime::disk::DiskError;
 /// What an operator can do about damage. It ends every message that reports some.
 pub const DAMAGE_REMEDY: &str = "a group member mends it from a peer; stop a standalone broker, and restore a backup or run `kerolox log repair`";
 
+/// The result of an operation on the log.
+pub type Result<T, E = LogError> = std::result::Result<T, E>;
+
 /// Why an operation on the log has failed. The messages are for operators, and name the file.
 #[derive(Debug, thiserror::Error)]
 pub enum LogError {

@@ -34,7 +34,7 @@ mod write;
 
 pub use archive::Archiver;
 pub use damage::MendMessage;
-pub use error::{ApplyError, LogError};
+pub use error::{ApplyError, LogError, Result};
 pub use format::{FORMAT_VERSION, JUMP_MS_MIN, files, frame, random_id, record};
 pub use position::{Epoch, Geometry, Position, QueueKey, Segment, SharedPosition, TopicId};
 pub use repair::inspect;

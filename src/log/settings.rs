@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Geometry, LogError};
+use super::{Geometry, LogError, Result};
 
 pub const SEGMENT_BYTES_DEFAULT: usize = 128 << 20;
 
@@ -22,7 +22,7 @@ pub struct Settings {
 
 impl Geometry {
     /// Fails unless a broker with these settings can use a log of this geometry.
-    pub fn check_fit(&self, settings: &Settings) -> Result<(), LogError> {
+    pub fn check_fit(&self, settings: &Settings) -> Result<()> {
         let mib = self.segment_bytes >> 20;
         let problem = if settings.segment_bytes.is_some_and(|wanted| wanted != self.segment_bytes) {
             format!(

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use crate::log::damage::Suspect;
 use crate::log::format::{FORMAT_VERSION, Frame, Header, Scanner, files};
 use crate::log::write::blocking::overwrite;
-use crate::log::{Geometry, Log, LogError, MendMessage, Position};
+use crate::log::{Geometry, Log, MendMessage, Position, Result};
 
 /// The most bytes in one answer to a peer, unless its first frame is larger.
 const LEND_BYTES: usize = 2 << 20;
@@ -68,7 +68,7 @@ impl Mender {
 }
 
 /// Answers a peer that wants the frames from `position` on. If ours are bad too, the scrub is told.
-fn lend(log: &Log, link: u64, position: Position) -> Result<(), LogError> {
+fn lend(log: &Log, link: u64, position: Position) -> Result<()> {
     let committed = log.committed.get();
     if !(log.start.get()..committed).contains(&position) || !position.is_on_a_block() {
         return Ok(());
@@ -91,7 +91,7 @@ fn lend(log: &Log, link: u64, position: Position) -> Result<(), LogError> {
 }
 
 /// Writes back those of a peer's frames that are bad here, if they begin at the position that we asked for.
-fn restore(log: &Log, bytes: Bytes) -> Result<(), LogError> {
+fn restore(log: &Log, bytes: Bytes) -> Result<()> {
     let (disk, geometry) = (&*log.disk, &log.geometry);
     let Some(position) = Header::claimed_position(&bytes) else { return Ok(()) };
     let segment = geometry.segment(position);
@@ -121,7 +121,7 @@ fn restore(log: &Log, bytes: Bytes) -> Result<(), LogError> {
     Ok(())
 }
 
-fn is_intact(log: &Log, mut position: Position, end: Position) -> Result<bool, LogError> {
+fn is_intact(log: &Log, mut position: Position, end: Position) -> Result<bool> {
     let mut scanner = Scanner::tolerant(&*log.disk, log.geometry, LEND_BYTES);
     while position < end
         && let Some(frame) = scanner.frame(position)?

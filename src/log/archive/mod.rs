@@ -19,7 +19,7 @@ use bytes::BytesMut;
 
 use super::format::{Checkpoint, files};
 use super::index::file::{self as index_file, Head, IndexFile};
-use super::{Log, LogError, Position, Segment, Snapshot};
+use super::{Log, LogError, Position, Result, Segment, Snapshot};
 use crate::runtime::clock::Now;
 use crate::runtime::doorbell::Doorbell;
 use mend::Mender;
@@ -112,7 +112,7 @@ impl Archiver {
         outcome.unwrap_or(false)
     }
 
-    fn try_archive(&mut self) -> Result<bool, LogError> {
+    fn try_archive(&mut self) -> Result<bool> {
         while let Some(share) = self.log.snapshots.pop() {
             self.shares.entry(share.boundary).or_default().push(share);
         }

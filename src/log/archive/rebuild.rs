@@ -12,7 +12,7 @@ use crate::log::format::{CHUNK_BYTES, ENVELOPE_BYTES, Scanner, files};
 use crate::log::index::file::{self, Head, IndexFile};
 use crate::log::index::keys::Keys;
 use crate::log::index::{Entry, Runs, TAG_UNKNOWN, Tail};
-use crate::log::{Log, LogError, Position, Segment};
+use crate::log::{Log, LogError, Position, Result, Segment};
 use crate::runtime::buffer::BLOCK_BYTES;
 
 /// How long an index that could not be rebuilt is left alone.
@@ -79,7 +79,7 @@ impl Rebuilder {
 }
 
 /// `before` is the previous segment's index, or `None` for the first segment that is retained.
-fn rebuild(log: &Log, segment: Segment, before: Option<IndexFile>) -> Result<(), LogError> {
+fn rebuild(log: &Log, segment: Segment, before: Option<IndexFile>) -> Result<()> {
     let earlier = before.iter().flat_map(|index| index.rows());
     let mut tails: BTreeMap<_, _> = earlier.map(|row| (row.key, Tail::at(row.end()))).collect();
     let mut scanner = Scanner::tolerant(&*log.disk, log.geometry, CHUNK_BYTES);

@@ -3,6 +3,7 @@
 //! A `.cut` file holds frames that were never acknowledged. A `.suspect` file holds frames that may have been, so it is
 //! reported as damage for as long as it is there. Both are deleted when retention passes their position.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use crate::log::format::files;
@@ -18,12 +19,8 @@ pub fn suspect_name(position: Position, epoch: u64) -> String {
 }
 
 /// The position and the epoch of each suspect file, in order.
-pub fn suspects(disk: &dyn Disk) -> disk::Result<Vec<(Position, u64)>> {
-    let files = list(disk)?;
-    let mut found: Vec<_> =
-        files.iter().filter(|it| it.is_suspect).map(|it| (it.position, it.epoch)).collect();
-    found.sort_unstable();
-    Ok(found)
+pub fn suspects(disk: &dyn Disk) -> disk::Result<BTreeSet<(Position, u64)>> {
+    Ok(list(disk)?.iter().filter(|file| file.is_suspect).map(|file| (file.position, file.epoch)).collect())
 }
 
 fn list(disk: &dyn Disk) -> disk::Result<Vec<SavedTail>> {

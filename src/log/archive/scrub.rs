@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use crate::log::damage::Suspect;
 use crate::log::format::files::{self, RAFT, RAFT_MAGIC};
 use crate::log::format::{Checkpoint, Scanner, identity, mark};
-use crate::log::{Log, LogError, Position, Segment};
+use crate::log::{Log, LogError, Position, Result, Segment};
 use crate::runtime::clock::Now;
 
 const FIRST_PASS_AFTER: Duration = Duration::from_secs(60);
@@ -49,7 +49,7 @@ impl Scrub {
         let (start, instant) = (log.start.get(), now.instant);
         let (mut pass_due, mut suspect_due) = self.due.unwrap_or((instant + FIRST_PASS_AFTER, instant));
         log.damage.suspects().retain(|segment, _| segment.0 >= start);
-        let pause = |outcome: Result<Duration, LogError>| match outcome {
+        let pause = |outcome: Result<Duration>| match outcome {
             Ok(rest) => instant + rest,
             Err(error) => {
                 tracing::warn!(%error, "the scrub pauses");
@@ -80,7 +80,7 @@ impl Scrub {
         (if has_suspect { suspect_due } else { pass_due }).saturating_duration_since(instant)
     }
 
-    fn continue_pass(&mut self, log: &Log, checkpoints: &[Position], now: Now) -> Result<Duration, LogError> {
+    fn continue_pass(&mut self, log: &Log, checkpoints: &[Position], now: Now) -> Result<Duration> {
         let (geometry, start, end) = (&log.geometry, log.start.get(), log.committed.get());
         let Some(mut pass) = self.pass else {
             self.check_files(log, checkpoints)?;
@@ -120,7 +120,7 @@ impl Scrub {
         Ok(time_for(bytes, PASS_BYTES_PER_SECOND))
     }
 
-    fn check_files(&mut self, log: &Log, checkpoints: &[Position]) -> Result<(), LogError> {
+    fn check_files(&mut self, log: &Log, checkpoints: &[Position]) -> Result<()> {
         let (disk, geometry) = (&*log.disk, &log.geometry);
         if let Some(fault) = fault_of(identity::read(disk))? {
             identity::write(disk, geometry)?;
@@ -155,7 +155,7 @@ impl Scrub {
 }
 
 /// Reads the next part of a suspect segment. Repeated calls end at a bad frame, or clear the segment.
-fn check_suspect(log: &Log, segment: Segment, mut suspect: Suspect) -> Result<Duration, LogError> {
+fn check_suspect(log: &Log, segment: Segment, mut suspect: Suspect) -> Result<Duration> {
     let end = log.committed.get().min(log.geometry.segment_end(segment.0));
     if suspect.at >= end {
         log.damage.suspects().remove(&segment);
@@ -181,7 +181,7 @@ fn describe(log: &Log, segment: Segment, suspect: &Suspect) -> LogError {
 }
 
 /// How far the intact frames of one read reach, and how many bytes they have. With none, there is damage at `from`.
-fn read(log: &Log, from: Position, end: Position) -> Result<(Position, usize), LogError> {
+fn read(log: &Log, from: Position, end: Position) -> Result<(Position, usize)> {
     let frames = Scanner::tolerant(&*log.disk, log.geometry, READ_BYTES).run(from, end)?;
     let bytes = frames.iter().map(|frame| frame.bytes.len()).sum();
     Ok((frames.last().map_or(from, |last| last.header.end()), bytes))
@@ -192,7 +192,7 @@ fn time_for(bytes: usize, bytes_per_second: u64) -> Duration {
 }
 
 /// What is wrong with a file, if that is why it could not be read.
-fn fault_of<T>(outcome: Result<T, LogError>) -> Result<Option<String>, LogError> {
+fn fault_of<T>(outcome: Result<T>) -> Result<Option<String>> {
     match outcome {
         Ok(_) => Ok(None),
         Err(error) if error.is_damage() => Ok(Some(error.to_string())),

@@ -5,7 +5,7 @@
 use bytes::{Bytes, BytesMut};
 
 use super::files;
-use crate::log::{Geometry, LogError, Position};
+use crate::log::{Geometry, LogError, Position, Result};
 use crate::runtime::disk::Disk;
 
 pub const MAGIC: &[u8; 4] = b"KRXC";
@@ -24,11 +24,11 @@ impl Checkpoint {
         files::wrap(MAGIC, &[&files::numbers([geometry.log_id, self.position.0, self.epoch]), &self.records])
     }
 
-    pub fn read(disk: &dyn Disk, geometry: &Geometry, position: Position) -> Result<Checkpoint, LogError> {
+    pub fn read(disk: &dyn Disk, geometry: &Geometry, position: Position) -> Result<Checkpoint> {
         Checkpoint::decode(files::read_all(disk, &files::checkpoint(position))?, geometry, position)
     }
 
-    pub fn decode(bytes: Bytes, geometry: &Geometry, position: Position) -> Result<Checkpoint, LogError> {
+    pub fn decode(bytes: Bytes, geometry: &Geometry, position: Position) -> Result<Checkpoint> {
         let name = files::checkpoint(position);
         let mut payload = files::unwrap(&name, MAGIC, &bytes)?;
         let [log_id, written_for, epoch] = files::take_numbers(&name, &mut payload)?;

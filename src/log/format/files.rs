@@ -7,7 +7,7 @@
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 use super::FORMAT_VERSION;
-use crate::log::{Geometry, LogError, Position, Segment};
+use crate::log::{Geometry, LogError, Position, Result, Segment};
 use crate::runtime::buffer::{self, BLOCK_BYTES, round_up};
 use crate::runtime::disk::{self, Disk, File};
 
@@ -154,7 +154,7 @@ pub fn store(disk: &dyn Disk, name: &str, magic: &[u8; 4], payload: &[u8]) -> di
 }
 
 /// A small file's payload, if the file exists.
-pub fn load(disk: &dyn Disk, name: &str, magic: &[u8; 4]) -> Result<Option<Bytes>, LogError> {
+pub fn load(disk: &dyn Disk, name: &str, magic: &[u8; 4]) -> Result<Option<Bytes>> {
     let Some(bytes) = if_present(read_all(disk, name))? else { return Ok(None) };
     Ok(Some(bytes.slice_ref(unwrap(name, magic, &bytes)?)))
 }
@@ -202,7 +202,7 @@ pub(crate) fn wrap(magic: &[u8; 4], parts: &[&[u8]]) -> BytesMut {
 }
 
 /// Checks a small file, and returns its payload.
-pub(crate) fn unwrap<'a>(name: &str, magic: &[u8; 4], bytes: &'a [u8]) -> Result<&'a [u8], LogError> {
+pub(crate) fn unwrap<'a>(name: &str, magic: &[u8; 4], bytes: &'a [u8]) -> Result<&'a [u8]> {
     let intact = || {
         let mut wrapping = bytes.get(..WRAPPING_BYTES)?;
         let checksum = wrapping.get_u32();
@@ -221,7 +221,7 @@ pub(crate) fn unwrap<'a>(name: &str, magic: &[u8; 4], bytes: &'a [u8]) -> Result
 }
 
 /// Reads `N` big-endian numbers off the front of a payload.
-pub(crate) fn take_numbers<const N: usize>(name: &str, payload: &mut &[u8]) -> Result<[u64; N], LogError> {
+pub(crate) fn take_numbers<const N: usize>(name: &str, payload: &mut &[u8]) -> Result<[u64; N]> {
     let mut numbers = payload.split_off(..8 * N).ok_or_else(|| LogError::damaged(name, "it is too short"))?;
     Ok(std::array::from_fn(|_| numbers.get_u64()))
 }

@@ -5,14 +5,14 @@
 use super::files::{self, IDENTITY};
 use super::{Listing, Scanner, checkpoint, mark, random_id};
 use crate::log::settings::SEGMENTS_PER_MEMORY;
-use crate::log::{Geometry, LogError, SEGMENT_BYTES_DEFAULT, Settings};
+use crate::log::{Geometry, LogError, Result, SEGMENT_BYTES_DEFAULT, Settings};
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::{self, Disk};
 
 const MAGIC: &[u8; 4] = b"KRXL";
 
 /// Reads the log's geometry, or fixes that of a new log.
-pub fn open(disk: &dyn Disk, listing: &Listing, settings: &Settings) -> Result<Geometry, LogError> {
+pub fn open(disk: &dyn Disk, listing: &Listing, settings: &Settings) -> Result<Geometry> {
     if listing.has_log() {
         let (geometry, fault) = read_or_infer(disk)?;
         geometry.check_fit(settings)?;
@@ -30,7 +30,7 @@ pub fn open(disk: &dyn Disk, listing: &Listing, settings: &Settings) -> Result<G
     Ok(geometry)
 }
 
-pub fn read(disk: &dyn Disk) -> Result<Geometry, LogError> {
+pub fn read(disk: &dyn Disk) -> Result<Geometry> {
     let payload = files::load(disk, IDENTITY, MAGIC)?;
     let payload = payload
         .ok_or_else(|| LogError::damaged(IDENTITY, "it is missing from a directory that holds a log"))?;
@@ -40,7 +40,7 @@ pub fn read(disk: &dyn Disk) -> Result<Geometry, LogError> {
 
 /// Reads the geometry, or infers it from the other files. In that case it also returns what is wrong with the identity
 /// file.
-pub fn read_or_infer(disk: &dyn Disk) -> Result<(Geometry, Option<LogError>), LogError> {
+pub fn read_or_infer(disk: &dyn Disk) -> Result<(Geometry, Option<LogError>)> {
     match read(disk) {
         Ok(geometry) => Ok((geometry, None)),
         Err(fault) if fault.is_damage() => match infer(disk)? {
@@ -52,7 +52,7 @@ pub fn read_or_infer(disk: &dyn Disk) -> Result<(Geometry, Option<LogError>), Lo
 }
 
 /// Takes the id from the mark or a checkpoint, and the size from the segments. A frame's checksum must confirm both.
-fn infer(disk: &dyn Disk) -> Result<Option<Geometry>, LogError> {
+fn infer(disk: &dyn Disk) -> Result<Option<Geometry>> {
     let Listing { segments, checkpoints, .. } = Listing::read(disk)?;
     let mut segment_bytes = 0;
     for &segment in &segments {

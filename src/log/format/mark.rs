@@ -7,7 +7,7 @@
 
 use super::files::{self, MARK};
 use super::{SteadyClock, random_id};
-use crate::log::{Geometry, LogError, Position};
+use crate::log::{Geometry, LogError, Position, Result};
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::{self, Disk, File};
 
@@ -26,7 +26,7 @@ pub struct Slot {
 
 impl Slot {
     /// The later of the intact slots, if there is one.
-    pub fn read(disk: &dyn Disk, geometry: &Geometry) -> Result<Option<Slot>, LogError> {
+    pub fn read(disk: &dyn Disk, geometry: &Geometry) -> Result<Option<Slot>> {
         let Some(bytes) = files::if_present(files::read_all(disk, MARK))? else { return Ok(None) };
         let mut slots = Vec::new();
         for block in bytes.chunks(BLOCK_BYTES).take(2) {
@@ -66,7 +66,7 @@ impl Slot {
 }
 
 /// Fails unless both slots are intact.
-pub fn check(disk: &dyn Disk, geometry: &Geometry) -> Result<(), LogError> {
+pub fn check(disk: &dyn Disk, geometry: &Geometry) -> Result<()> {
     let bytes = files::read_all(disk, MARK)?;
     for at in [0, BLOCK_BYTES] {
         files::unwrap(MARK, MAGIC, bytes.get(at..).unwrap_or_default())?;

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::{FORMAT_VERSION, Frame, Header, files};
-use crate::log::{Geometry, LogError, Position};
+use crate::log::{Geometry, LogError, Position, Result};
 use crate::runtime::buffer::{self, BLOCK_BYTES};
 use crate::runtime::disk::{Disk, File};
 
@@ -32,7 +32,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// Returns the intact frame at `position`, and those after it that came with the same read and begin below `end`.
-    pub fn run(&mut self, mut position: Position, end: Position) -> Result<Vec<Frame>, LogError> {
+    pub fn run(&mut self, mut position: Position, end: Position) -> Result<Vec<Frame>> {
         let (mut frames, end) = (Vec::new(), end.min(self.geometry.segment_end(position)));
         while position < end
             && (frames.is_empty() || self.holds_frame(position)?)
@@ -45,17 +45,17 @@ impl<'a> Scanner<'a> {
     }
 
     /// The frame at `position`, if all of it is there and intact.
-    pub fn frame(&mut self, position: Position) -> Result<Option<Frame>, LogError> {
+    pub fn frame(&mut self, position: Position) -> Result<Option<Frame>> {
         Ok(self.unchecked_frame(position)?.filter(|frame| frame.is_intact(&self.geometry)))
     }
 
     /// The frame at `position`, if its header is intact and all of it is there. Its records may be damaged.
-    pub fn unchecked_frame(&mut self, position: Position) -> Result<Option<Frame>, LogError> {
+    pub fn unchecked_frame(&mut self, position: Position) -> Result<Option<Frame>> {
         let Some(header) = self.header(position)? else { return Ok(None) };
         Ok(self.bytes(position, header.written_bytes())?.map(|bytes| Frame { header, bytes }))
     }
 
-    pub fn header(&mut self, position: Position) -> Result<Option<Header>, LogError> {
+    pub fn header(&mut self, position: Position) -> Result<Option<Header>> {
         let block = self.bytes(position, BLOCK_BYTES)?;
         match block.and_then(|block| Header::decode(&block, &self.geometry, position)) {
             Some(Header { version, .. }) if version != FORMAT_VERSION => Err(LogError::Newer {
@@ -67,7 +67,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// Returns `len` bytes at `position`, both in whole blocks. `None` if the segment is missing or ends too soon.
-    pub fn bytes(&mut self, position: Position, len: usize) -> Result<Option<Bytes>, LogError> {
+    pub fn bytes(&mut self, position: Position, len: usize) -> Result<Option<Bytes>> {
         if !self.holds(position, len) {
             let segment = self.geometry.segment(position);
             let Some(file) = files::if_present(self.disk.open(&files::segment(segment)))? else {
@@ -93,7 +93,7 @@ impl<'a> Scanner<'a> {
         position >= self.chunk.0 && position + len <= self.chunk.0 + self.chunk.1.len()
     }
 
-    fn holds_frame(&mut self, position: Position) -> Result<bool, LogError> {
+    fn holds_frame(&mut self, position: Position) -> Result<bool> {
         let header = if self.holds(position, BLOCK_BYTES) { self.header(position)? } else { None };
         Ok(header.is_some_and(|header| self.holds(position, header.written_bytes())))
     }

@@ -17,7 +17,7 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 use super::{Entry, Runs, keys};
 use crate::log::format::files;
-use crate::log::{Geometry, LogError, Position, QueueKey, Segment, TopicId};
+use crate::log::{Geometry, LogError, Position, QueueKey, Result, Segment, TopicId};
 use crate::model::QueueOffset;
 use crate::runtime::buffer::{self, BLOCK_BYTES};
 use crate::runtime::disk::Disk;
@@ -156,7 +156,7 @@ pub fn encode(geometry: &Geometry, segment: Segment, shares: &[Runs]) -> BytesMu
 }
 
 /// Checks the pages that were read from byte `at` of a segment's index.
-pub(crate) fn check(geometry: &Geometry, segment: Segment, at: usize, pages: &[u8]) -> Result<(), LogError> {
+pub(crate) fn check(geometry: &Geometry, segment: Segment, at: usize, pages: &[u8]) -> Result<()> {
     let is_intact = |(number, page): (usize, &[u8])| {
         page[8..10] == VERSION.to_be_bytes()
             && page[..4] == geometry.checksum(segment.0 + number, &page[4..]).to_be_bytes()
@@ -171,7 +171,7 @@ pub(crate) fn check(geometry: &Geometry, segment: Segment, at: usize, pages: &[u
 pub(crate) struct IndexFile(Bytes);
 
 impl IndexFile {
-    pub fn read(disk: &dyn Disk, geometry: &Geometry, segment: Segment) -> Result<IndexFile, LogError> {
+    pub fn read(disk: &dyn Disk, geometry: &Geometry, segment: Segment) -> Result<IndexFile> {
         let bytes = files::read_all(disk, &files::index(segment))?;
         check(geometry, segment, 0, &bytes)?;
         if !Head::of(&bytes).fits_in(bytes.len()) {
@@ -181,20 +181,12 @@ impl IndexFile {
     }
 
     /// The segment's newest store time: 0 if it holds no message, and `None` if damage may hide the newest.
-    pub fn read_newest_ms(
-        disk: &dyn Disk,
-        geometry: &Geometry,
-        segment: Segment,
-    ) -> Result<Option<i64>, LogError> {
+    pub fn read_newest_ms(disk: &dyn Disk, geometry: &Geometry, segment: Segment) -> Result<Option<i64>> {
         let page = IndexFile::read_first_page(disk, geometry, segment)?;
         Ok((page[PARTIAL_AT] == 0).then(|| *Head::of(&page).times.end()))
     }
 
-    pub fn read_first_page(
-        disk: &dyn Disk,
-        geometry: &Geometry,
-        segment: Segment,
-    ) -> Result<Bytes, LogError> {
+    pub fn read_first_page(disk: &dyn Disk, geometry: &Geometry, segment: Segment) -> Result<Bytes> {
         let page = disk.read(&disk.open(&files::index(segment))?, 0, BLOCK_BYTES)?;
         check(geometry, segment, 0, &page)?;
         Ok(page)

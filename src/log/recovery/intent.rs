@@ -6,7 +6,7 @@
 
 use crate::log::format::files::{self, INTENT};
 use crate::log::format::{Listing, Mark, Slot, identity};
-use crate::log::{Geometry, LogError, Position};
+use crate::log::{Geometry, Position, Result};
 use crate::runtime::buffer;
 use crate::runtime::disk::{self, Disk};
 
@@ -23,7 +23,7 @@ pub(super) fn store(disk: &dyn Disk, kind: u64, new_end: Position, old_end: Posi
 }
 
 /// The kind, the new end and the old end of the recorded intent, if there is one.
-pub fn load(disk: &dyn Disk) -> Result<Option<(u64, Position, Position)>, LogError> {
+pub fn load(disk: &dyn Disk) -> Result<Option<(u64, Position, Position)>> {
     let Some(payload) = files::load(disk, INTENT, MAGIC)? else { return Ok(None) };
     let [kind, new_end, old_end] = files::take_numbers(INTENT, &mut &payload[..])?;
     Ok(Some((kind, Position(new_end), Position(old_end))))
@@ -64,7 +64,7 @@ impl DamagedLog {
 }
 
 /// Carries out the recorded intent, if there is one.
-pub fn finish(disk: &dyn Disk) -> Result<(), LogError> {
+pub fn finish(disk: &dyn Disk) -> Result<()> {
     let Some((kind, at, end)) = load(disk)? else { return Ok(()) };
     disk.sync_names()?;
     match kind {
@@ -86,7 +86,7 @@ pub fn empty(disk: &dyn Disk) -> disk::Result<()> {
     disk.sync_names()
 }
 
-fn truncate_at_damage(disk: &dyn Disk, geometry: &Geometry, at: Position) -> Result<(), LogError> {
+fn truncate_at_damage(disk: &dyn Disk, geometry: &Geometry, at: Position) -> Result<()> {
     let (Listing { segments, indexes, checkpoints, .. }, last) = (Listing::read(disk)?, geometry.segment(at));
     let beyond = (segments.into_iter().filter(|&it| it > last).map(files::segment))
         .chain(indexes.into_iter().filter(|&it| it >= last).map(files::index))
@@ -97,7 +97,7 @@ fn truncate_at_damage(disk: &dyn Disk, geometry: &Geometry, at: Position) -> Res
     truncate(disk, geometry, at, geometry.segment_end(at))
 }
 
-fn truncate(disk: &dyn Disk, geometry: &Geometry, at: Position, end: Position) -> Result<(), LogError> {
+fn truncate(disk: &dyn Disk, geometry: &Geometry, at: Position, end: Position) -> Result<()> {
     let mut mark = Mark::open(disk, geometry, Slot::read(disk, geometry)?)?;
     // Both slots, or damage to one would bring the other's claim back.
     (0..2).try_for_each(|_| mark.advance(disk, 0, at.min(mark.durable())))?;

@@ -29,7 +29,8 @@ use super::format::{
     Builder, Checkpoint, Frame, Listing, Mark, Record, Scanner, Slot, Stamp, files, identity, record,
 };
 use super::{
-    Allocator, ApplyError, Archiver, Epoch, Geometry, Log, LogError, Position, Segment, Settings, Snapshot,
+    Allocator, ApplyError, Archiver, Epoch, Geometry, Log, LogError, Position, Result, Segment, Settings,
+    Snapshot,
 };
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::{Disk, DiskError};
@@ -78,7 +79,7 @@ pub fn open(
     role: Role,
     state: &mut dyn Replay,
     now: Instant,
-) -> Result<Opened, LogError> {
+) -> Result<Opened> {
     let opened = try_open(disk, settings, role, state, IfBroken::Cut, now).map_err(advise_repair)?;
     Ok(opened.expect("a broken frame has been cut"))
 }
@@ -112,7 +113,7 @@ pub(super) fn try_open(
     state: &mut dyn Replay,
     if_broken: IfBroken,
     now: Instant,
-) -> Result<Option<Opened>, LogError> {
+) -> Result<Option<Opened>> {
     intent::finish(&*disk)?;
     let listing = Listing::read(&*disk)?;
     let geometry = identity::open(&*disk, &listing, &settings)?;
@@ -229,7 +230,7 @@ pub(super) fn try_open(
 }
 
 /// The newest intact checkpoint, or an empty one if the log is there from its beginning.
-fn load_checkpoint(log: &Log, listing: &Listing) -> Result<Checkpoint, LogError> {
+fn load_checkpoint(log: &Log, listing: &Listing) -> Result<Checkpoint> {
     let mut fault = LogError::damaged("*.checkpoint", "there is none, and the log's first segments are gone");
     for &position in listing.checkpoints.iter().rev() {
         match Checkpoint::read(&*log.disk, &log.geometry, position) {
@@ -257,7 +258,7 @@ struct Replayer<'a> {
 }
 
 impl Replayer<'_> {
-    fn run(&mut self, listing: &Listing) -> Result<(), LogError> {
+    fn run(&mut self, listing: &Listing) -> Result<()> {
         let (disk, geometry) = (&*self.log.disk, self.log.geometry);
         let mut scanner = Scanner::new(disk, geometry);
         loop {
@@ -272,7 +273,7 @@ impl Replayer<'_> {
         }
     }
 
-    fn apply(&mut self, frame: &Frame) -> Result<(), LogError> {
+    fn apply(&mut self, frame: &Frame) -> Result<()> {
         apply(self.log, self.state, frame)?;
         self.log.epoch.store(frame.header.stamp.epoch, SeqCst);
         self.end = frame.header.end();
@@ -285,7 +286,7 @@ impl Replayer<'_> {
         Ok(())
     }
 
-    fn open_epoch(&mut self, epoch: u64) -> Result<(), LogError> {
+    fn open_epoch(&mut self, epoch: u64) -> Result<()> {
         let (log, position) = (self.log, self.end);
         let records = self.state.open_epoch(epoch, position);
         let frame =
@@ -303,7 +304,7 @@ impl Replayer<'_> {
 }
 
 /// Applies a frame to the whole state, and hands the archiver a snapshot if it ends its segment.
-pub fn apply(log: &Log, state: &mut dyn Replay, frame: &Frame) -> Result<(), LogError> {
+pub fn apply(log: &Log, state: &mut dyn Replay, frame: &Frame) -> Result<()> {
     let segment = log.geometry.segment(frame.position());
     for record in frame.records() {
         apply_record(state, &record, || files::segment(segment))?;
@@ -326,11 +327,7 @@ fn unreadable_from(position: Position, error: LogError) -> LogError {
 }
 
 /// Applies one record. If the state refuses it, the error names `file`.
-fn apply_record(
-    state: &mut dyn Replay,
-    record: &Record<'_>,
-    file: impl Fn() -> String,
-) -> Result<(), LogError> {
+fn apply_record(state: &mut dyn Replay, record: &Record<'_>, file: impl Fn() -> String) -> Result<()> {
     state.apply(record).map_err(|error| match error {
         ApplyError::Invalid(cause) => {
             LogError::damaged(file(), format!("at position {}, {cause}", record.position))
@@ -344,7 +341,7 @@ fn check_not_vouched(
     geometry: &Geometry,
     gap: Position,
     vouched: impl Iterator<Item = Position>,
-) -> Result<(), LogError> {
+) -> Result<()> {
     match vouched.max() {
         Some(durable) if durable > gap => Err(LogError::NeedsRepair {
             file: files::segment(geometry.segment(gap)),

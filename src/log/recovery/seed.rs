@@ -6,7 +6,7 @@ use super::intent;
 use crate::log::format::files::{self, INTENT};
 use crate::log::format::{Checkpoint, Frame, Mark, identity};
 use crate::log::write::blocking::write_frames;
-use crate::log::{Geometry, LogError, Position, Segment};
+use crate::log::{Geometry, Position, Result, Segment};
 use crate::runtime::buffer;
 use crate::runtime::disk::{self, Disk, File};
 
@@ -43,7 +43,7 @@ impl Seed {
         files.iter().try_for_each(|file| disk.sync(file))
     }
 
-    pub fn check_checkpoint(&self) -> Result<(), LogError> {
+    pub fn check_checkpoint(&self) -> Result<()> {
         if self.end == Position(0) {
             Ok(())
         } else {

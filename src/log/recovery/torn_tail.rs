@@ -10,7 +10,7 @@ use memchr::memmem::Finder;
 
 use crate::log::format::files::{self, CUT_MAGIC};
 use crate::log::format::{HEADER_BYTES, Header, Listing, Record, Scanner, record};
-use crate::log::{Geometry, LogError, Position};
+use crate::log::{Geometry, LogError, Position, Result};
 use crate::runtime::buffer::{self, BLOCK_BYTES, round_up};
 use crate::runtime::disk::Disk;
 
@@ -22,7 +22,7 @@ pub fn end_of_broken_frame(
     gap: Position,
     epoch: u64,
     beyond: &[Header],
-) -> Result<Option<Position>, LogError> {
+) -> Result<Option<Position>> {
     let next = beyond.first();
     if let Some(header) = next.filter(|header| header.stamp.position == gap) {
         return Ok((header.stamp.epoch >= epoch).then(|| header.end()));
@@ -49,7 +49,7 @@ pub fn stretches(
     gap: Position,
     headers: &[Header],
     listing: &Listing,
-) -> Result<Vec<Range<Position>>, LogError> {
+) -> Result<Vec<Range<Position>>> {
     let blocks_of = |header: &Header| header.stamp.position..header.stamp.position + header.written_bytes();
     let mut found: Vec<_> = headers.iter().map(blocks_of).collect();
     // The last write may have begun at the very end of the window.
@@ -72,7 +72,7 @@ fn messages_in(
     scanner: &mut Scanner<'_>,
     geometry: Geometry,
     range: Range<Position>,
-) -> Result<Vec<Range<Position>>, LogError> {
+) -> Result<Vec<Range<Position>>> {
     let (signature, mut found) = (Finder::new(&record::SIGNATURE), Vec::new());
     for block in (range.start.0..range.end.0).step_by(BLOCK_BYTES).map(Position) {
         // A record may begin in the last bytes of a block.
@@ -108,7 +108,7 @@ pub fn frames_beyond(
     geometry: Geometry,
     gap: Position,
     listing: &Listing,
-) -> Result<Vec<Header>, LogError> {
+) -> Result<Vec<Header>> {
     let window_end = gap + geometry.window_bytes();
     let in_window = (gap.0..window_end.0).step_by(BLOCK_BYTES).map(Position);
     let later_segments =
@@ -120,12 +120,7 @@ pub fn frames_beyond(
 }
 
 /// Saves stretches beyond the log's end under `name` and zeroes them, so that no later crash can bring them back.
-pub fn cut(
-    disk: &dyn Disk,
-    geometry: Geometry,
-    name: &str,
-    stretches: &[Range<Position>],
-) -> Result<(), LogError> {
+pub fn cut(disk: &dyn Disk, geometry: Geometry, name: &str, stretches: &[Range<Position>]) -> Result<()> {
     let Some(at) = stretches.first().map(|first| first.start.0) else { return Ok(()) };
     let bytes: usize = stretches.iter().map(|stretch| stretch.end - stretch.start).sum();
     match save(disk, geometry, name, stretches) {
@@ -150,12 +145,7 @@ pub fn cut(
 }
 
 /// Copies stretches of the log, each of whole blocks in one segment, to a file.
-pub fn save(
-    disk: &dyn Disk,
-    geometry: Geometry,
-    name: &str,
-    stretches: &[Range<Position>],
-) -> Result<(), LogError> {
+pub fn save(disk: &dyn Disk, geometry: Geometry, name: &str, stretches: &[Range<Position>]) -> Result<()> {
     let (mut scanner, mut found) = (Scanner::new(disk, geometry), Vec::new());
     for stretch in stretches {
         found.push(scanner.bytes(stretch.start, stretch.end - stretch.start)?.unwrap_or_default());

@@ -14,7 +14,7 @@ use super::{Plan, Repairable, Scope, planner};
 use crate::log::archive::saved_tails;
 use crate::log::format::{Listing, Scanner, Slot, files};
 use crate::log::recovery::{self, IfBroken, Opened, Replay, Role, torn_tail};
-use crate::log::{LogError, Position, Settings};
+use crate::log::{Position, Result, Settings};
 use crate::runtime::disk::Disk;
 
 /// Like [`recovery::open`], and also returns the state that it has built from `empty_state`.
@@ -24,7 +24,7 @@ pub fn open<S: Repairable, R: Replay>(
     role: Role,
     empty_state: fn() -> R,
     now: Instant,
-) -> Result<(Opened, R), LogError> {
+) -> Result<(Opened, R)> {
     if role == Role::Standalone {
         let unfinished = settle_earlier_repairs(&*disk)?;
         if unfinished.is_none() {
@@ -50,7 +50,7 @@ struct Unfinished {
 }
 
 /// Returns the repair that has to be taken up again. One that got as far as its checkpoint is only tidied up after.
-fn settle_earlier_repairs(disk: &dyn Disk) -> Result<Option<Unfinished>, LogError> {
+fn settle_earlier_repairs(disk: &dyn Disk) -> Result<Option<Unfinished>> {
     let suspects = saved_tails::suspects(disk)?;
     if suspects.is_empty() {
         return Ok(None);
@@ -77,7 +77,7 @@ fn settle_earlier_repairs(disk: &dyn Disk) -> Result<Option<Unfinished>, LogErro
 }
 
 /// Whether a start could still cut the broken frames. It cannot once a repair has logged a frame that vouches for them.
-fn can_be_cut<S>(plan: &Plan<S>, disk: &dyn Disk, listing: &Listing) -> Result<bool, LogError> {
+fn can_be_cut<S>(plan: &Plan<S>, disk: &dyn Disk, listing: &Listing) -> Result<bool> {
     let Some(gap) = plan.first_damage() else { return Ok(false) };
     let beyond = torn_tail::frames_beyond(disk, plan.geometry, gap, listing)?;
     Ok(beyond.iter().all(|header| header.stamp.durable <= gap))
@@ -85,7 +85,7 @@ fn can_be_cut<S>(plan: &Plan<S>, disk: &dyn Disk, listing: &Listing) -> Result<b
 
 /// Repairs the log after its last checkpoint. On a full disk it begins no repair, because a broker that does not start
 /// can never free any space. A resumed repair fits in the room that was found for its first attempt.
-fn repair_tail<S: Repairable>(disk: &dyn Disk, unfinished: Option<Unfinished>) -> Result<(), LogError> {
+fn repair_tail<S: Repairable>(disk: &dyn Disk, unfinished: Option<Unfinished>) -> Result<()> {
     let begun_epoch = unfinished.map(|it| it.epoch);
     let Some(plan) = planner::plan_within::<S>(disk, Scope::Tail, begun_epoch, &|_, _| {})? else {
         return Ok(());

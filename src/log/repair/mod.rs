@@ -25,7 +25,7 @@ use super::format::{
 };
 use super::recovery::torn_tail;
 use super::write::blocking::overwrite;
-use super::{ApplyError, Geometry, LogError, Position, Segment};
+use super::{ApplyError, Geometry, Position, Result, Segment};
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::Disk;
 
@@ -123,7 +123,7 @@ pub struct Plan<S> {
 }
 
 impl<S> Plan<S> {
-    pub fn carry_out(&self, disk: &dyn Disk) -> Result<(), LogError> {
+    pub fn carry_out(&self, disk: &dyn Disk) -> Result<()> {
         if self.actions.is_empty() {
             return Ok(());
         }
@@ -171,7 +171,7 @@ impl<S> Plan<S> {
     }
 
     /// Whether an attempt that was cut short has saved the blocks as they were before it.
-    fn is_damage_saved(&self, disk: &dyn Disk) -> Result<bool, LogError> {
+    fn is_damage_saved(&self, disk: &dyn Disk) -> Result<bool> {
         Ok(saved_tails::suspects(disk)?.iter().any(|&(position, _)| Some(position) == self.first_damage()))
     }
 
@@ -193,7 +193,7 @@ impl<S> Plan<S> {
         (segments_bytes + saved_bytes + before.len() + after.len() + slack_bytes) as u64
     }
 
-    fn save_damage(&self, disk: &dyn Disk) -> Result<(), LogError> {
+    fn save_damage(&self, disk: &dyn Disk) -> Result<()> {
         if self.scope == Scope::Whole {
             return self.patches.iter().try_for_each(|patch| patch.save(disk, &self.geometry, self.epoch));
         }
@@ -206,12 +206,7 @@ impl<S> Plan<S> {
     }
 
     /// Cuts any torn tail, appends the conclusion's records, and returns the log's new end.
-    fn log_conclusion(
-        &self,
-        disk: &dyn Disk,
-        listing: &Listing,
-        records: &[u8],
-    ) -> Result<Position, LogError> {
+    fn log_conclusion(&self, disk: &dyn Disk, listing: &Listing, records: &[u8]) -> Result<Position> {
         let geometry = &self.geometry;
         let headers = torn_tail::frames_beyond(disk, *geometry, self.end, listing)?;
         let torn = torn_tail::stretches(disk, *geometry, self.end, &headers, listing)?;
@@ -231,7 +226,7 @@ impl<S> Plan<S> {
         listing: &Listing,
         conclusion: &Conclusion,
         end: Position,
-    ) -> Result<(), LogError> {
+    ) -> Result<()> {
         let geometry = &self.geometry;
         let publish = |position, epoch, records: &[u8]| {
             let checkpoint = Checkpoint { position, epoch, records: records.to_vec().into() };
@@ -277,7 +272,7 @@ impl<S> Plan<S> {
         frames
     }
 
-    fn set_checkpoints_aside(&self, disk: &dyn Disk) -> Result<(), LogError> {
+    fn set_checkpoints_aside(&self, disk: &dyn Disk) -> Result<()> {
         for &position in &self.bad_checkpoints {
             files::set_aside(disk, &files::checkpoint(position))?;
         }

@@ -7,7 +7,7 @@ use crate::log::format::{
     Builder, CHUNK_BYTES, ENVELOPE_BYTES, Frame, HEADER_BYTES, Header, Record, Scanner, Stamp, files, frame,
 };
 use crate::log::write::blocking::write_frames;
-use crate::log::{Geometry, LogError, Position, TopicId};
+use crate::log::{Geometry, LogError, Position, Result, TopicId};
 use crate::runtime::buffer::{self, BLOCK_BYTES};
 use crate::runtime::disk::Disk;
 
@@ -36,7 +36,7 @@ impl DamagedSpan {
         span: Range<Position>,
         header: Option<Header>,
         epoch: u64,
-    ) -> Result<DamagedSpan, LogError> {
+    ) -> Result<DamagedSpan> {
         let records_end = header.map_or(span.end, |it| span.start + HEADER_BYTES + it.record_bytes);
         let bytes = read(disk, geometry, span.start..records_end)?;
         Ok(DamagedSpan { span, epoch, records_end, has_header: header.is_some(), bytes })
@@ -123,7 +123,7 @@ impl Patch {
     }
 
     /// Copies the blocks as they are now, less the zeros at their end.
-    pub fn save(&self, disk: &dyn Disk, geometry: &Geometry, repair_epoch: u64) -> Result<(), LogError> {
+    pub fn save(&self, disk: &dyn Disk, geometry: &Geometry, repair_epoch: u64) -> Result<()> {
         let Some(name) = self.kept_in(repair_epoch) else { return Ok(()) };
         let found = read(disk, geometry, self.span.start..self.records_end)?;
         let used = found.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
@@ -133,7 +133,7 @@ impl Patch {
     }
 
     /// Overwrites the span. The bytes of a kept record stay as they are, so a torn write cannot harm it.
-    pub fn write(&self, disk: &dyn Disk, geometry: &Geometry) -> Result<(), LogError> {
+    pub fn write(&self, disk: &dyn Disk, geometry: &Geometry) -> Result<()> {
         let file = files::open_whole_segment(disk, geometry, geometry.segment(self.span.start))?;
         write_frames(disk, geometry, &self.frames(disk, geometry)?, |_| Ok(file.clone()))?;
         Ok(disk.sync(&file)?)
@@ -141,7 +141,7 @@ impl Patch {
 
     /// Builds the new frames. Each begins as late as it can before a run, so none is larger than the frame that it came
     /// from.
-    fn frames(&self, disk: &dyn Disk, geometry: &Geometry) -> Result<Vec<Frame>, LogError> {
+    fn frames(&self, disk: &dyn Disk, geometry: &Geometry) -> Result<Vec<Frame>> {
         let found =
             read(disk, geometry, self.span.start..self.kept.last().map_or(self.span.start, |run| run.end))?;
         let build = |span: Range<Position>, records: &[u8]| {
@@ -179,7 +179,7 @@ impl Patch {
 }
 
 /// The blocks that hold `range`, which starts on one, as far as the file goes.
-fn read(disk: &dyn Disk, geometry: &Geometry, range: Range<Position>) -> Result<Vec<u8>, LogError> {
+fn read(disk: &dyn Disk, geometry: &Geometry, range: Range<Position>) -> Result<Vec<u8>> {
     let (mut scanner, mut bytes) = (Scanner::tolerant(disk, *geometry, CHUNK_BYTES), Vec::new());
     while range.start + bytes.len() < range.end
         && let Some(block) = scanner.bytes(range.start + bytes.len(), BLOCK_BYTES)?

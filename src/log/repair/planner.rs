@@ -12,11 +12,11 @@ use crate::log::format::files::{self, IDENTITY, INTENT, MARK, RAFT};
 use crate::log::format::{Checkpoint, Frame, Record, Slot, mark, record};
 use crate::log::index::audit::{Fault, audit};
 use crate::log::recovery::torn_tail::frames_beyond;
-use crate::log::{ApplyError, LogError, Position, Segment};
+use crate::log::{ApplyError, LogError, Position, Result, Segment};
 use crate::runtime::disk::Disk;
 
 /// Plans the repair of a whole log, or returns `None` if `disk` holds no log.
-pub fn plan<S: Repairable>(disk: &dyn Disk, progress: Progress<'_>) -> Result<Option<Plan<S>>, LogError> {
+pub fn plan<S: Repairable>(disk: &dyn Disk, progress: Progress<'_>) -> Result<Option<Plan<S>>> {
     plan_within(disk, Scope::Whole, None, progress)
 }
 
@@ -27,7 +27,7 @@ pub(super) fn plan_within<S: Repairable>(
     scope: Scope,
     begun_epoch: Option<u64>,
     progress: Progress<'_>,
-) -> Result<Option<Plan<S>>, LogError> {
+) -> Result<Option<Plan<S>>> {
     let Some(directory) = Directory::open(disk)? else { return Ok(None) };
     if directory.is_in_group || disk.list()?.iter().any(|name| name == INTENT) {
         return Err(LogError::Unfit(format!(
@@ -53,7 +53,7 @@ fn plan_without<S: Repairable>(
     begun_epoch: Option<u64>,
     stale: &mut Stale,
     progress: Progress<'_>,
-) -> Result<Option<Plan<S>>, LogError> {
+) -> Result<Option<Plan<S>>> {
     let (Directory { geometry, listing, .. }, disk) = (directory, directory.disk);
     let mut planner = Planner::<S>::new(directory, scope, stale);
     planner.load_checkpoint()?;
@@ -165,7 +165,7 @@ impl<'a, S: Repairable> Planner<'a, S> {
 
     /// Loads the newest intact checkpoint, and notes the bad ones. Without any, the replay starts from nothing at the
     /// first segment.
-    fn load_checkpoint(&mut self) -> Result<(), LogError> {
+    fn load_checkpoint(&mut self) -> Result<()> {
         let Directory { disk, geometry, listing, .. } = self.directory;
         let mut has_base = false;
         for &position in listing.checkpoints.iter().rev() {
@@ -199,7 +199,7 @@ impl<'a, S: Repairable> Planner<'a, S> {
     }
 
     /// Replays the log into the state, and returns where the log ends.
-    fn replay(&mut self) -> Result<Position, LogError> {
+    fn replay(&mut self) -> Result<Position> {
         let directory = self.directory;
         let blame = |record: &Record<'_>, error| match error {
             ApplyError::Invalid(cause) => LogError::Unfit(format!(
@@ -258,7 +258,7 @@ impl<'a, S: Repairable> Planner<'a, S> {
         retained: Range<Position>,
         repair_epoch: u64,
         progress: Progress<'_>,
-    ) -> Result<(Vec<Patch>, Vec<Range<Position>>), LogError> {
+    ) -> Result<(Vec<Patch>, Vec<Range<Position>>)> {
         let (directory, mut epoch) = (self.directory, 0);
         let (mut patches, mut removed) = (Vec::new(), Vec::new());
         let mut walk = Walk::new(directory, retained.start, Some(retained.end)).tolerant();
@@ -329,7 +329,7 @@ impl<'a, S: Repairable> Planner<'a, S> {
         parts
     }
 
-    fn check_indexes(&mut self) -> Result<Vec<Segment>, LogError> {
+    fn check_indexes(&mut self) -> Result<Vec<Segment>> {
         let (Directory { disk, geometry, listing, .. }, mut bad) = (self.directory, Vec::new());
         for &segment in &listing.indexes {
             let bytes = catch_damage(files::read_all(*disk, &files::index(segment)).map_err(LogError::from))?;
@@ -349,7 +349,7 @@ impl<'a, S: Repairable> Planner<'a, S> {
 }
 
 /// Takes the walk's next step, and raises `epoch` to that of any header on the way. A torn tail ends the walk.
-fn next_piece(walk: &mut Walk<'_>, epoch: &mut u64) -> Result<Option<Piece>, LogError> {
+fn next_piece(walk: &mut Walk<'_>, epoch: &mut u64) -> Result<Option<Piece>> {
     let Directory { disk, geometry, .. } = walk.directory;
     let start = walk.position();
     Ok(match walk.step()? {
@@ -372,7 +372,7 @@ fn extent(record: &Record<'_>) -> Range<Position> {
 }
 
 /// Returns damage as the inner error, and any other failure as the outer one.
-fn catch_damage<T>(outcome: Result<T, LogError>) -> Result<Result<T, LogError>, LogError> {
+fn catch_damage<T>(outcome: Result<T>) -> Result<Result<T>> {
     match outcome {
         Err(error) if !error.is_damage() => Err(error),
         other => Ok(other),

@@ -12,7 +12,7 @@ pub use walk::{Step, Walk};
 
 use crate::log::format::files::{self, IDENTITY, RAFT};
 use crate::log::format::{Checkpoint, Listing, Slot, identity};
-use crate::log::{Geometry, LogError, Position};
+use crate::log::{Geometry, LogError, Position, Result};
 use crate::runtime::disk::Disk;
 
 /// Is called now and then with the bytes read so far, and roughly their total.
@@ -33,7 +33,7 @@ pub struct Directory<'a> {
 
 impl<'a> Directory<'a> {
     /// Returns `None` if `disk` holds no log.
-    pub fn open(disk: &'a dyn Disk) -> Result<Option<Directory<'a>>, LogError> {
+    pub fn open(disk: &'a dyn Disk) -> Result<Option<Directory<'a>>> {
         let listing = Listing::read(disk)?;
         if !listing.has_log() {
             return Ok(None);
@@ -49,7 +49,7 @@ impl<'a> Directory<'a> {
     }
 
     /// A checkpoint's records, which have blank checksums and no positions.
-    pub fn checkpoint(&self, position: Position) -> Result<Bytes, LogError> {
+    pub fn checkpoint(&self, position: Position) -> Result<Bytes> {
         Checkpoint::read(self.disk, &self.geometry, position).map(|checkpoint| checkpoint.records)
     }
 

@@ -6,7 +6,7 @@ use super::findings::{Finding, Findings, Severity};
 use crate::log::format::files::{self, CUT_MAGIC, INTENT, MARK, RAFT, RAFT_MAGIC, VALUES, VALUES_MAGIC};
 use crate::log::format::{Slot, mark};
 use crate::log::recovery::intent;
-use crate::log::{LogError, Position};
+use crate::log::{LogError, Position, Result};
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::disk::Disk;
 
@@ -18,10 +18,10 @@ pub enum Intent {
 
 /// Turns damage into a finding, and passes any other failure on.
 pub fn report_damage<T>(
-    outcome: Result<T, LogError>,
+    outcome: Result<T>,
     remedy: &'static str,
     findings: &mut Findings,
-) -> Result<Option<T>, LogError> {
+) -> Result<Option<T>> {
     let (file, detail) = match outcome {
         Err(LogError::Damaged { file, cause }) => (file, cause),
         Err(LogError::Disk(error)) if error.is_failed_read() => {
@@ -33,7 +33,7 @@ pub fn report_damage<T>(
     Ok(None)
 }
 
-pub fn check_intent(disk: &dyn Disk, findings: &mut Findings) -> Result<Option<Intent>, LogError> {
+pub fn check_intent(disk: &dyn Disk, findings: &mut Findings) -> Result<Option<Intent>> {
     let loaded =
         report_damage(intent::load(disk), "start the replica, and it copies the log again", findings)?;
     let Some((kind, at, _)) = loaded.flatten() else { return Ok(None) };
@@ -46,7 +46,7 @@ pub fn check_intent(disk: &dyn Disk, findings: &mut Findings) -> Result<Option<I
     Ok(Some(intent))
 }
 
-pub fn check_mark(directory: &Directory<'_>, findings: &mut Findings) -> Result<(), LogError> {
+pub fn check_mark(directory: &Directory<'_>, findings: &mut Findings) -> Result<()> {
     const REMEDY: &str = "`kerolox log repair` or a start makes a new one, but takes damage in the last frames for a torn tail";
     match report_damage(Slot::read(directory.disk, &directory.geometry), REMEDY, findings)? {
         Some(None) if !directory.listing.segments.is_empty() => {
@@ -68,7 +68,7 @@ pub fn check_mark(directory: &Directory<'_>, findings: &mut Findings) -> Result<
     Ok(())
 }
 
-pub fn check_other_files(disk: &dyn Disk, findings: &mut Findings) -> Result<(), LogError> {
+pub fn check_other_files(disk: &dyn Disk, findings: &mut Findings) -> Result<()> {
     let remedy = "the next start sets it aside, and the node joins as a stranger";
     report_damage(files::load(disk, RAFT, RAFT_MAGIC), remedy, findings)?;
     let remedy =

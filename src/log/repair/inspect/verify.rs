@@ -9,7 +9,7 @@ use super::{Directory, Progress, Step, Walk};
 use crate::log::error::DAMAGE_REMEDY;
 use crate::log::format::{Record, files, record};
 use crate::log::index::audit::{Expected, Fault, audit};
-use crate::log::{ApplyError, LogError, Position, Segment};
+use crate::log::{ApplyError, LogError, Position, Result, Segment};
 use crate::runtime::disk::Disk;
 
 const REBUILD: &str = "the broker rebuilds it; `kerolox log repair` removes it";
@@ -46,7 +46,7 @@ pub struct Report {
 }
 
 /// Checks the whole directory, or returns `None` if it holds no log.
-pub fn verify<M: Model>(disk: &dyn Disk, progress: Progress<'_>) -> Result<Option<Report>, LogError> {
+pub fn verify<M: Model>(disk: &dyn Disk, progress: Progress<'_>) -> Result<Option<Report>> {
     let mut report = Report::default();
     let stop = match small_files::check_intent(disk, &mut report.findings)? {
         Some(Intent::Copy) => return Ok(Some(report)),
@@ -114,7 +114,7 @@ struct Verifier<'a> {
 }
 
 impl Verifier<'_> {
-    fn load<M: Model>(&mut self, position: Position) -> Result<Option<M>, LogError> {
+    fn load<M: Model>(&mut self, position: Position) -> Result<Option<M>> {
         let loaded = self.directory.checkpoint(position).and_then(|records| {
             let mut model = M::default();
             let applied = record::iter(&records, Position(0)).try_for_each(|record| model.apply(&record));
@@ -133,7 +133,7 @@ impl Verifier<'_> {
         start: Position,
         stop: Option<Position>,
         mut model: Option<M>,
-    ) -> Result<Position, LogError> {
+    ) -> Result<Position> {
         let Directory { geometry, listing, marked, .. } = self.directory;
         let total_bytes =
             marked.unwrap_or_default() - listing.segments.first().map_or(start, |first| first.0);
@@ -174,7 +174,7 @@ impl Verifier<'_> {
         }
     }
 
-    fn check_record<M: Model>(&mut self, record: &Record<'_>, model: &mut Option<M>) -> Result<(), LogError> {
+    fn check_record<M: Model>(&mut self, record: &Record<'_>, model: &mut Option<M>) -> Result<()> {
         let outcome = if let Some(model) = model { model.apply(record) } else { M::decode(record) };
         match outcome {
             Ok(()) => {
@@ -193,7 +193,7 @@ impl Verifier<'_> {
         Ok(())
     }
 
-    fn check_index(&mut self, segment: Segment, expected: Option<Expected>) -> Result<(), LogError> {
+    fn check_index(&mut self, segment: Segment, expected: Option<Expected>) -> Result<()> {
         let (Directory { disk, geometry, .. }, name) = (self.directory, files::index(segment));
         let note = |detail| Finding::new(Severity::Note, &name, detail, "the broker builds it");
         let bytes = match files::read_all(*disk, &name) {

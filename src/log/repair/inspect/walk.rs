@@ -3,7 +3,7 @@
 use super::Directory;
 use crate::log::format::{CHUNK_BYTES, Frame, HEADER_BYTES, Header, Scanner};
 use crate::log::recovery::torn_tail::{self, frames_beyond};
-use crate::log::{LogError, Position};
+use crate::log::{LogError, Position, Result};
 use crate::runtime::buffer::BLOCK_BYTES;
 
 /// What a [`Walk`] finds next.
@@ -62,7 +62,7 @@ impl<'a> Walk<'a> {
         self.position
     }
 
-    pub fn step(&mut self) -> Result<Option<Step>, LogError> {
+    pub fn step(&mut self) -> Result<Option<Step>> {
         let start = self.position;
         if start >= self.stop {
             return Ok(None);
@@ -78,7 +78,7 @@ impl<'a> Walk<'a> {
         }
     }
 
-    fn try_step(&mut self) -> Result<Option<Step>, LogError> {
+    fn try_step(&mut self) -> Result<Option<Step>> {
         let Directory { disk, geometry, listing, is_in_group, .. } = self.directory;
         if let Some(frame) =
             self.scanner.frame(self.position)?.filter(|it| it.header.stamp.epoch >= self.epoch)
@@ -114,11 +114,11 @@ impl<'a> Walk<'a> {
         (bytes > 0).then_some(Step::TornTail { frames, bytes, may_be_damage: broken_to.is_some() })
     }
 
-    fn header(&mut self) -> Result<Option<Header>, LogError> {
+    fn header(&mut self) -> Result<Option<Header>> {
         Ok(self.scanner.header(self.position)?.filter(|header| header.stamp.epoch >= self.epoch))
     }
 
-    fn cross_hole(&mut self) -> Result<Hole, LogError> {
+    fn cross_hole(&mut self) -> Result<Hole> {
         let (Directory { geometry, listing, .. }, start) = (self.directory, self.position);
         let header = self.header()?;
         let Some(bytes) = self.scanner.bytes(start, header.map_or(BLOCK_BYTES, |it| it.written_bytes()))?
