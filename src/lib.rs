@@ -29,7 +29,8 @@ pub mod server;
 pub mod plot;
 
 #[cfg(feature = "broker")]
-mod remoting;
+#[doc(hidden)]
+pub mod remoting;
 
 #[cfg(feature = "broker")]
 #[doc(hidden)]

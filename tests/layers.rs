@@ -19,7 +19,15 @@ const RULES: Rules = Rules {
             "cli > bench > server > plot > remoting > engine > cluster > client > security > metrics > state \
              > flush > log > wire > message > model > net > runtime > mutation",
         ),
-        ("engine", "mod shard > coordinator scheduler > append consume read > mailbox api"),
+        (
+            "engine",
+            "mod > shard > frontend > dispatcher applier > scheduler > coordinator > read_queue > consume > read \
+             > tracker append > submission > shared > mailbox > api > session > settings",
+        ),
+        (
+            "remoting",
+            "mod > frontend framing name_server > input > requests output > connections access > dialect",
+        ),
         (
             "log",
             "mod > repair > recovery > archive > read write > shared > damage > index > format > settings > error > position",
@@ -30,19 +38,16 @@ const RULES: Rules = Rules {
 };
 
 #[test]
-#[ignore = "the source does not follow the order yet"]
 fn imports_follow_the_order_of_the_layers() {
     assert_none(Source::read().upward_imports(&RULES));
 }
 
 #[test]
-#[ignore = "the source does not follow the order yet"]
 fn only_front_ends_and_clients_know_the_protocol() {
     assert_none(Source::read().wire_imports(&RULES));
 }
 
 #[test]
-#[ignore = "the source does not follow the order yet"]
 fn no_files_import_each_other() {
     assert_none(Source::read().cycles());
 }

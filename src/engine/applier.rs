@@ -2,29 +2,21 @@
 
 use std::sync::Arc;
 
-use super::Shared;
-use super::activity::Activity;
-use super::appender::Appender;
-use super::coordinator::Coordinator;
-use super::mailbox::Mailbox;
-use super::reads::{Reads, Wait};
-use super::scheduler::{News, Scheduler};
+use super::append::Appender;
+use super::coordinator::publish_routes;
+use super::mailbox::{Mailbox, SchedulerMessage};
+use super::read::{Wait, Wakeups};
+use super::scheduler::Scheduler;
+use super::shared::Shared;
+use super::tracker::Tracker;
 use crate::flush::Stage;
+use crate::log::frame::Frame;
 use crate::log::read::Reader;
 use crate::log::{Position, Segment, TopicId};
 use crate::runtime::clock::Now;
 use crate::state::{Applied, State};
 
-/// Those on the shard who hear of what is applied.
-pub struct Audience<'a> {
-    pub reader: &'a mut Reader,
-    pub reads: &'a mut Reads,
-    pub activity: &'a mut Activity,
-    pub mailbox: &'a mut Mailbox,
-    pub coordinator: Option<&'a Coordinator>,
-    pub scheduler: Option<&'a mut Scheduler>,
-}
-
+/// Owns a shard's share of the committed state, and is the only one that applies records to it.
 pub struct Applier {
     shared: Arc<Shared>,
     pub state: State,
@@ -36,6 +28,25 @@ pub struct Applier {
     forgotten: Position,
 }
 
+/// Where the applier gets its frames, and the parts of the shard that hear of what it applies.
+pub struct ApplyContext<'a> {
+    pub appender: &'a mut Appender,
+    pub reader: &'a mut Reader,
+    pub wakeups: &'a mut Wakeups,
+    pub tracker: &'a mut Tracker,
+    pub mailbox: &'a mut Mailbox,
+    pub scheduler: Option<&'a mut Scheduler>,
+}
+
+/// What the frames of one round have changed that other shards must hear of.
+#[derive(Default)]
+struct Changes {
+    /// One entry for each record of the catalog, which names its topic if it has one.
+    topics: Vec<TopicId>,
+    /// The id of each pending message that was released, and the position of its release.
+    released: Vec<(Position, Position)>,
+}
+
 impl Applier {
     pub fn new(shared: Arc<Shared>, state: State) -> Applier {
         let segment = shared.log.geometry.segment(shared.log.durable.get());
@@ -43,56 +54,31 @@ impl Applier {
         Applier { shared, state, segment, oldest_ms, forgotten: Position(0) }
     }
 
-    pub fn apply_committed(&mut self, appender: &mut Appender, audience: Audience<'_>, now: Now) {
-        let Audience { reader, reads, activity, mailbox, coordinator, mut scheduler } = audience;
-        // Read first: every frame of ours below it is then sure to be applied by the loop.
+    pub fn apply_committed(&mut self, mut cx: ApplyContext<'_>, now: Now) {
+        // This is read first, so every frame of ours below it is sure to be applied by the loop.
         let committed = self.shared.progress.reached(Stage::Committed);
-        let (mut changed_topics, mut released) = (Vec::new(), Vec::new());
-        while let Some((frame, keys)) = appender.pop_committed(now.instant) {
-            self.pass(frame.position(), scheduler.as_deref_mut());
+        let mut changes = Changes::default();
+        while let Some((frame, keys)) = cx.appender.pop_committed(now.instant) {
+            self.pass(frame.position(), cx.scheduler.as_deref_mut());
             self.state.queues.warm(&keys);
-            // The last topic that got messages, and how many in a row.
-            let (mut run, mut has_pending) = ((TopicId::NONE, 0), false);
-            for record in frame.cold_records() {
-                match self.state.apply(&record) {
-                    Ok(Applied::Message(key, id)) => {
-                        reads.wake(Wait::Message(key));
-                        released.extend(id.map(|id| (id, record.position)));
-                        if run.0 != key.topic {
-                            activity.handle_stored(std::mem::replace(&mut run, (key.topic, 0)));
-                        }
-                        run.1 += 1;
-                    }
-                    Ok(Applied::Queue(key)) => reads.wake(Wait::Message(key)),
-                    Ok(Applied::Pending) => has_pending |= record.is_pending(),
-                    Ok(Applied::Cut(topic)) => reads.wake_topic(topic),
-                    Ok(Applied::Catalog(topic)) => changed_topics.push(topic),
-                    Err(error) => panic!("our own record at {} does not apply: {error}", record.position),
-                }
-            }
-            activity.handle_stored(run);
-            if run.1 > 0 {
-                self.oldest_ms.get_or_insert(now.wall_ms);
-            }
-            if run.1 > 0 || has_pending {
-                reader.keep(frame);
-            }
+            self.apply_frame(frame, &mut changes, &mut cx, now);
         }
-        self.pass(committed, scheduler);
-        if !released.is_empty() {
-            mailbox.tell_scheduler(News::Released(released));
+        self.pass(committed, cx.scheduler);
+        if !changes.released.is_empty() {
+            cx.mailbox.tell_scheduler(SchedulerMessage::Released(changes.released));
         }
-        if let Some(coordinator) = coordinator.filter(|_| !changed_topics.is_empty()) {
-            self.publish_catalog(coordinator, &changed_topics);
+        if !changes.topics.is_empty() {
+            self.publish_catalog(&changes.topics);
         }
         let indexed = self.shared.log.indexed.get();
-        if std::mem::replace(&mut self.forgotten, indexed) < indexed {
+        if self.forgotten < indexed {
             self.state.forget(indexed);
         }
+        self.forgotten = indexed;
     }
 
-    /// Only whole segments expire, so on a slow log the current one is ended once it holds an expired message.
-    /// So it is when a damaged checkpoint is to be replaced.
+    /// Ends the current segment early once it holds an expired message, since only whole segments expire. It does the
+    /// same when a damaged checkpoint is to be replaced.
     pub fn roll_if_expired(&mut self, appender: &mut Appender, now: Now) {
         let log = &self.shared.log;
         // The clock may have fallen.
@@ -103,7 +89,45 @@ impl Applier {
         }
     }
 
-    /// Call when every frame of ours below `position` has been applied, and all below it is committed.
+    fn apply_frame(&mut self, frame: Frame, changes: &mut Changes, cx: &mut ApplyContext<'_>, now: Now) {
+        assert!(
+            frame.position() >= self.segment.0,
+            "a frame is applied before its segment's snapshot is taken"
+        );
+        // Messages are counted in runs of one topic, which saves a lookup for each.
+        let (mut topic, mut run) = (TopicId::NONE, 0);
+        let mut has_pending = false;
+        for record in frame.cold_records() {
+            match self.state.apply(&record) {
+                Ok(Applied::Message(key, pending_id)) => {
+                    cx.wakeups.wake(Wait::Message(key));
+                    if let Some(id) = pending_id {
+                        changes.released.push((id, record.position));
+                    }
+                    if topic != key.topic {
+                        cx.tracker.count_stored(topic, run);
+                        (topic, run) = (key.topic, 0);
+                    }
+                    run += 1;
+                }
+                Ok(Applied::Queue(key)) => cx.wakeups.wake(Wait::Message(key)),
+                Ok(Applied::Pending) => has_pending |= record.is_pending(),
+                Ok(Applied::Cut(topic)) => cx.wakeups.wake_topic(topic),
+                Ok(Applied::Catalog(topic)) => changes.topics.push(topic),
+                Err(error) => panic!("our own record at {} does not apply: {error}", record.position),
+            }
+        }
+        cx.tracker.count_stored(topic, run);
+        if run > 0 {
+            self.oldest_ms.get_or_insert(now.wall_ms);
+        }
+        if run > 0 || has_pending {
+            cx.reader.keep(frame);
+        }
+    }
+
+    /// Takes a snapshot for each segment that ends by `position`. Call it when every frame of ours below that has been
+    /// applied, and all below it is committed.
     fn pass(&mut self, position: Position, mut scheduler: Option<&mut Scheduler>) {
         let log = &self.shared.log;
         while log.geometry.segment_end(self.segment.0) <= position {
@@ -117,11 +141,11 @@ impl Applier {
         }
     }
 
-    fn publish_catalog(&self, coordinator: &Coordinator, changed_topics: &[TopicId]) {
-        let catalog = Arc::new(self.state.catalog.clone().expect("the coordinator's shard owns the catalog"));
+    fn publish_catalog(&self, changed_topics: &[TopicId]) {
+        let catalog = Arc::new(self.state.catalog.clone().expect("only the first shard writes the catalog"));
         let before = self.shared.catalog.swap(catalog.clone());
-        // After the shards' snapshot, so that a client never holds a route to a topic that they do not know.
-        coordinator.publish_routes(changed_topics, &before, &catalog);
+        // The routes follow the shards' snapshot, so a client never holds a route to a topic that they do not know.
+        publish_routes(changed_topics, &before, &catalog, &self.shared);
         if catalog.log_start() > before.log_start() {
             self.shared.log.start.raise(catalog.log_start());
             self.shared.log.archiver_bell.ring();

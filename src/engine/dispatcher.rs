@@ -1,331 +1,192 @@
-//! Turns a connection's bytes into requests, and sends each to the shard that owns what it names.
+//! Takes a typed request on its session's shard: checks it, charges it to the session, and sends it to the shard that
+//! owns what it names.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
 
-use super::connections::{Blocked, Connection, Pace};
-use super::mailbox::Mailbox;
-use super::produce::Gather;
-use super::session::{Pool, ReplyTo, SMALL_BYTES};
-use super::{
-    Shared, configs, coordinator, fetch, guard, lookup, offsets, pull, reply, retry, scheduler, search,
-    survey, tour,
+use super::api::{
+    Call, CoordinatorRequest, Decision, Declined, GroupQuery, NamespaceUse, OffsetRequest, Request,
+    RequestContext,
 };
-use crate::model::{ErrorKind, RequestError};
-use crate::runtime::clock::Now;
-use crate::security::{Account, Caller};
+use super::append::{Batcher, reply};
+use super::consume::pull;
+use super::coordinator::{check_heartbeat, check_namespace};
+use super::mailbox::{
+    Callee, CoordinatorMessage, DecisionJob, FIRST_SHARD, Fetch, GroupProgressScan, Mailbox, OffsetJob,
+    OnAnswer, Read, ReadKind, SchedulerMessage, Search, SendBack, ShardMessage, TimeSearch, TopicScan,
+    TopicScanGoal, subscribed_topics,
+};
+use super::read::lookup;
+use super::session::Pool;
+use super::settings::DISK_DEADLINE;
+use super::shared::Shared;
+use super::submission::Submission;
+use crate::log::Position;
+use crate::message::layout::Layout;
+use crate::model::{Name, RequestError};
+use crate::security::Right;
 use crate::state::Catalog;
-use crate::wire::code::{request, response};
-use crate::wire::command::Command;
-use crate::wire::frame::{PREFIX_BYTES, Prefix};
-use crate::wire::header::Header;
-use crate::wire::repeat::Decoder;
-use crate::wire::send;
 
-/// What a request costs beyond its own bytes, until it is answered.
-const REQUEST_BYTES: usize = 256;
-/// After this much text of filters, a connection lets the shard do something else.
-const PARSED_BYTES_MAX: usize = 8 << 10;
+/// How much memory a request's body may take once it is decoded, for each of its bytes.
+const BODY_EXPANSION: usize = 4;
+/// What a topic scan takes for each queue, with its part of the response but without the topic's name.
+const QUEUE_BYTES: usize = 320;
 
-/// A decoded request, and what its handler may look at on the connection's shard.
-pub struct Incoming<'a> {
-    pub header: &'a Header,
-    pub body: &'a [u8],
-    /// Who has signed it, if there is access control.
-    pub account: Option<&'a Arc<Account>>,
-    /// How much more has been read from the connection already.
-    pub bytes_behind: usize,
-    pub connection: &'a mut Connection,
-    pub catalog: &'a Catalog,
+/// A front end's way into the engine. A shard lends one out for each stretch of input.
+pub struct Dispatcher<'a> {
     pub shared: &'a Shared,
-    pub mailbox: &'a mut Mailbox,
-    pub now: Now,
-    /// Answers that are known at once.
-    pub answers: &'a mut Vec<u8>,
+    /// The committed catalog, which a front end may read to describe topics and groups.
+    pub catalog: &'a Catalog,
+    pub(super) mailbox: &'a mut Mailbox,
+    pub(super) batcher: &'a mut Batcher,
 }
 
-/// Why a handler did not take a request.
-pub enum Declined {
-    Refused(RequestError),
-    /// It will be offered again.
-    Blocked(Blocked),
-}
-
-impl From<RequestError> for Declined {
-    fn from(error: RequestError) -> Declined {
-        Declined::Refused(error)
-    }
-}
-
-impl Incoming<'_> {
-    pub fn caller(&self) -> Caller {
-        Caller(self.account.cloned())
-    }
-
-    pub fn check_room(&self, pool: Pool, bytes: usize) -> Result<(), Declined> {
-        let is_small = bytes <= SMALL_BYTES;
-        let blocked = Declined::Blocked(Blocked::Room { pool, is_small });
-        if self.connection.session.has_room(pool, is_small) { Ok(()) } else { Err(blocked) }
-    }
-
-    /// Call before parsing a filter of this many bytes.
-    pub fn admit_filter(&mut self, bytes: usize) -> Result<(), Declined> {
-        if self.connection.parsed_bytes >= PARSED_BYTES_MAX {
-            return Err(Declined::Blocked(Blocked::Parsing));
-        }
-        self.connection.parsed_bytes += bytes;
-        Ok(())
-    }
-
-    /// Answers at once.
-    pub fn succeed(&mut self, finish: impl FnOnce(Command<'_>)) -> Result<(), Declined> {
-        if let Some(opaque) = self.header.answer_to() {
-            let start = self.answers.len();
-            finish(Command::answer(self.answers, response::SUCCESS, opaque));
-            Command::refuse_if_too_long(self.answers, start, opaque);
-        }
-        Ok(())
-    }
-
-    /// Admits a request that holds `bytes` of memory until it is answered.
-    pub fn reply_to(&self, pool: Pool, bytes: usize) -> Result<ReplyTo, Declined> {
-        self.check_room(pool, bytes)?;
-        Ok(ReplyTo {
-            permit: self.connection.session.permit(pool, REQUEST_BYTES + bytes),
-            opaque: self.header.answer_to(),
-        })
-    }
-}
-
-/// The one list of the requests that a broker serves. Each needs a rule in [`crate::security`] too.
-fn dispatch(incoming: &mut Incoming<'_>, gather: &mut Gather) -> Result<(), Declined> {
-    if let Some(namespace) = incoming.header.fields.namespace() {
-        coordinator::namespaces::check(incoming, namespace)?;
-    }
-    match incoming.header.code {
-        _ if incoming.header.is_response() => coordinator::questions::accept_answer(incoming),
-        code if send::is_send(code) => gather.accept(incoming),
-        request::PULL | request::LITE_PULL => pull::accept(incoming),
-        request::QUERY_OFFSET | request::COMMIT_OFFSET | request::MAX_OFFSET | request::MIN_OFFSET => {
-            offsets::accept(incoming)
-        }
-        request::SEND_BACK => retry::accept(incoming),
-        request::REPLY | request::REPLY_SHORT => reply::accept(incoming, gather),
-        request::END_TRANSACTION | request::RECALL => scheduler::verdicts::accept(incoming),
-        request::FIND_BY_KEY => lookup::accept(incoming),
-        request::FIND_BY_POSITION | request::CONSUME_DIRECTLY => fetch::accept(incoming),
-        request::SEARCH_OFFSET | request::EARLIEST_STORE_TIME | request::BROKER_STATUS => {
-            search::accept(incoming)
-        }
-        request::TOPIC_STATS | request::TOPIC_GROUPS | request::TOPIC_STATUS | request::TOPIC_READERS => {
-            survey::accept(incoming)
-        }
-        request::GROUP_PROGRESS | request::GROUP_STATUS | request::RESET_OFFSETS => tour::accept(incoming),
-        request::TOPIC_CONFIG
-        | request::ALL_TOPIC_CONFIGS
-        | request::GROUP_CONFIG
-        | request::ALL_GROUP_CONFIGS
-        | request::BROKER_CONFIG
-        | request::SYSTEM_TOPICS => configs::accept(incoming),
-        request::UPDATE_TOPIC
-        | request::DELETE_TOPIC
-        | request::RESIZE_TOPIC
-        | request::CREATE_ORDERED_TOPIC => coordinator::topics::accept(incoming),
-        request::HEARTBEAT | request::UNREGISTER_CLIENT | request::GROUP_MEMBERS | request::CHECK_FILTER => {
-            coordinator::groups::accept(incoming)
-        }
-        request::LOCK_QUEUES | request::UNLOCK_QUEUES => coordinator::locks::accept(incoming),
-        request::UPDATE_GROUP | request::DELETE_GROUP => coordinator::rules::accept(incoming),
-        request::CONSUMER_CONNECTIONS | request::PRODUCER_CONNECTIONS => {
-            coordinator::reports::accept(incoming)
-        }
-        request::RUNNING_INFO => coordinator::questions::accept(incoming),
-        request::LATENCY => coordinator::census::accept(incoming),
-        request::RATES => coordinator::figures::accept(incoming),
-        other => Err(crate::wire::code::unsupported(other).into()),
-    }
-}
-
-/// How many more bytes the frame at the start of `inbox` needs before anything can be done with it.
-pub fn bytes_lacking(inbox: &[u8], body_bytes_max: usize) -> usize {
-    let prefix = Prefix::decode(inbox).ok().flatten();
-    let needed = prefix.map_or(PREFIX_BYTES, |prefix| bytes_needed(prefix, body_bytes_max));
-    needed.saturating_sub(inbox.len())
-}
-
-/// An oversized frame is refused as soon as its header is there.
-fn bytes_needed(prefix: Prefix, body_bytes_max: usize) -> usize {
-    if prefix.body_bytes() > body_bytes_max { prefix.header_end } else { prefix.frame_end }
-}
-
-/// Buffers that one shard uses for all its connections.
-pub struct Dispatcher {
-    shared: Arc<Shared>,
-    body_bytes_max: usize,
-    decoder: Decoder,
-    gather: Gather,
-    answers: Vec<u8>,
-}
-
-impl Dispatcher {
-    pub fn new(shared: Arc<Shared>) -> Dispatcher {
-        Dispatcher {
-            gather: Gather::new(shared.settings.shards),
-            body_bytes_max: shared.settings.request_bytes_max(),
-            shared,
-            decoder: Decoder::default(),
-            answers: Vec::new(),
+impl Dispatcher<'_> {
+    /// If it takes the request, the outcome reaches the front end in a later turn. Call [`Dispatcher::flush`] after the
+    /// last request that a session has ready.
+    #[inline(always)]
+    pub fn submit(&mut self, request: Request<'_>, from: &RequestContext<'_>) -> Result<(), Declined> {
+        let cx = &mut Submission { from, shared: self.shared, catalog: self.catalog, mailbox: self.mailbox };
+        match request {
+            Request::Send(send) => self.batcher.add(send, cx),
+            other => dispatch(other, self.batcher, cx),
         }
     }
 
-    pub fn handle_new_catalog(&mut self) {
-        self.gather.handle_new_catalog();
+    /// Passes on the sends that have been gathered into batches.
+    pub fn flush(&mut self) {
+        self.batcher.flush(self.mailbox);
     }
 
-    /// Handles what the connection had left over, then `input`, and keeps what cannot be handled yet.
-    pub fn feed(
+    /// Call before submitting a request that its client has made in a namespace.
+    pub fn check_namespace(
         &mut self,
-        connection: &mut Connection,
-        mut input: &[u8],
-        catalog: &Catalog,
-        mailbox: &mut Mailbox,
-        now: Now,
-    ) {
-        (connection.blocked, connection.parsed_bytes) = (None, 0);
-        if connection.inbox.is_empty() {
-            connection.input_pace = Pace::begin(now.instant);
-        }
-        connection.input_pace.add(input.len(), now.instant);
-        let mut inbox = std::mem::take(&mut connection.inbox);
-        // Only the rest of a broken frame is copied; the frames after it are read where they lie.
-        while !inbox.is_empty() {
-            inbox.extend_from_slice(
-                input
-                    .split_off(..bytes_lacking(&inbox, self.body_bytes_max).min(input.len()))
-                    .unwrap_or_default(),
-            );
-            inbox.drain(..self.consume(connection, &inbox, catalog, mailbox, now));
-            if input.is_empty() || connection.blocked.is_some() || connection.is_closing {
-                break;
-            }
-        }
-        if inbox.is_empty() {
-            input = &input[self.consume(connection, input, catalog, mailbox, now)..];
-        }
-        inbox.extend_from_slice(input);
-        connection.inbox = inbox;
-        self.gather.flush(mailbox);
-        self.flush_answers(connection, now);
+        usage: NamespaceUse<'_>,
+        from: &RequestContext<'_>,
+    ) -> Result<(), Declined> {
+        check_namespace(
+            usage,
+            &mut Submission { from, shared: self.shared, catalog: self.catalog, mailbox: self.mailbox },
+        )
     }
+}
 
-    /// Handles whole frames until one is blocked, and returns the bytes used.
-    fn consume(
-        &mut self,
-        connection: &mut Connection,
-        input: &[u8],
-        catalog: &Catalog,
-        mailbox: &mut Mailbox,
-        now: Now,
-    ) -> usize {
-        let mut rest = input;
-        while !connection.is_closing {
-            let discarded = connection.discard_bytes.min(rest.len());
-            connection.discard_bytes -= discarded;
-            rest = &rest[discarded..];
-            let prefix = match Prefix::decode(rest) {
-                Ok(Some(prefix)) if rest.len() >= bytes_needed(prefix, self.body_bytes_max) => prefix,
-                Ok(_) => break,
-                Err(error) => {
-                    lose_framing(connection, &error);
-                    break;
+/// The one list of what the engine does with each request.
+fn dispatch(request: Request<'_>, batcher: &mut Batcher, cx: &mut Submission<'_>) -> Result<(), Declined> {
+    let (from, catalog, here) = (cx.from, cx.catalog, cx.mailbox.shard);
+    match request {
+        Request::Send(send) => batcher.add(send, cx)?,
+        Request::Reply(send) => reply::submit(send, batcher, cx)?,
+        Request::Pull(request) => pull::submit(request, cx)?,
+        Request::Lookup(request) => lookup::submit(request, cx)?,
+        Request::Offset(queue, request) => {
+            let key = cx.find_queue(queue)?;
+            let may_join = match (&request, from.account) {
+                (OffsetRequest::Query { group, .. }, Some(account)) => {
+                    account.may_join(group) && account.may(Right::Consume, queue.topic)
                 }
+                _ => true,
             };
-            let (frame, after) = rest.split_at(bytes_needed(prefix, self.body_bytes_max));
-            if let Err(blocked) = self.handle_frame(connection, prefix, rest, catalog, mailbox, now) {
-                connection.blocked = Some(blocked);
-                break;
-            }
-            connection.discard_bytes = prefix.frame_end - frame.len();
-            connection.input_pace = Pace::begin(now.instant);
-            rest = after;
-            if self.answers.len() >= SMALL_BYTES {
-                self.flush_answers(connection, now);
-            }
+            let job =
+                OffsetJob { reply_to: from.admit(Pool::Control, size_of::<Read>())?, key, request, may_join };
+            cx.mailbox.send(cx.mailbox.owner(key), ShardMessage::Offset(job));
         }
-        input.len() - rest.len()
-    }
-
-    fn handle_frame(
-        &mut self,
-        connection: &mut Connection,
-        prefix: Prefix,
-        input: &[u8],
-        catalog: &Catalog,
-        mailbox: &mut Mailbox,
-        now: Now,
-    ) -> Result<(), Blocked> {
-        if !connection.session.has_room(Pool::Output, true) {
-            return Err(Blocked::Room { pool: Pool::Output, is_small: true });
+        Request::FirstStoreTime(queue) => {
+            let key = cx.find_queue(queue)?;
+            cx.start_read(cx.mailbox.owner(key), ReadKind::Search(Search::FirstStoreTime(key)), 0)?;
         }
-        let Dispatcher { shared, body_bytes_max, decoder, gather, answers } = self;
-        let (frame, behind) = input.split_at(bytes_needed(prefix, *body_bytes_max));
-        let header = match decoder.decode(prefix, frame) {
-            Ok(header) => header,
-            Err(error) => {
-                match error.opaque {
-                    Some(opaque) => {
-                        Command::refusal(answers, &ErrorKind::Invalid.because(error.to_string()), opaque)
-                    }
-                    None => lose_framing(connection, &error),
+        Request::SearchOffset { queue, time_ms, is_upper } => {
+            let key = cx.find_queue(queue)?;
+            let search = Search::Offset(key, TimeSearch::new(time_ms, is_upper));
+            cx.start_read(cx.mailbox.owner(key), ReadKind::Search(search), 0)?;
+        }
+        Request::BrokerStatus => {
+            let search = Search::OldestMessage { from: Position(0), oldest_ms: None };
+            cx.start_read(FIRST_SHARD, ReadKind::Search(search), 0)?;
+        }
+        Request::SendBack(request) => {
+            let retries_max = request.retries_max.unwrap_or_else(|| catalog.retries_max(&request.group));
+            let send_back = SendBack { request, retries_max, caller: from.caller(), topic_wait_ends: None };
+            cx.start_read(here, ReadKind::SendBack(send_back), 0)?;
+        }
+        Request::Fetch(position, layout) => {
+            let fetch = Fetch { position, caller: from.caller(), layout, consumer: None };
+            cx.start_read(here, ReadKind::Fetch(fetch), 1024)?;
+        }
+        Request::ConsumeDirectly(position, member) => {
+            // The member reads the message, and the tool's request does not say what the member can parse.
+            let (layout, consumer) = (Layout::OLDEST, Some(member));
+            let fetch = Fetch { position, caller: from.caller(), layout, consumer };
+            cx.start_read(here, ReadKind::Fetch(fetch), 1024)?;
+        }
+        Request::ScanGroup { group, topics, query } => {
+            let scan = group_scan(group, &topics, query, catalog)?;
+            let bytes = 16 * scan.topics.len();
+            cx.start_read(FIRST_SHARD, ReadKind::GroupProgress(scan), bytes)?;
+        }
+        Request::DescribeTopic(name, query) => {
+            let (id, topic) = catalog.find_topic(name)?;
+            let reply_to =
+                from.admit(Pool::Reads, topic.opened_queues as usize * (QUEUE_BYTES + name.len()))?;
+            let scan = TopicScan::new(TopicScanGoal::Client(reply_to, query), id, topic);
+            cx.mailbox.send(FIRST_SHARD, ShardMessage::TopicScan(scan));
+        }
+        Request::Decide(id, decision) => {
+            let bytes = if let Decision::Recall { handle, .. } = &decision { handle.len() } else { 0 };
+            let deadline = from.now.instant + DISK_DEADLINE;
+            let job = DecisionJob { id, decision, caller: from.caller(), deadline };
+            cx.mailbox.tell_scheduler(SchedulerMessage::Decide(from.admit(Pool::Reads, 256 + bytes)?, job));
+        }
+        Request::Rates { topic, group } => {
+            let flow = (catalog.find_topic(topic)?.0, group);
+            cx.mailbox.tell_coordinator(CoordinatorMessage::Rates(from.admit(Pool::Control, 256)?, flow));
+        }
+        Request::RunningInfo { member, wants_stacks } => {
+            let relay = OnAnswer::Relay(from.admit(Pool::Reads, 2048)?);
+            let (callee, call) = (Callee::Member(member.clone()), Call::RunningInfo { member, wants_stacks });
+            cx.mailbox.tell_coordinator(CoordinatorMessage::Call(callee, call, relay));
+        }
+        Request::Answer(answer) => {
+            let permit = from.admit(Pool::Control, 2 * from.body_bytes)?.permit;
+            cx.mailbox.tell_coordinator(CoordinatorMessage::Answered(permit, answer));
+        }
+        Request::Coordinator(request) => {
+            let bytes = match request {
+                // Each takes milliseconds. Charged as much as this, only a few are ever under way.
+                CoordinatorRequest::Latency(_) => 256 << 10,
+                _ => 256 + BODY_EXPANSION * from.body_bytes,
+            };
+            let reply_to = from.admit(Pool::Control, bytes)?;
+            if let CoordinatorRequest::Heartbeat(heartbeat) = &request {
+                check_heartbeat(heartbeat)?;
+                if let Some(account) = from.account {
+                    from.session.account.store(Some(account.clone()));
                 }
-                return Ok(());
             }
-        };
-        let outcome = if frame.len() < prefix.frame_end {
-            Err(shared.settings.refuse_body(prefix.body_bytes()).into())
-        } else {
-            let (body, bytes_behind) = (&frame[prefix.header_end..], behind.len());
-            let accounts = shared.settings.accounts.as_ref().map(|accounts| accounts.load());
-            match accounts.as_ref().map_or(Ok(None), |it| guard::admit(it, header, body, connection)) {
-                Ok(account) => dispatch(
-                    &mut Incoming {
-                        header,
-                        body,
-                        account,
-                        bytes_behind,
-                        connection,
-                        catalog,
-                        shared,
-                        mailbox,
-                        now,
-                        answers,
-                    },
-                    gather,
-                ),
-                Err(_) if retry::hides_failure(header) => Ok(()),
-                Err(error) => Err(error.into()),
-            }
-        };
-        match (outcome, header.answer_to()) {
-            (Err(Declined::Blocked(blocked)), _) => return Err(blocked),
-            (Err(Declined::Refused(error)), Some(opaque)) => Command::refusal(answers, &error, opaque),
-            (Err(Declined::Refused(error)), None) => {
-                tracing::debug!(peer = %connection.session.address, %error, "refused a oneway request");
-            }
-            (Ok(()), _) => {}
-        }
-        connection.topic_refusal = None;
-        Ok(())
-    }
-
-    fn flush_answers(&mut self, connection: &mut Connection, now: Now) {
-        if !self.answers.is_empty() {
-            let permit = connection.session.permit(Pool::Output, self.answers.capacity());
-            connection.push_output(std::mem::take(&mut self.answers), permit, None, now.instant);
+            cx.mailbox.tell_coordinator(CoordinatorMessage::Request(reply_to, request));
         }
     }
+    Ok(())
 }
 
-fn lose_framing(connection: &mut Connection, error: &dyn std::error::Error) {
-    tracing::warn!(peer = %connection.session.address, %error, "closing a connection that does not speak the protocol");
-    connection.is_closing = true;
+fn group_scan(
+    group: Name,
+    names: &[&str],
+    query: GroupQuery,
+    catalog: &Catalog,
+) -> Result<GroupProgressScan, RequestError> {
+    if names.is_empty() {
+        let topics = subscribed_topics(&group, catalog);
+        let scan = GroupProgressScan::new(group, query, topics);
+        return Ok(GroupProgressScan { finds_topics: true, is_finding: true, ..scan });
+    }
+    let mut topics = BTreeSet::new();
+    for name in names {
+        // Only a reset insists on its topic. Any other may live on other brokers alone.
+        if let Some((id, _)) = catalog.topic(name) {
+            topics.insert(id);
+        } else if let GroupQuery::Reset { .. } = query {
+            return Err(RequestError::no_topic(name));
+        }
+    }
+    Ok(GroupProgressScan::new(group, query, topics))
 }

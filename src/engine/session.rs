@@ -1,34 +1,40 @@
-//! A connection as other shards see it, and the permits that bound what it has in flight.
+//! A client's connection as the engine sees it, and the permits that bound what it has in flight.
 //!
-//! Every request that leaves its connection holds a permit until its answer is back, and every answer holds one
+//! Every request that leaves its session holds a permit until its answer is back, and every answer holds one
 //! until the client has taken it. So the queues between shards need no limits of their own, and overload stops
 //! the reading of sockets instead of growing memory.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use arc_swap::ArcSwapOption;
 use crossbeam_utils::CachePadded;
 
-use super::settings::Budget;
+use super::settings::{Budget, Settings};
 use crate::security::Account;
 use crate::state::members::ConnectionId;
 
 /// A connection with less than this in a pool may add a small request even when others have filled it.
 pub const SMALL_BYTES: usize = 8 << 10;
 
+/// A share of the memory. Each kind of work has its own, so that a flood of one kind cannot keep out the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Pool {
+    /// Messages on their way to the log.
     Sends,
     /// Pulls that may be held. All shards share this one, since a consumer's pulls all come on one connection.
     Holds,
+    /// Lookups, scans, and pulls that may not be held.
     Reads,
+    /// Offset requests, heartbeats and the like.
     Control,
+    /// Output that its client has not taken yet.
     Output,
 }
 
-/// What all of one shard's connections hold.
+/// How many bytes all of one shard's sessions hold in each pool, and the pools' limits.
 #[derive(Debug)]
 pub struct Pools {
     held: [Arc<CachePadded<AtomicUsize>>; 5],
@@ -61,6 +67,8 @@ impl Pools {
     }
 }
 
+/// One client's connection. Any shard may hold it, to send the client output or to charge it for memory. The front end
+/// on its own shard has the socket and the buffers.
 #[derive(Debug)]
 pub struct Session {
     pub id: ConnectionId,
@@ -68,9 +76,9 @@ pub struct Session {
     pub address: SocketAddr,
     /// Our address, as this client knows it.
     pub store_host: SocketAddr,
-    /// Who signed its last heartbeat. It says what the connection may be sent, never what it may ask for.
+    /// Who signed its last heartbeat. It says what the client may be sent, never what it may ask for.
     pub account: ArcSwapOption<Account>,
-    /// Nothing more reaches its client.
+    /// Once this is set, nothing more reaches the client.
     pub is_closed: AtomicBool,
     held: [AtomicUsize; 5],
     pools: Arc<Pools>,
@@ -115,6 +123,13 @@ impl Session {
         (own < limit / 4 && all < limit) || (is_small && own < SMALL_BYTES && all < small_limit)
     }
 
+    /// Whether the account that signed the last heartbeat is still there with the same secret, and passes `check`.
+    pub fn has_right(&self, settings: &Settings, check: impl FnOnce(&Account) -> bool) -> bool {
+        let Some(accounts) = &settings.accounts else { return true };
+        let Some(signer) = self.account.load_full() else { return false };
+        accounts.load().current(&signer).is_some_and(|account| check(account))
+    }
+
     pub fn permit(self: &Arc<Session>, pool: Pool, bytes: usize) -> Permit {
         let mut permit = Permit { session: self.clone(), pool, bytes: 0 };
         permit.grow(bytes);
@@ -122,6 +137,7 @@ impl Session {
     }
 }
 
+/// Bytes that a session holds in one pool. They are given back when it is dropped, so no error path can leak them.
 #[derive(Debug)]
 #[must_use]
 pub struct Permit {
@@ -141,6 +157,21 @@ impl Permit {
         pools.held(self.pool).saturating_sub(self.bytes) >= 4 * pools.limits[self.pool as usize]
     }
 
+    pub fn resize(&mut self, bytes: usize) {
+        if bytes > self.bytes {
+            self.grow(bytes - self.bytes);
+        } else if bytes < self.bytes {
+            self.shrink(self.bytes - bytes);
+        }
+    }
+
+    fn shrink(&mut self, bytes: usize) {
+        self.bytes -= bytes;
+        let before = self.session.held[self.pool as usize].fetch_sub(bytes, Relaxed);
+        debug_assert!(before >= bytes, "a session gives back no more than it holds");
+        self.session.pools.held[self.pool as usize].fetch_sub(bytes, Relaxed);
+    }
+
     pub fn grow(&mut self, bytes: usize) {
         self.bytes += bytes;
         self.session.held[self.pool as usize].fetch_add(bytes, Relaxed);
@@ -150,18 +181,21 @@ impl Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.session.held[self.pool as usize].fetch_sub(self.bytes, Relaxed);
-        self.session.pools.held[self.pool as usize].fetch_sub(self.bytes, Relaxed);
+        self.shrink(self.bytes);
     }
 }
 
-/// A request that is owed one answer.
+/// Pairs a response with its request. The front end chooses it, and the engine only hands it back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RequestId(pub u64);
+
+/// Where the outcome of one request goes. It travels with the request, and is used up when that is answered.
 #[derive(Debug)]
 #[must_use]
 pub struct ReplyTo {
     pub permit: Permit,
-    /// `None` for a oneway request.
-    pub opaque: Option<i32>,
+    /// `None` if the client wants no response.
+    pub request: Option<RequestId>,
 }
 
 impl ReplyTo {

@@ -1,4 +1,4 @@
-//! What every shard is told at the start, and how the memory budget is dealt out.
+//! What every shard is told at the start, and how the memory budget is shared out.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -9,7 +9,6 @@ use arc_swap::ArcSwap;
 use crate::flush::Stage;
 use crate::log;
 use crate::log::read::CacheBudget;
-use crate::message::BODY_BYTES_DEFAULT;
 use crate::message::schedule::DelayLevels;
 use crate::metrics::meters::METER_BYTES;
 use crate::model::{ErrorKind, RequestError};
@@ -20,6 +19,7 @@ use crate::state::pending;
 /// How long a request may wait for the disk. It outlasts the stalls of a healthy one.
 pub const DISK_DEADLINE: Duration = Duration::from_secs(10);
 
+/// The broker's settings as the engine uses them. They are fixed for as long as it runs, apart from the accounts.
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub log: log::Settings,
@@ -27,15 +27,16 @@ pub struct Settings {
     /// What a send waits for before its answer.
     pub acknowledge_at: Stage,
     pub auto_create_topics: bool,
+    /// A new group reads a queue from its start if the first message is younger than this.
     pub young_queue_age: Duration,
     /// How long a resize waits for a consumer that does not pull, does not answer or has vanished.
     pub resize_grace: Duration,
-    /// Between two checks of a transaction.
+    /// The time between two checks of a transaction.
     pub check_interval: Duration,
     pub delay_levels: DelayLevels,
     /// The largest body of a message or a batch.
     pub message_bytes_max: usize,
-    /// `None` if the host does not tell.
+    /// The machine's current boot, by which a jump of the clock is told from a restart. `None` if the host does not tell.
     pub boot: Option<Boot>,
     /// The address in message ids. `None` takes the one on which each client reached us, and a wildcard takes only
     /// its host from there, since the client may have come by the VIP port.
@@ -53,7 +54,7 @@ pub struct Budget {
     pub send_bytes: usize,
     pub read_bytes: usize,
     pub control_bytes: usize,
-    /// Answers that their clients have not taken.
+    /// Output that its clients have not taken.
     pub output_bytes: usize,
     pub offsets_max: usize,
     /// The rest are not divided among the shards.
@@ -65,19 +66,14 @@ pub struct Budget {
     pub member_bytes: usize,
     pub producer_bytes: usize,
     pub meters_max: usize,
-    /// Timers and half messages. What they take comes out of the cache of the newest frames.
+    /// The most timers and half messages. What they take comes out of the cache of the newest frames.
     pub pending_max: [usize; 2],
     /// Retries may go this far beyond the limit on timers, so that no topic's timers can keep them out.
     pub retries_extra: usize,
 }
 
 impl Settings {
-    /// The largest body of any request. A low limit on messages does not hold for heartbeats and the like.
-    pub(super) fn request_bytes_max(&self) -> usize {
-        self.message_bytes_max.max(BODY_BYTES_DEFAULT)
-    }
-
-    pub(super) fn refuse_body(&self, bytes: usize) -> RequestError {
+    pub fn body_too_large(&self, bytes: usize) -> RequestError {
         let max = self.message_bytes_max;
         ErrorKind::IllegalMessage
             .because(format!("a body of {bytes} bytes is over the limit of {max} (--max-message-size)"))

@@ -10,12 +10,6 @@ use super::properties::RETRY_TOPIC;
 use super::{CODEC_LZ4, CODEC_MASK, CODEC_ZSTD, Draft, FLAG_COMPRESSED, Message, SHORT_TOPIC_BYTES_MAX};
 use crate::message;
 use crate::model::{ErrorKind, RequestError, names};
-use crate::wire::header::{Header, Language};
-
-/// The numbers that Java clients announce, for the releases that added something to the layout.
-const VERSION_4_6_0: i32 = 333;
-const VERSION_4_9_4: i32 = 401;
-const VERSION_5_1_0: i32 = 433;
 
 /// Leaves room in a frame for the messages that precede this one.
 const INFLATED_BYTES_MAX: u64 = 12 << 20;
@@ -25,16 +19,16 @@ const EFFORT_PER_BYTE: usize = 16;
 /// The parts of the message layout that one client can parse.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
-    has_ipv6_hosts: bool,
-    has_lz4_and_zstd: bool,
-    topic_length: TopicLength,
+    pub has_ipv6_hosts: bool,
+    pub has_lz4_and_zstd: bool,
+    pub topic_length: TopicLength,
     /// It reports a body that it cannot inflate, and goes on with the next message.
-    survives_bad_bodies: bool,
+    pub survives_bad_bodies: bool,
 }
 
 /// How a client reads the length of a message's topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum TopicLength {
+pub enum TopicLength {
     SignedByte,
     UnsignedByte,
     /// One byte or two, as the message's magic number says.
@@ -49,30 +43,6 @@ impl Layout {
         topic_length: TopicLength::SignedByte,
         survives_bad_bodies: false,
     };
-
-    /// For the client that sent this request.
-    pub fn of(request: &Header) -> Layout {
-        Layout::of_client(request.language, request.version)
-    }
-
-    pub fn of_client(language: Language, version: i32) -> Layout {
-        match language {
-            // Our own client calls its language `OTHER`, and announces the Java release that it matches.
-            Language::JAVA | Language::OTHER => Layout {
-                has_ipv6_hosts: version >= VERSION_4_6_0,
-                has_lz4_and_zstd: version >= VERSION_4_9_4,
-                survives_bad_bodies: language == Language::OTHER,
-                topic_length: if version >= VERSION_5_1_0 {
-                    TopicLength::ByMagic
-                } else {
-                    TopicLength::SignedByte
-                },
-            },
-            // Every Go release announces the same version, so it gets what the first ones can parse.
-            Language::GO => Layout { topic_length: TopicLength::UnsignedByte, ..Layout::OLDEST },
-            _ => Layout::OLDEST,
-        }
-    }
 
     /// Refuses a topic whose messages the client could only get under another topic's name. Retry topics pass, because
     /// clients give those messages their first topic's name anyway.

@@ -279,6 +279,11 @@ pub fn recalled_id(handle: &str) -> Option<u64> {
     String::from_utf8(BASE64_URL_SAFE.decode(handle).ok()?).ok()?.rsplit(' ').next()?.parse().ok()
 }
 
+pub fn bad_recall_handle() -> RequestError {
+    let remark = "the recall handle names no pending timer of this topic: it is false, or the timer has fired or was recalled";
+    ErrorKind::NotPending.because(remark)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -19,6 +19,8 @@ pub struct SendRequest<'a> {
     pub retries_max: Option<i32>,
     /// The sender takes it for a half message.
     pub is_prepared: bool,
+    /// Only a half message and a reply need it.
+    pub producer_group: Option<&'a str>,
     pub is_batch: bool,
     /// The message, or a batch's packed ones.
     pub single: Item<'a>,

@@ -2,3 +2,4 @@
 
 pub mod latency;
 pub mod meters;
+pub mod overview;

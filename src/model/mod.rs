@@ -4,6 +4,7 @@ pub mod cluster_status;
 mod error;
 pub mod group_status;
 pub mod java;
+pub mod key;
 pub mod latency_report;
 pub mod names;
 mod offset;

@@ -4,9 +4,9 @@ use std::io;
 
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
+use super::{dialect, output};
 use crate::model::RequestError;
 use crate::net::Stream;
-use crate::wire::command::Command;
 use crate::wire::frame::{PREFIX_BYTES, Prefix};
 use crate::wire::header::Header;
 
@@ -23,10 +23,8 @@ pub async fn refuse(mut stream: Stream, error: &RequestError) -> io::Result<()> 
     frame.resize(prefix.header_end, 0);
     stream.read_exact(&mut frame[PREFIX_BYTES..]).await?;
     header.decode(prefix, &frame).map_err(io::Error::other)?;
-    if let Some(opaque) = header.answer_to()
-        && !crate::engine::hides_failure(&header)
-    {
-        Command::refusal(&mut response, error, opaque);
+    if let Some(request) = dialect::request_id(&header) {
+        output::encode_failure(request, error, &mut response);
     }
     stream.write_all(&response).await?;
     stream.shutdown().await?;

@@ -1,8 +1,8 @@
-//! Access control: the accounts, their rights, and the one check that every request passes.
+//! Access control: the accounts and their rights. A front end says which rights each of its requests needs.
 
+mod checks;
 mod file;
 mod patterns;
-mod rules;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,37 +11,37 @@ pub use file::FileError;
 use patterns::Patterns;
 use sha1::{Digest, Sha1};
 
+use crate::model::key::Key;
 use crate::model::{ErrorKind, Name, RequestError, excerpt, names};
-use crate::wire::code::request;
-use crate::wire::header::Header;
-use crate::wire::signature::{ACCESS_KEY, Key};
 
 /// What the nodes of a cluster register with each other as. No account in a file can have this name.
 pub const PEER_ACCOUNT: &str = "kerolox:peer";
 
-/// One reading of the file. A reload replaces it whole.
+/// All accounts, from one reading of their file. A reload replaces it whole.
 #[derive(Debug)]
 pub struct Accounts {
     by_access_key: HashMap<Name, Arc<Account>>,
-    has_public_routes: bool,
-    reply_topic: String,
-    /// Is tried for an unknown access key, so that the time of a refusal does not tell which keys exist.
+    /// Anyone may look routes up.
+    pub has_public_routes: bool,
+    pub reply_topic: String,
+    /// This key is tried for an unknown access key, so that the time of a refusal does not tell which keys exist.
     decoy: Key,
 }
 
+/// One access key, with its secret and its rights. It never changes: a reload makes a new one.
 #[derive(Debug)]
 pub struct Account {
     pub name: Name,
     key: Key,
     /// Tells whether a reload has replaced the secret.
     secret_digest: [u8; 20],
-    /// Each by [`Right`].
+    /// The names on which it has each right, indexed by [`Right`].
     topics: [Patterns; 3],
     groups: [Patterns; 3],
     cluster: Vec<ClusterRight>,
 }
 
-/// On a topic or a group.
+/// A right on a topic or a group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Right {
     Send,
@@ -50,8 +50,9 @@ pub enum Right {
     Admin,
 }
 
+/// A right on the cluster as a whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum ClusterRight {
+pub enum ClusterRight {
     Monitor,
     /// It includes monitoring.
     Admin,
@@ -78,19 +79,21 @@ impl Accounts {
         self.get(&earlier.name).filter(|account| account.secret_digest == earlier.secret_digest)
     }
 
-    /// Returns the account that has signed the request and may make it, or `None` for a public route lookup.
-    pub fn admit(&self, header: &Header, body: &[u8]) -> Result<Option<&Arc<Account>>, RequestError> {
-        if self.has_public_routes && header.code == request::ROUTE {
-            return Ok(None);
+    /// The account that has signed a request. The front end's `has_signed` tells whether a key made the signature.
+    pub fn authenticate(
+        &self,
+        access_key: Option<&str>,
+        has_signed: impl FnOnce(&Key) -> bool,
+    ) -> Result<&Arc<Account>, RequestError> {
+        let Some(access_key) = access_key else {
+            return Err(denial("the request is not signed: this server needs an access key and a secret"));
+        };
+        let account = self.get(access_key);
+        let is_signed = has_signed(account.map_or(&self.decoy, |account| &account.key));
+        match account {
+            Some(account) if is_signed => Ok(account),
+            _ => Err(denial("the access key or the secret is wrong")),
         }
-        // C++ clients without credentials send an empty one.
-        let access_key = header.fields.field(ACCESS_KEY).value.filter(|key| !key.is_empty());
-        let unsigned = || denial("the request is not signed: this server needs an access key and a secret");
-        let account = self.get(access_key.ok_or_else(unsigned)?);
-        let is_signed = account.map_or(&self.decoy, |account| &account.key).has_signed(header, body);
-        let account = account.filter(|_| is_signed);
-        let account = account.ok_or_else(|| denial("the access key or the secret is wrong"))?;
-        rules::check(account, header, body, &self.reply_topic).map(|()| Some(account))
     }
 }
 
@@ -124,7 +127,7 @@ impl Account {
         is_granted(&self.groups, Right::Consume, group)
     }
 
-    fn has(&self, right: ClusterRight) -> bool {
+    pub fn has(&self, right: ClusterRight) -> bool {
         self.cluster.contains(&right)
             || (right == ClusterRight::Monitor && self.cluster.contains(&ClusterRight::Admin))
     }

@@ -3,6 +3,7 @@
 //! Each of its parts imports only from those after it: `http` and `roles`, `node`, `listen`, `config`.
 
 pub(crate) mod config;
+mod driver;
 mod http;
 mod listen;
 mod node;

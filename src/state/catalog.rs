@@ -109,6 +109,11 @@ impl Catalog {
         self.ids.get(name).map(|(id, topic)| (*id, topic))
     }
 
+    /// The same, for a request that fails without the topic.
+    pub fn find_topic(&self, name: &str) -> Result<(TopicId, &Arc<Topic>), RequestError> {
+        self.topic(name).ok_or_else(|| RequestError::no_topic(name))
+    }
+
     /// `None` once the topic is being deleted.
     pub fn topic_by_id(&self, id: TopicId) -> Option<&Arc<Topic>> {
         self.topics.get(&id)

@@ -3,15 +3,12 @@
 //! The coordinator publishes it as soon as it has decided, without waiting for the log. So consumers can join, change
 //! their filters and read while the disk is full or the log has failed.
 
-use std::sync::Arc;
-
 use imbl::{OrdMap, OrdSet};
 
 use super::Catalog;
 use super::change::Origin;
-use super::members::ConnectionId;
+use super::members::{ConnectionId, Profile};
 use crate::model::Name;
-use crate::wire::heartbeat::Subscription;
 
 /// An immutable snapshot. A clone shares its structure.
 #[derive(Clone, Debug, Default)]
@@ -25,19 +22,6 @@ pub struct Consumers {
     pub overlapping: OrdSet<Name>,
     /// By topic and reader: origins that are not final, because the topic's other brokers have yet to answer.
     pub provisional: OrdMap<(Name, Name), Origin>,
-}
-
-/// What a queue's owner needs to know of one member of a group.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Profile {
-    /// Its name as a reader, if it is a broadcast member.
-    pub broadcast_reader: Option<Name>,
-    /// The application pulls, rather than being called. Such a consumer does not say where it wants to begin.
-    pub is_active: bool,
-    /// It does not say how far it has consumed, so its pulls must stand in for that.
-    pub is_silent: bool,
-    /// Sorted by topic.
-    pub subscriptions: Arc<[Subscription]>,
 }
 
 impl Consumers {
@@ -54,12 +38,5 @@ impl Consumers {
 
     pub fn is_provisional(&self, topic: &Name, reader: &Name) -> bool {
         self.provisional.contains_key(&(topic.clone(), reader.clone()))
-    }
-}
-
-impl Profile {
-    pub fn subscription(&self, topic: &str) -> Option<&Subscription> {
-        let index = self.subscriptions.binary_search_by(|it| it.topic.as_str().cmp(topic)).ok()?;
-        Some(&self.subscriptions[index])
     }
 }

@@ -49,9 +49,9 @@ fn difference<P>(one: &Member<P>, other: &Member<P>) -> Option<Fault> {
 /// By topic: the tags in order, or an expression.
 fn wishes<P>(member: &Member<P>) -> BTreeMap<&str, Vec<&str>> {
     let wishes = member.subscriptions.iter().map(|subscription| {
-        let mut words: Vec<_> = match java::trim(&subscription.sub_string) {
+        let mut words: Vec<_> = match java::trim(&subscription.expression) {
             "" => vec!["*"],
-            expression if subscription.expression_type == "SQL92" => vec![expression],
+            expression if *subscription.kind == *"SQL92" => vec![expression],
             tags => java::tags(tags).collect(),
         };
         words.sort_unstable();

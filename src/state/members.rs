@@ -8,11 +8,8 @@ use std::time::{Duration, Instant};
 
 use imbl::{OrdMap, OrdSet};
 
-use super::consumers::Profile;
 use super::reader;
 use crate::model::Name;
-use crate::wire::header::Language;
-use crate::wire::heartbeat::Subscription;
 
 /// Clients send a heartbeat every 30 s.
 pub const SILENCE_MAX: Duration = Duration::from_secs(120);
@@ -29,7 +26,7 @@ pub struct ConnectionId(pub u64);
 /// What a client is written in, and the release that it announces.
 #[derive(Clone, Copy, Debug)]
 pub struct Software {
-    pub language: Language,
+    pub language: &'static str,
     pub version: i32,
 }
 
@@ -51,6 +48,37 @@ pub struct Member<P> {
     pub is_silent: bool,
 }
 
+/// A member's filter on one topic, as its heartbeat states it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Subscription {
+    pub topic: Name,
+    /// `TAG` or `SQL92`.
+    pub kind: Name,
+    pub expression: Name,
+    /// It rises whenever the member subscribes again.
+    pub version: i64,
+}
+
+/// What a queue's owner needs to know of one member of a group.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Profile {
+    /// Its name as a reader, if it is a broadcast member.
+    pub broadcast_reader: Option<Name>,
+    /// The application pulls, rather than being called. Such a consumer does not say where it wants to begin.
+    pub is_active: bool,
+    /// It does not say how far it has consumed, so its pulls must stand in for that.
+    pub is_silent: bool,
+    /// Sorted by topic.
+    pub subscriptions: Arc<[Subscription]>,
+}
+
+impl Profile {
+    pub fn subscription(&self, topic: &str) -> Option<&Subscription> {
+        let index = self.subscriptions.binary_search_by(|it| (*it.topic).cmp(topic)).ok()?;
+        Some(&self.subscriptions[index])
+    }
+}
+
 /// What one member reads.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Subscriptions {
@@ -63,7 +91,7 @@ pub struct Subscriptions {
 
 impl Subscriptions {
     pub fn new(mut list: Vec<Subscription>, is_guess: bool) -> Subscriptions {
-        list.sort_by(|a, b| a.topic.cmp(&b.topic).then(b.sub_version.cmp(&a.sub_version)));
+        list.sort_by(|a, b| a.topic.cmp(&b.topic).then(b.version.cmp(&a.version)));
         list.dedup_by(|a, b| a.topic == b.topic);
         let mut hasher = DefaultHasher::new();
         list.iter().for_each(|subscription| subscription.topic.hash(&mut hasher));
@@ -79,7 +107,7 @@ impl Subscriptions {
     }
 
     pub fn has_topic(&self, topic: &str) -> bool {
-        self.list.binary_search_by(|it| it.topic.as_str().cmp(topic)).is_ok()
+        self.list.binary_search_by(|it| (*it.topic).cmp(topic)).is_ok()
     }
 }
 
@@ -94,7 +122,7 @@ impl<P> Member<P> {
     }
 
     fn weight_bytes(&self) -> usize {
-        let text = self.subscriptions.iter().map(|s| 192 + s.topic.len() + s.sub_string.len());
+        let text = self.subscriptions.iter().map(|s| 192 + s.topic.len() + s.expression.len());
         768 + self.client_id.len() + text.sum::<usize>()
     }
 
@@ -143,6 +171,10 @@ impl<P> Default for Members<P> {
 impl<P> Members<P> {
     pub fn of(&self, group: &str) -> impl Iterator<Item = &Member<P>> {
         self.groups.get(group).into_iter().flat_map(BTreeMap::values)
+    }
+
+    pub fn has_any(&self, group: &str) -> bool {
+        self.groups.contains_key(group)
     }
 
     /// The groups that have members, from the one after `name` on.
@@ -289,7 +321,7 @@ impl<P> Members<P> {
         let mut newest = BTreeMap::<&str, &Subscription>::new();
         for subscription in self.of(group).flat_map(|member| member.subscriptions.iter()) {
             let held = newest.entry(&subscription.topic).or_insert(subscription);
-            if subscription.sub_version > held.sub_version {
+            if subscription.version > held.version {
                 *held = subscription;
             }
         }

@@ -24,7 +24,6 @@ mod cuts;
 pub mod effort;
 pub mod faults;
 pub mod filter;
-pub mod locks;
 pub mod members;
 pub mod ownership;
 pub mod pending;

@@ -96,6 +96,11 @@ impl<'a> Command<'a> {
         self.body_with(|_| {});
     }
 
+    /// Ends the header of a frame whose body of this size the caller puts after it.
+    pub fn finish_before(self, body_bytes: usize) {
+        self.end_frame(|_| {}, body_bytes);
+    }
+
     pub fn body(self, body: &[u8]) {
         self.body_with(|out| out.extend_from_slice(body));
     }
@@ -106,11 +111,16 @@ impl<'a> Command<'a> {
 
     #[inline]
     pub fn body_with(self, write: impl FnOnce(&mut Vec<u8>)) {
+        self.end_frame(write, 0);
+    }
+
+    #[inline(always)]
+    fn end_frame(self, write: impl FnOnce(&mut Vec<u8>), later_bytes: usize) {
         let Command { out, start } = self;
         out.extend_from_slice(b"}}");
         let header_bytes = (out.len() - start - PREFIX_BYTES) as u32;
         write(out);
-        let length = (out.len() - start - 4) as u32;
+        let length = (out.len() - start - 4 + later_bytes) as u32;
         out[start..start + 4].copy_from_slice(&length.to_be_bytes());
         out[start + 4..start + 8].copy_from_slice(&header_bytes.to_be_bytes());
     }

@@ -38,19 +38,10 @@ pub struct Consumer {
     /// The application pulls, rather than being called.
     #[serde(default, rename = "consumeType", deserialize_with = "is_active")]
     pub is_active: bool,
-    #[serde(default, deserialize_with = "start")]
-    pub consume_from_where: Start,
+    #[serde(default, deserialize_with = "scalar")]
+    pub consume_from_where: String,
     #[serde(default, deserialize_with = "or_default")]
     pub subscription_data_set: Vec<Subscription>,
-}
-
-/// Where a group begins on a queue for which it has no offset.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Start {
-    #[default]
-    Last,
-    First,
-    Timestamp,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Eq)]
@@ -63,13 +54,6 @@ pub struct Subscription {
     pub expression_type: String,
     #[serde(default, deserialize_with = "version")]
     pub sub_version: i64,
-}
-
-impl Subscription {
-    /// The kind of its filter. Old clients name none.
-    pub fn kind(&self) -> &str {
-        if self.expression_type.is_empty() { "TAG" } else { &self.expression_type }
-    }
 }
 
 #[derive(Debug, Deserialize)]
@@ -106,14 +90,6 @@ fn is_active<'de, D: Deserializer<'de>>(json: D) -> Result<bool, D::Error> {
     scalar(json).map(|kind| kind == "0" || kind == "CONSUME_ACTIVELY")
 }
 
-fn start<'de, D: Deserializer<'de>>(json: D) -> Result<Start, D::Error> {
-    Ok(match scalar(json)?.as_str() {
-        "4" | "CONSUME_FROM_FIRST_OFFSET" => Start::First,
-        "5" | "CONSUME_FROM_TIMESTAMP" => Start::Timestamp,
-        _ => Start::Last,
-    })
-}
-
 fn version<'de, D: Deserializer<'de>>(json: D) -> Result<i64, D::Error> {
     scalar(json)?.parse().map_err(|_| D::Error::custom("subVersion is not a whole number"))
 }
@@ -130,7 +106,7 @@ mod tests {
             {"groupName":"go","messageModel":"Clustering","subscriptionDataSet":null}]}"#;
         let heartbeat: Heartbeat = serde_json::from_slice(body).unwrap();
         let [cpp, go] = &heartbeat.consumer_data_set[..] else { panic!("two consumers") };
-        assert_eq!((cpp.is_broadcast, cpp.consume_from_where), (true, Start::First));
+        assert_eq!((cpp.is_broadcast, &*cpp.consume_from_where), (true, "4"));
         assert_eq!(cpp.subscription_data_set[0].sub_version, 17);
         assert_eq!((go.is_broadcast, go.subscription_data_set.len()), (false, 0));
     }

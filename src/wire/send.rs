@@ -19,6 +19,10 @@ pub fn topic(fields: &Fields) -> Result<&str, RequestError> {
     fields.field_or_letter("topic", b'b').text()
 }
 
+pub fn producer_group(fields: &Fields) -> Option<&str> {
+    fields.field("a").value.or(fields.field("producerGroup").value)
+}
+
 impl<'a> SendRequest<'a> {
     pub fn decode(header: &'a Header, body: &'a [u8]) -> Result<SendRequest<'a>, RequestError> {
         let fields = &header.fields;
@@ -28,6 +32,7 @@ impl<'a> SendRequest<'a> {
             return Err(ErrorKind::IllegalMessage.because("sysFlag names an unknown compression"));
         }
         let retries = fields.field_or_letter("maxReconsumeTimes", b'l');
+        let is_prepared = system_flag & message::TRANSACTION_MASK == message::TRANSACTION_PREPARED;
         Ok(SendRequest {
             topic: topic(fields)?,
             queues_if_new: fields.field_or_letter("defaultTopicQueueNums", b'd').number_or(4i32)?.max(0)
@@ -37,7 +42,8 @@ impl<'a> SendRequest<'a> {
             born_ms: fields.field_or_letter("bornTimestamp", b'g').number()?,
             reconsume_times: fields.field_or_letter("reconsumeTimes", b'j').number_or(0i32)?.max(0),
             retries_max: retries.value.map(|_| retries.number_or(-1)).transpose()?,
-            is_prepared: system_flag & message::TRANSACTION_MASK == message::TRANSACTION_PREPARED,
+            is_prepared,
+            producer_group: if is_prepared { producer_group(fields) } else { None },
             is_batch: fields.field_or_letter("batch", b'm').flag_or(false)?,
             single: Item {
                 user_flag: fields.field_or_letter("flag", b'h').number()?,

@@ -4,15 +4,14 @@
 //! It covers neither the request's code nor the keys, and holds no time. So it proves who wrote a request only where
 //! nobody else can read the connection.
 
-use std::fmt;
-
 use base64::prelude::{BASE64_STANDARD, Engine};
-use hmac::{Hmac, KeyInit, Mac};
+use hmac::{Hmac, Mac};
 use sha1::Sha1;
 
 use super::frame::{PREFIX_BYTES, Prefix};
 use super::header::{Header, Language};
 use super::repeat::Decoder;
+use crate::model::key::Key;
 
 pub const ACCESS_KEY: &str = "AccessKey";
 pub const SIGNATURE: &str = "Signature";
@@ -20,15 +19,7 @@ const SIGNATURE_CHARS: usize = 28;
 /// 4.9.3.
 const VERSION_UNSIGNED_LOOKUP: i32 = 399;
 
-/// A secret, ready for use.
-#[derive(Clone)]
-pub struct Key(Hmac<Sha1>);
-
 impl Key {
-    pub fn new(secret: &str) -> Key {
-        Key(Hmac::new_from_slice(secret.as_bytes()).expect("an HMAC takes a key of any length"))
-    }
-
     /// The comparison takes constant time.
     pub fn has_signed(&self, header: &Header, body: &[u8]) -> bool {
         let (text, mut claimed) = (header.fields.field(SIGNATURE).value.unwrap_or_default(), [0; 32]);
@@ -48,12 +39,6 @@ impl Key {
         sorted.dedup();
         sorted.iter().for_each(|(_, value)| mac.update(value.as_bytes()));
         mac.chain_update(body)
-    }
-}
-
-impl fmt::Debug for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Key").finish_non_exhaustive()
     }
 }
 

@@ -1,286 +1,207 @@
-//! Heartbeats, and consumer groups' members, subscriptions and rebalance notices (34, 35, 38, 40, 46).
+//! Heartbeats: which clients are in which groups, what they subscribe to, and when they must rebalance.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use serde_json::json;
-
-use super::{Context, Coordinator, Request};
-use crate::engine::dispatcher::{Declined, Incoming};
+use super::context::Context;
+use super::filters::{FilterHistory, GroupMembers};
+use super::origins::{DISCOVERY, Origins, set_origin};
+use super::topics;
+use super::writer::CatalogWriter;
+use crate::cluster::neighbours::OtherReaders;
+use crate::engine::api::{ConsumerHeartbeat, Heartbeat, MemberId, Notice, Response};
+use crate::engine::mailbox::Callee;
 use crate::engine::session::{Pool, ReplyTo, Session};
+use crate::engine::shared::Shared;
 use crate::log::TopicId;
-use crate::model::{ErrorKind, Name, RequestError, names};
+use crate::model::{ErrorKind, Name, RequestError, excerpt, names};
+use crate::security::Accounts;
 use crate::state::assignment::{self, TWIN_ANSWERS_WITHIN};
-use crate::state::change::{CatalogChange, Group, Start, Subscription, SubscriptionChange};
-use crate::state::filter::{self, Filter};
-use crate::state::members::{ConnectionId, Member, Software, Subscriptions};
-use crate::state::producers::Producer;
+use crate::state::change::{self, CatalogChange, Group, Origin, Presence, SubscriptionChange};
+use crate::state::members::{ConnectionId, Member, Subscription, Subscriptions};
+use crate::state::producers::{Producer, Producers};
 use crate::state::topic::SLOTS_MAX;
-use crate::wire::code::request;
-use crate::wire::command::Command;
-use crate::wire::heartbeat::{self, FilterCheck, Heartbeat};
-use crate::wire::json_body;
-use crate::wire::pull::consumer_group;
+use crate::state::{Catalog, filter};
 
-/// How much memory a JSON body may take once it is parsed, per byte.
-pub(super) const BODY_EXPANSION: usize = 4;
 const NAME_BYTES_MAX: usize = 255;
 const SUBSCRIPTIONS_MAX: usize = 10_000;
 
-pub fn accept(incoming: &mut Incoming<'_>) -> Result<(), Declined> {
-    let fields = &incoming.header.fields;
-    let reply_to = incoming.reply_to(Pool::Control, 256 + BODY_EXPANSION * incoming.body.len())?;
-    let request = match incoming.header.code {
-        request::HEARTBEAT => {
-            let heartbeat = check_heartbeat(json_body("heartbeat", incoming.body)?)?;
-            incoming.connection.has_sent_heartbeat = true;
-            if let Some(account) = incoming.account {
-                incoming.connection.session.account.store(Some(account.clone()));
-            }
-            let software = Software { language: incoming.header.language, version: incoming.header.version };
-            Request::Heartbeat(reply_to, heartbeat, software)
-        }
-        request::UNREGISTER_CLIENT => {
-            // C++ sends an empty name for the kind of group that it does not mean.
-            let group = |field| fields.field(field).value.filter(|name| !name.is_empty());
-            let consumers = group("consumerGroup").map(names::check_group).transpose()?.map(Name::from);
-            let producers =
-                group("producerGroup").map(names::check_producer_group).transpose()?.map(Name::from);
-            Request::Unregister { reply_to, consumers, producers }
-        }
-        request::GROUP_MEMBERS => Request::ListMembers(reply_to, consumer_group(fields)?.into()),
-        _ => {
-            incoming.admit_filter(incoming.body.len())?;
-            let FilterCheck { subscription_data } = json_body("filter check", incoming.body)?;
-            Filter::parse(&subscription_data.expression_type, &subscription_data.sub_string)?;
-            return incoming.succeed(|answer| answer.finish());
-        }
-    };
-    incoming.mailbox.tell_coordinator(request);
-    Ok(())
+/// Owns the tables of the consumers and the producers that are online, which only heartbeats fill. It keeps the catalog's
+/// groups and subscriptions in step with them, and tells a group's members when they must rebalance.
+pub struct GroupCoordinator {
+    pub(super) members: GroupMembers,
+    pub producers: Producers<Arc<Session>>,
+    pub(super) origins: Origins,
+    filters: FilterHistory,
+    /// Groups that are told to rebalance every second, and until when.
+    rebalancing: BTreeMap<Name, Instant>,
+    /// The accounts against which the members and the producers were last checked.
+    checked_accounts: Option<Arc<Accounts>>,
 }
 
-fn check_heartbeat(heartbeat: Heartbeat) -> Result<Heartbeat, RequestError> {
+/// What the other parts of the coordinator must know of a heartbeat.
+#[derive(Default)]
+pub struct Joined {
+    pub groups: Vec<Name>,
+    /// The topics that a member may be reading for the first time.
+    pub new_topics: Vec<Name>,
+}
+
+/// Runs on the session's shard, and refuses a heartbeat that is malformed or too large.
+pub fn check_heartbeat(heartbeat: &Heartbeat) -> Result<(), RequestError> {
+    let invalid = |remark| Err(ErrorKind::Invalid.because(remark));
     names::check_client_id(&heartbeat.client_id)?;
     let mut groups = BTreeSet::new();
-    for consumer in &heartbeat.consumer_data_set {
-        if !groups.insert(names::check_group(&consumer.group_name)?) {
-            return Err(ErrorKind::Invalid
-                .because(format!("the heartbeat names group {} twice", consumer.group_name)));
-        } else if consumer.subscription_data_set.len() > SUBSCRIPTIONS_MAX {
-            return Err(ErrorKind::Invalid
-                .because(format!("a consumer subscribes to over {SUBSCRIPTIONS_MAX} topics")));
+    for consumer in &heartbeat.consumers {
+        if !groups.insert(names::check_group(&consumer.group)?) {
+            return invalid(format!("the heartbeat names group {} twice", consumer.group));
+        } else if consumer.subscriptions.len() > SUBSCRIPTIONS_MAX {
+            return invalid(format!("a consumer subscribes to over {SUBSCRIPTIONS_MAX} topics"));
         }
-        for subscription in &consumer.subscription_data_set {
-            filter::check_length(&subscription.sub_string)?;
-            if subscription.topic.len().max(subscription.expression_type.len()) > NAME_BYTES_MAX {
-                return Err(ErrorKind::Invalid
-                    .because(format!("a subscription's topic or type is over {NAME_BYTES_MAX} bytes")));
+        for subscription in &consumer.subscriptions {
+            filter::check_length(&subscription.expression)?;
+            if subscription.topic.len().max(subscription.kind.len()) > NAME_BYTES_MAX {
+                return invalid(format!("a subscription's topic or type is over {NAME_BYTES_MAX} bytes"));
             }
         }
     }
-    Ok(heartbeat)
+    Ok(())
 }
 
-impl Coordinator {
-    pub(super) fn heartbeat(
+impl GroupCoordinator {
+    pub(super) fn new(catalog: &Catalog, now: Instant) -> GroupCoordinator {
+        let (members, producers, origins, rebalancing, checked_accounts) = Default::default();
+        let filters = FilterHistory::new(catalog, now);
+        GroupCoordinator { members, producers, origins, filters, rebalancing, checked_accounts }
+    }
+
+    pub(super) fn handle_heartbeat(
         &mut self,
         reply_to: ReplyTo,
         heartbeat: Heartbeat,
-        software: Software,
+        writer: &mut CatalogWriter,
         cx: &mut Context<'_>,
-    ) {
-        let (session, client_id) = (reply_to.session(), Name::from(heartbeat.client_id));
+    ) -> Joined {
+        let Heartbeat { client_id, software, mut producer_groups, consumers, omits_subscriptions } =
+            heartbeat;
+        let session = reply_to.session();
         // A send never checks its group's name, so a bad one only keeps the producer from being asked.
-        let groups = heartbeat
-            .producer_data_set
-            .iter()
-            .filter_map(|it| names::check_producer_group(&it.group_name).ok());
-        let groups = groups.map(Name::from).collect();
+        producer_groups.retain(|group| names::check_producer_group(group).is_ok());
         let producer = Producer {
             session: session.clone(),
             client_id: self.reply_address(&client_id, session),
             software,
-            groups,
+            groups: producer_groups,
             last_seen: cx.now,
         };
-        let is_listed = self.producers.put(session.id, producer, self.shared.budget.producer_bytes);
-        let listed = if is_listed {
-            Ok(())
-        } else {
-            Err(ErrorKind::OverLimit.because("producers fill their share of memory: raise --memory"))
-        };
-        let (has_consumers, is_partial) = (!heartbeat.consumer_data_set.is_empty(), heartbeat.without_sub);
-        let mut outcome = listed;
+        let mut outcome = Ok(());
+        if !self.producers.put(session.id, producer, cx.shared.budget.producer_bytes) {
+            outcome =
+                Err(ErrorKind::OverLimit.because("producers fill their share of memory: raise --memory"));
+        }
         // One group's trouble does not cost the client its place in the others.
-        for consumer in heartbeat.consumer_data_set {
-            let name = Name::from(&*consumer.group_name);
-            let start = match consumer.consume_from_where {
-                heartbeat::Start::Last => Start::Last,
-                heartbeat::Start::First => Start::First,
-                heartbeat::Start::Timestamp => Start::Timestamp,
-            };
-            let before = self.members.get(&name, session.id);
+        let mut joined = Joined::default();
+        for ConsumerHeartbeat { group, is_broadcast, is_active, start, subscriptions } in consumers {
+            let before = self.members.get(&group, session.id);
             let member = Member {
                 session: session.clone(),
                 client_id: client_id.clone(),
                 software,
-                is_active: consumer.is_active,
-                is_broadcast: consumer.is_broadcast,
+                is_active,
+                is_broadcast,
                 subscriptions: match before {
-                    _ if !is_partial => Subscriptions::new(consumer.subscription_data_set, false),
+                    _ if !omits_subscriptions => Subscriptions::new(subscriptions, false),
                     Some(before) => before.subscriptions.clone(),
-                    None => self.guess_subscriptions(&name),
+                    None => guess_subscriptions(&group, &writer.catalog),
                 },
                 joined: before.map_or(cx.now, |before| before.joined),
                 last_seen: cx.now,
                 asked_for_members: before.and_then(|before| before.asked_for_members),
-                is_silent: consumer.is_active || before.is_some_and(|before| before.is_silent),
+                is_silent: is_active || before.is_some_and(|before| before.is_silent),
             };
-            outcome = outcome.and(self.join(&name, member, start, cx));
+            outcome = outcome.and(self.join(&group, member, start, &mut joined.new_topics, writer, cx));
+            joined.groups.push(group);
         }
         // A client leaves its subscriptions out only for a broker that has said it may, so for one that had this
-        // address before us. This makes it send them again.
-        let finish = |answer: Command<'_>| match is_partial {
-            true => answer.text("IS_SUB_CHANGE", "true").text("IS_SUPPORT_HEART_BEAT_V2", "false").finish(),
-            false => answer.finish(),
-        };
+        // address before us.
+        let response = if omits_subscriptions { Response::SubscriptionsWanted } else { Response::Done };
         match outcome {
-            Ok(()) if has_consumers => self.answer_consumer(reply_to, cx, finish),
-            Ok(()) => cx.mailbox.succeed(reply_to, finish),
-            Err(error) => cx.mailbox.refuse(reply_to, &error),
+            Ok(()) if joined.groups.is_empty() => cx.mailbox.respond(reply_to, response),
+            Ok(()) => respond_to_consumer(reply_to, response, writer, cx),
+            Err(error) => cx.mailbox.fail(reply_to, error),
         }
-    }
-
-    /// For a new member whose heartbeat leaves its subscriptions out.
-    fn guess_subscriptions(&self, group: &str) -> Subscriptions {
-        let logged = self.tentative.group(group).into_iter().flat_map(|group| group.subscriptions.iter());
-        let list = logged.map(|(topic, it)| heartbeat::Subscription {
-            topic: topic.to_string(),
-            sub_string: it.subscription.expression.to_string(),
-            expression_type: it.subscription.kind.to_string(),
-            sub_version: it.subscription.version,
-        });
-        Subscriptions::new(list.collect(), true)
+        joined
     }
 
     /// Replies go by client id, so an id stays with the account that has it. A latecomer from another account is listed
     /// under a name that none of its requests carry, and is still asked about transactions.
     fn reply_address(&self, client_id: &Name, session: &Session) -> Name {
         let account_of = |session: &Session| session.account.load_full().map(|account| account.name.clone());
-        let holder = self.producers.named(client_id).map(|holder| account_of(&holder.session));
-        match account_of(session) {
-            Some(own) if holder.is_some_and(|holder| holder.as_ref() != Some(&own)) => {
+        match (account_of(session), self.producers.named(client_id)) {
+            (Some(own), Some(holder)) if account_of(&holder.session).as_ref() != Some(&own) => {
                 format!("{client_id} (of account {own})").into()
             }
             _ => client_id.clone(),
         }
     }
 
-    pub(super) fn leave(&mut self, group: &Name, connection: ConnectionId, cx: &mut Context<'_>) {
-        if self.members.leave(group, connection).is_none() {
-            return;
-        }
-        self.notify(group, cx);
-        // When it is the broker that goes, the members are still running, and the next run must expect them.
-        if !self.shared.is_stopping() {
-            self.note_presence(group, cx);
-            if self.filters.is_mixed(group) {
-                // The lists can only get shorter here, which is never refused.
-                let _ = self.settle_filters(group, cx);
-            }
-        }
-    }
-
-    /// Ends a membership without a goodbye.
-    pub(super) fn lose(&mut self, group: &Name, connection: ConnectionId, cx: &mut Context<'_>) {
-        let Some(member) = self.members.get(group, connection) else { return };
-        let client = member.client_id.clone();
-        self.filters.handle_lost(group, &member.subscriptions, &self.tentative, cx.now);
-        self.leave(group, connection, cx);
-        if self.tentative.group(group).is_some_and(|it| it.settings.is_broadcast) {
-            self.members.note_vanished(group, client, cx.now);
-        }
-    }
-
-    pub(super) fn list_members(&mut self, reply_to: ReplyTo, group: &str, cx: &mut Context<'_>) {
-        self.members.handle_asked_for_members(group, reply_to.session().id, cx.now);
-        let ids = assignment::client_ids(
-            self.members.of(group),
-            self.members.get(group, reply_to.session().id),
-            |session| session.address.ip(),
-            cx.now,
-        );
-        if ids.is_empty() {
-            return cx
-                .mailbox
-                .refuse(reply_to, &ErrorKind::Failed.because(format!("group {group} has no members")));
-        }
-        // A consumer goes on to ask for offsets and to pull, and a restart must not forget its heartbeat after that.
-        self.answer_consumer(reply_to, cx, |answer| answer.json(&json!({ "consumerIdList": ids })));
-    }
-
-    /// Answers once all that the answer rests on is durable, or at once if the log takes no records.
-    fn answer_consumer(&self, reply_to: ReplyTo, cx: &mut Context<'_>, finish: impl FnOnce(Command<'_>)) {
-        if self.is_log_closed() {
-            cx.mailbox.succeed(reply_to, finish);
-        } else {
-            self.succeed(reply_to, cx, finish);
-        }
-    }
-
+    /// Adds a member or renews it, and brings the catalog into line with the group's members.
     fn join(
         &mut self,
-        name: &Name,
+        group: &Name,
         member: Member<Arc<Session>>,
-        start: Start,
+        start: change::Start,
+        new_topics: &mut Vec<Name>,
+        writer: &mut CatalogWriter,
         cx: &mut Context<'_>,
     ) -> Result<(), RequestError> {
         let (connection, is_broadcast) = (member.session.id, member.is_broadcast);
-        if !self.members.has_room(name, connection, &member, self.shared.budget.member_bytes) {
+        if !self.members.has_room(group, connection, &member, cx.shared.budget.member_bytes) {
             return Err(
                 ErrorKind::OverLimit.because("group members fill their share of memory: raise --memory")
             );
         }
-        let is_new = self.members.get(name, connection).is_none();
-        let known = self.tentative.group(name).map(|group| &group.settings);
+        let is_new = self.members.get(group, connection).is_none();
+        let known = writer.catalog.group(group).map(|group| &group.settings);
         if known.is_none() {
-            self.check_memory()?;
+            writer.check_memory(cx.shared)?;
         }
         let stops_broadcasting = is_new && !is_broadcast && known.is_some_and(|known| known.is_broadcast);
         // The member that joined last decides, so that members that disagree do not log at every heartbeat.
         if known.is_none() || is_new {
             let takes_locks = known.is_some_and(|known| known.takes_locks);
-            let settings = Group { name: name.clone(), is_broadcast, start, takes_locks };
-            self.note(TopicId::NONE, CatalogChange::Group(settings), cx);
+            let settings = Group { name: group.clone(), is_broadcast, start, takes_locks };
+            writer.note(TopicId::NONE, CatalogChange::Group(settings), cx);
         }
-        if is_new && !is_broadcast && self.members.of(name).any(|other| other.client_id == member.client_id) {
-            self.nudged.insert(name.clone(), cx.now + TWIN_ANSWERS_WITHIN + Duration::from_secs(2));
+        if is_new && !is_broadcast && self.members.of(group).any(|other| other.client_id == member.client_id)
+        {
+            self.keep_rebalancing(group.clone(), cx.now + TWIN_ANSWERS_WITHIN + Duration::from_secs(2));
         }
         let subscriptions = member.subscriptions.clone();
-        let must_rebalance = self.members.join(name, connection, member);
+        let must_rebalance = self.members.join(group, connection, member);
         if must_rebalance {
-            self.notify(name, cx);
+            self.rebalance(group, &writer.catalog, cx);
         }
         if stops_broadcasting {
-            subscriptions.iter().for_each(|it| self.begin_subscription(name, &it.topic.as_str().into(), cx));
+            for subscription in subscriptions.iter() {
+                self.begin_subscription(group, &subscription.topic, writer, cx);
+            }
         }
-        self.note_presence(name, cx);
-        self.watch_for_locks(name, cx.now);
-        if self.members.is_unsettled(name) {
-            let logged = self.log_subscriptions(name, cx);
-            if let Err(error) = self.settle_filters(name, cx) {
+        self.note_presence(group, writer, cx);
+        if self.members.is_unsettled(group) {
+            let noted = self.note_subscriptions(group, writer, cx);
+            if let Err(error) = self.filters.settle(group, &self.members, writer, cx) {
                 // The other members' pulls could not honour its filter.
-                self.leave(name, connection, cx);
+                self.leave(group, connection, writer, cx);
                 return Err(error);
             }
-            logged?;
-            self.members.settle(name);
+            noted?;
+            self.members.settle(group);
         }
-        self.follow_member(name, connection, cx);
+        self.follow_broadcast_member(group, connection, writer, cx);
         if must_rebalance {
-            subscriptions.iter().for_each(|it| self.examine_retired_queues(&it.topic));
+            new_topics.extend(subscriptions.iter().map(|it| it.topic.clone()));
         }
         // The retry topic must exist now: consumers see it only at a route poll, and tools find groups through it. If
         // the log takes no records, a later heartbeat creates it.
@@ -288,69 +209,288 @@ impl Coordinator {
             return Ok(());
         }
         let queues =
-            self.tentative.group(name).map_or(1, |group| group.rules.retry_queues.clamp(1, SLOTS_MAX));
-        self.create_if_missing(&names::retry_topic(name), queues, cx)
+            writer.catalog.group(group).map_or(1, |group| group.rules.retry_queues.clamp(1, SLOTS_MAX));
+        topics::create_if_missing(&names::retry_topic(group), queues, writer, cx)
     }
 
     /// Makes the group's subscriptions in the catalog those of its members.
-    fn log_subscriptions(&mut self, group: &Name, cx: &mut Context<'_>) -> Result<(), RequestError> {
-        let logged = self.tentative.group(group).map(|group| group.subscriptions.clone()).unwrap_or_default();
+    fn note_subscriptions(
+        &mut self,
+        group: &Name,
+        writer: &mut CatalogWriter,
+        cx: &mut Context<'_>,
+    ) -> Result<(), RequestError> {
+        let logged = writer.catalog.group(group).map(|group| group.subscriptions.clone()).unwrap_or_default();
         let wanted = self.members.subscriptions(group);
         let dropped = logged.keys().filter(|topic| !wanted.contains_key(&***topic));
         let mut changes: Vec<_> = dropped.map(|topic| (topic.clone(), None)).collect();
-        for (&topic, &wanted) in &wanted {
-            let old = logged.get(topic).map(|old| &old.subscription);
-            let is_same =
-                |old: &Subscription| *old.kind == *wanted.kind() && *old.expression == *wanted.sub_string;
-            if old.is_some_and(|old| is_same(old) && old.version >= wanted.sub_version) {
-                continue;
-            } else if old.is_some_and(|old| !is_same(old)) {
-                self.filters.handle_changed(group, &topic.into());
-            }
-            let now_found =
-                self.tentative.topic(topic).map_or((TopicId::NONE, 0), |(id, t)| (id, t.read_queues));
-            let subscription = Subscription {
-                kind: wanted.kind().into(),
-                expression: wanted.sub_string.as_str().into(),
-                version: wanted.sub_version,
-                found: old.map_or(now_found, |old| old.found),
+        for &Subscription { topic, kind, expression, version } in wanted.values() {
+            let found = match logged.get(topic).map(|old| &old.subscription) {
+                Some(old) if old.kind != *kind || old.expression != *expression => {
+                    self.filters.handle_changed(group, topic);
+                    old.found
+                }
+                Some(old) if old.version >= *version => continue,
+                Some(old) => old.found,
+                None => {
+                    writer.catalog.topic(topic).map_or((TopicId::NONE, 0), |(id, it)| (id, it.read_queues))
+                }
             };
-            changes.push((topic.into(), Some(subscription)));
+            let subscription = change::Subscription {
+                kind: kind.clone(),
+                expression: expression.clone(),
+                version: *version,
+                found,
+            };
+            changes.push((topic.clone(), Some(subscription)));
         }
         for (topic, subscription) in changes {
             let old_bytes = logged.get(&topic).map(|old| old.subscription.expression.len());
             if subscription.as_ref().map(|new| new.expression.len()) > old_bytes {
-                self.check_memory()?;
+                writer.check_memory(cx.shared)?;
             }
             if old_bytes.is_none() {
-                self.begin_subscription(group, &topic, cx);
-            } else if subscription.is_none() && self.tentative.topic(&topic).is_none() {
-                self.set_origin(&topic, group, None, cx);
+                self.begin_subscription(group, &topic, writer, cx);
+            } else if subscription.is_none() && writer.catalog.topic(&topic).is_none() {
+                set_origin(&topic, group, None, writer, cx);
             }
             let change = SubscriptionChange { group: group.clone(), topic, subscription };
-            self.note(TopicId::NONE, CatalogChange::Subscription(change), cx);
+            writer.note(TopicId::NONE, CatalogChange::Subscription(change), cx);
         }
         Ok(())
     }
 
-    /// A group is owed all of its own retry topic, and each broadcast member has an origin of its own.
-    fn begin_subscription(&mut self, group: &Name, topic: &Name, cx: &mut Context<'_>) {
+    /// Gives a clustering group its origin. It needs none on its own retry topic, of which it is owed everything.
+    fn begin_subscription(
+        &mut self,
+        group: &Name,
+        topic: &Name,
+        writer: &mut CatalogWriter,
+        cx: &mut Context<'_>,
+    ) {
         let has_clustering_member = self.members.of(group).any(|member| !member.is_broadcast);
         if has_clustering_member && topic.strip_prefix(names::RETRY_PREFIX) != Some(&**group) {
             let chooses_start = self.members.of(group).any(|member| member.is_active);
-            self.ensure_origin(topic, group, chooses_start, cx);
+            self.origins.ensure(topic, group, chooses_start, writer, cx);
         }
     }
 
-    /// Tells the members to rebalance. One that is not reading is left to its own timer.
-    pub(super) fn notify(&self, group: &str, cx: &mut Context<'_>) {
-        let is_notified = self.tentative.group(group).is_none_or(|group| group.rules.is_notified);
-        for member in
-            self.members.of(group).filter(|member| is_notified && member.session.has_room(Pool::Output, true))
-        {
-            let mut notice = Vec::new();
-            Command::oneway(&mut notice, request::MEMBERS_CHANGED, 0).text("consumerGroup", group).finish();
-            cx.mailbox.output(&member.session, notice, None);
+    /// A broadcast member has an origin of its own on each topic, and every heartbeat shows that it is still here.
+    fn follow_broadcast_member(
+        &mut self,
+        group: &Name,
+        connection: ConnectionId,
+        writer: &mut CatalogWriter,
+        cx: &mut Context<'_>,
+    ) {
+        let Some(member) = self.members.get(group, connection) else { return };
+        let Some(name) = member.broadcast_reader(group) else { return };
+        // A node of format level 1 would take the member's offsets for those of a group.
+        if member.subscriptions.is_empty() || writer.raise_format_level(2, cx).is_err() {
+            return;
+        }
+        for Subscription { topic, .. } in member.subscriptions.iter() {
+            match writer.catalog.origin(topic, &name) {
+                Some(origin) => {
+                    set_origin(topic, &name, Some(Origin { left_ms: None, ..origin }), writer, cx)
+                }
+                None => self.origins.ensure(topic, &name, member.is_active, writer, cx),
+            }
         }
     }
+
+    /// Takes what a topic's other brokers know of a reader. Returns whether that has made its origin final.
+    pub(super) fn settle_reader(
+        &mut self,
+        topic: &Name,
+        name: &Name,
+        others: &OtherReaders,
+        writer: &mut CatalogWriter,
+        cx: &mut Context<'_>,
+    ) -> bool {
+        let Some(origin) = self.origins.settle(topic, name, others, &writer.catalog, cx.wall_ms) else {
+            return false;
+        };
+        for known in others.readers.iter().filter(|known| *known.reader == **name) {
+            if writer.check_memory(cx.shared).is_ok()
+                && self.filters.expect(name, topic, &known.filters, cx.now + DISCOVERY)
+                && let Err(error) = self.filters.settle(name, &self.members, writer, cx)
+            {
+                tracing::warn!(group = &**name, %error, "cannot honour the filters that the group has on another broker");
+            }
+        }
+        set_origin(topic, name, Some(origin), writer, cx);
+        true
+    }
+
+    /// Notes whether the group has members, for the next run.
+    fn note_presence(&self, group: &Name, writer: &mut CatalogWriter, cx: &mut Context<'_>) {
+        if writer.catalog.group(group).is_some() {
+            let presence = Presence { group: group.clone(), has_members: self.members.has_any(group) };
+            writer.note(TopicId::NONE, CatalogChange::Presence(presence), cx);
+        }
+    }
+
+    pub(super) fn leave(
+        &mut self,
+        group: &Name,
+        connection: ConnectionId,
+        writer: &mut CatalogWriter,
+        cx: &mut Context<'_>,
+    ) {
+        if self.members.leave(group, connection).is_none() {
+            return;
+        }
+        self.rebalance(group, &writer.catalog, cx);
+        // When it is the broker that goes, the members are still running, and the next run must expect them.
+        if !cx.shared.is_stopping() {
+            self.note_presence(group, writer, cx);
+            if self.filters.is_mixed(group) {
+                // The lists can only get shorter here, which never fails.
+                let _ = self.filters.settle(group, &self.members, writer, cx);
+            }
+        }
+    }
+
+    /// Ends a membership without a goodbye, so the member may be back.
+    fn lose(
+        &mut self,
+        group: &Name,
+        connection: ConnectionId,
+        writer: &mut CatalogWriter,
+        cx: &mut Context<'_>,
+    ) {
+        let Some(member) = self.members.get(group, connection) else { return };
+        let client_id = member.client_id.clone();
+        self.filters.handle_lost(group, &member.subscriptions, &writer.catalog, cx.now);
+        self.leave(group, connection, writer, cx);
+        if writer.catalog.group(group).is_some_and(|it| it.settings.is_broadcast) {
+            self.members.note_vanished(group, client_id, cx.now);
+        }
+    }
+
+    pub(super) fn handle_closed(
+        &mut self,
+        connection: ConnectionId,
+        writer: &mut CatalogWriter,
+        cx: &mut Context<'_>,
+    ) {
+        self.producers.remove(connection);
+        for group in self.members.groups_on(connection) {
+            self.lose(&group, connection, writer, cx);
+        }
+    }
+
+    /// Drops the clients that have sent no heartbeat for too long, or whose heartbeat would now be denied.
+    pub(super) fn expire_members(&mut self, writer: &mut CatalogWriter, cx: &mut Context<'_>) {
+        let settings = &cx.shared.settings;
+        if let Some(accounts) = settings.accounts.as_ref().map(|accounts| accounts.load_full())
+            && self.checked_accounts.as_ref().is_none_or(|checked| !Arc::ptr_eq(checked, &accounts))
+        {
+            self.checked_accounts = Some(accounts);
+            self.producers.retain(|producer| producer.session.has_right(settings, |_| true));
+            let all = self.members.all_after(None);
+            let revoked = all.filter(|((_, group), it)| {
+                !it.session.has_right(settings, |account| account.may_join(group))
+            });
+            for (connection, group) in revoked.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
+                self.leave(&group, connection, writer, cx);
+            }
+        }
+        for (connection, group) in self.members.silent(cx.now) {
+            self.lose(&group, connection, writer, cx);
+        }
+        self.members.forget_vanished(settings.resize_grace, cx.now);
+        self.producers.drop_silent(cx.now);
+    }
+
+    pub(super) fn expire_filters(&mut self, writer: &mut CatalogWriter, cx: &mut Context<'_>) {
+        for group in self.filters.take_due(&writer.catalog, cx.now) {
+            self.note_presence(&group, writer, cx);
+            // The lists can only get shorter here, which never fails.
+            let _ = self.filters.settle(&group, &self.members, writer, cx);
+        }
+    }
+
+    pub(super) fn list_member_ids(
+        &mut self,
+        reply_to: ReplyTo,
+        group: &str,
+        writer: &CatalogWriter,
+        cx: &mut Context<'_>,
+    ) {
+        let connection = reply_to.session().id;
+        self.members.handle_asked_for_members(group, connection, cx.now);
+        let (all, asker) = (self.members.of(group), self.members.get(group, connection));
+        let ids = assignment::client_ids(all, asker, |session| session.address.ip(), cx.now);
+        if ids.is_empty() {
+            return cx
+                .mailbox
+                .fail(reply_to, ErrorKind::Failed.because(format!("group {group} has no members")));
+        }
+        // A consumer goes on to ask for offsets and to pull, and a restart must not forget its heartbeat after that.
+        respond_to_consumer(reply_to, Response::MemberIds(ids), writer, cx);
+    }
+
+    /// The session of a client that is to be called, if it is online and its account is still good.
+    pub(super) fn find_callee(
+        &self,
+        callee: &Callee,
+        shared: &Shared,
+    ) -> Result<&Arc<Session>, RequestError> {
+        let (client_id, session) = match callee {
+            Callee::Member(MemberId { group, client_id }) => {
+                let named = self.members.of(group).filter(|member| member.client_id == *client_id);
+                (client_id, named.max_by_key(|member| member.last_seen).map(|member| &member.session))
+            }
+            Callee::Producer(client_id) => {
+                (client_id, self.producers.named(client_id).map(|producer| &producer.session))
+            }
+        };
+        match session {
+            Some(session) if session.has_right(&shared.settings, |_| true) => Ok(session),
+            _ => Err(ErrorKind::Failed.because(format!("the client {} is not online", excerpt(client_id)))),
+        }
+    }
+
+    /// Tells the members to rebalance. One that is not reading its connection is left to its own timer.
+    pub(super) fn rebalance(&self, group: &Name, catalog: &Catalog, cx: &mut Context<'_>) {
+        if catalog.group(group).is_some_and(|group| !group.rules.is_notified) {
+            return;
+        }
+        for member in self.members.of(group).filter(|member| member.session.has_room(Pool::Output, true)) {
+            cx.mailbox.notify(&member.session, Notice::Rebalance { group: group.clone() });
+        }
+    }
+
+    /// Has the group told to rebalance every second until this time.
+    pub(super) fn keep_rebalancing(&mut self, group: Name, until: Instant) {
+        self.rebalancing.insert(group, until);
+    }
+
+    pub(super) fn repeat_rebalances(&mut self, catalog: &Catalog, cx: &mut Context<'_>) {
+        self.rebalancing.retain(|_, until| cx.now < *until);
+        for group in self.rebalancing.keys() {
+            self.rebalance(group, catalog, cx);
+        }
+    }
+}
+
+/// Responds once all that the response rests on is durable, or at once if the log takes no records.
+fn respond_to_consumer(reply_to: ReplyTo, response: Response, writer: &CatalogWriter, cx: &mut Context<'_>) {
+    if cx.shared.is_log_closed() {
+        cx.mailbox.respond(reply_to, response);
+    } else {
+        writer.respond_once_durable(reply_to, response, cx);
+    }
+}
+
+/// The group's logged subscriptions, for a new member whose heartbeat leaves its own out.
+fn guess_subscriptions(group: &str, catalog: &Catalog) -> Subscriptions {
+    let logged = catalog.group(group).into_iter().flat_map(|group| group.subscriptions.iter());
+    let list = logged.map(|(topic, it)| {
+        let change::Subscription { kind, expression, version, .. } = it.subscription.clone();
+        Subscription { topic: topic.clone(), kind, expression, version }
+    });
+    Subscriptions::new(list.collect(), true)
 }

@@ -1,4 +1,4 @@
-//! Gives each reader its [`Origin`] on a topic, and tells the topic's other brokers of them (our own 9009).
+//! Gives each reader its [`Origin`] on a topic, and tells the topic's other brokers of them.
 //!
 //! A reader that is new here may have been reading the topic on another broker for a long time. So if there may be
 //! other brokers, its origin stays provisional until they have answered. They are also asked for all their readers
@@ -8,85 +8,103 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Context, Coordinator, Request};
+use imbl::OrdMap;
+
+use super::context::Context;
+use super::writer::CatalogWriter;
 use crate::cluster::neighbours::{OtherReaders, ReaderQuery};
-use crate::engine::mailbox::{COORDINATOR, ShardMessage};
-use crate::engine::session::ReplyTo;
+use crate::engine::api::Response;
+use crate::engine::mailbox::{CoordinatorMessage, FIRST_SHARD, ShardMessage};
+use crate::engine::shared::Shared;
 use crate::log::{Position, TopicId};
 use crate::model::group_status::KnownReader;
 use crate::model::{Name, names};
 use crate::state::change::{CatalogChange, Origin, OriginChange};
-use crate::state::reader;
 use crate::state::resize::QueueSnapshot;
+use crate::state::topic::Topic;
+use crate::state::{Catalog, reader};
 
 /// A running consumer finds a new broker within this time: it fetches routes every 30 s and acts on them every 20 s.
-const DISCOVERY: Duration = Duration::from_secs(60);
+pub const DISCOVERY: Duration = Duration::from_secs(60);
 /// What a question to the other brokers costs until it is answered.
 const QUESTION_BYTES: usize = 1024;
 
-/// The other brokers' answer to a [`ReaderQuery`].
-pub struct Answered {
-    topic: Name,
-    reader: Option<Name>,
-    findings: OtherReaders,
+/// Owns the origins that are not final yet. The final ones are in the catalog.
+#[derive(Default)]
+pub struct Origins {
+    /// By topic and reader.
+    pub provisional: OrdMap<(Name, Name), Origin>,
+    /// How many questions to other brokers are not answered yet.
+    open_questions: usize,
 }
 
-impl Coordinator {
+impl Origins {
+    /// For a group that asks where to begin without having subscribed.
+    pub fn handle_new_reader(
+        &mut self,
+        topic: &Name,
+        group: &Name,
+        writer: &mut CatalogWriter,
+        cx: &mut Context<'_>,
+    ) {
+        if writer.catalog.topic(topic).is_some() && writer.catalog.subscription(group, topic).is_none() {
+            self.ensure(topic, group, true, writer, cx);
+        }
+    }
+
     /// Call when a reader comes to a topic. It is known there from now on, unless it has been since earlier.
-    pub(super) fn ensure_origin(
+    pub fn ensure(
         &mut self,
         topic: &Name,
         name: &Name,
         chooses_start: bool,
+        writer: &mut CatalogWriter,
         cx: &mut Context<'_>,
     ) {
-        let (key, known) = ((topic.clone(), name.clone()), self.tentative.origin(topic, name));
-        if self.provisional.contains_key(&key) || (known.is_none() && !self.has_origin_room(name)) {
+        let (key, catalog) = ((topic.clone(), name.clone()), &writer.catalog);
+        let known = catalog.origin(topic, name);
+        if self.provisional.contains_key(&key)
+            || (known.is_none() && !self.has_room(name, catalog, cx.shared))
+        {
             return;
         }
-        let new =
-            Origin { position: self.shared.log.committed.get(), time_ms: cx.wall_ms, ..Origin::UNKNOWN };
-        let origin = Origin { chooses_start, ..known.unwrap_or(new) };
-        if self.tentative.topic(topic).is_some() && self.ask_neighbours(topic, Some(name)) {
+        let origin = Origin { chooses_start, ..known.unwrap_or(origin_now(cx)) };
+        if catalog.topic(topic).is_some() && self.ask_neighbours(topic, Some(name), catalog, cx.shared) {
             self.provisional.insert(key, origin);
-            self.must_publish = true;
         } else {
-            self.set_origin(topic, name, Some(origin), cx);
+            set_origin(topic, name, Some(origin), writer, cx);
         }
-    }
-
-    pub(super) fn set_origin(
-        &mut self,
-        topic: &Name,
-        name: &Name,
-        origin: Option<Origin>,
-        cx: &mut Context<'_>,
-    ) {
-        let change = OriginChange { topic: topic.clone(), reader: name.clone(), origin };
-        self.note(TopicId::NONE, CatalogChange::Origin(change), cx);
     }
 
     /// Broadcast members can come with a new name at every start, so they leave room for topics and groups.
-    fn has_origin_room(&self, name: &str) -> bool {
-        let bytes_max = self.shared.budget.catalog_bytes;
-        let bytes = self.tentative.weight_bytes() + self.open_questions * QUESTION_BYTES;
+    fn has_room(&self, name: &str, catalog: &Catalog, shared: &Shared) -> bool {
+        let bytes_max = shared.budget.catalog_bytes;
+        let bytes = catalog.weight_bytes() + self.open_questions * QUESTION_BYTES;
         bytes < if reader::is_member(name) { bytes_max / 4 * 3 } else { bytes_max }
     }
 
     /// Asks about one reader, or about all. Returns false if no other broker can have the topic.
-    pub(super) fn ask_neighbours(&mut self, topic: &Name, name: Option<&Name>) -> bool {
-        let neighbours = &self.shared.neighbours;
-        if !neighbours.may_have(topic) || !self.has_origin_room("") || is_disabled!(AskNeighbours) {
+    pub fn ask_neighbours(
+        &mut self,
+        topic: &Name,
+        name: Option<&Name>,
+        catalog: &Catalog,
+        shared: &Shared,
+    ) -> bool {
+        if !shared.neighbours.may_have(topic)
+            || !self.has_room("", catalog, shared)
+            || is_disabled!(AskNeighbours)
+        {
             return false;
         }
-        let (inboxes, topic, reader) = (Arc::downgrade(&self.shared.inboxes), topic.clone(), name.cloned());
-        neighbours.ask(ReaderQuery {
+        let (inboxes, topic, reader) = (Arc::downgrade(&shared.inboxes), topic.clone(), name.cloned());
+        shared.neighbours.ask(ReaderQuery {
             topic: topic.clone(),
             reader: reader.clone(),
-            reply: Box::new(move |findings| {
-                let request = Request::NeighboursAnswered(Answered { topic, reader, findings });
+            reply: Box::new(move |others| {
+                let message = CoordinatorMessage::NeighboursAnswered { topic, reader, others };
                 if let Some(inboxes) = inboxes.upgrade() {
-                    inboxes[COORDINATOR].push(vec![ShardMessage::Coordinator(Box::new(request))]);
+                    inboxes[FIRST_SHARD].push(vec![ShardMessage::Coordinator(Box::new(message))]);
                 }
             }),
         });
@@ -94,23 +112,23 @@ impl Coordinator {
         true
     }
 
-    pub(super) fn handle_neighbours(
+    /// Takes the answer about one reader, and returns that reader's final origin for the caller to note.
+    pub fn settle(
         &mut self,
-        Answered { topic, reader: asked, findings }: Answered,
-        cx: &mut Context<'_>,
-    ) {
+        topic: &Name,
+        name: &Name,
+        others: &OtherReaders,
+        catalog: &Catalog,
+        now_ms: i64,
+    ) -> Option<Origin> {
         self.open_questions -= 1;
-        let Some(name) = asked else {
-            return self.inherit_readers(&topic, findings.readers, cx);
-        };
-        let Some(mut origin) = self.provisional.remove(&(topic.clone(), name.clone())) else { return };
-        self.must_publish = true;
-        let earlier = self.tentative.origin(&topic, &name);
-        if let Some(doubt) = findings.doubt.filter(|_| earlier.is_none()) {
-            if reader::is_member(&name) {
+        let mut origin = self.provisional.remove(&(topic.clone(), name.clone()))?;
+        let earlier = catalog.origin(topic, name);
+        if let (Some(doubt), None) = (&others.doubt, earlier) {
+            if reader::is_member(name) {
                 origin.elsewhere_ms = Some(origin.time_ms - DISCOVERY.as_millis() as i64);
             } else {
-                let (topic, group) = (&*topic, &*name);
+                let (topic, group) = (&**topic, &**name);
                 tracing::warn!(
                     topic,
                     group,
@@ -120,75 +138,93 @@ impl Coordinator {
                 origin.position = Position(0);
             }
         }
-        for known in findings.readers.iter().filter(|known| *known.reader == *name) {
-            backdate(&mut origin, known, cx.wall_ms);
-            self.expect_filters(&name, &topic, &known.filters, DISCOVERY, cx);
+        for known in others.readers.iter().filter(|known| *known.reader == **name) {
+            backdate(&mut origin, known, now_ms);
         }
         // The answer to the question about all readers may have come first.
-        let earlier = earlier.filter(|earlier| earlier.earliest_ms() < origin.earliest_ms());
-        self.set_origin(&topic, &name, earlier.or(Some(origin)), cx);
-        self.examine_retired_queues(&topic);
+        Some(earlier.filter(|earlier| earlier.earliest_ms() < origin.earliest_ms()).unwrap_or(origin))
     }
 
-    /// The readers that a new topic has on its other brokers are owed all of it here.
-    fn inherit_readers(&mut self, topic: &Name, readers: Vec<KnownReader>, cx: &mut Context<'_>) {
-        for known in readers.iter().filter(|known| is_reader_name(&known.reader)) {
+    /// Takes the answer about all readers. Those that a new topic has on its other brokers are owed all of it here.
+    pub fn inherit_readers(
+        &mut self,
+        topic: &Name,
+        others: &OtherReaders,
+        writer: &mut CatalogWriter,
+        cx: &mut Context<'_>,
+    ) {
+        self.open_questions -= 1;
+        for known in others.readers.iter().filter(|known| is_reader_name(&known.reader)) {
             let name = Name::from(&*known.reader);
             // A node of format level 1 would take a member's offsets for those of a group.
-            if reader::is_member(&name) && self.raise_format_level(2, cx).is_err() {
+            if reader::is_member(&name) && writer.raise_format_level(2, cx).is_err() {
                 continue;
             }
-            let old = self.tentative.origin(topic, &name);
-            if self.tentative.topic(topic).is_some() && (old.is_some() || self.has_origin_room(&name)) {
-                let position = self.shared.log.committed.get();
-                let mut origin = old.unwrap_or(Origin { position, time_ms: cx.wall_ms, ..Origin::UNKNOWN });
+            let (catalog, old) = (&writer.catalog, writer.catalog.origin(topic, &name));
+            if catalog.topic(topic).is_some() && (old.is_some() || self.has_room(&name, catalog, cx.shared)) {
+                let mut origin = old.unwrap_or(origin_now(cx));
                 backdate(&mut origin, known, cx.wall_ms);
-                self.set_origin(topic, &name, Some(origin), cx);
+                set_origin(topic, &name, Some(origin), writer, cx);
             }
         }
     }
 
-    /// Answers another broker's question.
-    pub(super) fn report_readers(
+    /// Answers another broker's question about one reader, or about all.
+    pub fn known_readers(
         &self,
-        reply_to: ReplyTo,
         id: TopicId,
         only: Option<Name>,
         queues: &[QueueSnapshot],
-        cx: &mut Context<'_>,
-    ) {
-        let mut since_ms = BTreeMap::<&Name, Option<i64>>::new();
-        if let Some(topic) = self.tentative.topic_by_id(id) {
-            let subscribers = self.tentative.subscribers(&topic.name).filter(|group| !group.is_broadcast);
-            let committers = queues.iter().flat_map(|queue| &queue.offsets).map(|(name, _)| name);
-            since_ms.extend(subscribers.map(|group| &group.name).chain(committers).map(|name| (name, None)));
-            let provisional = self.provisional.iter().filter(|((other, _), _)| *other == topic.name);
-            let provisional = provisional.map(|((_, name), origin)| (name, origin));
-            let origins = provisional.chain(self.tentative.origins_on(&topic.name, &Name::default()));
-            since_ms.extend(origins.map(|(name, origin)| (name, Some(origin.earliest_ms()))));
+        catalog: &Catalog,
+        now_ms: i64,
+    ) -> Response {
+        let Some(Topic { name: topic, .. }) = catalog.topic_by_id(id).map(|topic| &**topic) else {
+            return Response::Readers(Vec::new());
+        };
+        let subscribers =
+            catalog.subscribers(topic).filter(|group| !group.is_broadcast).map(|group| &group.name);
+        let committers = queues.iter().flat_map(|queue| &queue.offsets).map(|(name, _)| name);
+        let mut since_ms: BTreeMap<_, _> = subscribers.chain(committers).map(|name| (name, None)).collect();
+        let provisional = self.provisional.iter().filter(|((other, _), _)| other == topic);
+        let provisional = provisional.map(|((_, name), origin)| (name, origin));
+        let origins = provisional.chain(catalog.origins_on(topic, &Name::default()));
+        since_ms.extend(origins.map(|(name, origin)| (name, Some(origin.earliest_ms()))));
+        let mut filters = Vec::new();
+        if let Some(only) = &only {
+            since_ms.retain(|name, _| *name == only);
+            let texts = catalog.mixed(only, topic).into_iter().flat_map(|mixed| &mixed.texts);
+            filters.extend(texts.map(|text| (text.kind.to_string(), text.expression.to_string())));
         }
-        since_ms.retain(|name, _| only.as_ref().is_none_or(|only| only == *name));
-        let topic = self.tentative.topic_by_id(id).map(|topic| &topic.name);
-        let mixed = only.as_ref().zip(topic).and_then(|(group, topic)| self.tentative.mixed(group, topic));
-        let texts = mixed.into_iter().flat_map(|mixed| &mixed.texts);
-        let filters: Vec<_> =
-            texts.map(|text| (text.kind.to_string(), text.expression.to_string())).collect();
         let known = since_ms.into_iter().map(|(name, since_ms)| KnownReader {
             reader: name.to_string(),
             filters: filters.clone(),
-            age_ms: since_ms.map(|since_ms| cx.wall_ms.saturating_sub(since_ms).max(0)),
+            age_ms: since_ms.map(|since_ms| now_ms.saturating_sub(since_ms).max(0)),
         });
-        let known: Vec<_> = known.collect();
-        cx.mailbox.succeed(reply_to, |answer| answer.json(&known));
+        Response::Readers(known.collect())
     }
+}
 
-    /// For a group that is deleted without having a record of its own, such as one that never sent a heartbeat.
-    pub(super) fn forget_origins(&mut self, group: &str, cx: &mut Context<'_>) {
-        let origins = self.tentative.origins().clone();
-        for (topic, name) in origins.keys().filter(|(_, name)| reader::group(name) == group) {
-            self.set_origin(topic, name, None, cx);
-        }
+/// Notes a reader's final origin. `None` forgets the reader on this topic.
+pub fn set_origin(
+    topic: &Name,
+    name: &Name,
+    origin: Option<Origin>,
+    writer: &mut CatalogWriter,
+    cx: &mut Context<'_>,
+) {
+    let change = OriginChange { topic: topic.clone(), reader: name.clone(), origin };
+    writer.note(TopicId::NONE, CatalogChange::Origin(change), cx);
+}
+
+/// Forgets the readers that `is_meant` picks, on every topic.
+pub fn forget_readers(is_meant: impl Fn(&Name) -> bool, writer: &mut CatalogWriter, cx: &mut Context<'_>) {
+    for (topic, name) in writer.catalog.origins().clone().keys().filter(|(_, name)| is_meant(name)) {
+        set_origin(topic, name, None, writer, cx);
     }
+}
+
+fn origin_now(cx: &Context<'_>) -> Origin {
+    Origin { position: cx.shared.log.committed.get(), time_ms: cx.wall_ms, ..Origin::UNKNOWN }
 }
 
 /// Brokers tell each other ages and not times, so that their clocks need not agree.

@@ -6,7 +6,6 @@
 
 use std::collections::BTreeMap;
 
-use super::{Context, Coordinator};
 use crate::log::{QueueKey, TopicId};
 use crate::model::Name;
 use crate::state::change::{
@@ -14,7 +13,7 @@ use crate::state::change::{
 };
 use crate::state::{Catalog, reader};
 
-/// The items that differ between the coordinator's catalog and the log, each with what the log says of it. Every such
+/// The items that differ between the tentative catalog and the log, each with what the log says of it. Every such
 /// item exists in that catalog or in the committed one, so the limit on catalogs bounds this table too.
 pub type Unlogged = BTreeMap<Item, Option<CatalogChange>>;
 
@@ -32,7 +31,7 @@ pub enum Item {
 }
 
 impl Item {
-    fn of(topic: TopicId, change: &CatalogChange) -> Item {
+    pub fn of(topic: TopicId, change: &CatalogChange) -> Item {
         match change.clone() {
             CatalogChange::Group(group) => Item::Group(group.name),
             CatalogChange::Subscription(SubscriptionChange { group, topic, .. }) => {
@@ -50,7 +49,7 @@ impl Item {
     }
 
     /// The record that states the item as `catalog` has it. Some items have no record for their absence.
-    fn record(&self, catalog: &Catalog) -> Option<CatalogChange> {
+    pub fn record(&self, catalog: &Catalog) -> Option<CatalogChange> {
         Some(match self.clone() {
             Item::Group(name) => CatalogChange::Group(catalog.group(&name)?.settings.clone()),
             Item::Subscription { group, topic } => {
@@ -79,12 +78,12 @@ impl Item {
         })
     }
 
-    fn topic_id(&self) -> TopicId {
+    pub fn topic_id(&self) -> TopicId {
         if let Item::Lock(key, _) = self { key.topic } else { TopicId::NONE }
     }
 
     /// Whether it goes when this group is deleted.
-    fn belongs_to(&self, name: &str) -> bool {
+    pub fn belongs_to(&self, name: &str) -> bool {
         match self {
             Item::Group(group)
             | Item::Subscription { group, .. }
@@ -93,64 +92,6 @@ impl Item {
             | Item::Namespace(Resource::Group(group)) => **group == *name,
             Item::Origin { reader, .. } => reader::group(reader) == name,
             Item::Lock(..) | Item::Namespace(Resource::Topic(_)) => false,
-        }
-    }
-}
-
-impl Coordinator {
-    /// Makes a change take effect now, and stages its record unless that has to wait.
-    pub(super) fn note(&mut self, topic: TopicId, change: CatalogChange, cx: &mut Context<'_>) {
-        let item = Item::of(topic, &change);
-        let before = item.record(&self.tentative);
-        if before.as_ref() == Some(&change) {
-            return;
-        }
-        let logged = self.unlogged.remove(&item).unwrap_or(before);
-        if logged.as_ref() != Some(&change) {
-            self.unlogged.insert(item, logged);
-        }
-        self.tentative.apply(topic, change).expect("the coordinator notes only what applies");
-        self.must_publish = true;
-        self.log_unlogged(cx);
-    }
-
-    /// Stages as many of the waiting records as the log takes now.
-    pub(super) fn log_unlogged(&mut self, cx: &mut Context<'_>) {
-        while let Some((item, _)) = self.unlogged.first_key_value()
-            && cx.appender.check_open().is_ok()
-        {
-            let item = item.clone();
-            let level = item.record(&self.tentative).map_or(1, |record| record.format_level());
-            if self.raise_format_level(level, cx).is_err() {
-                return;
-            }
-            self.log_item(&item, cx);
-        }
-    }
-
-    /// Call before a record is staged directly, so that the log has what that record rests on.
-    pub(super) fn log_before(&mut self, change: &CatalogChange, cx: &mut Context<'_>) {
-        match change {
-            CatalogChange::GroupRules(rules) => self.log_item(&Item::Group(rules.group.clone()), cx),
-            CatalogChange::GroupDeleted(name) => {
-                self.log_item(&Item::Group(name.clone()), cx);
-                self.unlogged.retain(|item, _| !item.belongs_to(name));
-            }
-            _ => {}
-        }
-    }
-
-    /// Call when a topic's deletion has removed items from the catalog.
-    pub(super) fn drop_undone(&mut self) {
-        self.unlogged.retain(|item, logged| item.record(&self.tentative) != *logged);
-    }
-
-    fn log_item(&mut self, item: &Item, cx: &mut Context<'_>) {
-        if self.unlogged.remove(item).is_some()
-            && let Some(record) = item.record(&self.tentative)
-        {
-            record.encode(item.topic_id(), cx.appender.stage());
-            self.mark = cx.appender.mark();
         }
     }
 }

@@ -1,21 +1,18 @@
-//! What happens at a due time: a timer is released, and a half message's producer is asked for its verdict (39).
+//! What happens at a due time: a timer is released, and a half message's producer is asked for its verdict.
 
-use super::{Context, Found, JOBS_MAX, Job, Scheduler, Unread};
-use crate::engine::coordinator::Request;
-use crate::engine::guard::may_decide;
-use crate::engine::session::{Pool, Session};
+use super::{Context, Found, JOBS_MAX, Job, ReadError, Scheduler};
+use crate::engine::api::Notice;
+use crate::engine::mailbox::CoordinatorMessage;
+use crate::engine::session::Pool;
 use crate::log::record::KIND_TIMER;
 use crate::log::{Position, TopicId};
-use crate::message::layout::Layout;
 use crate::message::properties::{self, CHECK_COUNT, IS_HALF, PRODUCER_GROUP, UNIQUE_KEY};
-use crate::message::{self, Draft, Message, TRANSACTION_PREPARED, push_offset_id};
-use crate::model::RequestError;
+use crate::message::{self, Draft, Message, TRANSACTION_PREPARED};
 use crate::model::names::UNDECIDED_TOPIC;
+use crate::security::{Account, Right};
 use crate::state::change::{Checked, PendingChange};
 use crate::state::members::SILENCE_MAX;
 use crate::state::pending::Stage;
-use crate::wire::code::request;
-use crate::wire::command::Command;
 
 const CHECKS_MAX: u8 = 15;
 const UNREADABLE_PAUSE_MS: i64 = 60_000;
@@ -23,7 +20,7 @@ const SHORT_PAUSE_MS: i64 = 200;
 
 impl Scheduler {
     pub(super) fn line_up_due(&mut self, cx: &mut Context<'_>) {
-        if !self.jumps.is_settled(cx) {
+        if !self.clock_watch.is_settled(cx) {
             return;
         }
         let mut tables = [&mut cx.pending.timers, &mut cx.pending.halves];
@@ -37,10 +34,10 @@ impl Scheduler {
     pub(super) fn handle_due(
         &mut self,
         id: Position,
-        found: Result<Found<'_>, Unread>,
+        found: Result<Found<'_>, ReadError>,
         cx: &mut Context<'_>,
     ) {
-        if !self.jumps.is_settled(cx) {
+        if !self.clock_watch.is_settled(cx) {
             // The clock has jumped since it was lined up. It falls due again once the due times have moved.
             return cx.pending.update(id, |item| {
                 if item.stage == Stage::Taken {
@@ -52,7 +49,7 @@ impl Scheduler {
             // A verdict that the log refused has put it back meanwhile, or its record has shown a later due time.
             Ok(found) if found.item.stage != Stage::Taken => return,
             Ok(found) => found,
-            Err(Unread::Damaged(cause) | Unread::Failed(cause)) => {
+            Err(ReadError::Damaged(cause) | ReadError::Failed(cause)) => {
                 tracing::error!(cause, "cannot read a pending message that is due; trying again in a minute");
                 return postpone(id, UNREADABLE_PAUSE_MS, cx);
             }
@@ -60,20 +57,23 @@ impl Scheduler {
         match cx.catalog.topic_by_id(found.record.topic) {
             None => Scheduler::drop_message(id, cx),
             Some(topic) if found.record.kind == KIND_TIMER => {
-                self.release(&found, &found.message.draft(), (found.record.topic, topic), None, cx);
+                self.release(&found, found.message.draft(), (found.record.topic, topic), None, cx);
             }
             Some(_) => self.check(&found, cx),
         }
     }
 
-    /// Only a check that a producer has been sent counts, so an outage of its producers costs no transaction.
+    /// Asks a producer for its verdict. Only a check that has been sent counts, so an outage of the producers costs no
+    /// transaction.
     fn check(&mut self, found: &Found<'_>, cx: &mut Context<'_>) {
         let (Found { item, record, message }, settings) = (found, &self.shared.settings);
         let interval_ms = settings.check_interval.as_millis() as i64;
-        let (group, topic) = (message.text(PRODUCER_GROUP), message.draft().topic);
-        let producers = cx.coordinator.producers.of(group);
-        let producers: Vec<_> = producers.filter(|it| may_decide(&it.session, topic, settings)).collect();
-        let first_due_ms = self.jumps.clock.age_counts_from(item.id, record.trailer().unwrap_or(0) as i64);
+        // Anyone can claim a producer group, and the check shows the message.
+        let may_send = |account: &Account| account.may(Right::Send, message.draft().topic);
+        let sessions = cx.producers.of(message.text(PRODUCER_GROUP)).map(|producer| &producer.session);
+        let producers: Vec<_> = sessions.filter(|session| session.has_right(settings, may_send)).collect();
+        let first_due_ms =
+            self.clock_watch.clock.age_counts_from(item.id, record.trailer().unwrap_or(0) as i64);
         // After a start, no producer is known until its heartbeat.
         let is_abandoned = producers.is_empty()
             && cx.now.has_aged(first_due_ms, settings.log.retention)
@@ -81,35 +81,23 @@ impl Scheduler {
         if item.checks >= CHECKS_MAX || is_abandoned {
             return self.set_aside(found, cx);
         }
-        // Another producer each time, in case only one of them knows.
-        let mut in_turn = producers
-            .iter()
-            .cycle()
-            .skip(item.id.0 as usize % 251 + usize::from(item.checks))
-            .take(producers.len());
-        let Some(producer) = in_turn.find(|it| it.session.has_room(Pool::Output, false)) else {
+        // Each check goes to another producer, in case only one of them knows.
+        let first = item.id.0 as usize % 251 + usize::from(item.checks);
+        let mut rotation = producers.iter().cycle().skip(first).take(producers.len());
+        let Some(producer) = rotation.find(|session| session.has_room(Pool::Output, false)) else {
             return postpone(item.id, if producers.is_empty() { interval_ms } else { SHORT_PAUSE_MS }, cx);
         };
         let due_ms = cx.pending.due_ms_to_log(item.id, cx.now.wall_ms + interval_ms);
         let checked = Checked { id: item.id, checks: item.checks + 1, due_ms };
-        let layout = Layout::of_client(producer.software.language, producer.software.version);
-        match encode_check(
-            message,
-            checked.checks,
-            &producer.session,
-            layout,
-            &self.shared.routes.local().name,
-        ) {
-            Ok(check) => cx.mailbox.output(&producer.session, check, None),
-            Err(error) => tracing::warn!(topic, group, %error, "cannot ask a producer for its verdict"),
-        }
+        cx.mailbox
+            .notify(producer, Notice::CheckTransaction { message: copy_for_check(message, checked.checks) });
         PendingChange::Checked(checked).encode(TopicId::NONE, cx.appender.stage());
     }
 
     /// Moves a half message that never got a verdict to where an operator can find it.
     fn set_aside(&mut self, found: &Found<'_>, cx: &mut Context<'_>) {
         let Some((id, topic)) = cx.catalog.topic(UNDECIDED_TOPIC) else {
-            cx.mailbox.tell_coordinator(Request::CreateOwnTopic(UNDECIDED_TOPIC.into()));
+            cx.mailbox.tell_coordinator(CoordinatorMessage::CreateSystemTopic(UNDECIDED_TOPIC.into()));
             return postpone(found.item.id, 5 * SHORT_PAUSE_MS, cx);
         };
         let (half, key) = (found.message.draft(), found.message.text(UNIQUE_KEY));
@@ -118,46 +106,27 @@ impl Scheduler {
             ?key,
             "moving a transaction that got no verdict to {UNDECIDED_TOPIC}"
         );
-        let properties = properties::without(half.properties, &[IS_HALF]);
-        self.release(
-            found,
-            &Draft { topic: UNDECIDED_TOPIC, properties: &properties, ..half },
-            (id, topic),
-            None,
-            cx,
-        );
+        let properties = &properties::without(half.properties, &[IS_HALF]);
+        self.release(found, Draft { topic: UNDECIDED_TOPIC, properties, ..half }, (id, topic), None, cx);
     }
 }
 
-/// It is not logged, so after a restart the message is due at once.
+/// The new due time is not logged, so after a restart the message is due at once.
 fn postpone(id: Position, ms: i64, cx: &mut Context<'_>) {
     let due_ms = cx.now.wall_ms + ms;
-    cx.pending.update(id, |item| (item.due_ms, item.stage) = (due_ms, Stage::Waiting));
+    cx.pending.update(id, |item| {
+        item.due_ms = due_ms;
+        item.stage = Stage::Waiting;
+    });
 }
 
-fn encode_check(
-    half: &Message<'_>,
-    checks: u8,
-    producer: &Session,
-    layout: Layout,
-    broker: &str,
-) -> Result<Vec<u8>, RequestError> {
-    let (place, draft, key) = (half.place(), half.draft(), half.text(UNIQUE_KEY));
+/// The half message as its producer is shown it, with the number of this check.
+fn copy_for_check(half: &Message<'_>, checks: u8) -> Vec<u8> {
     let mut properties = properties::without(half.properties, &[CHECK_COUNT]);
     properties::push_number(&mut properties, CHECK_COUNT, checks);
-    let (mut copy, mut out) = (Vec::new(), Vec::new());
+    let (draft, mut copy) = (half.draft(), Vec::new());
     Draft { system_flag: draft.system_flag | TRANSACTION_PREPARED, properties: &properties, ..draft }
         .encode(&mut copy);
-    message::place(&mut copy, place);
-    let served = layout.adapt(Message::decode(&mut &copy[..]).expect("it was just encoded"))?;
-    Command::oneway(&mut out, request::CHECK_TRANSACTION, 0)
-        .number("tranStateTableOffset", place.queue_offset.0)
-        .number("commitLogOffset", place.physical_offset)
-        .text("msgId", key)
-        .text("transactionId", key)
-        .plain("offsetMsgId", |id| push_offset_id(id, producer.store_host, place.physical_offset))
-        .text("topic", draft.topic)
-        .text("bname", broker)
-        .body_with(|out| served.write(producer.store_host, out));
-    Ok(out)
+    message::place(&mut copy, half.place());
+    copy
 }

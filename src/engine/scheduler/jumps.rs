@@ -8,7 +8,9 @@
 use std::time::{Duration, Instant};
 
 use super::Context;
+use crate::engine::append::Barrier;
 use crate::engine::coordinator;
+use crate::engine::shared::Shared;
 use crate::log::{Log, TopicId, random_id};
 use crate::runtime::clock::{Boot, Now};
 use crate::state::Pending;
@@ -19,23 +21,23 @@ use crate::state::clock::{Clock, ClockChange, Difference, STEP_MS_MIN, Shift};
 const FORMAT_LEVEL: u32 = 2;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
-/// The scheduler's watch on the wall clock.
-pub(super) struct Jumps {
+/// Compares the wall clock with the steady one in every round, and keeps the clock by which the due times are stated.
+pub(super) struct ClockWatch {
     boot: Boot,
     /// The clock of the due times, once all that is staged has been applied.
     pub clock: Clock,
     /// When to try to log `clock`, if the log does not have it yet.
     log_at: Option<Instant>,
-    /// The appender's mark after the last jump's record.
-    mark: u64,
+    /// The point after the last jump's record.
+    barrier: Barrier,
     /// A jump has been seen, and cannot be logged yet.
     is_held_up: bool,
     /// The shift for a clock that was behind at the start. It is taken back if that clock is put right.
     presumed: Option<Shift>,
 }
 
-impl Jumps {
-    pub fn new(boot: Option<Boot>, pending: &Pending, log: &Log, now: Now) -> Jumps {
+impl ClockWatch {
+    pub fn new(boot: Option<Boot>, pending: &Pending, log: &Log, now: Now) -> ClockWatch {
         let boot = boot.unwrap_or_else(|| Boot { id: random_id(), began: now.instant });
         let (mut log_at, mut presumed) = (Some(now.instant), None);
         let mut clock = Clock {
@@ -62,29 +64,29 @@ impl Jumps {
                     (clock.boot_ms.saturating_sub(by_ms), by_ms.saturating_neg());
             }
         }
-        Jumps { boot, clock, log_at, mark: 0, is_held_up: false, presumed }
+        ClockWatch { boot, clock, log_at, barrier: Barrier::default(), is_held_up: false, presumed }
     }
 
     /// Whether the due times are by the wall clock as it is now.
     pub fn is_settled(&self, cx: &Context<'_>) -> bool {
-        !self.is_held_up && cx.appender.has_applied(self.mark)
+        !self.is_held_up && cx.appender.has_applied(self.barrier)
     }
 
-    pub fn poll(&mut self, cx: &mut Context<'_>) {
+    pub fn poll(&mut self, shared: &Shared, cx: &mut Context<'_>) {
         let by_ms = boot_ms(self.boot, cx.now).saturating_sub(self.clock.boot_ms);
         let has_jumped = by_ms.saturating_abs() >= STEP_MS_MIN;
         self.is_held_up = has_jumped && cx.appender.check_open_to_free_space().is_err();
         if has_jumped && !self.is_held_up {
-            self.handle_jump(by_ms, cx);
+            self.handle_jump(by_ms, shared, cx);
         } else if !has_jumped && self.log_at.is_some_and(|at| at <= cx.now.instant) && needs_clock(cx.pending)
         {
             // With this, the next start can tell whether the clock has jumped while the broker was down.
             self.clock.latest_ms = cx.now.wall_ms;
-            self.log(&[], cx);
+            self.log(&[], shared, cx);
         }
     }
 
-    fn handle_jump(&mut self, by_ms: i64, cx: &mut Context<'_>) {
+    fn handle_jump(&mut self, by_ms: i64, shared: &Shared, cx: &mut Context<'_>) {
         tracing::warn!(
             by_ms,
             "the wall clock has jumped; delays, retries and transaction checks keep their length"
@@ -100,32 +102,29 @@ impl Jumps {
             }
         }
         self.clock = self.clock.after_jump(by_ms, end, cx.now.wall_ms);
-        if !self.log(&shifts, cx) {
+        if !self.log(&shifts, shared, cx) {
             // A node of the group does not know the record, or the disk is too full to raise the level.
-            shifts.into_iter().for_each(|shift| cx.pending.shift_unlogged(shift));
+            for shift in shifts {
+                cx.pending.shift_unlogged(shift);
+            }
         }
     }
 
     /// Stages the clock with all the shifts that the log lacks, and tells whether it could.
-    fn log(&mut self, new_shifts: &[Shift], cx: &mut Context<'_>) -> bool {
-        let coordinator_desk = &mut coordinator::Context {
-            appender: cx.appender,
-            mailbox: cx.mailbox,
-            now: cx.now.instant,
-            wall_ms: cx.now.wall_ms,
-        };
-        let is_open = coordinator_desk.appender.check_open_to_free_space().is_ok()
-            && cx.coordinator.raise_format_level(FORMAT_LEVEL, coordinator_desk).is_ok();
+    fn log(&mut self, new_shifts: &[Shift], shared: &Shared, cx: &mut Context<'_>) -> bool {
+        let writer_cx = &mut coordinator::Context::new(shared, cx.appender, cx.mailbox, cx.now);
+        let is_open = writer_cx.appender.check_open_to_free_space().is_ok()
+            && cx.writer.raise_format_level(FORMAT_LEVEL, writer_cx).is_ok();
         if is_open {
             // A record that is on its way has the unlogged shifts already.
             let unlogged =
-                if cx.appender.has_applied(self.mark) { cx.pending.unlogged_shifts() } else { &[] };
+                if cx.appender.has_applied(self.barrier) { cx.pending.unlogged_shifts() } else { &[] };
             let shifts = [unlogged, new_shifts].concat();
             let moves_due_times = !shifts.is_empty();
             PendingChange::Clock(ClockChange { clock: self.clock, shifts })
                 .encode(TopicId::NONE, cx.appender.stage());
             if moves_due_times {
-                self.mark = cx.appender.mark();
+                self.barrier = cx.appender.barrier();
             }
         }
         self.log_at = (!is_open).then_some(cx.now.instant + RETRY_PAUSE);

@@ -3,12 +3,13 @@
 //! Memory has no topic for each message, only a hint for each run of them. So a pass reads back the messages that may
 //! be meant, a round at a time, between the scheduler's other jobs.
 //!
-//! Reading a timer back also marks it as a delay or an absolute timer. So a start that finds unmarked timers makes one
+//! Reading a timer back also classifies it as a delay or an absolute timer. So a start that finds unclassified timers makes one
 //! pass over all messages.
 
 use std::time::{Duration, Instant};
 
-use super::{Context, Found, JOBS_MAX, Job, Scheduler, Unread};
+use super::{Context, Found, JOBS_MAX, Job, ReadError, Scheduler};
+use crate::engine::append::Barrier;
 use crate::log::{Position, TopicId};
 use crate::state::Pending;
 use crate::state::pending::TopicHint;
@@ -23,13 +24,14 @@ pub(super) struct Purge {
     deleted: TopicHint,
     /// The end of the log at the last deletion. Messages of that topic may be on their way up to there.
     deleted_at: Position,
-    /// The appender's mark after the last drop.
-    mark: u64,
+    /// The point after the last drop.
+    barrier: Barrier,
     not_before: Instant,
     /// Whether a pass has looked for topics that were deleted before this start.
     has_looked_back: bool,
 }
 
+/// One reading of the pending messages that may be of these topics.
 struct Pass {
     topics: TopicHint,
     /// The id at which it goes on, among the timers and among the half messages.
@@ -41,7 +43,14 @@ impl Purge {
         let pass =
             pending.has_unclassified().then_some(Pass { topics: TopicHint::ALL, next: [Position(0); 2] });
         let (deleted, deleted_at) = (TopicHint::NONE, Position(0));
-        Purge { pass, deleted, deleted_at, mark: 0, not_before: now, has_looked_back: false }
+        Purge {
+            pass,
+            deleted,
+            deleted_at,
+            barrier: Barrier::default(),
+            not_before: now,
+            has_looked_back: false,
+        }
     }
 
     /// The end of the pause, if the pass is in one.
@@ -81,7 +90,7 @@ impl Scheduler {
         }
         let Some(pass) = &mut purge.pass else { return };
         if cx.now.instant < purge.not_before
-            || !cx.appender.has_applied(purge.mark)
+            || !cx.appender.has_applied(purge.barrier)
             || cx.appender.check_open().is_err()
             || self.jobs.iter().any(|(_, job)| matches!(job, Job::Purge))
         {
@@ -101,12 +110,13 @@ impl Scheduler {
     }
 
     /// A message that cannot be read is left to its due time, which reports it.
-    pub(super) fn purge(&mut self, found: Result<Found<'_>, Unread>, cx: &mut Context<'_>) {
+    pub(super) fn purge(&mut self, found: Result<Found<'_>, ReadError>, cx: &mut Context<'_>) {
         if let Ok(found) = found
             && cx.catalog.topic_by_id(found.record.topic).is_none()
         {
             Scheduler::drop_message(found.item.id, cx);
-            (self.purge.mark, self.purge.not_before) = (cx.appender.mark(), cx.now.instant);
+            self.purge.barrier = cx.appender.barrier();
+            self.purge.not_before = cx.now.instant;
         }
     }
 }

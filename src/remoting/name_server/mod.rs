@@ -17,6 +17,7 @@ use crate::cluster::routes::Routes;
 use crate::cluster::values::Values;
 use crate::model::{ErrorKind, RequestError};
 use crate::net::Stream;
+use crate::remoting::access;
 use crate::security::Accounts;
 use crate::wire::frame::FRAME_BYTES_MAX;
 use crate::wire::{Command, Header, Prefix};
@@ -135,7 +136,7 @@ impl NameServer {
 
     fn admit(&self, header: &Header, body: &[u8], client: &mut Client) -> Result<(), RequestError> {
         let Some(accounts) = &self.accounts else { return Ok(()) };
-        let Err(error) = accounts.load().admit(header, body).map(drop) else { return Ok(()) };
+        let Err(error) = access::admit(&accounts.load(), header, body).map(drop) else { return Ok(()) };
         if !std::mem::replace(&mut client.was_denied, true) {
             tracing::warn!(peer = %client.address, request = header.code, cause = %error.remark, "denied a request");
         }

@@ -9,8 +9,8 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
 use super::snapshot::{Serving, Snapshot};
-use crate::engine::overview::{Overview, ROWS_MAX, TopicRow};
 use crate::metrics::latency::{BOUNDS_US, Latencies, STAGES};
+use crate::metrics::overview::{Overview, ROWS_MAX, TopicRow};
 use crate::model::cluster_status::{ClusterStatus, MemberStatus, Role};
 use crate::model::group_status::FaultKind;
 use crate::model::topic_status::Phase;

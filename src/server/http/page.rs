@@ -8,8 +8,8 @@ use bytesize::ByteSize;
 use maud::{Markup, html};
 
 use super::snapshot::{Serving, Snapshot};
-use crate::engine::overview::{GroupRow, Overview, TopicRow};
 use crate::metrics::latency::{Latencies, STAGES, WINDOW_MAX};
+use crate::metrics::overview::{GroupRow, Overview, TopicRow};
 use crate::model::cluster_status::{ClusterStatus, Role};
 use crate::model::group_status::FaultKind;
 use crate::model::names::is_system_topic;

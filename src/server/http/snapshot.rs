@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use super::stalls;
 use crate::cluster::routes::LocalBroker;
 use crate::engine::Shared;
-use crate::engine::overview::Overview;
+use crate::metrics::overview::Overview;
 use crate::model::cluster_status::ClusterStatus;
 use crate::runtime::health::HealthReport;
 use crate::server::listen::router::Destination;

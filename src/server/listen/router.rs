@@ -18,9 +18,9 @@ use super::acceptor::Acceptor;
 use super::ports;
 use super::relay::relay;
 use crate::engine::Shared;
-use crate::engine::driver::{Arrivals, Client};
 use crate::net::Stream;
 use crate::runtime::executor::Nudge;
+use crate::server::driver::{Arrivals, Client};
 
 /// A connection that has no primary to go to for this long is closed.
 const WAIT_MAX: Duration = Duration::from_secs(10);

@@ -9,12 +9,13 @@ use anyhow::{Context, anyhow, bail};
 
 use super::links::ReplicaSockets;
 use super::peer_port::LinkSink;
-use crate::engine::driver::{self, Arrivals};
 use crate::engine::{Engine, Shared};
 use crate::flush::Failure;
+use crate::remoting::Remoting;
 use crate::runtime::clock::Now;
 use crate::runtime::doorbell::Doorbell;
 use crate::runtime::host::{Core, MEMLOCK_REMEDY};
+use crate::server::driver::{self, Arrivals};
 
 /// The threads of one open log: the shards, the flush core, the allocator and the archiver.
 pub struct Threads {
@@ -30,7 +31,7 @@ pub struct Threads {
 
 impl Threads {
     /// Returns when every shard is serving.
-    pub fn start(engine: Engine) -> anyhow::Result<Threads> {
+    pub fn start(engine: Engine<Remoting>) -> anyhow::Result<Threads> {
         let Engine { shared, shards, mut flush_core, mut allocator, mut archiver } = engine;
         // Pinning two threads to one core would do more harm than pinning none.
         let mut cores = Core::exclusive().into_iter();

@@ -162,7 +162,7 @@ pub struct Fields {
     has_long_keys: bool,
     has_namespace: bool,
     /// The header had bytes that are not UTF-8. As in RocketMQ, they have become U+FFFD.
-    pub(super) is_lossy: bool,
+    pub is_lossy: bool,
 }
 
 impl Fields {

@@ -1,15 +1,16 @@
 //! The protocol's parsers. Where there is a second way to read the input, the two must agree.
 
+use kerolox::engine::api::ClientKey;
 use kerolox::message::schedule::{Context, Schedule, recalled_id};
 use kerolox::message::send::{Item, SendRequest};
 use kerolox::message::{Message, decode_offset_id, properties};
+use kerolox::model::key::Key;
+use kerolox::remoting::decode_pull;
 use kerolox::state::filter::Filter;
 use kerolox::wire::frame::{Encoding, PREFIX_BYTES, Prefix};
 use kerolox::wire::header::Header;
-use kerolox::wire::pull::PullRequest;
 use kerolox::wire::repeat::Decoder;
 use kerolox::wire::route;
-use kerolox::wire::signature::Key;
 
 use super::seeds;
 
@@ -23,7 +24,10 @@ pub fn frames(mut input: &[u8]) {
         assert_eq!(header.map(view), alone.as_ref().map(view));
         if let Some(header) = header {
             let body = &frame[prefix.header_end..];
-            let _ = (SendRequest::decode(header, body), PullRequest::decode(&header.fields));
+            let _ = (
+                SendRequest::decode(header, body),
+                decode_pull(header, ClientKey::Host([127, 0, 0, 1].into())),
+            );
             let _ = route::quote_number_keys(body);
             assert!(!Key::new("no seed is signed with this").has_signed(header, body));
         }

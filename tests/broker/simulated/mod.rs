@@ -12,6 +12,7 @@ mod groups;
 mod latency;
 mod lookups;
 mod members;
+mod no_wire;
 mod operating;
 mod overload;
 mod pending;

@@ -8,13 +8,15 @@ use std::time::{Duration, Instant};
 
 use kerolox::client::Response;
 use kerolox::cluster::routes::{LocalBroker, Routes};
-use kerolox::engine::{ConnectionId, Engine, Settings};
+use kerolox::engine::{Engine, Settings};
 use kerolox::flush::Stage;
 use kerolox::flush::replication::ReplicationState;
 use kerolox::log::{self, LogError};
+use kerolox::remoting::Remoting;
 use kerolox::runtime::clock::{Boot, Now};
 use kerolox::runtime::disk::Disk;
 use kerolox::runtime::replay::{SeededIds, hash_trace, record};
+use kerolox::state::members::ConnectionId;
 
 use super::faulty_disk::FaultyDisk;
 use super::link::{Link, take_frame};
@@ -32,7 +34,7 @@ pub struct World {
     pub now: Now,
     origin: Instant,
     pub rng: fastrand::Rng,
-    pub engine: Option<Engine>,
+    pub engine: Option<Engine<Remoting>>,
     pub routes: Option<Arc<Routes>>,
     pipes: Vec<Rc<RefCell<Pipe>>>,
     _ids: Rc<SeededIds>,

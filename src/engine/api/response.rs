@@ -1,0 +1,193 @@
+//! What the engine answers when a request succeeds.
+
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use crate::engine::session::RequestId;
+use crate::log::{Position, Space};
+use crate::metrics::meters::Reading;
+use crate::model::group_status::{GroupReport, KnownReader};
+use crate::model::latency_report::LatencyReport;
+use crate::model::queue::{MessageQueue, QueueProgress, QueueStats};
+use crate::model::topic_status::TopicStatus;
+use crate::model::{Name, QueueOffset};
+use crate::state::change::Start;
+use crate::state::members::{Software, Subscription};
+
+/// The result of one request other than a send.
+#[derive(Debug)]
+pub enum Response {
+    /// The request has taken effect, and there is nothing more to say.
+    Done,
+    Pulled(Pulled),
+    Offset(QueueOffset),
+    /// `None` if the queue is empty.
+    StoreTime(Option<i64>),
+    /// One message, in the layout that was asked for.
+    Message(Vec<u8>),
+    /// The messages that a lookup has found, and how far the log was committed at that time.
+    Found {
+        messages: Vec<u8>,
+        committed: Position,
+        time_ms: i64,
+    },
+    /// A pending message with this unique key has been dropped.
+    Dropped {
+        unique_key: String,
+    },
+    /// The heartbeat counts, but the next one must list the subscriptions.
+    SubscriptionsWanted,
+    MemberIds(Vec<String>),
+    /// The queues whose locks the client now holds.
+    Locked(Vec<MessageQueue>),
+    /// The offsets that a reset has set.
+    OffsetsReset(Vec<(MessageQueue, QueueOffset)>),
+    /// Another client's answer, passed on as it came.
+    Relayed(Vec<u8>),
+    Consumers(Box<Consumers>),
+    Producers(Vec<ClientInfo>),
+    /// The rate is that of the last minute. It is `None` if there was no room to measure it.
+    TopicStats {
+        queues: Vec<(MessageQueue, QueueStats)>,
+        per_second: Option<f64>,
+    },
+    Groups(Vec<Name>),
+    TopicStatus(Box<TopicStatus>),
+    Readers(Vec<KnownReader>),
+    GroupProgress {
+        queues: Vec<(MessageQueue, QueueProgress)>,
+        per_second: f64,
+    },
+    GroupStatus(Box<GroupReport>),
+    BrokerStatus(Box<BrokerStatus>),
+    /// Over the last minute, hour and day.
+    Rates([Reading; 3]),
+    Latency(LatencyReport),
+}
+
+impl Response {
+    /// About how much memory it takes, whether as it is or encoded.
+    pub fn weight_bytes(&self) -> usize {
+        const ROW_BYTES: usize = 256;
+        let rows = match self {
+            Response::Pulled(Pulled { buffer: bytes, .. })
+            | Response::Message(bytes)
+            | Response::Found { messages: bytes, .. }
+            | Response::Relayed(bytes) => return bytes.capacity().max(ROW_BYTES),
+            Response::MemberIds(ids) => ids.len(),
+            Response::Groups(names) => names.len(),
+            Response::Locked(queues) => queues.len(),
+            Response::OffsetsReset(queues) => queues.len(),
+            Response::Consumers(group) => return ROW_BYTES * group.members.len() + group.filter_bytes(),
+            Response::Producers(clients) => clients.len(),
+            Response::TopicStats { queues, .. } => queues.len(),
+            Response::TopicStatus(status) => status.queues.len() + status.groups.len(),
+            Response::Readers(readers) => readers.len(),
+            Response::GroupProgress { queues, .. } => queues.len(),
+            Response::GroupStatus(report) => report.members.len() + report.queues.len(),
+            _ => 0,
+        };
+        ROW_BYTES * (1 + rows)
+    }
+}
+
+/// Tells a sender that its message or batch is stored. An ordinary one owns no memory on the heap.
+#[derive(Debug)]
+pub struct Receipt {
+    pub request: RequestId,
+    pub queue_id: u32,
+    /// The offset of the first message.
+    pub queue_offset: QueueOffset,
+    /// The position of each message in the log.
+    pub physical_offsets: SmallVec<[u64; 2]>,
+    /// A batch has none.
+    pub unique_key: Option<SmallVec<[u8; 64]>>,
+    /// A timer can be recalled with this.
+    pub recall_handle: Option<Box<str>>,
+}
+
+/// The result of a pull.
+#[derive(Debug)]
+pub struct Pulled {
+    pub status: PullStatus,
+    /// Where the next pull should begin.
+    pub next: QueueOffset,
+    pub min_offset: QueueOffset,
+    pub max_offset: QueueOffset,
+    /// Empty, or [`Pulled::HEADROOM_BYTES`] of padding and then the messages, in the layout that was asked for.
+    pub buffer: Vec<u8>,
+}
+
+impl Pulled {
+    /// A front end can put its header here, and so send the messages without copying them again.
+    pub const HEADROOM_BYTES: usize = 256;
+
+    pub fn messages(&self) -> &[u8] {
+        self.buffer.get(Pulled::HEADROOM_BYTES..).unwrap_or_default()
+    }
+}
+
+/// How a pull has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PullStatus {
+    Found,
+    NoNewMessage,
+    /// The pull has passed only messages that it does not want. The client should pull again at once.
+    NoMatchedMessage,
+    /// The offset is outside the queue, or has been reset.
+    OffsetMoved,
+}
+
+/// The members of a consumer group that are online, and what they read.
+#[derive(Debug)]
+pub struct Consumers {
+    pub members: Vec<ClientInfo>,
+    pub subscriptions: Vec<Subscription>,
+    /// The application of the newest member pulls, rather than being called.
+    pub is_active: bool,
+    pub is_broadcast: bool,
+    pub start: Start,
+}
+
+impl Consumers {
+    fn filter_bytes(&self) -> usize {
+        self.subscriptions.iter().map(|it| 128 + it.topic.len() + 2 * it.expression.len()).sum()
+    }
+}
+
+/// One connection of a client, as tools list it.
+#[derive(Debug)]
+pub struct ClientInfo {
+    pub client_id: Name,
+    pub address: SocketAddr,
+    pub software: Software,
+}
+
+/// The broker's figures for tools.
+#[derive(Debug)]
+pub struct BrokerStatus {
+    /// False once the log has failed.
+    pub is_active: bool,
+    pub uptime: Duration,
+    pub stored: MessageCounts,
+    pub pulled: MessageCounts,
+    /// The store time of the oldest retained message.
+    pub oldest_ms: Option<i64>,
+    pub space: Space,
+    /// From the log's start to its committed position.
+    pub retained: Range<Position>,
+    pub timers: usize,
+    pub half_messages: usize,
+}
+
+/// All topics' messages in one direction.
+#[derive(Debug)]
+pub struct MessageCounts {
+    /// Over the last minute, hour and day.
+    pub per_second: [f64; 3],
+    /// The count now, and as it was when today and yesterday began.
+    pub totals: [u64; 3],
+}

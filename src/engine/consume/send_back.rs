@@ -1,0 +1,60 @@
+//! Copies a message that a consumer has failed on to its group's retry topic, or to its dead-letter topic.
+
+use std::time::Duration;
+
+use crate::engine::api::SendBackRequest;
+use crate::engine::append::{CopyPlan, make_copy};
+use crate::engine::mailbox::{Append, CoordinatorMessage, SendBack};
+use crate::engine::read::{Done, ReadContext, Unready, Wait, no_message};
+use crate::engine::session::{Pool, ReplyTo};
+use crate::message::schedule::Schedule;
+use crate::model::{ErrorKind, names};
+use crate::security::Right;
+
+/// The delay level of a first retry, 10 s by default. Each further one takes the next.
+const FIRST_LEVEL: i64 = 3;
+/// How long the copy waits for its topic to be created. That is within a client's own 5 s.
+const TOPIC_WAIT: Duration = Duration::from_secs(3);
+
+impl SendBack {
+    pub fn attempt(&mut self, reply_to: &ReplyTo, cx: &mut ReadContext<'_>) -> Result<Done, Unready> {
+        let (session, now) = (reply_to.session(), cx.now);
+        let SendBackRequest { position, ref group, level, .. } = self.request;
+        if !session.has_room(Pool::Sends, false) {
+            return Err(Unready::no_room(session, Pool::Sends));
+        }
+        let record = cx.reader.record(position)?;
+        let record = record.filter(|it| it.is_queued() && cx.catalog.topic_by_id(it.topic).is_some());
+        let message = record.and_then(|it| it.message()).ok_or_else(|| no_message(position))?;
+        self.caller.check_message(Right::Consume, message.topic)?;
+
+        let attempts = message.draft().reconsume_times;
+        let (name, level) = if attempts >= self.retries_max || level < 0 {
+            (names::dead_letter_topic(group), None)
+        } else if level == 0 {
+            (names::retry_topic(group), Some(FIRST_LEVEL + i64::from(attempts)))
+        } else {
+            (names::retry_topic(group), Some(level))
+        };
+        let Some((id, topic)) = cx.catalog.topic(&name) else {
+            if self.topic_wait_ends.is_none() {
+                cx.mailbox.tell_coordinator(CoordinatorMessage::CreateSystemTopic(name.as_str().into()));
+            }
+            let until = *self.topic_wait_ends.get_or_insert(now.instant + TOPIC_WAIT);
+            if now.instant < until {
+                return Err(Unready::Until(Wait::Catalog, until));
+            }
+            return Err(ErrorKind::Failed.because(format!("topic {name} could not be created")).into());
+        };
+
+        let delay =
+            level.map(|level| (level, Schedule::level(&cx.shared.settings.delay_levels, level, now.wall_ms)));
+        if let Some((_, schedule)) = delay {
+            cx.shared.check_pending_room(schedule, &name)?;
+        }
+        let plan = CopyPlan { topic: (id, topic), reconsume_times: attempts.saturating_add(1), delay };
+        let (append, record) = make_copy(&message, plan, session.store_host, cx.shared);
+        cx.mailbox.append_alone(Append { request: reply_to.request, ..append }, record, session, now.instant);
+        Ok(Done::Passed)
+    }
+}

@@ -1,0 +1,216 @@
+//! The rates and the latencies of the whole broker, and the reports that are made of them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use super::context::Context;
+use super::filters::GroupMembers;
+use super::reports::{HealthCheck, subscribed_topic};
+use super::resizer::Resizer;
+use crate::engine::api::{BrokerStatus, MessageCounts, Response};
+use crate::engine::mailbox::{GroupProgressScan, MetricsScan, subscribed_topics};
+use crate::engine::shared::Shared;
+use crate::log::{QueueKey, TopicId};
+use crate::metrics::latency::{Count, Latencies};
+use crate::metrics::meters::{Flow, Meters, Span, Total};
+use crate::metrics::overview::{GroupRow, Messages, Overview, ROWS_MAX, TopicRow, Traffic};
+use crate::model::queue::{QueueProgress, QueueStats};
+use crate::model::{ErrorKind, Name, RequestError};
+use crate::state::Catalog;
+use crate::state::resize::QueueSnapshot;
+
+const SPANS: [Span; 3] = [Span::Minute, Span::Hour, Span::Day];
+
+/// Owns the meters and the histograms, to which every shard adds its counts once a second. None of it is logged.
+pub struct Stats {
+    meters: Meters,
+    latencies: Latencies,
+    /// The latencies that the shards have sent in this second.
+    new_latencies: Vec<Count>,
+}
+
+impl Stats {
+    pub fn new(meters_max: usize, now: Instant) -> Stats {
+        Stats {
+            meters: Meters::new(meters_max, now),
+            latencies: Latencies::default(),
+            new_latencies: Vec::new(),
+        }
+    }
+
+    pub fn add(&mut self, flows: Vec<(Flow, u64)>, latencies: Vec<Count>, now: Instant) {
+        for (flow, count) in flows {
+            self.meters.add(flow, count, now);
+        }
+        self.new_latencies.extend(latencies);
+    }
+
+    pub fn handle_second(&mut self, cx: &Context<'_>) {
+        self.meters.handle_second(cx.wall_ms, cx.now);
+        self.latencies.handle_second(std::mem::take(&mut self.new_latencies), cx.now);
+    }
+
+    pub fn latency(&self, window: Duration, now: Instant) -> Response {
+        Response::Latency(self.latencies.report(window, now))
+    }
+
+    pub fn rates(&self, flow: &Flow, now: Instant) -> Result<Response, RequestError> {
+        match SPANS.map(|span| self.meters.read(flow, span, now)) {
+            [Some(minute), Some(hour), Some(day)] => Ok(Response::Rates([minute, hour, day])),
+            _ => Err(ErrorKind::OverLimit.because("the meters fill their share of memory: raise --memory")),
+        }
+    }
+
+    /// Over the last minute. It is `None` if there was no room to measure the flow.
+    fn per_second(&self, flow: Flow, now: Instant) -> Option<f64> {
+        self.meters.read(&flow, Span::Minute, now).map(|reading| reading.per_second)
+    }
+
+    fn counts(&self, total: &Total, now: Instant) -> MessageCounts {
+        MessageCounts {
+            per_second: SPANS.map(|span| self.meters.read_total(total, span, now).per_second),
+            totals: total.counts,
+        }
+    }
+
+    pub fn broker_status(
+        &self,
+        oldest_ms: Option<i64>,
+        shared: &Shared,
+        now: Instant,
+    ) -> Result<Response, RequestError> {
+        let unmeasured = || ErrorKind::Failed.because("the data directory's space cannot be measured");
+        let [timers, half_messages] = shared.pending_counts();
+        Ok(Response::BrokerStatus(Box::new(BrokerStatus {
+            is_active: shared.progress.failure().is_none(),
+            uptime: self.meters.uptime(now),
+            stored: self.counts(&self.meters.stored, now),
+            pulled: self.counts(&self.meters.pulled, now),
+            oldest_ms,
+            space: shared.log.space().ok_or_else(unmeasured)?,
+            retained: shared.log.start.get()..shared.log.committed.get(),
+            timers,
+            half_messages,
+        })))
+    }
+
+    pub fn topic_stats(
+        &self,
+        topic: TopicId,
+        queues: &[QueueSnapshot],
+        catalog: &Catalog,
+        cx: &Context<'_>,
+    ) -> Response {
+        let rows = (0..).zip(queues).filter_map(|(queue, it)| {
+            let stats = QueueStats {
+                last_update_timestamp: it.last_store_ms,
+                max_offset: it.max_offset.0,
+                min_offset: it.min_offset.0,
+            };
+            Some((cx.queue_name(QueueKey { topic, queue }, catalog)?, stats))
+        });
+        Response::TopicStats { queues: rows.collect(), per_second: self.per_second((topic, None), cx.now) }
+    }
+
+    pub fn group_progress(
+        &self,
+        scan: GroupProgressScan,
+        members: &GroupMembers,
+        catalog: &Catalog,
+        cx: &Context<'_>,
+    ) -> Response {
+        let GroupProgressScan { group, mut rows, finds_topics, .. } = scan;
+        // A topic that the members have stopped reading would show as a lag that only grows.
+        if finds_topics && members.of(&group).any(|member| !member.subscriptions.is_empty()) {
+            rows.retain(|row| subscribed_topic(&group, row, catalog).is_some());
+        }
+        let topics: BTreeSet<_> = rows.iter().map(|row| row.key.topic).collect();
+        let rates =
+            topics.into_iter().filter_map(|topic| self.per_second((topic, Some(group.clone())), cx.now));
+        // Unlike `sum`, this makes no negative zero of an empty list.
+        let per_second = rates.fold(0.0, |sum, rate| sum + rate);
+        let queues = rows.iter().filter_map(|row| {
+            let pulled = row.last_pull.map(|(_, next)| next).unwrap_or_default();
+            let progress = QueueProgress {
+                broker_offset: row.max_offset.0,
+                consumer_offset: row.reached().0,
+                last_timestamp: row.consumed_ms,
+                pull_offset: pulled.clamp(row.reached(), row.max_offset).0,
+            };
+            Some((cx.queue_name(row.key, catalog)?, progress))
+        });
+        Response::GroupProgress { queues: queues.collect(), per_second }
+    }
+
+    /// Adds what only the coordinator knows, and hands the overview to whoever asked for it.
+    pub fn complete_overview(
+        &self,
+        scan: MetricsScan,
+        members: &GroupMembers,
+        resizer: &Resizer,
+        health: &HealthCheck,
+        catalog: &Catalog,
+        cx: &Context<'_>,
+    ) {
+        let MetricsScan { overview, messages, consumed, reply } = scan;
+        let topics = catalog.topics().take(ROWS_MAX).map(|(id, topic)| TopicRow {
+            name: topic.name.clone(),
+            read_queues: topic.read_queues,
+            active_queues: topic.active_queues,
+            target_queues: topic.target.read_queues,
+            phase: topic.phase(),
+            blockers: resizer.blockers(id).to_vec(),
+            messages: messages.get(&id).copied().unwrap_or_default(),
+            per_second: self.per_second((id, None), cx.now),
+        });
+        let names: BTreeSet<_> =
+            catalog.groups().map(|group| &group.settings.name).chain(consumed.keys()).collect();
+        let mut room = ROWS_MAX;
+        let groups = names.iter().take(ROWS_MAX).map(|&name| {
+            let client_ids: BTreeSet<_> =
+                members.of(name).take(room).map(|it| it.client_id.clone()).collect();
+            room -= client_ids.len();
+            GroupRow {
+                name: name.clone(),
+                member_count: members.of(name).count(),
+                client_ids: client_ids.into_iter().collect(),
+                lags: lags(name, consumed.get(name).cloned().unwrap_or_default(), &messages, catalog),
+                faults: health.faults(name),
+            }
+        });
+        let traffic = |total| {
+            let MessageCounts { per_second: [per_second, ..], totals: [count, ..] } =
+                self.counts(total, cx.now);
+            Traffic { count, per_second }
+        };
+        // Whoever asked may have gone.
+        let _ = reply.send(Overview {
+            topics: topics.collect(),
+            groups: groups.collect(),
+            topic_count: catalog.topics().count(),
+            group_count: names.len(),
+            stored: traffic(&self.meters.stored),
+            pulled: traffic(&self.meters.pulled),
+            pending: cx.shared.pending_counts(),
+            latencies: self.latencies.clone(),
+            ..overview
+        });
+    }
+}
+
+/// A group's lag on each topic that it subscribes to or has an offset in.
+fn lags(
+    group: &str,
+    mut consumed: BTreeMap<TopicId, u64>,
+    messages: &BTreeMap<TopicId, Messages>,
+    catalog: &Catalog,
+) -> Vec<(Name, u64)> {
+    for id in subscribed_topics(group, catalog) {
+        consumed.entry(id).or_default();
+    }
+    let lags = consumed.into_iter().filter_map(|(id, passed)| {
+        let retained = messages.get(&id).map_or(0, |messages| messages.routed);
+        Some((catalog.topic_by_id(id)?.name.clone(), retained.saturating_sub(passed)))
+    });
+    lags.collect()
+}

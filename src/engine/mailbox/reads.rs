@@ -1,0 +1,146 @@
+//! Requests that read messages or their index. Each carries its own progress, so that it can wait and be tried again,
+//! or go on at another shard. `consume/` and `read/` have the code that attempts them.
+
+use std::time::{Duration, Instant};
+
+use super::scans::GroupProgressScan;
+use super::searches::{OriginSearch, TimeSearch};
+use crate::engine::api::{ClientKey, MemberId, SendBackRequest};
+use crate::engine::session::{Permit, ReplyTo};
+use crate::log::index::keys;
+use crate::log::{Position, QueueKey, TopicId};
+use crate::message::layout::Layout;
+use crate::model::{Name, QueueOffset};
+use crate::security::Caller;
+use crate::state::filter::Filter;
+
+/// A read and the client that waits for it.
+pub struct Read {
+    pub reply_to: ReplyTo,
+    pub kind: ReadKind,
+}
+
+/// Every kind of request that may have to wait for a message, for the disk or for its client.
+pub enum ReadKind {
+    Pull(QueueKey, Pull),
+    Start(StartQuery),
+    SendBack(SendBack),
+    Search(Search),
+    Fetch(Fetch),
+    Lookup(Lookup),
+    GroupProgress(GroupProgressScan),
+}
+
+/// A consumer's request for the next messages of a queue. It runs on the queue's owner.
+pub struct Pull {
+    pub group: Name,
+    /// It is taken when the pull arrives. Applied on a wake-up, it would rewind later commits.
+    pub commit: Option<QueueOffset>,
+    pub filter: RequestedFilter,
+    pub caller: Caller,
+    pub client: ClientKey,
+    pub layout: Layout,
+    pub asked: QueueOffset,
+    /// It starts at `asked`, and moves on past the messages that are served or not wanted.
+    pub next: QueueOffset,
+    pub messages_max: usize,
+    pub bytes_max: usize,
+    pub arrived: Instant,
+    pub hold: Duration,
+    pub progress: PullProgress,
+}
+
+/// What a pull says of its filter.
+pub enum RequestedFilter {
+    Own(Filter),
+    /// The one in its consumer's heartbeat, at this version or later.
+    FromHeartbeat {
+        version: i64,
+    },
+}
+
+/// What a pull has found out in its attempts so far.
+#[derive(Default)]
+pub struct PullProgress {
+    /// The reader name of the broadcast member that pulls, once it is settled where that member begins.
+    pub member: Option<Name>,
+    pub origin_search: OriginSearch,
+    /// The group's last pull of the queue came on this connection too, and ended at another offset.
+    pub has_jumped: bool,
+    pub was_held: bool,
+    /// The last attempt paused in the middle of matching the message at `next`.
+    pub is_matching: bool,
+    /// How long the pull has waited for something to serve, for the disk, and for its client to read.
+    pub held: Option<Duration>,
+    pub on_disk: Option<Duration>,
+    pub on_client: Option<Duration>,
+}
+
+/// A request for a group's offset on a queue where it has none, so that the broker must work out where it begins.
+pub struct StartQuery {
+    pub key: QueueKey,
+    pub group: Name,
+    pub arrived: Instant,
+    /// Whether this request may make the group known on the topic.
+    pub may_join: bool,
+    pub has_told_coordinator: bool,
+    pub search: OriginSearch,
+}
+
+/// A request to copy a message to its group's retry topic or dead-letter topic. It runs on the session's shard.
+pub struct SendBack {
+    pub request: SendBackRequest,
+    /// The limit that holds for this request: its own, or else its group's.
+    pub retries_max: i32,
+    pub caller: Caller,
+    /// Set once the coordinator has been asked to create the copy's topic.
+    pub topic_wait_ends: Option<Instant>,
+}
+
+/// A search by store time.
+pub enum Search {
+    FirstStoreTime(QueueKey),
+    Offset(QueueKey, TimeSearch),
+    /// For the broker's status. It goes through the index files from the first on, and then from shard to shard.
+    OldestMessage {
+        from: Position,
+        oldest_ms: Option<i64>,
+    },
+}
+
+/// A request for one message by its position. It runs on the session's shard.
+pub struct Fetch {
+    pub position: Position,
+    pub caller: Caller,
+    pub layout: Layout,
+    /// Set if the message is for this member to consume, and not for the client that asks.
+    pub consumer: Option<MemberId>,
+}
+
+/// A search for a topic's newest messages with a key. It visits every shard.
+pub struct Lookup {
+    pub topic: TopicId,
+    pub key: Box<str>,
+    pub is_unique: bool,
+    pub layout: Layout,
+    pub search: keys::Search,
+    pub step: LookupStep,
+    /// The positions of messages whose key has the same hash, oldest first.
+    pub candidates: Vec<Position>,
+    /// How many more messages it may add.
+    pub wanted: usize,
+    pub examined: usize,
+    pub found: Vec<u8>,
+    /// What has been found counts as unread output from the first message on.
+    pub unsent: Permit,
+}
+
+/// What a lookup does next.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LookupStep {
+    /// It collects candidates from each shard's memory.
+    Gather,
+    /// It reads them. The last round was full, so there may be more in memory.
+    ReadAndGather,
+    ReadAndSearchFiles,
+}

@@ -1,0 +1,124 @@
+//! Scans collect what is spread over the shards. Each visits them in order, and ends at the coordinator.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tokio::sync::oneshot;
+
+use super::searches::TimeSearch;
+use crate::engine::api::{GroupQuery, TopicQuery};
+use crate::engine::session::ReplyTo;
+use crate::log::{QueueKey, TopicId};
+use crate::metrics::overview::{Messages, Overview};
+use crate::model::{Name, QueueOffset};
+use crate::state::Catalog;
+use crate::state::members::ConnectionId;
+use crate::state::resize::QueueSnapshot;
+use crate::state::topic::Topic;
+
+/// Collects the state of all the queues of one topic.
+pub struct TopicScan {
+    pub goal: TopicScanGoal,
+    pub topic: TopicId,
+    /// By queue id. Each shard fills in its own.
+    pub queues: Vec<QueueSnapshot>,
+    /// How many more offsets the fullest shard can take.
+    pub offset_room: usize,
+}
+
+/// Who waits for a topic scan.
+pub enum TopicScanGoal {
+    Client(ReplyTo, TopicQuery),
+    /// The resizer decides on its next step.
+    Resize,
+    /// The resizer decides whether a new reader needs a retired queue.
+    Reopen,
+}
+
+impl TopicScan {
+    pub fn new(goal: TopicScanGoal, id: TopicId, topic: &Topic) -> Box<TopicScan> {
+        let count = if goal.wants_only_ends() { topic.read_queues } else { topic.opened_queues };
+        let queues = vec![QueueSnapshot::default(); count as usize];
+        Box::new(TopicScan { goal, topic: id, queues, offset_room: usize::MAX })
+    }
+}
+
+impl TopicScanGoal {
+    /// Whether the retired queues and the groups' offsets can be left out.
+    pub fn wants_only_ends(&self) -> bool {
+        matches!(self, TopicScanGoal::Client(_, TopicQuery::Stats))
+    }
+}
+
+/// Collects how far one group is on each of its queues, and where a reset would put it. It may wait for the index.
+pub struct GroupProgressScan {
+    pub group: Name,
+    pub query: GroupQuery,
+    pub topics: BTreeSet<TopicId>,
+    /// The shards are visited twice, the first time to find the topics on which the group has offsets.
+    pub finds_topics: bool,
+    pub is_finding: bool,
+    pub rows: Vec<ProgressRow>,
+    /// On the shard that it is visiting, the rows before this one are complete.
+    pub next_row: Option<usize>,
+    pub search: Option<TimeSearch>,
+}
+
+impl GroupProgressScan {
+    pub fn new(group: Name, query: GroupQuery, topics: BTreeSet<TopicId>) -> GroupProgressScan {
+        let (rows, next_row, search) = (Vec::new(), None, None);
+        GroupProgressScan {
+            group,
+            query,
+            topics,
+            finds_topics: false,
+            is_finding: false,
+            rows,
+            next_row,
+            search,
+        }
+    }
+}
+
+/// The topics that a group subscribes to. A broadcast group has no offset in any, so it counts as having none.
+pub fn subscribed_topics(group: &str, catalog: &Catalog) -> BTreeSet<TopicId> {
+    let known = catalog.group(group).filter(|group| !group.settings.is_broadcast);
+    let names = known.iter().flat_map(|group| group.subscriptions.keys());
+    names.filter_map(|name| catalog.topic(name)).map(|(id, _)| id).collect()
+}
+
+/// One queue in a [`GroupProgressScan`].
+pub struct ProgressRow {
+    pub key: QueueKey,
+    pub min_offset: QueueOffset,
+    pub max_offset: QueueOffset,
+    /// The group's committed offset.
+    pub offset: Option<QueueOffset>,
+    /// The connection that pulled the queue last, and where it was told to go on.
+    pub last_pull: Option<(ConnectionId, QueueOffset)>,
+    /// It is certain that nobody pulls the queue.
+    pub is_unpulled: bool,
+    /// When the last message that the group has consumed was stored, or 0.
+    pub consumed_ms: i64,
+    /// Where a reset puts the group.
+    pub new_offset: QueueOffset,
+}
+
+impl ProgressRow {
+    /// The group's offset, within what is retained.
+    pub fn reached(&self) -> QueueOffset {
+        self.offset.unwrap_or_default().clamp(self.min_offset, self.max_offset)
+    }
+
+    pub fn lag(&self) -> u64 {
+        self.max_offset.count_from(self.reached())
+    }
+}
+
+/// Collects an [`Overview`] for the metrics and the status page.
+pub struct MetricsScan {
+    pub overview: Overview,
+    pub messages: BTreeMap<TopicId, Messages>,
+    /// How many of a topic's retained messages each group has passed.
+    pub consumed: BTreeMap<Name, BTreeMap<TopicId, u64>>,
+    pub reply: oneshot::Sender<Overview>,
+}

@@ -1,0 +1,148 @@
+//! What one attempt of a read may use, and how it can end.
+
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use crate::engine::api::{Pulled, Response};
+use crate::engine::mailbox::{CoordinatorMessage, Mailbox};
+use crate::engine::session::{Pool, ReplyTo, Session};
+use crate::engine::shared::Shared;
+use crate::engine::tracker::Tracker;
+use crate::log::index::Entry;
+use crate::log::index::keys::Keys;
+use crate::log::read::{Miss, Reader};
+use crate::log::{QueueKey, TopicId};
+use crate::metrics::latency::Trace;
+use crate::model::{ErrorKind, QueueOffset, RequestError};
+use crate::runtime::clock::Now;
+use crate::state::consumers::Consumers;
+use crate::state::effort::Effort;
+use crate::state::members::ConnectionId;
+use crate::state::{Catalog, Queues};
+
+/// What a read borrows from its shard for one attempt. It cannot change the catalog or the queues.
+pub struct ReadContext<'a> {
+    pub shared: &'a Shared,
+    pub catalog: &'a Catalog,
+    pub consumers: &'a Consumers,
+    pub queues: &'a Queues,
+    pub keys: &'a Keys,
+    pub reader: &'a mut Reader,
+    pub tracker: &'a mut Tracker,
+    pub wakeups: &'a mut Wakeups,
+    pub mailbox: &'a mut Mailbox,
+    /// Scratch space for index entries.
+    pub entries: &'a mut Vec<Entry>,
+    /// What the current attempt has spent.
+    pub effort: Effort,
+    pub now: Now,
+}
+
+impl ReadContext<'_> {
+    /// The index entry of a retained message.
+    pub fn entry(&mut self, key: QueueKey, offset: QueueOffset) -> Result<Entry, Miss> {
+        self.reader.locate(key, self.queues.get(key).tail(), offset..offset + 1, self.entries)?;
+        Ok(self.entries[0])
+    }
+}
+
+/// How a read ends well.
+pub enum Done {
+    Respond(Response),
+    Pulled(Pulled, Trace),
+    /// The coordinator takes over, and answers the client.
+    ToCoordinator(Box<dyn FnOnce(ReplyTo) -> CoordinatorMessage>),
+    /// The read has become an append, which will answer the client, or its client has gone.
+    Passed,
+}
+
+/// Why an attempt has no result.
+pub enum Unready {
+    /// The read is attempted once more at this time, and decides for itself what to do then.
+    Until(Wait, Instant),
+    /// The read waits for the disk or for room, and fails if that lasts for the disk's deadline.
+    Stuck(Wait),
+    /// The read has made progress, and has spent its slice of effort.
+    Paused,
+    /// The read goes on at this shard.
+    Elsewhere(usize),
+    Failed(RequestError),
+}
+
+impl Unready {
+    pub fn no_room(session: &Session, pool: Pool) -> Unready {
+        Unready::Stuck(Wait::Room(session.id, pool))
+    }
+}
+
+impl From<RequestError> for Unready {
+    fn from(error: RequestError) -> Unready {
+        Unready::Failed(error)
+    }
+}
+
+impl From<Miss> for Unready {
+    fn from(miss: Miss) -> Unready {
+        match miss {
+            Miss::Pending => Unready::Stuck(Wait::Disk),
+            Miss::Failed(cause) => {
+                tracing::error!(cause, "a read failed");
+                Unready::Failed(ErrorKind::Damaged.because(cause))
+            }
+        }
+    }
+}
+
+/// What a read waits for. The read queue relies on the order of the last four.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Wait {
+    Message(QueueKey),
+    /// For a group's commits to pass a cut of this ordered topic.
+    Cut(TopicId),
+    /// For another member to leave the queue or the group. Only time tells that.
+    OtherMember,
+    /// For a topic, or for news of the consumers.
+    Catalog,
+    /// For this connection's next slice of effort.
+    Slice(ConnectionId),
+    Disk,
+    /// Only the first of a connection's is tried, so that thousands from one client cost no more than one.
+    Room(ConnectionId, Pool),
+}
+
+/// Collects what has happened on a shard that reads may be waiting for. The read queue takes it in every round.
+#[derive(Default)]
+pub struct Wakeups {
+    waits: Vec<Wait>,
+    topics: Vec<TopicId>,
+}
+
+impl Wakeups {
+    pub fn wake(&mut self, wait: Wait) {
+        if self.waits.last() != Some(&wait) {
+            self.waits.push(wait);
+        }
+    }
+
+    /// Wakes the pulls that are held on any queue of a topic.
+    pub fn wake_topic(&mut self, topic: TopicId) {
+        self.topics.push(topic);
+    }
+
+    pub fn clear(&mut self) {
+        self.waits.clear();
+        self.topics.clear();
+    }
+
+    /// Names each wait once. `waiting` tells which queues of a woken topic have pulls.
+    pub fn take(&mut self, waiting: &BTreeSet<(Wait, u64)>) -> Vec<Wait> {
+        let mut waits = std::mem::take(&mut self.waits);
+        for topic in self.topics.drain(..) {
+            let [first, last] = [0, u32::MAX].map(|queue| Wait::Message(QueueKey { topic, queue }));
+            waits.extend(waiting.range((first, 0)..=(last, u64::MAX)).map(|(wait, _)| *wait));
+        }
+        waits.sort_unstable();
+        waits.dedup();
+        waits
+    }
+}

@@ -1,0 +1,57 @@
+//! Reads one message by its position: for a tool, or for a consumer that a tool wants to try on it.
+
+use std::sync::Arc;
+
+use super::context::{Done, ReadContext, Unready};
+use crate::engine::api::{Call, Response};
+use crate::engine::mailbox::{Callee, CoordinatorMessage, Fetch, OnAnswer};
+use crate::engine::session::{Pool, Session};
+use crate::log::Position;
+use crate::message::Message;
+use crate::message::layout::{Layout, Served};
+use crate::model::{ErrorKind, RequestError};
+use crate::security::Right;
+use crate::state::effort::Effort;
+
+impl Fetch {
+    pub fn attempt(&mut self, session: &Arc<Session>, cx: &mut ReadContext<'_>) -> Result<Done, Unready> {
+        if !session.has_room(Pool::Output, false) {
+            return Err(Unready::no_room(session, Pool::Output));
+        }
+        let position = self.position;
+        let record = cx.reader.record(position)?.filter(|it| cx.catalog.topic_by_id(it.topic).is_some());
+        let message = record.and_then(|record| record.message()).ok_or_else(|| no_message(position))?;
+        self.caller.check_message(Right::Consume, message.topic)?;
+        let served = adapt(self.layout, message, &mut cx.effort)?;
+        cx.effort.add(served.bytes_max());
+        let mut bytes = Vec::new();
+        served.write(session.store_host, &mut bytes);
+        let Some(member) = self.consumer.take() else {
+            self.layout.check_topic(message.draft().topic)?;
+            return Ok(Done::Respond(Response::Message(bytes)));
+        };
+        let store_host = session.store_host;
+        Ok(Done::ToCoordinator(Box::new(move |mut reply_to| {
+            reply_to.permit.grow(bytes.capacity());
+            let callee = Callee::Member(member.clone());
+            let call = Call::Consume { member, store_host, position, message: bytes };
+            CoordinatorMessage::Call(callee, call, OnAnswer::Relay(reply_to))
+        })))
+    }
+}
+
+/// Makes a stored message fit for a client, and counts the effort of that.
+pub fn adapt<'a>(
+    layout: Layout,
+    message: Message<'a>,
+    effort: &mut Effort,
+) -> Result<Served<'a>, RequestError> {
+    let served = layout.adapt(message);
+    // It may have inflated megabytes before it failed.
+    effort.add(served.as_ref().map_or(Effort::SLICE_STEPS, Served::effort));
+    served
+}
+
+pub fn no_message(position: Position) -> RequestError {
+    ErrorKind::Failed.because(format!("no message is stored at physical offset {position}"))
+}

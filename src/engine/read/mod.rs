@@ -1,0 +1,11 @@
+//! Reads that do not move a consumer on: lookups by key, by position and by time, and the scans for tools and metrics.
+//! `context` has what they share with pulls.
+
+mod context;
+mod fetch;
+pub mod lookup;
+pub mod scans;
+pub mod search;
+
+pub use context::{Done, ReadContext, Unready, Wait, Wakeups};
+pub use fetch::{adapt, no_message};

@@ -1,0 +1,189 @@
+//! One shard's part in each kind of scan: it adds its own queues, and passes the scan on.
+
+use std::collections::BTreeSet;
+
+use super::context::{Done, ReadContext, Unready};
+use crate::engine::api::{GroupQuery, ResetTarget};
+use crate::engine::mailbox::{
+    CoordinatorMessage, FIRST_SHARD, GroupProgressScan, Mailbox, MetricsScan, ProgressRow, ShardMessage,
+    TimeSearch, TopicScan,
+};
+use crate::engine::session::Permit;
+use crate::engine::shared::Shared;
+use crate::engine::tracker::ResizeWatch;
+use crate::log::QueueKey;
+use crate::model::{ErrorKind, Name, QueueOffset, RequestError};
+use crate::state::resize::QueueSnapshot;
+use crate::state::start::Extent;
+use crate::state::{Catalog, Queues, reader};
+
+/// What a row of a group's scan takes, with its part of the response.
+const ROW_BYTES: usize = 384;
+
+pub fn visit_topic(
+    mut scan: Box<TopicScan>,
+    queues: &Queues,
+    resizes: &ResizeWatch,
+    shared: &Shared,
+    mailbox: &mut Mailbox,
+) {
+    scan.offset_room = scan.offset_room.min(shared.budget.offsets_max.saturating_sub(queues.offset_count()));
+    for (id, snapshot) in (0..).zip(&mut scan.queues) {
+        let key = QueueKey { topic: scan.topic, queue: id };
+        if mailbox.owner(key) != mailbox.shard {
+            continue;
+        }
+        let queue = queues.get(key);
+        let Extent { min_offset, max_offset, first_store_ms, last_store_ms } = queue.extent();
+        *snapshot =
+            QueueSnapshot { min_offset, max_offset, first_store_ms, last_store_ms, ..Default::default() };
+        if !scan.goal.wants_only_ends() {
+            let offsets = queue.durable_offsets();
+            snapshot.offsets = offsets
+                .map(|(group, offset)| (group.clone(), resizes.reached(key, &group, offset)))
+                .collect();
+            snapshot.pulls = resizes.pulls(key);
+        }
+    }
+    match mailbox.next_shard() {
+        Some(next) => mailbox.send(next, ShardMessage::TopicScan(scan)),
+        None => mailbox.tell_coordinator(CoordinatorMessage::TopicScanned(scan)),
+    }
+}
+
+pub fn visit_metrics(
+    mut scan: Box<MetricsScan>,
+    queues: &Queues,
+    catalog: &Catalog,
+    shared: &Shared,
+    mailbox: &mut Mailbox,
+) {
+    scan.overview.offsets.count += queues.offset_count();
+    scan.overview.offsets.limit += shared.budget.offsets_max;
+    for (key, queue) in queues.iter() {
+        let Some(topic) = catalog.topic_by_id(key.topic) else { continue };
+        let retained = queue.max_offset().count_from(queue.min_offset());
+        let messages = scan.messages.entry(key.topic).or_default();
+        messages.stored += queue.max_offset().0;
+        messages.retained += retained;
+        if key.queue < topic.read_queues {
+            messages.routed += retained;
+            for (group, offset) in queue.offsets().filter(|(name, _)| !reader::is_member(name)) {
+                let consumed = scan.consumed.entry(group.clone()).or_default();
+                *consumed.entry(key.topic).or_default() += offset.count_from(queue.min_offset());
+            }
+        }
+    }
+    match mailbox.next_shard() {
+        Some(next) => mailbox.send(next, ShardMessage::MetricsScan(scan)),
+        None => mailbox.tell_coordinator(CoordinatorMessage::MetricsScanned(scan)),
+    }
+}
+
+/// This scan runs as a read, because it may have to wait for the index. `permit` grows with its rows.
+pub fn visit_group(
+    scan: &mut GroupProgressScan,
+    permit: &mut Permit,
+    cx: &mut ReadContext<'_>,
+) -> Result<Done, Unready> {
+    let next_shard = cx.mailbox.next_shard();
+    if scan.is_finding {
+        scan.topics.extend(cx.queues.read_by(&scan.group).map(|key| key.topic));
+        scan.is_finding = next_shard.is_some();
+        return Err(Unready::Elsewhere(next_shard.unwrap_or(FIRST_SHARD)));
+    }
+    let first_row = match scan.next_row {
+        Some(row) => row,
+        None => add_rows(scan, permit, cx)?,
+    };
+    for index in first_row..scan.rows.len() {
+        scan.next_row = Some(index);
+        complete_row(&mut scan.rows[index], scan.query, &mut scan.search, cx)?;
+    }
+    scan.next_row = None;
+    if let Some(next) = next_shard {
+        return Err(Unready::Elsewhere(next));
+    }
+    let mut scan =
+        std::mem::replace(scan, GroupProgressScan::new(Name::default(), scan.query, BTreeSet::new()));
+    scan.rows.sort_unstable_by_key(|row| row.key);
+    Ok(Done::ToCoordinator(Box::new(|reply_to| CoordinatorMessage::GroupScanned(reply_to, scan))))
+}
+
+/// Adds a row for each of this shard's queues, and returns the index of the first.
+fn add_rows(
+    scan: &mut GroupProgressScan,
+    permit: &mut Permit,
+    cx: &ReadContext<'_>,
+) -> Result<usize, RequestError> {
+    // A scan's size is not known when it is admitted.
+    if permit.is_crowded() {
+        return Err(
+            ErrorKind::OverLimit.because("too many requests about large groups are under way: ask again")
+        );
+    }
+    let first = scan.rows.len();
+    for &id in &scan.topics {
+        let Some(topic) = cx.catalog.topic_by_id(id) else { continue };
+        // A reset covers the retired queues too, which may hold what is to be read again.
+        let queue_ids = match scan.query {
+            GroupQuery::Reset { queue: Some(only), .. } => only..topic.opened_queues.min(only + 1),
+            GroupQuery::Reset { queue: None, .. } => 0..topic.opened_queues,
+            _ => 0..topic.read_queues,
+        };
+        let keys = queue_ids.map(|queue| QueueKey { topic: id, queue });
+        for key in keys.filter(|&key| cx.mailbox.owner(key) == cx.mailbox.shard) {
+            let (queue, pull) = (cx.queues.get(key), cx.tracker.pulls.last(key, &scan.group));
+            scan.rows.push(ProgressRow {
+                key,
+                min_offset: queue.min_offset(),
+                max_offset: queue.max_offset(),
+                offset: queue.offset(&scan.group),
+                last_pull: pull.map(|pull| (pull.member, pull.next)),
+                is_unpulled: pull.is_none() && !cx.tracker.pulls.is_full(),
+                consumed_ms: 0,
+                new_offset: QueueOffset::ZERO,
+            });
+        }
+    }
+    permit.grow((scan.rows.len() - first) * ROW_BYTES);
+    if let GroupQuery::Reset { .. } = scan.query {
+        let new_offsets = scan.rows[first..].iter().filter(|row| row.offset.is_none()).count();
+        cx.shared.check_offset_room(cx.queues, new_offsets)?;
+    }
+    Ok(first)
+}
+
+/// Fills in what takes a look at the index.
+fn complete_row(
+    row: &mut ProgressRow,
+    query: GroupQuery,
+    search: &mut Option<TimeSearch>,
+    cx: &mut ReadContext<'_>,
+) -> Result<(), Unready> {
+    let queue = cx.queues.get(row.key);
+    match query {
+        GroupQuery::Progress if queue.min_offset() < row.reached() && row.reached() <= queue.max_offset() => {
+            row.consumed_ms = cx.entry(row.key, row.reached() - 1)?.store_ms;
+        }
+        GroupQuery::Reset { to, may_skip, .. } => {
+            let ProgressRow { min_offset, max_offset, .. } = *row;
+            let offset = match to {
+                ResetTarget::End => max_offset,
+                ResetTarget::Time(time_ms) => {
+                    search.get_or_insert(TimeSearch::new(time_ms, false)).find(row.key, cx)?
+                }
+                ResetTarget::Offset(offset) if (min_offset..=max_offset).contains(&offset) => offset,
+                ResetTarget::Offset(offset) => {
+                    let remark =
+                        format!("offset {offset} is outside the queue's {min_offset} to {max_offset}");
+                    return Err(ErrorKind::Invalid.because(remark).into());
+                }
+            };
+            *search = None;
+            row.new_offset = if may_skip { offset } else { offset.min(row.reached()) };
+        }
+        _ => {}
+    }
+    Ok(())
+}

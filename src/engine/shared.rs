@@ -1,0 +1,229 @@
+//! What all shards see, and the checks and errors that they all use.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use arc_swap::ArcSwap;
+use tokio::sync::oneshot;
+
+use super::mailbox::{FIRST_SHARD, Inbox, MetricsScan, ShardMessage};
+use super::session::Session;
+use super::settings::{Budget, Settings};
+use crate::cluster::announcer::Announcer;
+use crate::cluster::neighbours::Neighbours;
+use crate::cluster::routes::Routes;
+use crate::flush::{Progress, Unconfirmed};
+use crate::log::{Log, Position, QueueKey, frame};
+use crate::message::schedule::{Kind, Schedule};
+use crate::metrics::overview::Overview;
+use crate::model::route::LogEpoch;
+use crate::model::{ErrorKind, RequestError, names};
+use crate::runtime::doorbell::Doorbell;
+use crate::state::consumers::Consumers;
+use crate::state::topic::Topic;
+use crate::state::{Catalog, Queues, State, pending};
+
+/// The settings, the handles of the other threads, and the newest snapshots of the catalog. It holds no shard's state,
+/// and none of it takes a lock on the message path.
+pub struct Shared {
+    pub settings: Settings,
+    pub(super) budget: Budget,
+    pub log: Arc<Log>,
+    pub progress: Arc<Progress>,
+    /// The committed catalog.
+    pub(super) catalog: ArcSwap<Catalog>,
+    pub(super) consumers: ArcSwap<Consumers>,
+    pub routes: Arc<Routes>,
+    pub neighbours: Arc<Neighbours>,
+    pub announcer: Arc<Announcer>,
+    /// One for each shard.
+    pub bells: Vec<Arc<Doorbell>>,
+    pub(super) inboxes: Arc<[Inbox]>,
+    /// The end of the frame that opened this epoch.
+    opened_end: Position,
+    /// If so, another node may have taken over without our knowing. Only a commit proves that none has.
+    pub is_in_group: bool,
+    /// Pays for what the broker appends and reads for itself.
+    pub(super) own_session: Arc<Session>,
+    /// The timers and the half messages, as the scheduler last counted them.
+    pub(super) pending_counts: [AtomicUsize; 2],
+    is_stopping: AtomicBool,
+    quiet_shards: AtomicUsize,
+}
+
+impl Shared {
+    pub(super) fn new(
+        settings: Settings,
+        log: Arc<Log>,
+        progress: Arc<Progress>,
+        routes: Arc<Routes>,
+        bells: Vec<Arc<Doorbell>>,
+        state: &mut State,
+        is_in_group: bool,
+    ) -> Shared {
+        let catalog = state.catalog.clone().unwrap_or_default();
+        let log_epoch = LogEpoch { log_id: log.geometry.log_id, epoch: log.epoch() };
+        Shared {
+            budget: settings.budget(),
+            own_session: Session::own(&settings.budget()),
+            pending_counts: state.pending_mut().tables().map(|table| AtomicUsize::new(table.count())),
+            opened_end: log.durable.get(),
+            is_in_group,
+            settings,
+            log,
+            progress,
+            catalog: ArcSwap::from_pointee(catalog.clone()),
+            consumers: ArcSwap::from_pointee(Consumers { catalog, ..Consumers::default() }),
+            neighbours: Arc::new(Neighbours::new(routes.clone())),
+            announcer: Arc::new(Announcer::new(routes.clone(), log_epoch)),
+            routes,
+            inboxes: bells.iter().cloned().map(Inbox::new).collect(),
+            bells,
+            is_stopping: AtomicBool::new(false),
+            quiet_shards: AtomicUsize::new(0),
+        }
+    }
+
+    /// Whether all that recovery found is committed. No client may be let in before: it could be shown messages that
+    /// another primary will not have.
+    pub fn is_established(&self) -> bool {
+        self.log.committed.get() >= self.opened_end
+    }
+
+    /// The log's committed format level.
+    pub fn format_level(&self) -> u32 {
+        self.catalog.load().format_level()
+    }
+
+    /// Starts a walk over all queues, so ask for one at a time. It fails if the shards stop first.
+    pub fn overview(&self) -> oneshot::Receiver<Overview> {
+        let (reply, receiver) = oneshot::channel();
+        let (overview, messages, consumed) = Default::default();
+        let scan = Box::new(MetricsScan { overview, messages, consumed, reply });
+        self.inboxes[FIRST_SHARD].push(vec![ShardMessage::MetricsScan(scan)]);
+        receiver
+    }
+
+    /// Makes the shards stop taking requests and finish those that they have.
+    pub fn stop(&self) {
+        self.is_stopping.store(true, SeqCst);
+        self.ring_shards();
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.is_stopping.load(SeqCst)
+    }
+
+    pub(super) fn report_quiet(&self) {
+        let before = self.quiet_shards.fetch_add(1, SeqCst);
+        assert!(before < self.settings.shards, "each shard reports once");
+    }
+
+    pub(super) fn is_quiet(&self) -> bool {
+        self.quiet_shards.load(SeqCst) == self.settings.shards
+    }
+
+    pub(super) fn ring_shards(&self) {
+        self.bells.iter().for_each(|bell| bell.ring());
+    }
+
+    /// Whether the disk is full or the log has failed, so that a record would wait for long.
+    pub(super) fn is_log_closed(&self) -> bool {
+        self.progress.failure().is_some() || self.log.is_reserve_low()
+    }
+
+    /// The most that one frame holds.
+    pub(super) fn record_bytes_max(&self) -> usize {
+        self.log.geometry.frame_bytes_max() - frame::HEADER_BYTES
+    }
+
+    pub(super) fn pending_counts(&self) -> [usize; 2] {
+        self.pending_counts.each_ref().map(|count| count.load(Relaxed))
+    }
+
+    /// The size of a shard's cache of its newest frames, less its part of what pending messages and a large catalog take.
+    pub(super) fn tail_bytes(&self) -> usize {
+        let Budget { cache, catalog_bytes_free, tail_bytes_min, .. } = self.budget;
+        let [timers, halves] = self.pending_counts();
+        let taken = (timers + halves) * pending::ITEM_BYTES
+            + self.catalog.load().weight_bytes().saturating_sub(catalog_bytes_free);
+        cache.tail_bytes.saturating_sub(taken / self.settings.shards).max(tail_bytes_min)
+    }
+
+    pub(super) fn check_fits_frame(&self, record_bytes: usize) -> Result<(), RequestError> {
+        if record_bytes > self.record_bytes_max() {
+            let max = self.log.geometry.frame_bytes_max();
+            let remark = format!("stored, this would take {record_bytes} bytes; the limit is {max}");
+            return Err(ErrorKind::IllegalMessage.because(remark));
+        }
+        Ok(())
+    }
+
+    /// Whether one more message may become pending. The sends that are in flight when the limit is reached still pass.
+    pub(super) fn check_pending_room(&self, schedule: Schedule, topic: &str) -> Result<(), RequestError> {
+        let Budget { pending_max: [timers_max, halves_max], retries_extra, .. } = self.budget;
+        let [timers, halves] = self.pending_counts();
+        let (count, max, what) = match schedule.kind {
+            Kind::Half => (halves, halves_max, "half messages"),
+            _ if topic.starts_with(names::RETRY_PREFIX) => {
+                (timers, timers_max + retries_extra, "retries and timers")
+            }
+            _ => (timers, timers_max, "timers and delayed messages"),
+        };
+        if count >= max {
+            return Err(not_stored(&format!("the limit of {max} pending {what} is reached: raise --memory")));
+        }
+        Ok(())
+    }
+
+    /// Broadcast members have offsets of their own, so the broker's copies leave half of the table to the groups.
+    pub(super) fn has_room_for_member(&self, queues: &Queues) -> bool {
+        queues.offset_count() < self.budget.offsets_max / 2
+    }
+
+    /// Whether a shard's queues can take this many more offsets.
+    pub(super) fn check_offset_room(&self, queues: &Queues, new: usize) -> Result<(), RequestError> {
+        let max = self.budget.offsets_max;
+        if new > 0 && queues.offset_count() + new > max {
+            let remark = format!("the limit of {max} offsets per shard is reached: raise --memory");
+            return Err(ErrorKind::OverLimit.because(remark));
+        }
+        Ok(())
+    }
+}
+
+/// Resolves a client's name for a queue. A retired queue is still found, for clients whose route is stale.
+pub fn find_queue(catalog: &Catalog, topic: &str, queue: u32) -> Result<QueueKey, RequestError> {
+    let (id, topic) = catalog.find_topic(topic)?;
+    if queue >= topic.opened_queues {
+        let remark = format!("topic {} has {} queues, so no queue {queue}", topic.name, topic.read_queues);
+        return Err(ErrorKind::Invalid.because(remark));
+    }
+    Ok(QueueKey { topic: id, queue })
+}
+
+/// The topic of a queue, unless it has been deleted since. An owner that knows of the deletion writes nothing for it.
+pub fn live_topic(catalog: &Catalog, key: QueueKey) -> Result<&Topic, RequestError> {
+    catalog.topic_by_id(key.topic).map(|topic| &**topic).ok_or_else(topic_deleted)
+}
+
+pub fn topic_deleted() -> RequestError {
+    ErrorKind::NoSuchTopic.because("the topic was deleted")
+}
+
+pub fn not_stored(cause: &str) -> RequestError {
+    ErrorKind::NotStored.because(format!("not stored: {cause}"))
+}
+
+pub fn unknown(cause: &Unconfirmed) -> RequestError {
+    ErrorKind::Unknown.because(format!("outcome unknown: {cause}"))
+}
+
+pub fn stopping() -> RequestError {
+    ErrorKind::Failed.because("the broker is stopping or handing over")
+}
+
+pub fn output_unread() -> RequestError {
+    ErrorKind::OverLimit.because("the client has not read its earlier answers")
+}

@@ -1,0 +1,72 @@
+//! What a queue's owner remembers of the consumers that use it. Only the resets are logged.
+
+mod matches;
+mod pulls;
+mod resets;
+mod resizes;
+mod starts;
+
+pub use matches::{PausedMatch, PausedMatches};
+pub use pulls::LastPulls;
+pub use resets::Resets;
+pub use resizes::ResizeWatch;
+pub use starts::{StartHints, StartLimit};
+
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+
+use crate::log::TopicId;
+use crate::metrics::meters::Flow;
+use crate::model::Name;
+use crate::state::{Catalog, Queues};
+
+/// One shard's tables about consumers, each of them bounded. Pulls and offset requests fill them, and the shard has them
+/// forget what is stale once a second.
+pub struct Tracker {
+    pub pulls: LastPulls,
+    pub starts: StartHints,
+    pub resets: Resets,
+    pub resizes: ResizeWatch,
+    pub matches: PausedMatches,
+    /// The messages that were stored and pulled since the coordinator was last told.
+    counts: FxHashMap<Flow, u64>,
+    /// How many commits have been refused because the table of offsets was full, and when that was last logged.
+    pub dropped_commits: u64,
+    pub full_table_logged: Option<Instant>,
+}
+
+impl Tracker {
+    pub fn new(entries_max: usize, queues: &Queues, now: Instant) -> Tracker {
+        Tracker {
+            pulls: LastPulls::new(entries_max),
+            starts: StartHints::new(entries_max),
+            resets: Resets::recover(queues, now),
+            resizes: ResizeWatch::default(),
+            matches: PausedMatches::default(),
+            counts: FxHashMap::default(),
+            dropped_commits: 0,
+            full_table_logged: None,
+        }
+    }
+
+    pub fn count_stored(&mut self, topic: TopicId, messages: u64) {
+        if messages > 0 {
+            *self.counts.entry((topic, None)).or_default() += messages;
+        }
+    }
+
+    pub fn count_pulled(&mut self, topic: TopicId, group: &Name, messages: usize) {
+        *self.counts.entry((topic, Some(group.clone()))).or_default() += messages as u64;
+    }
+
+    /// Forgets what is stale, and returns the counts of the last second.
+    pub fn handle_second(&mut self, catalog: &Catalog, now: Instant) -> Vec<(Flow, u64)> {
+        self.pulls.expire(now);
+        self.starts.expire(now);
+        self.resets.expire(now);
+        self.resizes.expire(catalog, now);
+        self.matches.expire(now);
+        self.counts.drain().collect()
+    }
+}

@@ -1,0 +1,136 @@
+//! The rights that each request needs, on a broker or a name server. A request that is not listed is denied.
+//!
+//! Every name is read in the way that its handler reads it, so a request cannot show one here and another there.
+
+use std::sync::Arc;
+
+use crate::model::{ErrorKind, RequestError, names};
+use crate::security::{Account, Accounts, ClusterRight, Right};
+use crate::wire::admin::{self, GroupConfig, SIZE_LIMIT_ONLY};
+use crate::wire::code::request;
+use crate::wire::header::Header;
+use crate::wire::heartbeat::{Heartbeat, LockRequest};
+use crate::wire::pull::FLAG_COMMIT;
+use crate::wire::signature::ACCESS_KEY;
+use crate::wire::{json_body, send};
+
+/// Where `mqadmin` keeps a value for each topic that it calls ordered.
+const TOPIC_NAMESPACE: &str = "ORDER_TOPIC_CONFIG";
+
+/// Returns the account that has signed the request and may make it, or `None` for a public route lookup.
+pub fn admit<'a>(
+    accounts: &'a Accounts,
+    header: &Header,
+    body: &[u8],
+) -> Result<Option<&'a Arc<Account>>, RequestError> {
+    if accounts.has_public_routes && header.code == request::ROUTE {
+        return Ok(None);
+    }
+    // C++ clients without credentials send an empty key.
+    let access_key = header.fields.field(ACCESS_KEY).value.filter(|key| !key.is_empty());
+    let account = accounts.authenticate(access_key, |key| key.has_signed(header, body))?;
+    check(account, header, body, &accounts.reply_topic)?;
+    Ok(Some(account))
+}
+
+fn check(account: &Account, header: &Header, body: &[u8], reply_topic: &str) -> Result<(), RequestError> {
+    let field = |name| header.fields.field(name).text();
+    let consume = || {
+        account.on_topic(Right::Consume, field("topic")?)?;
+        account.on_group(Right::Consume, field("consumerGroup")?)
+    };
+    match header.code {
+        code if send::is_send(code) => account.on_topic(Right::Send, send::topic(&header.fields)?),
+        request::REPLY | request::REPLY_SHORT => account.reply(send::topic(&header.fields)?, reply_topic),
+        request::BROKER_CONFIG if header.fields.field(SIZE_LIMIT_ONLY).value.is_some() => Ok(()),
+        request::RECALL => account.on_topic(Right::Send, field("topic")?),
+
+        // Tools all read in the name of one group, and commit nothing.
+        request::PULL | request::LITE_PULL
+            if field("consumerGroup")? == names::TOOLS_GROUP
+                && header.fields.field("sysFlag").number::<i32>()? & FLAG_COMMIT == 0 =>
+        {
+            account.on_topic(Right::Consume, field("topic")?)
+        }
+        request::QUERY_OFFSET if account.has(ClusterRight::Monitor) => Ok(()),
+        request::PULL | request::LITE_PULL | request::QUERY_OFFSET | request::COMMIT_OFFSET => consume(),
+        request::FIND_BY_KEY => account.on_topic(Right::Consume, field("topic")?),
+        request::HEARTBEAT => {
+            json_body::<Heartbeat>("heartbeat", body)?.consumer_data_set.iter().try_for_each(|it| {
+                account.join(&it.group_name, it.subscription_data_set.iter().map(|it| &*it.topic))
+            })
+        }
+        request::LOCK_QUEUES | request::UNLOCK_QUEUES => {
+            let LockRequest { consumer_group, mq_set, .. } = json_body("lock request", body)?;
+            account.join(&consumer_group, mq_set.iter().map(|queue| &*queue.topic))
+        }
+
+        // These name a message by its physical offset. Their handlers check its topic once they have read it.
+        request::FIND_BY_POSITION | request::END_TRANSACTION => Ok(()),
+        request::SEND_BACK => account.on_group(Right::Consume, field("group")?),
+        request::CONSUME_DIRECTLY => account.on_group(Right::Admin, field("consumerGroup")?),
+
+        // Every client needs these. A route is no use without a right on its topic.
+        request::ROUTE | request::CLUSTER_INFO | request::UNREGISTER_CLIENT | request::CHECK_FILTER => Ok(()),
+
+        // The brokers of a topic ask each other this, as the account with which they register.
+        request::TOPIC_READERS if account.has(ClusterRight::Register) => Ok(()),
+
+        request::TOPIC_READERS
+        | request::MAX_OFFSET
+        | request::MIN_OFFSET
+        | request::SEARCH_OFFSET
+        | request::EARLIEST_STORE_TIME
+        | request::TOPIC_STATS
+        | request::TOPIC_STATUS
+        | request::TOPIC_GROUPS
+        | request::TOPIC_CONFIG => account.see_topic(field("topic")?),
+        request::GROUP_MEMBERS | request::CONSUMER_CONNECTIONS => account.see_group(field("consumerGroup")?),
+        request::GROUP_PROGRESS | request::GROUP_STATUS => {
+            account.see_group(field("consumerGroup")?)?;
+            admin::named_topics(&header.fields).try_for_each(|topic| account.see_topic(topic))
+        }
+        request::GROUP_CONFIG => account.see_group(field("group")?),
+
+        request::UPDATE_TOPIC
+        | request::RESIZE_TOPIC
+        | request::CREATE_ORDERED_TOPIC
+        | request::DELETE_TOPIC
+        | request::DELETE_ROUTE => account.on_topic(Right::Admin, field("topic")?),
+        request::PUT_VALUE | request::DELETE_VALUE
+            if field("namespace")? == TOPIC_NAMESPACE && !account.has(ClusterRight::Admin) =>
+        {
+            account.on_topic(Right::Admin, field("key")?)
+        }
+        request::UPDATE_GROUP => {
+            account.on_group(Right::Admin, &json_body::<GroupConfig>("group configuration", body)?.group_name)
+        }
+        request::DELETE_GROUP => account.on_group(Right::Admin, field("groupName")?),
+        request::RUNNING_INFO => account.on_group(Right::Admin, field("consumerGroup")?),
+        request::RESET_OFFSETS => {
+            account.on_group(Right::Admin, field("group")?)?;
+            account.on_topic(Right::Consume, field("topic")?)
+        }
+
+        request::TOPIC_LIST
+        | request::CLUSTER_TOPICS
+        | request::SYSTEM_TOPICS
+        | request::ROUTED_SYSTEM_TOPICS
+        | request::ALL_TOPIC_CONFIGS
+        | request::ALL_GROUP_CONFIGS
+        | request::BROKER_CONFIG
+        | request::BROKER_STATUS
+        | request::PRODUCER_CONNECTIONS
+        | request::RATES
+        | request::LATENCY
+        | request::GET_VALUE
+        | request::CLUSTER_STATUS => account.on_cluster(ClusterRight::Monitor),
+        request::HAND_OVER | request::REPLACE_VOTER | request::PUT_VALUE | request::DELETE_VALUE => {
+            account.on_cluster(ClusterRight::Admin)
+        }
+        request::REGISTER_BROKER | request::UNREGISTER_BROKER => account.on_cluster(ClusterRight::Register),
+
+        other => Err(ErrorKind::Denied
+            .because(format!("no right allows request code {other}, which is not supported"))),
+    }
+}

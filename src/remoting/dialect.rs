@@ -1,0 +1,81 @@
+//! What differs between the stock clients, as told by the language and the release that each announces.
+
+use crate::engine::api::ClientKey;
+use crate::engine::session::{RequestId, Session};
+use crate::message::layout::{Layout, TopicLength};
+use crate::state::members::Software;
+use crate::wire::code::request;
+use crate::wire::header::{Header, Language};
+
+/// The numbers that Java clients announce. 4.5.1 was the first to make all its requests on one connection by default,
+/// and each of the others added something to the message layout.
+const VERSION_4_5_1: i32 = 315;
+const VERSION_4_6_0: i32 = 333;
+const VERSION_4_9_4: i32 = 401;
+const VERSION_5_1_0: i32 = 433;
+
+/// Marks the id of a request whose client must not be told of a failure. The bits below it hold the header's `opaque`.
+const HIDES_FAILURE: u64 = 1 << 32;
+
+/// The language and the release of one client.
+#[derive(Clone, Copy)]
+pub struct Dialect {
+    pub language: Language,
+    version: i32,
+}
+
+impl Dialect {
+    pub fn of(header: &Header) -> Dialect {
+        Dialect { language: header.language, version: header.version }
+    }
+
+    pub fn software(self) -> Software {
+        Software { language: self.language.name(), version: self.version }
+    }
+
+    /// The parts of the message layout that the client can parse.
+    pub fn layout(self) -> Layout {
+        match self.language {
+            // Our own client calls its language `OTHER`, and announces the Java release that it matches.
+            Language::JAVA | Language::OTHER => Layout {
+                has_ipv6_hosts: self.version >= VERSION_4_6_0,
+                has_lz4_and_zstd: self.version >= VERSION_4_9_4,
+                survives_bad_bodies: self.language == Language::OTHER,
+                topic_length: if self.version >= VERSION_5_1_0 {
+                    TopicLength::ByMagic
+                } else {
+                    TopicLength::SignedByte
+                },
+            },
+            // Every Go release announces the same version, so it gets what the first ones can parse.
+            Language::GO => Layout { topic_length: TopicLength::UnsignedByte, ..Layout::OLDEST },
+            _ => Layout::OLDEST,
+        }
+    }
+
+    /// Old Java clients ask for offsets on the VIP port and pull on the main one, so only their host tells them apart.
+    pub fn client_key(self, session: &Session) -> ClientKey {
+        if self.language == Language::JAVA && self.version < VERSION_4_5_1 {
+            ClientKey::Host(session.address.ip())
+        } else {
+            ClientKey::Connection(session.id)
+        }
+    }
+}
+
+/// The id under which the engine answers this request. A oneway request has none.
+#[inline]
+pub fn request_id(header: &Header) -> Option<RequestId> {
+    let opaque = u64::from(header.answer_to()? as u32);
+    // Go takes any response to a send-back for success, and would drop the message. A timeout makes it keep it.
+    let hides_failure = header.code == request::SEND_BACK && header.language == Language::GO;
+    Some(RequestId(if hides_failure { opaque | HIDES_FAILURE } else { opaque }))
+}
+
+pub fn opaque(request: RequestId) -> i32 {
+    request.0 as i32
+}
+
+pub fn hides_failure(request: RequestId) -> bool {
+    request.0 & HIDES_FAILURE != 0
+}
