@@ -7,14 +7,13 @@ mod patterns;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub use file::FileError;
 use patterns::Patterns;
 use sha1::{Digest, Sha1};
 
 use crate::model::key::Key;
 use crate::model::{ErrorKind, Name, RequestError, excerpt, names};
 
-/// What the nodes of a cluster register with each other as. No account in a file can have this name.
+/// The account with which the nodes of a cluster register with each other. No account in a file can have this name.
 pub const PEER_ACCOUNT: &str = "kerolox:peer";
 
 /// All accounts, from one reading of their file. A reload replaces it whole.
@@ -59,7 +58,8 @@ pub enum ClusterRight {
     Register,
 }
 
-/// Whom a request is from, for the checks that need the record that it names. `None` is allowed everything.
+/// The account that a request came from. It travels with the request, for the checks that can be made only later, such
+/// as on the topic of a stored message. `None` means that access control is off, and allows everything.
 #[derive(Clone, Debug)]
 pub struct Caller(pub Option<Arc<Account>>);
 
@@ -74,7 +74,7 @@ impl Accounts {
         self.by_access_key.get(access_key)
     }
 
-    /// What has become of an account from an earlier reading. `None` if it is gone or has another secret now.
+    /// The present version of an account from before a reload. `None` if it is gone or has another secret now.
     pub fn current(&self, earlier: &Account) -> Option<&Arc<Account>> {
         self.get(&earlier.name).filter(|account| account.secret_digest == earlier.secret_digest)
     }
@@ -98,20 +98,15 @@ impl Accounts {
 }
 
 impl Account {
-    /// With no rights.
+    /// An account with no rights.
     fn new(name: &str, secret: &str) -> Account {
         let (topics, groups, cluster) = Default::default();
-        Account {
-            name: name.into(),
-            key: Key::new(secret),
-            secret_digest: Sha1::digest(secret).into(),
-            topics,
-            groups,
-            cluster,
-        }
+        let secret_digest = Sha1::digest(secret).into();
+        Account { name: name.into(), key: Key::new(secret), secret_digest, topics, groups, cluster }
     }
 
-    /// A group's consumers also send to its retry and dead-letter topics, and read them.
+    /// Whether the account has a right on a topic. A group's consumers may also send to, and read, its retry and
+    /// dead-letter topics.
     pub fn may(&self, right: Right, topic: &str) -> bool {
         let group = || {
             let prefixes = [names::RETRY_PREFIX, names::DEAD_LETTER_PREFIX];
@@ -156,7 +151,7 @@ impl ClusterRight {
 }
 
 impl Caller {
-    /// For a pull that has waited, since the accounts may have been reloaded after it was admitted.
+    /// Checks a held pull again, since the accounts may have been reloaded after the pull was admitted.
     pub fn check_still_reads(
         &self,
         accounts: &Accounts,
@@ -166,13 +161,8 @@ impl Caller {
         let Some(admitted) = &self.0 else { return Ok(()) };
         let account =
             accounts.current(admitted).ok_or_else(|| denial("the access key or the secret is wrong"))?;
-        if !account.may(Right::Consume, topic) {
-            Err(account.lacks_named(Right::Consume, "topic", topic))
-        } else if group != names::TOOLS_GROUP && !account.may_join(group) {
-            Err(account.lacks_named(Right::Consume, "group", group))
-        } else {
-            Ok(())
-        }
+        account.on_topic(Right::Consume, topic)?;
+        if group == names::TOOLS_GROUP { Ok(()) } else { account.on_group(Right::Consume, group) }
     }
 
     /// `topic` is that of a stored message, so a refusal does not name it.
