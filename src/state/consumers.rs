@@ -10,15 +10,16 @@ use super::change::Origin;
 use super::members::{ConnectionId, Profile};
 use crate::model::Name;
 
-/// An immutable snapshot. A clone shares its structure.
+/// An immutable snapshot of the groups and their members. Pulls and offset requests read it on every shard. A clone
+/// shares its structure.
 #[derive(Clone, Debug, Default)]
 pub struct Consumers {
-    /// The coordinator's own catalog, for its groups, subscriptions, origins and namespaces. Topics must be looked up
-    /// in the committed catalog.
+    /// The coordinator's own catalog, which has changes that are not committed yet. Use it for groups, subscriptions,
+    /// origins and namespaces. Topics must be looked up in the committed catalog.
     pub catalog: Catalog,
-    /// By connection and group.
+    /// The members, by connection and group.
     pub profiles: OrdMap<(ConnectionId, Name), Profile>,
-    /// The groups whose members read different topics, so that two of them can hold the same queue.
+    /// The groups whose members subscribe to different topics, so that two members can hold the same queue.
     pub overlapping: OrdSet<Name>,
     /// By topic and reader: origins that are not final, because the topic's other brokers have yet to answer.
     pub provisional: OrdMap<(Name, Name), Origin>,

@@ -1,4 +1,5 @@
-//! Mistakes in a consumer group that cost it messages, and that RocketMQ passes over in silence.
+//! Finds the *faults* of a consumer group: mistakes in its setup that cost it messages, and that neither its clients
+//! nor RocketMQ report. The coordinator logs them, and `kerolox group describe` shows them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,7 +7,7 @@ use super::members::Member;
 use crate::model::group_status::{Fault, FaultKind};
 use crate::model::{excerpt, java};
 
-/// The first case of each kind among a group's members.
+/// The first fault of each kind among a group's members.
 pub fn among<'a, P: 'a>(members: impl Iterator<Item = &'a Member<P>>) -> Vec<Fault> {
     let members: Vec<_> = members.collect();
     let mut ids = BTreeSet::new();
@@ -21,7 +22,7 @@ pub fn among<'a, P: 'a>(members: impl Iterator<Item = &'a Member<P>>) -> Vec<Fau
     differences.next().into_iter().chain(twin).collect()
 }
 
-/// `queues` holds a topic, a queue id and its lag.
+/// The fault for queues that have messages but that no member pulls. Each item is a topic, a queue id and its lag.
 pub fn unpulled(queues: &[(&str, u32, u64)]) -> Option<Fault> {
     let (topic, queue, _) = queues.first()?;
     let others = if queues.len() > 1 { format!(" and {} more", queues.len() - 1) } else { String::new() };
@@ -32,23 +33,24 @@ pub fn unpulled(queues: &[(&str, u32, u64)]) -> Option<Fault> {
 }
 
 fn difference<P>(one: &Member<P>, other: &Member<P>) -> Option<Fault> {
-    let (ours, theirs) = (wishes(one), wishes(other));
+    let (ours, theirs) = (filters(one), filters(other));
     let topic = ours.keys().chain(theirs.keys()).find(|&topic| ours.get(topic) != theirs.get(topic))?;
-    let wish = |wish: Option<&Vec<&str>>| wish.map_or("nothing".into(), |words| excerpt(&words.join(" || ")));
+    let quote =
+        |filter: Option<&Vec<&str>>| filter.map_or("nothing".into(), |words| excerpt(&words.join(" || ")));
     let detail = format!(
         "of topic {}, member {} wants {} and member {} wants {}, so messages are skipped or left waiting",
         excerpt(topic),
         excerpt(&one.client_id),
-        wish(ours.get(topic)),
+        quote(ours.get(topic)),
         excerpt(&other.client_id),
-        wish(theirs.get(topic)),
+        quote(theirs.get(topic)),
     );
     Some(Fault { kind: FaultKind::DifferentSubscriptions, detail })
 }
 
-/// By topic: the tags in order, or an expression.
-fn wishes<P>(member: &Member<P>) -> BTreeMap<&str, Vec<&str>> {
-    let wishes = member.subscriptions.iter().map(|subscription| {
+/// The member's filter on each topic, in a form that can be compared: its sorted tags, or its SQL92 expression.
+fn filters<P>(member: &Member<P>) -> BTreeMap<&str, Vec<&str>> {
+    let filters = member.subscriptions.iter().map(|subscription| {
         let mut words: Vec<_> = match java::trim(&subscription.expression) {
             "" => vec!["*"],
             expression if *subscription.kind == *"SQL92" => vec![expression],
@@ -57,5 +59,5 @@ fn wishes<P>(member: &Member<P>) -> BTreeMap<&str, Vec<&str>> {
         words.sort_unstable();
         (&*subscription.topic, words)
     });
-    wishes.collect()
+    filters.collect()
 }

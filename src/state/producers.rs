@@ -1,12 +1,24 @@
-//! Which connections have producers, for transaction checks and replies. It is not logged: heartbeats repeat it.
+//! Which connections have producers, so that transaction checks and replies can reach them. It is not logged, because
+//! clients repeat it in every heartbeat.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use super::members::{ConnectionId, SILENCE_MAX, Software};
+use super::weight::Weight;
 use crate::model::Name;
 
-/// All the producers of one client. `P` is a way to reach it.
+/// The producers of all clients, found by connection, by producer group or by client id. The coordinator owns this
+/// table. `P` is the engine's handle to a connection.
+#[derive(Debug)]
+pub struct Producers<P> {
+    by_connection: BTreeMap<ConnectionId, Producer<P>>,
+    by_group: BTreeSet<(Name, ConnectionId)>,
+    by_client: BTreeSet<(Name, ConnectionId)>,
+    weight: Weight,
+}
+
+/// One client's connection, with the producer groups that it has announced.
 #[derive(Debug)]
 pub struct Producer<P> {
     pub session: P,
@@ -22,18 +34,10 @@ impl<P> Producer<P> {
     }
 }
 
-#[derive(Debug)]
-pub struct Producers<P> {
-    by_connection: BTreeMap<ConnectionId, Producer<P>>,
-    by_group: BTreeSet<(Name, ConnectionId)>,
-    by_client: BTreeSet<(Name, ConnectionId)>,
-    weight_bytes: usize,
-}
-
 impl<P> Default for Producers<P> {
     fn default() -> Self {
-        let (by_connection, by_group, by_client) = Default::default();
-        Producers { by_connection, by_group, by_client, weight_bytes: 0 }
+        let (by_connection, by_group, by_client, weight) = Default::default();
+        Producers { by_connection, by_group, by_client, weight }
     }
 }
 
@@ -42,18 +46,20 @@ impl<P> Producers<P> {
         self.under(&self.by_group, group)
     }
 
-    /// A client that has reconnected may still be listed on its old connection too.
+    /// The producer with this client id. A client that has reconnected may be listed twice, and the later one counts.
     pub fn named(&self, client_id: &str) -> Option<&Producer<P>> {
         self.under(&self.by_client, client_id).max_by_key(|producer| producer.last_seen)
     }
 
-    /// Replaces what the connection has said before. False if the table would grow past `bytes_max`.
+    /// Replaces what the connection has announced before. Returns false if the table would grow past `bytes_max`.
     pub fn put(&mut self, connection: ConnectionId, producer: Producer<P>, bytes_max: usize) -> bool {
         self.remove(connection);
-        if producer.groups.is_empty() || self.weight_bytes + producer.weight_bytes() > bytes_max {
-            return producer.groups.is_empty();
+        if producer.groups.is_empty() {
+            return true;
+        } else if self.weight.0 + producer.weight_bytes() > bytes_max {
+            return false;
         }
-        self.weight_bytes += producer.weight_bytes();
+        self.weight.add(producer.weight_bytes());
         self.by_group.extend(producer.groups.iter().map(|group| (group.clone(), connection)));
         self.by_client.insert((producer.client_id.clone(), connection));
         self.by_connection.insert(connection, producer);
@@ -69,8 +75,10 @@ impl<P> Producers<P> {
 
     pub fn remove(&mut self, connection: ConnectionId) -> Option<Producer<P>> {
         let producer = self.by_connection.remove(&connection)?;
-        self.weight_bytes -= producer.weight_bytes();
-        producer.groups.iter().for_each(|group| _ = self.by_group.remove(&(group.clone(), connection)));
+        self.weight.remove(producer.weight_bytes());
+        for group in &producer.groups {
+            self.by_group.remove(&(group.clone(), connection));
+        }
         self.by_client.remove(&(producer.client_id.clone(), connection));
         Some(producer)
     }
