@@ -14,8 +14,7 @@ use imbl::{OrdMap, OrdSet};
 use crate::model::names::{self, RETRY_PREFIX, check_group};
 use crate::model::queue::{PERM_INHERIT, PERM_READ, PERM_WRITE};
 use crate::model::{
-    BrokerData, ClusterInfo, ErrorKind, LogEpoch, Name, PRIMARY_ID, QueueData, Queues, RequestError, Route,
-    excerpt,
+    BrokerData, ClusterInfo, ErrorKind, LogEpoch, Name, PRIMARY_ID, QueueData, Queues, Result, Route, excerpt,
 };
 
 const ADDRESSES_MAX: usize = 1024;
@@ -141,7 +140,7 @@ impl Routes {
         });
     }
 
-    pub fn register(&self, registration: &Registration) -> Result<(), RequestError> {
+    pub fn register(&self, registration: &Registration) -> Result<()> {
         let mut outcome = Ok(());
         self.tables.rcu(|before| {
             let mut tables = Tables::clone(before);
@@ -151,12 +150,7 @@ impl Routes {
         outcome
     }
 
-    fn admit(
-        &self,
-        tables: &mut Tables,
-        registration: &Registration,
-        entries_max: usize,
-    ) -> Result<(), RequestError> {
+    fn admit(&self, tables: &mut Tables, registration: &Registration, entries_max: usize) -> Result<()> {
         let Registration { cluster, name, id, address, log_epoch, topics, is_complete, connection, expires } =
             registration;
         let (broker, held) = (Name::from(&**name), tables.log_epochs.get(&**name).copied());

@@ -14,7 +14,7 @@ use tokio::sync::Mutex;
 
 use crate::log::LogError;
 use crate::log::files::{self, VALUES, VALUES_MAGIC};
-use crate::model::{ErrorKind, RequestError};
+use crate::model::{ErrorKind, Result};
 use crate::runtime::disk::Disk;
 
 pub const BYTES_MAX: usize = 1 << 20;
@@ -85,7 +85,7 @@ impl Values {
     }
 
     /// Takes over each of another node's changes that is later than ours.
-    pub async fn merge(&self, theirs: Entries) -> Result<(), RequestError> {
+    pub async fn merge(&self, theirs: Entries) -> Result<()> {
         let _writing = self.writing.lock().await;
         let mut entries = self.table.load().0.clone();
         for (key, change) in theirs {
@@ -102,7 +102,7 @@ impl Values {
     }
 
     /// Stores a value, or deletes the key if `value` is `None`. Returns once the change is synced.
-    pub async fn set(&self, key: Key, value: Option<String>, now_ms: i64) -> Result<(), RequestError> {
+    pub async fn set(&self, key: Key, value: Option<String>, now_ms: i64) -> Result<()> {
         let _writing = self.writing.lock().await;
         let mut entries = self.table.load().0.clone();
         let time_ms = entries.get(&key).map_or(now_ms, |last| now_ms.max(last.time_ms.saturating_add(1)));
@@ -115,7 +115,7 @@ impl Values {
         self.store(entries).await
     }
 
-    async fn store(&self, mut entries: Entries) -> Result<(), RequestError> {
+    async fn store(&self, mut entries: Entries) -> Result<()> {
         debug_assert!(self.writing.try_lock().is_err(), "the caller holds `writing`");
         forget_oldest_deletions(&mut entries);
         if entries == self.table.load().0 {
@@ -141,7 +141,7 @@ fn live_bytes(entries: &Entries) -> usize {
     entries.iter().filter(|(_, change)| change.value.is_some()).map(|(key, change)| weight(key, change)).sum()
 }
 
-fn check_size(bytes: usize, bytes_max: usize) -> Result<(), RequestError> {
+fn check_size(bytes: usize, bytes_max: usize) -> Result<()> {
     if bytes > bytes_max {
         return Err(
             ErrorKind::OverLimit.because(format!("keys and values are limited to {bytes_max} bytes in all"))

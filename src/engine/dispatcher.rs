@@ -22,7 +22,7 @@ use super::shared::Shared;
 use super::submission::Submission;
 use crate::log::Position;
 use crate::message::layout::Layout;
-use crate::model::{Name, RequestError};
+use crate::model::{Name, RequestError, Result};
 use crate::security::Right;
 use crate::state::Catalog;
 
@@ -173,7 +173,7 @@ fn group_scan(
     names: &[&str],
     query: GroupQuery,
     catalog: &Catalog,
-) -> Result<GroupProgressScan, RequestError> {
+) -> Result<GroupProgressScan> {
     if names.is_empty() {
         let topics = subscribed_topics(&group, catalog);
         let scan = GroupProgressScan::new(group, query, topics);

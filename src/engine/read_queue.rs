@@ -178,7 +178,7 @@ impl ReadQueue {
         if let Wait::Slice(_) = waiting.wait {
             self.deferred -= 1;
         }
-        if let ReadKind::Pull(_, pull) = &mut waiting.read.kind {
+        if let ReadKind::Pull(pull) = &mut waiting.read.kind {
             pull.add_wait(waiting.wait, now - waiting.since);
         }
         waiting
@@ -223,8 +223,7 @@ impl ReadQueue {
         cx: &mut ReadContext<'_>,
     ) -> Option<Wait> {
         let (now, line) = (cx.now.instant, Wait::Slice(read.reply_to.session().id));
-        let may_be_costly =
-            matches!(read.kind, ReadKind::Pull(..) | ReadKind::Lookup(_) | ReadKind::Fetch(_));
+        let may_be_costly = matches!(read.kind, ReadKind::Pull(_) | ReadKind::Lookup(_) | ReadKind::Fetch(_));
         if may_be_costly
             && (self.effort_at_once.fills_slice() || (self.has_deferred() && self.first_in(line).is_some()))
         {
@@ -290,8 +289,8 @@ fn run(Read { reply_to, kind }: &mut Read, cx: &mut ReadContext<'_>) -> Result<D
     let session = reply_to.session();
     match kind {
         // A client that never read can leave thousands of these behind, at a mebibyte of work each.
-        ReadKind::Pull(..) | ReadKind::Lookup(_) if session.is_closed.load(Relaxed) => Ok(Done::Passed),
-        ReadKind::Pull(key, pull) => pull.attempt(reply_to, *key, cx),
+        ReadKind::Pull(_) | ReadKind::Lookup(_) if session.is_closed.load(Relaxed) => Ok(Done::Passed),
+        ReadKind::Pull(pull) => pull.attempt(reply_to, cx),
         ReadKind::Start(query) => query.attempt(session.id, cx),
         ReadKind::SendBack(send_back) => send_back.attempt(reply_to, cx),
         ReadKind::Search(search) => search.attempt(session.id, cx),

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::append::{AfterCommit, Appender, Batcher};
 use super::applier::{Applier, ApplyContext};
 use super::consume::{OffsetContext, fanout};
-use super::coordinator::{self, Coordinator};
+use super::coordinator::{self, CatalogWriter, Coordinator};
 use super::dispatcher::Dispatcher;
 use super::frontend::Frontend;
 use super::mailbox::{CoordinatorMessage, Mailbox, ReadKind, ShardMessage};
@@ -20,7 +20,7 @@ use super::shared::Shared;
 use super::tracker::Tracker;
 use crate::log::index::Entry;
 use crate::log::read::Reader;
-use crate::model::RequestError;
+use crate::model::Result;
 use crate::runtime::clock::Now;
 use crate::runtime::disk::DiskError;
 use crate::runtime::doorbell::Doorbell;
@@ -52,13 +52,18 @@ pub struct Shard<F> {
     wakeups: Wakeups,
     tracker: Tracker,
     entries: Vec<Entry>,
-    /// Only the first shard has these two.
-    coordinator: Option<Coordinator>,
-    scheduler: Option<Scheduler>,
+    first: Option<FirstShard>,
     next_second: Instant,
     opened_sessions: u64,
     /// While stopping: every request from this shard's sessions has been answered.
     is_quiet: bool,
+}
+
+/// The parts that only the first shard has.
+struct FirstShard {
+    writer: CatalogWriter,
+    coordinator: Coordinator,
+    scheduler: Scheduler,
 }
 
 impl<F: Frontend> Shard<F> {
@@ -73,9 +78,17 @@ impl<F: Frontend> Shard<F> {
         let (log, budget, bell) = (&shared.log, &shared.budget, &shared.bells[index]);
         let mut mailbox = Mailbox::new(index, shared.inboxes.clone());
         let mut appender = Appender::new(shared.clone(), index, log.disk.ring(bell)?, bell.clone().into());
-        let cx = &mut coordinator::Context::new(shared, &mut appender, &mut mailbox, now);
-        let coordinator = state.catalog.clone().map(|catalog| Coordinator::new(catalog, cx));
-        let scheduler = state.pending.as_ref().map(|pending| Scheduler::new(shared.clone(), pending, now));
+        let mut first = None;
+        if let (Some(catalog), Some(pending)) = (&state.catalog, &state.pending) {
+            let mut writer = CatalogWriter::new(catalog.clone());
+            let cx = &mut coordinator::Context::new(shared, &mut writer, &mut appender, &mut mailbox, now);
+            let coordinator = Coordinator::new(cx);
+            first = Some(FirstShard {
+                writer,
+                coordinator,
+                scheduler: Scheduler::new(shared.clone(), pending, now),
+            });
+        }
         Ok(Shard {
             frontend: F::new(shared, pools.clone()),
             shared: shared.clone(),
@@ -91,8 +104,7 @@ impl<F: Frontend> Shard<F> {
             reads: ReadQueue::default(),
             wakeups: Wakeups::default(),
             entries: Vec::new(),
-            coordinator,
-            scheduler,
+            first,
             next_second: now.instant,
             opened_sessions: 0,
             is_quiet: false,
@@ -152,8 +164,8 @@ impl<F: Frontend> Shard<F> {
         let deadlines = [
             self.appender.poll_deadline(),
             self.reads.poll_deadline(),
-            self.scheduler.as_ref().and_then(Scheduler::poll_deadline),
-            self.coordinator.as_ref().and_then(Coordinator::poll_deadline),
+            self.first.as_ref().and_then(|first| first.scheduler.poll_deadline()),
+            self.first.as_ref().and_then(|first| first.coordinator.poll_deadline()),
         ];
         deadlines.into_iter().flatten().fold(self.next_second, Ord::min)
     }
@@ -239,8 +251,8 @@ impl<F: Frontend> Shard<F> {
     }
 
     fn apply_committed(&mut self, now: Now) {
-        let Shard { appender, reader, wakeups, tracker, mailbox, scheduler, .. } = self;
-        let scheduler = scheduler.as_mut();
+        let Shard { appender, reader, wakeups, tracker, mailbox, first, .. } = self;
+        let scheduler = first.as_mut().map(|first| &mut first.scheduler);
         self.applier
             .apply_committed(ApplyContext { appender, reader, wakeups, tracker, mailbox, scheduler }, now);
     }
@@ -276,8 +288,8 @@ impl<F: Frontend> Shard<F> {
             ShardMessage::Offset(job) => offsets.handle(job, mailbox, now.instant),
             ShardMessage::MemberOffsets(member) => offsets.commit_for_member(member),
             ShardMessage::Read(mut read) => {
-                if let ReadKind::Pull(key, pull) = &mut read.kind {
-                    pull.arrive(*key, read.reply_to.session().id, &mut offsets, now.instant);
+                if let ReadKind::Pull(pull) = &mut read.kind {
+                    pull.arrive(read.reply_to.session().id, &mut offsets, now.instant);
                 }
                 self.with_reads(now, |reads, cx| reads.start(read, cx));
             }
@@ -303,7 +315,7 @@ impl<F: Frontend> Shard<F> {
         }
     }
 
-    fn handle_after_commit(&mut self, action: AfterCommit, outcome: Result<(), RequestError>, now: Now) {
+    fn handle_after_commit(&mut self, action: AfterCommit, outcome: Result<()>, now: Now) {
         match (action, outcome) {
             (AfterCommit::Respond(reply_to, response), outcome) => {
                 self.mailbox.reply(reply_to, outcome.map(|()| response));
@@ -312,7 +324,7 @@ impl<F: Frontend> Shard<F> {
                 self.mailbox.fail(reply_to, error);
             }
             (AfterCommit::Announce(reply_to), Ok(())) => {
-                self.with_coordinator(now, |it, cx| it.writer.respond_once_announced(reply_to, cx));
+                self.with_coordinator(now, |_, cx| cx.respond_once_announced(reply_to));
             }
             (AfterCommit::Reset(reply_to, scan), Ok(())) => {
                 self.mailbox.tell_coordinator(CoordinatorMessage::GroupScanned(reply_to, scan));
@@ -369,9 +381,9 @@ impl<F: Frontend> Shard<F> {
         act: impl FnOnce(&mut Scheduler, &mut Reader, &mut scheduler::Context<'_>),
     ) {
         let Shard { catalog, applier, appender, mailbox, reader, .. } = self;
-        if let (Some(scheduler), Some(coordinator)) = (&mut self.scheduler, &mut self.coordinator) {
+        if let Some(FirstShard { writer, coordinator, scheduler }) = &mut self.first {
             let pending = applier.state.pending_mut();
-            let (writer, producers) = (&mut coordinator.writer, &coordinator.groups.producers);
+            let producers = &coordinator.groups.producers;
             act(
                 scheduler,
                 reader,
@@ -385,11 +397,9 @@ impl<F: Frontend> Shard<F> {
         now: Now,
         act: impl FnOnce(&mut Coordinator, &mut coordinator::Context<'_>),
     ) {
-        if let Some(coordinator) = &mut self.coordinator {
-            act(
-                coordinator,
-                &mut coordinator::Context::new(&self.shared, &mut self.appender, &mut self.mailbox, now),
-            );
+        let Shard { shared, appender, mailbox, first, .. } = self;
+        if let Some(FirstShard { writer, coordinator, .. }) = first {
+            act(coordinator, &mut coordinator::Context::new(shared, writer, appender, mailbox, now));
         }
     }
 }

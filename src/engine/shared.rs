@@ -18,7 +18,7 @@ use crate::log::{Log, Position, QueueKey, frame};
 use crate::message::schedule::{Kind, Schedule};
 use crate::metrics::overview::Overview;
 use crate::model::route::LogEpoch;
-use crate::model::{ErrorKind, RequestError, names};
+use crate::model::{ErrorKind, RequestError, Result, names};
 use crate::runtime::doorbell::Doorbell;
 use crate::state::consumers::Consumers;
 use crate::state::topic::Topic;
@@ -151,7 +151,7 @@ impl Shared {
         cache.tail_bytes.saturating_sub(taken / self.settings.shards).max(tail_bytes_min)
     }
 
-    pub(super) fn check_fits_frame(&self, record_bytes: usize) -> Result<(), RequestError> {
+    pub(super) fn check_fits_frame(&self, record_bytes: usize) -> Result<()> {
         if record_bytes > self.record_bytes_max() {
             let max = self.log.geometry.frame_bytes_max();
             let remark = format!("stored, this would take {record_bytes} bytes; the limit is {max}");
@@ -161,7 +161,7 @@ impl Shared {
     }
 
     /// Whether one more message may become pending. The sends that are in flight when the limit is reached still pass.
-    pub(super) fn check_pending_room(&self, schedule: Schedule, topic: &str) -> Result<(), RequestError> {
+    pub(super) fn check_pending_room(&self, schedule: Schedule, topic: &str) -> Result<()> {
         let Budget { pending_max: [timers_max, halves_max], retries_extra, .. } = self.budget;
         let [timers, halves] = self.pending_counts();
         let (count, max, what) = match schedule.kind {
@@ -183,7 +183,7 @@ impl Shared {
     }
 
     /// Whether a shard's queues can take this many more offsets.
-    pub(super) fn check_offset_room(&self, queues: &Queues, new: usize) -> Result<(), RequestError> {
+    pub(super) fn check_offset_room(&self, queues: &Queues, new: usize) -> Result<()> {
         let max = self.budget.offsets_max;
         if new > 0 && queues.offset_count() + new > max {
             let remark = format!("the limit of {max} offsets per shard is reached: raise --memory");
@@ -194,7 +194,7 @@ impl Shared {
 }
 
 /// Resolves a client's name for a queue. A retired queue is still found, for clients whose route is stale.
-pub fn find_queue(catalog: &Catalog, topic: &str, queue: u32) -> Result<QueueKey, RequestError> {
+pub fn find_queue(catalog: &Catalog, topic: &str, queue: u32) -> Result<QueueKey> {
     let (id, topic) = catalog.find_topic(topic)?;
     if queue >= topic.opened_queues {
         let remark = format!("topic {} has {} queues, so no queue {queue}", topic.name, topic.read_queues);
@@ -204,7 +204,7 @@ pub fn find_queue(catalog: &Catalog, topic: &str, queue: u32) -> Result<QueueKey
 }
 
 /// The topic of a queue, unless it has been deleted since. An owner that knows of the deletion writes nothing for it.
-pub fn live_topic(catalog: &Catalog, key: QueueKey) -> Result<&Topic, RequestError> {
+pub fn live_topic(catalog: &Catalog, key: QueueKey) -> Result<&Topic> {
     catalog.topic_by_id(key.topic).map(|topic| &**topic).ok_or_else(topic_deleted)
 }
 

@@ -5,7 +5,7 @@ use super::mailbox::{Mailbox, Read, ReadKind};
 use super::session::Pool;
 use super::shared::{Shared, find_queue};
 use crate::log::QueueKey;
-use crate::model::RequestError;
+use crate::model::Result;
 use crate::state::Catalog;
 
 /// One request on its way into the engine: who has made it, and what it is checked against.
@@ -25,7 +25,7 @@ impl Submission<'_> {
         Ok(())
     }
 
-    pub fn find_queue(&self, name: QueueName<'_>) -> Result<QueueKey, RequestError> {
+    pub fn find_queue(&self, name: QueueName<'_>) -> Result<QueueKey> {
         find_queue(self.catalog, name.topic, name.queue_id)
     }
 }

@@ -1,7 +1,7 @@
 //! A message's properties: `name 0x01 value 0x02`, repeated, the last 0x02 optional.
 
 use super::scan::{self, bytes_equal};
-use crate::model::{ErrorKind, RequestError};
+use crate::model::{ErrorKind, Result};
 
 pub const BYTES_MAX: usize = i16::MAX as usize;
 
@@ -80,7 +80,7 @@ pub fn push_number(properties: &mut Vec<u8>, name: &[u8], value: impl itoa::Inte
     push(properties, name, itoa::Buffer::new().format(value).as_bytes());
 }
 
-pub fn check_length(properties: &[u8], bytes_max: usize) -> Result<(), RequestError> {
+pub fn check_length(properties: &[u8], bytes_max: usize) -> Result<()> {
     if properties.len() > bytes_max {
         let remark = format!("properties of {} bytes are over the limit of {bytes_max}", properties.len());
         return Err(ErrorKind::IllegalMessage.because(remark));

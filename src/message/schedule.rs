@@ -10,7 +10,7 @@ use super::properties::{
     TIMER_DELAY_SECONDS, TIMER_DELIVER_MS, TIMER_DUE_MS, TIMER_FIRED_FOR,
 };
 use crate::model::names::{self, DEAD_LETTER_PREFIX, RETRY_PREFIX};
-use crate::model::{ErrorKind, RequestError, excerpt, java};
+use crate::model::{ErrorKind, RequestError, Result, excerpt, java};
 
 /// RocketMQ's default delay levels.
 pub const LEVEL_SECONDS: [i64; 18] =
@@ -120,11 +120,7 @@ pub struct Context<'a> {
 impl Schedule {
     /// `None` means at once. Retries and dead letters carry the properties of their first delivery, which have had
     /// their effect.
-    pub fn of(
-        topic: &str,
-        properties: &[u8],
-        context: Context<'_>,
-    ) -> Result<Option<Schedule>, RequestError> {
+    pub fn of(topic: &str, properties: &[u8], context: Context<'_>) -> Result<Option<Schedule>> {
         let Context { now_ms, levels, prepared_by } = context;
         if topic.starts_with(DEAD_LETTER_PREFIX) {
             return Ok(None);
@@ -154,7 +150,7 @@ impl Schedule {
         Schedule { kind: Kind::Level, due_ms: now_ms + delay_ms, delay_ms }
     }
 
-    fn timer(properties: &[u8], now_ms: i64) -> Result<Option<Schedule>, RequestError> {
+    fn timer(properties: &[u8], now_ms: i64) -> Result<Option<Schedule>> {
         for (index, name) in TIMER_PROPERTIES.into_iter().enumerate() {
             if has_fired(properties, index) {
                 continue;
@@ -173,7 +169,7 @@ impl Schedule {
         Ok(None)
     }
 
-    fn within_limit(kind: Kind, delay_ms: i64, now_ms: i64) -> Result<Schedule, RequestError> {
+    fn within_limit(kind: Kind, delay_ms: i64, now_ms: i64) -> Result<Schedule> {
         if delay_ms > DELAY_MS_MAX {
             let remark = format!("a delay is limited to {DELAY_DAYS_MAX} days");
             return Err(ErrorKind::IllegalMessage.because(remark));
@@ -260,7 +256,7 @@ pub fn is_absolute(properties: &[u8], due_ms: i64) -> bool {
     number(properties, TIMER_DELIVER_MS).is_ok_and(|time_ms| time_ms == Some(due_ms))
 }
 
-fn number(properties: &[u8], name: &[u8]) -> Result<Option<i64>, RequestError> {
+fn number(properties: &[u8], name: &[u8]) -> Result<Option<i64>> {
     let Some(text) = properties::get(properties, name).map(String::from_utf8_lossy) else { return Ok(None) };
     java::parse_long(&text).map(Some).ok_or_else(|| {
         let name = String::from_utf8_lossy(name);

@@ -2,7 +2,7 @@
 
 use super::bytes::{take, take_counted, take_i32};
 use super::properties;
-use crate::model::{ErrorKind, RequestError};
+use crate::model::{ErrorKind, Result};
 
 /// One send, as any front end decodes it. It borrows from the bytes that were received.
 #[derive(Clone, Copy, Debug)]
@@ -36,7 +36,7 @@ pub struct Item<'a> {
 
 impl<'a> SendRequest<'a> {
     /// The messages: one, or those packed in a batch's body. Nothing follows an error.
-    pub fn items(&self) -> impl Iterator<Item = Result<Item<'a>, RequestError>> + use<'a> {
+    pub fn items(&self) -> impl Iterator<Item = Result<Item<'a>>> + use<'a> {
         let (is_batch, single) = (self.is_batch, self.single);
         let mut rest = Some(single.body);
         std::iter::from_fn(move || {

@@ -2,6 +2,8 @@
 
 use super::excerpt;
 
+pub type Result<T, E = RequestError> = std::result::Result<T, E>;
+
 /// The failure of one request. Each front end maps the kind to a status code of its own, and passes the remark on.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{remark}")]

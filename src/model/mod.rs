@@ -14,7 +14,7 @@ pub mod topic_status;
 
 use std::sync::Arc;
 
-pub use error::{ErrorKind, RequestError};
+pub use error::{ErrorKind, RequestError, Result};
 pub use offset::QueueOffset;
 pub use queue::{MessageQueue, QueueProgress, Queues};
 pub use route::{BrokerData, ClusterInfo, LogEpoch, PRIMARY_ID, QueueData, Route};

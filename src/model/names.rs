@@ -1,6 +1,6 @@
 //! Which names are legal, and which ones mean something.
 
-use super::{ErrorKind, RequestError, excerpt};
+use super::{ErrorKind, Result, excerpt};
 
 /// Producers ask for this topic's route when their own has none, and so find a broker that will create it.
 pub const AUTO_CREATE_TOPIC: &str = "TBW102";
@@ -57,7 +57,7 @@ pub fn is_system_topic(name: &str) -> bool {
         || RESERVED_TOPICS.contains(&name)
 }
 
-pub fn check_topic(name: &str) -> Result<&str, RequestError> {
+pub fn check_topic(name: &str) -> Result<&str> {
     if RESERVED_TOPICS.contains(&name) {
         let remark = format!("topic {name} is reserved for the broker's own use");
         return Err(ErrorKind::Denied.because(remark));
@@ -65,28 +65,28 @@ pub fn check_topic(name: &str) -> Result<&str, RequestError> {
     check("topic", name, if is_group_topic(name) { GROUP_TOPIC_BYTES_MAX } else { TOPIC_BYTES_MAX })
 }
 
-pub fn check_group(name: &str) -> Result<&str, RequestError> {
+pub fn check_group(name: &str) -> Result<&str> {
     check("group", name, GROUP_BYTES_MAX)
 }
 
 /// A producer group's name is part of no topic's, so it may have any character. Go clients do not check it.
-pub fn check_producer_group(name: &str) -> Result<&str, RequestError> {
+pub fn check_producer_group(name: &str) -> Result<&str> {
     check_length("a producer group's name", name, PRODUCER_GROUP_BYTES_MAX)
 }
 
-pub fn check_client_id(id: &str) -> Result<&str, RequestError> {
+pub fn check_client_id(id: &str) -> Result<&str> {
     check_length("a client id", id, CLIENT_ID_BYTES_MAX)
 }
 
 /// Takes any characters. `what` names the text in the error.
-pub fn check_length<'a>(what: &str, text: &'a str, bytes_max: usize) -> Result<&'a str, RequestError> {
+pub fn check_length<'a>(what: &str, text: &'a str, bytes_max: usize) -> Result<&'a str> {
     if text.is_empty() || text.len() > bytes_max {
         return Err(ErrorKind::Invalid.because(format!("{what} takes 1 to {bytes_max} bytes")));
     }
     Ok(text)
 }
 
-fn check<'a>(what: &str, name: &'a str, bytes_max: usize) -> Result<&'a str, RequestError> {
+fn check<'a>(what: &str, name: &'a str, bytes_max: usize) -> Result<&'a str> {
     let fault = if name.is_empty() {
         "is empty".to_owned()
     } else if name.len() > bytes_max {

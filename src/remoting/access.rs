@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use crate::model::{ErrorKind, RequestError, names};
+use crate::model::{ErrorKind, Result, names};
 use crate::security::{Account, Accounts, ClusterRight, Right};
 use crate::wire::admin::{self, GroupConfig, SIZE_LIMIT_ONLY};
 use crate::wire::code::request;
@@ -18,11 +18,7 @@ use crate::wire::{json_body, send};
 const TOPIC_NAMESPACE: &str = "ORDER_TOPIC_CONFIG";
 
 /// Returns the account that has signed the request and may make it, or `None` for a public route lookup.
-pub fn admit<'a>(
-    accounts: &'a Accounts,
-    header: &Header,
-    body: &[u8],
-) -> Result<Option<&'a Arc<Account>>, RequestError> {
+pub fn admit<'a>(accounts: &'a Accounts, header: &Header, body: &[u8]) -> Result<Option<&'a Arc<Account>>> {
     if accounts.has_public_routes && header.code == request::ROUTE {
         return Ok(None);
     }
@@ -33,7 +29,7 @@ pub fn admit<'a>(
     Ok(Some(account))
 }
 
-fn check(account: &Account, header: &Header, body: &[u8], reply_topic: &str) -> Result<(), RequestError> {
+fn check(account: &Account, header: &Header, body: &[u8], reply_topic: &str) -> Result<()> {
     let field = |name| header.fields.field(name).text();
     let consume = || {
         account.on_topic(Right::Consume, field("topic")?)?;

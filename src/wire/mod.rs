@@ -19,7 +19,7 @@ pub mod signature;
 
 use serde::de::DeserializeOwned;
 
-use crate::model::{ErrorKind, RequestError};
+use crate::model::{ErrorKind, Result};
 
 pub use code::{request, response};
 pub use command::Command;
@@ -28,7 +28,7 @@ pub use header::{Fields, Header};
 pub use refusal::Refusal;
 
 /// Decodes a request's JSON body, where `what` names it for the sender.
-pub fn json_body<T: DeserializeOwned>(what: &str, body: &[u8]) -> Result<T, RequestError> {
+pub fn json_body<T: DeserializeOwned>(what: &str, body: &[u8]) -> Result<T> {
     serde_json::from_slice(body).or_else(|_| serde_json::from_str(&lenient::repair_json(body))).map_err(
         |error| {
             let cause: String = error.to_string().chars().take(200).collect();

@@ -2,7 +2,7 @@
 
 use super::command::Command;
 use super::header::Fields;
-use crate::model::RequestError;
+use crate::model::Result;
 
 pub const FLAG_COMMIT: i32 = 1;
 pub const FLAG_HOLD: i32 = 2;
@@ -25,7 +25,7 @@ impl PullOffsets {
             .number("suggestWhichBrokerId", 0)
     }
 
-    pub fn decode(fields: &Fields) -> Result<PullOffsets, RequestError> {
+    pub fn decode(fields: &Fields) -> Result<PullOffsets> {
         Ok(PullOffsets {
             next: fields.field("nextBeginOffset").number()?,
             min: fields.field("minOffset").number()?,

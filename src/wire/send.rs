@@ -7,7 +7,7 @@ use super::command::{Command, push_digits};
 use super::header::{Fields, Header};
 use crate::message::send::{Item, SendRequest};
 use crate::message::{self, CODEC_MASK, CODEC_ZLIB, FLAG_COMPRESSED, FLAG_MULTI_TAGS};
-use crate::model::{ErrorKind, RequestError};
+use crate::model::{ErrorKind, Result};
 
 pub fn is_send(code: i32) -> bool {
     matches!(code, request::SEND | request::SEND_SHORT | request::SEND_BATCH)
@@ -15,7 +15,7 @@ pub fn is_send(code: i32) -> bool {
 
 /// Of a send or a reply.
 #[inline(always)]
-pub fn topic(fields: &Fields) -> Result<&str, RequestError> {
+pub fn topic(fields: &Fields) -> Result<&str> {
     fields.field_or_letter("topic", b'b').text()
 }
 
@@ -24,7 +24,7 @@ pub fn producer_group(fields: &Fields) -> Option<&str> {
 }
 
 impl<'a> SendRequest<'a> {
-    pub fn decode(header: &'a Header, body: &'a [u8]) -> Result<SendRequest<'a>, RequestError> {
+    pub fn decode(header: &'a Header, body: &'a [u8]) -> Result<SendRequest<'a>> {
         let fields = &header.fields;
         let system_flag: i32 = fields.field_or_letter("sysFlag", b'f').number()?;
         if system_flag & CODEC_MASK > CODEC_ZLIB && system_flag & FLAG_COMPRESSED != 0 {

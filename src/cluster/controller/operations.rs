@@ -12,7 +12,7 @@ use super::{Controller, View};
 use crate::cluster::election::Report;
 use crate::flush::levels::FIRST_LEVEL;
 use crate::model::cluster_status::{ClusterStatus, ControllerStatus, GroupStatus, MemberStatus, Role};
-use crate::model::{ErrorKind, RequestError, excerpt};
+use crate::model::{ErrorKind, Result, excerpt};
 
 const OPERATION_MAX: Duration = Duration::from_secs(20);
 /// Elections wait while a wiped voter is readmitted, so each attempt is short.
@@ -39,7 +39,7 @@ impl Controller {
     }
 
     /// Returns once another member serves the group.
-    pub async fn hand_over(&self, group: &str) -> Result<(), RequestError> {
+    pub async fn hand_over(&self, group: &str) -> Result<()> {
         let current = self.view.borrow().groups.0.get(group).cloned();
         let current = current.ok_or_else(|| {
             ErrorKind::Invalid.because(format!("the cluster has no broker {}", excerpt(group)))
@@ -56,7 +56,7 @@ impl Controller {
     }
 
     /// Asks the leader to make the node at `new` a voter in place of the one at `old`.
-    pub async fn replace_voter(&self, old: &str, new: &str) -> Result<(), RequestError> {
+    pub async fn replace_voter(&self, old: &str, new: &str) -> Result<()> {
         let leader = self.view.borrow().leader.clone();
         let leader = leader.ok_or_else(|| ErrorKind::Failed.because("the controller has no quorum"))?;
         let request = Request::ReplaceVoter { old: old.to_owned(), new: new.to_owned() };
@@ -99,7 +99,7 @@ impl Controller {
     }
 }
 
-async fn finish(what: &str, done: impl Future<Output = std::io::Result<()>>) -> Result<(), RequestError> {
+async fn finish(what: &str, done: impl Future<Output = std::io::Result<()>>) -> Result<()> {
     match timeout(OPERATION_MAX, done).await {
         Ok(Ok(())) => Ok(()),
         Ok(Err(error)) => Err(ErrorKind::Failed.because(format!("{what} is not possible: {error}"))),

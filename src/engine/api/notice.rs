@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use crate::log::Position;
 use crate::model::queue::MessageQueue;
-use crate::model::{Name, QueueOffset, RequestError};
+use crate::model::{Name, QueueOffset, Result};
 
 /// A message from the broker to a client that has sent a heartbeat.
 #[derive(Debug)]
@@ -54,7 +54,7 @@ pub enum Call {
 pub struct CallAnswer {
     pub call: CallId,
     /// What the client said, for a tool to read.
-    pub body: Result<Vec<u8>, RequestError>,
+    pub body: Result<Vec<u8>>,
     /// The client's offsets, if it has named them in answer to [`Call::Progress`].
     pub offsets: Option<Vec<(MessageQueue, QueueOffset)>>,
 }

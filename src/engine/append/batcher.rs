@@ -14,7 +14,7 @@ use crate::engine::submission::Submission;
 use crate::log::{QueueKey, TopicId};
 use crate::message::send::{SendRequest, inspect};
 use crate::model::queue::PERM_WRITE;
-use crate::model::{RequestError, names};
+use crate::model::{RequestError, Result, names};
 use crate::state::topic::Topic;
 
 /// A batch is closed at this size, so that frames can be filled evenly.
@@ -147,7 +147,7 @@ impl Batcher {
 
 /// Asks the coordinator to create a send's topic. The session waits for that, so that no later send overtakes this one.
 #[cold]
-fn create_topic(request: &SendRequest<'_>, cx: &mut Submission<'_>) -> Result<(), RequestError> {
+fn create_topic(request: &SendRequest<'_>, cx: &mut Submission<'_>) -> Result<()> {
     names::check_topic(request.topic)?;
     if let Some(error) = cx.from.catalog_error {
         return Err(error.clone());

@@ -10,7 +10,7 @@ use crate::log::{TopicId, random_id};
 use crate::message::schedule::{self, Context, Kind, Schedule};
 use crate::message::send::{Inspection, Item, SendRequest, inspect};
 use crate::message::{Draft, properties, push_hex};
-use crate::model::{ErrorKind, RequestError, names};
+use crate::model::{ErrorKind, Result, names};
 
 /// Encodes single messages, and gives a unique key to those that have none.
 pub struct Encoder {
@@ -34,7 +34,7 @@ impl Encoder {
         (topic, delivery): (TopicId, Delivery),
         cx: &Submission<'_>,
         out: &mut Vec<u8>,
-    ) -> Result<Option<Range<usize>>, RequestError> {
+    ) -> Result<Option<Range<usize>>> {
         let item = request.single;
         self.properties.clear();
         self.properties.extend_from_slice(item.properties);
@@ -76,7 +76,7 @@ fn encode_near_limit(
     message: &Draft<'_>,
     (topic, delivery): (TopicId, Delivery),
     out: &mut Vec<u8>,
-) -> Result<Option<Range<usize>>, RequestError> {
+) -> Result<Option<Range<usize>>> {
     let is_retry = names::is_group_topic(message.topic);
     match delivery {
         Delivery::Later(Schedule { kind: Kind::Half, .. }) => {
@@ -107,7 +107,7 @@ pub fn encode_batch(
     topic: TopicId,
     cx: &Submission<'_>,
     out: &mut Vec<u8>,
-) -> Result<(), RequestError> {
+) -> Result<()> {
     for item in request.items() {
         let item = item?;
         check_batch_item(request, &item, cx)?;
@@ -117,11 +117,7 @@ pub fn encode_batch(
 }
 
 /// A batch is delivered at once, which would be too soon for a message that asks to wait.
-pub fn check_batch_item(
-    request: &SendRequest<'_>,
-    item: &Item<'_>,
-    cx: &Submission<'_>,
-) -> Result<(), RequestError> {
+pub fn check_batch_item(request: &SendRequest<'_>, item: &Item<'_>, cx: &Submission<'_>) -> Result<()> {
     if inspect(item.properties).may_wait && read_schedule(request, item.properties, cx)?.is_some() {
         return Err(
             ErrorKind::IllegalMessage.because("a message in a batch cannot be delayed or transactional")
@@ -136,7 +132,7 @@ pub fn schedule(
     request: &SendRequest<'_>,
     found: Inspection<'_>,
     cx: &Submission<'_>,
-) -> Result<Option<Schedule>, RequestError> {
+) -> Result<Option<Schedule>> {
     let properties = request.single.properties;
     let schedule = if found.may_wait { read_schedule(request, properties, cx)? } else { None };
     if request.is_prepared && !schedule::is_transactional(properties) && !names::is_group_topic(request.topic)
@@ -154,7 +150,7 @@ fn read_schedule(
     request: &SendRequest<'_>,
     properties: &[u8],
     cx: &Submission<'_>,
-) -> Result<Option<Schedule>, RequestError> {
+) -> Result<Option<Schedule>> {
     let prepared_by = if request.is_prepared { request.producer_group } else { None };
     let context =
         Context { now_ms: cx.from.now.wall_ms, levels: &cx.shared.settings.delay_levels, prepared_by };
@@ -163,11 +159,7 @@ fn read_schedule(
 
 /// The most that the request's records can take. It fails if they might not fit in one frame.
 #[inline]
-pub fn measure(
-    request: &SendRequest<'_>,
-    delivery: Delivery,
-    cx: &Submission<'_>,
-) -> Result<usize, RequestError> {
+pub fn measure(request: &SendRequest<'_>, delivery: Delivery, cx: &Submission<'_>) -> Result<usize> {
     // Either way there is room for the due time that follows a retry of the message.
     let added = if request.is_batch { size_of::<u64>() } else { 64 + cx.shared.routes.local().cluster.len() };
     let blank = Item { user_flag: 0, body: &[], properties: &[] };

@@ -11,7 +11,7 @@ use crate::engine::shared::{Shared, live_topic};
 use crate::engine::tracker::Tracker;
 use crate::log::QueueKey;
 use crate::model::topic_status::QueueState;
-use crate::model::{ErrorKind, Name, QueueOffset, RequestError};
+use crate::model::{ErrorKind, Name, QueueOffset, RequestError, Result};
 use crate::state::consumers::Consumers;
 use crate::state::members::ConnectionId;
 use crate::state::topic::Topic;
@@ -92,7 +92,7 @@ impl OffsetContext<'_> {
         offset: QueueOffset,
         member: ConnectionId,
         now: Instant,
-    ) -> Result<(), RequestError> {
+    ) -> Result<()> {
         let topic = live_topic(self.catalog, key)?;
         let current = self.queues.get(key).offset(group);
         if current.is_none() {
@@ -204,7 +204,7 @@ impl OffsetContext<'_> {
     }
 
     /// Whether the table takes one more offset.
-    fn check_room(&mut self, group: &str, now: Instant) -> Result<(), RequestError> {
+    fn check_room(&mut self, group: &str, now: Instant) -> Result<()> {
         let Err(error) = self.shared.check_offset_room(self.queues, 1) else { return Ok(()) };
         self.tracker.dropped_commits += 1;
         if self.tracker.full_table_logged.is_none_or(|at| now - at >= FULL_TABLE_LOG_INTERVAL) {

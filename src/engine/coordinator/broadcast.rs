@@ -9,19 +9,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::calls::{ClientCalls, MemberProgress};
-use super::context::Context;
 use super::fanouts::{AfterFanout, Fanouts};
 use super::filters::GroupMembers;
 use super::groups::GroupCoordinator;
 use super::origins::{forget_readers, set_origin};
 use super::resizer::Resizer;
-use super::writer::CatalogWriter;
+use super::writer::Context;
 use crate::engine::mailbox::{Fanout, MemberOffsets, ShardMessage};
 use crate::log::QueueKey;
 use crate::model::Name;
 use crate::state::change::Origin;
 use crate::state::members::ConnectionId;
-use crate::state::{Catalog, reader};
+use crate::state::reader;
 
 /// A member that loses its own offsets gets the messages of about this long again.
 const ROUND_INTERVAL: Duration = Duration::from_secs(5);
@@ -47,12 +46,11 @@ impl BroadcastPoller {
         members: &GroupMembers,
         calls: &mut ClientCalls,
         fanouts: &mut Fanouts,
-        writer: &mut CatalogWriter,
         cx: &mut Context<'_>,
     ) {
         if cx.now >= self.next_expiry {
             self.next_expiry = cx.now + EXPIRY_INTERVAL;
-            expire(members, fanouts, writer, cx);
+            expire(members, fanouts, cx);
         }
         if self.last.is_none() {
             if cx.now < self.next_round {
@@ -60,10 +58,11 @@ impl BroadcastPoller {
             }
             self.next_round = cx.now + ROUND_INTERVAL;
         }
+        let catalog = cx.catalog().clone();
         let mut count = 0;
         let rest = members.all_after(self.last.take().as_ref());
         for (key, member) in rest.filter(|(_, member)| member.is_broadcast && !member.is_active) {
-            for (id, topic) in member.subscriptions.iter().filter_map(|it| writer.catalog.topic(&it.topic)) {
+            for (id, topic) in member.subscriptions.iter().filter_map(|it| catalog.topic(&it.topic)) {
                 calls.ask_progress(member, &key.1, (id, topic), cx);
                 count += 1;
             }
@@ -80,12 +79,11 @@ pub fn note_progress(
     progress: MemberProgress,
     groups: &mut GroupCoordinator,
     resizer: &mut Resizer,
-    catalog: &Catalog,
     cx: &mut Context<'_>,
 ) {
     let MemberProgress { topic: id, member, connection, offsets } = progress;
     groups.members.set_silent(&member.group, connection, offsets.is_none());
-    let (Some(offsets), Some(topic)) = (offsets, catalog.topic_by_id(id)) else { return };
+    let (Some(offsets), Some(topic)) = (offsets, cx.catalog().topic_by_id(id)) else { return };
     let broker = &cx.shared.routes.local().name;
     let ours = offsets.iter().filter(|(queue, _)| {
         queue.broker_name == *broker && *queue.topic == *topic.name && queue.queue_id < topic.opened_queues
@@ -105,18 +103,18 @@ pub fn note_progress(
 }
 
 /// Notes when members have gone, and begins to forget those that have been away for the retention time.
-fn expire(members: &GroupMembers, fanouts: &mut Fanouts, writer: &mut CatalogWriter, cx: &mut Context<'_>) {
+fn expire(members: &GroupMembers, fanouts: &mut Fanouts, cx: &mut Context<'_>) {
     let online = online_readers(members);
     let retention_ms = i64::try_from(cx.shared.log.settings.retention.as_millis()).unwrap_or(i64::MAX);
     // The steady clock does not jump, so a wrong wall clock cannot make members expire early.
     let now_ms = cx.wall_ms.min(cx.shared.log.clock.load().ms);
     let (mut expired, mut kept) = (BTreeSet::new(), BTreeSet::new());
-    for ((topic, name), origin) in writer.catalog.origins().clone() {
+    for ((topic, name), origin) in cx.catalog().origins().clone() {
         if !reader::is_member(&name) || online.contains(&name) {
             continue;
         }
         let left_ms = origin.left_ms.unwrap_or(now_ms);
-        set_origin(&topic, &name, Some(Origin { left_ms: Some(left_ms), ..origin }), writer, cx);
+        set_origin(&topic, &name, Some(Origin { left_ms: Some(left_ms), ..origin }), cx);
         if now_ms.saturating_sub(left_ms) > retention_ms {
             expired.insert(name);
         } else {
@@ -131,14 +129,9 @@ fn expire(members: &GroupMembers, fanouts: &mut Fanouts, writer: &mut CatalogWri
 }
 
 /// Call when the offsets of these expired members have gone. Those that have come back meanwhile are kept.
-pub fn forget_origins(
-    expired: &BTreeSet<Name>,
-    members: &GroupMembers,
-    writer: &mut CatalogWriter,
-    cx: &mut Context<'_>,
-) {
+pub fn forget_origins(expired: &BTreeSet<Name>, members: &GroupMembers, cx: &mut Context<'_>) {
     let online = online_readers(members);
-    forget_readers(|name| expired.contains(name) && !online.contains(name), writer, cx);
+    forget_readers(|name| expired.contains(name) && !online.contains(name), cx);
 }
 
 fn online_readers(members: &GroupMembers) -> BTreeSet<Name> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::context::Context;
+use super::writer::Context;
 use crate::engine::api::{Call, CallAnswer, CallId, MemberId, Notice, Response};
 use crate::engine::mailbox::{AppendBatch, Mailbox, OnAnswer, ShardMessage};
 use crate::engine::session::{Pool, Session};

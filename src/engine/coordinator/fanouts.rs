@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::context::Context;
+use super::writer::Context;
 use crate::engine::api::Response;
 use crate::engine::mailbox::{Fanout, FanoutId, ShardMessage};
 use crate::engine::session::ReplyTo;

@@ -8,11 +8,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::context::Context;
-use super::writer::CatalogWriter;
+use super::writer::Context;
 use crate::engine::session::Session;
 use crate::log::TopicId;
-use crate::model::{ErrorKind, Name, RequestError, excerpt};
+use crate::model::{ErrorKind, Name, Result, excerpt};
 use crate::state::Catalog;
 use crate::state::change::{CatalogChange, FilterText, MixedFilters};
 use crate::state::filter::check_length;
@@ -101,15 +100,9 @@ impl FilterHistory {
     }
 
     /// Brings the catalog's lists of a group's filters up to date. It fails only if a list would grow past a limit.
-    pub fn settle(
-        &mut self,
-        group: &Name,
-        members: &GroupMembers,
-        writer: &mut CatalogWriter,
-        cx: &mut Context<'_>,
-    ) -> Result<(), RequestError> {
+    pub fn settle(&mut self, group: &Name, members: &GroupMembers, cx: &mut Context<'_>) -> Result<()> {
         let mut episodes = self.episodes.remove(group).unwrap_or_default();
-        let Some(entry) = writer.catalog.group(group) else { return Ok(()) };
+        let Some(entry) = cx.catalog().group(group) else { return Ok(()) };
         let mut online = BTreeMap::<&Name, BTreeSet<FilterText>>::new();
         for member in members.of(group).filter(|member| !member.subscriptions.is_guess) {
             for subscription in member.subscriptions.iter() {
@@ -141,8 +134,7 @@ impl FilterHistory {
                 // Each member reads everything for itself, so it only matters that there is a list.
                 filters.truncate(1);
             } else if filters.len() > listed.max(1)
-                && let Err(error) =
-                    check_count(group, &topic, filters.len()).and(writer.check_memory(cx.shared))
+                && let Err(error) = check_count(group, &topic, filters.len()).and(cx.check_memory())
             {
                 outcome = Err(error);
                 continue;
@@ -153,7 +145,7 @@ impl FilterHistory {
             self.episodes.insert(group.clone(), episodes);
         }
         for change in changes {
-            writer.note(TopicId::NONE, CatalogChange::MixedFilters(change), cx);
+            cx.note(TopicId::NONE, CatalogChange::MixedFilters(change));
         }
         outcome
     }
@@ -194,7 +186,7 @@ fn filter_text(subscription: &Subscription) -> FilterText {
     FilterText { kind: subscription.kind.clone(), expression: subscription.expression.clone() }
 }
 
-fn check_count(group: &str, topic: &str, count: usize) -> Result<(), RequestError> {
+fn check_count(group: &str, topic: &str, count: usize) -> Result<()> {
     if count > FILTERS_MAX {
         return Err(ErrorKind::Invalid.because(format!(
             "the members of group {group} have over {FILTERS_MAX} different filters on topic {}: give each filter its own group",

@@ -3,38 +3,37 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::context::Context;
 use super::fanouts::{AfterFanout, Fanouts};
 use super::filters::GroupMembers;
 use super::groups::GroupCoordinator;
 use super::origins::forget_readers;
-use super::writer::CatalogWriter;
+use super::writer::Context;
 use crate::engine::api::{Notice, Response};
 use crate::engine::append::AfterCommit;
 use crate::engine::mailbox::{Fanout, GroupProgressScan, ProgressRow};
 use crate::engine::session::{Pool, ReplyTo};
 use crate::log::TopicId;
 use crate::model::queue::MessageQueue;
-use crate::model::{ErrorKind, Name, QueueOffset, RequestError};
+use crate::model::{ErrorKind, Name, QueueOffset, RequestError, Result};
 use crate::state::change::{CatalogChange, Group, GroupRules, Start};
 use crate::state::reader;
 
 /// 4.x and Go consumers let go of a queue for 10 s when its offset moves, and take it again only at a rebalance.
 const REBALANCE_FOR: Duration = Duration::from_secs(13);
 
-pub fn update(reply_to: ReplyTo, rules: GroupRules, writer: &mut CatalogWriter, cx: &mut Context<'_>) {
-    let is_new = writer.catalog.group(&rules.group).is_none();
-    let room = if is_new { writer.check_memory(cx.shared) } else { Ok(()) };
+pub fn update(reply_to: ReplyTo, rules: GroupRules, cx: &mut Context<'_>) {
+    let is_new = cx.catalog().group(&rules.group).is_none();
+    let room = if is_new { cx.check_memory() } else { Ok(()) };
     if let Err(error) = room.and(cx.appender.check_open()) {
         return cx.mailbox.fail(reply_to, error);
     }
     if is_new {
         let group =
             Group { name: rules.group.clone(), is_broadcast: false, start: Start::Last, takes_locks: false };
-        writer.stage(TopicId::NONE, CatalogChange::Group(group), cx);
+        cx.stage(TopicId::NONE, CatalogChange::Group(group));
     }
-    writer.stage(TopicId::NONE, CatalogChange::GroupRules(rules), cx);
-    writer.respond_once_durable(reply_to, Response::Done, cx);
+    cx.stage(TopicId::NONE, CatalogChange::GroupRules(rules));
+    cx.respond_once_durable(reply_to, Response::Done);
 }
 
 /// The offsets go first, so that after a crash the group is still there to be deleted again. A group that has members is
@@ -45,39 +44,32 @@ pub fn delete(
     with_offsets: bool,
     groups: &mut GroupCoordinator,
     fanouts: &mut Fanouts,
-    writer: &mut CatalogWriter,
     cx: &mut Context<'_>,
 ) {
     // The broker's copies of broadcast members' offsets are of no use without the group.
-    let is_broadcast = writer.catalog.group(&group).is_some_and(|it| it.settings.is_broadcast);
+    let is_broadcast = cx.catalog().group(&group).is_some_and(|it| it.settings.is_broadcast);
     if let Err(error) = cx.appender.check_open_to_free_space() {
         cx.mailbox.fail(reply_to, error);
     } else if with_offsets || is_broadcast {
         fanouts.start_for(reply_to, Fanout::ForgetGroup(group.clone()), AfterFanout::DeleteGroup(group), cx);
     } else {
-        finish_deleting(reply_to, group, groups, writer, cx);
+        finish_deleting(reply_to, group, groups, cx);
     }
 }
 
-pub fn finish_deleting(
-    reply_to: ReplyTo,
-    group: Name,
-    groups: &mut GroupCoordinator,
-    writer: &mut CatalogWriter,
-    cx: &mut Context<'_>,
-) {
+pub fn finish_deleting(reply_to: ReplyTo, group: Name, groups: &mut GroupCoordinator, cx: &mut Context<'_>) {
     if let Err(error) = cx.appender.check_open_to_free_space() {
         return cx.mailbox.fail(reply_to, error);
     }
-    if writer.catalog.group(&group).is_some() {
+    if cx.catalog().group(&group).is_some() {
         groups.members.unsettle(&group);
-        writer.stage(TopicId::NONE, CatalogChange::GroupDeleted(group), cx);
+        cx.stage(TopicId::NONE, CatalogChange::GroupDeleted(group));
     } else {
         // A group that never sent a heartbeat has origins, but no record of its own.
-        forget_readers(|name| *reader::group(name) == *group, writer, cx);
+        forget_readers(|name| *reader::group(name) == *group, cx);
     }
-    writer.prove_lead(cx);
-    writer.respond_once_durable(reply_to, Response::Done, cx);
+    cx.prove_lead();
+    cx.respond_once_durable(reply_to, Response::Done);
 }
 
 /// Moves a group to the offsets that the scan has found. A clustering group's offsets are logged, and each member hears
@@ -90,14 +82,13 @@ pub fn reset_offsets(
     scan: GroupProgressScan,
     groups: &mut GroupCoordinator,
     fanouts: &mut Fanouts,
-    writer: &mut CatalogWriter,
     cx: &mut Context<'_>,
 ) -> Option<(TopicId, u32)> {
-    if let Err(error) = check_reset(&scan, writer, cx) {
+    if let Err(error) = check_reset(&scan, cx) {
         cx.mailbox.fail(reply_to, error);
         return None;
     }
-    let catalog = &writer.catalog;
+    let catalog = cx.catalog().clone();
     if cx.shared.format_level() < catalog.format_level() {
         // The queues' owners may log the reset only after the new level has committed.
         cx.appender.after_commit(AfterCommit::Reset(reply_to, scan), cx.now);
@@ -110,8 +101,7 @@ pub fn reset_offsets(
     let replayed = retired.iter().filter(|row| row.new_offset < row.max_offset);
     let read_queues = replayed.map(|row| row.key.queue + 1).max().unwrap_or(topic.read_queues);
     let shown = rows.iter().filter(|row| row.key.queue < read_queues);
-    let moves: Vec<_> =
-        shown.filter_map(|row| Some((cx.queue_name(row.key, catalog)?, row.new_offset))).collect();
+    let moves: Vec<_> = shown.filter_map(|row| Some((cx.queue_name(row.key)?, row.new_offset))).collect();
     let offsets = |rows: &[ProgressRow]| rows.iter().map(|row| (row.key, row.new_offset)).collect();
 
     let members = &groups.members;
@@ -139,22 +129,18 @@ pub fn reset_offsets(
     Some((id, read_queues))
 }
 
-fn check_reset(
-    scan: &GroupProgressScan,
-    writer: &mut CatalogWriter,
-    cx: &mut Context<'_>,
-) -> Result<(), RequestError> {
-    if scan.rows.first().is_none_or(|row| writer.catalog.topic_by_id(row.key.topic).is_none()) {
+fn check_reset(scan: &GroupProgressScan, cx: &mut Context<'_>) -> Result<()> {
+    if scan.rows.first().is_none_or(|row| cx.catalog().topic_by_id(row.key.topic).is_none()) {
         return Err(ErrorKind::Invalid.because("the topic has no such queue"));
     }
-    let known = writer.catalog.group(&scan.group);
+    let known = cx.catalog().group(&scan.group);
     if known.is_none() && scan.rows.iter().all(|row| row.offset.is_none()) {
         return Err(RequestError::no_group(&scan.group));
     }
     // Only a running consumer can commit over a reset, so only then must the reset itself be logged.
     let may_be_running = known.is_some_and(|known| known.has_members && !known.settings.is_broadcast);
     cx.appender.check_open()?;
-    let raised = writer.raise_format_level(2, cx);
+    let raised = cx.raise_format_level(2);
     if may_be_running { raised } else { Ok(()) }
 }
 
@@ -164,7 +150,7 @@ fn move_broadcast_members(
     moves: &[(MessageQueue, QueueOffset)],
     members: &GroupMembers,
     cx: &mut Context<'_>,
-) -> Result<(), RequestError> {
+) -> Result<()> {
     if !members.has_any(group) {
         let remark = format!("broadcast group {group} keeps its offsets in its members, and has none online");
         return Err(ErrorKind::GroupOffline.because(remark));

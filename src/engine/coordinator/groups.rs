@@ -4,18 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::context::Context;
 use super::filters::{FilterHistory, GroupMembers};
 use super::origins::{DISCOVERY, Origins, set_origin};
 use super::topics;
-use super::writer::CatalogWriter;
+use super::writer::Context;
 use crate::cluster::neighbours::OtherReaders;
 use crate::engine::api::{ConsumerHeartbeat, Heartbeat, MemberId, Notice, Response};
 use crate::engine::mailbox::Callee;
 use crate::engine::session::{Pool, ReplyTo, Session};
 use crate::engine::shared::Shared;
 use crate::log::TopicId;
-use crate::model::{ErrorKind, Name, RequestError, excerpt, names};
+use crate::model::{ErrorKind, Name, Result, excerpt, names};
 use crate::security::Accounts;
 use crate::state::assignment::{self, TWIN_ANSWERS_WITHIN};
 use crate::state::change::{self, CatalogChange, Group, Origin, Presence, SubscriptionChange};
@@ -49,7 +48,7 @@ pub struct Joined {
 }
 
 /// Runs on the session's shard, and refuses a heartbeat that is malformed or too large.
-pub fn check_heartbeat(heartbeat: &Heartbeat) -> Result<(), RequestError> {
+pub fn check_heartbeat(heartbeat: &Heartbeat) -> Result<()> {
     let invalid = |remark| Err(ErrorKind::Invalid.because(remark));
     names::check_client_id(&heartbeat.client_id)?;
     let mut groups = BTreeSet::new();
@@ -80,7 +79,6 @@ impl GroupCoordinator {
         &mut self,
         reply_to: ReplyTo,
         heartbeat: Heartbeat,
-        writer: &mut CatalogWriter,
         cx: &mut Context<'_>,
     ) -> Joined {
         let Heartbeat { client_id, software, mut producer_groups, consumers, omits_subscriptions } =
@@ -113,14 +111,14 @@ impl GroupCoordinator {
                 subscriptions: match before {
                     _ if !omits_subscriptions => Subscriptions::new(subscriptions, false),
                     Some(before) => before.subscriptions.clone(),
-                    None => guess_subscriptions(&group, &writer.catalog),
+                    None => guess_subscriptions(&group, cx.catalog()),
                 },
                 joined: before.map_or(cx.now, |before| before.joined),
                 last_seen: cx.now,
                 asked_for_members: before.and_then(|before| before.asked_for_members),
                 is_silent: is_active || before.is_some_and(|before| before.is_silent),
             };
-            outcome = outcome.and(self.join(&group, member, start, &mut joined.new_topics, writer, cx));
+            outcome = outcome.and(self.join(&group, member, start, &mut joined.new_topics, cx));
             joined.groups.push(group);
         }
         // A client leaves its subscriptions out only for a broker that has said it may, so for one that had this
@@ -128,7 +126,7 @@ impl GroupCoordinator {
         let response = if omits_subscriptions { Response::SubscriptionsWanted } else { Response::Done };
         match outcome {
             Ok(()) if joined.groups.is_empty() => cx.mailbox.respond(reply_to, response),
-            Ok(()) => respond_to_consumer(reply_to, response, writer, cx),
+            Ok(()) => respond_to_consumer(reply_to, response, cx),
             Err(error) => cx.mailbox.fail(reply_to, error),
         }
         joined
@@ -153,9 +151,8 @@ impl GroupCoordinator {
         member: Member<Arc<Session>>,
         start: change::Start,
         new_topics: &mut Vec<Name>,
-        writer: &mut CatalogWriter,
         cx: &mut Context<'_>,
-    ) -> Result<(), RequestError> {
+    ) -> Result<()> {
         let (connection, is_broadcast) = (member.session.id, member.is_broadcast);
         if !self.members.has_room(group, connection, &member, cx.shared.budget.member_bytes) {
             return Err(
@@ -163,16 +160,16 @@ impl GroupCoordinator {
             );
         }
         let is_new = self.members.get(group, connection).is_none();
-        let known = writer.catalog.group(group).map(|group| &group.settings);
+        let known = cx.catalog().group(group).map(|group| &group.settings);
         if known.is_none() {
-            writer.check_memory(cx.shared)?;
+            cx.check_memory()?;
         }
         let stops_broadcasting = is_new && !is_broadcast && known.is_some_and(|known| known.is_broadcast);
         // The member that joined last decides, so that members that disagree do not log at every heartbeat.
         if known.is_none() || is_new {
             let takes_locks = known.is_some_and(|known| known.takes_locks);
             let settings = Group { name: group.clone(), is_broadcast, start, takes_locks };
-            writer.note(TopicId::NONE, CatalogChange::Group(settings), cx);
+            cx.note(TopicId::NONE, CatalogChange::Group(settings));
         }
         if is_new && !is_broadcast && self.members.of(group).any(|other| other.client_id == member.client_id)
         {
@@ -181,25 +178,25 @@ impl GroupCoordinator {
         let subscriptions = member.subscriptions.clone();
         let must_rebalance = self.members.join(group, connection, member);
         if must_rebalance {
-            self.rebalance(group, &writer.catalog, cx);
+            self.rebalance(group, cx);
         }
         if stops_broadcasting {
             for subscription in subscriptions.iter() {
-                self.begin_subscription(group, &subscription.topic, writer, cx);
+                self.begin_subscription(group, &subscription.topic, cx);
             }
         }
-        self.note_presence(group, writer, cx);
+        self.note_presence(group, cx);
         if self.members.is_unsettled(group) {
-            let noted = self.note_subscriptions(group, writer, cx);
-            if let Err(error) = self.filters.settle(group, &self.members, writer, cx) {
+            let noted = self.note_subscriptions(group, cx);
+            if let Err(error) = self.filters.settle(group, &self.members, cx) {
                 // The other members' pulls could not honour its filter.
-                self.leave(group, connection, writer, cx);
+                self.leave(group, connection, cx);
                 return Err(error);
             }
             noted?;
             self.members.settle(group);
         }
-        self.follow_broadcast_member(group, connection, writer, cx);
+        self.follow_broadcast_member(group, connection, cx);
         if must_rebalance {
             new_topics.extend(subscriptions.iter().map(|it| it.topic.clone()));
         }
@@ -209,18 +206,13 @@ impl GroupCoordinator {
             return Ok(());
         }
         let queues =
-            writer.catalog.group(group).map_or(1, |group| group.rules.retry_queues.clamp(1, SLOTS_MAX));
-        topics::create_if_missing(&names::retry_topic(group), queues, writer, cx)
+            cx.catalog().group(group).map_or(1, |group| group.rules.retry_queues.clamp(1, SLOTS_MAX));
+        topics::create_if_missing(&names::retry_topic(group), queues, cx)
     }
 
     /// Makes the group's subscriptions in the catalog those of its members.
-    fn note_subscriptions(
-        &mut self,
-        group: &Name,
-        writer: &mut CatalogWriter,
-        cx: &mut Context<'_>,
-    ) -> Result<(), RequestError> {
-        let logged = writer.catalog.group(group).map(|group| group.subscriptions.clone()).unwrap_or_default();
+    fn note_subscriptions(&mut self, group: &Name, cx: &mut Context<'_>) -> Result<()> {
+        let logged = cx.catalog().group(group).map(|group| group.subscriptions.clone()).unwrap_or_default();
         let wanted = self.members.subscriptions(group);
         let dropped = logged.keys().filter(|topic| !wanted.contains_key(&***topic));
         let mut changes: Vec<_> = dropped.map(|topic| (topic.clone(), None)).collect();
@@ -232,9 +224,7 @@ impl GroupCoordinator {
                 }
                 Some(old) if old.version >= *version => continue,
                 Some(old) => old.found,
-                None => {
-                    writer.catalog.topic(topic).map_or((TopicId::NONE, 0), |(id, it)| (id, it.read_queues))
-                }
+                None => cx.catalog().topic(topic).map_or((TopicId::NONE, 0), |(id, it)| (id, it.read_queues)),
             };
             let subscription = change::Subscription {
                 kind: kind.clone(),
@@ -247,54 +237,40 @@ impl GroupCoordinator {
         for (topic, subscription) in changes {
             let old_bytes = logged.get(&topic).map(|old| old.subscription.expression.len());
             if subscription.as_ref().map(|new| new.expression.len()) > old_bytes {
-                writer.check_memory(cx.shared)?;
+                cx.check_memory()?;
             }
             if old_bytes.is_none() {
-                self.begin_subscription(group, &topic, writer, cx);
-            } else if subscription.is_none() && writer.catalog.topic(&topic).is_none() {
-                set_origin(&topic, group, None, writer, cx);
+                self.begin_subscription(group, &topic, cx);
+            } else if subscription.is_none() && cx.catalog().topic(&topic).is_none() {
+                set_origin(&topic, group, None, cx);
             }
             let change = SubscriptionChange { group: group.clone(), topic, subscription };
-            writer.note(TopicId::NONE, CatalogChange::Subscription(change), cx);
+            cx.note(TopicId::NONE, CatalogChange::Subscription(change));
         }
         Ok(())
     }
 
     /// Gives a clustering group its origin. It needs none on its own retry topic, of which it is owed everything.
-    fn begin_subscription(
-        &mut self,
-        group: &Name,
-        topic: &Name,
-        writer: &mut CatalogWriter,
-        cx: &mut Context<'_>,
-    ) {
+    fn begin_subscription(&mut self, group: &Name, topic: &Name, cx: &mut Context<'_>) {
         let has_clustering_member = self.members.of(group).any(|member| !member.is_broadcast);
         if has_clustering_member && topic.strip_prefix(names::RETRY_PREFIX) != Some(&**group) {
             let chooses_start = self.members.of(group).any(|member| member.is_active);
-            self.origins.ensure(topic, group, chooses_start, writer, cx);
+            self.origins.ensure(topic, group, chooses_start, cx);
         }
     }
 
     /// A broadcast member has an origin of its own on each topic, and every heartbeat shows that it is still here.
-    fn follow_broadcast_member(
-        &mut self,
-        group: &Name,
-        connection: ConnectionId,
-        writer: &mut CatalogWriter,
-        cx: &mut Context<'_>,
-    ) {
+    fn follow_broadcast_member(&mut self, group: &Name, connection: ConnectionId, cx: &mut Context<'_>) {
         let Some(member) = self.members.get(group, connection) else { return };
         let Some(name) = member.broadcast_reader(group) else { return };
         // A node of format level 1 would take the member's offsets for those of a group.
-        if member.subscriptions.is_empty() || writer.raise_format_level(2, cx).is_err() {
+        if member.subscriptions.is_empty() || cx.raise_format_level(2).is_err() {
             return;
         }
         for Subscription { topic, .. } in member.subscriptions.iter() {
-            match writer.catalog.origin(topic, &name) {
-                Some(origin) => {
-                    set_origin(topic, &name, Some(Origin { left_ms: None, ..origin }), writer, cx)
-                }
-                None => self.origins.ensure(topic, &name, member.is_active, writer, cx),
+            match cx.catalog().origin(topic, &name) {
+                Some(origin) => set_origin(topic, &name, Some(Origin { left_ms: None, ..origin }), cx),
+                None => self.origins.ensure(topic, &name, member.is_active, cx),
             }
         }
     }
@@ -305,84 +281,66 @@ impl GroupCoordinator {
         topic: &Name,
         name: &Name,
         others: &OtherReaders,
-        writer: &mut CatalogWriter,
         cx: &mut Context<'_>,
     ) -> bool {
-        let Some(origin) = self.origins.settle(topic, name, others, &writer.catalog, cx.wall_ms) else {
+        let Some(origin) = self.origins.settle(topic, name, others, cx.catalog(), cx.wall_ms) else {
             return false;
         };
         for known in others.readers.iter().filter(|known| *known.reader == **name) {
-            if writer.check_memory(cx.shared).is_ok()
+            if cx.check_memory().is_ok()
                 && self.filters.expect(name, topic, &known.filters, cx.now + DISCOVERY)
-                && let Err(error) = self.filters.settle(name, &self.members, writer, cx)
+                && let Err(error) = self.filters.settle(name, &self.members, cx)
             {
                 tracing::warn!(group = &**name, %error, "cannot honour the filters that the group has on another broker");
             }
         }
-        set_origin(topic, name, Some(origin), writer, cx);
+        set_origin(topic, name, Some(origin), cx);
         true
     }
 
     /// Notes whether the group has members, for the next run.
-    fn note_presence(&self, group: &Name, writer: &mut CatalogWriter, cx: &mut Context<'_>) {
-        if writer.catalog.group(group).is_some() {
+    fn note_presence(&self, group: &Name, cx: &mut Context<'_>) {
+        if cx.catalog().group(group).is_some() {
             let presence = Presence { group: group.clone(), has_members: self.members.has_any(group) };
-            writer.note(TopicId::NONE, CatalogChange::Presence(presence), cx);
+            cx.note(TopicId::NONE, CatalogChange::Presence(presence));
         }
     }
 
-    pub(super) fn leave(
-        &mut self,
-        group: &Name,
-        connection: ConnectionId,
-        writer: &mut CatalogWriter,
-        cx: &mut Context<'_>,
-    ) {
+    pub(super) fn leave(&mut self, group: &Name, connection: ConnectionId, cx: &mut Context<'_>) {
         if self.members.leave(group, connection).is_none() {
             return;
         }
-        self.rebalance(group, &writer.catalog, cx);
+        self.rebalance(group, cx);
         // When it is the broker that goes, the members are still running, and the next run must expect them.
         if !cx.shared.is_stopping() {
-            self.note_presence(group, writer, cx);
+            self.note_presence(group, cx);
             if self.filters.is_mixed(group) {
                 // The lists can only get shorter here, which never fails.
-                let _ = self.filters.settle(group, &self.members, writer, cx);
+                let _ = self.filters.settle(group, &self.members, cx);
             }
         }
     }
 
     /// Ends a membership without a goodbye, so the member may be back.
-    fn lose(
-        &mut self,
-        group: &Name,
-        connection: ConnectionId,
-        writer: &mut CatalogWriter,
-        cx: &mut Context<'_>,
-    ) {
+    fn lose(&mut self, group: &Name, connection: ConnectionId, cx: &mut Context<'_>) {
         let Some(member) = self.members.get(group, connection) else { return };
         let client_id = member.client_id.clone();
-        self.filters.handle_lost(group, &member.subscriptions, &writer.catalog, cx.now);
-        self.leave(group, connection, writer, cx);
-        if writer.catalog.group(group).is_some_and(|it| it.settings.is_broadcast) {
+        self.filters.handle_lost(group, &member.subscriptions, cx.catalog(), cx.now);
+        self.leave(group, connection, cx);
+        if cx.catalog().group(group).is_some_and(|it| it.settings.is_broadcast) {
             self.members.note_vanished(group, client_id, cx.now);
         }
     }
 
-    pub(super) fn handle_closed(
-        &mut self,
-        connection: ConnectionId,
-        writer: &mut CatalogWriter,
-        cx: &mut Context<'_>,
-    ) {
+    pub(super) fn handle_closed(&mut self, connection: ConnectionId, cx: &mut Context<'_>) {
         self.producers.remove(connection);
         for group in self.members.groups_on(connection) {
-            self.lose(&group, connection, writer, cx);
+            self.lose(&group, connection, cx);
         }
     }
 
     /// Drops the clients that have sent no heartbeat for too long, or whose heartbeat would now be denied.
-    pub(super) fn expire_members(&mut self, writer: &mut CatalogWriter, cx: &mut Context<'_>) {
+    pub(super) fn expire_members(&mut self, cx: &mut Context<'_>) {
         let settings = &cx.shared.settings;
         if let Some(accounts) = settings.accounts.as_ref().map(|accounts| accounts.load_full())
             && self.checked_accounts.as_ref().is_none_or(|checked| !Arc::ptr_eq(checked, &accounts))
@@ -394,31 +352,25 @@ impl GroupCoordinator {
                 !it.session.has_right(settings, |account| account.may_join(group))
             });
             for (connection, group) in revoked.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
-                self.leave(&group, connection, writer, cx);
+                self.leave(&group, connection, cx);
             }
         }
         for (connection, group) in self.members.silent(cx.now) {
-            self.lose(&group, connection, writer, cx);
+            self.lose(&group, connection, cx);
         }
         self.members.forget_vanished(settings.resize_grace, cx.now);
         self.producers.drop_silent(cx.now);
     }
 
-    pub(super) fn expire_filters(&mut self, writer: &mut CatalogWriter, cx: &mut Context<'_>) {
-        for group in self.filters.take_due(&writer.catalog, cx.now) {
-            self.note_presence(&group, writer, cx);
+    pub(super) fn expire_filters(&mut self, cx: &mut Context<'_>) {
+        for group in self.filters.take_due(cx.catalog(), cx.now) {
+            self.note_presence(&group, cx);
             // The lists can only get shorter here, which never fails.
-            let _ = self.filters.settle(&group, &self.members, writer, cx);
+            let _ = self.filters.settle(&group, &self.members, cx);
         }
     }
 
-    pub(super) fn list_member_ids(
-        &mut self,
-        reply_to: ReplyTo,
-        group: &str,
-        writer: &CatalogWriter,
-        cx: &mut Context<'_>,
-    ) {
+    pub(super) fn list_member_ids(&mut self, reply_to: ReplyTo, group: &str, cx: &mut Context<'_>) {
         let connection = reply_to.session().id;
         self.members.handle_asked_for_members(group, connection, cx.now);
         let (all, asker) = (self.members.of(group), self.members.get(group, connection));
@@ -429,15 +381,11 @@ impl GroupCoordinator {
                 .fail(reply_to, ErrorKind::Failed.because(format!("group {group} has no members")));
         }
         // A consumer goes on to ask for offsets and to pull, and a restart must not forget its heartbeat after that.
-        respond_to_consumer(reply_to, Response::MemberIds(ids), writer, cx);
+        respond_to_consumer(reply_to, Response::MemberIds(ids), cx);
     }
 
     /// The session of a client that is to be called, if it is online and its account is still good.
-    pub(super) fn find_callee(
-        &self,
-        callee: &Callee,
-        shared: &Shared,
-    ) -> Result<&Arc<Session>, RequestError> {
+    pub(super) fn find_callee(&self, callee: &Callee, shared: &Shared) -> Result<&Arc<Session>> {
         let (client_id, session) = match callee {
             Callee::Member(MemberId { group, client_id }) => {
                 let named = self.members.of(group).filter(|member| member.client_id == *client_id);
@@ -454,8 +402,8 @@ impl GroupCoordinator {
     }
 
     /// Tells the members to rebalance. One that is not reading its connection is left to its own timer.
-    pub(super) fn rebalance(&self, group: &Name, catalog: &Catalog, cx: &mut Context<'_>) {
-        if catalog.group(group).is_some_and(|group| !group.rules.is_notified) {
+    pub(super) fn rebalance(&self, group: &Name, cx: &mut Context<'_>) {
+        if cx.catalog().group(group).is_some_and(|group| !group.rules.is_notified) {
             return;
         }
         for member in self.members.of(group).filter(|member| member.session.has_room(Pool::Output, true)) {
@@ -468,20 +416,20 @@ impl GroupCoordinator {
         self.rebalancing.insert(group, until);
     }
 
-    pub(super) fn repeat_rebalances(&mut self, catalog: &Catalog, cx: &mut Context<'_>) {
+    pub(super) fn repeat_rebalances(&mut self, cx: &mut Context<'_>) {
         self.rebalancing.retain(|_, until| cx.now < *until);
         for group in self.rebalancing.keys() {
-            self.rebalance(group, catalog, cx);
+            self.rebalance(group, cx);
         }
     }
 }
 
 /// Responds once all that the response rests on is durable, or at once if the log takes no records.
-fn respond_to_consumer(reply_to: ReplyTo, response: Response, writer: &CatalogWriter, cx: &mut Context<'_>) {
+fn respond_to_consumer(reply_to: ReplyTo, response: Response, cx: &mut Context<'_>) {
     if cx.shared.is_log_closed() {
         cx.mailbox.respond(reply_to, response);
     } else {
-        writer.respond_once_durable(reply_to, response, cx);
+        cx.respond_once_durable(reply_to, response);
     }
 }
 

@@ -8,11 +8,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::context::Context;
 use super::filters::GroupMembers;
 use super::groups::GroupCoordinator;
 use super::lock_table::{Grant, LockKey, LockTable};
-use super::writer::CatalogWriter;
+use super::writer::Context;
 use crate::engine::api::{LockRequest, Response};
 use crate::engine::append::Barrier;
 use crate::engine::session::{ReplyTo, Session};
@@ -21,7 +20,7 @@ use crate::engine::shared::{find_queue, unknown};
 use crate::flush::Unconfirmed;
 use crate::log::TopicId;
 use crate::model::queue::MessageQueue;
-use crate::model::{Name, RequestError};
+use crate::model::{Name, Result};
 use crate::state::Catalog;
 use crate::state::change::{CatalogChange, Group, Lock};
 use crate::state::members::{ConnectionId, Members};
@@ -104,17 +103,16 @@ impl QueueLocks {
         reply_to: ReplyTo,
         request: LockRequest,
         members: &GroupMembers,
-        writer: &mut CatalogWriter,
         cx: &mut Context<'_>,
     ) {
         let asker =
             Asker { client_id: &request.client_id, connection: reply_to.session().id, members, now: cx.now };
         let mut keys =
-            request.queues.iter().filter_map(|queue| lock_key(queue, &request.group, &writer.catalog));
-        if keys.any(|key| self.availability(&key, &asker, &writer.catalog) == Availability::Contested) {
+            request.queues.iter().filter_map(|queue| lock_key(queue, &request.group, cx.catalog()));
+        if keys.any(|key| self.availability(&key, &asker, cx.catalog()) == Availability::Contested) {
             self.contested.push_back((cx.now, reply_to, request));
         } else {
-            self.grant(cx.now, reply_to, request, members, writer, cx);
+            self.grant(cx.now, reply_to, request, members, cx);
         }
     }
 
@@ -124,11 +122,10 @@ impl QueueLocks {
         reply_to: ReplyTo,
         request: LockRequest,
         members: &GroupMembers,
-        writer: &mut CatalogWriter,
         cx: &mut Context<'_>,
     ) {
         let LockRequest { group, client_id, queues } = request;
-        if let Err(error) = check_may_lead(cx).and_then(|()| self.note_orderly(&group, writer, cx)) {
+        if let Err(error) = check_may_lead(cx).and_then(|()| self.note_orderly(&group, cx)) {
             return cx.mailbox.fail(reply_to, error);
         }
         let session = reply_to.session();
@@ -141,15 +138,15 @@ impl QueueLocks {
         let may_change = cx.shared.is_log_closed() || cx.appender.check_open().is_ok();
         let mut granted = Vec::new();
         for queue in queues {
-            let Some(key) = lock_key(&queue, &group, &writer.catalog) else { continue };
-            if self.availability(&key, &asker, &writer.catalog) != Availability::Free {
+            let Some(key) = lock_key(&queue, &group, cx.catalog()) else { continue };
+            if self.availability(&key, &asker, cx.catalog()) != Availability::Free {
                 continue;
             }
-            let barrier = if writer.catalog.locks().get(&key) == Some(&holder) {
+            let barrier = if cx.catalog().locks().get(&key) == Some(&holder) {
                 self.table.get(&key).map(|grant| grant.barrier).unwrap_or_default()
-            } else if may_change && writer.check_memory(cx.shared).is_ok() {
-                self.set_holder(&key, Some(holder.clone()), writer, cx);
-                writer.barrier
+            } else if may_change && cx.check_memory().is_ok() {
+                self.set_holder(&key, Some(holder.clone()), cx);
+                cx.writer.barrier
             } else {
                 continue;
             };
@@ -158,8 +155,8 @@ impl QueueLocks {
         }
         let mut barrier = granted.iter().map(|(_, barrier)| *barrier).max().unwrap_or_default();
         if cx.shared.is_in_group && !granted.is_empty() {
-            writer.prove_lead(cx);
-            barrier = writer.barrier;
+            cx.prove_lead();
+            barrier = cx.writer.barrier;
             self.next_proof.get_or_insert((barrier, cx.now));
         }
         let deadline = arrived + ANSWER_WITHIN;
@@ -171,7 +168,6 @@ impl QueueLocks {
         reply_to: ReplyTo,
         request: LockRequest,
         members: &GroupMembers,
-        writer: &mut CatalogWriter,
         cx: &mut Context<'_>,
     ) {
         if let Err(error) = check_may_lead(cx) {
@@ -180,11 +176,11 @@ impl QueueLocks {
         let LockRequest { group, client_id, queues } = request;
         let asker = Asker { client_id: &client_id, connection: reply_to.session().id, members, now: cx.now };
         for queue in &queues {
-            if let Some(key) = lock_key(queue, &group, &writer.catalog)
-                && self.holder(&key, &writer.catalog) == Some(&client_id)
-                && self.availability(&key, &asker, &writer.catalog) == Availability::Free
+            if let Some(key) = lock_key(queue, &group, cx.catalog())
+                && self.holder(&key, cx.catalog()) == Some(&client_id)
+                && self.availability(&key, &asker, cx.catalog()) == Availability::Free
             {
-                self.set_holder(&key, None, writer, cx);
+                self.set_holder(&key, None, cx);
             }
         }
         let deadline = cx.now + ANSWER_WITHIN;
@@ -192,17 +188,17 @@ impl QueueLocks {
             reply_to,
             group,
             deadline,
-            barrier: writer.barrier,
+            barrier: cx.writer.barrier,
             granted: None,
         });
     }
 
     /// Answers the requests whose records are durable, and those whose clients would not wait any longer.
-    pub fn poll(&mut self, groups: &mut GroupCoordinator, writer: &mut CatalogWriter, cx: &mut Context<'_>) {
+    pub fn poll(&mut self, groups: &mut GroupCoordinator, cx: &mut Context<'_>) {
         while let Some((arrived, reply_to, request)) =
             self.contested.pop_front_if(|(arrived, ..)| *arrived + CLOSE_SEEN_WITHIN <= cx.now)
         {
-            self.grant(arrived, reply_to, request, &groups.members, writer, cx);
+            self.grant(arrived, reply_to, request, &groups.members, cx);
         }
         if let Some((_, staged)) = self.next_proof.take_if(|(barrier, _)| cx.appender.has_applied(*barrier)) {
             self.lead_proved = if cx.now - staged >= ANSWER_WITHIN { Some(staged) } else { None };
@@ -239,19 +235,19 @@ impl QueueLocks {
     }
 
     /// Frees the locks that were not renewed, and notes the groups that have stopped being orderly. Call it once a second.
-    pub fn expire(&mut self, members: &GroupMembers, writer: &mut CatalogWriter, cx: &mut Context<'_>) {
+    pub fn expire(&mut self, members: &GroupMembers, cx: &mut Context<'_>) {
         for key in self.table.expired(cx.now) {
             self.last_expiry = Some(cx.now);
-            self.set_holder(&key, None, writer, cx);
-            self.watch(&key.1, members, &writer.catalog, cx.now);
+            self.set_holder(&key, None, cx);
+            self.watch(&key.1, members, cx.catalog(), cx.now);
         }
         let due: Vec<_> = self.lockless.extract_if(.., |_, ends| *ends <= cx.now).collect();
         for (name, _) in due {
-            if self.is_lockless(&name, members, &writer.catalog)
-                && let Some(group) = writer.catalog.group(&name)
+            if self.is_lockless(&name, members, cx.catalog())
+                && let Some(group) = cx.catalog().group(&name)
             {
                 let group = Group { takes_locks: false, ..group.settings.clone() };
-                writer.note(TopicId::NONE, CatalogChange::Group(group), cx);
+                cx.note(TopicId::NONE, CatalogChange::Group(group));
             }
         }
     }
@@ -302,45 +298,30 @@ impl QueueLocks {
     }
 
     /// Heartbeats do not say that a group is orderly. Only a request for a lock does.
-    fn note_orderly(
-        &mut self,
-        name: &Name,
-        writer: &mut CatalogWriter,
-        cx: &mut Context<'_>,
-    ) -> Result<(), RequestError> {
+    fn note_orderly(&mut self, name: &Name, cx: &mut Context<'_>) -> Result<()> {
         self.lockless.remove(name);
-        let start = match writer.catalog.group(name).map(|group| &group.settings) {
+        let start = match cx.catalog().group(name).map(|group| &group.settings) {
             // Older Java clients take locks for a broadcast group too, but it commits nothing that could pass a cut.
             Some(group) if group.takes_locks || group.is_broadcast => return Ok(()),
             Some(group) => group.start,
             None => {
-                writer.check_memory(cx.shared)?;
+                cx.check_memory()?;
                 Default::default()
             }
         };
         let group = Group { name: name.clone(), is_broadcast: false, start, takes_locks: true };
-        writer.note(TopicId::NONE, CatalogChange::Group(group), cx);
+        cx.note(TopicId::NONE, CatalogChange::Group(group));
         Ok(())
     }
 
-    fn set_holder(
-        &mut self,
-        key: &LockKey,
-        holder: Option<Name>,
-        writer: &mut CatalogWriter,
-        cx: &mut Context<'_>,
-    ) {
+    fn set_holder(&mut self, key: &LockKey, holder: Option<Name>, cx: &mut Context<'_>) {
         self.table.remove(key);
-        writer.note(
-            key.0.topic,
-            CatalogChange::Lock(Lock { queue: key.0.queue, group: key.1.clone(), holder }),
-            cx,
-        );
+        cx.note(key.0.topic, CatalogChange::Lock(Lock { queue: key.0.queue, group: key.1.clone(), holder }));
     }
 }
 
 /// In a cluster a failed log means that another node is taking over, and will grant the locks.
-fn check_may_lead(cx: &Context<'_>) -> Result<(), RequestError> {
+fn check_may_lead(cx: &Context<'_>) -> Result<()> {
     if cx.shared.is_in_group && cx.shared.progress.failure().is_some() {
         return cx.appender.check_open();
     }

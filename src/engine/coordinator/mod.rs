@@ -1,6 +1,7 @@
 //! What must be decided in one place for the whole broker: the catalog, consumer groups, locks and resizes.
 //!
-//! Each part owns its own state, and its methods name the other parts that they use.
+//! Each part owns its own state, and its methods name the other parts that they use. All of them read and change the
+//! catalog through a [`Context`], which lends them the [`CatalogWriter`].
 
 // Each module imports only from those below it.
 mod stats;
@@ -35,13 +36,10 @@ mod writer;
 
 mod unlogged;
 
-mod context;
-
-pub use context::Context;
 pub use groups::check_heartbeat;
 pub use namespaces::check_namespace;
 pub use topics::publish_routes;
-pub use writer::CatalogWriter;
+pub use writer::{CatalogWriter, Context};
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -50,10 +48,9 @@ use super::api::{CoordinatorRequest, GroupQuery, Output, Response, TopicQuery};
 use super::append::{AfterCommit, Barrier};
 use super::mailbox::{CoordinatorMessage, Fanout, FanoutId, TopicScan, TopicScanGoal};
 use super::session::{Pool, ReplyTo};
-use super::shared::{Shared, output_unread, stopping};
+use super::shared::{output_unread, stopping};
 use crate::log::{Expiry, TopicId};
 use crate::model::{ErrorKind, names};
-use crate::state::Catalog;
 use crate::state::change::CatalogChange;
 use crate::state::consumers::Consumers;
 use broadcast::BroadcastPoller;
@@ -67,8 +64,7 @@ use stats::Stats;
 
 /// Lives on the first shard, and passes each message to the part that deals with it. It decides nothing itself.
 pub struct Coordinator {
-    /// The scheduler borrows these two.
-    pub writer: CatalogWriter,
+    /// The scheduler borrows its producers.
     pub groups: GroupCoordinator,
     locks: QueueLocks,
     resizer: Resizer,
@@ -81,7 +77,8 @@ pub struct Coordinator {
 
 impl Coordinator {
     /// Takes up the deletions and the resizes that an earlier run left unfinished.
-    pub fn new(catalog: Catalog, cx: &mut Context<'_>) -> Coordinator {
+    pub fn new(cx: &mut Context<'_>) -> Coordinator {
+        let catalog = cx.catalog().clone();
         let mut coordinator = Coordinator {
             groups: GroupCoordinator::new(&catalog, cx.now),
             locks: QueueLocks::new(&catalog, cx.now),
@@ -91,21 +88,20 @@ impl Coordinator {
             calls: ClientCalls::default(),
             health: HealthCheck::new(cx.now),
             stats: Stats::new(cx.shared.budget.meters_max, cx.now),
-            writer: CatalogWriter::new(catalog.clone()),
         };
         for &topic in catalog.deleting().keys() {
             coordinator.finish_deleting(topic, cx);
         }
         for topic in catalog.resizing() {
-            coordinator.resizer.begin_phase(topic, Barrier::default(), &catalog, cx);
+            coordinator.resizer.begin_phase(topic, Barrier::default(), cx);
         }
-        topics::open_routes(&mut coordinator.writer, cx);
+        topics::open_routes(cx);
         coordinator.follow_staged_topics(cx);
         coordinator
     }
 
     pub fn handle(&mut self, message: CoordinatorMessage, cx: &mut Context<'_>) {
-        let Coordinator { writer, groups, resizer, fanouts, calls, health, stats, .. } = self;
+        let Coordinator { groups, resizer, fanouts, calls, health, stats, .. } = self;
         match message {
             CoordinatorMessage::Request(reply_to, request) => self.handle_request(reply_to, request, cx),
             CoordinatorMessage::Rates(reply_to, flow) => {
@@ -121,7 +117,7 @@ impl Coordinator {
             },
             CoordinatorMessage::Answered(permit, answer) => {
                 if let Some(progress) = calls.handle_answer(permit.session().id, answer, cx) {
-                    broadcast::note_progress(progress, groups, resizer, &writer.catalog, cx);
+                    broadcast::note_progress(progress, groups, resizer, cx);
                 }
                 cx.mailbox.finish(permit, Output::Nothing, None);
             }
@@ -131,24 +127,24 @@ impl Coordinator {
                     &ErrorKind::Failed.because("the client has gone"),
                     cx.mailbox,
                 );
-                groups.handle_closed(connection, writer, cx);
+                groups.handle_closed(connection, cx);
             }
             CoordinatorMessage::EnsureTopic { permit, name, queues } => {
-                topics::ensure(permit, &name, queues, writer, cx)
+                topics::ensure(permit, &name, queues, cx)
             }
             CoordinatorMessage::ClaimNamespace { permit, namespace, resources } => {
-                namespaces::claim(permit, &namespace, resources, writer, cx);
+                namespaces::claim(permit, &namespace, resources, cx);
             }
-            CoordinatorMessage::CreateSystemTopic(name) => topics::create_system_topic(&name, writer, cx),
+            CoordinatorMessage::CreateSystemTopic(name) => topics::create_system_topic(&name, cx),
             CoordinatorMessage::NewReader { topic, group } => {
-                groups.origins.handle_new_reader(&topic, &group, writer, cx)
+                groups.origins.handle_new_reader(&topic, &group, cx)
             }
             CoordinatorMessage::NeighboursAnswered { topic, reader: None, others } => {
-                groups.origins.inherit_readers(&topic, &others, writer, cx);
+                groups.origins.inherit_readers(&topic, &others, cx);
             }
             CoordinatorMessage::NeighboursAnswered { topic, reader: Some(reader), others } => {
-                if groups.settle_reader(&topic, &reader, &others, writer, cx) {
-                    resizer.examine_retired_queues(&topic, &writer.catalog);
+                if groups.settle_reader(&topic, &reader, &others, cx) {
+                    resizer.examine_retired_queues(&topic, cx.catalog());
                 }
             }
             CoordinatorMessage::FanoutDone(id) => self.handle_fanout_done(id, cx),
@@ -162,25 +158,23 @@ impl Coordinator {
             CoordinatorMessage::GroupScanned(reply_to, scan) => match scan.query {
                 GroupQuery::Reset { .. } => {
                     if let Some((topic, read_queues)) =
-                        group_admin::reset_offsets(reply_to, scan, groups, fanouts, writer, cx)
+                        group_admin::reset_offsets(reply_to, scan, groups, fanouts, cx)
                     {
-                        resizer::reopen(topic, read_queues, writer, cx);
+                        resizer::reopen(topic, read_queues, cx);
                     }
                 }
                 GroupQuery::Progress => {
-                    let response = stats.group_progress(scan, &groups.members, &writer.catalog, cx);
+                    let response = stats.group_progress(scan, &groups.members, cx);
                     cx.mailbox.respond(reply_to, response);
                 }
                 GroupQuery::Status => {
-                    cx.mailbox.reply(
-                        reply_to,
-                        reports::group_status(&scan, &groups.members, &writer.catalog, cx.now),
-                    );
+                    cx.mailbox
+                        .reply(reply_to, reports::group_status(&scan, &groups.members, cx.catalog(), cx.now));
                 }
-                GroupQuery::HealthCheck => health.log_faults(&scan, &groups.members, &writer.catalog, cx.now),
+                GroupQuery::HealthCheck => health.log_faults(&scan, &groups.members, cx.catalog(), cx.now),
             },
             CoordinatorMessage::MetricsScanned(scan) => {
-                stats.complete_overview(*scan, &groups.members, resizer, health, &writer.catalog, cx);
+                stats.complete_overview(*scan, &groups.members, resizer, health, cx);
             }
             CoordinatorMessage::Counted(flows, latencies) => stats.add(flows, latencies, cx.now),
             CoordinatorMessage::Expire(Expiry { start, min_offsets }) => {
@@ -196,10 +190,10 @@ impl Coordinator {
             self.calls.fail_to(None, &stopping(), cx.mailbox);
         }
         self.fanouts.poll(cx);
-        self.resizer.poll(&self.writer.catalog, cx);
-        self.locks.poll(&mut self.groups, &mut self.writer, cx);
-        self.publish_consumers(cx.shared);
-        self.writer.poll_announced(cx);
+        self.resizer.poll(cx);
+        self.locks.poll(&mut self.groups, cx);
+        self.publish_consumers(cx);
+        cx.poll_announced();
     }
 
     pub fn poll_deadline(&self) -> Option<Instant> {
@@ -207,19 +201,19 @@ impl Coordinator {
     }
 
     pub fn handle_second(&mut self, cx: &mut Context<'_>) {
-        let Coordinator { writer, groups, locks, resizer, broadcast, fanouts, calls, health, stats } = self;
-        writer.stage_unlogged(cx);
-        groups.expire_members(writer, cx);
-        locks.expire(&groups.members, writer, cx);
-        groups.expire_filters(writer, cx);
-        broadcast.handle_second(&groups.members, calls, fanouts, writer, cx);
-        resizer.handle_second(groups, calls, &writer.catalog, cx);
-        groups.repeat_rebalances(&writer.catalog, cx);
+        let Coordinator { groups, locks, resizer, broadcast, fanouts, calls, health, stats } = self;
+        cx.stage_unlogged();
+        groups.expire_members(cx);
+        locks.expire(&groups.members, cx);
+        groups.expire_filters(cx);
+        broadcast.handle_second(&groups.members, calls, fanouts, cx);
+        resizer.handle_second(groups, calls, cx);
+        groups.repeat_rebalances(cx);
         for unanswered in calls.expire(cx) {
-            broadcast::note_progress(unanswered, groups, resizer, &writer.catalog, cx);
+            broadcast::note_progress(unanswered, groups, resizer, cx);
         }
         stats.handle_second(cx);
-        health.handle_second(&groups.members, &writer.catalog, cx);
+        health.handle_second(&groups.members, cx);
     }
 
     /// Has each queue of a topic given its tombstone. Call it once the intent to delete is committed and published.
@@ -228,34 +222,34 @@ impl Coordinator {
     }
 
     fn handle_request(&mut self, reply_to: ReplyTo, request: CoordinatorRequest, cx: &mut Context<'_>) {
-        let Coordinator { writer, groups, locks, resizer, fanouts, stats, .. } = self;
+        let Coordinator { groups, locks, resizer, fanouts, stats, .. } = self;
         match request {
-            CoordinatorRequest::UpdateTopic(update) => topics::update(reply_to, update, writer, cx),
-            CoordinatorRequest::DeleteTopic(name) => topics::delete(reply_to, &name, writer, cx),
-            CoordinatorRequest::UpdateGroup(rules) => group_admin::update(reply_to, rules, writer, cx),
+            CoordinatorRequest::UpdateTopic(update) => topics::update(reply_to, update, cx),
+            CoordinatorRequest::DeleteTopic(name) => topics::delete(reply_to, &name, cx),
+            CoordinatorRequest::UpdateGroup(rules) => group_admin::update(reply_to, rules, cx),
             CoordinatorRequest::DeleteGroup { group, with_offsets } => {
-                group_admin::delete(reply_to, group, with_offsets, groups, fanouts, writer, cx);
+                group_admin::delete(reply_to, group, with_offsets, groups, fanouts, cx);
             }
             CoordinatorRequest::Heartbeat(heartbeat) => {
-                let joined = groups.handle_heartbeat(reply_to, heartbeat, writer, cx);
+                let joined = groups.handle_heartbeat(reply_to, heartbeat, cx);
                 for group in &joined.groups {
-                    locks.watch(group, &groups.members, &writer.catalog, cx.now);
+                    locks.watch(group, &groups.members, cx.catalog(), cx.now);
                 }
                 for topic in &joined.new_topics {
-                    resizer.examine_retired_queues(topic, &writer.catalog);
+                    resizer.examine_retired_queues(topic, cx.catalog());
                 }
             }
             CoordinatorRequest::Unregister { consumers, producers } => {
                 let connection = reply_to.session().id;
                 if let Some(group) = consumers {
-                    groups.leave(&group, connection, writer, cx);
+                    groups.leave(&group, connection, cx);
                 }
                 if let Some(group) = producers {
                     groups.producers.leave(&group, connection);
                 }
                 cx.mailbox.respond(reply_to, Response::Done);
             }
-            CoordinatorRequest::MemberIds(group) => groups.list_member_ids(reply_to, &group, writer, cx),
+            CoordinatorRequest::MemberIds(group) => groups.list_member_ids(reply_to, &group, cx),
             // Their responses can be far larger than they are.
             CoordinatorRequest::Consumers(_) | CoordinatorRequest::Producers(_)
                 if !reply_to.session().has_room(Pool::Output, true) =>
@@ -263,15 +257,13 @@ impl Coordinator {
                 cx.mailbox.fail(reply_to, output_unread());
             }
             CoordinatorRequest::Consumers(group) => {
-                cx.mailbox.reply(reply_to, reports::consumers(&group, &groups.members, &writer.catalog));
+                cx.mailbox.reply(reply_to, reports::consumers(&group, &groups.members, cx.catalog()));
             }
             CoordinatorRequest::Producers(group) => {
                 cx.mailbox.reply(reply_to, reports::producers(&group, &groups.producers))
             }
-            CoordinatorRequest::Lock(request) => locks.lock(reply_to, request, &groups.members, writer, cx),
-            CoordinatorRequest::Unlock(request) => {
-                locks.unlock(reply_to, request, &groups.members, writer, cx)
-            }
+            CoordinatorRequest::Lock(request) => locks.lock(reply_to, request, &groups.members, cx),
+            CoordinatorRequest::Unlock(request) => locks.unlock(reply_to, request, &groups.members, cx),
             CoordinatorRequest::Latency(window) => {
                 cx.mailbox.respond(reply_to, stats.latency(window, cx.now))
             }
@@ -279,54 +271,49 @@ impl Coordinator {
     }
 
     fn handle_topic_scan(&mut self, scan: TopicScan, cx: &mut Context<'_>) {
-        let Coordinator { writer, groups, resizer, fanouts, stats, .. } = self;
+        let Coordinator { groups, resizer, fanouts, stats, .. } = self;
         let TopicScan { goal, topic: id, queues, offset_room } = scan;
-        let catalog = &writer.catalog;
         let (reply_to, response) = match goal {
             TopicScanGoal::Resize => {
-                let snapshot = resizer.snapshot(id, queues, offset_room, groups, catalog, cx);
-                return resizer.take_step(id, snapshot, fanouts, writer, cx);
+                let snapshot = resizer.snapshot(id, queues, offset_room, groups, cx);
+                return resizer.take_step(id, snapshot, fanouts, cx);
             }
             TopicScanGoal::Reopen => {
-                let snapshot = resizer.snapshot(id, queues, offset_room, groups, catalog, cx);
-                return resizer.reopen_if_needed(id, snapshot, writer, cx);
+                let snapshot = resizer.snapshot(id, queues, offset_room, groups, cx);
+                return resizer.reopen_if_needed(id, snapshot, cx);
             }
             TopicScanGoal::Client(reply_to, TopicQuery::Status) => {
-                return match resizer.snapshot(id, queues, offset_room, groups, catalog, cx) {
+                return match resizer.snapshot(id, queues, offset_room, groups, cx) {
                     Ok((topic, snapshot)) => {
-                        let status = resizer.status(id, &topic, &snapshot, catalog, cx.now);
-                        writer.respond_once_durable(reply_to, Response::TopicStatus(Box::new(status)), cx);
+                        let status = resizer.status(id, &topic, &snapshot, cx.catalog(), cx.now);
+                        cx.respond_once_durable(reply_to, Response::TopicStatus(Box::new(status)));
                     }
                     Err(error) => cx.mailbox.fail(reply_to, error),
                 };
             }
             TopicScanGoal::Client(reply_to, TopicQuery::Stats) => {
-                (reply_to, stats.topic_stats(id, &queues, catalog, cx))
+                (reply_to, stats.topic_stats(id, &queues, cx))
             }
             TopicScanGoal::Client(reply_to, TopicQuery::Groups) => {
-                (reply_to, reports::topic_groups(id, &queues, catalog))
+                (reply_to, reports::topic_groups(id, &queues, cx.catalog()))
             }
             TopicScanGoal::Client(reply_to, TopicQuery::Readers(only)) => {
-                (reply_to, groups.origins.known_readers(id, only, &queues, catalog, cx.wall_ms))
+                (reply_to, groups.origins.known_readers(id, only, &queues, cx.catalog(), cx.wall_ms))
             }
         };
         cx.mailbox.respond(reply_to, response);
     }
 
     fn handle_fanout_done(&mut self, id: FanoutId, cx: &mut Context<'_>) {
-        let Coordinator { writer, groups, resizer, fanouts, .. } = self;
+        let Coordinator { groups, resizer, fanouts, .. } = self;
         let Some((after, client)) = fanouts.handle_done(id) else { return };
         match (after, client) {
-            (AfterFanout::DeleteTopic(topic), _) => writer.stage(topic, CatalogChange::TopicDeleted(()), cx),
-            (AfterFanout::RaiseLogStart(start), _) => {
-                writer.stage(TopicId::NONE, CatalogChange::LogStart(start), cx)
-            }
+            (AfterFanout::DeleteTopic(topic), _) => cx.stage(topic, CatalogChange::TopicDeleted(())),
+            (AfterFanout::RaiseLogStart(start), _) => cx.stage(TopicId::NONE, CatalogChange::LogStart(start)),
             (AfterFanout::ContinueResize(topic), _) => resizer.handle_prepared(topic),
-            (AfterFanout::ForgetMembers(names), _) => {
-                broadcast::forget_origins(&names, &groups.members, writer, cx)
-            }
+            (AfterFanout::ForgetMembers(names), _) => broadcast::forget_origins(&names, &groups.members, cx),
             (AfterFanout::DeleteGroup(group), Some(reply_to)) => {
-                group_admin::finish_deleting(reply_to, group, groups, writer, cx);
+                group_admin::finish_deleting(reply_to, group, groups, cx);
             }
             // The request may have changed the topic's route too, so the response waits for the catalog.
             (AfterFanout::Respond(response), Some(reply_to)) => {
@@ -339,9 +326,9 @@ impl Coordinator {
 
     /// Tells the resizer of each topic's new record. A new topic's other brokers are asked for its readers.
     fn follow_staged_topics(&mut self, cx: &mut Context<'_>) {
-        for staged in self.writer.take_staged_topics() {
-            let catalog = &self.writer.catalog;
-            self.resizer.begin_phase(staged.id, staged.barrier, catalog, cx);
+        for staged in cx.take_staged_topics() {
+            let catalog = cx.catalog();
+            self.resizer.begin_phase(staged.id, staged.barrier, cx);
             if let Some(topic) = catalog.topic_by_id(staged.id)
                 && staged.is_new
                 && !names::is_system_topic(&topic.name)
@@ -353,15 +340,16 @@ impl Coordinator {
 
     /// Tells the shards of the consumers at once, without waiting for the log. No response leaves a shard before its
     /// round ends, so none can overtake this.
-    fn publish_consumers(&mut self, shared: &Shared) {
+    fn publish_consumers(&mut self, cx: &mut Context<'_>) {
+        let shared = cx.shared;
         let GroupCoordinator { members, origins, .. } = &self.groups;
         let published = shared.consumers.load();
-        let has_changed = std::mem::take(&mut self.writer.has_changed_consumers)
+        let has_changed = std::mem::take(&mut cx.writer.has_changed_consumers)
             || !published.profiles.ptr_eq(&members.profiles)
             || !published.provisional.ptr_eq(&origins.provisional);
         if has_changed {
             shared.consumers.store(Arc::new(Consumers {
-                catalog: self.writer.catalog.clone(),
+                catalog: cx.catalog().clone(),
                 profiles: members.profiles.clone(),
                 overlapping: members.overlapping.clone(),
                 provisional: origins.provisional.clone(),

@@ -4,8 +4,7 @@
 //! tools and the stored messages know nothing of it, so two namespaces that use one name would see each other's
 //! messages. The first namespace to use a topic or a group therefore has it, and any other is refused.
 
-use super::context::Context;
-use super::writer::CatalogWriter;
+use super::writer::Context;
 use crate::engine::api::{Blocked, Declined, NamespaceAccess, NamespaceUse};
 use crate::engine::append::AfterCommit;
 use crate::engine::mailbox::CoordinatorMessage;
@@ -59,20 +58,14 @@ pub fn check_namespace(usage: NamespaceUse<'_>, cx: &mut Submission<'_>) -> Resu
 }
 
 /// The session submits its request again afterwards, and is refused then if another namespace was quicker.
-pub fn claim(
-    permit: Permit,
-    namespace: &Name,
-    resources: Vec<Resource>,
-    writer: &mut CatalogWriter,
-    cx: &mut Context<'_>,
-) {
+pub fn claim(permit: Permit, namespace: &Name, resources: Vec<Resource>, cx: &mut Context<'_>) {
     for resource in resources {
-        if let Err(error) = writer.check_memory(cx.shared) {
+        if let Err(error) = cx.check_memory() {
             return cx.mailbox.resume(permit, Some(error));
         }
-        if writer.catalog.namespace(&resource).is_none() {
+        if cx.catalog().namespace(&resource).is_none() {
             let claim = NamespaceClaim { resource, namespace: namespace.clone() };
-            writer.note(TopicId::NONE, CatalogChange::Namespace(claim), cx);
+            cx.note(TopicId::NONE, CatalogChange::Namespace(claim));
         }
     }
     if cx.shared.is_log_closed() {

@@ -10,8 +10,7 @@ use std::time::Duration;
 
 use imbl::OrdMap;
 
-use super::context::Context;
-use super::writer::CatalogWriter;
+use super::writer::Context;
 use crate::cluster::neighbours::{OtherReaders, ReaderQuery};
 use crate::engine::api::Response;
 use crate::engine::mailbox::{CoordinatorMessage, FIRST_SHARD, ShardMessage};
@@ -40,28 +39,15 @@ pub struct Origins {
 
 impl Origins {
     /// For a group that asks where to begin without having subscribed.
-    pub fn handle_new_reader(
-        &mut self,
-        topic: &Name,
-        group: &Name,
-        writer: &mut CatalogWriter,
-        cx: &mut Context<'_>,
-    ) {
-        if writer.catalog.topic(topic).is_some() && writer.catalog.subscription(group, topic).is_none() {
-            self.ensure(topic, group, true, writer, cx);
+    pub fn handle_new_reader(&mut self, topic: &Name, group: &Name, cx: &mut Context<'_>) {
+        if cx.catalog().topic(topic).is_some() && cx.catalog().subscription(group, topic).is_none() {
+            self.ensure(topic, group, true, cx);
         }
     }
 
     /// Call when a reader comes to a topic. It is known there from now on, unless it has been since earlier.
-    pub fn ensure(
-        &mut self,
-        topic: &Name,
-        name: &Name,
-        chooses_start: bool,
-        writer: &mut CatalogWriter,
-        cx: &mut Context<'_>,
-    ) {
-        let (key, catalog) = ((topic.clone(), name.clone()), &writer.catalog);
+    pub fn ensure(&mut self, topic: &Name, name: &Name, chooses_start: bool, cx: &mut Context<'_>) {
+        let (key, catalog) = ((topic.clone(), name.clone()), cx.catalog());
         let known = catalog.origin(topic, name);
         if self.provisional.contains_key(&key)
             || (known.is_none() && !self.has_room(name, catalog, cx.shared))
@@ -72,7 +58,7 @@ impl Origins {
         if catalog.topic(topic).is_some() && self.ask_neighbours(topic, Some(name), catalog, cx.shared) {
             self.provisional.insert(key, origin);
         } else {
-            set_origin(topic, name, Some(origin), writer, cx);
+            set_origin(topic, name, Some(origin), cx);
         }
     }
 
@@ -146,25 +132,19 @@ impl Origins {
     }
 
     /// Takes the answer about all readers. Those that a new topic has on its other brokers are owed all of it here.
-    pub fn inherit_readers(
-        &mut self,
-        topic: &Name,
-        others: &OtherReaders,
-        writer: &mut CatalogWriter,
-        cx: &mut Context<'_>,
-    ) {
+    pub fn inherit_readers(&mut self, topic: &Name, others: &OtherReaders, cx: &mut Context<'_>) {
         self.open_questions -= 1;
         for known in others.readers.iter().filter(|known| is_reader_name(&known.reader)) {
             let name = Name::from(&*known.reader);
             // A node of format level 1 would take a member's offsets for those of a group.
-            if reader::is_member(&name) && writer.raise_format_level(2, cx).is_err() {
+            if reader::is_member(&name) && cx.raise_format_level(2).is_err() {
                 continue;
             }
-            let (catalog, old) = (&writer.catalog, writer.catalog.origin(topic, &name));
+            let (catalog, old) = (cx.catalog(), cx.catalog().origin(topic, &name));
             if catalog.topic(topic).is_some() && (old.is_some() || self.has_room(&name, catalog, cx.shared)) {
                 let mut origin = old.unwrap_or(origin_now(cx));
                 backdate(&mut origin, known, cx.wall_ms);
-                set_origin(topic, &name, Some(origin), writer, cx);
+                set_origin(topic, &name, Some(origin), cx);
             }
         }
     }
@@ -205,21 +185,15 @@ impl Origins {
 }
 
 /// Notes a reader's final origin. `None` forgets the reader on this topic.
-pub fn set_origin(
-    topic: &Name,
-    name: &Name,
-    origin: Option<Origin>,
-    writer: &mut CatalogWriter,
-    cx: &mut Context<'_>,
-) {
+pub fn set_origin(topic: &Name, name: &Name, origin: Option<Origin>, cx: &mut Context<'_>) {
     let change = OriginChange { topic: topic.clone(), reader: name.clone(), origin };
-    writer.note(TopicId::NONE, CatalogChange::Origin(change), cx);
+    cx.note(TopicId::NONE, CatalogChange::Origin(change));
 }
 
 /// Forgets the readers that `is_meant` picks, on every topic.
-pub fn forget_readers(is_meant: impl Fn(&Name) -> bool, writer: &mut CatalogWriter, cx: &mut Context<'_>) {
-    for (topic, name) in writer.catalog.origins().clone().keys().filter(|(_, name)| is_meant(name)) {
-        set_origin(topic, name, None, writer, cx);
+pub fn forget_readers(is_meant: impl Fn(&Name) -> bool, cx: &mut Context<'_>) {
+    for (topic, name) in cx.catalog().origins().clone().keys().filter(|(_, name)| is_meant(name)) {
+        set_origin(topic, name, None, cx);
     }
 }
 

@@ -4,15 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::context::Context;
 use super::filters::GroupMembers;
 use super::resizer::groups_of;
+use super::writer::Context;
 use crate::engine::api::{ClientInfo, Consumers, GroupQuery, Response};
 use crate::engine::mailbox::{FIRST_SHARD, GroupProgressScan, ProgressRow, ReadKind, subscribed_topics};
 use crate::engine::session::{Pool, ReplyTo, Session};
 use crate::log::TopicId;
 use crate::model::group_status::{Fault, FaultKind, GroupReport, MemberReport, QueueReport};
-use crate::model::{ErrorKind, Name, RequestError};
+use crate::model::{ErrorKind, Name, RequestError, Result};
 use crate::state::members::{Member, Software};
 use crate::state::producers::Producers;
 use crate::state::resize::QueueSnapshot;
@@ -43,7 +43,7 @@ impl HealthCheck {
     }
 
     /// Starts the scans of the next few groups. Each comes back to [`HealthCheck::log_faults`].
-    pub fn handle_second(&mut self, members: &GroupMembers, catalog: &Catalog, cx: &mut Context<'_>) {
+    pub fn handle_second(&mut self, members: &GroupMembers, cx: &mut Context<'_>) {
         let session = &cx.shared.own_session;
         if (self.after.is_empty() && cx.now < self.next_round) || !session.has_room(Pool::Reads, false) {
             return;
@@ -55,7 +55,7 @@ impl HealthCheck {
         self.logged.retain(|group, _| members.has_any(group));
         for group in groups {
             let reply_to = ReplyTo { permit: session.permit(Pool::Reads, 1024), request: None };
-            let topics = subscribed_topics(&group, catalog);
+            let topics = subscribed_topics(&group, cx.catalog());
             let scan = GroupProgressScan::new(group, GroupQuery::HealthCheck, topics);
             cx.mailbox.start_read(FIRST_SHARD, reply_to, ReadKind::GroupProgress(scan));
         }
@@ -79,7 +79,7 @@ impl HealthCheck {
     }
 }
 
-pub fn consumers(group: &str, members: &GroupMembers, catalog: &Catalog) -> Result<Response, RequestError> {
+pub fn consumers(group: &str, members: &GroupMembers, catalog: &Catalog) -> Result<Response> {
     let Some(newest) = members.of(group).max_by_key(|member| member.joined) else {
         return Err(ErrorKind::GroupOffline.because(format!("group {group} has no members")));
     };
@@ -93,7 +93,7 @@ pub fn consumers(group: &str, members: &GroupMembers, catalog: &Catalog) -> Resu
     })))
 }
 
-pub fn producers(group: &str, producers: &Producers<Arc<Session>>) -> Result<Response, RequestError> {
+pub fn producers(group: &str, producers: &Producers<Arc<Session>>) -> Result<Response> {
     let all: Vec<_> =
         producers.of(group).map(|it| client_info(&it.session, &it.client_id, it.software)).collect();
     if all.is_empty() {
@@ -112,7 +112,7 @@ pub fn group_status(
     members: &GroupMembers,
     catalog: &Catalog,
     now: Instant,
-) -> Result<Response, RequestError> {
+) -> Result<Response> {
     let (group, settings) = (&scan.group, catalog.group(&scan.group).map(|group| &group.settings));
     if scan.rows.is_empty() && settings.is_none() {
         return Err(RequestError::no_group(group));

@@ -5,17 +5,16 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::calls::ClientCalls;
-use super::context::Context;
 use super::fanouts::{AfterFanout, Fanouts};
 use super::groups::GroupCoordinator;
-use super::writer::CatalogWriter;
+use super::writer::Context;
 use crate::engine::api::MemberId;
 use crate::engine::append::Barrier;
 use crate::engine::mailbox::{FIRST_SHARD, Fanout, ShardMessage, TopicScan, TopicScanGoal};
 use crate::engine::shared::topic_deleted;
 use crate::log::TopicId;
 use crate::model::topic_status::{Blocker, GroupStatus, Phase, QueueStatus, TopicStatus};
-use crate::model::{Name, QueueOffset, RequestError};
+use crate::model::{Name, QueueOffset, Result};
 use crate::state::change::CatalogChange;
 use crate::state::members::RETURN_WITHIN;
 use crate::state::ownership::UNSETTLED_FOR;
@@ -51,7 +50,7 @@ struct Job {
 }
 
 /// A topic and what is known of its queues and readers. It is an error if the topic was deleted during the scan.
-type Scanned = Result<(Arc<Topic>, TopicSnapshot), RequestError>;
+type Scanned = Result<(Arc<Topic>, TopicSnapshot)>;
 
 impl Resizer {
     pub fn new(now: Instant) -> Resizer {
@@ -64,8 +63,8 @@ impl Resizer {
     }
 
     /// Call whenever a topic's record has been staged, and for each topic at the start.
-    pub fn begin_phase(&mut self, id: TopicId, barrier: Barrier, catalog: &Catalog, cx: &Context<'_>) {
-        let Some(topic) = catalog.topic_by_id(id).cloned() else { return };
+    pub fn begin_phase(&mut self, id: TopicId, barrier: Barrier, cx: &Context<'_>) {
+        let Some(topic) = cx.catalog().topic_by_id(id).cloned() else { return };
         let old = self.jobs.remove(&id);
         if topic.phase() == Phase::Steady && old.is_none() {
             return;
@@ -79,7 +78,8 @@ impl Resizer {
     }
 
     /// Starts the scans that are due, and drops the jobs that are over.
-    pub fn poll(&mut self, catalog: &Catalog, cx: &mut Context<'_>) {
+    pub fn poll(&mut self, cx: &mut Context<'_>) {
+        let catalog = &cx.writer.catalog;
         let mut scan = |goal, id, topic: &Topic| {
             cx.mailbox.send(FIRST_SHARD, ShardMessage::TopicScan(TopicScan::new(goal, id, topic)));
         };
@@ -112,7 +112,6 @@ impl Resizer {
         &mut self,
         groups: &GroupCoordinator,
         calls: &mut ClientCalls,
-        catalog: &Catalog,
         cx: &mut Context<'_>,
     ) {
         self.settling.retain(|_, until| cx.now < *until);
@@ -120,6 +119,7 @@ impl Resizer {
             job.is_due = true;
             job.resize.forget_departed(cx.now);
         }
+        let catalog = cx.catalog().clone();
         let topics: BTreeSet<_> = self.settling.keys().chain(self.jobs.keys()).copied().collect();
         for id in topics {
             let Some(topic) = catalog.topic_by_id(id) else { continue };
@@ -127,7 +127,7 @@ impl Resizer {
                 // A notice makes a client act on a new route at once. That would only put the members of a
                 // concurrent group further out of step, whereas these two kinds wait for their slowest member.
                 if (group.is_broadcast || group.takes_locks) && self.settling.contains_key(&id) {
-                    groups.rebalance(&group.name, catalog, cx);
+                    groups.rebalance(&group.name, cx);
                 }
                 if !group.is_broadcast || topic.phase() != Phase::Draining {
                     continue;
@@ -164,31 +164,18 @@ impl Resizer {
         }
     }
 
-    pub fn reopen_if_needed(
-        &mut self,
-        id: TopicId,
-        scanned: Scanned,
-        writer: &mut CatalogWriter,
-        cx: &mut Context<'_>,
-    ) {
+    pub fn reopen_if_needed(&mut self, id: TopicId, scanned: Scanned, cx: &mut Context<'_>) {
         self.examining.remove(&id);
         let Ok((topic, snapshot)) = scanned else { return };
         let needed = snapshot.read_queues_needed(&topic);
         if cx.appender.check_open().is_err() {
             self.to_examine.insert(id);
         } else if needed > topic.read_queues {
-            reopen(id, needed, writer, cx);
+            reopen(id, needed, cx);
         }
     }
 
-    pub fn take_step(
-        &mut self,
-        id: TopicId,
-        scanned: Scanned,
-        fanouts: &mut Fanouts,
-        writer: &mut CatalogWriter,
-        cx: &mut Context<'_>,
-    ) {
+    pub fn take_step(&mut self, id: TopicId, scanned: Scanned, fanouts: &mut Fanouts, cx: &mut Context<'_>) {
         let Ok((topic, snapshot)) = scanned else {
             self.jobs.remove(&id);
             return;
@@ -201,7 +188,7 @@ impl Resizer {
         let queues = topic.changing_queues();
         let fanout = match job.resize.decide(&snapshot, cx.now) {
             Step::Wait => return,
-            Step::Advance(next) => return writer.stage(id, CatalogChange::Topic(next), cx),
+            Step::Advance(next) => return cx.stage(id, CatalogChange::Topic(next)),
             Step::Open(groups) => Fanout::Open { topic: id, queues, groups: groups.into() },
             Step::Close => Fanout::Close { topic: id, queues },
             Step::Retire(readers) => Fanout::Retire { topic: id, queues, readers: readers.into() },
@@ -232,20 +219,19 @@ impl Resizer {
         mut queues: Vec<QueueSnapshot>,
         offset_room: usize,
         groups: &GroupCoordinator,
-        catalog: &Catalog,
         cx: &Context<'_>,
     ) -> Scanned {
-        let topic = catalog.topic_by_id(id).ok_or_else(topic_deleted)?;
+        let topic = cx.catalog().topic_by_id(id).ok_or_else(topic_deleted)?;
         queues.resize_with(topic.opened_queues as usize, QueueSnapshot::default);
         let has_just_started = cx.now - self.started < RETURN_WITHIN.min(cx.shared.settings.resize_grace);
         let mut readers = BTreeMap::new();
-        for name in groups_of(&topic.name, &queues, catalog) {
-            let is_broadcast = catalog.group(name).is_some_and(|group| group.settings.is_broadcast);
+        for name in groups_of(&topic.name, &queues, cx.catalog()) {
+            let is_broadcast = cx.catalog().group(name).is_some_and(|group| group.settings.is_broadcast);
             let reading =
                 groups.members.of(name).filter(|member| member.subscriptions.has_topic(&topic.name));
             let members = reading.map(|member| (member.client_id.clone(), member.session.id)).collect();
             let mut group = GroupSnapshot { is_broadcast, members, ..GroupSnapshot::default() };
-            if is_broadcast && catalog.subscription(name, &topic.name).is_some() {
+            if is_broadcast && cx.catalog().subscription(name, &topic.name).is_some() {
                 group.vanished.extend(groups.members.vanished(name).cloned().map(Some));
                 if has_just_started {
                     group.vanished.extend([None]);
@@ -256,12 +242,14 @@ impl Resizer {
 
         // A reader whose origin is still provisional has no rule, so it counts as wanting everything but reopens nothing.
         let clustering = readers.iter().filter(|(_, group)| !group.is_broadcast).map(|(name, _)| name);
-        let known = catalog.origins_on(&topic.name, &Name::default()).map(|(name, _)| name);
+        let known = cx.catalog().origins_on(&topic.name, &Name::default()).map(|(name, _)| name);
         let young_age = cx.shared.settings.young_queue_age;
         let rules = clustering
             .chain(known.filter(|name| reader::is_member(name)))
             .filter(|&name| !groups.origins.provisional.contains_key(&(topic.name.clone(), name.clone())))
-            .filter_map(|name| Some((name.clone(), StartRule::of(catalog, &topic.name, name, young_age)?)))
+            .filter_map(|name| {
+                Some((name.clone(), StartRule::of(cx.catalog(), &topic.name, name, young_age)?))
+            })
             .collect();
         // An ordered topic's queues are all on one shard.
         let offset_room = offset_room * if id.is_ordered() { 1 } else { cx.mailbox.shards() };
@@ -317,11 +305,11 @@ pub fn groups_of<'a>(
 
 /// Raises a topic's read count, which begins a drain. A drain that is under way begins again, since what it knows of the
 /// readers may be out of date.
-pub fn reopen(id: TopicId, read_queues: u32, writer: &mut CatalogWriter, cx: &mut Context<'_>) {
-    let Some(topic) = writer.catalog.topic_by_id(id) else { return };
+pub fn reopen(id: TopicId, read_queues: u32, cx: &mut Context<'_>) {
+    let Some(topic) = cx.catalog().topic_by_id(id) else { return };
     let read_queues = read_queues.max(topic.read_queues);
     if read_queues > topic.target.read_queues && !is_disabled!(Reopen) {
         let target = Target { is_forced: false, ..topic.target };
-        writer.stage(id, CatalogChange::Topic(Topic { read_queues, target, ..Topic::clone(topic) }), cx);
+        cx.stage(id, CatalogChange::Topic(Topic { read_queues, target, ..Topic::clone(topic) }));
     }
 }

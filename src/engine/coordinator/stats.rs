@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use super::context::Context;
 use super::filters::GroupMembers;
 use super::reports::{HealthCheck, subscribed_topic};
 use super::resizer::Resizer;
+use super::writer::Context;
 use crate::engine::api::{BrokerStatus, MessageCounts, Response};
 use crate::engine::mailbox::{GroupProgressScan, MetricsScan, subscribed_topics};
 use crate::engine::shared::Shared;
@@ -15,7 +15,7 @@ use crate::metrics::latency::{Count, Latencies};
 use crate::metrics::meters::{Flow, Meters, Span, Total};
 use crate::metrics::overview::{GroupRow, Messages, Overview, ROWS_MAX, TopicRow, Traffic};
 use crate::model::queue::{QueueProgress, QueueStats};
-use crate::model::{ErrorKind, Name, RequestError};
+use crate::model::{ErrorKind, Name, Result};
 use crate::state::Catalog;
 use crate::state::resize::QueueSnapshot;
 
@@ -54,7 +54,7 @@ impl Stats {
         Response::Latency(self.latencies.report(window, now))
     }
 
-    pub fn rates(&self, flow: &Flow, now: Instant) -> Result<Response, RequestError> {
+    pub fn rates(&self, flow: &Flow, now: Instant) -> Result<Response> {
         match SPANS.map(|span| self.meters.read(flow, span, now)) {
             [Some(minute), Some(hour), Some(day)] => Ok(Response::Rates([minute, hour, day])),
             _ => Err(ErrorKind::OverLimit.because("the meters fill their share of memory: raise --memory")),
@@ -73,12 +73,7 @@ impl Stats {
         }
     }
 
-    pub fn broker_status(
-        &self,
-        oldest_ms: Option<i64>,
-        shared: &Shared,
-        now: Instant,
-    ) -> Result<Response, RequestError> {
+    pub fn broker_status(&self, oldest_ms: Option<i64>, shared: &Shared, now: Instant) -> Result<Response> {
         let unmeasured = || ErrorKind::Failed.because("the data directory's space cannot be measured");
         let [timers, half_messages] = shared.pending_counts();
         Ok(Response::BrokerStatus(Box::new(BrokerStatus {
@@ -94,20 +89,14 @@ impl Stats {
         })))
     }
 
-    pub fn topic_stats(
-        &self,
-        topic: TopicId,
-        queues: &[QueueSnapshot],
-        catalog: &Catalog,
-        cx: &Context<'_>,
-    ) -> Response {
+    pub fn topic_stats(&self, topic: TopicId, queues: &[QueueSnapshot], cx: &Context<'_>) -> Response {
         let rows = (0..).zip(queues).filter_map(|(queue, it)| {
             let stats = QueueStats {
                 last_update_timestamp: it.last_store_ms,
                 max_offset: it.max_offset.0,
                 min_offset: it.min_offset.0,
             };
-            Some((cx.queue_name(QueueKey { topic, queue }, catalog)?, stats))
+            Some((cx.queue_name(QueueKey { topic, queue })?, stats))
         });
         Response::TopicStats { queues: rows.collect(), per_second: self.per_second((topic, None), cx.now) }
     }
@@ -116,13 +105,12 @@ impl Stats {
         &self,
         scan: GroupProgressScan,
         members: &GroupMembers,
-        catalog: &Catalog,
         cx: &Context<'_>,
     ) -> Response {
         let GroupProgressScan { group, mut rows, finds_topics, .. } = scan;
         // A topic that the members have stopped reading would show as a lag that only grows.
         if finds_topics && members.of(&group).any(|member| !member.subscriptions.is_empty()) {
-            rows.retain(|row| subscribed_topic(&group, row, catalog).is_some());
+            rows.retain(|row| subscribed_topic(&group, row, cx.catalog()).is_some());
         }
         let topics: BTreeSet<_> = rows.iter().map(|row| row.key.topic).collect();
         let rates =
@@ -137,7 +125,7 @@ impl Stats {
                 last_timestamp: row.consumed_ms,
                 pull_offset: pulled.clamp(row.reached(), row.max_offset).0,
             };
-            Some((cx.queue_name(row.key, catalog)?, progress))
+            Some((cx.queue_name(row.key)?, progress))
         });
         Response::GroupProgress { queues: queues.collect(), per_second }
     }
@@ -149,11 +137,10 @@ impl Stats {
         members: &GroupMembers,
         resizer: &Resizer,
         health: &HealthCheck,
-        catalog: &Catalog,
         cx: &Context<'_>,
     ) {
         let MetricsScan { overview, messages, consumed, reply } = scan;
-        let topics = catalog.topics().take(ROWS_MAX).map(|(id, topic)| TopicRow {
+        let topics = cx.catalog().topics().take(ROWS_MAX).map(|(id, topic)| TopicRow {
             name: topic.name.clone(),
             read_queues: topic.read_queues,
             active_queues: topic.active_queues,
@@ -164,7 +151,7 @@ impl Stats {
             per_second: self.per_second((id, None), cx.now),
         });
         let names: BTreeSet<_> =
-            catalog.groups().map(|group| &group.settings.name).chain(consumed.keys()).collect();
+            cx.catalog().groups().map(|group| &group.settings.name).chain(consumed.keys()).collect();
         let mut room = ROWS_MAX;
         let groups = names.iter().take(ROWS_MAX).map(|&name| {
             let client_ids: BTreeSet<_> =
@@ -174,7 +161,7 @@ impl Stats {
                 name: name.clone(),
                 member_count: members.of(name).count(),
                 client_ids: client_ids.into_iter().collect(),
-                lags: lags(name, consumed.get(name).cloned().unwrap_or_default(), &messages, catalog),
+                lags: lags(name, consumed.get(name).cloned().unwrap_or_default(), &messages, cx.catalog()),
                 faults: health.faults(name),
             }
         });
@@ -187,7 +174,7 @@ impl Stats {
         let _ = reply.send(Overview {
             topics: topics.collect(),
             groups: groups.collect(),
-            topic_count: catalog.topics().count(),
+            topic_count: cx.catalog().topics().count(),
             group_count: names.len(),
             stored: traffic(&self.meters.stored),
             pulled: traffic(&self.meters.pulled),

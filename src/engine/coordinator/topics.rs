@@ -1,14 +1,13 @@
 //! Creates, changes and deletes topics, and keeps their routes.
 
-use super::context::Context;
-use super::writer::CatalogWriter;
+use super::writer::Context;
 use crate::engine::api::{TopicUpdate, TopicUpdateKind};
 use crate::engine::append::AfterCommit;
 use crate::engine::session::{Permit, ReplyTo};
 use crate::engine::shared::Shared;
 use crate::log::TopicId;
 use crate::model::queue::{PERM_INHERIT, PERM_READ, PERM_WRITE, Queues};
-use crate::model::{ErrorKind, RequestError, names};
+use crate::model::{ErrorKind, RequestError, Result, names};
 use crate::state::Catalog;
 use crate::state::change::{CatalogChange, TopicLabels};
 use crate::state::topic::{HIDE_MASK, HIDE_READ_QUEUES, HIDE_WRITE_QUEUES, Target, Topic};
@@ -18,9 +17,9 @@ const AUTO_CREATE_QUEUES_MAX: u32 = 8;
 const PERM_DEFAULT: u8 = PERM_READ | PERM_WRITE;
 
 /// Publishes the recovered topics, and creates those that clients expect of every broker.
-pub fn open_routes(writer: &mut CatalogWriter, cx: &mut Context<'_>) {
+pub fn open_routes(cx: &mut Context<'_>) {
     let mut routes: Vec<_> =
-        writer.catalog.topics().map(|(_, it)| (it.name.clone(), Some(it.offer()))).collect();
+        cx.catalog().topics().map(|(_, it)| (it.name.clone(), Some(it.offer()))).collect();
     if cx.shared.settings.auto_create_topics {
         let (perm, count) = (PERM_DEFAULT | PERM_INHERIT, AUTO_CREATE_QUEUES_MAX);
         let queues = Queues { perm, read_queue_nums: count, topic_sys_flag: 0, write_queue_nums: count };
@@ -29,7 +28,7 @@ pub fn open_routes(writer: &mut CatalogWriter, cx: &mut Context<'_>) {
     cx.shared.routes.update_local(&routes);
     cx.shared.announcer.announce();
     for name in [names::TRACE_TOPIC, &names::reply_topic(&cx.shared.routes.local().cluster)] {
-        create_system_topic(name, writer, cx);
+        create_system_topic(name, cx);
     }
 }
 
@@ -45,101 +44,91 @@ pub fn publish_routes(changed: &[TopicId], before: &Catalog, after: &Catalog, sh
     }
 }
 
-pub fn update(reply_to: ReplyTo, update: TopicUpdate, writer: &mut CatalogWriter, cx: &mut Context<'_>) {
-    if let Err(error) = put(update, writer, cx) {
+pub fn update(reply_to: ReplyTo, update: TopicUpdate, cx: &mut Context<'_>) {
+    if let Err(error) = put(update, cx) {
         return cx.mailbox.fail(reply_to, error);
     }
-    writer.prove_lead(cx);
+    cx.prove_lead();
     cx.appender.after_commit(AfterCommit::Announce(reply_to), cx.now);
 }
 
 /// Logs the intent. The response need not wait for the queues' tombstones: the name is free, and ids are not reused.
-pub fn delete(reply_to: ReplyTo, name: &str, writer: &mut CatalogWriter, cx: &mut Context<'_>) {
-    if let Some((id, _)) = writer.catalog.topic(name) {
+pub fn delete(reply_to: ReplyTo, name: &str, cx: &mut Context<'_>) {
+    if let Some((id, _)) = cx.catalog().topic(name) {
         if let Err(error) = cx.appender.check_open_to_free_space() {
             return cx.mailbox.fail(reply_to, error);
         }
-        writer.stage(id, CatalogChange::TopicDeleting(()), cx);
+        cx.stage(id, CatalogChange::TopicDeleting(()));
         cx.appender.after_commit(AfterCommit::TopicDeleting(id), cx.now);
     }
-    writer.prove_lead(cx);
+    cx.prove_lead();
     cx.appender.after_commit(AfterCommit::Announce(reply_to), cx.now);
 }
 
 /// Creates the topic that a send names, and resumes the send's session once that has committed.
-pub fn ensure(permit: Permit, name: &str, queues: u32, writer: &mut CatalogWriter, cx: &mut Context<'_>) {
+pub fn ensure(permit: Permit, name: &str, queues: u32, cx: &mut Context<'_>) {
     let queues = if names::is_group_topic(name) { 1 } else { queues.clamp(1, AUTO_CREATE_QUEUES_MAX) };
-    match create_if_missing(name, queues, writer, cx) {
+    match create_if_missing(name, queues, cx) {
         Ok(()) => cx.appender.after_commit(AfterCommit::Resume(permit), cx.now),
         Err(error) => cx.mailbox.resume(permit, Some(error)),
     }
 }
 
-pub fn create_system_topic(name: &str, writer: &mut CatalogWriter, cx: &mut Context<'_>) {
-    if let Err(error) = create_if_missing(name, 1, writer, cx) {
+pub fn create_system_topic(name: &str, cx: &mut Context<'_>) {
+    if let Err(error) = create_if_missing(name, 1, cx) {
         tracing::warn!(topic = name, %error, "cannot create a system topic");
     }
 }
 
-pub fn create_if_missing(
-    name: &str,
-    queues: u32,
-    writer: &mut CatalogWriter,
-    cx: &mut Context<'_>,
-) -> Result<(), RequestError> {
-    if writer.catalog.topic(name).is_some() {
+pub fn create_if_missing(name: &str, queues: u32, cx: &mut Context<'_>) -> Result<()> {
+    if cx.catalog().topic(name).is_some() {
         return Ok(());
     }
     let kind =
         TopicUpdateKind::Put { perm: if name == names::UNDECIDED_TOPIC { PERM_READ } else { PERM_DEFAULT } };
-    put(TopicUpdate { name: name.into(), target: Target::of(queues), kind, labels: None }, writer, cx)
+    put(TopicUpdate { name: name.into(), target: Target::of(queues), kind, labels: None }, cx)
 }
 
 /// Stages the topic's record and its labels, each only if it has changed.
-fn put(update: TopicUpdate, writer: &mut CatalogWriter, cx: &mut Context<'_>) -> Result<(), RequestError> {
-    let old = writer.catalog.topic(&update.name).map(|(id, topic)| (id, topic.clone()));
+fn put(update: TopicUpdate, cx: &mut Context<'_>) -> Result<()> {
+    let old = cx.catalog().topic(&update.name).map(|(id, topic)| (id, topic.clone()));
     let topic = updated(old.as_ref().map(|(_, old)| &**old), &update)?;
     let id = match old {
         Some((id, old)) if *old == topic => id,
         Some((id, old)) => {
             if topic.target.read_queues > old.opened_queues {
-                writer.check_memory(cx.shared)?;
+                cx.check_memory()?;
             }
             cx.appender.check_open()?;
             if topic.slots.is_none() && old.target.active_queues() != topic.target.active_queues() {
-                warn_of_reordering(&topic.name, &writer.catalog);
+                warn_of_reordering(&topic.name, cx.catalog());
             }
-            stage_topic(id, topic, writer, cx)?
+            stage_topic(id, topic, cx)?
         }
         None => {
-            writer.check_memory(cx.shared)?;
+            cx.check_memory()?;
             cx.appender.check_open()?;
-            let id = writer.catalog.next_topic_id(topic.slots.is_some());
+            let id = cx.catalog().next_topic_id(topic.slots.is_some());
             let id = id.ok_or_else(|| ErrorKind::OverLimit.because("every topic id has been used"))?;
-            stage_topic(id, topic, writer, cx)?
+            stage_topic(id, topic, cx)?
         }
     };
     let Some(labels) = update.labels else { return Ok(()) };
-    let old = writer.catalog.labels(id);
+    let old = cx.catalog().labels(id);
     let message_type = labels.message_type.or(old.message_type.clone()).filter(|kind| !kind.is_empty());
     let labels = TopicLabels { message_type, ..labels };
     if labels != old {
         cx.appender.check_open()?;
-        writer.stage(id, CatalogChange::TopicLabels(labels), cx);
+        cx.stage(id, CatalogChange::TopicLabels(labels));
     }
     Ok(())
 }
 
-fn stage_topic(
-    id: TopicId,
-    topic: Topic,
-    writer: &mut CatalogWriter,
-    cx: &mut Context<'_>,
-) -> Result<TopicId, RequestError> {
+fn stage_topic(id: TopicId, topic: Topic, cx: &mut Context<'_>) -> Result<TopicId> {
     if topic.perm & HIDE_MASK != 0 {
-        writer.raise_format_level(2, cx)?;
+        cx.raise_format_level(2)?;
     }
-    writer.stage(id, CatalogChange::Topic(topic), cx);
+    cx.stage(id, CatalogChange::Topic(topic));
     Ok(id)
 }
 
@@ -155,7 +144,7 @@ fn warn_of_reordering(topic: &str, catalog: &Catalog) {
 }
 
 /// What the update makes of the topic.
-fn updated(old: Option<&Topic>, update: &TopicUpdate) -> Result<Topic, RequestError> {
+fn updated(old: Option<&Topic>, update: &TopicUpdate) -> Result<Topic> {
     let name = &update.name;
     let slots = match (old, update.kind) {
         (None, TopicUpdateKind::Resize) => return Err(RequestError::no_topic(name)),

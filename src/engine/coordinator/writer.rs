@@ -1,26 +1,29 @@
 //! The one writer of the catalog.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
-use super::context::Context;
 use super::unlogged::{Item, Unlogged};
 use crate::engine::api::Response;
-use crate::engine::append::{AfterCommit, Barrier};
+use crate::engine::append::{AfterCommit, Appender, Barrier};
+use crate::engine::mailbox::Mailbox;
 use crate::engine::session::ReplyTo;
 use crate::engine::shared::Shared;
-use crate::log::TopicId;
-use crate::model::{ErrorKind, RequestError};
+use crate::log::{QueueKey, TopicId};
+use crate::model::queue::MessageQueue;
+use crate::model::{ErrorKind, Result};
+use crate::runtime::clock::Now;
 use crate::state::Catalog;
 use crate::state::change::CatalogChange;
 
 /// Owns the tentative catalog, which has every decided change applied already, and stages the records of those changes.
 ///
 /// The other parts of the coordinator decide on that catalog, and change it in one of two ways. What an operator asks
-/// for is [staged](CatalogWriter::stage), and answered once it has committed. What consumers say of themselves is
-/// [noted](CatalogWriter::note): it takes effect at once, and is logged as soon as the log takes it. The other shards
+/// for is [staged](Context::stage), and answered once it has committed. What consumers say of themselves is
+/// [noted](Context::note): it takes effect at once, and is logged as soon as the log takes it. The other shards
 /// and the name servers hear of a topic only after its record has committed.
 pub struct CatalogWriter {
-    /// Read it freely, but change it only through this type.
+    /// Read it freely, but change it only through a [`Context`].
     pub(super) catalog: Catalog,
     /// The point after the last record that was staged here.
     pub(super) barrier: Barrier,
@@ -40,113 +43,152 @@ pub struct StagedTopic {
 }
 
 impl CatalogWriter {
-    pub(super) fn new(catalog: Catalog) -> CatalogWriter {
+    pub fn new(catalog: Catalog) -> CatalogWriter {
         let (barrier, unlogged, staged_topics, unannounced) = Default::default();
         CatalogWriter { catalog, barrier, has_changed_consumers: false, unlogged, staged_topics, unannounced }
     }
+}
+
+/// What every part of the coordinator borrows from its shard for one call. Its methods are the only way to change the
+/// catalog.
+pub struct Context<'a> {
+    pub shared: &'a Shared,
+    pub writer: &'a mut CatalogWriter,
+    pub appender: &'a mut Appender,
+    pub mailbox: &'a mut Mailbox,
+    pub now: Instant,
+    pub wall_ms: i64,
+}
+
+impl<'a> Context<'a> {
+    pub fn new(
+        shared: &'a Shared,
+        writer: &'a mut CatalogWriter,
+        appender: &'a mut Appender,
+        mailbox: &'a mut Mailbox,
+        now: Now,
+    ) -> Context<'a> {
+        Context { shared, writer, appender, mailbox, now: now.instant, wall_ms: now.wall_ms }
+    }
+
+    /// The tentative catalog.
+    pub(super) fn catalog(&self) -> &Catalog {
+        &self.writer.catalog
+    }
+
+    /// How clients name a queue. `None` once its topic is deleted.
+    pub(super) fn queue_name(&self, key: QueueKey) -> Option<MessageQueue> {
+        let topic = self.catalog().topic_by_id(key.topic)?.name.to_string();
+        Some(MessageQueue {
+            broker_name: self.shared.routes.local().name.clone(),
+            queue_id: key.queue,
+            topic,
+        })
+    }
 
     /// Stages a record, and applies it to the tentative catalog. The caller has checked that the appender is open.
-    pub(super) fn stage(&mut self, topic: TopicId, change: CatalogChange, cx: &mut Context<'_>) {
+    pub(super) fn stage(&mut self, topic: TopicId, change: CatalogChange) {
         // The log must have the group before a record that rests on it.
         match &change {
-            CatalogChange::GroupRules(rules) => self.stage_item(&Item::Group(rules.group.clone()), cx),
+            CatalogChange::GroupRules(rules) => self.stage_item(&Item::Group(rules.group.clone())),
             CatalogChange::GroupDeleted(name) => {
-                self.stage_item(&Item::Group(name.clone()), cx);
-                self.unlogged.retain(|item, _| !item.belongs_to(name));
+                self.stage_item(&Item::Group(name.clone()));
+                self.writer.unlogged.retain(|item, _| !item.belongs_to(name));
             }
             _ => {}
         }
         assert!(
-            change.format_level() <= self.catalog.format_level().max(1),
+            change.format_level() <= self.writer.catalog.format_level().max(1),
             "the level is raised before {change:?}"
         );
-        change.encode(topic, cx.appender.stage());
-        self.barrier = cx.appender.barrier();
+        change.encode(topic, self.appender.stage());
+        self.writer.barrier = self.appender.barrier();
         if let CatalogChange::Topic(_) = change {
-            let is_new = self.catalog.topic_by_id(topic).is_none();
-            self.staged_topics.push(StagedTopic { id: topic, is_new, barrier: self.barrier });
+            let is_new = self.writer.catalog.topic_by_id(topic).is_none();
+            self.writer.staged_topics.push(StagedTopic { id: topic, is_new, barrier: self.writer.barrier });
         } else {
-            self.has_changed_consumers = true;
+            self.writer.has_changed_consumers = true;
         }
         let is_deletion = matches!(change, CatalogChange::TopicDeleting(()));
-        self.catalog.apply(topic, change).expect("only what applies is staged");
+        self.writer.catalog.apply(topic, change).expect("only what applies is staged");
         if is_deletion {
             // The deletion may have undone changes that were still waiting for the log.
-            self.unlogged.retain(|item, logged| item.record(&self.catalog) != *logged);
+            self.writer.unlogged.retain(|item, logged| item.record(&self.writer.catalog) != *logged);
         }
     }
 
     /// Makes a change take effect now, and stages its record unless that has to wait.
-    pub(super) fn note(&mut self, topic: TopicId, change: CatalogChange, cx: &mut Context<'_>) {
+    pub(super) fn note(&mut self, topic: TopicId, change: CatalogChange) {
         let item = Item::of(topic, &change);
-        let before = item.record(&self.catalog);
+        let before = item.record(&self.writer.catalog);
         if before.as_ref() == Some(&change) {
             return;
         }
-        let logged = self.unlogged.remove(&item).unwrap_or(before);
+        let logged = self.writer.unlogged.remove(&item).unwrap_or(before);
         if logged.as_ref() != Some(&change) {
-            self.unlogged.insert(item, logged);
+            self.writer.unlogged.insert(item, logged);
         }
-        self.catalog.apply(topic, change).expect("only what applies is noted");
-        self.has_changed_consumers = true;
-        self.stage_unlogged(cx);
+        self.writer.catalog.apply(topic, change).expect("only what applies is noted");
+        self.writer.has_changed_consumers = true;
+        self.stage_unlogged();
     }
 
     /// Stages as many of the noted changes as the log takes now.
-    pub(super) fn stage_unlogged(&mut self, cx: &mut Context<'_>) {
-        while let Some(item) = self.unlogged.keys().next().cloned()
-            && cx.appender.check_open().is_ok()
+    pub(super) fn stage_unlogged(&mut self) {
+        while let Some(item) = self.writer.unlogged.keys().next().cloned()
+            && self.appender.check_open().is_ok()
         {
-            let level = item.record(&self.catalog).map_or(1, |record| record.format_level());
-            if self.raise_format_level(level, cx).is_err() {
+            let level = item.record(&self.writer.catalog).map_or(1, |record| record.format_level());
+            if self.raise_format_level(level).is_err() {
                 return;
             }
-            self.stage_item(&item, cx);
+            self.stage_item(&item);
         }
     }
 
-    fn stage_item(&mut self, item: &Item, cx: &mut Context<'_>) {
-        if self.unlogged.remove(item).is_some()
-            && let Some(record) = item.record(&self.catalog)
+    fn stage_item(&mut self, item: &Item) {
+        if self.writer.unlogged.remove(item).is_some()
+            && let Some(record) = item.record(&self.writer.catalog)
         {
-            record.encode(item.topic_id(), cx.appender.stage());
-            self.barrier = cx.appender.barrier();
+            record.encode(item.topic_id(), self.appender.stage());
+            self.writer.barrier = self.appender.barrier();
         }
     }
 
     pub(super) fn take_staged_topics(&mut self) -> Vec<StagedTopic> {
-        std::mem::take(&mut self.staged_topics)
+        std::mem::take(&mut self.writer.staged_topics)
     }
 
     /// Call before staging a record of this format level. It fails while a node of the group may not know the level.
-    pub fn raise_format_level(&mut self, level: u32, cx: &mut Context<'_>) -> Result<(), RequestError> {
-        if self.catalog.format_level() < level {
-            cx.appender.check_open()?;
-            cx.shared
+    pub fn raise_format_level(&mut self, level: u32) -> Result<()> {
+        if self.writer.catalog.format_level() < level {
+            self.appender.check_open()?;
+            self.shared
                 .progress
                 .allow_format_level(level)
                 .map_err(|cause| ErrorKind::Failed.because(cause.to_string()))?;
             tracing::info!(level, "raising the log's format level");
-            self.stage(TopicId::NONE, CatalogChange::FormatLevel(level), cx);
+            self.stage(TopicId::NONE, CatalogChange::FormatLevel(level));
         }
         Ok(())
     }
 
     /// Call before answering a request for a change, which may have changed nothing only because our state is stale.
     /// In a group this gives the response a record to wait for, which a deposed primary cannot commit.
-    pub(super) fn prove_lead(&mut self, cx: &mut Context<'_>) {
-        if !cx.shared.is_in_group {
+    pub(super) fn prove_lead(&mut self) {
+        if !self.shared.is_in_group {
             return;
         }
-        if cx.appender.stage().is_empty() && !cx.shared.log.is_reserve_low() {
-            CatalogChange::LogStart(self.catalog.log_start()).encode(TopicId::NONE, cx.appender.stage());
+        if self.appender.stage().is_empty() && !self.shared.log.is_reserve_low() {
+            CatalogChange::LogStart(self.writer.catalog.log_start())
+                .encode(TopicId::NONE, self.appender.stage());
         }
-        self.barrier = cx.appender.barrier();
+        self.writer.barrier = self.appender.barrier();
     }
 
     /// Ask before any change that makes the catalog larger.
-    pub(super) fn check_memory(&self, shared: &Shared) -> Result<(), RequestError> {
-        if self.catalog.weight_bytes() >= shared.budget.catalog_bytes {
+    pub(super) fn check_memory(&self) -> Result<()> {
+        if self.writer.catalog.weight_bytes() >= self.shared.budget.catalog_bytes {
             let remark =
                 "topics, queues, groups and locks fill their share of memory: delete some, or raise --memory";
             return Err(ErrorKind::OverLimit.because(remark));
@@ -155,25 +197,25 @@ impl CatalogWriter {
     }
 
     /// Responds once every change that was staged here has committed.
-    pub(super) fn respond_once_durable(&self, reply_to: ReplyTo, response: Response, cx: &mut Context<'_>) {
-        if cx.appender.has_applied(self.barrier) {
-            cx.mailbox.respond(reply_to, response);
+    pub(super) fn respond_once_durable(&mut self, reply_to: ReplyTo, response: Response) {
+        if self.appender.has_applied(self.writer.barrier) {
+            self.mailbox.respond(reply_to, response);
         } else {
-            cx.appender.after_commit(AfterCommit::Respond(reply_to, response), cx.now);
+            self.appender.after_commit(AfterCommit::Respond(reply_to, response), self.now);
         }
     }
 
     /// Responds once the name servers know the routes as they are now.
-    pub fn respond_once_announced(&mut self, reply_to: ReplyTo, cx: &Context<'_>) {
-        self.unannounced.push_back((cx.shared.announcer.revision(), reply_to));
+    pub fn respond_once_announced(&mut self, reply_to: ReplyTo) {
+        self.writer.unannounced.push_back((self.shared.announcer.revision(), reply_to));
     }
 
-    pub(super) fn poll_announced(&mut self, cx: &mut Context<'_>) {
-        let announcer = &cx.shared.announcer;
+    pub(super) fn poll_announced(&mut self) {
+        let announcer = &self.shared.announcer;
         while let Some((_, reply_to)) =
-            self.unannounced.pop_front_if(|(revision, _)| announcer.has_announced(*revision))
+            self.writer.unannounced.pop_front_if(|(revision, _)| announcer.has_announced(*revision))
         {
-            cx.mailbox.respond(reply_to, Response::Done);
+            self.mailbox.respond(reply_to, Response::Done);
         }
     }
 }

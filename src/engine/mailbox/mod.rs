@@ -26,7 +26,7 @@ use super::api::{Notice, Outbound, Output, Response};
 use super::session::{Permit, Pool, ReplyTo, Session};
 use crate::log::QueueKey;
 use crate::metrics::latency::Trace;
-use crate::model::RequestError;
+use crate::model::{RequestError, Result};
 use crate::runtime::doorbell::Doorbell;
 use crate::state::owner;
 
@@ -116,7 +116,7 @@ impl Mailbox {
         self.finish(reply_to.permit, Output::Failures(reply_to.request.into_iter().collect(), error), None);
     }
 
-    pub fn reply(&mut self, reply_to: ReplyTo, result: Result<Response, RequestError>) {
+    pub fn reply(&mut self, reply_to: ReplyTo, result: Result<Response>) {
         match result {
             Ok(response) => self.respond(reply_to, response),
             Err(error) => self.fail(reply_to, error),

@@ -22,7 +22,7 @@ pub struct Read {
 
 /// Every kind of request that may have to wait for a message, for the disk or for its client.
 pub enum ReadKind {
-    Pull(QueueKey, Pull),
+    Pull(Pull),
     Start(StartQuery),
     SendBack(SendBack),
     Search(Search),
@@ -33,6 +33,7 @@ pub enum ReadKind {
 
 /// A consumer's request for the next messages of a queue. It runs on the queue's owner.
 pub struct Pull {
+    pub key: QueueKey,
     pub group: Name,
     /// It is taken when the pull arrives. Applied on a wake-up, it would rewind later commits.
     pub commit: Option<QueueOffset>,

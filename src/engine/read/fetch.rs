@@ -9,7 +9,7 @@ use crate::engine::session::{Pool, Session};
 use crate::log::Position;
 use crate::message::Message;
 use crate::message::layout::{Layout, Served};
-use crate::model::{ErrorKind, RequestError};
+use crate::model::{ErrorKind, RequestError, Result};
 use crate::security::Right;
 use crate::state::effort::Effort;
 
@@ -41,11 +41,7 @@ impl Fetch {
 }
 
 /// Makes a stored message fit for a client, and counts the effort of that.
-pub fn adapt<'a>(
-    layout: Layout,
-    message: Message<'a>,
-    effort: &mut Effort,
-) -> Result<Served<'a>, RequestError> {
+pub fn adapt<'a>(layout: Layout, message: Message<'a>, effort: &mut Effort) -> Result<Served<'a>> {
     let served = layout.adapt(message);
     // It may have inflated megabytes before it failed.
     effort.add(served.as_ref().map_or(Effort::SLICE_STEPS, Served::effort));

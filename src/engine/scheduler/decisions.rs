@@ -12,7 +12,7 @@ use crate::log::record::{KIND_HALF, KIND_TIMER};
 use crate::message::properties::{self, PRODUCER_GROUP, UNIQUE_KEY};
 use crate::message::schedule::{bad_recall_handle, recall_handle};
 use crate::message::{Draft, TRANSACTION_COMMIT};
-use crate::model::{ErrorKind, RequestError};
+use crate::model::{ErrorKind, Result};
 use crate::security::Right;
 
 impl Scheduler {
@@ -63,7 +63,7 @@ impl Scheduler {
         &self,
         job: &DecisionJob,
         found: Option<Result<Found<'a>, ReadError>>,
-    ) -> Result<Found<'a>, RequestError> {
+    ) -> Result<Found<'a>> {
         let found = match found.transpose() {
             Ok(found) => found,
             Err(ReadError::Damaged(cause) | ReadError::Failed(cause)) => {

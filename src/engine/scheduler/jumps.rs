@@ -112,9 +112,9 @@ impl ClockWatch {
 
     /// Stages the clock with all the shifts that the log lacks, and tells whether it could.
     fn log(&mut self, new_shifts: &[Shift], shared: &Shared, cx: &mut Context<'_>) -> bool {
-        let writer_cx = &mut coordinator::Context::new(shared, cx.appender, cx.mailbox, cx.now);
+        let writer_cx = &mut coordinator::Context::new(shared, cx.writer, cx.appender, cx.mailbox, cx.now);
         let is_open = writer_cx.appender.check_open_to_free_space().is_ok()
-            && cx.writer.raise_format_level(FORMAT_LEVEL, writer_cx).is_ok();
+            && writer_cx.raise_format_level(FORMAT_LEVEL).is_ok();
         if is_open {
             // A record that is on its way has the unlogged shifts already.
             let unlogged =

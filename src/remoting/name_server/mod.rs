@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use crate::cluster::controller::Controller;
 use crate::cluster::routes::Routes;
 use crate::cluster::values::Values;
-use crate::model::{ErrorKind, RequestError};
+use crate::model::{ErrorKind, Result};
 use crate::net::Stream;
 use crate::remoting::access;
 use crate::security::Accounts;
@@ -134,7 +134,7 @@ impl NameServer {
         permit.map_err(|_| io::Error::other("too many large frames are in transit"))
     }
 
-    fn admit(&self, header: &Header, body: &[u8], client: &mut Client) -> Result<(), RequestError> {
+    fn admit(&self, header: &Header, body: &[u8], client: &mut Client) -> Result<()> {
         let Some(accounts) = &self.accounts else { return Ok(()) };
         let Err(error) = access::admit(&accounts.load(), header, body).map(drop) else { return Ok(()) };
         if !std::mem::replace(&mut client.was_denied, true) {

@@ -7,7 +7,7 @@ use super::{Client, NameServer};
 use crate::cluster::controller::Controller;
 use crate::cluster::routes::Registration;
 use crate::cluster::values::Key;
-use crate::model::{BrokerData, ErrorKind, LogEpoch, PRIMARY_ID, RequestError, excerpt, names};
+use crate::model::{BrokerData, ErrorKind, LogEpoch, PRIMARY_ID, RequestError, Result, excerpt, names};
 use crate::runtime::clock::Now;
 use crate::wire::route::{RegistrationBody, TopicList, with_bare_broker_ids};
 use crate::wire::{Command, Fields, Header, code, json_body, request, response};
@@ -25,7 +25,7 @@ impl NameServer {
         body: &[u8],
         client: &Client,
         out: &mut Vec<u8>,
-    ) -> Result<(), RequestError> {
+    ) -> Result<()> {
         let (routes, fields) = (&self.routes, &header.fields);
         let text = |name| fields.field(name).text();
         let success = Command::answer(out, response::SUCCESS, header.opaque);
@@ -103,18 +103,18 @@ impl NameServer {
         Ok(())
     }
 
-    fn controller(&self) -> Result<&Arc<Controller>, RequestError> {
+    fn controller(&self) -> Result<&Arc<Controller>> {
         self.controller
             .as_ref()
             .ok_or_else(|| ErrorKind::Unsupported.because("this broker is not in a cluster"))
     }
 }
 
-fn decode_key(fields: &Fields) -> Result<Key, RequestError> {
+fn decode_key(fields: &Fields) -> Result<Key> {
     Ok((fields.field("namespace").text()?.to_owned(), fields.field("key").text()?.to_owned()))
 }
 
-fn decode_registration(fields: &Fields, body: &[u8], connection: u64) -> Result<Registration, RequestError> {
+fn decode_registration(fields: &Fields, body: &[u8], connection: u64) -> Result<Registration> {
     if fields.field("compressed").flag_or(false)? {
         return Err(ErrorKind::Failed
             .because("compressed registrations are not supported: set compressedRegister=false"));
@@ -143,7 +143,7 @@ fn decode_registration(fields: &Fields, body: &[u8], connection: u64) -> Result<
         address: name("brokerAddr")?,
         log_epoch,
         is_complete: fields.field("keroloxComplete").flag_or(false)?,
-        topics: topics.collect::<Result<_, RequestError>>()?,
+        topics: topics.collect::<Result<_>>()?,
         connection,
         expires: Instant::now() + Duration::from_millis(liveness_ms.into()),
     })

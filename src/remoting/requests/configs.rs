@@ -9,7 +9,7 @@ use crate::engine::api::RequestContext;
 use crate::engine::{Dispatcher, Shared};
 use crate::flush::Stage;
 use crate::log::TopicId;
-use crate::model::{RequestError, names};
+use crate::model::{RequestError, Result, names};
 use crate::state::Catalog;
 use crate::state::change::GroupRules;
 use crate::state::topic::Topic;
@@ -19,11 +19,7 @@ use crate::wire::header::Header;
 use crate::wire::route::{DataVersion, MESSAGE_TYPE, TopicConfig, TopicList, TopicTable};
 
 /// The body of the response. The committed catalog has all that it takes, so no shard is asked.
-pub fn describe(
-    header: &Header,
-    from: &RequestContext<'_>,
-    dispatcher: &Dispatcher<'_>,
-) -> Result<Vec<u8>, RequestError> {
+pub fn describe(header: &Header, from: &RequestContext<'_>, dispatcher: &Dispatcher<'_>) -> Result<Vec<u8>> {
     let (Dispatcher { shared, catalog, .. }, fields) = (dispatcher, &header.fields);
     let data_version = DataVersion { timestamp: from.now.wall_ms, ..Default::default() };
     let body = match header.code {

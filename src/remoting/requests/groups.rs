@@ -2,7 +2,7 @@
 
 use super::non_empty;
 use crate::engine::api::{ConsumerHeartbeat, CoordinatorRequest, Heartbeat, LockRequest};
-use crate::model::{ErrorKind, Name, RequestError, names};
+use crate::model::{ErrorKind, Name, Result, names};
 use crate::remoting::dialect::Dialect;
 use crate::state::change::{GroupRules, Start};
 use crate::state::filter::Filter;
@@ -12,7 +12,7 @@ use crate::wire::admin::GroupConfig;
 use crate::wire::header::{Fields, Header};
 use crate::wire::{heartbeat, json_body};
 
-pub fn heartbeat(header: &Header, body: &[u8]) -> Result<CoordinatorRequest, RequestError> {
+pub fn heartbeat(header: &Header, body: &[u8]) -> Result<CoordinatorRequest> {
     let body: heartbeat::Heartbeat = json_body("heartbeat", body)?;
     let subscription = |it: &heartbeat::Subscription| Subscription {
         topic: it.topic.as_str().into(),
@@ -41,7 +41,7 @@ pub fn heartbeat(header: &Header, body: &[u8]) -> Result<CoordinatorRequest, Req
     }))
 }
 
-pub fn unregister(fields: &Fields) -> Result<CoordinatorRequest, RequestError> {
+pub fn unregister(fields: &Fields) -> Result<CoordinatorRequest> {
     let consumers = non_empty(fields, "consumerGroup").map(names::check_group).transpose()?;
     let producers = non_empty(fields, "producerGroup").map(names::check_producer_group).transpose()?;
     Ok(CoordinatorRequest::Unregister {
@@ -50,18 +50,18 @@ pub fn unregister(fields: &Fields) -> Result<CoordinatorRequest, RequestError> {
     })
 }
 
-pub fn check_filter(body: &[u8]) -> Result<(), RequestError> {
+pub fn check_filter(body: &[u8]) -> Result<()> {
     let heartbeat::FilterCheck { subscription_data } = json_body("filter check", body)?;
     Filter::parse(&subscription_data.expression_type, &subscription_data.sub_string).map(drop)
 }
 
-pub fn lock_request(body: &[u8]) -> Result<LockRequest, RequestError> {
+pub fn lock_request(body: &[u8]) -> Result<LockRequest> {
     let body: heartbeat::LockRequest = json_body("lock request", body)?;
     let group = names::check_group(&body.consumer_group)?.into();
     Ok(LockRequest { group, client_id: names::check_client_id(&body.client_id)?.into(), queues: body.mq_set })
 }
 
-pub fn update(body: &[u8]) -> Result<CoordinatorRequest, RequestError> {
+pub fn update(body: &[u8]) -> Result<CoordinatorRequest> {
     let config: GroupConfig = json_body("group configuration", body)?;
     // With no retry queue, RocketMQ answers a send-back with success and drops the message.
     if !(1..=SLOTS_MAX as i32).contains(&config.retry_queue_nums) || config.retry_max_times < 0 {
@@ -80,7 +80,7 @@ pub fn update(body: &[u8]) -> Result<CoordinatorRequest, RequestError> {
     }))
 }
 
-pub fn delete(fields: &Fields) -> Result<CoordinatorRequest, RequestError> {
+pub fn delete(fields: &Fields) -> Result<CoordinatorRequest> {
     // The second is the 4.x tools' name for it.
     let with_offsets =
         fields.field("cleanOffset").flag_or(false)? || fields.field("removeOffset").flag_or(false)?;

@@ -10,13 +10,13 @@ use crate::log::Position;
 use crate::message::schedule::{DelayLevels, bad_recall_handle, recalled_id};
 use crate::message::send::SendRequest;
 use crate::message::{TRANSACTION_COMMIT, TRANSACTION_ROLLBACK, decode_offset_id, properties};
-use crate::model::{ErrorKind, QueueOffset, RequestError, excerpt, names};
+use crate::model::{ErrorKind, QueueOffset, Result, excerpt, names};
 use crate::remoting::dialect::Dialect;
 use crate::wire::header::{Fields, Header};
 use crate::wire::pull::{FLAG_COMMIT, FLAG_HOLD, FLAG_SUBSCRIPTION};
 use crate::wire::send;
 
-pub fn decode_pull(header: &Header, client: ClientKey) -> Result<PullRequest<'_>, RequestError> {
+pub fn decode_pull(header: &Header, client: ClientKey) -> Result<PullRequest<'_>> {
     let fields = &header.fields;
     let flag: i32 = fields.field("sysFlag").number()?;
     // These are signed in RocketMQ, which takes any value.
@@ -51,12 +51,12 @@ pub fn decode_pull(header: &Header, client: ClientKey) -> Result<PullRequest<'_>
     })
 }
 
-pub fn reply<'a>(header: &'a Header, body: &'a [u8]) -> Result<Request<'a>, RequestError> {
+pub fn reply<'a>(header: &'a Header, body: &'a [u8]) -> Result<Request<'a>> {
     let producer_group = send::producer_group(&header.fields);
     Ok(Request::Reply(SendRequest { producer_group, ..SendRequest::decode(header, body)? }))
 }
 
-pub fn send_back<'a>(fields: &'a Fields, levels: &DelayLevels) -> Result<Request<'a>, RequestError> {
+pub fn send_back<'a>(fields: &'a Fields, levels: &DelayLevels) -> Result<Request<'a>> {
     let group = names::check_group(fields.field("group").text()?)?.into();
     let mut level = fields.field("delayLevel").number_or(0)?;
     // Our own client also names the pause that it wants, because it does not know this broker's levels.
@@ -68,7 +68,7 @@ pub fn send_back<'a>(fields: &'a Fields, levels: &DelayLevels) -> Result<Request
     Ok(Request::SendBack(SendBackRequest { position, group, level, retries_max }))
 }
 
-pub fn end_transaction(fields: &Fields) -> Result<Request<'_>, RequestError> {
+pub fn end_transaction(fields: &Fields) -> Result<Request<'_>> {
     let verdict = match fields.field("commitOrRollback").number()? {
         0 => Verdict::Unknown,
         TRANSACTION_COMMIT => Verdict::Commit,
@@ -81,14 +81,14 @@ pub fn end_transaction(fields: &Fields) -> Result<Request<'_>, RequestError> {
     Ok(Request::Decide(id, Decision::EndTransaction { group, state_offset, verdict }))
 }
 
-pub fn recall(fields: &Fields) -> Result<Request<'_>, RequestError> {
+pub fn recall(fields: &Fields) -> Result<Request<'_>> {
     let topic = names::check_topic(fields.field("topic").text()?)?.into();
     let handle = fields.field("recallHandle").text()?;
     let id = Position(recalled_id(handle).ok_or_else(bad_recall_handle)?);
     Ok(Request::Decide(id, Decision::Recall { topic, handle: handle.into() }))
 }
 
-pub fn lookup(header: &Header) -> Result<Request<'_>, RequestError> {
+pub fn lookup(header: &Header) -> Result<Request<'_>> {
     let field = |name| header.fields.field(name);
     let (topic, key, index) = (field("topic").text()?, field("key").text()?, field("indexType").value);
     if !matches!(index, None | Some("" | "K" | "U")) || non_empty(&header.fields, "lastKey").is_some() {
@@ -109,7 +109,7 @@ pub fn lookup(header: &Header) -> Result<Request<'_>, RequestError> {
     }))
 }
 
-pub fn consume_directly(fields: &Fields) -> Result<Request<'_>, RequestError> {
+pub fn consume_directly(fields: &Fields) -> Result<Request<'_>> {
     let Some((_, position)) = decode_offset_id(fields.field("msgId").text()?) else {
         return Err(ErrorKind::Invalid.because("field msgId is not an offset message id"));
     };

@@ -19,7 +19,7 @@ use crate::engine::api::{
 use crate::log::Position;
 use crate::message::send::SendRequest;
 use crate::metrics::latency::WINDOW_MAX;
-use crate::model::{ErrorKind, Name, RequestError, excerpt, names};
+use crate::model::{ErrorKind, Name, Result, excerpt, names};
 use crate::wire::admin::decode_table;
 use crate::wire::code::{self, request, response};
 use crate::wire::command::Command;
@@ -161,11 +161,7 @@ fn respond(header: &Header, body: &[u8], responses: &mut Vec<u8>) -> Result<(), 
 
 /// The topic and the groups that a request names.
 #[cold]
-fn namespace_use<'a>(
-    namespace: &'a str,
-    header: &'a Header,
-    body: &[u8],
-) -> Result<NamespaceUse<'a>, RequestError> {
+fn namespace_use<'a>(namespace: &'a str, header: &'a Header, body: &[u8]) -> Result<NamespaceUse<'a>> {
     let fields = &header.fields;
     let (topic, groups, access) = match header.code {
         code if send::is_send(code) => (Some(send::topic(fields)?), Vec::new(), NamespaceAccess::Use),
@@ -189,7 +185,7 @@ fn namespace_use<'a>(
     Ok(NamespaceUse { namespace, topic, groups, access })
 }
 
-fn latency_window(fields: &Fields) -> Result<Duration, RequestError> {
+fn latency_window(fields: &Fields) -> Result<Duration> {
     let window = Duration::from_secs(fields.field("windowSeconds").number()?);
     if window.is_zero() || window > WINDOW_MAX {
         return Err(
@@ -199,19 +195,19 @@ fn latency_window(fields: &Fields) -> Result<Duration, RequestError> {
     Ok(window)
 }
 
-fn queue_name(fields: &Fields) -> Result<QueueName<'_>, RequestError> {
+fn queue_name(fields: &Fields) -> Result<QueueName<'_>> {
     Ok(QueueName { topic: fields.field("topic").text()?, queue_id: fields.field("queueId").number()? })
 }
 
-fn consumer_group(fields: &Fields) -> Result<&str, RequestError> {
+fn consumer_group(fields: &Fields) -> Result<&str> {
     names::check_group(fields.field("consumerGroup").text()?)
 }
 
-fn producer_group(fields: &Fields) -> Result<Name, RequestError> {
+fn producer_group(fields: &Fields) -> Result<Name> {
     Ok(names::check_producer_group(fields.field("producerGroup").text()?)?.into())
 }
 
-fn member_id(fields: &Fields) -> Result<MemberId, RequestError> {
+fn member_id(fields: &Fields) -> Result<MemberId> {
     let client_id = names::check_client_id(fields.field("clientId").text()?)?.into();
     Ok(MemberId { group: consumer_group(fields)?.into(), client_id })
 }

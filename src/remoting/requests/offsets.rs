@@ -2,17 +2,17 @@
 
 use super::{consumer_group, queue_name};
 use crate::engine::api::{GroupQuery, OffsetRequest, Request, ResetTarget};
-use crate::model::{QueueOffset, RequestError, names};
+use crate::model::{QueueOffset, Result, names};
 use crate::wire::admin::named_topics;
 use crate::wire::header::{Fields, Header, Language};
 
-pub fn query(fields: &Fields) -> Result<Request<'_>, RequestError> {
+pub fn query(fields: &Fields) -> Result<Request<'_>> {
     let (queue, group) = (queue_name(fields)?, consumer_group(fields)?.into());
     let only_stored = !fields.field("setZeroIfNotFound").flag_or(true)?;
     Ok(Request::Offset(queue, OffsetRequest::Query { group, only_stored }))
 }
 
-pub fn commit(header: &Header) -> Result<Request<'_>, RequestError> {
+pub fn commit(header: &Header) -> Result<Request<'_>> {
     let fields = &header.fields;
     let (queue, group) = (queue_name(fields)?, consumer_group(fields)?.into());
     let offset = QueueOffset(fields.field("commitOffset").number()?);
@@ -23,7 +23,7 @@ pub fn commit(header: &Header) -> Result<Request<'_>, RequestError> {
     Ok(Request::Offset(queue, OffsetRequest::Commit { group, offset, may_be_tool }))
 }
 
-pub fn search(fields: &Fields) -> Result<Request<'_>, RequestError> {
+pub fn search(fields: &Fields) -> Result<Request<'_>> {
     let is_upper = fields.field("boundaryType").value.is_some_and(|kind| kind.eq_ignore_ascii_case("upper"));
     Ok(Request::SearchOffset {
         queue: queue_name(fields)?,
@@ -32,7 +32,7 @@ pub fn search(fields: &Fields) -> Result<Request<'_>, RequestError> {
     })
 }
 
-pub fn scan(fields: &Fields, query: GroupQuery) -> Result<Request<'_>, RequestError> {
+pub fn scan(fields: &Fields, query: GroupQuery) -> Result<Request<'_>> {
     Ok(Request::ScanGroup {
         group: consumer_group(fields)?.into(),
         topics: named_topics(fields).collect(),
@@ -40,7 +40,7 @@ pub fn scan(fields: &Fields, query: GroupQuery) -> Result<Request<'_>, RequestEr
     })
 }
 
-pub fn reset(fields: &Fields) -> Result<Request<'_>, RequestError> {
+pub fn reset(fields: &Fields) -> Result<Request<'_>> {
     let group = names::check_group(fields.field("group").text()?)?.into();
     let queue = u32::try_from(fields.field("queueId").number_or(-1i32)?).ok();
     let offset = u64::try_from(fields.field("offset").number_or(-1i64)?);

@@ -2,14 +2,14 @@
 
 use crate::engine::api::{CoordinatorRequest, Request, TopicQuery, TopicUpdate, TopicUpdateKind};
 use crate::model::queue::{PERM_INHERIT, PERM_READ, PERM_WRITE};
-use crate::model::{ErrorKind, Name, RequestError, excerpt, names};
+use crate::model::{ErrorKind, Name, Result, excerpt, names};
 use crate::state::change::TopicLabels;
 use crate::state::topic::{QUEUES_MAX, SLOTS_MAX, Target};
 use crate::wire::header::{Field, Fields};
 use crate::wire::route::MESSAGE_TYPE;
 
 /// RocketMQ's request, which creates the topic or sets its counts.
-pub fn put(fields: &Fields) -> Result<Request<'_>, RequestError> {
+pub fn put(fields: &Fields) -> Result<Request<'_>> {
     let name = fields.field("topic").text()?;
     let read_queues = count_or_zero(fields.field("readQueueNums"))?;
     let write_queues = count_or_zero(fields.field("writeQueueNums"))?;
@@ -24,27 +24,27 @@ pub fn put(fields: &Fields) -> Result<Request<'_>, RequestError> {
     update(name, target, TopicUpdateKind::Put { perm }, Some(labels))
 }
 
-pub fn resize(fields: &Fields) -> Result<Request<'_>, RequestError> {
+pub fn resize(fields: &Fields) -> Result<Request<'_>> {
     let (name, is_forced) = (fields.field("topic").text()?, fields.field("force").flag_or(false)?);
     let target = Target::of(count(fields.field("queues"), "queues", QUEUES_MAX)?);
     update(name, Target { is_forced, ..target }, TopicUpdateKind::Resize, None)
 }
 
-pub fn create_ordered(fields: &Fields) -> Result<Request<'_>, RequestError> {
+pub fn create_ordered(fields: &Fields) -> Result<Request<'_>> {
     let (name, slots) = (fields.field("topic").text()?, count(fields.field("slots"), "slots", SLOTS_MAX)?);
     let target = Target::of(count(fields.field("queues"), "queues", QUEUES_MAX)?);
     update(name, target, TopicUpdateKind::CreateOrdered { slots }, None)
 }
 
-pub fn delete(fields: &Fields) -> Result<Request<'_>, RequestError> {
+pub fn delete(fields: &Fields) -> Result<Request<'_>> {
     Ok(CoordinatorRequest::DeleteTopic(names::check_topic(fields.field("topic").text()?)?.into()).into())
 }
 
-pub fn describe(fields: &Fields, query: TopicQuery) -> Result<Request<'_>, RequestError> {
+pub fn describe(fields: &Fields, query: TopicQuery) -> Result<Request<'_>> {
     Ok(Request::DescribeTopic(fields.field("topic").text()?, query))
 }
 
-pub fn rates(fields: &Fields) -> Result<Request<'_>, RequestError> {
+pub fn rates(fields: &Fields) -> Result<Request<'_>> {
     match (fields.field("statsName").text()?, fields.field("statsKey").text()?) {
         ("TOPIC_PUT_NUMS", topic) => Ok(Request::Rates { topic, group: None }),
         ("GROUP_GET_NUMS", key) => match key.split_once('@') {
@@ -62,12 +62,12 @@ fn update(
     target: Target,
     kind: TopicUpdateKind,
     labels: Option<TopicLabels>,
-) -> Result<Request<'_>, RequestError> {
+) -> Result<Request<'_>> {
     let name = names::check_topic(name)?.into();
     Ok(CoordinatorRequest::UpdateTopic(TopicUpdate { name, target, kind, labels }).into())
 }
 
-fn count(field: Field<'_>, what: &str, max: u32) -> Result<u32, RequestError> {
+fn count(field: Field<'_>, what: &str, max: u32) -> Result<u32> {
     let count = field.number::<i64>()?;
     if !(1..=max.into()).contains(&count) {
         return Err(ErrorKind::Invalid
@@ -76,13 +76,13 @@ fn count(field: Field<'_>, what: &str, max: u32) -> Result<u32, RequestError> {
     Ok(count as u32)
 }
 
-fn count_or_zero(field: Field<'_>) -> Result<u32, RequestError> {
+fn count_or_zero(field: Field<'_>) -> Result<u32> {
     if field.number::<i64>()? == 0 { Ok(0) } else { count(field, "queues", QUEUES_MAX) }
 }
 
 /// Reads attributes of the form `+key=value,-key`. Any topic takes any kind of message and any queue takes batches, but
 /// other attributes would promise what is not done.
-fn message_type(attributes: Field<'_>) -> Result<Option<Name>, RequestError> {
+fn message_type(attributes: Field<'_>) -> Result<Option<Name>> {
     const TYPES: [&str; 6] = ["NORMAL", "FIFO", "DELAY", "TRANSACTION", "MIXED", "UNSPECIFIED"];
     let mut found = None;
     for change in attributes.value.unwrap_or("").split(',').filter(|change| !change.is_empty()) {

@@ -14,7 +14,7 @@ use self::fast_json::Spans;
 use super::frame::{Encoding, PREFIX_BYTES, Prefix};
 use super::lenient::repair_json;
 use crate::message::bytes::{take_array, take_counted, take_i32};
-use crate::model::{ErrorKind, RequestError, excerpt};
+use crate::model::{ErrorKind, RequestError, Result, excerpt};
 
 pub const FLAG_RESPONSE: i32 = 1;
 pub const FLAG_ONEWAY: i32 = 2;
@@ -231,13 +231,13 @@ pub struct Field<'a> {
 
 impl<'a> Field<'a> {
     #[inline]
-    pub fn text(self) -> Result<&'a str, RequestError> {
+    pub fn text(self) -> Result<&'a str> {
         self.value.ok_or_else(|| self.refuse(""))
     }
 
     /// An unsigned `T` refuses negative numbers.
     #[inline]
-    pub fn number<T: FromStr + From<u8>>(self) -> Result<T, RequestError> {
+    pub fn number<T: FromStr + From<u8>>(self) -> Result<T> {
         match self.value {
             Some(text) if let [digit @ b'0'..=b'9'] = text.as_bytes() => Ok(T::from(digit - b'0')),
             text => text.and_then(|text| text.parse().ok()).ok_or_else(|| self.refuse_as_number()),
@@ -246,13 +246,13 @@ impl<'a> Field<'a> {
 
     /// An empty value counts as none.
     #[inline]
-    pub fn number_or<T: FromStr + From<u8>>(self, default: T) -> Result<T, RequestError> {
+    pub fn number_or<T: FromStr + From<u8>>(self, default: T) -> Result<T> {
         if matches!(self.value, None | Some("")) { Ok(default) } else { self.number() }
     }
 
     /// Old C++ clients write booleans as 0 and 1, and Java reads the words in any case.
     #[inline]
-    pub fn flag_or(self, default: bool) -> Result<bool, RequestError> {
+    pub fn flag_or(self, default: bool) -> Result<bool> {
         match self.value {
             None | Some("") => Ok(default),
             Some("true" | "1") => Ok(true),
@@ -262,7 +262,7 @@ impl<'a> Field<'a> {
     }
 
     #[cold]
-    fn flag_in_any_case(self, text: &str) -> Result<bool, RequestError> {
+    fn flag_in_any_case(self, text: &str) -> Result<bool> {
         text.to_ascii_lowercase().parse().map_err(|_| self.refuse("is not true or false"))
     }
 

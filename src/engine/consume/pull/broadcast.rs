@@ -10,7 +10,6 @@ use crate::engine::consume::start::NEIGHBOURS_WAIT;
 use crate::engine::mailbox::{MemberOffsets, Pull, ShardMessage};
 use crate::engine::read::{ReadContext, Unready, Wait};
 use crate::engine::tracker::Tracker;
-use crate::log::QueueKey;
 use crate::model::ErrorKind;
 use crate::state::members::{ConnectionId, Profile};
 use crate::state::topic::Topic;
@@ -19,10 +18,12 @@ impl Pull {
     /// Call before anything is served. It sets where the pull begins, and has the member's offset noted.
     pub(super) fn follow_member(
         &mut self,
-        (key, topic): (QueueKey, &Topic),
-        (connection, profile): (ConnectionId, Option<&Profile>),
+        topic: &Topic,
+        connection: ConnectionId,
+        profile: Option<&Profile>,
         cx: &mut ReadContext<'_>,
     ) -> Result<(), Unready> {
+        let key = self.key;
         let (catalog, queue, now) = (&cx.consumers.catalog, cx.queues.get(key), cx.now.instant);
         // A reset that comes while the pull is held makes it begin again.
         let is_settled = self.progress.member.as_ref().is_some_and(|reader| {

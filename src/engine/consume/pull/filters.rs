@@ -15,7 +15,7 @@ use crate::engine::shared::Shared;
 use crate::log::TopicId;
 use crate::log::index::Entry;
 use crate::message::Message;
-use crate::model::{ErrorKind, RequestError, names};
+use crate::model::{ErrorKind, Result, names};
 use crate::state::catalog::Mixed;
 use crate::state::effort::Effort;
 use crate::state::filter::Filter;
@@ -111,7 +111,7 @@ impl<'a> Filters<'a> {
 }
 
 /// A member's filter. It is nearly always among its group's, which saves parsing it at every attempt.
-fn parsed(mixed: &Mixed, kind: &str, expression: &str, effort: &mut Effort) -> Result<Filter, RequestError> {
+fn parsed(mixed: &Mixed, kind: &str, expression: &str, effort: &mut Effort) -> Result<Filter> {
     match mixed.texts.iter().position(|text| *text.kind == *kind && *text.expression == *expression) {
         Some(index) => mixed.filter(index, effort).clone(),
         None => Filter::parse_counted(kind, expression, effort),

@@ -7,7 +7,6 @@ use crate::engine::api::Pulled;
 use crate::engine::mailbox::Pull;
 use crate::engine::read::{ReadContext, Unready, adapt};
 use crate::engine::session::{Pool, SMALL_BYTES, Session};
-use crate::log::QueueKey;
 use crate::log::index::Entry;
 use crate::log::read::Miss;
 use crate::message::layout::Served;
@@ -35,17 +34,17 @@ impl Pull {
     pub(super) fn find(
         &mut self,
         session: &Session,
-        key: QueueKey,
         filters: &Filters<'_>,
         end: QueueOffset,
         cx: &mut ReadContext<'_>,
     ) -> Result<Found, Unready> {
+        let key = self.key;
         if filters.retry_topic.is_some() && !session.has_room(Pool::Sends, false) {
             return Err(Unready::no_room(session, Pool::Sends));
         }
         // Choosing further messages in each of many slices would be wasted work.
         let scan_end = if self.progress.is_matching { self.next + 1 } else { end };
-        let (chosen, scanned_to) = self.choose(session, key, filters, scan_end, cx)?;
+        let (chosen, scanned_to) = self.choose(session, filters, scan_end, cx)?;
         self.progress.is_matching = false;
         let (reader, effort) = (&mut *cx.reader, &mut cx.effort);
         let mut found = Found::default();
@@ -112,13 +111,8 @@ impl Pull {
     /// the group. A lite pull consumer commits no further than the last message that it got.
     ///
     /// Returns whether it has stopped only because its slice of effort is spent.
-    pub(super) fn skim(
-        &self,
-        key: QueueKey,
-        topic: &Topic,
-        filters: &Filters<'_>,
-        cx: &mut ReadContext<'_>,
-    ) -> bool {
+    pub(super) fn skim(&self, topic: &Topic, filters: &Filters<'_>, cx: &mut ReadContext<'_>) -> bool {
+        let key = self.key;
         let subscribed = cx.consumers.catalog.subscription(&self.group, &topic.name);
         let speaks_for_group = filters.is_mixed()
             || subscribed.is_some_and(|it| it.filter(&mut cx.effort).as_ref() == Ok(&filters.own));
@@ -162,12 +156,11 @@ impl Pull {
     fn choose(
         &self,
         session: &Session,
-        key: QueueKey,
         filters: &Filters<'_>,
         end: QueueOffset,
         cx: &mut ReadContext<'_>,
     ) -> Result<(Vec<(QueueOffset, Entry)>, QueueOffset), Unready> {
-        let (queue, entries) = (cx.queues.get(key), &mut *cx.entries);
+        let (queue, entries) = (cx.queues.get(self.key), &mut *cx.entries);
         let has_room = session.has_room(Pool::Output, false);
         if !has_room && !session.has_room(Pool::Output, true) {
             return Err(Unready::no_room(session, Pool::Output));
@@ -176,7 +169,7 @@ impl Pull {
         let chosen_max =
             if filters.reads_all() || filters.is_mixed() { MESSAGES_MAX } else { self.messages_max };
         let scan = if filters.own == Filter::All { self.messages_max as u64 } else { SCAN_MAX };
-        cx.reader.locate(key, queue.tail(), self.next..end.min(self.next + scan), entries)?;
+        cx.reader.locate(self.key, queue.tail(), self.next..end.min(self.next + scan), entries)?;
         cx.effort.add(scan_steps(entries, filters));
 
         let (mut chosen, mut bytes) = (Vec::new(), 0);

@@ -15,11 +15,10 @@ use crate::engine::read::{Done, ReadContext, Unready, Wait};
 use crate::engine::session::{Pool, ReplyTo};
 use crate::engine::shared::live_topic;
 use crate::engine::submission::Submission;
-use crate::log::QueueKey;
 use crate::metrics::latency::Trace;
 use crate::model::queue::PERM_READ;
 use crate::model::topic_status::{Phase, QueueState};
-use crate::model::{ErrorKind, QueueOffset, RequestError};
+use crate::model::{ErrorKind, QueueOffset, Result};
 use crate::state::filter::Filter;
 use crate::state::members::ConnectionId;
 use crate::state::ownership::Claim;
@@ -58,6 +57,7 @@ pub fn submit(request: PullRequest<'_>, cx: &mut Submission<'_>) -> Result<(), D
         cx.from.admit(Pool::Holds, bytes).map_err(full)?
     };
     let pull = Pull {
+        key,
         group: request.group.into(),
         commit: request.commit,
         filter,
@@ -72,13 +72,14 @@ pub fn submit(request: PullRequest<'_>, cx: &mut Submission<'_>) -> Result<(), D
         hold: request.hold.min(HOLD_MAX),
         progress: PullProgress::default(),
     };
-    cx.mailbox.start_read(cx.mailbox.owner(key), reply_to, ReadKind::Pull(key, pull));
+    cx.mailbox.start_read(cx.mailbox.owner(key), reply_to, ReadKind::Pull(pull));
     Ok(())
 }
 
 impl Pull {
     /// Notes the pull, and commits the offset that it carries. Call it once, when the pull reaches the queue's owner.
-    pub fn arrive(&mut self, key: QueueKey, member: ConnectionId, cx: &mut OffsetContext<'_>, now: Instant) {
+    pub fn arrive(&mut self, member: ConnectionId, cx: &mut OffsetContext<'_>, now: Instant) {
+        let key = self.key;
         let (tracker, queue) = (&mut *cx.tracker, cx.queues.get(key));
         tracker.resets.handle_pull((key, &self.group), member, self.asked, self.group_offset(queue), now);
         tracker.starts.take_limit(key, member);
@@ -87,7 +88,7 @@ impl Pull {
         tracker.pulls.note(key, &self.group, member, self.asked, now);
         tracker.resizes.note_pull(cx.catalog, key, &self.group, member, now);
         let mut commit = self.commit.take();
-        if commit.is_none() && self.begins_retiring_queue(key, cx) {
+        if commit.is_none() && self.begins_retiring_queue(cx) {
             commit = Some(self.asked);
         }
         if let Some(offset) = commit {
@@ -102,7 +103,8 @@ impl Pull {
 
     /// A group that began at the end of a retiring queue may never commit an offset by itself, so there its first pull
     /// says where it began.
-    fn begins_retiring_queue(&self, key: QueueKey, cx: &OffsetContext<'_>) -> bool {
+    fn begins_retiring_queue(&self, cx: &OffsetContext<'_>) -> bool {
+        let key = self.key;
         let Some(topic) = cx.catalog.topic_by_id(key.topic) else { return false };
         topic.queue_state(key.queue) == QueueState::Draining
             && cx.queues.get(key).offset(&self.group).is_none()
@@ -123,17 +125,13 @@ impl Pull {
         *total.get_or_insert_default() += time;
     }
 
-    pub fn attempt(
-        &mut self,
-        reply_to: &ReplyTo,
-        key: QueueKey,
-        cx: &mut ReadContext<'_>,
-    ) -> Result<Done, Unready> {
+    pub fn attempt(&mut self, reply_to: &ReplyTo, cx: &mut ReadContext<'_>) -> Result<Done, Unready> {
+        let key = self.key;
         let (now, session) = (cx.now.instant, reply_to.session());
-        let topic = self.readable_topic(key, cx)?;
+        let topic = self.readable_topic(cx)?;
         let profile = cx.consumers.profile(session.id, &self.group);
         let filters = Filters::of(self, profile, topic, cx)?;
-        self.follow_member((key, topic), (session.id, profile), cx)?;
+        self.follow_member(topic, session.id, profile, cx)?;
         let queue = cx.queues.get(key);
         let is_reset = cx.tracker.resets.must_tell(key, &self.group, session.id);
         if is_reset || !(queue.min_offset()..=queue.max_offset()).contains(&self.next) {
@@ -142,7 +140,7 @@ impl Pull {
             return Ok(self.finish(self.result(PullStatus::OffsetMoved, queue, Vec::new()), now));
         }
 
-        let (mut end, mut wait) = self.reach(session.id, key, topic, cx);
+        let (mut end, mut wait) = self.reach(session.id, topic, cx);
         // A repair can give up millions of offsets at once.
         if let Some(gap) = queue.tail().gap_from(self.next).filter(|gap| gap.from <= self.next) {
             self.next = gap.to.min(end).max(self.next);
@@ -150,7 +148,7 @@ impl Pull {
         if self.next >= end {
             self.progress.is_matching = false;
         } else {
-            let found = self.find(session, key, &filters, end, cx)?;
+            let found = self.find(session, &filters, end, cx)?;
             let status =
                 if found.buffer.is_empty() { PullStatus::NoMatchedMessage } else { PullStatus::Found };
             let pulled = self.result(status, queue, found.buffer);
@@ -169,7 +167,7 @@ impl Pull {
 
         let hold_ends = self.arrived + self.hold;
         if self.next == queue.max_offset() && topic.queue_state(key.queue) == QueueState::Draining {
-            let has_paused = self.skim(key, topic, &filters, cx);
+            let has_paused = self.skim(topic, &filters, cx);
             if has_paused && now < hold_ends {
                 return Err(Unready::Paused);
             }
@@ -208,10 +206,10 @@ impl Pull {
     fn reach(
         &mut self,
         member: ConnectionId,
-        key: QueueKey,
         topic: &Topic,
         cx: &mut ReadContext<'_>,
     ) -> (QueueOffset, Wait) {
+        let key = self.key;
         let queue = cx.queues.get(key);
         let (mut end, mut wait) = (queue.max_offset(), Wait::Message(key));
         let overlaps = cx.consumers.overlapping.contains(&self.group);
@@ -221,7 +219,7 @@ impl Pull {
             && !group.settings.is_broadcast
         {
             if group.settings.takes_locks {
-                if let Some(cut) = self.fence(key, topic, cx) {
+                if let Some(cut) = self.fence(topic, cx) {
                     (end, wait) = (cut, Wait::Cut(key.topic));
                 }
             } else if group.subscriptions.contains_key(&topic.name) && !self.hold.is_zero() {
@@ -255,8 +253,8 @@ impl Pull {
     }
 
     /// The cut of an ordered topic that an orderly group must not read past yet, if there is one.
-    fn fence(&self, key: QueueKey, topic: &Topic, cx: &ReadContext<'_>) -> Option<QueueOffset> {
-        if !key.topic.is_ordered() || is_disabled!(FenceCuts) {
+    fn fence(&self, topic: &Topic, cx: &ReadContext<'_>) -> Option<QueueOffset> {
+        if !self.key.topic.is_ordered() || is_disabled!(FenceCuts) {
             return None;
         }
         let catalog = &cx.consumers.catalog;
@@ -264,7 +262,7 @@ impl Pull {
         // A retired queue counts too, since it returns to the route for a member that has yet to read it.
         let is_subscribed = catalog.subscription(&self.group, &topic.name).is_some();
         let would_return = |has_offset| is_subscribed && rule.is_some_and(|it| it.may_reopen(has_offset));
-        cx.queues.fence(key, |id, queue| match queue.offset(&self.group) {
+        cx.queues.fence(self.key, |id, queue| match queue.offset(&self.group) {
             offset if id >= topic.read_queues && !would_return(offset.is_some()) => QueueOffset::MAX,
             Some(offset) => offset.max(queue.min_offset()),
             None if rule.is_none_or(|rule| rule.may_want_any(queue.extent())) => queue.min_offset(),
@@ -273,8 +271,8 @@ impl Pull {
     }
 
     /// The topic, if this pull may still read it. That can change while the pull is held.
-    fn readable_topic<'a>(&self, key: QueueKey, cx: &ReadContext<'a>) -> Result<&'a Topic, RequestError> {
-        let (topic, group) = (live_topic(cx.catalog, key)?, &self.group);
+    fn readable_topic<'a>(&self, cx: &ReadContext<'a>) -> Result<&'a Topic> {
+        let (topic, group) = (live_topic(cx.catalog, self.key)?, &self.group);
         if let Some(accounts) = &cx.shared.settings.accounts {
             self.caller.check_still_reads(&accounts.load(), &topic.name, group)?;
         }
