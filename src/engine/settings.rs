@@ -49,7 +49,7 @@ pub struct Settings {
 #[derive(Clone, Copy, Debug)]
 pub struct Budget {
     pub cache: CacheBudget,
-    /// Frames that have arrived in part, or wait for their turn.
+    /// Frames that have arrived in part, or wait to be handled.
     pub input_bytes: usize,
     pub send_bytes: usize,
     pub read_bytes: usize,

@@ -81,7 +81,7 @@ pub struct Log {
     pub(super) times: Times,
     /// What retention wants to give up next, for the shard that logs it.
     pub expiry: ArrayQueue<Expiry>,
-    /// Roughly the size of all pending messages. Retention must carry them forward, that is write them again, before it
+    /// Roughly the size of all pending messages. Retention must relocate them, that is write them again, before it
     /// drops their segments.
     pub(super) pending_bytes: AtomicU64,
     /// The position of the first pending message, or `u64::MAX`.

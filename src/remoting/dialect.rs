@@ -66,7 +66,7 @@ impl Dialect {
 /// The id under which the engine answers this request. A oneway request has none.
 #[inline]
 pub fn request_id(header: &Header) -> Option<RequestId> {
-    let opaque = u64::from(header.answer_to()? as u32);
+    let opaque = u64::from(header.response_opaque()? as u32);
     // Go takes any response to a send-back for success, and would drop the message. A timeout makes it keep it.
     let hides_failure = header.code == request::SEND_BACK && header.language == Language::GO;
     Some(RequestId(if hides_failure { opaque | HIDES_FAILURE } else { opaque }))

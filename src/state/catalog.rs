@@ -7,7 +7,7 @@ use imbl::{HashMap, OrdMap, OrdSet, Vector};
 
 use super::change::{
     CatalogChange, FORMAT_LEVEL, FilterText, Group, GroupRules, Lock, MixedFilters, NamespaceClaim, Origin,
-    OriginChange, Presence, Resource, Subscription, SubscriptionChange, TopicLabels,
+    OriginChange, Presence, Resource, LoggedSubscription, SubscriptionChange, TopicLabels,
 };
 use super::effort::Effort;
 use super::filter::Filter;
@@ -74,7 +74,7 @@ pub struct Mixed {
 /// A group's logged subscription to one topic, with its filter, which is parsed when a pull first needs it.
 #[derive(Debug)]
 pub struct Subscribed {
-    pub subscription: Subscription,
+    pub subscription: LoggedSubscription,
     filter: LazyFilter,
 }
 
@@ -95,7 +95,7 @@ impl Mixed {
 
 impl Subscribed {
     pub fn filter(&self, effort: &mut Effort) -> &Result<Filter, RequestError> {
-        let Subscription { kind, expression, .. } = &self.subscription;
+        let LoggedSubscription { kind, expression, .. } = &self.subscription;
         self.filter.get_or_init(|| Filter::parse_counted(kind, expression, effort))
     }
 

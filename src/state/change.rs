@@ -188,12 +188,12 @@ pub struct SubscriptionChange {
     pub group: Name,
     /// By name, because the topic need not exist.
     pub topic: Name,
-    pub subscription: Option<Subscription>,
+    pub subscription: Option<LoggedSubscription>,
 }
 
 /// Which messages of a topic a group wants.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Subscription {
+pub struct LoggedSubscription {
     /// `TAG` or `SQL92`.
     pub kind: Name,
     pub expression: Name,

@@ -188,7 +188,7 @@ impl<P> Members<P> {
     }
 
     /// The connection and group of each member that has sent no heartbeat for [`SILENCE_MAX`].
-    pub fn silent(&self, now: Instant) -> Vec<(ConnectionId, Name)> {
+    pub fn timed_out(&self, now: Instant) -> Vec<(ConnectionId, Name)> {
         let silent = self.all_after(None).filter(|(_, member)| now - member.last_seen >= SILENCE_MAX);
         silent.map(|(key, _)| key.clone()).collect()
     }

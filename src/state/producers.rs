@@ -83,7 +83,7 @@ impl<P> Producers<P> {
         Some(producer)
     }
 
-    pub fn drop_silent(&mut self, now: Instant) {
+    pub fn drop_timed_out(&mut self, now: Instant) {
         self.retain(|producer| now - producer.last_seen < SILENCE_MAX);
     }
 

@@ -26,7 +26,7 @@ impl<'a> Command<'a> {
     }
 
     #[inline(always)]
-    pub fn answer(out: &'a mut Vec<u8>, code: i32, opaque: i32) -> Command<'a> {
+    pub fn response(out: &'a mut Vec<u8>, code: i32, opaque: i32) -> Command<'a> {
         Command::begin(out, code, opaque, FLAG_RESPONSE, None)
     }
 
@@ -165,7 +165,7 @@ mod tests {
     #[test]
     fn what_is_encoded_decodes() {
         let mut out = b"earlier".to_vec();
-        Command::answer(&mut out, 19, -4).text("t", "a\"{\u{1}é").number("n", -7i64).body(b"body");
+        Command::response(&mut out, 19, -4).text("t", "a\"{\u{1}é").number("n", -7i64).body(b"body");
         let frame = &out[7..];
         let prefix = Prefix::decode(frame).unwrap().unwrap();
         let mut header = Header::default();

@@ -67,7 +67,7 @@ pub struct Receipt<'a> {
 
 impl Receipt<'_> {
     pub fn encode(&self, opaque: i32, out: &mut Vec<u8>) {
-        let mut answer = Command::answer(out, response::SUCCESS, opaque).first_fields(|out| {
+        let mut answer = Command::response(out, response::SUCCESS, opaque).first_fields(|out| {
             out.extend_from_slice(br#""MSG_REGION":"DefaultRegion","TRACE_ON":"true","msgId":""#);
             for (index, &position) in self.physical_offsets.iter().enumerate() {
                 if index > 0 {

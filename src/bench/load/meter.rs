@@ -28,7 +28,7 @@ pub struct Stats {
 impl Stats {
     pub fn new(window: Range<Duration>) -> Stats {
         Stats {
-            stall: StallTimer { since: None, floor: window.start, longest: Duration::ZERO },
+            stall: StallTimer { since: None, not_before: window.start, longest: Duration::ZERO },
             meter: Meter::new(window),
             errors: 0,
             first_error: None,
@@ -51,7 +51,7 @@ pub struct StallTimer {
     /// When the present wait began.
     since: Option<Duration>,
     /// The end of the warm-up, or the last success.
-    floor: Duration,
+    not_before: Duration,
     pub longest: Duration,
 }
 
@@ -64,9 +64,9 @@ impl StallTimer {
     /// Notes a success. The caller starts the timer again if other requests are still waiting.
     pub fn stop(&mut self, now: Duration) {
         if let Some(since) = self.since.take() {
-            self.longest = self.longest.max(now.saturating_sub(since.max(self.floor)));
+            self.longest = self.longest.max(now.saturating_sub(since.max(self.not_before)));
         }
-        self.floor = self.floor.max(now);
+        self.not_before = self.not_before.max(now);
     }
 }
 

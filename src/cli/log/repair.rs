@@ -1,4 +1,4 @@
-//! `kerolox log repair`: salvages a stopped broker's damaged log, and lists what is lost.
+//! `kerolox log repair`: repairs a stopped broker's damaged log, and lists what is lost.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;

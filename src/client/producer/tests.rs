@@ -94,7 +94,7 @@ async fn converse(stream: TcpStream, connection: u64, script: Arc<Mutex<Script>>
             (Prefix::decode(&frame).unwrap().unwrap(), Header::default(), Vec::new());
         header.decode(prefix, &frame).unwrap();
         if header.code == request::ROUTE {
-            Command::answer(&mut answer, 0, header.opaque).json(&route);
+            Command::response(&mut answer, 0, header.opaque).json(&route);
             let _ = answers.send(answer).await;
             continue;
         }
@@ -109,7 +109,7 @@ async fn converse(stream: TcpStream, connection: u64, script: Arc<Mutex<Script>>
                 return Ok(());
             }
             Fate::Answer(code, delay) => {
-                Command::answer(&mut answer, code, header.opaque)
+                Command::response(&mut answer, code, header.opaque)
                     .number("queueId", 0)
                     .number("queueOffset", key.1)
                     .finish();

@@ -166,7 +166,7 @@ impl ConnectionTask<'_> {
                 // The caller may have stopped waiting.
                 let _ = reply.send(frame);
             }
-        } else if frame.header.answer_to().is_none() {
+        } else if frame.header.response_opaque().is_none() {
             if let Some(listener) = self.listener {
                 listener(Event::Notice { address: self.address, frame: Box::new(frame) });
             }

@@ -47,7 +47,7 @@ pub enum Response {
     OffsetsReset(Vec<(MessageQueue, QueueOffset)>),
     /// Another client's answer, passed on as it came.
     Relayed(Vec<u8>),
-    Consumers(Box<Consumers>),
+    Consumers(Box<ConsumerGroupInfo>),
     Producers(Vec<ClientInfo>),
     /// The rate is that of the last minute. It is `None` if there was no room to measure it.
     TopicStats {
@@ -143,7 +143,7 @@ pub enum PullStatus {
 
 /// The members of a consumer group that are online, and what they read.
 #[derive(Debug)]
-pub struct Consumers {
+pub struct ConsumerGroupInfo {
     pub members: Vec<ClientInfo>,
     pub subscriptions: Vec<Subscription>,
     /// The application of the newest member pulls, rather than being called.
@@ -152,7 +152,7 @@ pub struct Consumers {
     pub start: Start,
 }
 
-impl Consumers {
+impl ConsumerGroupInfo {
     fn filter_bytes(&self) -> usize {
         self.subscriptions.iter().map(|it| 128 + it.topic.len() + 2 * it.expression.len()).sum()
     }

@@ -17,7 +17,7 @@ use crate::log::TopicId;
 use crate::model::{ErrorKind, Name, Result, excerpt, names};
 use crate::security::Accounts;
 use crate::state::assignment::{self, TWIN_ANSWERS_WITHIN};
-use crate::state::change::{self, CatalogChange, Group, Origin, Presence, SubscriptionChange};
+use crate::state::change::{LoggedSubscription, Start, CatalogChange, Group, Origin, Presence, SubscriptionChange};
 use crate::state::members::{ConnectionId, Member, Subscription, Subscriptions};
 use crate::state::producers::{Producer, Producers};
 use crate::state::topic::SLOTS_MAX;
@@ -149,7 +149,7 @@ impl GroupCoordinator {
         &mut self,
         group: &Name,
         member: Member<Arc<Session>>,
-        start: change::Start,
+        start: Start,
         new_topics: &mut Vec<Name>,
         cx: &mut Context<'_>,
     ) -> Result<()> {
@@ -226,7 +226,7 @@ impl GroupCoordinator {
                 Some(old) => old.found,
                 None => cx.catalog().topic(topic).map_or((TopicId::NONE, 0), |(id, it)| (id, it.read_queues)),
             };
-            let subscription = change::Subscription {
+            let subscription = LoggedSubscription {
                 kind: kind.clone(),
                 expression: expression.clone(),
                 version: *version,
@@ -355,11 +355,11 @@ impl GroupCoordinator {
                 self.leave(&group, connection, cx);
             }
         }
-        for (connection, group) in self.members.silent(cx.now) {
+        for (connection, group) in self.members.timed_out(cx.now) {
             self.lose(&group, connection, cx);
         }
         self.members.forget_vanished(settings.resize_grace, cx.now);
-        self.producers.drop_silent(cx.now);
+        self.producers.drop_timed_out(cx.now);
     }
 
     pub(super) fn expire_filters(&mut self, cx: &mut Context<'_>) {
@@ -437,7 +437,7 @@ fn respond_to_consumer(reply_to: ReplyTo, response: Response, cx: &mut Context<'
 fn guess_subscriptions(group: &str, catalog: &Catalog) -> Subscriptions {
     let logged = catalog.group(group).into_iter().flat_map(|group| group.subscriptions.iter());
     let list = logged.map(|(topic, it)| {
-        let change::Subscription { kind, expression, version, .. } = it.subscription.clone();
+        let LoggedSubscription { kind, expression, version, .. } = it.subscription.clone();
         Subscription { topic: topic.clone(), kind, expression, version }
     });
     Subscriptions::new(list.collect(), true)

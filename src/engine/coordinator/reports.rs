@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::filters::GroupMembers;
 use super::resizer::groups_of;
 use super::writer::Context;
-use crate::engine::api::{ClientInfo, Consumers, GroupQuery, Response};
+use crate::engine::api::{ClientInfo, ConsumerGroupInfo, GroupQuery, Response};
 use crate::engine::mailbox::{FIRST_SHARD, GroupProgressScan, ProgressRow, ReadKind, subscribed_topics};
 use crate::engine::session::{Pool, ReplyTo, Session};
 use crate::log::TopicId;
@@ -84,7 +84,7 @@ pub fn consumers(group: &str, members: &GroupMembers, catalog: &Catalog) -> Resu
         return Err(ErrorKind::GroupOffline.because(format!("group {group} has no members")));
     };
     let settings = catalog.group(group).map(|group| &group.settings);
-    Ok(Response::Consumers(Box::new(Consumers {
+    Ok(Response::Consumers(Box::new(ConsumerGroupInfo {
         members: members.of(group).map(|it| client_info(&it.session, &it.client_id, it.software)).collect(),
         subscriptions: members.subscriptions(group).into_values().cloned().collect(),
         is_active: newest.is_active,

@@ -79,12 +79,12 @@ impl Scheduler {
         let round: Vec<_> =
             within(round_bytes, left().filter(|item| item.stage != Stage::Decided)).take(JOBS_MAX).collect();
         let bytes = round.iter().map(|item| item.bytes).sum();
-        if round.is_empty() || !log.has_room_to_carry(bytes) {
+        if round.is_empty() || !log.has_room_to_relocate(bytes) {
             state.not_before = cx.now.instant + Duration::from_millis(10);
             return;
         }
         let left_bytes = state.left_bytes.unwrap_or_else(|| left().map(|item| item.bytes).sum());
-        state.may_release = log.has_room_to_carry(left_bytes + left_bytes / 8);
+        state.may_release = log.has_room_to_relocate(left_bytes + left_bytes / 8);
         state.left_bytes = Some(left_bytes.saturating_sub(bytes));
         self.jobs.extend(round.iter().map(|item| (item.id, Job::Relocate)));
     }

@@ -138,7 +138,7 @@ impl Allocator {
         self.log.reserved.get()
             + geometry.segment_bytes
             + 3 * geometry.frame_bytes_max()
-            + self.log.carry_reserve_bytes()
+            + self.log.relocation_reserve_bytes()
     }
 
     fn oldest_reclaimable(&self) -> Option<Segment> {

@@ -71,7 +71,7 @@ impl Log {
         let is_free = self.geometry.segment(position) == segment
             && position + BLOCK_BYTES <= self.limit.get()
             && end < self.named_end.get()
-            && self.leaves_room_to_carry(segment)
+            && self.leaves_room_to_relocate(segment)
             && self.reserved.advance(position, end);
         if !is_free {
             return None;
@@ -101,7 +101,7 @@ impl Log {
     fn check_room(&self, end: Position, purpose: Purpose) -> Result<(), NoRoom> {
         let segment_bytes = self.geometry.segment_bytes;
         let (reserve_bytes, unindexed_bytes_max) = match purpose {
-            Purpose::Messages => (segment_bytes / 4 + self.carry_reserve_bytes(), self.unindexed_bytes_max()),
+            Purpose::Messages => (segment_bytes / 4 + self.relocation_reserve_bytes(), self.unindexed_bytes_max()),
             Purpose::Metadata => (0, usize::MAX),
         };
         if end + reserve_bytes > self.named_end.get() && self.is_full.load(SeqCst) {

@@ -1,7 +1,7 @@
 //! Accounts for the disk's space, so that a full disk can always empty again.
 //!
 //! The *reserve* is the last part of the allocated segments, which messages may not use. It is kept for metadata, and
-//! for the pending messages that retention must *carry*: write again before it drops their segment.
+//! for the pending messages that retention must *relocate*: write again before it drops their segment.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -47,14 +47,14 @@ impl Log {
     /// Whether the disk is full and half of the reserve is used. The rest is for retention, deletes and restarts,
     /// without which the disk could never empty. A file system that needs space to overwrite keeps no reserve for us.
     pub fn is_reserve_low(&self) -> bool {
-        let low_bytes = || self.geometry.segment_bytes / 8 + self.carry_reserve_bytes();
+        let low_bytes = || self.geometry.segment_bytes / 8 + self.relocation_reserve_bytes();
         self.awaits_space()
             || (self.is_full.load(SeqCst) && self.named_end.get() - self.reserved.get() <= low_bytes())
     }
 
     /// The part of the reserve that is kept for pending messages. Retention must write those of a segment again before
     /// it can reuse that segment, so without this room a full disk could never empty.
-    pub(crate) fn carry_reserve_bytes(&self) -> usize {
+    pub(crate) fn relocation_reserve_bytes(&self) -> usize {
         let pending = self.pending_bytes.load(SeqCst) as usize;
         let segment_bytes = self.geometry.segment_bytes;
         let skipped = pending.min(self.geometry.frame_bytes_max());
@@ -64,14 +64,14 @@ impl Log {
     }
 
     /// Whether the pending messages that lie before `segment` could still be written again after its end.
-    pub(crate) fn leaves_room_to_carry(&self, segment: Segment) -> bool {
+    pub(crate) fn leaves_room_to_relocate(&self, segment: Segment) -> bool {
         self.first_pending.load(SeqCst) >= segment.0.0
-            || self.named_end.get() - self.geometry.segment_end(segment.0) >= self.carry_reserve_bytes()
+            || self.named_end.get() - self.geometry.segment_end(segment.0) >= self.relocation_reserve_bytes()
     }
 
     /// Whether `bytes` of pending messages may be written again now. They may use most of the reserve, so that a full
     /// disk can empty, but leave room for retention's own records, and do not outrun the archiver.
-    pub fn has_room_to_carry(&self, bytes: usize) -> bool {
+    pub fn has_room_to_relocate(&self, bytes: usize) -> bool {
         let (segment_bytes, reserved) = (self.geometry.segment_bytes, self.reserved.get());
         // A frame that does not fit in its segment skips the rest of it.
         let rest = self.geometry.segment_end(reserved) - reserved;

@@ -105,7 +105,7 @@ impl NameServer {
                 out.clear();
                 Command::refusal(&mut out, &error, header.opaque);
             }
-            if header.answer_to().is_none() {
+            if header.response_opaque().is_none() {
                 out.clear();
             }
         }

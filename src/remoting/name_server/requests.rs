@@ -28,7 +28,7 @@ impl NameServer {
     ) -> Result<()> {
         let (routes, fields) = (&self.routes, &header.fields);
         let text = |name| fields.field(name).text();
-        let success = Command::answer(out, response::SUCCESS, header.opaque);
+        let success = Command::response(out, response::SUCCESS, header.opaque);
         match header.code {
             request::ROUTE => {
                 let topic = text("topic")?;

@@ -34,7 +34,7 @@ pub fn encode(output: Output, connection: &Connection, broker: &str) -> (Vec<u8>
         }
         Output::Response(request, Response::Pulled(pulled)) => return encode_pulled(pulled, opaque(request)),
         Output::Response(request, response) => {
-            responses::encode(response, Command::answer(&mut out, response::SUCCESS, opaque(request)));
+            responses::encode(response, Command::response(&mut out, response::SUCCESS, opaque(request)));
             Command::refuse_if_too_long(&mut out, 0, opaque(request));
         }
         Output::Failures(requests, error) => {
@@ -64,7 +64,7 @@ fn encode_pulled(mut pulled: Pulled, opaque: i32) -> (Vec<u8>, usize) {
     };
     let mut head = Vec::with_capacity(Pulled::HEADROOM_BYTES);
     let offsets = PullOffsets { next: pulled.next.0, min: pulled.min_offset.0, max: pulled.max_offset.0 };
-    let command = offsets.encode(Command::answer(&mut head, code, opaque));
+    let command = offsets.encode(Command::response(&mut head, code, opaque));
     let body = pulled.messages();
     if body.is_empty() || pulled.buffer.len() > FRAME_BYTES_MAX {
         command.body(body);

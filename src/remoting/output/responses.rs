@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
-use crate::engine::api::{BrokerStatus, ClientInfo, Consumers, MessageCounts, Response};
+use crate::engine::api::{BrokerStatus, ClientInfo, ConsumerGroupInfo, MessageCounts, Response};
 use crate::log::Space;
 use crate::model::java;
 use crate::state::change::Start;
@@ -67,7 +67,7 @@ pub fn encode(response: Response, command: Command<'_>) {
     }
 }
 
-fn consumers(group: &Consumers) -> Value {
+fn consumers(group: &ConsumerGroupInfo) -> Value {
     let subscriptions: BTreeMap<_, _> =
         group.subscriptions.iter().map(|it| (&it.topic, subscription(it))).collect();
     json!({

@@ -151,9 +151,9 @@ pub fn filter_bytes(header: &Header, body: &[u8]) -> Option<usize> {
 }
 
 fn respond(header: &Header, body: &[u8], responses: &mut Vec<u8>) -> Result<(), Declined> {
-    if let Some(opaque) = header.answer_to() {
+    if let Some(opaque) = header.response_opaque() {
         let start = responses.len();
-        Command::answer(responses, response::SUCCESS, opaque).body(body);
+        Command::response(responses, response::SUCCESS, opaque).body(body);
         Command::refuse_if_too_long(responses, start, opaque);
     }
     Ok(())

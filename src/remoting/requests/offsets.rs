@@ -17,7 +17,7 @@ pub fn commit(header: &Header) -> Result<Request<'_>> {
     let (queue, group) = (queue_name(fields)?, consumer_group(fields)?.into());
     let offset = QueueOffset(fields.field("commitOffset").number()?);
     // Java's consumers commit one-way, Go and C++ have no tools, and our own consumers name themselves.
-    let may_be_tool = header.answer_to().is_some()
+    let may_be_tool = header.response_opaque().is_some()
         && matches!(header.language, Language::JAVA | Language::OTHER)
         && fields.field("clientID").value.is_none();
     Ok(Request::Offset(queue, OffsetRequest::Commit { group, offset, may_be_tool }))

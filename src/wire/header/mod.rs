@@ -98,7 +98,7 @@ impl Header {
     }
 
     /// The `opaque` for the response, or `None` if the sender wants no response.
-    pub fn answer_to(&self) -> Option<i32> {
+    pub fn response_opaque(&self) -> Option<i32> {
         (self.flag & (FLAG_ONEWAY | FLAG_RESPONSE) == 0).then_some(self.opaque)
     }
 
@@ -302,7 +302,7 @@ mod tests {
             br#"{"code":310,"extFields":{"e":-1,"m":"1","i":"a\u0001b","x":null},"new":[{}],"opaque":7}
 "#;
         let header = decode(Encoding::Json, json).unwrap();
-        assert_eq!((header.code, header.answer_to()), (310, Some(7)));
+        assert_eq!((header.code, header.response_opaque()), (310, Some(7)));
         assert_eq!(header.fields.iter().collect::<Vec<_>>(), [("e", "-1"), ("m", "1"), ("i", "a\u{1}b")]);
         assert_eq!(header.fields.field("m").flag_or(false), Ok(true));
         let error = header.fields.field("e").number::<u32>().unwrap_err();
@@ -346,7 +346,7 @@ mod tests {
         let bytes = b"\x00\x0b\x09\x01\x3d\0\0\0\x05\0\0\0\x02\0\0\0\x02hi\0\0\0\x09\0\x01k\0\0\0\x02vv";
         let header = decode(Encoding::Binary, bytes).unwrap();
         assert_eq!((header.code, header.version, header.opaque, header.language), (11, 317, 5, Language::GO));
-        assert_eq!((header.answer_to(), header.fields.field("k").value), (None, Some("vv")));
+        assert_eq!((header.response_opaque(), header.fields.field("k").value), (None, Some("vv")));
         assert_eq!(header.remark, "hi");
         assert!((0..bytes.len()).all(|len| decode(Encoding::Binary, &bytes[..len]).is_err()));
     }

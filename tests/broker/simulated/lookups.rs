@@ -126,7 +126,7 @@ fn a_reply_is_stored_only_if_its_requester_has_taken_it() {
     assert_eq!((push.header.code, &push.body[..]), (request::PUSH_REPLY, &b"pong"[..]));
     assert!(push.header.fields.field("properties").text().unwrap().contains("PUSH_REPLY_TIME"));
     let mut answer = Vec::new();
-    Command::answer(&mut answer, 0, push.header.opaque).finish();
+    Command::response(&mut answer, 0, push.header.opaque).finish();
     requester.write(&answer);
     assert_eq!(responder.read().unwrap().header.code, 0);
 

@@ -203,7 +203,7 @@ pub fn progress(opaque: i32, offsets: impl IntoIterator<Item = (u32, u64)>) -> V
         |(queue, offset)| format!(r#"{{"brokerName":"broker-a","queueId":{queue},"topic":"t"}}:{offset}"#);
     let (rows, mut out) = (offsets.into_iter().map(row).collect::<Vec<_>>().join(","), Vec::new());
     let body = format!(r#"{{"consumerTable":{{}},"messageQueueTable":{{{rows}}}}}"#);
-    Command::answer(&mut out, 0, opaque).body(body.as_bytes());
+    Command::response(&mut out, 0, opaque).body(body.as_bytes());
     out
 }
 

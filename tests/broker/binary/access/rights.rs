@@ -212,7 +212,7 @@ fn another_account_cannot_take_a_check_or_a_reply_or_answer_for_a_client() {
     let pushed = shop.next_request(PUSH_REPLY);
     for (client, code) in [(&mut rival, 1), (&mut shop, 0)] {
         let mut answer = Vec::new();
-        Command::answer(&mut answer, code, pushed.header.opaque).finish();
+        Command::response(&mut answer, code, pushed.header.opaque).finish();
         let signer = client.signer.take();
         client.write(&answer);
         client.signer = signer;

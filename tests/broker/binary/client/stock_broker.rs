@@ -66,7 +66,7 @@ fn converse(mut stream: TcpStream, is_denying: bool, seen: Sender<Response>) {
             };
             let (mut answer, offset) =
                 (Vec::new(), if frame.header.code == request::MAX_OFFSET { 5 } else { 0 });
-            Command::answer(&mut answer, code, frame.header.opaque)
+            Command::response(&mut answer, code, frame.header.opaque)
                 .number("offset", offset)
                 .body(body.as_bytes());
             // The test may have ended.
