@@ -3,6 +3,9 @@
 #[allow(dead_code, reason = "the benchmark injects no faults")]
 #[path = "../tests/broker/support/faulty_disk.rs"]
 mod faulty_disk;
+#[allow(dead_code)]
+#[path = "../tests/broker/support/trace.rs"]
+mod trace;
 
 use std::hint::black_box;
 use std::sync::Arc;
@@ -10,20 +13,15 @@ use std::time::{Duration, Instant};
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use faulty_disk::FaultyDisk;
-use kerolox::log::frame::{Builder, Stamp};
-use kerolox::log::index::{self, Entry, Runs, Tail};
-use kerolox::log::read::{CacheBudget, Reader};
-use kerolox::log::{Geometry, Position, QueueKey, Segment, Settings, TopicId, files, record, recovery};
-use kerolox::message::send::SendRequest;
-use kerolox::message::{self, Draft, Place};
-use kerolox::model::QueueOffset;
-use kerolox::runtime::disk::Disk;
-use kerolox::runtime::doorbell::Doorbell;
-use kerolox::state::State;
-use kerolox::wire::command::Command;
-use kerolox::wire::frame::Prefix;
-use kerolox::wire::header::Header;
-use kerolox::wire::send::Receipt;
+use kerolox::internals::log::{
+    Builder, CacheBudget, Entry, Geometry, Position, QueueKey, Reader, Runs, Segment, Settings, Stamp, Tail,
+    TopicId, files, index, record, recovery,
+};
+use kerolox::internals::message::{self, Draft, Place, SendRequest};
+use kerolox::internals::model::QueueOffset;
+use kerolox::internals::runtime::{Disk, Doorbell};
+use kerolox::internals::state::State;
+use kerolox::internals::wire::{Command, Header, Prefix, Receipt};
 
 const BODY: &[u8] = &[b'x'; 1024];
 const ID: &str = "7F00000100002A9F0000000000001040";

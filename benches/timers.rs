@@ -11,7 +11,7 @@ mod process;
 
 use std::time::Instant;
 
-use kerolox::runtime::clock::Now;
+use kerolox::internals::runtime::Now;
 use link::{Link, Request};
 use process::Broker;
 
@@ -52,7 +52,7 @@ fn main() {
 /// From a timer's due time until a held pull has it.
 fn report_lateness(broker: &Broker, when: &str) {
     let mut link = broker.connect();
-    let first = link.offset(kerolox::wire::code::request::MAX_OFFSET, "t", 0);
+    let first = link.offset(kerolox::internals::wire::request::MAX_OFFSET, "t", 0);
     let late = (first..first + 200).map(|offset| {
         let due_ms = Now::read().wall_ms + fastrand::i64(20..60);
         link.ok(&Request::send("t", 0, "m").property("TIMER_DELIVER_MS", due_ms));

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use kerolox::plot::{Axis, COLOURS, Canvas, Chart, FONT, Series};
+use kerolox::internals::plot::{Axis, COLOURS, Canvas, Chart, FONT, Series};
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 use serde::Deserialize;

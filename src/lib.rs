@@ -4,14 +4,19 @@
 //! This crate is the `kerolox` program and [`client`], a library for Kerolox and for Apache RocketMQ. With
 //! `default-features = false` it is the client alone, and builds wherever `tokio` and `ring` do.
 
+// The client alone uses only part of the layers below it.
+#![cfg_attr(not(feature = "broker"), allow(dead_code, unused_imports))]
+
 // It comes first so that every module can use its macro.
 #[cfg(feature = "broker")]
-#[doc(hidden)]
 #[macro_use]
-pub mod mutation;
+mod mutation;
 
-// Only `client` is public API: the other modules are visible for the tests and benchmarks. Each may import only from
-// those listed below it.
+// Only `client` is public API, and `cli` is the program. Each module may import only from those listed below it.
+
+#[cfg(feature = "testing")]
+#[doc(hidden)]
+pub mod internals;
 
 #[cfg(feature = "broker")]
 #[doc(hidden)]
@@ -21,60 +26,45 @@ pub mod cli;
 mod bench;
 
 #[cfg(feature = "broker")]
-#[doc(hidden)]
-pub mod server;
+mod server;
 
 #[cfg(feature = "broker")]
-#[doc(hidden)]
-pub mod plot;
+mod plot;
 
 #[cfg(feature = "broker")]
-#[doc(hidden)]
-pub mod remoting;
+mod remoting;
 
 #[cfg(feature = "broker")]
-#[doc(hidden)]
-pub mod engine;
+mod engine;
 
 #[cfg(feature = "broker")]
-#[doc(hidden)]
-pub mod cluster;
+mod cluster;
 
 #[warn(missing_docs)]
 pub mod client;
 
 #[cfg(feature = "broker")]
-#[doc(hidden)]
-pub mod security;
+mod security;
 
 #[cfg(feature = "broker")]
-#[doc(hidden)]
-pub mod metrics;
+mod metrics;
 
 #[cfg(feature = "broker")]
-#[doc(hidden)]
-pub mod state;
+mod state;
 
 #[cfg(feature = "broker")]
-#[doc(hidden)]
-pub mod flush;
+mod flush;
 
 #[cfg(feature = "broker")]
-#[doc(hidden)]
-pub mod log;
+mod log;
 
-#[doc(hidden)]
-pub mod wire;
+mod wire;
 
-#[doc(hidden)]
-pub mod message;
+mod message;
 
-#[doc(hidden)]
-pub mod model;
+mod model;
 
-#[doc(hidden)]
-pub mod net;
+mod net;
 
 #[cfg(feature = "broker")]
-#[doc(hidden)]
-pub mod runtime;
+mod runtime;

@@ -16,7 +16,7 @@ const RULES: Rules = Rules {
     orders: &[
         (
             "",
-            "cli > bench > server > plot > remoting > engine > cluster > client > security > metrics > state \
+            "internals > cli > bench > server > plot > remoting > engine > cluster > client > security > metrics > state \
              > flush > log > wire > message > model > net > runtime > mutation",
         ),
         (
@@ -33,7 +33,7 @@ const RULES: Rules = Rules {
             "mod > repair > recovery > archive > read write > shared > damage > index > format > settings > error > position",
         ),
     ],
-    wire_users: &["cli", "bench", "remoting", "client", "wire"],
+    wire_users: &["internals", "cli", "bench", "remoting", "client", "wire"],
     unsafe_directory: "src/runtime/",
 };
 
@@ -446,7 +446,7 @@ mod the_checks_themselves {
 
     const RULES: Rules = Rules {
         orders: &[("", "front > core > wire"), ("core", "mod > a b > c")],
-        wire_users: &["front", "wire"],
+        wire_users: &["internals", "front", "wire"],
         unsafe_directory: "src/wire/",
     };
 

@@ -10,7 +10,7 @@ use super::offsets::Spans;
 use super::outcome::{CheckResult, Measurement, Params, Percentiles, Run, summarize};
 use super::{Check, Mode, Workload};
 use crate::client::{Cluster, Queue};
-use crate::wire::code::response;
+use crate::wire::response;
 
 /// Other senders can make the queues look complete before our last messages are indexed.
 const SECOND_LOOK_AFTER: Duration = Duration::from_secs(1);

@@ -1,7 +1,7 @@
 //! Tells the user what to do about an error from a broker or a name server.
 
 use crate::client::Error;
-use crate::wire::code::response;
+use crate::wire::response;
 
 pub fn for_error(error: &anyhow::Error) -> Option<&'static str> {
     Some(match error.downcast_ref()? {

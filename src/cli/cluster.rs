@@ -7,7 +7,8 @@ use clap::Subcommand;
 use super::help::examples;
 use super::print::{self, row};
 use super::{Common, progress};
-use crate::model::cluster_status::{ClusterStatus, GroupStatus, Role};
+use crate::model::ClusterStatus;
+use crate::model::cluster_status::{GroupStatus, Role};
 use crate::server::config::options::resolve;
 
 /// The subcommands of `kerolox cluster`.

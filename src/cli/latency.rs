@@ -12,8 +12,8 @@ use super::help::examples;
 use super::print::{self, row};
 use crate::client::Cluster;
 use crate::metrics::latency::WINDOW_MAX;
-use crate::model::latency_report::{LatencyReport, StageLatency};
-use crate::wire::code::{request, response};
+use crate::model::{LatencyReport, StageLatency};
+use crate::wire::{request, response};
 
 const REFRESH: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";

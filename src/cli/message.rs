@@ -10,7 +10,7 @@ use super::{Common, completeness, print, progress, stored};
 use crate::client::Cluster;
 use crate::client::messages::lookup::{self, Found};
 use crate::model::{excerpt, names};
-use crate::wire::code::response;
+use crate::wire::response;
 
 /// Once this many messages are found, no further topic is searched.
 const MESSAGES_MAX: usize = 4 * lookup::MESSAGES_MAX;

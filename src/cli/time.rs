@@ -2,7 +2,7 @@
 
 use std::time::UNIX_EPOCH;
 
-use crate::runtime::clock::Now;
+use crate::runtime::Now;
 
 pub fn now_ms() -> i64 {
     Now::read().wall_ms

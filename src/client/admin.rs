@@ -9,8 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use super::raw::{Cluster, OrNone, REQUEST_MAX, ResetTo, Scope, group_field};
 use super::{Error, Position, Security, epoch_ms};
-use crate::model::topic_status::{Phase, QueueState};
-use crate::model::{QueueProgress, names};
+use crate::model::{Phase, QueueProgress, QueueState, names};
 use crate::wire::{request, response};
 
 const ROUTE_POLL: Duration = Duration::from_millis(50);

@@ -12,8 +12,7 @@ use tokio::time::timeout;
 use super::routes::{NAME_ONLY, Routes};
 use crate::client::{Connection, RegisterBroker, Result, Security};
 use crate::model::LogEpoch;
-use crate::runtime::clock::Now;
-use crate::runtime::doorbell::Doorbell;
+use crate::runtime::{Doorbell, Now};
 
 const INTERVAL: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_millis(500);

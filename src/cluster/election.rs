@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use crate::flush::group::{Assignment, LogStatus, Member, Proposal};
+use crate::flush::{Assignment, LogStatus, Member, Proposal};
 use crate::log::Position;
 
 /// A primary that has not reported for this long has failed. The stalls of a healthy machine are shorter.

@@ -9,3 +9,8 @@ pub mod neighbours;
 mod node_table;
 pub mod routes;
 pub mod values;
+
+pub use controller::{Controller, View};
+pub use election::Report;
+pub use neighbours::{Neighbours, OtherReaders, ReaderQuery, SecuritySources};
+pub use routes::{LocalBroker, Registration, Routes};

@@ -15,8 +15,7 @@ use tokio::time::timeout;
 use super::announcer::SecuritySource;
 use super::routes::Routes;
 use crate::client::{Connection, Error, Result};
-use crate::model::group_status::KnownReader;
-use crate::model::{Name, PRIMARY_ID, Route};
+use crate::model::{KnownReader, Name, PRIMARY_ID, Route};
 use crate::state::reader;
 
 /// For one request. Asking a name server and then a broker fits in the 5 s that a consumer waits for its offset.

@@ -15,7 +15,7 @@ use tokio::sync::Mutex;
 use crate::log::LogError;
 use crate::log::files::{self, VALUES, VALUES_MAGIC};
 use crate::model::{ErrorKind, Result};
-use crate::runtime::disk::Disk;
+use crate::runtime::Disk;
 
 pub const BYTES_MAX: usize = 1 << 20;
 /// Nodes that were cut off from each other can each have filled the table.

@@ -10,10 +10,8 @@ use super::scheduler::Scheduler;
 use super::shared::Shared;
 use super::tracker::Tracker;
 use crate::flush::Stage;
-use crate::log::frame::Frame;
-use crate::log::read::Reader;
-use crate::log::{Position, Segment, TopicId};
-use crate::runtime::clock::Now;
+use crate::log::{Frame, Position, Reader, Segment, TopicId};
+use crate::runtime::Now;
 use crate::state::{Applied, State};
 
 /// Owns a shard's share of the committed state, and is the only one that applies records to it.
@@ -54,7 +52,7 @@ impl Applier {
         Applier { shared, state, segment, oldest_ms, forgotten: Position(0) }
     }
 
-    pub fn apply_committed(&mut self, mut cx: ApplyContext<'_>, now: Now) {
+    pub fn apply_committed(&mut self, mut cx: ApplyContext, now: Now) {
         // This is read first, so every frame of ours below it is sure to be applied by the loop.
         let committed = self.shared.progress.reached(Stage::Committed);
         let mut changes = Changes::default();
@@ -89,7 +87,7 @@ impl Applier {
         }
     }
 
-    fn apply_frame(&mut self, frame: Frame, changes: &mut Changes, cx: &mut ApplyContext<'_>, now: Now) {
+    fn apply_frame(&mut self, frame: Frame, changes: &mut Changes, cx: &mut ApplyContext, now: Now) {
         assert!(
             frame.position() >= self.segment.0,
             "a frame is applied before its segment's snapshot is taken"

@@ -21,7 +21,7 @@ use super::settings::DISK_DEADLINE;
 use super::shared::Shared;
 use super::submission::Submission;
 use crate::log::Position;
-use crate::message::layout::Layout;
+use crate::message::Layout;
 use crate::model::{Name, RequestError, Result};
 use crate::security::Right;
 use crate::state::Catalog;
@@ -44,7 +44,7 @@ impl Dispatcher<'_> {
     /// If it takes the request, the outcome reaches the front end in a later turn. Call [`Dispatcher::flush`] after the
     /// last request that a session has ready.
     #[inline(always)]
-    pub fn submit(&mut self, request: Request<'_>, from: &RequestContext<'_>) -> Result<(), Declined> {
+    pub fn submit(&mut self, request: Request<'_>, from: &RequestContext) -> Result<(), Declined> {
         let cx = &mut Submission { from, shared: self.shared, catalog: self.catalog, mailbox: self.mailbox };
         match request {
             Request::Send(send) => self.batcher.add(send, cx),
@@ -61,7 +61,7 @@ impl Dispatcher<'_> {
     pub fn check_namespace(
         &mut self,
         usage: NamespaceUse<'_>,
-        from: &RequestContext<'_>,
+        from: &RequestContext,
     ) -> Result<(), Declined> {
         check_namespace(
             usage,
@@ -71,7 +71,7 @@ impl Dispatcher<'_> {
 }
 
 /// The one list of what the engine does with each request.
-fn dispatch(request: Request<'_>, batcher: &mut Batcher, cx: &mut Submission<'_>) -> Result<(), Declined> {
+fn dispatch(request: Request<'_>, batcher: &mut Batcher, cx: &mut Submission) -> Result<(), Declined> {
     let (from, catalog, here) = (cx.from, cx.catalog, cx.mailbox.shard);
     match request {
         Request::Send(send) => batcher.add(send, cx)?,

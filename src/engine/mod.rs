@@ -40,23 +40,20 @@ mod settings;
 
 pub use dispatcher::Dispatcher;
 pub use frontend::Frontend;
+pub use session::{Permit, Pool, Pools, RequestId, Session};
 pub use settings::Settings;
 pub use shard::Shard;
 pub use shared::Shared;
 
 use std::sync::Arc;
 
-use crate::cluster::routes::Routes;
-use crate::flush::replication::{Replication, ReplicationState};
-use crate::flush::{FlushCore, Progress};
-use crate::log::recovery::{Opened, Replay, Role};
-use crate::log::{Allocator, Archiver, LogError, repair};
-use crate::runtime::clock::Now;
-use crate::runtime::disk::{Disk, DiskError};
-use crate::runtime::doorbell::Doorbell;
+use crate::cluster::Routes;
+use crate::flush::{FlushCore, Progress, Replication, ReplicationState};
+use crate::log::recovery::Role;
+use crate::log::{Allocator, Archiver, LogError, Opened, Replay, repair};
+use crate::runtime::{Disk, DiskError, Doorbell, Now};
 use crate::state::State;
 use crate::state::repair::RepairState;
-use session::Pools;
 
 /// Every part of a broker, built round a recovered log. Each part wants a thread of its own, or a simulation that steps
 /// them in turn. `F` is the front end that each shard gets.

@@ -14,12 +14,12 @@ use rustc_hash::FxHashMap;
 
 use super::api::{Output, Response};
 use super::mailbox::{Mailbox, Read, ReadKind, ShardMessage};
-use super::read::{Done, ReadContext, Unready, Wait, scans};
+use super::read::{Attempt, Done, ReadContext, Unready, Wait, scans};
 use super::session::{Pool, ReplyTo};
 use super::settings::DISK_DEADLINE;
 use super::shared::{output_unread, stopping};
 use crate::model::ErrorKind;
-use crate::state::effort::Effort;
+use crate::state::Effort;
 
 /// How many reads may wait for the disk at once. The rest wait behind them, so that the cache is not thrashed.
 const ON_DISK_MAX: usize = 64;
@@ -61,7 +61,7 @@ struct Waiting {
 }
 
 impl ReadQueue {
-    pub fn start(&mut self, read: Box<Read>, cx: &mut ReadContext<'_>) {
+    pub fn start(&mut self, read: Box<Read>, cx: &mut ReadContext) {
         if self.waiting.is_empty() {
             // This attempt sees all that has happened so far.
             cx.wakeups.clear();
@@ -85,7 +85,7 @@ impl ReadQueue {
     }
 
     /// Attempts the reads that have been woken, those whose deadline has come, and then deferred ones.
-    pub fn poll(&mut self, cx: &mut ReadContext<'_>) {
+    pub fn poll(&mut self, cx: &mut ReadContext) {
         let now = cx.now.instant;
         if self.retry_at.take_if(|at| *at <= now).is_some() {
             cx.wakeups.wake(Wait::Disk);
@@ -126,7 +126,7 @@ impl ReadQueue {
 
     /// Retries the reads that wait for room, one for each connection in rotation. Connections with the least unread
     /// output go first, and of those the oldest, so that a crowd of newcomers cannot keep an established client waiting.
-    fn share_room(&mut self, cx: &mut ReadContext<'_>) {
+    fn share_room(&mut self, cx: &mut ReadContext) {
         // These lines sort after all others.
         let (mut lines, mut after) = (Vec::new(), Wait::Disk);
         while let Some(&(wait, number)) = self.lines.range((after, u64::MAX)..).next() {
@@ -142,7 +142,7 @@ impl ReadQueue {
     }
 
     /// Gives each connection in rotation a slice for its deferred reads, until the turn has spent one.
-    fn serve_deferred(&mut self, cx: &mut ReadContext<'_>) {
+    fn serve_deferred(&mut self, cx: &mut ReadContext) {
         while self.has_deferred()
             && !self.effort_deferred.fills_slice()
             && let Some(line) = self.deferred_after(self.last_served).or_else(|| self.deferred_after(None))
@@ -204,13 +204,13 @@ impl ReadQueue {
         )
     }
 
-    fn retry(&mut self, number: u64, cx: &mut ReadContext<'_>) -> Option<Wait> {
+    fn retry(&mut self, number: u64, cx: &mut ReadContext) -> Option<Wait> {
         let Waiting { read, stuck_until, .. } = self.take(number, cx.now.instant);
         self.attempt_or_defer(number, read, stuck_until, cx)
     }
 
     /// Retries a read, and tells whether it waits for the same thing again or has been deferred.
-    fn retry_is_held_up(&mut self, wait: Wait, number: u64, cx: &mut ReadContext<'_>) -> bool {
+    fn retry_is_held_up(&mut self, wait: Wait, number: u64, cx: &mut ReadContext) -> bool {
         self.retry(number, cx).is_some_and(|next| next == wait || matches!(next, Wait::Slice(_)))
     }
 
@@ -220,7 +220,7 @@ impl ReadQueue {
         number: u64,
         read: Box<Read>,
         stuck_until: Option<Instant>,
-        cx: &mut ReadContext<'_>,
+        cx: &mut ReadContext,
     ) -> Option<Wait> {
         let (now, line) = (cx.now.instant, Wait::Slice(read.reply_to.session().id));
         let may_be_costly = matches!(read.kind, ReadKind::Pull(_) | ReadKind::Lookup(_) | ReadKind::Fetch(_));
@@ -244,7 +244,7 @@ impl ReadQueue {
         number: u64,
         mut read: Box<Read>,
         stuck_until: Option<Instant>,
-        cx: &mut ReadContext<'_>,
+        cx: &mut ReadContext,
     ) -> Option<Wait> {
         let now = cx.now.instant;
         cx.effort = Effort::default();
@@ -285,7 +285,7 @@ impl ReadQueue {
 }
 
 /// The one list of the kinds of read.
-fn run(Read { reply_to, kind }: &mut Read, cx: &mut ReadContext<'_>) -> Result<Done, Unready> {
+fn run(Read { reply_to, kind }: &mut Read, cx: &mut ReadContext) -> Attempt<Done> {
     let session = reply_to.session();
     match kind {
         // A client that never read can leave thousands of these behind, at a mebibyte of work each.

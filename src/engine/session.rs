@@ -14,7 +14,7 @@ use crossbeam_utils::CachePadded;
 
 use super::settings::{Budget, Settings};
 use crate::security::Account;
-use crate::state::members::ConnectionId;
+use crate::state::ConnectionId;
 
 /// A connection with less than this in a pool may add a small request even when others have filled it.
 pub const SMALL_BYTES: usize = 8 << 10;

@@ -7,12 +7,11 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 
 use crate::flush::Stage;
-use crate::log;
-use crate::log::read::CacheBudget;
-use crate::message::schedule::DelayLevels;
+use crate::log::{self, CacheBudget};
+use crate::message::DelayLevels;
 use crate::metrics::meters::METER_BYTES;
 use crate::model::{ErrorKind, RequestError};
-use crate::runtime::clock::Boot;
+use crate::runtime::Boot;
 use crate::security::Accounts;
 use crate::state::pending;
 

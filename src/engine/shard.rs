@@ -18,16 +18,10 @@ use super::scheduler::{self, Scheduler};
 use super::session::{Pool, Pools, Session};
 use super::shared::Shared;
 use super::tracker::Tracker;
-use crate::log::index::Entry;
-use crate::log::read::Reader;
+use crate::log::{Entry, Reader};
 use crate::model::Result;
-use crate::runtime::clock::Now;
-use crate::runtime::disk::DiskError;
-use crate::runtime::doorbell::Doorbell;
-use crate::state::consumers::Consumers;
-use crate::state::effort::Effort;
-use crate::state::members::ConnectionId;
-use crate::state::{Catalog, State};
+use crate::runtime::{DiskError, Doorbell, Now};
+use crate::state::{Catalog, ConnectionId, Consumers, Effort, State};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -282,14 +276,23 @@ impl<F: Frontend> Shard<F> {
     fn handle_message(&mut self, message: ShardMessage, now: Now) {
         let Shard { shared, catalog, consumers, appender, mailbox, applier, wakeups, tracker, .. } = self;
         let queues = &mut applier.state.queues;
-        let mut offsets = OffsetContext { shared, catalog, consumers, queues, appender, tracker, wakeups };
+        let mut offsets = OffsetContext {
+            shared,
+            catalog,
+            consumers,
+            queues,
+            appender,
+            tracker,
+            wakeups,
+            now: now.instant,
+        };
         match message {
             ShardMessage::Append(batch) => appender.push(batch, now.instant),
-            ShardMessage::Offset(job) => offsets.handle(job, mailbox, now.instant),
+            ShardMessage::Offset(job) => offsets.handle(job, mailbox),
             ShardMessage::MemberOffsets(member) => offsets.commit_for_member(member),
             ShardMessage::Read(mut read) => {
                 if let ReadKind::Pull(pull) = &mut read.kind {
-                    pull.arrive(read.reply_to.session().id, &mut offsets, now.instant);
+                    pull.arrive(read.reply_to.session().id, &mut offsets);
                 }
                 self.with_reads(now, |reads, cx| reads.start(read, cx));
             }
@@ -303,7 +306,7 @@ impl<F: Frontend> Shard<F> {
                 scans::visit_metrics(scan, queues, catalog, shared, mailbox);
             }
             ShardMessage::Fanout(id, change) => {
-                fanout::stage(&change, &mut offsets, mailbox, now.instant);
+                fanout::stage(&change, &mut offsets, mailbox);
                 appender.after_commit(AfterCommit::FanoutDone(id), now.instant);
             }
             ShardMessage::Coordinator(message) => {
@@ -354,7 +357,7 @@ impl<F: Frontend> Shard<F> {
         self.with_coordinator(now, Coordinator::handle_second);
     }
 
-    fn with_reads(&mut self, now: Now, act: impl FnOnce(&mut ReadQueue, &mut ReadContext<'_>)) {
+    fn with_reads(&mut self, now: Now, act: impl FnOnce(&mut ReadQueue, &mut ReadContext)) {
         let Shard { shared, catalog, consumers, applier, reader, tracker, wakeups, mailbox, entries, .. } =
             self;
         let (queues, keys, effort) = (&applier.state.queues, &applier.state.keys, Effort::default());
@@ -378,7 +381,7 @@ impl<F: Frontend> Shard<F> {
     fn with_scheduler(
         &mut self,
         now: Now,
-        act: impl FnOnce(&mut Scheduler, &mut Reader, &mut scheduler::Context<'_>),
+        act: impl FnOnce(&mut Scheduler, &mut Reader, &mut scheduler::Context),
     ) {
         let Shard { catalog, applier, appender, mailbox, reader, .. } = self;
         if let Some(FirstShard { writer, coordinator, scheduler }) = &mut self.first {
@@ -392,11 +395,7 @@ impl<F: Frontend> Shard<F> {
         }
     }
 
-    fn with_coordinator(
-        &mut self,
-        now: Now,
-        act: impl FnOnce(&mut Coordinator, &mut coordinator::Context<'_>),
-    ) {
+    fn with_coordinator(&mut self, now: Now, act: impl FnOnce(&mut Coordinator, &mut coordinator::Context)) {
         let Shard { shared, appender, mailbox, first, .. } = self;
         if let Some(FirstShard { writer, coordinator, .. }) = first {
             act(coordinator, &mut coordinator::Context::new(shared, writer, appender, mailbox, now));

@@ -11,18 +11,15 @@ use super::mailbox::{FIRST_SHARD, Inbox, MetricsScan, ShardMessage};
 use super::session::Session;
 use super::settings::{Budget, Settings};
 use crate::cluster::announcer::Announcer;
-use crate::cluster::neighbours::Neighbours;
-use crate::cluster::routes::Routes;
+use crate::cluster::{Neighbours, Routes};
 use crate::flush::{Progress, Unconfirmed};
 use crate::log::{Log, Position, QueueKey, frame};
-use crate::message::schedule::{Kind, Schedule};
-use crate::metrics::overview::Overview;
-use crate::model::route::LogEpoch;
-use crate::model::{ErrorKind, RequestError, Result, names};
-use crate::runtime::doorbell::Doorbell;
-use crate::state::consumers::Consumers;
-use crate::state::topic::Topic;
-use crate::state::{Catalog, Queues, State, pending};
+use crate::message::Schedule;
+use crate::message::schedule::Kind;
+use crate::metrics::Overview;
+use crate::model::{ErrorKind, LogEpoch, RequestError, Result, names};
+use crate::runtime::Doorbell;
+use crate::state::{Catalog, Consumers, Queues, State, Topic, pending};
 
 /// The settings, the handles of the other threads, and the newest snapshots of the catalog. It holds no shard's state,
 /// and none of it takes a lock on the message path.

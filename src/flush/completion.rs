@@ -10,10 +10,8 @@ use crossbeam_queue::SegQueue;
 
 use super::levels::NodeBelowLevel;
 use super::replication::ReplicationState;
-use crate::log::frame::Frame;
-use crate::log::{Log, Position, SharedPosition};
-use crate::runtime::disk::DiskError;
-use crate::runtime::doorbell::Doorbell;
+use crate::log::{Frame, Log, Position, SharedPosition};
+use crate::runtime::{DiskError, Doorbell};
 
 /// What the shards and the flush core share: the writes that shards report, and the positions that they wait for.
 ///

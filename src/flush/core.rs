@@ -9,7 +9,7 @@ use super::completion::TimedFrame;
 use super::replication::Replication;
 use super::{FrameTimes, Progress, Stage};
 use crate::log::{Log, Position};
-use crate::runtime::disk::{Op, Ring};
+use crate::runtime::{Op, Ring};
 
 /// With too few copies in sync, sends wait this long for a replica to return. After that they are refused.
 const SHORTAGE_TOLERATED: Duration = Duration::from_secs(2);

@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use super::group::Member;
 use super::levels::read_trailing_level;
-use crate::log::frame::{Frame, Header};
-use crate::log::{Epoch, FORMAT_VERSION, Geometry, MendMessage, Position};
+use crate::log::frame::Header;
+use crate::log::{Epoch, FORMAT_VERSION, Frame, Geometry, MendMessage, Position};
 
 const ITEM_BYTES_MAX: usize = (8 << 20) + 1;
 /// The place of `Checkpoint` among the variants of [`Message`].

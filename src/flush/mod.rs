@@ -30,3 +30,5 @@ mod sender;
 
 pub use self::completion::{Completion, Failure, FrameTimes, Progress, Stage, Unconfirmed};
 pub use self::core::FlushCore;
+pub use group::{Assignment, LogStatus, Member, Proposal};
+pub use replication::{Replication, ReplicationState};

@@ -12,10 +12,12 @@ use std::time::Instant;
 
 use super::group::{LogStatus, Member};
 use super::link::{Item, Link, LinkFault, Message, check_frame};
-use crate::log::frame::Frame;
-use crate::log::recovery::{self, DamagedLog, Opened, Replay, Role, Seed};
-use crate::log::{Allocator, Archiver, Log, LogError, Position, Settings, random_id, write_frames};
-use crate::runtime::disk::{Disk, DiskError};
+use crate::log::recovery::{self, Role};
+use crate::log::{
+    Allocator, Archiver, DamagedLog, Frame, Log, LogError, Opened, Position, Replay, Seed, Settings,
+    random_id, write_frames,
+};
+use crate::runtime::{Disk, DiskError};
 
 /// Owns a replica's log and its end of the link. One thread fills the link's input and calls [`Replica::step`].
 ///

@@ -15,9 +15,8 @@ use super::group::{Assignment, Member, Proposal};
 use super::levels::{LevelGate, NodeBelowLevel};
 use super::link::{Link, LinkFault};
 use super::sender::{Context, Sender};
-use crate::log::frame::Frame;
-use crate::log::{Epoch, Log, Position};
-use crate::runtime::disk::{self, Opening, Ring};
+use crate::log::{Epoch, Frame, Log, Position};
+use crate::runtime::{Opening, Ring, disk};
 
 const LINKS_MAX: usize = 16;
 /// How long a new primary waits for an in-sync member to connect, before it goes on without.

@@ -8,9 +8,9 @@ use bytes::Bytes;
 use super::group::Member;
 use super::levels::LevelGate;
 use super::link::{Item, Link, LinkFault, Message};
-use crate::log::frame::{Frame, Header};
-use crate::log::{Epoch, Log, Position, files};
-use crate::runtime::disk::{self, File, Op, Ring};
+use crate::log::frame::Header;
+use crate::log::{Epoch, Frame, Log, Position, files};
+use crate::runtime::{File, Op, Ring, disk};
 
 /// A replica that owes an acknowledgement for this long has failed. It outlasts the stalls of a healthy disk.
 pub const SILENCE_MAX: Duration = Duration::from_secs(5);

@@ -1,7 +1,7 @@
 //! Why the log could not be opened, read or repaired.
 
 use super::Position;
-use crate::runtime::disk::DiskError;
+use crate::runtime::DiskError;
 
 /// What an operator can do about damage. It ends every message that reports some.
 pub const DAMAGE_REMEDY: &str = "a group member mends it from a peer; stop a standalone broker, and restore a backup or run `kerolox log repair`";

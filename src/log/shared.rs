@@ -26,8 +26,7 @@ use super::index::Runs;
 use super::index::times::Times;
 use super::{Geometry, LogError, MendMessage, Position, QueueKey, Segment, Settings, SharedPosition};
 use crate::model::QueueOffset;
-use crate::runtime::disk::{Disk, File};
-use crate::runtime::doorbell::Doorbell;
+use crate::runtime::{Disk, Doorbell, File};
 
 /// An open log, as the shards, the flush core, the allocator and the archiver share it. It holds no frames and does no
 /// IO by itself: it tells writers where to write, and everyone how far the log has got. [`super::recovery::open`] makes

@@ -16,6 +16,10 @@ pub mod scan;
 pub mod schedule;
 pub mod send;
 
+pub use layout::{Layout, Served, TopicLength};
+pub use schedule::{DelayLevels, Schedule};
+pub use send::{Inspection, SendRequest};
+
 use std::net::{IpAddr, SocketAddr};
 
 use ::bytes::BufMut;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
 
-use crate::model::latency_report::{LatencyReport, StageLatency};
+use crate::model::{LatencyReport, StageLatency};
 
 /// Each kind of request with each of its stages, as `docs/monitoring.md` explains them. A stage's number is its index
 /// here. The last stage of a request is its total, which for a pull leaves out the time for which it was held.

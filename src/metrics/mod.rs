@@ -3,3 +3,7 @@
 pub mod latency;
 pub mod meters;
 pub mod overview;
+
+pub use latency::{Count, Latencies, Recorder, Trace};
+pub use meters::{Flow, Meters, Reading, Span, Total};
+pub use overview::{GroupRow, Messages, Overview, TopicRow, Traffic};

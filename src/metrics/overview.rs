@@ -1,10 +1,8 @@
 //! The whole broker at a glance, for the metrics and the status page.
 
 use super::latency::Latencies;
-use crate::log::read::CacheFigures;
-use crate::model::Name;
-use crate::model::group_status::FaultKind;
-use crate::model::topic_status::{Blocker, Phase};
+use crate::log::CacheFigures;
+use crate::model::{Blocker, FaultKind, Name, Phase};
 
 /// The most topics, the most groups, and the most members of all groups that an overview lists.
 pub const ROWS_MAX: usize = 10_000;

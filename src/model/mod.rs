@@ -14,10 +14,15 @@ pub mod topic_status;
 
 use std::sync::Arc;
 
+pub use cluster_status::{ClusterStatus, ControllerStatus, MemberStatus};
 pub use error::{ErrorKind, RequestError, Result};
+pub use group_status::{Fault, FaultKind, GroupReport, KnownReader, MemberReport, QueueReport};
+pub use key::Key;
+pub use latency_report::{LatencyReport, StageLatency};
 pub use offset::QueueOffset;
-pub use queue::{MessageQueue, QueueProgress, Queues};
+pub use queue::{MessageQueue, QueueProgress, QueueStats, Queues};
 pub use route::{BrokerData, ClusterInfo, LogEpoch, PRIMARY_ID, QueueData, Route};
+pub use topic_status::{Blocker, Phase, QueueState, QueueStatus, Reason, TopicStatus};
 
 /// The name of a topic, a group or a client. A clone shares the text.
 pub type Name = Arc<str>;

@@ -6,7 +6,9 @@ mod chart;
 
 pub use axis::Axis;
 pub(crate) use axis::number;
-pub use chart::{COLOURS, Canvas, Chart, FONT, Series};
+#[cfg(feature = "testing")]
+pub use chart::{COLOURS, Canvas, FONT};
+pub use chart::{Chart, Series};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 /// Wraps `body` in a whole document with the stylesheet, whose comments describe its classes. `head` is added to the

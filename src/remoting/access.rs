@@ -6,13 +6,11 @@ use std::sync::Arc;
 
 use crate::model::{ErrorKind, Result, names};
 use crate::security::{Account, Accounts, ClusterRight, Right};
-use crate::wire::admin::{self, GroupConfig, SIZE_LIMIT_ONLY};
-use crate::wire::code::request;
-use crate::wire::header::Header;
+use crate::wire::admin::{self, SIZE_LIMIT_ONLY};
 use crate::wire::heartbeat::{Heartbeat, LockRequest};
 use crate::wire::pull::FLAG_COMMIT;
 use crate::wire::signature::ACCESS_KEY;
-use crate::wire::{json_body, send};
+use crate::wire::{GroupConfig, Header, json_body, request, send};
 
 /// Where `mqadmin` keeps a value for each topic that it calls ordered.
 const TOPIC_NAMESPACE: &str = "ORDER_TOPIC_CONFIG";

@@ -12,12 +12,13 @@ use rustc_hash::FxHashMap;
 
 use super::dialect::Dialect;
 use crate::engine::api::Blocked;
-use crate::engine::session::{Permit, Pool, Pools, Session};
+use crate::engine::{Permit, Pool, Pools, Session};
 use crate::message::BODY_BYTES_MAX;
-use crate::metrics::latency::{Recorder, Trace};
+use crate::metrics::{Recorder, Trace};
 use crate::model::RequestError;
-use crate::state::members::ConnectionId;
-use crate::wire::frame::{PREFIX_BYTES, Prefix};
+use crate::state::ConnectionId;
+use crate::wire::Prefix;
+use crate::wire::frame::PREFIX_BYTES;
 
 pub const READ_BYTES_MAX: usize = 256 << 10;
 /// What a connection may still buffer when the input budget is spent.

@@ -1,11 +1,10 @@
 //! What differs between the stock clients, as told by the language and the release that each announces.
 
 use crate::engine::api::ClientKey;
-use crate::engine::session::{RequestId, Session};
-use crate::message::layout::{Layout, TopicLength};
-use crate::state::members::Software;
-use crate::wire::code::request;
-use crate::wire::header::{Header, Language};
+use crate::engine::{RequestId, Session};
+use crate::message::{Layout, TopicLength};
+use crate::state::Software;
+use crate::wire::{Header, Language, request};
 
 /// The numbers that Java clients announce. 4.5.1 was the first to make all its requests on one connection by default,
 /// and each of the others added something to the message layout.

@@ -7,8 +7,8 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWrite
 use super::{dialect, output};
 use crate::model::RequestError;
 use crate::net::Stream;
-use crate::wire::frame::{PREFIX_BYTES, Prefix};
-use crate::wire::header::Header;
+use crate::wire::frame::PREFIX_BYTES;
+use crate::wire::{Header, Prefix};
 
 const REFUSED_HEADER_BYTES_MAX: usize = 16 << 10;
 

@@ -8,12 +8,11 @@ use super::connections::{Connections, Pace, Pause};
 use super::input::InputReader;
 use super::output;
 use crate::engine::api::{Blocked, Outbound};
-use crate::engine::session::{Pool, Pools};
-use crate::engine::{Dispatcher, Frontend, Shard, Shared};
-use crate::metrics::latency::Count;
+use crate::engine::{Dispatcher, Frontend, Pool, Pools, Shard, Shared};
+use crate::metrics::Count;
 use crate::model::RequestError;
-use crate::runtime::clock::Now;
-use crate::state::members::ConnectionId;
+use crate::runtime::Now;
+use crate::state::ConnectionId;
 
 /// One shard's connections, with the decoder for their requests.
 pub struct Remoting {
@@ -45,7 +44,7 @@ impl Frontend for Remoting {
         }
     }
 
-    fn submit_unblocked(&mut self, mut dispatcher: Dispatcher<'_>, now: Now) {
+    fn submit_unblocked(&mut self, mut dispatcher: Dispatcher, now: Now) {
         while !self.shared.is_stopping()
             && let Some(id) = self.connections.next_with_room()
         {
@@ -53,7 +52,7 @@ impl Frontend for Remoting {
         }
     }
 
-    fn submit_deferred(&mut self, mut dispatcher: Dispatcher<'_>, now: Now) {
+    fn submit_deferred(&mut self, mut dispatcher: Dispatcher, now: Now) {
         if let Some(id) = self.connections.parsing.pop_front() {
             self.go_on(id, &mut dispatcher, now);
         }
@@ -70,7 +69,7 @@ impl Frontend for Remoting {
 }
 
 impl Remoting {
-    fn handle_input(&mut self, id: ConnectionId, input: &[u8], dispatcher: &mut Dispatcher<'_>, now: Now) {
+    fn handle_input(&mut self, id: ConnectionId, input: &[u8], dispatcher: &mut Dispatcher, now: Now) {
         let Some(connection) = self.connections.get_mut(id) else { return };
         connection.last_active = now.instant;
         self.input.feed(connection, input, dispatcher, now);
@@ -83,7 +82,7 @@ impl Remoting {
     }
 
     /// Takes up the input of a connection that was paused.
-    fn go_on(&mut self, id: ConnectionId, dispatcher: &mut Dispatcher<'_>, now: Now) {
+    fn go_on(&mut self, id: ConnectionId, dispatcher: &mut Dispatcher, now: Now) {
         if let Some(connection) = self.connections.get_mut(id) {
             connection.input_pace = Pace::begin(now.instant);
             self.handle_input(id, &[], dispatcher, now);

@@ -4,16 +4,12 @@ use super::connections::{Connection, Pace, Pause, bytes_lacking, bytes_needed};
 use super::dialect::{self, Dialect};
 use super::{access, output, requests};
 use crate::engine::api::{Blocked, Declined, RequestContext};
-use crate::engine::session::{Pool, SMALL_BYTES};
-use crate::engine::{Dispatcher, Settings};
+use crate::engine::session::SMALL_BYTES;
+use crate::engine::{Dispatcher, Pool, Settings};
 use crate::message::BODY_BYTES_DEFAULT;
 use crate::model::ErrorKind;
-use crate::runtime::clock::Now;
-use crate::wire::code::request;
-use crate::wire::command::Command;
-use crate::wire::frame::Prefix;
-use crate::wire::header::Header;
-use crate::wire::repeat::Decoder;
+use crate::runtime::Now;
+use crate::wire::{Command, Decoder, Header, Prefix, request};
 
 /// After this much text of filters, a connection lets the shard do something else.
 const PARSED_BYTES_MAX: usize = 8 << 10;
@@ -39,7 +35,7 @@ impl InputReader {
         &mut self,
         connection: &mut Connection,
         mut input: &[u8],
-        dispatcher: &mut Dispatcher<'_>,
+        dispatcher: &mut Dispatcher,
         now: Now,
     ) {
         connection.paused = None;
@@ -73,7 +69,7 @@ impl InputReader {
         &mut self,
         connection: &mut Connection,
         input: &[u8],
-        dispatcher: &mut Dispatcher<'_>,
+        dispatcher: &mut Dispatcher,
         now: Now,
     ) -> usize {
         let mut rest = input;
@@ -111,7 +107,7 @@ impl InputReader {
         connection: &mut Connection,
         (prefix, frame): (Prefix, &[u8]),
         bytes_behind: usize,
-        dispatcher: &mut Dispatcher<'_>,
+        dispatcher: &mut Dispatcher,
         now: Now,
     ) -> Result<(), Pause> {
         if !connection.session.has_room(Pool::Output, true) {
@@ -171,7 +167,7 @@ fn handle_request(
     header: &Header,
     body: &[u8],
     bytes_behind: usize,
-    dispatcher: &mut Dispatcher<'_>,
+    dispatcher: &mut Dispatcher,
     responses: &mut Vec<u8>,
     now: Now,
 ) -> Result<(), Declined> {

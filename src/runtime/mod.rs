@@ -19,3 +19,7 @@ pub mod read_only;
 pub mod replay;
 mod ring;
 pub mod uring;
+
+pub use clock::{Boot, Now};
+pub use disk::{Disk, DiskError, File, Op, Opening, Ring};
+pub use doorbell::Doorbell;

@@ -17,8 +17,7 @@ use toml::{Table, Value};
 
 use super::patterns::Patterns;
 use super::{Account, Accounts, ClusterRight, Right};
-use crate::model::key::Key;
-use crate::model::{excerpt, names};
+use crate::model::{Key, excerpt, names};
 
 const ACCESS_KEY_BYTES_MAX: usize = 128;
 const SECRET_BYTES_MIN: usize = 8;

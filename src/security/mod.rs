@@ -10,8 +10,7 @@ use std::sync::Arc;
 use patterns::Patterns;
 use sha1::{Digest, Sha1};
 
-use crate::model::key::Key;
-use crate::model::{ErrorKind, Name, RequestError, excerpt, names};
+use crate::model::{ErrorKind, Key, Name, RequestError, Result, excerpt, names};
 
 /// The account with which the nodes of a cluster register with each other. No account in a file can have this name.
 pub const PEER_ACCOUNT: &str = "kerolox:peer";
@@ -84,7 +83,7 @@ impl Accounts {
         &self,
         access_key: Option<&str>,
         has_signed: impl FnOnce(&Key) -> bool,
-    ) -> Result<&Arc<Account>, RequestError> {
+    ) -> Result<&Arc<Account>> {
         let Some(access_key) = access_key else {
             return Err(denial("the request is not signed: this server needs an access key and a secret"));
         };
@@ -152,12 +151,7 @@ impl ClusterRight {
 
 impl Caller {
     /// Checks a held pull again, since the accounts may have been reloaded after the pull was admitted.
-    pub fn check_still_reads(
-        &self,
-        accounts: &Accounts,
-        topic: &str,
-        group: &str,
-    ) -> Result<(), RequestError> {
+    pub fn check_still_reads(&self, accounts: &Accounts, topic: &str, group: &str) -> Result<()> {
         let Some(admitted) = &self.0 else { return Ok(()) };
         let account =
             accounts.current(admitted).ok_or_else(|| denial("the access key or the secret is wrong"))?;
@@ -166,7 +160,7 @@ impl Caller {
     }
 
     /// `topic` is that of a stored message, so a refusal does not name it.
-    pub fn check_message(&self, right: Right, topic: &[u8]) -> Result<(), RequestError> {
+    pub fn check_message(&self, right: Right, topic: &[u8]) -> Result<()> {
         match &self.0 {
             Some(account) if !str::from_utf8(topic).is_ok_and(|topic| account.may(right, topic)) => {
                 Err(account.lacks(right.name(), "the topic of that message"))

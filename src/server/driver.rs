@@ -23,9 +23,9 @@ use tokio::sync::OwnedSemaphorePermit;
 use crate::engine::Shard;
 use crate::net::{Detached, TlsSession};
 use crate::remoting::{READ_BYTES_MAX, Remoting};
-use crate::runtime::clock::Now;
+use crate::runtime::Now;
 use crate::runtime::executor::{Alarm, Executor, Listener, Nudge, Socket, spawn};
-use crate::state::members::ConnectionId;
+use crate::state::ConnectionId;
 
 /// How long a stop waits for the disk.
 const DRAIN_MAX: Duration = Duration::from_secs(15);

@@ -9,12 +9,10 @@ use super::config::options::TlsMode;
 use super::config::security::SecurityConfig;
 use super::listen::acceptor::Acceptor;
 use super::listen::router::ClientRouter;
-use crate::cluster::controller::Controller;
-use crate::cluster::election::Report;
-use crate::cluster::routes::Routes;
 use crate::cluster::values::Values;
+use crate::cluster::{Controller, Report, Routes};
 use crate::log::{files, random_id};
-use crate::runtime::disk::Disk;
+use crate::runtime::Disk;
 use crate::runtime::uring::UringDisk;
 
 /// What lasts as long as the process, through every role that it has. The roles and the HTTP port read it.

@@ -6,8 +6,8 @@ use std::sync::{Arc, OnceLock};
 use imbl::{HashMap, OrdMap, OrdSet, Vector};
 
 use super::change::{
-    CatalogChange, FORMAT_LEVEL, FilterText, Group, GroupRules, Lock, MixedFilters, NamespaceClaim, Origin,
-    OriginChange, Presence, Resource, LoggedSubscription, SubscriptionChange, TopicLabels,
+    CatalogChange, FORMAT_LEVEL, FilterText, Group, GroupRules, Lock, LoggedSubscription, MixedFilters,
+    NamespaceClaim, Origin, OriginChange, Presence, Resource, SubscriptionChange, TopicLabels,
 };
 use super::effort::Effort;
 use super::filter::Filter;
@@ -15,8 +15,7 @@ use super::reader;
 use super::topic::Topic;
 use super::weight::Weight;
 use crate::log::{ApplyError, Epoch, Position, QueueKey, TopicId};
-use crate::model::topic_status::Phase;
-use crate::model::{Name, RequestError};
+use crate::model::{Name, Phase, RequestError};
 
 /// Estimates of the memory that one item and one queue cost, here and in the rest of the broker.
 const ITEM_BYTES: usize = 512;

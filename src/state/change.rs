@@ -15,8 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::clock::ClockChange;
 use super::topic::Topic;
-use crate::log::record::{self, Record};
-use crate::log::{ApplyError, Epoch, Position, TopicId};
+use crate::log::{ApplyError, Epoch, Position, Record, TopicId, record};
 use crate::model::{Name, QueueOffset};
 
 /// The highest level whose kinds this release knows.

@@ -4,8 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::members::Member;
-use crate::model::group_status::{Fault, FaultKind};
-use crate::model::{excerpt, java};
+use crate::model::{Fault, FaultKind, excerpt, java};
 
 /// The first fault of each kind among a group's members.
 pub fn among<'a, P: 'a>(members: impl Iterator<Item = &'a Member<P>>) -> Vec<Fault> {

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use super::effort::Effort;
 use super::sql::{Progress, Selector};
-use crate::log::index::{Entry, TAG_UNKNOWN, tag_hash};
+use crate::log::Entry;
+use crate::log::index::{TAG_UNKNOWN, tag_hash};
 use crate::message::Message;
 use crate::message::properties::{self, TAGS};
 use crate::model::{ErrorKind, RequestError, excerpt, java};

@@ -39,14 +39,22 @@ mod weight;
 
 pub use catalog::Catalog;
 use change::{CatalogChange, PendingChange, QueueChange};
-pub use pending::Pending;
+pub use consumers::Consumers;
+pub use effort::Effort;
+pub use filter::Filter;
+pub use members::{ConnectionId, Member, Members, Profile, Software, Subscriptions};
+pub use pending::{Frozen, Pending, TopicHint};
+pub use producers::{Producer, Producers};
 pub use queues::Queues;
+pub use resize::{GroupSnapshot, QueueSnapshot, Resize, TopicSnapshot};
+pub use start::{Extent, StartRule};
+pub use topic::{Target, Topic};
 
-use crate::log::index::Entry;
 use crate::log::index::keys::Keys;
-use crate::log::record::{self, KIND_RELEASE, Record};
-use crate::log::recovery::Replay;
-use crate::log::{ApplyError, Epoch, Log, Position, QueueKey, Segment, Snapshot, TopicId, random_id};
+use crate::log::record::{self, KIND_RELEASE};
+use crate::log::{
+    ApplyError, Entry, Epoch, Log, Position, QueueKey, Record, Replay, Segment, Snapshot, TopicId, random_id,
+};
 
 /// One shard's share of the durable state. Recovery and a replica hold the whole state in one of these, and
 /// [`State::split`] divides it among the shards. It reflects committed records only, apart from what

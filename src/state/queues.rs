@@ -10,8 +10,7 @@ use super::cuts::Cuts;
 use super::start::Extent;
 use super::topic::Topic;
 use super::{Applied, owner};
-use crate::log::index::{Entry, Gap, Runs, Tail};
-use crate::log::{ApplyError, JUMP_MS_MIN, Position, QueueKey, Segment, TopicId};
+use crate::log::{ApplyError, Entry, Gap, JUMP_MS_MIN, Position, QueueKey, Runs, Segment, Tail, TopicId};
 use crate::model::{Name, QueueOffset};
 
 /// Up to this many queues stay in the CPU's cache without help.

@@ -8,8 +8,7 @@ use super::members::ConnectionId;
 use super::reader;
 use super::start::{Extent, StartRule};
 use super::topic::Topic;
-use crate::model::topic_status::{Blocker, Phase, Reason};
-use crate::model::{Name, QueueOffset};
+use crate::model::{Blocker, Name, Phase, QueueOffset, Reason};
 
 /// A pull shows that a new queue has a consumer only if it comes this long into the phase. An earlier one may come from
 /// a consumer that has fetched a route without the queue, and is about to drop the queue at the next rebalance.

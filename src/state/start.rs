@@ -7,8 +7,7 @@ use std::time::Duration;
 
 use super::change::{Origin, Start};
 use super::{Catalog, reader};
-use crate::log::Position;
-use crate::log::index::Entry;
+use crate::log::{Entry, Position};
 use crate::model::{Name, QueueOffset};
 
 /// Decides whether one reader is owed anything of a topic's queues. Offset lookups, pulls and resizes all ask it, so

@@ -4,9 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::Name;
-use crate::model::queue::Queues;
-use crate::model::topic_status::{Phase, QueueState};
+use crate::model::{Name, Phase, QueueState, Queues};
 
 pub const QUEUES_MAX: u32 = 65_536;
 pub const SLOTS_MAX: u32 = 1024;

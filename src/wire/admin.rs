@@ -5,7 +5,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
 use super::header::Fields;
-use crate::model::queue::MessageQueue;
+use crate::model::MessageQueue;
 
 /// The topics to which a request for a group's progress limits itself, if any.
 pub fn named_topics(fields: &Fields) -> impl Iterator<Item = &str> {

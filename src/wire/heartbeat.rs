@@ -7,7 +7,7 @@ use serde::de::{DeserializeSeed, Error};
 use serde::{Deserialize, Deserializer};
 
 use super::header::Scalar;
-use crate::model::queue::MessageQueue;
+use crate::model::MessageQueue;
 
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]

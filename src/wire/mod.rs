@@ -21,11 +21,15 @@ use serde::de::DeserializeOwned;
 
 use crate::model::{ErrorKind, Result};
 
+pub use admin::GroupConfig;
 pub use code::{request, response};
 pub use command::Command;
-pub use frame::Prefix;
-pub use header::{Fields, Header};
+pub use frame::{Encoding, Prefix};
+pub use header::{Field, Fields, Header, HeaderError, Language};
+pub use pull::PullOffsets;
 pub use refusal::Refusal;
+pub use repeat::Decoder;
+pub use route::{DataVersion, RegistrationBody, TopicConfig, TopicList, TopicTable};
 
 /// Decodes a request's JSON body, where `what` names it for the sender.
 pub fn json_body<T: DeserializeOwned>(what: &str, body: &[u8]) -> Result<T> {

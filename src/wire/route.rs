@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::queue::Queues;
+use crate::model::Queues;
 
 /// The one attribute that a topic can have here.
 pub const MESSAGE_TYPE: &str = "message.type";

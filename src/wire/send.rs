@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use super::code::{request, response};
 use super::command::{Command, push_digits};
 use super::header::{Fields, Header};
-use crate::message::send::{Item, SendRequest};
-use crate::message::{self, CODEC_MASK, CODEC_ZLIB, FLAG_COMPRESSED, FLAG_MULTI_TAGS};
+use crate::message::send::Item;
+use crate::message::{self, CODEC_MASK, CODEC_ZLIB, FLAG_COMPRESSED, FLAG_MULTI_TAGS, SendRequest};
 use crate::model::{ErrorKind, Result};
 
 pub fn is_send(code: i32) -> bool {

@@ -11,7 +11,7 @@ use sha1::Sha1;
 use super::frame::{PREFIX_BYTES, Prefix};
 use super::header::{Header, Language};
 use super::repeat::Decoder;
-use crate::model::key::Key;
+use crate::model::Key;
 
 pub const ACCESS_KEY: &str = "AccessKey";
 pub const SIGNATURE: &str = "Signature";

@@ -4,10 +4,7 @@ use std::io::ErrorKind;
 use std::time::Duration;
 
 use bytes::Bytes;
-use kerolox::runtime::buffer::{BLOCK_BYTES, zeroed};
-use kerolox::runtime::disk::{Completion, Disk, Op, Ring};
-use kerolox::runtime::doorbell::Doorbell;
-use kerolox::runtime::uring::UringDisk;
+use kerolox::internals::runtime::{BLOCK_BYTES, Completion, Disk, Doorbell, Op, Ring, UringDisk, zeroed};
 
 use crate::support::faulty_disk::FaultyDisk;
 

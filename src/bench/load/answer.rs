@@ -2,9 +2,9 @@
 
 use memchr::memmem::Finder;
 
-use crate::wire::code::response;
-use crate::wire::frame::{Encoding, PREFIX_BYTES, Prefix};
-use crate::wire::header::{FLAG_RESPONSE, Header, HeaderError};
+use crate::wire::frame::PREFIX_BYTES;
+use crate::wire::header::FLAG_RESPONSE;
+use crate::wire::{Encoding, Header, HeaderError, Prefix, response};
 
 /// The parts of a broker's answer that the load uses. It borrows from the frame and from the [`Scanner`].
 pub struct Answer<'a> {

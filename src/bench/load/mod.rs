@@ -28,7 +28,7 @@ use self::sockets::Sockets;
 use super::Workload;
 use super::offsets::Spans;
 use crate::client::{Queue, Security};
-use crate::runtime::clock::Now;
+use crate::runtime::Now;
 
 /// The length of the progress bar. A load takes it from 0 to here.
 pub const PROGRESS_STEPS: u64 = 1000;

@@ -13,7 +13,7 @@ use super::template::{OPAQUE_BASE, Payload, Template};
 use super::tracker::Tracker;
 use crate::bench::{Workload, histogram};
 use crate::client::Queue;
-use crate::wire::code::response;
+use crate::wire::response;
 
 /// Sends are encoded only this far ahead of a socket, and one frame more.
 const WRITE_BYTES: usize = 128 << 10;

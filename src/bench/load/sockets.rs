@@ -16,8 +16,7 @@ use rustix::io::Errno;
 
 use crate::client::{Connection, Security};
 use crate::net::{Detached, TlsSession};
-use crate::wire::frame::Prefix;
-use crate::wire::repeat::Decoder;
+use crate::wire::{Decoder, Prefix};
 
 /// An input buffer starts at this. It grows to hold the longest frame, which is 16 MiB at most.
 const INPUT_BYTES: usize = 64 << 10;

@@ -12,9 +12,9 @@ use crate::cli::data_dir::DataDir;
 use crate::cli::help::examples;
 use crate::cli::{print, progress, stored};
 use crate::client::messages::Stored;
-use crate::log::inspect::{Directory, Step, Walk};
-use crate::log::record::{self, KIND_RELEASE, Record};
-use crate::log::{Position, TopicId};
+use crate::log::inspect::Step;
+use crate::log::record::{self, KIND_RELEASE};
+use crate::log::{Directory, Position, Record, TopicId, Walk};
 use crate::message::properties::{TAGS, UNIQUE_KEY};
 use crate::state::change::CatalogChange;
 

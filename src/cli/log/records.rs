@@ -2,8 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::log::ApplyError;
-use crate::log::record::{self, Record};
+use crate::log::{ApplyError, Record, record};
 use crate::message::Message;
 use crate::state::change::{CatalogChange, PendingChange, QueueChange};
 

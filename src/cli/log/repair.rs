@@ -11,9 +11,9 @@ use crate::cli::data_dir::DataDir;
 use crate::cli::help::examples;
 use crate::cli::print::{self, row};
 use crate::cli::progress;
-use crate::log::inspect::Directory;
+use crate::log::Directory;
 use crate::log::repair::{self, Action, Plan};
-use crate::runtime::disk::Disk;
+use crate::runtime::Disk;
 use crate::runtime::uring::UringDisk;
 use crate::state::repair::{Losses, RepairState};
 

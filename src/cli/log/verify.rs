@@ -9,10 +9,7 @@ use super::records;
 use crate::cli::data_dir::DataDir;
 use crate::cli::help::examples;
 use crate::cli::{print, progress};
-use crate::log::inspect::{self, Finding, Model, Report, Severity};
-use crate::log::record::Record;
-use crate::log::recovery::Replay;
-use crate::log::{ApplyError, Position};
+use crate::log::{ApplyError, Finding, Model, Position, Record, Replay, Report, Severity, inspect};
 use crate::state::State;
 
 /// The arguments of `kerolox log verify`.

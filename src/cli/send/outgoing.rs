@@ -8,8 +8,9 @@ use anyhow::bail;
 use crate::cli::time;
 use crate::client::unique_id;
 use crate::message::properties::{self, *};
-use crate::message::schedule::{Context, DelayLevels, Schedule};
+use crate::message::schedule::Context;
 use crate::message::send::inspect;
+use crate::message::{DelayLevels, Schedule};
 use crate::model::excerpt;
 
 /// Leaves room for the properties that a broker adds.

@@ -2,7 +2,7 @@
 
 use super::input::Batch;
 use crate::client::Error;
-use crate::wire::code::response;
+use crate::wire::response;
 
 /// Whether the broker stored a line. After a timeout or a lost connection, that is unknown.
 #[derive(Clone, Copy, PartialEq)]

@@ -11,7 +11,7 @@ use super::help::examples;
 use super::print::{self, row};
 use super::{Common, Named, completeness, progress};
 use crate::model::names;
-use crate::wire::code::response;
+use crate::wire::response;
 
 /// The subcommands of `kerolox topic`.
 #[derive(Subcommand)]

@@ -11,7 +11,7 @@ use super::status;
 use crate::cli::help::examples;
 use crate::cli::{Common, print, progress};
 use crate::client::{BrokerTopic, Cluster, Error};
-use crate::model::topic_status::Phase;
+use crate::model::Phase;
 
 const POLL: Duration = Duration::from_millis(500);
 /// A resize outlives a restart of its broker, so waiting for one does too.

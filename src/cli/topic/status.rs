@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::cli::print::{self, count, row};
 use crate::client::{BrokerTopic, Cluster};
-use crate::model::topic_status::{Blocker, Phase, Reason, TopicStatus};
+use crate::model::{Blocker, Phase, Reason, TopicStatus};
 
 pub fn print_in_full(topic: &str, on_broker: &BrokerTopic) -> anyhow::Result<()> {
     let BrokerTopic { broker, address, status } = on_broker;

@@ -12,8 +12,8 @@ use crate::client::raw::{Cluster, Finish, OrNone, REQUEST_MAX, Response, pulled_
 use crate::client::{Error, Position, Result, epoch_ms};
 use crate::message::{Message, properties};
 use crate::model::{MessageQueue, names};
-use crate::wire::pull::{FLAG_COMMIT, FLAG_HOLD, FLAG_SUBSCRIPTION, PullOffsets};
-use crate::wire::{Command, request, response};
+use crate::wire::pull::{FLAG_COMMIT, FLAG_HOLD, FLAG_SUBSCRIPTION};
+use crate::wire::{Command, PullOffsets, request, response};
 
 const PULL_HOLD: Duration = Duration::from_secs(15);
 const PULL_MESSAGES_MAX: usize = 256;

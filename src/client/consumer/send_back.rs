@@ -6,8 +6,7 @@ use super::{Entry, Member, Outcome, QueueClient};
 use crate::client::Result;
 use crate::client::raw::{Envelope, SendResult, writable};
 use crate::message::properties::{self, DELAY, RETRY_TOPIC};
-use crate::message::schedule::DelayLevels;
-use crate::message::{Message, PRODUCER_FLAGS};
+use crate::message::{DelayLevels, Message, PRODUCER_FLAGS};
 use crate::model::names;
 use crate::wire::request;
 

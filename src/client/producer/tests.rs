@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{Message, Producer};
 use crate::client::ErrorKind;
-use crate::message::send::SendRequest;
+use crate::message::SendRequest;
 use crate::wire::{Command, Header, Prefix, request};
 
 const SENDS_MAX: usize = 6;

@@ -4,10 +4,8 @@
 use serde::Deserialize;
 
 use super::{Connection, OrNone, Result, topic_field};
-use crate::model::group_status::KnownReader;
-use crate::model::{LogEpoch, PRIMARY_ID, QueueProgress, Queues};
-use crate::wire::route::{DataVersion, RegistrationBody, TopicConfig, TopicTable};
-use crate::wire::{request, response};
+use crate::model::{KnownReader, LogEpoch, PRIMARY_ID, QueueProgress, Queues};
+use crate::wire::{DataVersion, RegistrationBody, TopicConfig, TopicTable, request, response};
 
 /// What a primary tells a name server about itself in one request.
 pub struct RegisterBroker<'a> {

@@ -12,11 +12,9 @@ use tokio::time::{Instant, timeout_at};
 use super::{
     Connection, Error, Finish, Listener, OrNone, Response, Result, Scope, Security, no_fields, topic_field,
 };
-use crate::model::cluster_status::ClusterStatus;
 use crate::model::queue::PERM_WRITE;
-use crate::model::{BrokerData, ClusterInfo, QueueData, Queues, Route};
-use crate::wire::route::TopicList;
-use crate::wire::{Command, request, response};
+use crate::model::{BrokerData, ClusterInfo, ClusterStatus, QueueData, Queues, Route};
+use crate::wire::{Command, TopicList, request, response};
 
 /// For a request that a broker may answer only once it is on disk.
 pub const REQUEST_MAX: Duration = Duration::from_secs(10);

@@ -11,9 +11,8 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::connection_task::{self, Call, Listener, Request, SharedPermit};
 use super::{Error, Finish, Response, Result, Security};
 use crate::net::Stream;
-use crate::wire::Command;
-use crate::wire::repeat::Decoder;
 use crate::wire::signature::Signer;
+use crate::wire::{Command, Decoder};
 
 const CONNECT_MAX: Duration = Duration::from_secs(3);
 /// Longer than a broker holds a pull or waits for its disk.

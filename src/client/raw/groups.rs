@@ -9,8 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::cluster::LISTING_REQUESTS;
 use super::primaries::names_of;
 use super::{Cluster, Error, OrNone, Result, group_field, no_fields};
-use crate::model::group_status::GroupReport;
-use crate::model::{MessageQueue, names};
+use crate::model::{GroupReport, MessageQueue, names};
 use crate::wire::{Command, request, response};
 
 /// What one broker reports of one consumer group.

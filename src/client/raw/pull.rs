@@ -4,8 +4,7 @@ use std::io;
 
 use super::{Error, Response, Result};
 use crate::message::{Message, compression};
-use crate::wire::pull::PullOffsets;
-use crate::wire::response;
+use crate::wire::{PullOffsets, response};
 
 const INFLATED_BYTES_MAX: u64 = 256 << 20;
 

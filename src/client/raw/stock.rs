@@ -6,10 +6,10 @@ use std::collections::btree_map::Entry;
 use serde::Deserialize;
 
 use super::{Cluster, Connection, Error, OrNone, Result, group_field, topic_field};
-use crate::model::group_status::{GroupReport, MemberReport, QueueReport};
-use crate::model::queue::QueueStats;
-use crate::model::topic_status::{Phase, QueueState, QueueStatus, TopicStatus};
-use crate::model::{QueueOffset, QueueProgress, Queues};
+use crate::model::{
+    GroupReport, MemberReport, Phase, QueueOffset, QueueProgress, QueueReport, QueueState, QueueStats,
+    QueueStatus, Queues, TopicStatus,
+};
 use crate::wire::{request, response};
 
 /// A consumer group that has members online, as any broker describes it.

@@ -10,8 +10,7 @@ use super::primaries::names_of;
 use super::{Cluster, Connection, Error, OrNone, Queue, Result, topic_field};
 use crate::model::names::AUTO_CREATE_TOPIC;
 use crate::model::queue::{PERM_READ, PERM_WRITE};
-use crate::model::topic_status::{QueueState, TopicStatus};
-use crate::model::{QueueOffset, Route};
+use crate::model::{QueueOffset, QueueState, Route, TopicStatus};
 use crate::wire::{Command, Refusal, request, response};
 
 /// What one broker reports of one topic.

@@ -30,9 +30,9 @@ pub use self::view::View;
 use super::election::{ElectionPolicy, Extension, Report};
 use super::node_table::NodeTable;
 use super::values::Values;
-use crate::flush::group::Assignment;
+use crate::flush::Assignment;
 use crate::net::Stream;
-use crate::runtime::disk::Disk;
+use crate::runtime::Disk;
 use crate::state::change::FORMAT_LEVEL;
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);

@@ -11,8 +11,8 @@ use super::peer::Request;
 use super::{Controller, View};
 use crate::cluster::election::Report;
 use crate::flush::levels::FIRST_LEVEL;
-use crate::model::cluster_status::{ClusterStatus, ControllerStatus, GroupStatus, MemberStatus, Role};
-use crate::model::{ErrorKind, Result, excerpt};
+use crate::model::cluster_status::{GroupStatus, Role};
+use crate::model::{ClusterStatus, ControllerStatus, ErrorKind, MemberStatus, Result, excerpt};
 
 const OPERATION_MAX: Duration = Duration::from_secs(20);
 /// Elections wait while a wiped voter is readmitted, so each attempt is short.

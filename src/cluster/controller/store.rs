@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use crate::cluster::election::{Groups, Put};
 use crate::log::files::{self, RAFT, RAFT_MAGIC as MAGIC};
 use crate::log::{LogError, random_id};
-use crate::runtime::disk::Disk;
+use crate::runtime::Disk;
 
 openraft::declare_raft_types!(pub Types: D = Put, R = bool);
 

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::election::{Extension, Groups, Report};
-use crate::flush::group::Assignment;
+use crate::flush::Assignment;
 
 /// The cluster, as one voter knows it. It can be stale, but what it says was once true.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,8 +3,7 @@
 use std::net::SocketAddr;
 
 use crate::log::Position;
-use crate::model::queue::MessageQueue;
-use crate::model::{Name, QueueOffset, Result};
+use crate::model::{MessageQueue, Name, QueueOffset, Result};
 
 /// A message from the broker to a client that has sent a heartbeat.
 #[derive(Debug)]

@@ -3,7 +3,7 @@
 use super::notice::Notice;
 use super::response::{Receipt, Response};
 use crate::engine::session::{Permit, RequestId};
-use crate::metrics::latency::Trace;
+use crate::metrics::Trace;
 use crate::model::RequestError;
 
 /// What the engine has to say to one client.

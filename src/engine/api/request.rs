@@ -8,15 +8,13 @@ use std::time::Duration;
 use super::notice::{CallAnswer, MemberId};
 use crate::engine::session::{Pool, ReplyTo, RequestId, SMALL_BYTES, Session};
 use crate::log::Position;
-use crate::message::layout::Layout;
-use crate::message::send::SendRequest;
-use crate::model::queue::MessageQueue;
-use crate::model::{Name, QueueOffset, RequestError};
-use crate::runtime::clock::Now;
+use crate::message::{Layout, SendRequest};
+use crate::model::{MessageQueue, Name, QueueOffset, RequestError};
+use crate::runtime::Now;
 use crate::security::{Account, Caller};
 use crate::state::change::{GroupRules, Start, TopicLabels};
-use crate::state::members::{ConnectionId, Software, Subscription};
-use crate::state::topic::Target;
+use crate::state::members::Subscription;
+use crate::state::{ConnectionId, Software, Target};
 
 /// One request of a client. The front end has checked the names of groups and clients in it.
 pub enum Request<'a> {

@@ -8,14 +8,14 @@ use smallvec::SmallVec;
 
 use crate::engine::session::RequestId;
 use crate::log::{Position, Space};
-use crate::metrics::meters::Reading;
-use crate::model::group_status::{GroupReport, KnownReader};
-use crate::model::latency_report::LatencyReport;
-use crate::model::queue::{MessageQueue, QueueProgress, QueueStats};
-use crate::model::topic_status::TopicStatus;
-use crate::model::{Name, QueueOffset};
+use crate::metrics::Reading;
+use crate::model::{
+    GroupReport, KnownReader, LatencyReport, MessageQueue, Name, QueueOffset, QueueProgress, QueueStats,
+    TopicStatus,
+};
+use crate::state::Software;
 use crate::state::change::Start;
-use crate::state::members::{Software, Subscription};
+use crate::state::members::Subscription;
 
 /// The result of one request other than a send.
 #[derive(Debug)]

@@ -20,12 +20,14 @@ use crate::engine::session::{Permit, ReplyTo};
 use crate::engine::settings::DISK_DEADLINE;
 use crate::engine::shared::{Shared, not_stored, unknown};
 use crate::flush::{Completion, FrameTimes, Stage, Unconfirmed};
-use crate::log::frame::{self, Builder, Frame};
-use crate::log::{JUMP_MS_MIN, NoRoom, Position, Purpose, QueueKey, Reservation, Segment, TopicId, record};
-use crate::metrics::latency::Trace;
+use crate::log::{
+    Builder, Frame, JUMP_MS_MIN, NoRoom, Position, Purpose, QueueKey, Reservation, Segment, TopicId, frame,
+    record,
+};
+use crate::metrics::Trace;
 use crate::model::RequestError;
-use crate::runtime::clock::Now;
-use crate::runtime::disk::{RING_DEPTH, Ring};
+use crate::runtime::disk::RING_DEPTH;
+use crate::runtime::{Now, Ring};
 use crate::state::{Catalog, Queues};
 
 /// Less than this waits for the last frame's commit. With 64 sends in flight, that takes a quarter less CPU.

@@ -12,10 +12,11 @@ use crate::engine::session::Pool;
 use crate::engine::settings::DISK_DEADLINE;
 use crate::engine::submission::Submission;
 use crate::log::{QueueKey, TopicId};
-use crate::message::send::{SendRequest, inspect};
+use crate::message::SendRequest;
+use crate::message::send::inspect;
 use crate::model::queue::PERM_WRITE;
 use crate::model::{RequestError, Result, names};
-use crate::state::topic::Topic;
+use crate::state::Topic;
 
 /// A batch is closed at this size, so that frames can be filled evenly.
 const BATCH_BYTES: usize = 128 << 10;
@@ -38,7 +39,7 @@ impl Batcher {
     }
 
     /// Adds a send to its writer's batch.
-    pub fn add(&mut self, request: SendRequest<'_>, cx: &mut Submission<'_>) -> Result<(), Declined> {
+    pub fn add(&mut self, request: SendRequest, cx: &mut Submission) -> Result<(), Declined> {
         // This shortens the request's lifetime, so that it can borrow from this function.
         let mut request: SendRequest<'_> = request;
         let body_bytes = request.single.body.len();
@@ -147,7 +148,7 @@ impl Batcher {
 
 /// Asks the coordinator to create a send's topic. The session waits for that, so that no later send overtakes this one.
 #[cold]
-fn create_topic(request: &SendRequest<'_>, cx: &mut Submission<'_>) -> Result<()> {
+fn create_topic(request: &SendRequest, cx: &mut Submission) -> Result<()> {
     names::check_topic(request.topic)?;
     if let Some(error) = cx.from.catalog_error {
         return Err(error.clone());

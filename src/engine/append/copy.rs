@@ -8,12 +8,9 @@ use crate::engine::mailbox::{Append, Delivery};
 use crate::engine::shared::Shared;
 use crate::log::TopicId;
 use crate::message::properties::{self, DELAY, ORIGIN_ID, RETRY_TOPIC};
-use crate::message::schedule::Schedule;
-use crate::message::send::SendRequest;
-use crate::message::{Draft, Message, push_offset_id};
+use crate::message::{Draft, Message, Schedule, SendRequest, push_offset_id};
 use crate::model::names;
-use crate::state::Catalog;
-use crate::state::topic::Topic;
+use crate::state::{Catalog, Topic};
 
 /// Where a copy of a stored message goes, and how it differs from the message.
 #[derive(Clone, Copy)]
@@ -66,7 +63,7 @@ fn copy_properties(message: &Message<'_>, store_host: SocketAddr) -> Vec<u8> {
 ///
 /// Orderly consumers retry by themselves and send a copy only at the end, and 4.x ones do not count the last attempt.
 #[inline]
-pub fn dead_letter_topic(request: &SendRequest<'_>, catalog: &Catalog) -> Option<String> {
+pub fn dead_letter_topic(request: &SendRequest, catalog: &Catalog) -> Option<String> {
     let group = request.topic.strip_prefix(names::RETRY_PREFIX)?;
     let retries_max =
         request.retries_max.filter(|&max| max >= 0).unwrap_or_else(|| catalog.retries_max(group));

@@ -7,9 +7,9 @@ use crate::engine::mailbox::Delivery;
 use crate::engine::submission::Submission;
 use crate::log::record::{self, ENVELOPE_BYTES};
 use crate::log::{TopicId, random_id};
-use crate::message::schedule::{self, Context, Kind, Schedule};
-use crate::message::send::{Inspection, Item, SendRequest, inspect};
-use crate::message::{Draft, properties, push_hex};
+use crate::message::schedule::{self, Context, Kind};
+use crate::message::send::{Item, inspect};
+use crate::message::{Draft, Inspection, Schedule, SendRequest, properties, push_hex};
 use crate::model::{ErrorKind, Result, names};
 
 /// Encodes single messages, and gives a unique key to those that have none.
@@ -29,10 +29,10 @@ impl Encoder {
     #[inline]
     pub fn encode_single(
         &mut self,
-        request: &SendRequest<'_>,
-        found: Inspection<'_>,
+        request: &SendRequest,
+        found: Inspection,
         (topic, delivery): (TopicId, Delivery),
-        cx: &Submission<'_>,
+        cx: &Submission,
         out: &mut Vec<u8>,
     ) -> Result<Option<Range<usize>>> {
         let item = request.single;
@@ -102,12 +102,7 @@ fn encode_near_limit(
 }
 
 /// Appends a record for each message that a client has packed into one send.
-pub fn encode_batch(
-    request: &SendRequest<'_>,
-    topic: TopicId,
-    cx: &Submission<'_>,
-    out: &mut Vec<u8>,
-) -> Result<()> {
+pub fn encode_batch(request: &SendRequest, topic: TopicId, cx: &Submission, out: &mut Vec<u8>) -> Result<()> {
     for item in request.items() {
         let item = item?;
         check_batch_item(request, &item, cx)?;
@@ -117,7 +112,7 @@ pub fn encode_batch(
 }
 
 /// A batch is delivered at once, which would be too soon for a message that asks to wait.
-pub fn check_batch_item(request: &SendRequest<'_>, item: &Item<'_>, cx: &Submission<'_>) -> Result<()> {
+pub fn check_batch_item(request: &SendRequest, item: &Item<'_>, cx: &Submission) -> Result<()> {
     if inspect(item.properties).may_wait && read_schedule(request, item.properties, cx)?.is_some() {
         return Err(
             ErrorKind::IllegalMessage.because("a message in a batch cannot be delayed or transactional")
@@ -128,11 +123,7 @@ pub fn check_batch_item(request: &SendRequest<'_>, item: &Item<'_>, cx: &Submiss
 
 /// How a single message waits, if it does. It fails if there is no room for another pending message.
 #[inline]
-pub fn schedule(
-    request: &SendRequest<'_>,
-    found: Inspection<'_>,
-    cx: &Submission<'_>,
-) -> Result<Option<Schedule>> {
+pub fn schedule(request: &SendRequest, found: Inspection, cx: &Submission) -> Result<Option<Schedule>> {
     let properties = request.single.properties;
     let schedule = if found.may_wait { read_schedule(request, properties, cx)? } else { None };
     if request.is_prepared && !schedule::is_transactional(properties) && !names::is_group_topic(request.topic)
@@ -146,11 +137,7 @@ pub fn schedule(
     Ok(schedule)
 }
 
-fn read_schedule(
-    request: &SendRequest<'_>,
-    properties: &[u8],
-    cx: &Submission<'_>,
-) -> Result<Option<Schedule>> {
+fn read_schedule(request: &SendRequest, properties: &[u8], cx: &Submission) -> Result<Option<Schedule>> {
     let prepared_by = if request.is_prepared { request.producer_group } else { None };
     let context =
         Context { now_ms: cx.from.now.wall_ms, levels: &cx.shared.settings.delay_levels, prepared_by };
@@ -159,7 +146,7 @@ fn read_schedule(
 
 /// The most that the request's records can take. It fails if they might not fit in one frame.
 #[inline]
-pub fn measure(request: &SendRequest<'_>, delivery: Delivery, cx: &Submission<'_>) -> Result<usize> {
+pub fn measure(request: &SendRequest, delivery: Delivery, cx: &Submission) -> Result<usize> {
     // Either way there is room for the due time that follows a retry of the message.
     let added = if request.is_batch { size_of::<u64>() } else { 64 + cx.shared.routes.local().cluster.len() };
     let blank = Item { user_flag: 0, body: &[], properties: &[] };
@@ -174,7 +161,7 @@ pub fn measure(request: &SendRequest<'_>, delivery: Delivery, cx: &Submission<'_
 }
 
 #[inline(always)]
-fn draft<'a>(request: &SendRequest<'a>, item: &Item<'a>, cx: &Submission<'_>) -> Draft<'a> {
+fn draft<'a>(request: &SendRequest<'a>, item: &Item<'a>, cx: &Submission) -> Draft<'a> {
     Draft {
         topic: request.topic,
         user_flag: item.user_flag,

@@ -4,16 +4,12 @@ use super::batcher::Batcher;
 use crate::engine::api::{Call, Declined, ReplyMessage};
 use crate::engine::mailbox::{Callee, CoordinatorMessage, OnAnswer};
 use crate::engine::submission::Submission;
+use crate::message::SendRequest;
 use crate::message::properties::{self, REPLY_PUSH_MS, REPLY_TO};
-use crate::message::send::SendRequest;
 use crate::model::{ErrorKind, names};
 
 /// Encodes the reply's record, and gives it to the coordinator, which lets it be stored once the requester has it.
-pub fn submit(
-    request: SendRequest<'_>,
-    batcher: &mut Batcher,
-    cx: &mut Submission<'_>,
-) -> Result<(), Declined> {
+pub fn submit(request: SendRequest, batcher: &mut Batcher, cx: &mut Submission) -> Result<(), Declined> {
     let message = request.single;
     let Some(requester) = properties::get(message.properties, REPLY_TO).filter(|_| !request.is_batch) else {
         let remark = "a reply is one message with the property REPLY_TO_CLIENT";

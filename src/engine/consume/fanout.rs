@@ -1,17 +1,15 @@
 //! One shard's part in a fan-out: the records for the queues that it owns.
 
 use std::ops::Range;
-use std::time::Instant;
 
 use super::offsets::OffsetContext;
 use crate::engine::mailbox::{Fanout, Mailbox};
 use crate::log::QueueKey;
 use crate::model::Name;
-use crate::state::reader;
-use crate::state::start::StartRule;
+use crate::state::{StartRule, reader};
 
 /// Stages this shard's records. Apart from the tombstones, none is for a topic that is being deleted.
-pub fn stage(fanout: &Fanout, cx: &mut OffsetContext<'_>, mailbox: &Mailbox, now: Instant) {
+pub fn stage(fanout: &Fanout, cx: &mut OffsetContext, mailbox: &Mailbox) {
     let catalog = cx.catalog;
     let is_live = |topic| catalog.topic_by_id(topic).is_some();
     let is_ours = |key: &QueueKey| mailbox.owner(*key) == mailbox.shard && is_live(key.topic);
@@ -37,7 +35,7 @@ pub fn stage(fanout: &Fanout, cx: &mut OffsetContext<'_>, mailbox: &Mailbox, now
         }
         Fanout::Reset(readers, all) => {
             let own: Vec<_> = all.iter().copied().filter(|(key, _)| is_ours(key)).collect();
-            readers.iter().for_each(|reader| cx.reset(reader, &own, now));
+            readers.iter().for_each(|reader| cx.reset(reader, &own));
         }
         Fanout::ForgetGroup(group) => forget(|name| *reader::group(name) == **group, cx),
         Fanout::ForgetMembers(names) => forget(|name| names.contains(name), cx),
@@ -46,7 +44,7 @@ pub fn stage(fanout: &Fanout, cx: &mut OffsetContext<'_>, mailbox: &Mailbox, now
 
 /// Starts each group that has no offset at the queue's first message. On a queue that comes back with old messages, a
 /// group with an origin is left to that instead.
-fn open(key: QueueKey, groups: &[Name], cx: &mut OffsetContext<'_>) {
+fn open(key: QueueKey, groups: &[Name], cx: &mut OffsetContext) {
     let topic = &cx.catalog.topic_by_id(key.topic).expect("the topic is live").name;
     for group in groups {
         let queue = cx.queues.get(key);
@@ -58,7 +56,7 @@ fn open(key: QueueKey, groups: &[Name], cx: &mut OffsetContext<'_>) {
 }
 
 /// Moves every group's offset to the queue's end, and those of the `given_up` readers too.
-fn retire(key: QueueKey, given_up: &[Name], cx: &mut OffsetContext<'_>) {
+fn retire(key: QueueKey, given_up: &[Name], cx: &mut OffsetContext) {
     let queue = cx.queues.get(key);
     let end = queue.max_offset();
     let groups = queue.offsets().map(|(name, _)| name).filter(|name| !reader::is_member(name));
@@ -76,7 +74,7 @@ fn retire(key: QueueKey, given_up: &[Name], cx: &mut OffsetContext<'_>) {
 }
 
 /// Deletes the offsets of the readers that `is_meant` picks.
-fn forget(is_meant: impl Fn(&str) -> bool, cx: &mut OffsetContext<'_>) {
+fn forget(is_meant: impl Fn(&str) -> bool, cx: &mut OffsetContext) {
     cx.tracker.resets.forget(|_, name| is_meant(name));
     let is_live = |topic| cx.catalog.topic_by_id(topic).is_some();
     cx.queues.log_forgetting(is_meant, cx.appender.stage(), is_live);

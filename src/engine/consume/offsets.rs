@@ -10,12 +10,8 @@ use crate::engine::session::ReplyTo;
 use crate::engine::shared::{Shared, live_topic};
 use crate::engine::tracker::Tracker;
 use crate::log::QueueKey;
-use crate::model::topic_status::QueueState;
-use crate::model::{ErrorKind, Name, QueueOffset, RequestError, Result};
-use crate::state::consumers::Consumers;
-use crate::state::members::ConnectionId;
-use crate::state::topic::Topic;
-use crate::state::{Catalog, Queues, reader};
+use crate::model::{ErrorKind, Name, QueueOffset, QueueState, RequestError, Result};
+use crate::state::{Catalog, ConnectionId, Consumers, Queues, Topic, reader};
 
 /// Most commits are one-way, so the log is the only place where an operator hears that they are refused.
 const FULL_TABLE_LOG_INTERVAL: Duration = Duration::from_secs(60);
@@ -29,6 +25,7 @@ pub struct OffsetContext<'a> {
     pub appender: &'a mut Appender,
     pub tracker: &'a mut Tracker,
     pub wakeups: &'a mut Wakeups,
+    pub now: Instant,
 }
 
 pub fn no_offset(group: &str) -> RequestError {
@@ -36,16 +33,16 @@ pub fn no_offset(group: &str) -> RequestError {
 }
 
 impl OffsetContext<'_> {
-    pub fn handle(&mut self, job: OffsetJob, mailbox: &mut Mailbox, now: Instant) {
+    pub fn handle(&mut self, job: OffsetJob, mailbox: &mut Mailbox) {
         let OffsetJob { reply_to, key, request, may_join } = job;
         let (queue, connection) = (self.queues.get(key), reply_to.session().id);
         let offset = match request {
             OffsetRequest::Commit { group, offset, may_be_tool } => {
                 let offset = offset.min(queue.max_offset());
                 if may_be_tool {
-                    self.yield_reset_to_tool(key, &group, offset, connection, now);
+                    self.yield_reset_to_tool(key, &group, offset, connection);
                 }
-                return self.commit_and_respond(reply_to, key, &group, offset, mailbox, now);
+                return self.commit_and_respond(reply_to, key, &group, offset, mailbox);
             }
             OffsetRequest::Min => Ok(queue.min_offset()),
             OffsetRequest::Max(client) => match self.tracker.starts.take_limit(key, connection) {
@@ -54,12 +51,12 @@ impl OffsetContext<'_> {
                     let end = queue.max_offset();
                     self.forget_pulls_in_resize(key, connection);
                     if !self.is_seeking(key, connection) {
-                        self.tracker.starts.note_end(key, client, end, now);
+                        self.tracker.starts.note_end(key, client, end, self.now);
                     }
-                    if self.pin_members(key, connection, now) {
+                    if self.pin_members(key, connection) {
                         return self
                             .appender
-                            .after_commit(AfterCommit::Respond(reply_to, Response::Offset(end)), now);
+                            .after_commit(AfterCommit::Respond(reply_to, Response::Offset(end)), self.now);
                     }
                     Ok(end)
                 }
@@ -72,7 +69,7 @@ impl OffsetContext<'_> {
                     let query = StartQuery {
                         key,
                         group,
-                        arrived: now,
+                        arrived: self.now,
                         may_join,
                         has_told_coordinator: false,
                         search,
@@ -91,12 +88,11 @@ impl OffsetContext<'_> {
         group: &Name,
         offset: QueueOffset,
         member: ConnectionId,
-        now: Instant,
     ) -> Result<()> {
         let topic = live_topic(self.catalog, key)?;
         let current = self.queues.get(key).offset(group);
         if current.is_none() {
-            self.check_room(group, now)?;
+            self.check_room(group)?;
         }
         if self.tracker.resets.get(key, group).is_some_and(|reset| !reset.is_known_to(member))
             && current != Some(offset)
@@ -138,7 +134,7 @@ impl OffsetContext<'_> {
     }
 
     /// Sets offsets whatever the reader has committed, and stages their records.
-    pub fn reset(&mut self, reader: &Name, offsets: &[(QueueKey, QueueOffset)], now: Instant) {
+    pub fn reset(&mut self, reader: &Name, offsets: &[(QueueKey, QueueOffset)]) {
         let mut changed = Vec::new();
         for &(key, offset) in offsets {
             let is_new_member = reader::is_member(reader) && self.queues.get(key).offset(reader).is_none();
@@ -154,7 +150,7 @@ impl OffsetContext<'_> {
             let offset = offset.min(self.queues.get(key).max_offset());
             let holder = self.tracker.pulls.move_to(key, reader, offset);
             let log = if is_logged { Some(self.appender.stage()) } else { None };
-            self.tracker.resets.begin((key, reader), offset, holder, log, now);
+            self.tracker.resets.begin((key, reader), offset, holder, log, self.now);
             self.wakeups.wake(Wait::Message(key));
             self.wakeups.wake(Wait::Cut(key.topic));
         }
@@ -162,7 +158,7 @@ impl OffsetContext<'_> {
 
     /// A broadcast member that asks for the end of a queue which it has read before has lost its own offset. Its next
     /// pull must begin at our copy even if we restart first, so that is staged as a reset. Returns whether any was.
-    fn pin_members(&mut self, key: QueueKey, connection: ConnectionId, now: Instant) -> bool {
+    fn pin_members(&mut self, key: QueueKey, connection: ConnectionId) -> bool {
         let consumers = self.consumers;
         let mut is_staged = false;
         for (reader, _) in consumers.broadcast_members_on(connection) {
@@ -172,7 +168,7 @@ impl OffsetContext<'_> {
                 && !self.is_pulling(key, reader, connection)
                 && self.can_log(key)
             {
-                self.reset(reader, &[(key, offset)], now);
+                self.reset(reader, &[(key, offset)]);
                 is_staged = true;
             }
         }
@@ -204,11 +200,11 @@ impl OffsetContext<'_> {
     }
 
     /// Whether the table takes one more offset.
-    fn check_room(&mut self, group: &str, now: Instant) -> Result<()> {
+    fn check_room(&mut self, group: &str) -> Result<()> {
         let Err(error) = self.shared.check_offset_room(self.queues, 1) else { return Ok(()) };
         self.tracker.dropped_commits += 1;
-        if self.tracker.full_table_logged.is_none_or(|at| now - at >= FULL_TABLE_LOG_INTERVAL) {
-            self.tracker.full_table_logged = Some(now);
+        if self.tracker.full_table_logged.is_none_or(|at| self.now - at >= FULL_TABLE_LOG_INTERVAL) {
+            self.tracker.full_table_logged = Some(self.now);
             tracing::warn!(group, %error, "cannot store a group's offsets, so it will get messages again");
         }
         Err(error)
@@ -221,18 +217,17 @@ impl OffsetContext<'_> {
         group: &Name,
         offset: QueueOffset,
         connection: ConnectionId,
-        now: Instant,
     ) {
         let Some(reset) = self.tracker.resets.get(key, group) else { return };
         let is_tool =
-            self.consumers.profile(connection, group).is_none() && reset.is_operator(connection, now);
+            self.consumers.profile(connection, group).is_none() && reset.is_operator(connection, self.now);
         if !is_tool || !self.can_log(key) {
             return;
         }
         if reset.is_taken_up() {
             self.tracker.resets.end(key, group);
         } else {
-            self.reset(group, &[(key, offset)], now);
+            self.reset(group, &[(key, offset)]);
         }
     }
 
@@ -244,9 +239,8 @@ impl OffsetContext<'_> {
         group: &Name,
         offset: QueueOffset,
         mailbox: &mut Mailbox,
-        now: Instant,
     ) {
-        let committed = self.commit(key, group, offset, reply_to.session().id, now);
+        let committed = self.commit(key, group, offset, reply_to.session().id);
         if let Err(error) = committed.and_then(|()| self.appender.check_open()) {
             return mailbox.fail(reply_to, error);
         }
@@ -259,7 +253,7 @@ impl OffsetContext<'_> {
             self.queues.restate_offset(key, group);
         }
         self.queues.log_offsets(self.appender.stage());
-        self.appender.after_commit(AfterCommit::Respond(reply_to, Response::Done), now);
+        self.appender.after_commit(AfterCommit::Respond(reply_to, Response::Done), self.now);
     }
 }
 

@@ -5,9 +5,9 @@ use std::time::Duration;
 use crate::engine::api::SendBackRequest;
 use crate::engine::append::{CopyPlan, make_copy};
 use crate::engine::mailbox::{Append, CoordinatorMessage, SendBack};
-use crate::engine::read::{Done, ReadContext, Unready, Wait, no_message};
+use crate::engine::read::{Attempt, Done, ReadContext, Unready, Wait, no_message};
 use crate::engine::session::{Pool, ReplyTo};
-use crate::message::schedule::Schedule;
+use crate::message::Schedule;
 use crate::model::{ErrorKind, names};
 use crate::security::Right;
 
@@ -17,7 +17,7 @@ const FIRST_LEVEL: i64 = 3;
 const TOPIC_WAIT: Duration = Duration::from_secs(3);
 
 impl SendBack {
-    pub fn attempt(&mut self, reply_to: &ReplyTo, cx: &mut ReadContext<'_>) -> Result<Done, Unready> {
+    pub fn attempt(&mut self, reply_to: &ReplyTo, cx: &mut ReadContext) -> Attempt<Done> {
         let (session, now) = (reply_to.session(), cx.now);
         let SendBackRequest { position, ref group, level, .. } = self.request;
         if !session.has_room(Pool::Sends, false) {

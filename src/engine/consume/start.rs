@@ -5,15 +5,13 @@ use std::time::Duration;
 use super::offsets::no_offset;
 use crate::engine::api::Response;
 use crate::engine::mailbox::{CoordinatorMessage, OriginSearch, StartQuery};
-use crate::engine::read::{Done, ReadContext, Unready, Wait};
+use crate::engine::read::{Attempt, Done, ReadContext, Unready, Wait};
 use crate::engine::shared::live_topic;
 use crate::engine::tracker::StartLimit;
-use crate::log::QueueKey;
-use crate::log::read::Miss;
+use crate::log::{Miss, QueueKey};
 use crate::model::{Name, QueueOffset, names};
 use crate::state::change::{Origin, Start};
-use crate::state::members::ConnectionId;
-use crate::state::start::StartRule;
+use crate::state::{ConnectionId, StartRule};
 
 /// How long a request waits for the topic's other brokers to say whether they know the reader. A client that gives up
 /// sooner asks again, whereas old clients take any error to mean that they should begin at the end.
@@ -22,7 +20,7 @@ pub const NEIGHBOURS_WAIT: Duration = Duration::from_secs(25);
 const COORDINATOR_WAIT: Duration = Duration::from_secs(3);
 
 impl StartQuery {
-    pub fn attempt(&mut self, connection: ConnectionId, cx: &mut ReadContext<'_>) -> Result<Done, Unready> {
+    pub fn attempt(&mut self, connection: ConnectionId, cx: &mut ReadContext) -> Attempt<Done> {
         let topic = &live_topic(cx.catalog, self.key)?.name;
         let mut offset = cx.queues.get(self.key).offset(&self.group);
         if offset.is_none() {
@@ -33,7 +31,7 @@ impl StartQuery {
     }
 
     /// The group's rule on the topic. A group that sends no heartbeat, or a late one, becomes known by this request.
-    fn rule(&mut self, topic: &Name, cx: &mut ReadContext<'_>) -> Result<StartRule, Unready> {
+    fn rule(&mut self, topic: &Name, cx: &mut ReadContext) -> Attempt<StartRule> {
         let (catalog, young_age, now) = (&cx.consumers.catalog, cx.shared.settings.young_queue_age, cx.now);
         let rule_from = |origin| StartRule::with_origin(catalog, &self.group, origin, young_age);
         if cx.consumers.is_provisional(topic, &self.group) {
@@ -70,8 +68,8 @@ impl StartQuery {
         rule: StartRule,
         topic: &str,
         connection: ConnectionId,
-        cx: &mut ReadContext<'_>,
-    ) -> Result<Option<QueueOffset>, Unready> {
+        cx: &mut ReadContext,
+    ) -> Attempt<Option<QueueOffset>> {
         let queue = cx.queues.get(self.key).extent();
         // This is the first message since the group's origin. The group may begin earlier, but never later.
         let owed = match rule.start {
@@ -107,12 +105,7 @@ impl StartQuery {
 impl OriginSearch {
     /// The offset of the first message after the origin. If the index cannot be read, it gives an offset that is too
     /// early rather than an error.
-    pub fn find(
-        &mut self,
-        key: QueueKey,
-        origin: Origin,
-        cx: &mut ReadContext<'_>,
-    ) -> Result<QueueOffset, Unready> {
+    pub fn find(&mut self, key: QueueKey, origin: Origin, cx: &mut ReadContext) -> Attempt<QueueOffset> {
         let (queue, candidates) = (cx.queues.get(key), &mut self.candidates);
         *candidates = candidates.start.max(queue.min_offset())..candidates.end.min(queue.max_offset());
         while !candidates.is_empty() && origin.position > cx.shared.log.start.get() {

@@ -19,8 +19,7 @@ use crate::engine::mailbox::{Fanout, MemberOffsets, ShardMessage};
 use crate::log::QueueKey;
 use crate::model::Name;
 use crate::state::change::Origin;
-use crate::state::members::ConnectionId;
-use crate::state::reader;
+use crate::state::{ConnectionId, reader};
 
 /// A member that loses its own offsets gets the messages of about this long again.
 const ROUND_INTERVAL: Duration = Duration::from_secs(5);
@@ -46,7 +45,7 @@ impl BroadcastPoller {
         members: &GroupMembers,
         calls: &mut ClientCalls,
         fanouts: &mut Fanouts,
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) {
         if cx.now >= self.next_expiry {
             self.next_expiry = cx.now + EXPIRY_INTERVAL;
@@ -79,7 +78,7 @@ pub fn note_progress(
     progress: MemberProgress,
     groups: &mut GroupCoordinator,
     resizer: &mut Resizer,
-    cx: &mut Context<'_>,
+    cx: &mut Context,
 ) {
     let MemberProgress { topic: id, member, connection, offsets } = progress;
     groups.members.set_silent(&member.group, connection, offsets.is_none());
@@ -103,7 +102,7 @@ pub fn note_progress(
 }
 
 /// Notes when members have gone, and begins to forget those that have been away for the retention time.
-fn expire(members: &GroupMembers, fanouts: &mut Fanouts, cx: &mut Context<'_>) {
+fn expire(members: &GroupMembers, fanouts: &mut Fanouts, cx: &mut Context) {
     let online = online_readers(members);
     let retention_ms = i64::try_from(cx.shared.log.settings.retention.as_millis()).unwrap_or(i64::MAX);
     // The steady clock does not jump, so a wrong wall clock cannot make members expire early.
@@ -129,7 +128,7 @@ fn expire(members: &GroupMembers, fanouts: &mut Fanouts, cx: &mut Context<'_>) {
 }
 
 /// Call when the offsets of these expired members have gone. Those that have come back meanwhile are kept.
-pub fn forget_origins(expired: &BTreeSet<Name>, members: &GroupMembers, cx: &mut Context<'_>) {
+pub fn forget_origins(expired: &BTreeSet<Name>, members: &GroupMembers, cx: &mut Context) {
     let online = online_readers(members);
     forget_readers(|name| expired.contains(name) && !online.contains(name), cx);
 }

@@ -10,10 +10,8 @@ use crate::engine::mailbox::{AppendBatch, Mailbox, OnAnswer, ShardMessage};
 use crate::engine::session::{Pool, Session};
 use crate::engine::settings::DISK_DEADLINE;
 use crate::log::TopicId;
-use crate::model::queue::MessageQueue;
-use crate::model::{ErrorKind, Name, QueueOffset, RequestError};
-use crate::state::members::{ConnectionId, Member};
-use crate::state::topic::Topic;
+use crate::model::{ErrorKind, MessageQueue, Name, QueueOffset, RequestError};
+use crate::state::{ConnectionId, Member, Topic};
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(10);
 
@@ -35,7 +33,7 @@ pub struct MemberProgress {
 }
 
 impl ClientCalls {
-    pub fn start(&mut self, session: &Arc<Session>, call: Call, on_answer: OnAnswer, cx: &mut Context<'_>) {
+    pub fn start(&mut self, session: &Arc<Session>, call: Call, on_answer: OnAnswer, cx: &mut Context) {
         if !session.has_room(Pool::Output, true) {
             return fail(
                 on_answer,
@@ -54,7 +52,7 @@ impl ClientCalls {
         member: &Member<Arc<Session>>,
         group: &Name,
         (id, topic): (TopicId, &Topic),
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) {
         let call = Call::Progress { topic: topic.name.clone(), group: group.clone() };
         let asked = MemberId { group: group.clone(), client_id: member.client_id.clone() };
@@ -66,7 +64,7 @@ impl ClientCalls {
         &mut self,
         connection: ConnectionId,
         answer: CallAnswer,
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) -> Option<MemberProgress> {
         let (_, on_answer) = self.open.remove(&(connection, answer.call))?;
         match (on_answer, answer.body) {
@@ -84,7 +82,7 @@ impl ClientCalls {
     }
 
     /// Fails the calls whose time is up, and returns the members that have not told their progress.
-    pub fn expire(&mut self, cx: &mut Context<'_>) -> Vec<MemberProgress> {
+    pub fn expire(&mut self, cx: &mut Context) -> Vec<MemberProgress> {
         let mut silent = Vec::new();
         for ((connection, _), (_, on_answer)) in self.open.extract_if(.., |_, (until, _)| *until <= cx.now) {
             match on_answer {

@@ -38,7 +38,7 @@ pub enum AfterFanout {
 }
 
 impl Fanouts {
-    pub fn start(&mut self, fanout: Fanout, after: AfterFanout, cx: &mut Context<'_>) {
+    pub fn start(&mut self, fanout: Fanout, after: AfterFanout, cx: &mut Context) {
         self.last_id.0 += 1;
         self.open.insert(self.last_id, (cx.mailbox.shards(), after));
         for shard in 0..cx.mailbox.shards() {
@@ -46,7 +46,7 @@ impl Fanouts {
         }
     }
 
-    pub fn start_for(&mut self, client: ReplyTo, fanout: Fanout, after: AfterFanout, cx: &mut Context<'_>) {
+    pub fn start_for(&mut self, client: ReplyTo, fanout: Fanout, after: AfterFanout, cx: &mut Context) {
         self.start(fanout, after, cx);
         self.clients.insert(self.last_id, (client, cx.now + DISK_DEADLINE));
     }
@@ -63,7 +63,7 @@ impl Fanouts {
     }
 
     /// Tells clients that the outcome is unknown, if the log has failed or their deadline has come.
-    pub fn poll(&mut self, cx: &mut Context<'_>) {
+    pub fn poll(&mut self, cx: &mut Context) {
         let failure = cx.shared.progress.failure();
         for (_, (client, _)) in
             self.clients.extract_if(.., |_, (_, until)| failure.is_some() || *until <= cx.now)

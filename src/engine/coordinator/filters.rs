@@ -12,10 +12,10 @@ use super::writer::Context;
 use crate::engine::session::Session;
 use crate::log::TopicId;
 use crate::model::{ErrorKind, Name, Result, excerpt};
-use crate::state::Catalog;
 use crate::state::change::{CatalogChange, FilterText, MixedFilters};
 use crate::state::filter::check_length;
-use crate::state::members::{Members, RETURN_WITHIN, SILENCE_MAX, Subscription, Subscriptions};
+use crate::state::members::{RETURN_WITHIN, SILENCE_MAX, Subscription};
+use crate::state::{Catalog, Members, Subscriptions};
 
 /// The members of all groups, each with its session.
 pub type GroupMembers = Members<Arc<Session>>;
@@ -100,7 +100,7 @@ impl FilterHistory {
     }
 
     /// Brings the catalog's lists of a group's filters up to date. It fails only if a list would grow past a limit.
-    pub fn settle(&mut self, group: &Name, members: &GroupMembers, cx: &mut Context<'_>) -> Result<()> {
+    pub fn settle(&mut self, group: &Name, members: &GroupMembers, cx: &mut Context) -> Result<()> {
         let mut episodes = self.episodes.remove(group).unwrap_or_default();
         let Some(entry) = cx.catalog().group(group) else { return Ok(()) };
         let mut online = BTreeMap::<&Name, BTreeSet<FilterText>>::new();

@@ -13,15 +13,14 @@ use crate::engine::append::AfterCommit;
 use crate::engine::mailbox::{Fanout, GroupProgressScan, ProgressRow};
 use crate::engine::session::{Pool, ReplyTo};
 use crate::log::TopicId;
-use crate::model::queue::MessageQueue;
-use crate::model::{ErrorKind, Name, QueueOffset, RequestError, Result};
+use crate::model::{ErrorKind, MessageQueue, Name, QueueOffset, RequestError, Result};
 use crate::state::change::{CatalogChange, Group, GroupRules, Start};
 use crate::state::reader;
 
 /// 4.x and Go consumers let go of a queue for 10 s when its offset moves, and take it again only at a rebalance.
 const REBALANCE_FOR: Duration = Duration::from_secs(13);
 
-pub fn update(reply_to: ReplyTo, rules: GroupRules, cx: &mut Context<'_>) {
+pub fn update(reply_to: ReplyTo, rules: GroupRules, cx: &mut Context) {
     let is_new = cx.catalog().group(&rules.group).is_none();
     let room = if is_new { cx.check_memory() } else { Ok(()) };
     if let Err(error) = room.and(cx.appender.check_open()) {
@@ -44,7 +43,7 @@ pub fn delete(
     with_offsets: bool,
     groups: &mut GroupCoordinator,
     fanouts: &mut Fanouts,
-    cx: &mut Context<'_>,
+    cx: &mut Context,
 ) {
     // The broker's copies of broadcast members' offsets are of no use without the group.
     let is_broadcast = cx.catalog().group(&group).is_some_and(|it| it.settings.is_broadcast);
@@ -57,7 +56,7 @@ pub fn delete(
     }
 }
 
-pub fn finish_deleting(reply_to: ReplyTo, group: Name, groups: &mut GroupCoordinator, cx: &mut Context<'_>) {
+pub fn finish_deleting(reply_to: ReplyTo, group: Name, groups: &mut GroupCoordinator, cx: &mut Context) {
     if let Err(error) = cx.appender.check_open_to_free_space() {
         return cx.mailbox.fail(reply_to, error);
     }
@@ -82,7 +81,7 @@ pub fn reset_offsets(
     scan: GroupProgressScan,
     groups: &mut GroupCoordinator,
     fanouts: &mut Fanouts,
-    cx: &mut Context<'_>,
+    cx: &mut Context,
 ) -> Option<(TopicId, u32)> {
     if let Err(error) = check_reset(&scan, cx) {
         cx.mailbox.fail(reply_to, error);
@@ -129,7 +128,7 @@ pub fn reset_offsets(
     Some((id, read_queues))
 }
 
-fn check_reset(scan: &GroupProgressScan, cx: &mut Context<'_>) -> Result<()> {
+fn check_reset(scan: &GroupProgressScan, cx: &mut Context) -> Result<()> {
     if scan.rows.first().is_none_or(|row| cx.catalog().topic_by_id(row.key.topic).is_none()) {
         return Err(ErrorKind::Invalid.because("the topic has no such queue"));
     }
@@ -149,7 +148,7 @@ fn move_broadcast_members(
     group: &Name,
     moves: &[(MessageQueue, QueueOffset)],
     members: &GroupMembers,
-    cx: &mut Context<'_>,
+    cx: &mut Context,
 ) -> Result<()> {
     if !members.has_any(group) {
         let remark = format!("broadcast group {group} keeps its offsets in its members, and has none online");

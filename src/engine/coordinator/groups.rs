@@ -8,7 +8,7 @@ use super::filters::{FilterHistory, GroupMembers};
 use super::origins::{DISCOVERY, Origins, set_origin};
 use super::topics;
 use super::writer::Context;
-use crate::cluster::neighbours::OtherReaders;
+use crate::cluster::OtherReaders;
 use crate::engine::api::{ConsumerHeartbeat, Heartbeat, MemberId, Notice, Response};
 use crate::engine::mailbox::Callee;
 use crate::engine::session::{Pool, ReplyTo, Session};
@@ -17,11 +17,12 @@ use crate::log::TopicId;
 use crate::model::{ErrorKind, Name, Result, excerpt, names};
 use crate::security::Accounts;
 use crate::state::assignment::{self, TWIN_ANSWERS_WITHIN};
-use crate::state::change::{LoggedSubscription, Start, CatalogChange, Group, Origin, Presence, SubscriptionChange};
-use crate::state::members::{ConnectionId, Member, Subscription, Subscriptions};
-use crate::state::producers::{Producer, Producers};
+use crate::state::change::{
+    CatalogChange, Group, LoggedSubscription, Origin, Presence, Start, SubscriptionChange,
+};
+use crate::state::members::Subscription;
 use crate::state::topic::SLOTS_MAX;
-use crate::state::{Catalog, filter};
+use crate::state::{Catalog, ConnectionId, Member, Producer, Producers, Subscriptions, filter};
 
 const NAME_BYTES_MAX: usize = 255;
 const SUBSCRIPTIONS_MAX: usize = 10_000;
@@ -79,7 +80,7 @@ impl GroupCoordinator {
         &mut self,
         reply_to: ReplyTo,
         heartbeat: Heartbeat,
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) -> Joined {
         let Heartbeat { client_id, software, mut producer_groups, consumers, omits_subscriptions } =
             heartbeat;
@@ -151,7 +152,7 @@ impl GroupCoordinator {
         member: Member<Arc<Session>>,
         start: Start,
         new_topics: &mut Vec<Name>,
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) -> Result<()> {
         let (connection, is_broadcast) = (member.session.id, member.is_broadcast);
         if !self.members.has_room(group, connection, &member, cx.shared.budget.member_bytes) {
@@ -211,7 +212,7 @@ impl GroupCoordinator {
     }
 
     /// Makes the group's subscriptions in the catalog those of its members.
-    fn note_subscriptions(&mut self, group: &Name, cx: &mut Context<'_>) -> Result<()> {
+    fn note_subscriptions(&mut self, group: &Name, cx: &mut Context) -> Result<()> {
         let logged = cx.catalog().group(group).map(|group| group.subscriptions.clone()).unwrap_or_default();
         let wanted = self.members.subscriptions(group);
         let dropped = logged.keys().filter(|topic| !wanted.contains_key(&***topic));
@@ -251,7 +252,7 @@ impl GroupCoordinator {
     }
 
     /// Gives a clustering group its origin. It needs none on its own retry topic, of which it is owed everything.
-    fn begin_subscription(&mut self, group: &Name, topic: &Name, cx: &mut Context<'_>) {
+    fn begin_subscription(&mut self, group: &Name, topic: &Name, cx: &mut Context) {
         let has_clustering_member = self.members.of(group).any(|member| !member.is_broadcast);
         if has_clustering_member && topic.strip_prefix(names::RETRY_PREFIX) != Some(&**group) {
             let chooses_start = self.members.of(group).any(|member| member.is_active);
@@ -260,7 +261,7 @@ impl GroupCoordinator {
     }
 
     /// A broadcast member has an origin of its own on each topic, and every heartbeat shows that it is still here.
-    fn follow_broadcast_member(&mut self, group: &Name, connection: ConnectionId, cx: &mut Context<'_>) {
+    fn follow_broadcast_member(&mut self, group: &Name, connection: ConnectionId, cx: &mut Context) {
         let Some(member) = self.members.get(group, connection) else { return };
         let Some(name) = member.broadcast_reader(group) else { return };
         // A node of format level 1 would take the member's offsets for those of a group.
@@ -281,7 +282,7 @@ impl GroupCoordinator {
         topic: &Name,
         name: &Name,
         others: &OtherReaders,
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) -> bool {
         let Some(origin) = self.origins.settle(topic, name, others, cx.catalog(), cx.wall_ms) else {
             return false;
@@ -299,14 +300,14 @@ impl GroupCoordinator {
     }
 
     /// Notes whether the group has members, for the next run.
-    fn note_presence(&self, group: &Name, cx: &mut Context<'_>) {
+    fn note_presence(&self, group: &Name, cx: &mut Context) {
         if cx.catalog().group(group).is_some() {
             let presence = Presence { group: group.clone(), has_members: self.members.has_any(group) };
             cx.note(TopicId::NONE, CatalogChange::Presence(presence));
         }
     }
 
-    pub(super) fn leave(&mut self, group: &Name, connection: ConnectionId, cx: &mut Context<'_>) {
+    pub(super) fn leave(&mut self, group: &Name, connection: ConnectionId, cx: &mut Context) {
         if self.members.leave(group, connection).is_none() {
             return;
         }
@@ -322,7 +323,7 @@ impl GroupCoordinator {
     }
 
     /// Ends a membership without a goodbye, so the member may be back.
-    fn lose(&mut self, group: &Name, connection: ConnectionId, cx: &mut Context<'_>) {
+    fn lose(&mut self, group: &Name, connection: ConnectionId, cx: &mut Context) {
         let Some(member) = self.members.get(group, connection) else { return };
         let client_id = member.client_id.clone();
         self.filters.handle_lost(group, &member.subscriptions, cx.catalog(), cx.now);
@@ -332,7 +333,7 @@ impl GroupCoordinator {
         }
     }
 
-    pub(super) fn handle_closed(&mut self, connection: ConnectionId, cx: &mut Context<'_>) {
+    pub(super) fn handle_closed(&mut self, connection: ConnectionId, cx: &mut Context) {
         self.producers.remove(connection);
         for group in self.members.groups_on(connection) {
             self.lose(&group, connection, cx);
@@ -340,7 +341,7 @@ impl GroupCoordinator {
     }
 
     /// Drops the clients that have sent no heartbeat for too long, or whose heartbeat would now be denied.
-    pub(super) fn expire_members(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn expire_members(&mut self, cx: &mut Context) {
         let settings = &cx.shared.settings;
         if let Some(accounts) = settings.accounts.as_ref().map(|accounts| accounts.load_full())
             && self.checked_accounts.as_ref().is_none_or(|checked| !Arc::ptr_eq(checked, &accounts))
@@ -362,7 +363,7 @@ impl GroupCoordinator {
         self.producers.drop_timed_out(cx.now);
     }
 
-    pub(super) fn expire_filters(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn expire_filters(&mut self, cx: &mut Context) {
         for group in self.filters.take_due(cx.catalog(), cx.now) {
             self.note_presence(&group, cx);
             // The lists can only get shorter here, which never fails.
@@ -370,7 +371,7 @@ impl GroupCoordinator {
         }
     }
 
-    pub(super) fn list_member_ids(&mut self, reply_to: ReplyTo, group: &str, cx: &mut Context<'_>) {
+    pub(super) fn list_member_ids(&mut self, reply_to: ReplyTo, group: &str, cx: &mut Context) {
         let connection = reply_to.session().id;
         self.members.handle_asked_for_members(group, connection, cx.now);
         let (all, asker) = (self.members.of(group), self.members.get(group, connection));
@@ -402,7 +403,7 @@ impl GroupCoordinator {
     }
 
     /// Tells the members to rebalance. One that is not reading its connection is left to its own timer.
-    pub(super) fn rebalance(&self, group: &Name, cx: &mut Context<'_>) {
+    pub(super) fn rebalance(&self, group: &Name, cx: &mut Context) {
         if cx.catalog().group(group).is_some_and(|group| !group.rules.is_notified) {
             return;
         }
@@ -416,7 +417,7 @@ impl GroupCoordinator {
         self.rebalancing.insert(group, until);
     }
 
-    pub(super) fn repeat_rebalances(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn repeat_rebalances(&mut self, cx: &mut Context) {
         self.rebalancing.retain(|_, until| cx.now < *until);
         for group in self.rebalancing.keys() {
             self.rebalance(group, cx);
@@ -425,7 +426,7 @@ impl GroupCoordinator {
 }
 
 /// Responds once all that the response rests on is durable, or at once if the log takes no records.
-fn respond_to_consumer(reply_to: ReplyTo, response: Response, cx: &mut Context<'_>) {
+fn respond_to_consumer(reply_to: ReplyTo, response: Response, cx: &mut Context) {
     if cx.shared.is_log_closed() {
         cx.mailbox.respond(reply_to, response);
     } else {

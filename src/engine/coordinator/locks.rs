@@ -19,11 +19,9 @@ use crate::engine::settings::DISK_DEADLINE;
 use crate::engine::shared::{find_queue, unknown};
 use crate::flush::Unconfirmed;
 use crate::log::TopicId;
-use crate::model::queue::MessageQueue;
-use crate::model::{Name, Result};
-use crate::state::Catalog;
+use crate::model::{MessageQueue, Name, Result};
 use crate::state::change::{CatalogChange, Group, Lock};
-use crate::state::members::{ConnectionId, Members};
+use crate::state::{Catalog, ConnectionId, Members};
 
 /// Java waits one second for a response, and then closes its connection.
 const ANSWER_WITHIN: Duration = Duration::from_millis(750);
@@ -103,7 +101,7 @@ impl QueueLocks {
         reply_to: ReplyTo,
         request: LockRequest,
         members: &GroupMembers,
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) {
         let asker =
             Asker { client_id: &request.client_id, connection: reply_to.session().id, members, now: cx.now };
@@ -122,7 +120,7 @@ impl QueueLocks {
         reply_to: ReplyTo,
         request: LockRequest,
         members: &GroupMembers,
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) {
         let LockRequest { group, client_id, queues } = request;
         if let Err(error) = check_may_lead(cx).and_then(|()| self.note_orderly(&group, cx)) {
@@ -168,7 +166,7 @@ impl QueueLocks {
         reply_to: ReplyTo,
         request: LockRequest,
         members: &GroupMembers,
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) {
         if let Err(error) = check_may_lead(cx) {
             return cx.mailbox.fail(reply_to, error);
@@ -194,7 +192,7 @@ impl QueueLocks {
     }
 
     /// Answers the requests whose records are durable, and those whose clients would not wait any longer.
-    pub fn poll(&mut self, groups: &mut GroupCoordinator, cx: &mut Context<'_>) {
+    pub fn poll(&mut self, groups: &mut GroupCoordinator, cx: &mut Context) {
         while let Some((arrived, reply_to, request)) =
             self.contested.pop_front_if(|(arrived, ..)| *arrived + CLOSE_SEEN_WITHIN <= cx.now)
         {
@@ -235,7 +233,7 @@ impl QueueLocks {
     }
 
     /// Frees the locks that were not renewed, and notes the groups that have stopped being orderly. Call it once a second.
-    pub fn expire(&mut self, members: &GroupMembers, cx: &mut Context<'_>) {
+    pub fn expire(&mut self, members: &GroupMembers, cx: &mut Context) {
         for key in self.table.expired(cx.now) {
             self.last_expiry = Some(cx.now);
             self.set_holder(&key, None, cx);
@@ -298,7 +296,7 @@ impl QueueLocks {
     }
 
     /// Heartbeats do not say that a group is orderly. Only a request for a lock does.
-    fn note_orderly(&mut self, name: &Name, cx: &mut Context<'_>) -> Result<()> {
+    fn note_orderly(&mut self, name: &Name, cx: &mut Context) -> Result<()> {
         self.lockless.remove(name);
         let start = match cx.catalog().group(name).map(|group| &group.settings) {
             // Older Java clients take locks for a broadcast group too, but it commits nothing that could pass a cut.
@@ -314,14 +312,14 @@ impl QueueLocks {
         Ok(())
     }
 
-    fn set_holder(&mut self, key: &LockKey, holder: Option<Name>, cx: &mut Context<'_>) {
+    fn set_holder(&mut self, key: &LockKey, holder: Option<Name>, cx: &mut Context) {
         self.table.remove(key);
         cx.note(key.0.topic, CatalogChange::Lock(Lock { queue: key.0.queue, group: key.1.clone(), holder }));
     }
 }
 
 /// In a cluster a failed log means that another node is taking over, and will grant the locks.
-fn check_may_lead(cx: &Context<'_>) -> Result<()> {
+fn check_may_lead(cx: &Context) -> Result<()> {
     if cx.shared.is_in_group && cx.shared.progress.failure().is_some() {
         return cx.appender.check_open();
     }

@@ -51,8 +51,8 @@ use super::session::{Pool, ReplyTo};
 use super::shared::{output_unread, stopping};
 use crate::log::{Expiry, TopicId};
 use crate::model::{ErrorKind, names};
+use crate::state::Consumers;
 use crate::state::change::CatalogChange;
-use crate::state::consumers::Consumers;
 use broadcast::BroadcastPoller;
 use calls::ClientCalls;
 use fanouts::{AfterFanout, Fanouts};
@@ -77,7 +77,7 @@ pub struct Coordinator {
 
 impl Coordinator {
     /// Takes up the deletions and the resizes that an earlier run left unfinished.
-    pub fn new(cx: &mut Context<'_>) -> Coordinator {
+    pub fn new(cx: &mut Context) -> Coordinator {
         let catalog = cx.catalog().clone();
         let mut coordinator = Coordinator {
             groups: GroupCoordinator::new(&catalog, cx.now),
@@ -100,7 +100,7 @@ impl Coordinator {
         coordinator
     }
 
-    pub fn handle(&mut self, message: CoordinatorMessage, cx: &mut Context<'_>) {
+    pub fn handle(&mut self, message: CoordinatorMessage, cx: &mut Context) {
         let Coordinator { groups, resizer, fanouts, calls, health, stats, .. } = self;
         match message {
             CoordinatorMessage::Request(reply_to, request) => self.handle_request(reply_to, request, cx),
@@ -185,7 +185,7 @@ impl Coordinator {
     }
 
     /// Goes on with what was waiting for the log or for other threads. The shard calls it in every round.
-    pub fn poll(&mut self, cx: &mut Context<'_>) {
+    pub fn poll(&mut self, cx: &mut Context) {
         if cx.shared.is_stopping() {
             self.calls.fail_to(None, &stopping(), cx.mailbox);
         }
@@ -200,7 +200,7 @@ impl Coordinator {
         self.locks.poll_deadline()
     }
 
-    pub fn handle_second(&mut self, cx: &mut Context<'_>) {
+    pub fn handle_second(&mut self, cx: &mut Context) {
         let Coordinator { groups, locks, resizer, broadcast, fanouts, calls, health, stats } = self;
         cx.stage_unlogged();
         groups.expire_members(cx);
@@ -217,11 +217,11 @@ impl Coordinator {
     }
 
     /// Has each queue of a topic given its tombstone. Call it once the intent to delete is committed and published.
-    pub fn finish_deleting(&mut self, topic: TopicId, cx: &mut Context<'_>) {
+    pub fn finish_deleting(&mut self, topic: TopicId, cx: &mut Context) {
         self.fanouts.start(Fanout::Tombstones(topic), AfterFanout::DeleteTopic(topic), cx);
     }
 
-    fn handle_request(&mut self, reply_to: ReplyTo, request: CoordinatorRequest, cx: &mut Context<'_>) {
+    fn handle_request(&mut self, reply_to: ReplyTo, request: CoordinatorRequest, cx: &mut Context) {
         let Coordinator { groups, locks, resizer, fanouts, stats, .. } = self;
         match request {
             CoordinatorRequest::UpdateTopic(update) => topics::update(reply_to, update, cx),
@@ -270,7 +270,7 @@ impl Coordinator {
         }
     }
 
-    fn handle_topic_scan(&mut self, scan: TopicScan, cx: &mut Context<'_>) {
+    fn handle_topic_scan(&mut self, scan: TopicScan, cx: &mut Context) {
         let Coordinator { groups, resizer, fanouts, stats, .. } = self;
         let TopicScan { goal, topic: id, queues, offset_room } = scan;
         let (reply_to, response) = match goal {
@@ -304,7 +304,7 @@ impl Coordinator {
         cx.mailbox.respond(reply_to, response);
     }
 
-    fn handle_fanout_done(&mut self, id: FanoutId, cx: &mut Context<'_>) {
+    fn handle_fanout_done(&mut self, id: FanoutId, cx: &mut Context) {
         let Coordinator { groups, resizer, fanouts, .. } = self;
         let Some((after, client)) = fanouts.handle_done(id) else { return };
         match (after, client) {
@@ -325,7 +325,7 @@ impl Coordinator {
     }
 
     /// Tells the resizer of each topic's new record. A new topic's other brokers are asked for its readers.
-    fn follow_staged_topics(&mut self, cx: &mut Context<'_>) {
+    fn follow_staged_topics(&mut self, cx: &mut Context) {
         for staged in cx.take_staged_topics() {
             let catalog = cx.catalog();
             self.resizer.begin_phase(staged.id, staged.barrier, cx);
@@ -340,7 +340,7 @@ impl Coordinator {
 
     /// Tells the shards of the consumers at once, without waiting for the log. No response leaves a shard before its
     /// round ends, so none can overtake this.
-    fn publish_consumers(&mut self, cx: &mut Context<'_>) {
+    fn publish_consumers(&mut self, cx: &mut Context) {
         let shared = cx.shared;
         let GroupCoordinator { members, origins, .. } = &self.groups;
         let published = shared.consumers.load();

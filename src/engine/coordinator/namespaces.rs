@@ -18,7 +18,7 @@ const NAMESPACE_BYTES_MAX: usize = 255;
 
 /// Runs on the session's shard. It lets a request pass, fails it, or blocks it until its namespace has what it names.
 #[cold]
-pub fn check_namespace(usage: NamespaceUse<'_>, cx: &mut Submission<'_>) -> Result<(), Declined> {
+pub fn check_namespace(usage: NamespaceUse<'_>, cx: &mut Submission) -> Result<(), Declined> {
     let NamespaceUse { namespace, topic, groups, access } = usage;
     if namespace.len() > NAMESPACE_BYTES_MAX {
         return Err(ErrorKind::Invalid
@@ -58,7 +58,7 @@ pub fn check_namespace(usage: NamespaceUse<'_>, cx: &mut Submission<'_>) -> Resu
 }
 
 /// The session submits its request again afterwards, and is refused then if another namespace was quicker.
-pub fn claim(permit: Permit, namespace: &Name, resources: Vec<Resource>, cx: &mut Context<'_>) {
+pub fn claim(permit: Permit, namespace: &Name, resources: Vec<Resource>, cx: &mut Context) {
     for resource in resources {
         if let Err(error) = cx.check_memory() {
             return cx.mailbox.resume(permit, Some(error));

@@ -11,17 +11,14 @@ use std::time::Duration;
 use imbl::OrdMap;
 
 use super::writer::Context;
-use crate::cluster::neighbours::{OtherReaders, ReaderQuery};
+use crate::cluster::{OtherReaders, ReaderQuery};
 use crate::engine::api::Response;
 use crate::engine::mailbox::{CoordinatorMessage, FIRST_SHARD, ShardMessage};
 use crate::engine::shared::Shared;
 use crate::log::{Position, TopicId};
-use crate::model::group_status::KnownReader;
-use crate::model::{Name, names};
+use crate::model::{KnownReader, Name, names};
 use crate::state::change::{CatalogChange, Origin, OriginChange};
-use crate::state::resize::QueueSnapshot;
-use crate::state::topic::Topic;
-use crate::state::{Catalog, reader};
+use crate::state::{Catalog, QueueSnapshot, Topic, reader};
 
 /// A running consumer finds a new broker within this time: it fetches routes every 30 s and acts on them every 20 s.
 pub const DISCOVERY: Duration = Duration::from_secs(60);
@@ -39,14 +36,14 @@ pub struct Origins {
 
 impl Origins {
     /// For a group that asks where to begin without having subscribed.
-    pub fn handle_new_reader(&mut self, topic: &Name, group: &Name, cx: &mut Context<'_>) {
+    pub fn handle_new_reader(&mut self, topic: &Name, group: &Name, cx: &mut Context) {
         if cx.catalog().topic(topic).is_some() && cx.catalog().subscription(group, topic).is_none() {
             self.ensure(topic, group, true, cx);
         }
     }
 
     /// Call when a reader comes to a topic. It is known there from now on, unless it has been since earlier.
-    pub fn ensure(&mut self, topic: &Name, name: &Name, chooses_start: bool, cx: &mut Context<'_>) {
+    pub fn ensure(&mut self, topic: &Name, name: &Name, chooses_start: bool, cx: &mut Context) {
         let (key, catalog) = ((topic.clone(), name.clone()), cx.catalog());
         let known = catalog.origin(topic, name);
         if self.provisional.contains_key(&key)
@@ -132,7 +129,7 @@ impl Origins {
     }
 
     /// Takes the answer about all readers. Those that a new topic has on its other brokers are owed all of it here.
-    pub fn inherit_readers(&mut self, topic: &Name, others: &OtherReaders, cx: &mut Context<'_>) {
+    pub fn inherit_readers(&mut self, topic: &Name, others: &OtherReaders, cx: &mut Context) {
         self.open_questions -= 1;
         for known in others.readers.iter().filter(|known| is_reader_name(&known.reader)) {
             let name = Name::from(&*known.reader);
@@ -185,19 +182,19 @@ impl Origins {
 }
 
 /// Notes a reader's final origin. `None` forgets the reader on this topic.
-pub fn set_origin(topic: &Name, name: &Name, origin: Option<Origin>, cx: &mut Context<'_>) {
+pub fn set_origin(topic: &Name, name: &Name, origin: Option<Origin>, cx: &mut Context) {
     let change = OriginChange { topic: topic.clone(), reader: name.clone(), origin };
     cx.note(TopicId::NONE, CatalogChange::Origin(change));
 }
 
 /// Forgets the readers that `is_meant` picks, on every topic.
-pub fn forget_readers(is_meant: impl Fn(&Name) -> bool, cx: &mut Context<'_>) {
+pub fn forget_readers(is_meant: impl Fn(&Name) -> bool, cx: &mut Context) {
     for (topic, name) in cx.catalog().origins().clone().keys().filter(|(_, name)| is_meant(name)) {
         set_origin(topic, name, None, cx);
     }
 }
 
-fn origin_now(cx: &Context<'_>) -> Origin {
+fn origin_now(cx: &Context) -> Origin {
     Origin { position: cx.shared.log.committed.get(), time_ms: cx.wall_ms, ..Origin::UNKNOWN }
 }
 

@@ -11,12 +11,10 @@ use crate::engine::api::{ClientInfo, ConsumerGroupInfo, GroupQuery, Response};
 use crate::engine::mailbox::{FIRST_SHARD, GroupProgressScan, ProgressRow, ReadKind, subscribed_topics};
 use crate::engine::session::{Pool, ReplyTo, Session};
 use crate::log::TopicId;
-use crate::model::group_status::{Fault, FaultKind, GroupReport, MemberReport, QueueReport};
-use crate::model::{ErrorKind, Name, RequestError, Result};
-use crate::state::members::{Member, Software};
-use crate::state::producers::Producers;
-use crate::state::resize::QueueSnapshot;
-use crate::state::{Catalog, faults};
+use crate::model::{
+    ErrorKind, Fault, FaultKind, GroupReport, MemberReport, Name, QueueReport, RequestError, Result,
+};
+use crate::state::{Catalog, Member, Producers, QueueSnapshot, Software, faults};
 
 /// A group needs a moment to share out its queues before it is a fault that nobody pulls one.
 const SETTLING: Duration = Duration::from_secs(5);
@@ -43,7 +41,7 @@ impl HealthCheck {
     }
 
     /// Starts the scans of the next few groups. Each comes back to [`HealthCheck::log_faults`].
-    pub fn handle_second(&mut self, members: &GroupMembers, cx: &mut Context<'_>) {
+    pub fn handle_second(&mut self, members: &GroupMembers, cx: &mut Context) {
         let session = &cx.shared.own_session;
         if (self.after.is_empty() && cx.now < self.next_round) || !session.has_room(Pool::Reads, false) {
             return;

@@ -13,15 +13,15 @@ use crate::engine::append::Barrier;
 use crate::engine::mailbox::{FIRST_SHARD, Fanout, ShardMessage, TopicScan, TopicScanGoal};
 use crate::engine::shared::topic_deleted;
 use crate::log::TopicId;
-use crate::model::topic_status::{Blocker, GroupStatus, Phase, QueueStatus, TopicStatus};
-use crate::model::{Name, QueueOffset, Result};
+use crate::model::topic_status::GroupStatus;
+use crate::model::{Blocker, Name, Phase, QueueOffset, QueueStatus, Result, TopicStatus};
 use crate::state::change::CatalogChange;
 use crate::state::members::RETURN_WITHIN;
 use crate::state::ownership::UNSETTLED_FOR;
-use crate::state::resize::{GroupSnapshot, QueueSnapshot, Resize, Step, TopicSnapshot};
-use crate::state::start::StartRule;
-use crate::state::topic::{Target, Topic};
-use crate::state::{Catalog, reader};
+use crate::state::resize::Step;
+use crate::state::{
+    Catalog, GroupSnapshot, QueueSnapshot, Resize, StartRule, Target, Topic, TopicSnapshot, reader,
+};
 
 const BLOCKERS_KEPT: usize = 10;
 
@@ -63,7 +63,7 @@ impl Resizer {
     }
 
     /// Call whenever a topic's record has been staged, and for each topic at the start.
-    pub fn begin_phase(&mut self, id: TopicId, barrier: Barrier, cx: &Context<'_>) {
+    pub fn begin_phase(&mut self, id: TopicId, barrier: Barrier, cx: &Context) {
         let Some(topic) = cx.catalog().topic_by_id(id).cloned() else { return };
         let old = self.jobs.remove(&id);
         if topic.phase() == Phase::Steady && old.is_none() {
@@ -78,7 +78,7 @@ impl Resizer {
     }
 
     /// Starts the scans that are due, and drops the jobs that are over.
-    pub fn poll(&mut self, cx: &mut Context<'_>) {
+    pub fn poll(&mut self, cx: &mut Context) {
         let catalog = &cx.writer.catalog;
         let mut scan = |goal, id, topic: &Topic| {
             cx.mailbox.send(FIRST_SHARD, ShardMessage::TopicScan(TopicScan::new(goal, id, topic)));
@@ -108,12 +108,7 @@ impl Resizer {
     }
 
     /// Makes every job due, asks broadcast members how far they are, and hurries the groups that gain by it.
-    pub fn handle_second(
-        &mut self,
-        groups: &GroupCoordinator,
-        calls: &mut ClientCalls,
-        cx: &mut Context<'_>,
-    ) {
+    pub fn handle_second(&mut self, groups: &GroupCoordinator, calls: &mut ClientCalls, cx: &mut Context) {
         self.settling.retain(|_, until| cx.now < *until);
         for job in self.jobs.values_mut() {
             job.is_due = true;
@@ -164,7 +159,7 @@ impl Resizer {
         }
     }
 
-    pub fn reopen_if_needed(&mut self, id: TopicId, scanned: Scanned, cx: &mut Context<'_>) {
+    pub fn reopen_if_needed(&mut self, id: TopicId, scanned: Scanned, cx: &mut Context) {
         self.examining.remove(&id);
         let Ok((topic, snapshot)) = scanned else { return };
         let needed = snapshot.read_queues_needed(&topic);
@@ -175,7 +170,7 @@ impl Resizer {
         }
     }
 
-    pub fn take_step(&mut self, id: TopicId, scanned: Scanned, fanouts: &mut Fanouts, cx: &mut Context<'_>) {
+    pub fn take_step(&mut self, id: TopicId, scanned: Scanned, fanouts: &mut Fanouts, cx: &mut Context) {
         let Ok((topic, snapshot)) = scanned else {
             self.jobs.remove(&id);
             return;
@@ -219,7 +214,7 @@ impl Resizer {
         mut queues: Vec<QueueSnapshot>,
         offset_room: usize,
         groups: &GroupCoordinator,
-        cx: &Context<'_>,
+        cx: &Context,
     ) -> Scanned {
         let topic = cx.catalog().topic_by_id(id).ok_or_else(topic_deleted)?;
         queues.resize_with(topic.opened_queues as usize, QueueSnapshot::default);
@@ -305,7 +300,7 @@ pub fn groups_of<'a>(
 
 /// Raises a topic's read count, which begins a drain. A drain that is under way begins again, since what it knows of the
 /// readers may be out of date.
-pub fn reopen(id: TopicId, read_queues: u32, cx: &mut Context<'_>) {
+pub fn reopen(id: TopicId, read_queues: u32, cx: &mut Context) {
     let Some(topic) = cx.catalog().topic_by_id(id) else { return };
     let read_queues = read_queues.max(topic.read_queues);
     if read_queues > topic.target.read_queues && !is_disabled!(Reopen) {

@@ -11,13 +11,12 @@ use crate::engine::api::{BrokerStatus, MessageCounts, Response};
 use crate::engine::mailbox::{GroupProgressScan, MetricsScan, subscribed_topics};
 use crate::engine::shared::Shared;
 use crate::log::{QueueKey, TopicId};
-use crate::metrics::latency::{Count, Latencies};
-use crate::metrics::meters::{Flow, Meters, Span, Total};
-use crate::metrics::overview::{GroupRow, Messages, Overview, ROWS_MAX, TopicRow, Traffic};
-use crate::model::queue::{QueueProgress, QueueStats};
-use crate::model::{ErrorKind, Name, Result};
-use crate::state::Catalog;
-use crate::state::resize::QueueSnapshot;
+use crate::metrics::overview::ROWS_MAX;
+use crate::metrics::{
+    Count, Flow, GroupRow, Latencies, Messages, Meters, Overview, Span, TopicRow, Total, Traffic,
+};
+use crate::model::{ErrorKind, Name, QueueProgress, QueueStats, Result};
+use crate::state::{Catalog, QueueSnapshot};
 
 const SPANS: [Span; 3] = [Span::Minute, Span::Hour, Span::Day];
 
@@ -45,7 +44,7 @@ impl Stats {
         self.new_latencies.extend(latencies);
     }
 
-    pub fn handle_second(&mut self, cx: &Context<'_>) {
+    pub fn handle_second(&mut self, cx: &Context) {
         self.meters.handle_second(cx.wall_ms, cx.now);
         self.latencies.handle_second(std::mem::take(&mut self.new_latencies), cx.now);
     }
@@ -89,7 +88,7 @@ impl Stats {
         })))
     }
 
-    pub fn topic_stats(&self, topic: TopicId, queues: &[QueueSnapshot], cx: &Context<'_>) -> Response {
+    pub fn topic_stats(&self, topic: TopicId, queues: &[QueueSnapshot], cx: &Context) -> Response {
         let rows = (0..).zip(queues).filter_map(|(queue, it)| {
             let stats = QueueStats {
                 last_update_timestamp: it.last_store_ms,
@@ -101,12 +100,7 @@ impl Stats {
         Response::TopicStats { queues: rows.collect(), per_second: self.per_second((topic, None), cx.now) }
     }
 
-    pub fn group_progress(
-        &self,
-        scan: GroupProgressScan,
-        members: &GroupMembers,
-        cx: &Context<'_>,
-    ) -> Response {
+    pub fn group_progress(&self, scan: GroupProgressScan, members: &GroupMembers, cx: &Context) -> Response {
         let GroupProgressScan { group, mut rows, finds_topics, .. } = scan;
         // A topic that the members have stopped reading would show as a lag that only grows.
         if finds_topics && members.of(&group).any(|member| !member.subscriptions.is_empty()) {
@@ -137,7 +131,7 @@ impl Stats {
         members: &GroupMembers,
         resizer: &Resizer,
         health: &HealthCheck,
-        cx: &Context<'_>,
+        cx: &Context,
     ) {
         let MetricsScan { overview, messages, consumed, reply } = scan;
         let topics = cx.catalog().topics().take(ROWS_MAX).map(|(id, topic)| TopicRow {

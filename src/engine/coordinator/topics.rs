@@ -6,18 +6,18 @@ use crate::engine::append::AfterCommit;
 use crate::engine::session::{Permit, ReplyTo};
 use crate::engine::shared::Shared;
 use crate::log::TopicId;
-use crate::model::queue::{PERM_INHERIT, PERM_READ, PERM_WRITE, Queues};
-use crate::model::{ErrorKind, RequestError, Result, names};
-use crate::state::Catalog;
+use crate::model::queue::{PERM_INHERIT, PERM_READ, PERM_WRITE};
+use crate::model::{ErrorKind, Queues, RequestError, Result, names};
 use crate::state::change::{CatalogChange, TopicLabels};
-use crate::state::topic::{HIDE_MASK, HIDE_READ_QUEUES, HIDE_WRITE_QUEUES, Target, Topic};
+use crate::state::topic::{HIDE_MASK, HIDE_READ_QUEUES, HIDE_WRITE_QUEUES};
+use crate::state::{Catalog, Target, Topic};
 
 /// The most queues that a send can give the topic that it creates.
 const AUTO_CREATE_QUEUES_MAX: u32 = 8;
 const PERM_DEFAULT: u8 = PERM_READ | PERM_WRITE;
 
 /// Publishes the recovered topics, and creates those that clients expect of every broker.
-pub fn open_routes(cx: &mut Context<'_>) {
+pub fn open_routes(cx: &mut Context) {
     let mut routes: Vec<_> =
         cx.catalog().topics().map(|(_, it)| (it.name.clone(), Some(it.offer()))).collect();
     if cx.shared.settings.auto_create_topics {
@@ -44,7 +44,7 @@ pub fn publish_routes(changed: &[TopicId], before: &Catalog, after: &Catalog, sh
     }
 }
 
-pub fn update(reply_to: ReplyTo, update: TopicUpdate, cx: &mut Context<'_>) {
+pub fn update(reply_to: ReplyTo, update: TopicUpdate, cx: &mut Context) {
     if let Err(error) = put(update, cx) {
         return cx.mailbox.fail(reply_to, error);
     }
@@ -53,7 +53,7 @@ pub fn update(reply_to: ReplyTo, update: TopicUpdate, cx: &mut Context<'_>) {
 }
 
 /// Logs the intent. The response need not wait for the queues' tombstones: the name is free, and ids are not reused.
-pub fn delete(reply_to: ReplyTo, name: &str, cx: &mut Context<'_>) {
+pub fn delete(reply_to: ReplyTo, name: &str, cx: &mut Context) {
     if let Some((id, _)) = cx.catalog().topic(name) {
         if let Err(error) = cx.appender.check_open_to_free_space() {
             return cx.mailbox.fail(reply_to, error);
@@ -66,7 +66,7 @@ pub fn delete(reply_to: ReplyTo, name: &str, cx: &mut Context<'_>) {
 }
 
 /// Creates the topic that a send names, and resumes the send's session once that has committed.
-pub fn ensure(permit: Permit, name: &str, queues: u32, cx: &mut Context<'_>) {
+pub fn ensure(permit: Permit, name: &str, queues: u32, cx: &mut Context) {
     let queues = if names::is_group_topic(name) { 1 } else { queues.clamp(1, AUTO_CREATE_QUEUES_MAX) };
     match create_if_missing(name, queues, cx) {
         Ok(()) => cx.appender.after_commit(AfterCommit::Resume(permit), cx.now),
@@ -74,13 +74,13 @@ pub fn ensure(permit: Permit, name: &str, queues: u32, cx: &mut Context<'_>) {
     }
 }
 
-pub fn create_system_topic(name: &str, cx: &mut Context<'_>) {
+pub fn create_system_topic(name: &str, cx: &mut Context) {
     if let Err(error) = create_if_missing(name, 1, cx) {
         tracing::warn!(topic = name, %error, "cannot create a system topic");
     }
 }
 
-pub fn create_if_missing(name: &str, queues: u32, cx: &mut Context<'_>) -> Result<()> {
+pub fn create_if_missing(name: &str, queues: u32, cx: &mut Context) -> Result<()> {
     if cx.catalog().topic(name).is_some() {
         return Ok(());
     }
@@ -90,7 +90,7 @@ pub fn create_if_missing(name: &str, queues: u32, cx: &mut Context<'_>) -> Resul
 }
 
 /// Stages the topic's record and its labels, each only if it has changed.
-fn put(update: TopicUpdate, cx: &mut Context<'_>) -> Result<()> {
+fn put(update: TopicUpdate, cx: &mut Context) -> Result<()> {
     let old = cx.catalog().topic(&update.name).map(|(id, topic)| (id, topic.clone()));
     let topic = updated(old.as_ref().map(|(_, old)| &**old), &update)?;
     let id = match old {
@@ -124,7 +124,7 @@ fn put(update: TopicUpdate, cx: &mut Context<'_>) -> Result<()> {
     Ok(())
 }
 
-fn stage_topic(id: TopicId, topic: Topic, cx: &mut Context<'_>) -> Result<TopicId> {
+fn stage_topic(id: TopicId, topic: Topic, cx: &mut Context) -> Result<TopicId> {
     if topic.perm & HIDE_MASK != 0 {
         cx.raise_format_level(2)?;
     }

@@ -10,9 +10,8 @@ use crate::engine::mailbox::Mailbox;
 use crate::engine::session::ReplyTo;
 use crate::engine::shared::Shared;
 use crate::log::{QueueKey, TopicId};
-use crate::model::queue::MessageQueue;
-use crate::model::{ErrorKind, Result};
-use crate::runtime::clock::Now;
+use crate::model::{ErrorKind, MessageQueue, Result};
+use crate::runtime::Now;
 use crate::state::Catalog;
 use crate::state::change::CatalogChange;
 

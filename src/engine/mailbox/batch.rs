@@ -9,8 +9,9 @@ use crate::engine::session::{Permit, Pool, RequestId, Session};
 use crate::engine::settings::DISK_DEADLINE;
 use crate::log::record::{KIND_HALF, KIND_MESSAGE, KIND_RELEASE, KIND_TIMER};
 use crate::log::{Position, QueueKey, TopicId};
-use crate::message::schedule::{Kind, Schedule};
-use crate::state::topic::Topic;
+use crate::message::Schedule;
+use crate::message::schedule::Kind;
+use crate::state::Topic;
 
 /// What an append costs beyond its records: its own fields and its receipt.
 pub const APPEND_BYTES: usize = 384;

@@ -8,16 +8,15 @@ use std::time::Instant;
 use super::batch::AppendBatch;
 use super::reads::Read;
 use super::scans::{GroupProgressScan, MetricsScan, TopicScan};
-use crate::cluster::neighbours::OtherReaders;
+use crate::cluster::OtherReaders;
 use crate::engine::api::{Call, CallAnswer, CoordinatorRequest, Decision, MemberId, OffsetRequest, Outbound};
 use crate::engine::session::{Permit, ReplyTo};
 use crate::log::{Expiry, Position, QueueKey, TopicId};
-use crate::metrics::latency::Count;
-use crate::metrics::meters::Flow;
+use crate::metrics::{Count, Flow};
 use crate::model::{Name, QueueOffset, RequestError};
 use crate::security::Caller;
+use crate::state::ConnectionId;
 use crate::state::change::Resource;
-use crate::state::members::ConnectionId;
 
 /// What one shard tells another, or itself.
 pub enum ShardMessage {

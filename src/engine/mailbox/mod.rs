@@ -25,9 +25,9 @@ use crossbeam_queue::SegQueue;
 use super::api::{Notice, Outbound, Output, Response};
 use super::session::{Permit, Pool, ReplyTo, Session};
 use crate::log::QueueKey;
-use crate::metrics::latency::Trace;
+use crate::metrics::Trace;
 use crate::model::{RequestError, Result};
-use crate::runtime::doorbell::Doorbell;
+use crate::runtime::Doorbell;
 use crate::state::owner;
 
 /// The shard that runs the coordinator and the scheduler.

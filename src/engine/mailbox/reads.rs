@@ -9,10 +9,10 @@ use crate::engine::api::{ClientKey, MemberId, SendBackRequest};
 use crate::engine::session::{Permit, ReplyTo};
 use crate::log::index::keys;
 use crate::log::{Position, QueueKey, TopicId};
-use crate::message::layout::Layout;
+use crate::message::Layout;
 use crate::model::{Name, QueueOffset};
 use crate::security::Caller;
-use crate::state::filter::Filter;
+use crate::state::Filter;
 
 /// A read and the client that waits for it.
 pub struct Read {

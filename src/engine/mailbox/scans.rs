@@ -8,12 +8,9 @@ use super::searches::TimeSearch;
 use crate::engine::api::{GroupQuery, TopicQuery};
 use crate::engine::session::ReplyTo;
 use crate::log::{QueueKey, TopicId};
-use crate::metrics::overview::{Messages, Overview};
+use crate::metrics::{Messages, Overview};
 use crate::model::{Name, QueueOffset};
-use crate::state::Catalog;
-use crate::state::members::ConnectionId;
-use crate::state::resize::QueueSnapshot;
-use crate::state::topic::Topic;
+use crate::state::{Catalog, ConnectionId, QueueSnapshot, Topic};
 
 /// Collects the state of all the queues of one topic.
 pub struct TopicScan {

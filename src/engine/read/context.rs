@@ -8,17 +8,12 @@ use crate::engine::mailbox::{CoordinatorMessage, Mailbox};
 use crate::engine::session::{Pool, ReplyTo, Session};
 use crate::engine::shared::Shared;
 use crate::engine::tracker::Tracker;
-use crate::log::index::Entry;
 use crate::log::index::keys::Keys;
-use crate::log::read::{Miss, Reader};
-use crate::log::{QueueKey, TopicId};
-use crate::metrics::latency::Trace;
+use crate::log::{Entry, Miss, QueueKey, Reader, TopicId};
+use crate::metrics::Trace;
 use crate::model::{ErrorKind, QueueOffset, RequestError};
-use crate::runtime::clock::Now;
-use crate::state::consumers::Consumers;
-use crate::state::effort::Effort;
-use crate::state::members::ConnectionId;
-use crate::state::{Catalog, Queues};
+use crate::runtime::Now;
+use crate::state::{Catalog, ConnectionId, Consumers, Effort, Queues};
 
 /// What a read borrows from its shard for one attempt. It cannot change the catalog or the queues.
 pub struct ReadContext<'a> {
@@ -55,6 +50,8 @@ pub enum Done {
     /// The read has become an append, which will answer the client, or its client has gone.
     Passed,
 }
+
+pub type Attempt<T> = Result<T, Unready>;
 
 /// Why an attempt has no result.
 pub enum Unready {

@@ -2,19 +2,18 @@
 
 use std::sync::Arc;
 
-use super::context::{Done, ReadContext, Unready};
+use super::context::{Attempt, Done, ReadContext, Unready};
 use crate::engine::api::{Call, Response};
 use crate::engine::mailbox::{Callee, CoordinatorMessage, Fetch, OnAnswer};
 use crate::engine::session::{Pool, Session};
 use crate::log::Position;
-use crate::message::Message;
-use crate::message::layout::{Layout, Served};
+use crate::message::{Layout, Message, Served};
 use crate::model::{ErrorKind, RequestError, Result};
 use crate::security::Right;
-use crate::state::effort::Effort;
+use crate::state::Effort;
 
 impl Fetch {
-    pub fn attempt(&mut self, session: &Arc<Session>, cx: &mut ReadContext<'_>) -> Result<Done, Unready> {
+    pub fn attempt(&mut self, session: &Arc<Session>, cx: &mut ReadContext) -> Attempt<Done> {
         if !session.has_room(Pool::Output, false) {
             return Err(Unready::no_room(session, Pool::Output));
         }

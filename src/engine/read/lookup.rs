@@ -4,15 +4,14 @@
 //! The last one reads the candidates, and then goes through the index files from the newest on. It passes over
 //! the segments outside its time range, and while it waits for one read it starts those that it will need next.
 
-use super::context::{Done, ReadContext, Unready, Wait};
+use super::context::{Attempt, Done, ReadContext, Unready, Wait};
 use super::fetch::adapt;
 use crate::engine::api::{Declined, LookupRequest, Response};
 use crate::engine::mailbox::{FIRST_SHARD, Lookup, LookupStep, ReadKind};
 use crate::engine::session::{Pool, Session};
 use crate::engine::submission::Submission;
-use crate::log::Position;
 use crate::log::index::keys::{self, ROUND};
-use crate::log::read::{Miss, Reader};
+use crate::log::{Miss, Position, Reader};
 use crate::message::Message;
 use crate::message::properties::{KEYS, UNIQUE_KEY};
 use crate::model::{ErrorKind, excerpt};
@@ -28,7 +27,7 @@ const CANDIDATES_MAX: usize = 1 << 18;
 const RECORD_BYTES_GUESSED: usize = 4096;
 
 /// Admits a lookup, and starts it on the first shard.
-pub fn submit(request: LookupRequest<'_>, cx: &mut Submission<'_>) -> Result<(), Declined> {
+pub fn submit(request: LookupRequest<'_>, cx: &mut Submission) -> Result<(), Declined> {
     let LookupRequest { topic: name, key, is_unique, store_times_ms, messages_max, layout } = request;
     let (topic, _) = cx.catalog.find_topic(name)?;
     layout.check_topic(name)?;
@@ -49,7 +48,7 @@ pub fn submit(request: LookupRequest<'_>, cx: &mut Submission<'_>) -> Result<(),
 }
 
 impl Lookup {
-    pub fn attempt(&mut self, session: &Session, cx: &mut ReadContext<'_>) -> Result<Done, Unready> {
+    pub fn attempt(&mut self, session: &Session, cx: &mut ReadContext) -> Attempt<Done> {
         let log = &cx.shared.log;
         if self.step == LookupStep::Gather {
             let is_full = self.add(cx.keys.find(&self.search));
@@ -82,7 +81,7 @@ impl Lookup {
     }
 
     /// Returns `Ok` when the search is over.
-    fn search_on(&mut self, session: &Session, cx: &mut ReadContext<'_>) -> Result<(), Unready> {
+    fn search_on(&mut self, session: &Session, cx: &mut ReadContext) -> Attempt<()> {
         while self.read_candidates(session, cx)? {
             if self.step == LookupStep::ReadAndGather {
                 self.step = LookupStep::Gather;
@@ -114,7 +113,7 @@ impl Lookup {
     }
 
     /// Reads the candidates from the newest on, and tells whether more messages are wanted.
-    fn read_candidates(&mut self, session: &Session, cx: &mut ReadContext<'_>) -> Result<bool, Unready> {
+    fn read_candidates(&mut self, session: &Session, cx: &mut ReadContext) -> Attempt<bool> {
         while self.wanted > 0
             && let Some(&position) = self.candidates.last()
         {

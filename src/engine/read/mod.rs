@@ -7,5 +7,5 @@ pub mod lookup;
 pub mod scans;
 pub mod search;
 
-pub use context::{Done, ReadContext, Unready, Wait, Wakeups};
+pub use context::{Attempt, Done, ReadContext, Unready, Wait, Wakeups};
 pub use fetch::{adapt, no_message};

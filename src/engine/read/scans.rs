@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::context::{Done, ReadContext, Unready};
+use super::context::{Attempt, Done, ReadContext, Unready};
 use crate::engine::api::{GroupQuery, ResetTarget};
 use crate::engine::mailbox::{
     CoordinatorMessage, FIRST_SHARD, GroupProgressScan, Mailbox, MetricsScan, ProgressRow, ShardMessage,
@@ -12,10 +12,8 @@ use crate::engine::session::Permit;
 use crate::engine::shared::Shared;
 use crate::engine::tracker::ResizeWatch;
 use crate::log::QueueKey;
-use crate::model::{ErrorKind, Name, QueueOffset, RequestError};
-use crate::state::resize::QueueSnapshot;
-use crate::state::start::Extent;
-use crate::state::{Catalog, Queues, reader};
+use crate::model::{ErrorKind, Name, QueueOffset, Result};
+use crate::state::{Catalog, Extent, QueueSnapshot, Queues, reader};
 
 /// What a row of a group's scan takes, with its part of the response.
 const ROW_BYTES: usize = 384;
@@ -81,11 +79,7 @@ pub fn visit_metrics(
 }
 
 /// This scan runs as a read, because it may have to wait for the index. `permit` grows with its rows.
-pub fn visit_group(
-    scan: &mut GroupProgressScan,
-    permit: &mut Permit,
-    cx: &mut ReadContext<'_>,
-) -> Result<Done, Unready> {
+pub fn visit_group(scan: &mut GroupProgressScan, permit: &mut Permit, cx: &mut ReadContext) -> Attempt<Done> {
     let next_shard = cx.mailbox.next_shard();
     if scan.is_finding {
         scan.topics.extend(cx.queues.read_by(&scan.group).map(|key| key.topic));
@@ -111,11 +105,7 @@ pub fn visit_group(
 }
 
 /// Adds a row for each of this shard's queues, and returns the index of the first.
-fn add_rows(
-    scan: &mut GroupProgressScan,
-    permit: &mut Permit,
-    cx: &ReadContext<'_>,
-) -> Result<usize, RequestError> {
+fn add_rows(scan: &mut GroupProgressScan, permit: &mut Permit, cx: &ReadContext) -> Result<usize> {
     // A scan's size is not known when it is admitted.
     if permit.is_crowded() {
         return Err(
@@ -159,8 +149,8 @@ fn complete_row(
     row: &mut ProgressRow,
     query: GroupQuery,
     search: &mut Option<TimeSearch>,
-    cx: &mut ReadContext<'_>,
-) -> Result<(), Unready> {
+    cx: &mut ReadContext,
+) -> Attempt<()> {
     let queue = cx.queues.get(row.key);
     match query {
         GroupQuery::Progress if queue.min_offset() < row.reached() && row.reached() <= queue.max_offset() => {

@@ -2,17 +2,16 @@
 
 use std::ops::Range;
 
-use super::context::{Done, ReadContext, Unready};
+use super::context::{Attempt, Done, ReadContext, Unready};
 use crate::engine::api::Response;
 use crate::engine::mailbox::{CoordinatorMessage, Search, TimeSearch};
 use crate::engine::shared::live_topic;
-use crate::log::read::Miss;
-use crate::log::{JUMP_MS_MIN, Position, QueueKey};
+use crate::log::{JUMP_MS_MIN, Miss, Position, QueueKey};
 use crate::model::QueueOffset;
-use crate::state::members::ConnectionId;
+use crate::state::ConnectionId;
 
 impl Search {
-    pub fn attempt(&mut self, connection: ConnectionId, cx: &mut ReadContext<'_>) -> Result<Done, Unready> {
+    pub fn attempt(&mut self, connection: ConnectionId, cx: &mut ReadContext) -> Attempt<Done> {
         match self {
             Search::FirstStoreTime(key) => {
                 live_topic(cx.catalog, *key)?;
@@ -44,8 +43,8 @@ impl Search {
 fn find_oldest(
     from: &mut Position,
     oldest_ms: &mut Option<i64>,
-    cx: &mut ReadContext<'_>,
-) -> Result<Option<i64>, Unready> {
+    cx: &mut ReadContext,
+) -> Attempt<Option<i64>> {
     let log = &cx.shared.log;
     for segment in log.geometry.segments(log.start.get().max(*from), log.indexed.get()) {
         if let Some(oldest_ms) = cx.reader.oldest_ms(segment)? {
@@ -62,7 +61,7 @@ fn find_oldest(
 
 impl TimeSearch {
     /// Goes on from where the last attempt had to wait for the disk.
-    pub fn find(&mut self, key: QueueKey, cx: &mut ReadContext<'_>) -> Result<QueueOffset, Miss> {
+    pub fn find(&mut self, key: QueueKey, cx: &mut ReadContext) -> Result<QueueOffset, Miss> {
         let TimeSearch { time_ms, is_upper, candidates } = self;
         let queue = cx.queues.get(key);
         *candidates = candidates.start.max(queue.min_offset())..candidates.end.min(queue.max_offset());
@@ -90,7 +89,7 @@ impl TimeSearch {
 fn bisect(
     key: QueueKey,
     candidates: &mut Range<QueueOffset>,
-    cx: &mut ReadContext<'_>,
+    cx: &mut ReadContext,
     is_before: impl Fn(i64) -> bool,
 ) -> Result<(), Miss> {
     while !candidates.is_empty() {

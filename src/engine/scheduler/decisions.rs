@@ -21,8 +21,8 @@ impl Scheduler {
         &mut self,
         reply_to: ReplyTo,
         job: &DecisionJob,
-        found: Option<Result<Found<'_>, ReadError>>,
-        cx: &mut Context<'_>,
+        found: Option<Result<Found, ReadError>>,
+        cx: &mut Context,
     ) {
         let found = match self.verify(job, found) {
             Ok(found) => found,

@@ -19,7 +19,7 @@ const UNREADABLE_PAUSE_MS: i64 = 60_000;
 const SHORT_PAUSE_MS: i64 = 200;
 
 impl Scheduler {
-    pub(super) fn line_up_due(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn line_up_due(&mut self, cx: &mut Context) {
         if !self.clock_watch.is_settled(cx) {
             return;
         }
@@ -31,12 +31,7 @@ impl Scheduler {
         }
     }
 
-    pub(super) fn handle_due(
-        &mut self,
-        id: Position,
-        found: Result<Found<'_>, ReadError>,
-        cx: &mut Context<'_>,
-    ) {
+    pub(super) fn handle_due(&mut self, id: Position, found: Result<Found, ReadError>, cx: &mut Context) {
         if !self.clock_watch.is_settled(cx) {
             // The clock has jumped since it was lined up. It falls due again once the due times have moved.
             return cx.pending.update(id, |item| {
@@ -65,7 +60,7 @@ impl Scheduler {
 
     /// Asks a producer for its verdict. Only a check that has been sent counts, so an outage of the producers costs no
     /// transaction.
-    fn check(&mut self, found: &Found<'_>, cx: &mut Context<'_>) {
+    fn check(&mut self, found: &Found, cx: &mut Context) {
         let (Found { item, record, message }, settings) = (found, &self.shared.settings);
         let interval_ms = settings.check_interval.as_millis() as i64;
         // Anyone can claim a producer group, and the check shows the message.
@@ -95,7 +90,7 @@ impl Scheduler {
     }
 
     /// Moves a half message that never got a verdict to where an operator can find it.
-    fn set_aside(&mut self, found: &Found<'_>, cx: &mut Context<'_>) {
+    fn set_aside(&mut self, found: &Found, cx: &mut Context) {
         let Some((id, topic)) = cx.catalog.topic(UNDECIDED_TOPIC) else {
             cx.mailbox.tell_coordinator(CoordinatorMessage::CreateSystemTopic(UNDECIDED_TOPIC.into()));
             return postpone(found.item.id, 5 * SHORT_PAUSE_MS, cx);
@@ -112,7 +107,7 @@ impl Scheduler {
 }
 
 /// The new due time is not logged, so after a restart the message is due at once.
-fn postpone(id: Position, ms: i64, cx: &mut Context<'_>) {
+fn postpone(id: Position, ms: i64, cx: &mut Context) {
     let due_ms = cx.now.wall_ms + ms;
     cx.pending.update(id, |item| {
         item.due_ms = due_ms;

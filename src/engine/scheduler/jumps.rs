@@ -12,7 +12,7 @@ use crate::engine::append::Barrier;
 use crate::engine::coordinator;
 use crate::engine::shared::Shared;
 use crate::log::{Log, TopicId, random_id};
-use crate::runtime::clock::{Boot, Now};
+use crate::runtime::{Boot, Now};
 use crate::state::Pending;
 use crate::state::change::PendingChange;
 use crate::state::clock::{Clock, ClockChange, Difference, STEP_MS_MIN, Shift};
@@ -68,11 +68,11 @@ impl ClockWatch {
     }
 
     /// Whether the due times are by the wall clock as it is now.
-    pub fn is_settled(&self, cx: &Context<'_>) -> bool {
+    pub fn is_settled(&self, cx: &Context) -> bool {
         !self.is_held_up && cx.appender.has_applied(self.barrier)
     }
 
-    pub fn poll(&mut self, shared: &Shared, cx: &mut Context<'_>) {
+    pub fn poll(&mut self, shared: &Shared, cx: &mut Context) {
         let by_ms = boot_ms(self.boot, cx.now).saturating_sub(self.clock.boot_ms);
         let has_jumped = by_ms.saturating_abs() >= STEP_MS_MIN;
         self.is_held_up = has_jumped && cx.appender.check_open_to_free_space().is_err();
@@ -86,7 +86,7 @@ impl ClockWatch {
         }
     }
 
-    fn handle_jump(&mut self, by_ms: i64, shared: &Shared, cx: &mut Context<'_>) {
+    fn handle_jump(&mut self, by_ms: i64, shared: &Shared, cx: &mut Context) {
         tracing::warn!(
             by_ms,
             "the wall clock has jumped; delays, retries and transaction checks keep their length"
@@ -111,7 +111,7 @@ impl ClockWatch {
     }
 
     /// Stages the clock with all the shifts that the log lacks, and tells whether it could.
-    fn log(&mut self, new_shifts: &[Shift], shared: &Shared, cx: &mut Context<'_>) -> bool {
+    fn log(&mut self, new_shifts: &[Shift], shared: &Shared, cx: &mut Context) -> bool {
         let writer_cx = &mut coordinator::Context::new(shared, cx.writer, cx.appender, cx.mailbox, cx.now);
         let is_open = writer_cx.appender.check_open_to_free_space().is_ok()
             && writer_cx.raise_format_level(FORMAT_LEVEL).is_ok();

@@ -28,17 +28,14 @@ use super::mailbox::{Append, DecisionJob, Delivery, Mailbox, SchedulerMessage};
 use super::session::{Pool, ReplyTo, Session};
 use super::shared::{Shared, not_stored, unknown};
 use crate::flush::Unconfirmed;
-use crate::log::read::{Miss, Reader};
-use crate::log::record::{KIND_TIMER, Record};
-use crate::log::{Position, Snapshot, TopicId};
+use crate::log::record::KIND_TIMER;
+use crate::log::{Miss, Position, Reader, Record, Snapshot, TopicId};
 use crate::message::schedule::note_firing;
 use crate::message::{Draft, Message};
-use crate::runtime::clock::Now;
+use crate::runtime::Now;
 use crate::state::change::PendingChange;
-use crate::state::pending::{Frozen, Item, Stage};
-use crate::state::producers::Producers;
-use crate::state::topic::Topic;
-use crate::state::{Catalog, Pending};
+use crate::state::pending::{Item, Stage};
+use crate::state::{Catalog, Frozen, Pending, Producers, Topic};
 use jumps::ClockWatch;
 use purge::Purge;
 use relocate::Relocation;
@@ -121,7 +118,7 @@ impl Scheduler {
         scheduler
     }
 
-    pub fn handle(&mut self, message: SchedulerMessage, cx: &mut Context<'_>) {
+    pub fn handle(&mut self, message: SchedulerMessage, cx: &mut Context) {
         match message {
             SchedulerMessage::Decide(reply_to, job) => {
                 self.jobs.push_back((job.id, Job::Decide(reply_to, job)))
@@ -151,7 +148,7 @@ impl Scheduler {
     }
 
     /// Lines up the jobs that are due, and does as many as it can without waiting.
-    pub fn poll(&mut self, reader: &mut Reader, cx: &mut Context<'_>) {
+    pub fn poll(&mut self, reader: &mut Reader, cx: &mut Context) {
         // A new primary can read nothing beyond its checkpoint until its epoch has committed.
         let is_working = self.shared.is_established()
             && !self.shared.is_stopping()
@@ -176,7 +173,7 @@ impl Scheduler {
         self.wake_at = if is_working && self.jobs.is_empty() { self.next_job_at(cx) } else { None };
     }
 
-    fn next_job_at(&self, cx: &Context<'_>) -> Option<Instant> {
+    fn next_job_at(&self, cx: &Context) -> Option<Instant> {
         let purge_at = self.purge.poll_deadline(cx.now.instant);
         let due_ms = cx.pending.tables().iter().filter_map(|table| table.next_due_ms()).min();
         let (Some(due_ms), true) = (due_ms, self.clock_watch.is_settled(cx)) else { return purge_at };
@@ -190,7 +187,7 @@ impl Scheduler {
         self.wake_at
     }
 
-    pub fn handle_second(&mut self, cx: &mut Context<'_>) {
+    pub fn handle_second(&mut self, cx: &mut Context) {
         self.report(cx.pending);
         self.look_back_if_short(cx);
         self.fail_releasing(&Unconfirmed::Deadline, |deadline| deadline <= cx.now.instant, cx.mailbox);
@@ -226,7 +223,7 @@ impl Scheduler {
     }
 
     /// Does the first job, and tells whether it could.
-    fn work(&mut self, reader: &mut Reader, cx: &mut Context<'_>) -> bool {
+    fn work(&mut self, reader: &mut Reader, cx: &mut Context) -> bool {
         let Some(&(id, ref job)) = self.jobs.front() else { return false };
         let is_open = match job {
             Job::Relocate => cx.appender.check_open_to_free_space(),
@@ -276,11 +273,11 @@ impl Scheduler {
     /// Appends `message` to the queue of `to` that its sender's choice is mapped to now.
     fn release(
         &mut self,
-        found: &Found<'_>,
+        found: &Found,
         message: Draft<'_>,
         to: (TopicId, &Topic),
         client: Option<(ReplyTo, Instant)>,
-        cx: &mut Context<'_>,
+        cx: &mut Context,
     ) {
         let id = found.item.id;
         let delivery = if self.relocation.has_released(id) {
@@ -305,13 +302,13 @@ impl Scheduler {
     }
 
     /// Ends a message's wait without delivering it.
-    fn drop_message(id: Position, cx: &mut Context<'_>) {
+    fn drop_message(id: Position, cx: &mut Context) {
         PendingChange::Dropped(id).encode(TopicId::NONE, cx.appender.stage());
         cx.pending.update(id, |item| item.stage = Stage::Decided);
     }
 
     /// Lets a message wait again, because the log has no room for what was to become of it.
-    fn put_back(&mut self, id: Position, cx: &mut Context<'_>) {
+    fn put_back(&mut self, id: Position, cx: &mut Context) {
         cx.pending.update(id, |item| item.stage = Stage::Waiting);
         self.paused_until = cx.now.instant + PAUSE;
     }

@@ -11,8 +11,7 @@ use std::time::{Duration, Instant};
 use super::{Context, Found, JOBS_MAX, Job, ReadError, Scheduler};
 use crate::engine::append::Barrier;
 use crate::log::{Position, TopicId};
-use crate::state::Pending;
-use crate::state::pending::TopicHint;
+use crate::state::{Pending, TopicHint};
 
 /// Follows a round that found nothing to drop, so that a pass over millions takes little from the shard.
 const PAUSE: Duration = Duration::from_millis(10);
@@ -61,13 +60,13 @@ impl Purge {
 
 impl Scheduler {
     /// Call once the intent to delete the topic has been applied.
-    pub fn handle_deleted(&mut self, topic: TopicId, cx: &Context<'_>) {
+    pub fn handle_deleted(&mut self, topic: TopicId, cx: &Context) {
         self.purge.deleted = self.purge.deleted.union(TopicHint::of(topic));
         self.purge.deleted_at = cx.appender.sealed_end();
     }
 
     /// A restart forgets a pass. What that leaves behind is only worth reading every message for when room runs short.
-    pub(super) fn look_back_if_short(&mut self, cx: &Context<'_>) {
+    pub(super) fn look_back_if_short(&mut self, cx: &Context) {
         let mut tables = cx.pending.tables().into_iter().zip(self.shared.budget.pending_max);
         if !self.purge.has_looked_back && tables.any(|(table, max)| table.count() > max / 2) {
             self.purge.has_looked_back = true;
@@ -79,7 +78,7 @@ impl Scheduler {
         }
     }
 
-    pub(super) fn line_up_deleted(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn line_up_deleted(&mut self, cx: &mut Context) {
         let purge = &mut self.purge;
         if purge.pass.is_none()
             && purge.deleted != TopicHint::NONE
@@ -110,7 +109,7 @@ impl Scheduler {
     }
 
     /// A message that cannot be read is left to its due time, which reports it.
-    pub(super) fn purge(&mut self, found: Result<Found<'_>, ReadError>, cx: &mut Context<'_>) {
+    pub(super) fn purge(&mut self, found: Result<Found, ReadError>, cx: &mut Context) {
         if let Ok(found) = found
             && cx.catalog.topic_by_id(found.record.topic).is_none()
         {

@@ -54,7 +54,7 @@ impl Relocation {
 
 impl Scheduler {
     /// Lines up the next round once the last is over. When nothing is left, it lets the coordinator raise the log's start.
-    pub(super) fn line_up_expiring(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn line_up_expiring(&mut self, cx: &mut Context) {
         let (state, log) = (&mut self.relocation, &self.shared.log);
         if state.expiry.is_none() {
             state.expiry = log.expiry.pop();
@@ -89,12 +89,7 @@ impl Scheduler {
         self.jobs.extend(round.iter().map(|item| (item.id, Job::Relocate)));
     }
 
-    pub(super) fn relocate(
-        &mut self,
-        id: Position,
-        found: Result<Found<'_>, ReadError>,
-        cx: &mut Context<'_>,
-    ) {
+    pub(super) fn relocate(&mut self, id: Position, found: Result<Found, ReadError>, cx: &mut Context) {
         match found {
             Ok(found) => self.move_out(&found, cx),
             Err(ReadError::Damaged(cause)) if self.relocation.suspects.contains(&id) => {
@@ -112,7 +107,7 @@ impl Scheduler {
     }
 
     /// Drops, releases or copies a message of the expiring segment.
-    fn move_out(&mut self, found: &Found<'_>, cx: &mut Context<'_>) {
+    fn move_out(&mut self, found: &Found, cx: &mut Context) {
         let Found { item, record, message } = found;
         let Some(topic) = cx.catalog.topic_by_id(record.topic) else {
             return Scheduler::drop_message(item.id, cx);

@@ -17,7 +17,7 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 
 use crate::log::TopicId;
-use crate::metrics::meters::Flow;
+use crate::metrics::Flow;
 use crate::model::Name;
 use crate::state::{Catalog, Queues};
 

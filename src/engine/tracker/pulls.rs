@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::log::QueueKey;
 use crate::model::{Name, QueueOffset};
-use crate::state::members::ConnectionId;
+use crate::state::ConnectionId;
 
 /// Longer than any pull is held.
 const PULL_LASTS: Duration = Duration::from_secs(30);

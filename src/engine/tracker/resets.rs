@@ -12,8 +12,8 @@ use rustc_hash::FxHashMap;
 use crate::log::QueueKey;
 use crate::model::{Name, QueueOffset};
 use crate::state::change::{self, QueueChange};
-use crate::state::members::{ConnectionId, RETURN_WITHIN};
-use crate::state::{Catalog, Queues};
+use crate::state::members::RETURN_WITHIN;
+use crate::state::{Catalog, ConnectionId, Queues};
 
 /// Longer than the members of a group can disagree about whose a queue is.
 const GUARDED_FOR: Duration = Duration::from_secs(60);

@@ -5,11 +5,9 @@ use std::ops::Range;
 use std::time::Instant;
 
 use crate::log::QueueKey;
-use crate::model::topic_status::Phase;
-use crate::model::{Name, QueueOffset};
-use crate::state::Catalog;
-use crate::state::members::ConnectionId;
+use crate::model::{Name, Phase, QueueOffset};
 use crate::state::ownership::QueueOwnership;
+use crate::state::{Catalog, ConnectionId};
 
 const PULLS_MAX: usize = 1 << 18;
 

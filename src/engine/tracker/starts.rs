@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use crate::engine::api::ClientKey;
 use crate::log::QueueKey;
 use crate::model::QueueOffset;
-use crate::state::members::ConnectionId;
+use crate::state::ConnectionId;
 
 /// A consumer asks its next question at once. This allows for a pause of its process.
 const LIMIT_LASTS: Duration = Duration::from_secs(10);

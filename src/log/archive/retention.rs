@@ -9,8 +9,7 @@ use super::rebuild::Rebuilder;
 use crate::log::format::{JUMP_MS_MIN, SteadyClock};
 use crate::log::index::file::IndexFile;
 use crate::log::{Expiry, Log, Position, Segment};
-use crate::runtime::clock::Now;
-use crate::runtime::doorbell::Doorbell;
+use crate::runtime::{Doorbell, Now};
 
 /// Segments given up by one retention record.
 const EXPIRY_SEGMENTS_MAX: usize = 64;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use crate::log::format::files;
 use crate::log::{Log, Position};
-use crate::runtime::disk::{self, Disk};
+use crate::runtime::{Disk, disk};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const SUSPECT: &str = ".suspect";

@@ -12,7 +12,7 @@ use crate::log::damage::Suspect;
 use crate::log::format::files::{self, RAFT, RAFT_MAGIC};
 use crate::log::format::{Checkpoint, Scanner, identity, mark};
 use crate::log::{Log, LogError, Position, Result, Segment};
-use crate::runtime::clock::Now;
+use crate::runtime::Now;
 
 const FIRST_PASS_AFTER: Duration = Duration::from_secs(60);
 const REST_BETWEEN_PASSES: Duration = Duration::from_secs(6 * 3600);

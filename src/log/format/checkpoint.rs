@@ -6,7 +6,7 @@ use bytes::{Bytes, BytesMut};
 
 use super::files;
 use crate::log::{Geometry, LogError, Position, Result};
-use crate::runtime::disk::Disk;
+use crate::runtime::Disk;
 
 pub const MAGIC: &[u8; 4] = b"KRXC";
 

@@ -9,7 +9,7 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use super::FORMAT_VERSION;
 use crate::log::{Geometry, LogError, Position, Result, Segment};
 use crate::runtime::buffer::{self, BLOCK_BYTES, round_up};
-use crate::runtime::disk::{self, Disk, File};
+use crate::runtime::{Disk, File, disk};
 
 pub const IDENTITY: &str = "identity";
 pub const MARK: &str = "mark";

@@ -7,7 +7,7 @@ use super::{Listing, Scanner, checkpoint, mark, random_id};
 use crate::log::settings::SEGMENTS_PER_MEMORY;
 use crate::log::{Geometry, LogError, Result, SEGMENT_BYTES_DEFAULT, Settings};
 use crate::runtime::buffer::BLOCK_BYTES;
-use crate::runtime::disk::{self, Disk};
+use crate::runtime::{Disk, disk};
 
 const MAGIC: &[u8; 4] = b"KRXL";
 

@@ -9,7 +9,7 @@ use super::files::{self, MARK};
 use super::{SteadyClock, random_id};
 use crate::log::{Geometry, LogError, Position, Result};
 use crate::runtime::buffer::BLOCK_BYTES;
-use crate::runtime::disk::{self, Disk, File};
+use crate::runtime::{Disk, File, disk};
 
 pub const MAGIC: &[u8; 4] = b"KRXM";
 

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use super::{FORMAT_VERSION, Frame, Header, files};
 use crate::log::{Geometry, LogError, Position, Result};
 use crate::runtime::buffer::{self, BLOCK_BYTES};
-use crate::runtime::disk::{Disk, File};
+use crate::runtime::{Disk, File};
 
 /// How far a scanner reads ahead, unless its caller chooses.
 pub const CHUNK_BYTES: usize = 1 << 20;

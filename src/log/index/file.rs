@@ -19,8 +19,8 @@ use super::{Entry, Runs, keys};
 use crate::log::format::files;
 use crate::log::{Geometry, LogError, Position, QueueKey, Result, Segment, TopicId};
 use crate::model::QueueOffset;
+use crate::runtime::Disk;
 use crate::runtime::buffer::{self, BLOCK_BYTES};
-use crate::runtime::disk::Disk;
 
 const MAGIC: &[u8; 4] = b"KRXI";
 /// A file of any other version is rebuilt.

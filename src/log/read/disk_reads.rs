@@ -15,7 +15,8 @@ use super::index_pages::GroupId;
 use crate::log::format::files;
 use crate::log::{Position, Segment};
 use crate::runtime::buffer::BLOCK_BYTES;
-use crate::runtime::disk::{self, DiskError, File, Op, Opening, RING_DEPTH, Ring};
+use crate::runtime::disk::{self, RING_DEPTH};
+use crate::runtime::{DiskError, File, Op, Opening, Ring};
 
 const READS_MAX: usize = RING_DEPTH / 2;
 /// No more is submitted once the disk has this much. It is enough to keep a device of 5 GB/s and 200 µs busy.

@@ -25,7 +25,7 @@ use super::index::{Entry, Tail};
 use super::{Log, LogError, Position, QueueKey, Segment};
 use crate::model::QueueOffset;
 use crate::runtime::buffer::BLOCK_BYTES;
-use crate::runtime::disk::{DiskError, Ring};
+use crate::runtime::{DiskError, Ring};
 use cache::Extents;
 use index_pages::{GROUP_BYTES, IndexPages, Need};
 

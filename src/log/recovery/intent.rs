@@ -7,8 +7,7 @@
 use crate::log::format::files::{self, INTENT};
 use crate::log::format::{Listing, Mark, Slot, identity};
 use crate::log::{Geometry, Position, Result};
-use crate::runtime::buffer;
-use crate::runtime::disk::{self, Disk};
+use crate::runtime::{Disk, buffer, disk};
 
 const MAGIC: &[u8; 4] = b"KRXN";
 const ZERO_BYTES: usize = 1 << 20;

@@ -33,7 +33,7 @@ use super::{
     Snapshot,
 };
 use crate::runtime::buffer::BLOCK_BYTES;
-use crate::runtime::disk::{Disk, DiskError};
+use crate::runtime::{Disk, DiskError};
 use torn_tail::{cut, frames_beyond};
 
 /// The state that the log's records build. The `state` layer implements it, so that recovery need not know what records

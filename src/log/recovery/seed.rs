@@ -7,8 +7,7 @@ use crate::log::format::files::{self, INTENT};
 use crate::log::format::{Checkpoint, Frame, Mark, identity};
 use crate::log::write::blocking::write_frames;
 use crate::log::{Geometry, Position, Result, Segment};
-use crate::runtime::buffer;
-use crate::runtime::disk::{self, Disk, File};
+use crate::runtime::{Disk, File, buffer, disk};
 
 /// An unfinished copy of the primary's log, up to one of its checkpoints. A replica writes the frames and the
 /// checkpoint into it as they arrive. Until [`Seed::finish`], a restart empties the directory again.

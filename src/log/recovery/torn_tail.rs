@@ -11,8 +11,8 @@ use memchr::memmem::Finder;
 use crate::log::format::files::{self, CUT_MAGIC};
 use crate::log::format::{HEADER_BYTES, Header, Listing, Record, Scanner, record};
 use crate::log::{Geometry, LogError, Position, Result};
+use crate::runtime::Disk;
 use crate::runtime::buffer::{self, BLOCK_BYTES, round_up};
-use crate::runtime::disk::Disk;
 
 /// Where the broken frame at `gap` ends, if it has left a trace: a header, or an intact record. `epoch` is that of the
 /// frame before it, and `beyond` has the headers from the gap on.

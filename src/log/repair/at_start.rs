@@ -15,7 +15,7 @@ use crate::log::archive::saved_tails;
 use crate::log::format::{Listing, Scanner, Slot, files};
 use crate::log::recovery::{self, IfBroken, Opened, Replay, Role, torn_tail};
 use crate::log::{Position, Result, Settings};
-use crate::runtime::disk::Disk;
+use crate::runtime::Disk;
 
 /// Like [`recovery::open`], and also returns the state that it has built from `empty_state`.
 pub fn open<S: Repairable, R: Replay>(

@@ -26,8 +26,8 @@ use super::format::{
 use super::recovery::torn_tail;
 use super::write::blocking::overwrite;
 use super::{ApplyError, Geometry, Position, Result, Segment};
+use crate::runtime::Disk;
 use crate::runtime::buffer::BLOCK_BYTES;
-use crate::runtime::disk::Disk;
 
 /// The state that records build when some may be missing. Its default is that of an empty log. The `state` layer
 /// implements it.

@@ -8,8 +8,8 @@ use crate::log::format::{
 };
 use crate::log::write::blocking::write_frames;
 use crate::log::{Geometry, LogError, Position, Result, TopicId};
+use crate::runtime::Disk;
 use crate::runtime::buffer::{self, BLOCK_BYTES};
-use crate::runtime::disk::Disk;
 
 /// A part of one segment that holds no intact frame, read into memory so that it can be searched for records.
 pub(super) struct DamagedSpan {

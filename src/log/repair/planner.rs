@@ -13,7 +13,7 @@ use crate::log::format::{Checkpoint, Frame, Record, Slot, mark, record};
 use crate::log::index::audit::{Fault, audit};
 use crate::log::recovery::torn_tail::frames_beyond;
 use crate::log::{ApplyError, LogError, Position, Result, Segment};
-use crate::runtime::disk::Disk;
+use crate::runtime::Disk;
 
 /// Plans the repair of a whole log, or returns `None` if `disk` holds no log.
 pub fn plan<S: Repairable>(disk: &dyn Disk, progress: Progress<'_>) -> Result<Option<Plan<S>>> {

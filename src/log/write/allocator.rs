@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use crate::log::format::{Mark, files};
 use crate::log::{Log, Position, Segment};
 use crate::runtime::buffer::{self, BLOCK_BYTES};
-use crate::runtime::disk::{self, DiskError, File};
+use crate::runtime::{DiskError, File, disk};
 
 /// How often to look for work that nobody rings for.
 const TICK: Duration = Duration::from_millis(100);

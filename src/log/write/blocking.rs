@@ -2,8 +2,7 @@
 
 use crate::log::format::{Frame, files};
 use crate::log::{Geometry, Segment};
-use crate::runtime::buffer;
-use crate::runtime::disk::{self, Disk, File};
+use crate::runtime::{Disk, File, buffer, disk};
 
 /// Writes frames in order, with one call for each unbroken run of them, and returns the files of those runs.
 pub fn write_frames(

@@ -6,8 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use crate::log::format::{Frame, Header, Stamp};
 use crate::log::{Log, Position, Segment};
 use crate::runtime::buffer::BLOCK_BYTES;
-use crate::runtime::disk::{File, Op};
-use crate::runtime::doorbell::Doorbell;
+use crate::runtime::{Doorbell, File, Op};
 
 /// Why space is reserved, which decides whether a frame may use the last of a full disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,7 +100,9 @@ impl Log {
     fn check_room(&self, end: Position, purpose: Purpose) -> Result<(), NoRoom> {
         let segment_bytes = self.geometry.segment_bytes;
         let (reserve_bytes, unindexed_bytes_max) = match purpose {
-            Purpose::Messages => (segment_bytes / 4 + self.relocation_reserve_bytes(), self.unindexed_bytes_max()),
+            Purpose::Messages => {
+                (segment_bytes / 4 + self.relocation_reserve_bytes(), self.unindexed_bytes_max())
+            }
             Purpose::Metadata => (0, usize::MAX),
         };
         if end + reserve_bytes > self.named_end.get() && self.is_full.load(SeqCst) {

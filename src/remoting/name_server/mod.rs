@@ -12,12 +12,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
-use crate::cluster::controller::Controller;
-use crate::cluster::routes::Routes;
+use super::access;
 use crate::cluster::values::Values;
+use crate::cluster::{Controller, Routes};
 use crate::model::{ErrorKind, Result};
 use crate::net::Stream;
-use crate::remoting::access;
 use crate::security::Accounts;
 use crate::wire::frame::FRAME_BYTES_MAX;
 use crate::wire::{Command, Header, Prefix};

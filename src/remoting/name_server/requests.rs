@@ -4,13 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{Client, NameServer};
-use crate::cluster::controller::Controller;
-use crate::cluster::routes::Registration;
 use crate::cluster::values::Key;
+use crate::cluster::{Controller, Registration};
 use crate::model::{BrokerData, ErrorKind, LogEpoch, PRIMARY_ID, RequestError, Result, excerpt, names};
-use crate::runtime::clock::Now;
-use crate::wire::route::{RegistrationBody, TopicList, with_bare_broker_ids};
-use crate::wire::{Command, Fields, Header, code, json_body, request, response};
+use crate::runtime::Now;
+use crate::wire::route::with_bare_broker_ids;
+use crate::wire::{Command, Fields, Header, RegistrationBody, TopicList, code, json_body, request, response};
 
 const LIVENESS_MS_DEFAULT: u32 = 120_000;
 const NAME_BYTES_MAX: usize = 255;

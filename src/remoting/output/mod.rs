@@ -5,14 +5,12 @@ mod responses;
 
 use super::connections::Connection;
 use super::dialect::{hides_failure, opaque};
+use crate::engine::RequestId;
 use crate::engine::api::{Output, PullStatus, Pulled, Response};
-use crate::engine::session::RequestId;
 use crate::model::RequestError;
-use crate::wire::code::response;
-use crate::wire::command::Command;
 use crate::wire::frame::FRAME_BYTES_MAX;
-use crate::wire::pull::PullOffsets;
 use crate::wire::send::Receipt;
+use crate::wire::{Command, PullOffsets, response};
 
 /// Returns a buffer, and where the frames begin in it. The buffer is empty if the client is told nothing.
 pub fn encode(output: Output, connection: &Connection, broker: &str) -> (Vec<u8>, usize) {

@@ -5,16 +5,12 @@ use std::net::SocketAddr;
 use serde_json::json;
 
 use crate::engine::api::{Call, CallId, Notice};
-use crate::message::layout::Layout;
 use crate::message::properties::{PRODUCER_GROUP, UNIQUE_KEY};
-use crate::message::{Message, push_offset_id};
-use crate::model::names;
-use crate::model::queue::MessageQueue;
+use crate::message::{Layout, Message, push_offset_id};
+use crate::model::{MessageQueue, names};
 use crate::remoting::connections::Connection;
 use crate::wire::admin::encode_offset_table;
-use crate::wire::code::request;
-use crate::wire::command::Command;
-use crate::wire::header::Language;
+use crate::wire::{Command, Language, request};
 
 pub fn encode(notice: Notice, connection: &Connection, broker: &str, out: &mut Vec<u8>) {
     // The engine knows a client only by its heartbeat, so no other is ever sent a notice.

@@ -7,10 +7,12 @@ use serde_json::{Value, json};
 use crate::engine::api::{BrokerStatus, ClientInfo, ConsumerGroupInfo, MessageCounts, Response};
 use crate::log::Space;
 use crate::model::java;
+use crate::state::Software;
 use crate::state::change::Start;
-use crate::state::members::{Software, Subscription};
+use crate::state::members::Subscription;
+use crate::wire::Command;
 use crate::wire::admin::encode_offset_table;
-use crate::wire::command::{Command, VERSION};
+use crate::wire::command::VERSION;
 
 /// Tools insist on these. There are no thread pools to queue for, and no page cache to lock.
 const ALWAYS_ZERO: [&str; 5] = [

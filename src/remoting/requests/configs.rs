@@ -10,16 +10,14 @@ use crate::engine::{Dispatcher, Shared};
 use crate::flush::Stage;
 use crate::log::TopicId;
 use crate::model::{RequestError, Result, names};
-use crate::state::Catalog;
 use crate::state::change::GroupRules;
-use crate::state::topic::Topic;
-use crate::wire::admin::{GroupConfig, SIZE_LIMIT_ONLY};
-use crate::wire::code::request;
-use crate::wire::header::Header;
-use crate::wire::route::{DataVersion, MESSAGE_TYPE, TopicConfig, TopicList, TopicTable};
+use crate::state::{Catalog, Topic};
+use crate::wire::admin::SIZE_LIMIT_ONLY;
+use crate::wire::route::MESSAGE_TYPE;
+use crate::wire::{DataVersion, GroupConfig, Header, TopicConfig, TopicList, TopicTable, request};
 
 /// The body of the response. The committed catalog has all that it takes, so no shard is asked.
-pub fn describe(header: &Header, from: &RequestContext<'_>, dispatcher: &Dispatcher<'_>) -> Result<Vec<u8>> {
+pub fn describe(header: &Header, from: &RequestContext, dispatcher: &Dispatcher) -> Result<Vec<u8>> {
     let (Dispatcher { shared, catalog, .. }, fields) = (dispatcher, &header.fields);
     let data_version = DataVersion { timestamp: from.now.wall_ms, ..Default::default() };
     let body = match header.code {

@@ -4,13 +4,11 @@ use super::non_empty;
 use crate::engine::api::{ConsumerHeartbeat, CoordinatorRequest, Heartbeat, LockRequest};
 use crate::model::{ErrorKind, Name, Result, names};
 use crate::remoting::dialect::Dialect;
+use crate::state::Filter;
 use crate::state::change::{GroupRules, Start};
-use crate::state::filter::Filter;
 use crate::state::members::Subscription;
 use crate::state::topic::SLOTS_MAX;
-use crate::wire::admin::GroupConfig;
-use crate::wire::header::{Fields, Header};
-use crate::wire::{heartbeat, json_body};
+use crate::wire::{Fields, GroupConfig, Header, heartbeat, json_body};
 
 pub fn heartbeat(header: &Header, body: &[u8]) -> Result<CoordinatorRequest> {
     let body: heartbeat::Heartbeat = json_body("heartbeat", body)?;

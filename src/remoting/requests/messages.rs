@@ -7,14 +7,14 @@ use crate::engine::api::{
     ClientKey, Decision, LookupRequest, PullFilter, PullRequest, Request, SendBackRequest, Verdict,
 };
 use crate::log::Position;
-use crate::message::schedule::{DelayLevels, bad_recall_handle, recalled_id};
-use crate::message::send::SendRequest;
-use crate::message::{TRANSACTION_COMMIT, TRANSACTION_ROLLBACK, decode_offset_id, properties};
+use crate::message::schedule::{bad_recall_handle, recalled_id};
+use crate::message::{
+    DelayLevels, SendRequest, TRANSACTION_COMMIT, TRANSACTION_ROLLBACK, decode_offset_id, properties,
+};
 use crate::model::{ErrorKind, QueueOffset, Result, excerpt, names};
 use crate::remoting::dialect::Dialect;
-use crate::wire::header::{Fields, Header};
 use crate::wire::pull::{FLAG_COMMIT, FLAG_HOLD, FLAG_SUBSCRIPTION};
-use crate::wire::send;
+use crate::wire::{Fields, Header, send};
 
 pub fn decode_pull(header: &Header, client: ClientKey) -> Result<PullRequest<'_>> {
     let fields = &header.fields;

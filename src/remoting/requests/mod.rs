@@ -17,15 +17,12 @@ use crate::engine::api::{
     OffsetRequest, QueueName, Request, RequestContext, TopicQuery,
 };
 use crate::log::Position;
-use crate::message::send::SendRequest;
+use crate::message::SendRequest;
 use crate::metrics::latency::WINDOW_MAX;
 use crate::model::{ErrorKind, Name, Result, excerpt, names};
 use crate::wire::admin::decode_table;
-use crate::wire::code::{self, request, response};
-use crate::wire::command::Command;
-use crate::wire::header::{Fields, Header};
 use crate::wire::pull::FLAG_SUBSCRIPTION;
-use crate::wire::{heartbeat, json_body, send};
+use crate::wire::{Command, Fields, Header, code, heartbeat, json_body, request, response, send};
 
 /// The one list of the requests that a broker serves. Each also needs a rule in [`super::access`].
 ///
@@ -34,8 +31,8 @@ use crate::wire::{heartbeat, json_body, send};
 pub fn handle(
     header: &Header,
     body: &[u8],
-    from: &RequestContext<'_>,
-    dispatcher: &mut Dispatcher<'_>,
+    from: &RequestContext,
+    dispatcher: &mut Dispatcher,
     responses: &mut Vec<u8>,
 ) -> Result<(), Declined> {
     let fields = &header.fields;

@@ -4,7 +4,7 @@ use super::{consumer_group, queue_name};
 use crate::engine::api::{GroupQuery, OffsetRequest, Request, ResetTarget};
 use crate::model::{QueueOffset, Result, names};
 use crate::wire::admin::named_topics;
-use crate::wire::header::{Fields, Header, Language};
+use crate::wire::{Fields, Header, Language};
 
 pub fn query(fields: &Fields) -> Result<Request<'_>> {
     let (queue, group) = (queue_name(fields)?, consumer_group(fields)?.into());

@@ -3,10 +3,11 @@
 use crate::engine::api::{CoordinatorRequest, Request, TopicQuery, TopicUpdate, TopicUpdateKind};
 use crate::model::queue::{PERM_INHERIT, PERM_READ, PERM_WRITE};
 use crate::model::{ErrorKind, Name, Result, excerpt, names};
+use crate::state::Target;
 use crate::state::change::TopicLabels;
-use crate::state::topic::{QUEUES_MAX, SLOTS_MAX, Target};
-use crate::wire::header::{Field, Fields};
+use crate::state::topic::{QUEUES_MAX, SLOTS_MAX};
 use crate::wire::route::MESSAGE_TYPE;
+use crate::wire::{Field, Fields};
 
 /// RocketMQ's request, which creates the topic or sets its counts.
 pub fn put(fields: &Fields) -> Result<Request<'_>> {

@@ -12,10 +12,9 @@ use anyhow::{anyhow, bail};
 use bytesize::{GIB, MIB};
 
 use self::options::{Durability, Options, TlsMode};
-use crate::cluster::routes::LocalBroker;
+use crate::cluster::LocalBroker;
 use crate::flush::Stage;
-use crate::runtime::clock::Boot;
-use crate::runtime::host;
+use crate::runtime::{Boot, host};
 use crate::{engine, log};
 
 const MEMORY_BYTES_MIN: u64 = 128 * MIB;

@@ -12,8 +12,7 @@ use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, CommandFactory, FromArgMatches, Parser, ValueEnum};
 
-use crate::message::BODY_BYTES_MAX;
-use crate::message::schedule::DelayLevels;
+use crate::message::{BODY_BYTES_MAX, DelayLevels};
 use crate::model::names;
 
 const BOOLEAN: &str = "true|false";

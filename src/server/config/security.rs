@@ -11,10 +11,10 @@ use super::options::{Options, TlsMode};
 use super::reload::{Reloader, read, read_secret};
 use super::token::Token;
 use crate::client::Security;
+use crate::cluster::SecuritySources;
 use crate::cluster::announcer::SecuritySource;
 use crate::cluster::certificates::Certificates;
 use crate::cluster::controller::peering::{PeerSecret, Peering};
-use crate::cluster::neighbours::SecuritySources;
 use crate::net::Trust;
 use crate::security::{Accounts, PEER_ACCOUNT};
 

@@ -9,11 +9,11 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
 use super::snapshot::{Serving, Snapshot};
-use crate::metrics::latency::{BOUNDS_US, Latencies, STAGES};
-use crate::metrics::overview::{Overview, ROWS_MAX, TopicRow};
-use crate::model::cluster_status::{ClusterStatus, MemberStatus, Role};
-use crate::model::group_status::FaultKind;
-use crate::model::topic_status::Phase;
+use crate::metrics::latency::{BOUNDS_US, STAGES};
+use crate::metrics::overview::ROWS_MAX;
+use crate::metrics::{Latencies, Overview, TopicRow};
+use crate::model::cluster_status::Role;
+use crate::model::{ClusterStatus, FaultKind, MemberStatus, Phase};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 

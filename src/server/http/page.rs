@@ -8,12 +8,11 @@ use bytesize::ByteSize;
 use maud::{Markup, html};
 
 use super::snapshot::{Serving, Snapshot};
-use crate::metrics::latency::{Latencies, STAGES, WINDOW_MAX};
-use crate::metrics::overview::{GroupRow, Overview, TopicRow};
-use crate::model::cluster_status::{ClusterStatus, Role};
-use crate::model::group_status::FaultKind;
+use crate::metrics::latency::{STAGES, WINDOW_MAX};
+use crate::metrics::{GroupRow, Latencies, Overview, TopicRow};
+use crate::model::cluster_status::Role;
 use crate::model::names::is_system_topic;
-use crate::model::topic_status::{Blocker, Phase, Reason};
+use crate::model::{Blocker, ClusterStatus, FaultKind, Phase, Reason};
 use crate::plot::{self, Axis, Chart, Series};
 use crate::runtime::health::HealthReport;
 

@@ -10,10 +10,10 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::stalls;
-use crate::cluster::routes::LocalBroker;
+use crate::cluster::LocalBroker;
 use crate::engine::Shared;
-use crate::metrics::overview::Overview;
-use crate::model::cluster_status::ClusterStatus;
+use crate::metrics::Overview;
+use crate::model::ClusterStatus;
 use crate::runtime::health::HealthReport;
 use crate::server::listen::router::Destination;
 use crate::server::node::Node;

@@ -10,11 +10,9 @@
 
 use std::time::{Duration, Instant};
 
-use crate::cluster::controller::View;
-use crate::cluster::election::Report;
+use crate::cluster::{Report, View};
 use crate::engine::Shared;
-use crate::flush::group::{Assignment, LogStatus, Proposal};
-use crate::flush::replication::ReplicationState;
+use crate::flush::{Assignment, LogStatus, Proposal, ReplicationState};
 use crate::log::Position;
 
 /// How long a stop waits for a successor that could take over, and for the one that is taking over.

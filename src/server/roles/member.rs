@@ -15,12 +15,10 @@ use super::machine::{Next, PrimaryAction, PrimaryStatus, ReplicaAction, RoleMach
 use super::peer_port::{self, LinkSink};
 use super::primary::{Primary, RouteGuard};
 use super::replica::ReplicaThread;
-use crate::cluster::controller::Controller;
-use crate::cluster::election::Report;
+use crate::cluster::{Controller, Report};
 use crate::engine::Shared;
-use crate::flush::group::Assignment;
 use crate::flush::replica::ReplicaConfig;
-use crate::flush::replication::ReplicationState;
+use crate::flush::{Assignment, ReplicationState};
 use crate::server::listen::router::Destination;
 use crate::server::node::Node;
 use crate::state::State;

@@ -11,9 +11,9 @@ use tokio::sync::{Mutex, Semaphore, watch};
 use tokio::time::timeout;
 
 use super::tunnel;
-use crate::cluster::controller::Controller;
+use crate::cluster::Controller;
 use crate::cluster::controller::peering::Traffic;
-use crate::runtime::doorbell::Doorbell;
+use crate::runtime::Doorbell;
 use crate::server::listen::ports;
 
 const CONNECTIONS_MAX: usize = 1024;

@@ -8,8 +8,8 @@ use tokio::task::{JoinSet, spawn_blocking};
 use super::threads::Threads;
 use crate::cluster::announcer::SecuritySource;
 use crate::engine::Engine;
-use crate::flush::replication::ReplicationState;
-use crate::runtime::clock::Now;
+use crate::flush::ReplicationState;
+use crate::runtime::Now;
 use crate::server::listen::router::Destination;
 use crate::server::node::Node;
 

@@ -13,12 +13,11 @@ use tokio::runtime::Builder;
 
 use super::{links, tunnel};
 use crate::cluster::controller::peering::{Peering, Traffic};
-use crate::flush::group::LogStatus;
+use crate::flush::LogStatus;
 use crate::flush::link::LinkFault;
 use crate::flush::replica::{Replica, ReplicaConfig, ReplicaError};
 use crate::log::Archiver;
-use crate::runtime::clock::Now;
-use crate::runtime::doorbell::Doorbell;
+use crate::runtime::{Doorbell, Now};
 
 /// A link on which nothing has come for this long is ended. A healthy primary sends something twice a second.
 const SILENCE_MAX: Duration = Duration::from_secs(6);

@@ -12,9 +12,8 @@ use super::peer_port::LinkSink;
 use crate::engine::{Engine, Shared};
 use crate::flush::Failure;
 use crate::remoting::Remoting;
-use crate::runtime::clock::Now;
-use crate::runtime::doorbell::Doorbell;
 use crate::runtime::host::{Core, MEMLOCK_REMEDY};
+use crate::runtime::{Doorbell, Now};
 use crate::server::driver::{self, Arrivals};
 
 /// The threads of one open log: the shards, the flush core, the allocator and the archiver.

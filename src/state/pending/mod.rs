@@ -14,8 +14,8 @@ pub use table::{Item, Stage, Table, TopicHint};
 
 use super::change::{Checked, PendingChange};
 use super::clock::{Clock, ClockChange, Shift, moved_ms};
-use crate::log::record::{KIND_HALF, Record};
-use crate::log::{ApplyError, Position};
+use crate::log::record::KIND_HALF;
+use crate::log::{ApplyError, Position, Record};
 use crate::message::schedule;
 
 /// The memory that one pending message costs, with its share of the table.

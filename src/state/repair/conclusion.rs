@@ -7,10 +7,10 @@ use std::fmt;
 use serde::Serialize;
 
 use super::{Found, RepairState, is_among};
-use crate::log::index::{Gap, Runs, Tail};
-use crate::log::recovery::Replay;
 use crate::log::repair::{Conclusion, Ending, Repairable};
-use crate::log::{ApplyError, Position, QueueKey, Segment, Snapshot, TopicId, record};
+use crate::log::{
+    ApplyError, Gap, Position, QueueKey, Replay, Runs, Segment, Snapshot, Tail, TopicId, record,
+};
 use crate::model::{Name, QueueOffset};
 use crate::state::change::{CatalogChange, Lost, PendingChange, QueueBound, QueueChange};
 use crate::state::pending::Table;

@@ -13,17 +13,16 @@ mod conclusion;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-pub use conclusion::{Losses, LostOffsets};
+pub use conclusion::Losses;
 use rustc_hash::FxHashMap;
 
 use super::change::{CatalogChange, Group, Lost, PendingChange, QueueChange, Start};
 use super::pending::Item;
 use super::topic::{QUEUES_MAX, Target, Topic};
 use super::{Catalog, Pending, State};
-use crate::log::index::Gap;
-use crate::log::record::{KIND_HALF, KIND_RELEASE, MESSAGE_BYTES_MIN, Record};
+use crate::log::record::{KIND_HALF, KIND_RELEASE, MESSAGE_BYTES_MIN};
 use crate::log::repair::{Conclusion, Ending, Repairable};
-use crate::log::{ApplyError, Position, QueueKey, TopicId};
+use crate::log::{ApplyError, Gap, Position, QueueKey, Record, TopicId};
 use crate::model::queue::{PERM_READ, PERM_WRITE};
 use crate::model::{Name, QueueOffset};
 

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use kerolox::wire::code::request::QUERY_OFFSET;
+use kerolox::internals::wire::request::QUERY_OFFSET;
 use rustix::process::Signal;
 
 use super::nodes::Nodes;

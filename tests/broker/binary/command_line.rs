@@ -108,7 +108,7 @@ fn a_resize_is_followed_described_and_forced() {
     let mut members = ["a", "b"].map(|client| (broker.connect(), client));
     for (link, client) in &mut members {
         link.ok(&Request::heartbeat(client, "g", "t", |_| {}));
-        link.ok(&Request::lock(kerolox::wire::code::request::LOCK_QUEUES, client, "g", "t", 0));
+        link.ok(&Request::lock(kerolox::internals::wire::request::LOCK_QUEUES, client, "g", "t", 0));
         link.ok(&Request::send("t", 2, "unread"));
     }
 

@@ -1,7 +1,7 @@
 //! What RocketMQ takes from a client is taken here too, and read by Java's rules.
 
-use kerolox::message::send::Item;
-use kerolox::wire::code::request;
+use kerolox::internals::message::Item;
+use kerolox::internals::wire::request;
 use serde_json::Value;
 use tempfile::TempDir;
 

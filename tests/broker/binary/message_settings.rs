@@ -1,7 +1,7 @@
 //! `--delay-levels` and `--max-message-size`, through the binary, the command line and the Rust client.
 
 use kerolox::client::{Message, Producer};
-use kerolox::wire::code::request::BROKER_CONFIG;
+use kerolox::internals::wire::request::BROKER_CONFIG;
 
 use crate::support::link::{Link, Request, decoded, position};
 use crate::support::process::{Broker, failure, kerolox, serve};

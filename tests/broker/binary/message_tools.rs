@@ -1,6 +1,6 @@
 //! `kerolox message` and `kerolox dlq`.
 
-use kerolox::wire::code::request;
+use kerolox::internals::wire::request;
 use serde_json::{Value, json};
 
 use super::send_files::json_lines;

@@ -1,12 +1,11 @@
 use std::io::Read;
 use std::net::TcpListener;
 
-use kerolox::model::queue::PERM_INHERIT;
-use kerolox::model::route::Route;
-use kerolox::wire::code::request::{
+use kerolox::internals::model::{PERM_INHERIT, Route};
+use kerolox::internals::wire::RegistrationBody;
+use kerolox::internals::wire::request::{
     CLUSTER_INFO, DELETE_VALUE, GET_VALUE, PUT_VALUE, REGISTER_BROKER, ROUTE, UNREGISTER_BROKER,
 };
-use kerolox::wire::route::RegistrationBody;
 use rustix::process::Signal;
 
 use super::nodes::Nodes;

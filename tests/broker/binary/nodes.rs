@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 
-use kerolox::model::cluster_status::{ClusterStatus, Role};
+use kerolox::internals::model::{ClusterStatus, Role};
 use tempfile::TempDir;
 
 use crate::support::process::{Broker, eventually, kerolox, serve};

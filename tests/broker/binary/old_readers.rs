@@ -2,9 +2,8 @@
 
 use std::io::Write;
 
-use kerolox::client::Response;
-use kerolox::wire::code::request;
-use kerolox::wire::frame::Prefix;
+use kerolox::internals::client::Response;
+use kerolox::internals::wire::{Prefix, request};
 use serde_json::Value;
 
 use crate::support::link::{Link, Request, decoded, position, raw_frame};

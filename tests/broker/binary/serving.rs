@@ -1,4 +1,4 @@
-use kerolox::wire::code::request::QUERY_OFFSET;
+use kerolox::internals::wire::request::QUERY_OFFSET;
 use rustix::process::Signal;
 
 use crate::support::history::body;

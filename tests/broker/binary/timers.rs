@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use kerolox::runtime::clock::Now;
-use kerolox::wire::code::request::MAX_OFFSET;
+use kerolox::internals::runtime::Now;
+use kerolox::internals::wire::request::MAX_OFFSET;
 
 use super::nodes::Nodes;
 use crate::support::history::body;

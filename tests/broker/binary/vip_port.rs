@@ -2,7 +2,7 @@
 
 use std::net::{SocketAddr, TcpListener, TcpStream};
 
-use kerolox::message::decode_offset_id;
+use kerolox::internals::message::decode_offset_id;
 use rustix::process::Signal;
 
 use super::nodes::Nodes;

@@ -8,10 +8,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use kerolox::log::frame::{Frame, Header};
-use kerolox::log::{FORMAT_VERSION, Geometry, Position, record};
-use kerolox::runtime::buffer::BLOCK_BYTES;
-use kerolox::wire::code::request::{self, MIN_OFFSET, QUERY_OFFSET};
+use kerolox::internals::log::{FORMAT_VERSION, Frame, Geometry, Header, Position, record};
+use kerolox::internals::runtime::BLOCK_BYTES;
+use kerolox::internals::wire::request::{self, MIN_OFFSET, QUERY_OFFSET};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -209,7 +208,7 @@ fn a_directory_with_any_file_of_a_newer_format_is_refused_untouched() {
     }));
     let (geometry, position) = (geometry(&standalone), frames(&standalone).last().unwrap().position());
     let (segment, mut files) = (geometry.segment(position), standalone.clone());
-    let name = kerolox::log::files::segment(segment);
+    let name = kerolox::internals::log::files::segment(segment);
     let header = &mut files.get_mut(&name).unwrap()[segment.offset_of(position) as usize..][..48];
     header[9] += 1;
     let checksum =

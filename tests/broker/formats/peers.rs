@@ -1,12 +1,9 @@
 //! The bytes of peer protocol 1. Nodes of two releases meet in a rolling upgrade, and `postcard` names no fields, so a
 //! field that is added or moved, by us or by `openraft`, would part them. Only at the end of a message may one be added.
 
-use kerolox::cluster::controller::View;
-use kerolox::cluster::controller::peer::{Greeting, Request};
-use kerolox::cluster::election::{Extension, Groups, Put, Report};
-use kerolox::flush::group::{Assignment, LogStatus, Member, Proposal};
-use kerolox::flush::link::Message;
-use kerolox::log::{Epoch, Geometry, Position};
+use kerolox::internals::cluster::{Extension, Greeting, Groups, Put, Report, Request, View};
+use kerolox::internals::flush::{Assignment, LogStatus, Member, Message, Proposal};
+use kerolox::internals::log::{Epoch, Geometry, Position};
 use openraft::raft::{
     AppendEntriesRequest, AppendEntriesResponse, InstallSnapshotRequest, InstallSnapshotResponse,
     VoteRequest, VoteResponse,

@@ -4,10 +4,9 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use kerolox::log::frame::{Builder, Stamp};
-use kerolox::log::{FORMAT_VERSION, files, recovery};
-use kerolox::runtime::disk::Disk;
-use kerolox::wire::code::request;
+use kerolox::internals::log::{Builder, FORMAT_VERSION, Stamp, files, recovery};
+use kerolox::internals::runtime::Disk;
+use kerolox::internals::wire::request;
 use rustix::process::Signal;
 
 use super::{MEMBER, command, folder};

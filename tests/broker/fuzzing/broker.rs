@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use kerolox::log::frame::{Builder, HEADER_BYTES, Header, Stamp};
-use kerolox::log::{Position, files, record};
-use kerolox::runtime::buffer::BLOCK_BYTES;
-use kerolox::runtime::disk::Disk;
+use kerolox::internals::log::{Builder, HEADER_BYTES, Header, Position, Stamp, files, record};
+use kerolox::internals::runtime::{BLOCK_BYTES, Disk};
 
 use crate::support::link::{Link, Request};
 use crate::support::simulation::{SEGMENT_BYTES, Simulation};

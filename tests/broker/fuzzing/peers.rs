@@ -1,10 +1,9 @@
 //! The peer port's messages. Each input is tried as it is, and under a right length and checksum.
 
 use bytes::Bytes;
-use kerolox::cluster::controller::peer::{Greeting, Request};
-use kerolox::flush::link::{Item, Link, Message, check_frame};
-use kerolox::log::frame::{Builder, Stamp};
-use kerolox::log::{Epoch, Geometry, Position, TopicId, record};
+use kerolox::internals::cluster::{Greeting, Request};
+use kerolox::internals::flush::{Item, Link, Message, check_frame};
+use kerolox::internals::log::{Builder, Epoch, Geometry, Position, Stamp, TopicId, record};
 
 const GEOMETRY: Geometry = Geometry { log_id: 7, segment_bytes: 1 << 20 };
 

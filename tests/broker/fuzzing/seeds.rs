@@ -1,9 +1,7 @@
 //! Valid inputs, for a fuzzer to start from.
 
-use kerolox::message::Draft;
-use kerolox::message::send::Item;
-use kerolox::wire::code::request;
-use kerolox::wire::frame::{PREFIX_BYTES, Prefix};
+use kerolox::internals::message::{Draft, Item};
+use kerolox::internals::wire::{PREFIX_BYTES, Prefix, request};
 
 use crate::support::link::{Request, raw_frame};
 

@@ -1,16 +1,13 @@
 //! The protocol's parsers. Where there is a second way to read the input, the two must agree.
 
-use kerolox::engine::api::ClientKey;
-use kerolox::message::schedule::{Context, Schedule, recalled_id};
-use kerolox::message::send::{Item, SendRequest};
-use kerolox::message::{Message, decode_offset_id, properties};
-use kerolox::model::key::Key;
-use kerolox::remoting::decode_pull;
-use kerolox::state::filter::Filter;
-use kerolox::wire::frame::{Encoding, PREFIX_BYTES, Prefix};
-use kerolox::wire::header::Header;
-use kerolox::wire::repeat::Decoder;
-use kerolox::wire::route;
+use kerolox::internals::engine::ClientKey;
+use kerolox::internals::message::{
+    Context, Item, Message, Schedule, SendRequest, decode_offset_id, properties, recalled_id,
+};
+use kerolox::internals::model::Key;
+use kerolox::internals::remoting::decode_pull;
+use kerolox::internals::state::Filter;
+use kerolox::internals::wire::{Decoder, Encoding, Header, PREFIX_BYTES, Prefix, route};
 
 use super::seeds;
 

@@ -1,6 +1,6 @@
 //! Bad input gets an error that names its cause, or a closed connection, and changes nothing.
 
-use kerolox::wire::code::request::{self, MAX_OFFSET};
+use kerolox::internals::wire::request::{self, MAX_OFFSET};
 
 use super::{SECOND, fill, with_topic};
 use crate::fuzzing::seeds::valid_requests;

@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use kerolox::log::LogError;
-use kerolox::log::inspect::Severity;
-use kerolox::runtime::disk::Disk;
-use kerolox::wire::code::request::LOCK_QUEUES;
+use kerolox::internals::log::{LogError, Severity};
+use kerolox::internals::runtime::Disk;
+use kerolox::internals::wire::request::LOCK_QUEUES;
 
 use super::repair::{flip_at, read_all, segment_of, verify};
 use super::{SECOND, fill, with_topic};

@@ -1,6 +1,6 @@
 //! A wall clock that jumps deletes nothing early, holds nothing for ever, and leaves searches by time exact.
 
-use kerolox::wire::code::request::{MIN_OFFSET, SEARCH_OFFSET};
+use kerolox::internals::wire::request::{MIN_OFFSET, SEARCH_OFFSET};
 
 use super::{SECOND, fill};
 use crate::support::link::{Link, Request, number};

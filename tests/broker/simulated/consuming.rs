@@ -1,6 +1,6 @@
-use kerolox::log::index::tag_hash;
-use kerolox::wire::code::request::{EARLIEST_STORE_TIME, QUERY_OFFSET, SEARCH_OFFSET};
-use kerolox::wire::pull::{FLAG_COMMIT, FLAG_HOLD, FLAG_SUBSCRIPTION};
+use kerolox::internals::log::tag_hash;
+use kerolox::internals::wire::request::{EARLIEST_STORE_TIME, QUERY_OFFSET, SEARCH_OFFSET};
+use kerolox::internals::wire::{FLAG_COMMIT, FLAG_HOLD, FLAG_SUBSCRIPTION};
 
 use super::{SECOND, fill, with_topic};
 use crate::support::link::{Link, Request, messages, number};

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use kerolox::wire::code::{request, response};
+use kerolox::internals::wire::{request, response};
 use serde_json::{Value, json};
 
 use super::SECOND;

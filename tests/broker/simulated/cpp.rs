@@ -1,8 +1,8 @@
 //! The C++ client's habits, in frames of our own.
 
-use kerolox::client::Response;
-use kerolox::message::send::Item;
-use kerolox::wire::code::request;
+use kerolox::internals::client::Response;
+use kerolox::internals::message::Item;
+use kerolox::internals::wire::request;
 use serde_json::{Value, json};
 
 use super::{SECOND, with_topic};

@@ -1,11 +1,9 @@
 //! Damage is reported, never served and never cut away; what is derived is rebuilt.
 
-use kerolox::log::frame::{Builder, Stamp};
-use kerolox::log::{LogError, Position, TopicId, files, record};
-use kerolox::model::QueueOffset;
-use kerolox::runtime::disk::Disk;
-use kerolox::state::change::{CatalogChange, Lost, QueueChange};
-use kerolox::state::topic::{Target, Topic};
+use kerolox::internals::log::{Builder, LogError, Position, Stamp, TopicId, files, record};
+use kerolox::internals::model::QueueOffset;
+use kerolox::internals::runtime::Disk;
+use kerolox::internals::state::{CatalogChange, Lost, QueueChange, Target, Topic};
 
 use super::{SECOND, fill, with_topic};
 use crate::support::link::{Link, Messages, Request, messages, number};

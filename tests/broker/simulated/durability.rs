@@ -1,7 +1,7 @@
 //! What an answer promises when the disk stalls, fails or fills up.
 
-use kerolox::flush::Stage;
-use kerolox::wire::code::request::{MAX_OFFSET, QUERY_OFFSET};
+use kerolox::internals::flush::Stage;
+use kerolox::internals::wire::request::{MAX_OFFSET, QUERY_OFFSET};
 
 use super::{SECOND, fill, with_topic};
 use crate::support::link::{Link, Request, bodies};
@@ -142,7 +142,7 @@ fn an_unanswered_offset_is_durable_within_a_second() {
 fn an_idle_broker_writes_nothing_though_consumers_repeat_themselves() {
     let (simulation, mut link) = with_topic();
     fill(&mut link, 0, 0..3);
-    let lock = Request::lock(kerolox::wire::code::request::LOCK_QUEUES, "c", "g", "t", 0);
+    let lock = Request::lock(kerolox::internals::wire::request::LOCK_QUEUES, "c", "g", "t", 0);
     let routine = [Request::heartbeat("c", "g", "t", |_| {}), Request::commit("t", 0, 3), lock];
     let mut clocks = Vec::new();
     for _ in 0..6 {

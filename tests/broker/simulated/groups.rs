@@ -1,5 +1,5 @@
-use kerolox::wire::code::request::{self, LOCK_QUEUES, QUERY_OFFSET, UNLOCK_QUEUES};
-use kerolox::wire::pull::FLAG_HOLD;
+use kerolox::internals::wire::FLAG_HOLD;
+use kerolox::internals::wire::request::{self, LOCK_QUEUES, QUERY_OFFSET, UNLOCK_QUEUES};
 use serde_json::Value;
 
 use super::{SECOND, fill, with_topic};

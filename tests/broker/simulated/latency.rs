@@ -1,7 +1,7 @@
 //! A delay shows in the stage that it belongs to.
 
-use kerolox::model::latency_report::LatencyReport;
-use kerolox::wire::code::request::LATENCY;
+use kerolox::internals::model::LatencyReport;
+use kerolox::internals::wire::request::LATENCY;
 
 use super::{SECOND, fill, with_topic};
 use crate::support::link::{Link, Request};

@@ -1,8 +1,8 @@
 //! Lookups by key and by physical offset, SQL92 filters, and replies.
 
-use kerolox::runtime::disk::Disk;
-use kerolox::wire::code::request::{self, FIND_BY_POSITION};
-use kerolox::wire::command::Command;
+use kerolox::internals::runtime::Disk;
+use kerolox::internals::wire::Command;
+use kerolox::internals::wire::request::{self, FIND_BY_POSITION};
 
 use super::{SECOND, fill, with_topic};
 use crate::support::link::{Link, Request, bodies, decoded, messages, number, position};

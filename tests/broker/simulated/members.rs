@@ -1,6 +1,6 @@
 //! Members, locks and namespaces when things are not as they should be.
 
-use kerolox::wire::code::request::{self, LOCK_QUEUES, QUERY_OFFSET, UNLOCK_QUEUES};
+use kerolox::internals::wire::request::{self, LOCK_QUEUES, QUERY_OFFSET, UNLOCK_QUEUES};
 use serde_json::{Value, json};
 
 use super::groups::group_pull;

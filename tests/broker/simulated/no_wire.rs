@@ -3,21 +3,17 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kerolox::cluster::routes::{LocalBroker, Routes};
-use kerolox::engine::api::{
-    Blocked, ClientKey, ConsumerHeartbeat, CoordinatorRequest, Declined, Heartbeat, Notice, OffsetRequest,
-    Outbound, Output, PullFilter, PullRequest, PullStatus, QueueName, Request, RequestContext, Response,
+use kerolox::internals::cluster::{LocalBroker, Routes};
+use kerolox::internals::engine::{
+    Blocked, ClientKey, ConsumerHeartbeat, CoordinatorRequest, Declined, Dispatcher, Engine, Frontend,
+    Heartbeat, Notice, OffsetRequest, Outbound, Output, Pools, PullFilter, PullRequest, PullStatus,
+    QueueName, Request, RequestContext, RequestId, Response, Session, Shared,
 };
-use kerolox::engine::session::{Pools, RequestId, Session};
-use kerolox::engine::{Dispatcher, Engine, Frontend, Shared};
-use kerolox::message::Message;
-use kerolox::message::layout::Layout;
-use kerolox::message::send::{Item, SendRequest};
-use kerolox::metrics::latency::Count;
-use kerolox::model::{ErrorKind, QueueOffset, RequestError};
-use kerolox::runtime::clock::Now;
-use kerolox::state::change::Start;
-use kerolox::state::members::{ConnectionId, Software, Subscription};
+use kerolox::internals::message::{Item, Layout, Message, SendRequest};
+use kerolox::internals::metrics::Count;
+use kerolox::internals::model::{ErrorKind, QueueOffset, RequestError};
+use kerolox::internals::runtime::Now;
+use kerolox::internals::state::{ConnectionId, Software, Start, Subscription};
 
 use crate::support::simulation::Simulation;
 

@@ -1,9 +1,8 @@
 //! What operators see of groups and do to them.
 
-use kerolox::model::group_status::{FaultKind, GroupReport};
-use kerolox::model::queue::QueueProgress;
-use kerolox::wire::admin::decode_table;
-use kerolox::wire::code::request::{self, QUERY_OFFSET};
+use kerolox::internals::model::{FaultKind, GroupReport, QueueProgress};
+use kerolox::internals::wire::decode_table;
+use kerolox::internals::wire::request::{self, QUERY_OFFSET};
 use serde_json::{Value, json};
 
 use super::{SECOND, fill, with_topic};

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use kerolox::cluster::controller::store::{Store, Types};
-use kerolox::log::files::RAFT;
-use kerolox::runtime::disk::Disk;
+use kerolox::internals::cluster::{Store, Types};
+use kerolox::internals::log::RAFT;
+use kerolox::internals::runtime::Disk;
 use openraft::storage::RaftLogStorage;
 use openraft::testing::{StoreBuilder, Suite};
 use openraft::{StorageError, Vote};

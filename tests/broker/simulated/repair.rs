@@ -3,14 +3,12 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use kerolox::log::inspect::{self, Finding, Model, Severity};
-use kerolox::log::record::Record;
-use kerolox::log::recovery::Replay;
-use kerolox::log::{ApplyError, LogError, Position, Segment, files, repair};
-use kerolox::runtime::disk::Disk;
-use kerolox::state::State;
-use kerolox::state::repair::{Losses, RepairState};
-use kerolox::wire::code::request::{MAX_OFFSET, MIN_OFFSET, SEARCH_OFFSET};
+use kerolox::internals::log::{
+    ApplyError, Finding, LogError, Model, Position, Record, Replay, Segment, Severity, files, inspect, repair,
+};
+use kerolox::internals::runtime::Disk;
+use kerolox::internals::state::{Losses, RepairState, State};
+use kerolox::internals::wire::request::{MAX_OFFSET, MIN_OFFSET, SEARCH_OFFSET};
 
 use super::damage::{contents, stopped};
 use super::{SECOND, fill, with_topic};

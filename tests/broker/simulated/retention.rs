@@ -1,4 +1,6 @@
-use kerolox::wire::code::request::{EARLIEST_STORE_TIME, MAX_OFFSET, MIN_OFFSET, QUERY_OFFSET, TOPIC_CONFIG};
+use kerolox::internals::wire::request::{
+    EARLIEST_STORE_TIME, MAX_OFFSET, MIN_OFFSET, QUERY_OFFSET, TOPIC_CONFIG,
+};
 
 use super::{SECOND, fill};
 use crate::support::link::{Link, Request, number};

@@ -1,7 +1,6 @@
 //! The scrub finds damage that nobody has read, and puts right what can be derived.
 
-use kerolox::runtime::disk::Disk;
-use kerolox::runtime::health::HealthReport;
+use kerolox::internals::runtime::{Disk, HealthReport};
 
 use super::damage::stopped;
 use super::repair::{HARMS, flip_at, harm, verify};

@@ -1,5 +1,5 @@
-use kerolox::message::Message;
-use kerolox::wire::code::request::{MAX_OFFSET, QUERY_OFFSET};
+use kerolox::internals::message::Message;
+use kerolox::internals::wire::request::{MAX_OFFSET, QUERY_OFFSET};
 
 use super::{SECOND, fill, with_topic};
 use crate::support::link::{Link, Request, number};

@@ -1,6 +1,6 @@
 //! What waits for a slow disk, and what must not.
 
-use kerolox::wire::code::request::BROKER_STATUS;
+use kerolox::internals::wire::request::BROKER_STATUS;
 
 use super::{SECOND, fill, with_topic};
 use crate::support::link::{Link, Request, bodies, messages};

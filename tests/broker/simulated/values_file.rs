@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use kerolox::cluster::values::{BYTES_MAX, Key, Values};
-use kerolox::log::files::{self, VALUES, VALUES_MAGIC};
-use kerolox::runtime::disk::Disk;
+use kerolox::internals::cluster::{BYTES_MAX, Key, Values};
+use kerolox::internals::log::{VALUES, VALUES_MAGIC, files};
+use kerolox::internals::runtime::Disk;
 
 use crate::support::faulty_disk::FaultyDisk;
 

@@ -9,13 +9,12 @@ use std::io::ErrorKind;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use bytes::Bytes;
-use kerolox::runtime::buffer::{self, BLOCK_BYTES};
-use kerolox::runtime::disk::{
-    Completion, Disk, DiskError, File, Handle, Op, Opening, RING_DEPTH, Result, Ring,
+use kerolox::internals::runtime::{
+    BLOCK_BYTES, Completion, Disk, DiskError, Doorbell, File, Handle, Health, Op, Opening, RING_DEPTH,
+    Result, Ring, buffer,
 };
-use kerolox::runtime::doorbell::Doorbell;
-use kerolox::runtime::health::Health;
-use kerolox::runtime::replay::record;
+
+use super::trace::record;
 
 const SECTOR_BYTES: usize = 512;
 

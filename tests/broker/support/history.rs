@@ -4,7 +4,7 @@
 #[expect(dead_code, reason = "retention lets the pulls here skip offsets, so they are not checked for gaps")]
 mod checker;
 
-use kerolox::client::Response;
+use kerolox::internals::client::Response;
 
 use self::checker::Outcome;
 pub use self::checker::{History, QueueName, Violation, body};

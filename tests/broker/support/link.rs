@@ -1,14 +1,11 @@
 //! The verbs of the protocol, over a socket or a simulated connection.
 
-use kerolox::client::Response;
-use kerolox::message::send::Item;
-use kerolox::message::{Message, decode_offset_id};
-use kerolox::model::topic_status::TopicStatus;
-use kerolox::wire::code::request;
-use kerolox::wire::command::Command;
-use kerolox::wire::frame::Prefix;
-use kerolox::wire::header::{FLAG_ONEWAY, Header};
-use kerolox::wire::pull::{FLAG_HOLD, FLAG_SUBSCRIPTION, PullOffsets};
+use kerolox::internals::client::Response;
+use kerolox::internals::message::{Item, Message, decode_offset_id};
+use kerolox::internals::model::TopicStatus;
+use kerolox::internals::wire::{
+    Command, FLAG_HOLD, FLAG_ONEWAY, FLAG_SUBSCRIPTION, Header, Prefix, PullOffsets, request,
+};
 use serde_json::{Value, json};
 
 /// Offsets and bodies.

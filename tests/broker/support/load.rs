@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use kerolox::log::Position;
-use kerolox::wire::code::request;
+use kerolox::internals::log::Position;
+use kerolox::internals::wire::request;
 
 use super::history::{History, QueueName, Violation, body};
 use super::link::{Link, Request, number};

@@ -4,3 +4,4 @@ pub mod link;
 pub mod load;
 pub mod process;
 pub mod simulation;
+pub mod trace;

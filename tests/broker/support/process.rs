@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
-use kerolox::client::Response;
+use kerolox::internals::client::Response;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::link::{Link, take_frame};

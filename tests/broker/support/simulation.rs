@@ -6,20 +6,18 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kerolox::client::Response;
-use kerolox::cluster::routes::{LocalBroker, Routes};
-use kerolox::engine::{Engine, Settings};
-use kerolox::flush::Stage;
-use kerolox::flush::replication::ReplicationState;
-use kerolox::log::{self, LogError};
-use kerolox::remoting::Remoting;
-use kerolox::runtime::clock::{Boot, Now};
-use kerolox::runtime::disk::Disk;
-use kerolox::runtime::replay::{SeededIds, hash_trace, record};
-use kerolox::state::members::ConnectionId;
+use kerolox::internals::client::Response;
+use kerolox::internals::cluster::{LocalBroker, Routes};
+use kerolox::internals::engine::{Engine, Settings};
+use kerolox::internals::flush::{ReplicationState, Stage};
+use kerolox::internals::log::{self, LogError};
+use kerolox::internals::remoting::Remoting;
+use kerolox::internals::runtime::{Boot, Disk, Now, SeededIds};
+use kerolox::internals::state::ConnectionId;
 
 use super::faulty_disk::FaultyDisk;
 use super::link::{Link, take_frame};
+use super::trace::{hash_trace, record};
 
 pub const SEGMENT_BYTES: usize = 64 << 10;
 const STEP: Duration = Duration::from_micros(200);

@@ -8,11 +8,10 @@
 use super::filters::await_heartbeat;
 use crate::engine::consume::start::NEIGHBOURS_WAIT;
 use crate::engine::mailbox::{MemberOffsets, Pull, ShardMessage};
-use crate::engine::read::{ReadContext, Unready, Wait};
+use crate::engine::read::{Attempt, ReadContext, Unready, Wait};
 use crate::engine::tracker::Tracker;
 use crate::model::ErrorKind;
-use crate::state::members::{ConnectionId, Profile};
-use crate::state::topic::Topic;
+use crate::state::{ConnectionId, Profile, Topic};
 
 impl Pull {
     /// Call before anything is served. It sets where the pull begins, and has the member's offset noted.
@@ -21,8 +20,8 @@ impl Pull {
         topic: &Topic,
         connection: ConnectionId,
         profile: Option<&Profile>,
-        cx: &mut ReadContext<'_>,
-    ) -> Result<(), Unready> {
+        cx: &mut ReadContext,
+    ) -> Attempt<()> {
         let key = self.key;
         let (catalog, queue, now) = (&cx.consumers.catalog, cx.queues.get(key), cx.now.instant);
         // A reset that comes while the pull is held makes it begin again.

@@ -9,18 +9,14 @@ use std::time::{Duration, Instant};
 use crate::engine::api::{Pulled, Response};
 use crate::engine::append::{CopyPlan, make_copy};
 use crate::engine::mailbox::{Append, Mailbox, Pull, RequestedFilter};
-use crate::engine::read::{ReadContext, Unready, Wait};
+use crate::engine::read::{Attempt, ReadContext, Unready, Wait};
 use crate::engine::session::{ReplyTo, Session};
 use crate::engine::shared::Shared;
-use crate::log::TopicId;
-use crate::log::index::Entry;
+use crate::log::{Entry, TopicId};
 use crate::message::Message;
 use crate::model::{ErrorKind, Result, names};
 use crate::state::catalog::Mixed;
-use crate::state::effort::Effort;
-use crate::state::filter::Filter;
-use crate::state::members::Profile;
-use crate::state::topic::Topic;
+use crate::state::{Effort, Filter, Profile, Topic};
 
 /// How long a pull that has overtaken its consumer's heartbeat waits for it.
 const HEARTBEAT_WAIT: Duration = Duration::from_secs(3);
@@ -40,7 +36,7 @@ impl<'a> Filters<'a> {
         profile: Option<&Profile>,
         topic: &Topic,
         cx: &mut ReadContext<'a>,
-    ) -> Result<Filters<'a>, Unready> {
+    ) -> Attempt<Filters<'a>> {
         let group = cx.consumers.catalog.group(&pull.group);
         let mixed =
             if is_disabled!(ShareFiltered) { None } else { group.and_then(|it| it.mixed.get(&topic.name)) };

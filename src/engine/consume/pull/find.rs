@@ -5,14 +5,12 @@ use super::filters::{Copies, Filters};
 use super::matcher::{Matcher, WantedBy};
 use crate::engine::api::Pulled;
 use crate::engine::mailbox::Pull;
-use crate::engine::read::{ReadContext, Unready, adapt};
+use crate::engine::read::{Attempt, ReadContext, Unready, adapt};
 use crate::engine::session::{Pool, SMALL_BYTES, Session};
-use crate::log::index::Entry;
-use crate::log::read::Miss;
-use crate::message::layout::Served;
+use crate::log::{Entry, Miss};
+use crate::message::Served;
 use crate::model::QueueOffset;
-use crate::state::filter::Filter;
-use crate::state::topic::Topic;
+use crate::state::{Filter, Topic};
 
 /// How many index entries one pull looks at for a tag.
 const SCAN_MAX: u64 = 4096;
@@ -34,10 +32,10 @@ impl Pull {
     pub(super) fn find(
         &mut self,
         session: &Session,
-        filters: &Filters<'_>,
+        filters: &Filters,
         end: QueueOffset,
-        cx: &mut ReadContext<'_>,
-    ) -> Result<Found, Unready> {
+        cx: &mut ReadContext,
+    ) -> Attempt<Found> {
         let key = self.key;
         if filters.retry_topic.is_some() && !session.has_room(Pool::Sends, false) {
             return Err(Unready::no_room(session, Pool::Sends));
@@ -111,7 +109,7 @@ impl Pull {
     /// the group. A lite pull consumer commits no further than the last message that it got.
     ///
     /// Returns whether it has stopped only because its slice of effort is spent.
-    pub(super) fn skim(&self, topic: &Topic, filters: &Filters<'_>, cx: &mut ReadContext<'_>) -> bool {
+    pub(super) fn skim(&self, topic: &Topic, filters: &Filters, cx: &mut ReadContext) -> bool {
         let key = self.key;
         let subscribed = cx.consumers.catalog.subscription(&self.group, &topic.name);
         let speaks_for_group = filters.is_mixed()
@@ -156,10 +154,10 @@ impl Pull {
     fn choose(
         &self,
         session: &Session,
-        filters: &Filters<'_>,
+        filters: &Filters,
         end: QueueOffset,
-        cx: &mut ReadContext<'_>,
-    ) -> Result<(Vec<(QueueOffset, Entry)>, QueueOffset), Unready> {
+        cx: &mut ReadContext,
+    ) -> Attempt<(Vec<(QueueOffset, Entry)>, QueueOffset)> {
         let (queue, entries) = (cx.queues.get(self.key), &mut *cx.entries);
         let has_room = session.has_room(Pool::Output, false);
         if !has_room && !session.has_room(Pool::Output, true) {
@@ -210,7 +208,7 @@ fn write_messages(messages: &[Served<'_>], session: &Session) -> Vec<u8> {
     buffer
 }
 
-fn scan_steps(entries: &[Entry], filters: &Filters<'_>) -> usize {
+fn scan_steps(entries: &[Entry], filters: &Filters) -> usize {
     // An SQL92 filter lets every entry pass, so that few of the other filters are asked.
     let tests = if filters.own.reads_all() { 1 } else { filters.all().count() };
     entries.len() * tests * ENTRY_STEPS

@@ -7,9 +7,8 @@ use super::filters::Filters;
 use crate::engine::tracker::{PausedMatch, PausedMatches};
 use crate::log::Position;
 use crate::message::Message;
-use crate::state::effort::Effort;
-use crate::state::filter::Filter;
 use crate::state::sql::Progress;
+use crate::state::{Effort, Filter};
 
 /// Matches the messages of one attempt of a pull against its filters. A match that has to pause is left with the
 /// shard, where a later attempt or a later pull takes it up.

@@ -11,20 +11,16 @@ use std::time::{Duration, Instant};
 use super::offsets::OffsetContext;
 use crate::engine::api::{Declined, PullFilter, PullRequest, PullStatus, Pulled};
 use crate::engine::mailbox::{Pull, PullProgress, Read, ReadKind, RequestedFilter};
-use crate::engine::read::{Done, ReadContext, Unready, Wait};
+use crate::engine::read::{Attempt, Done, ReadContext, Unready, Wait};
 use crate::engine::session::{Pool, ReplyTo};
 use crate::engine::shared::live_topic;
 use crate::engine::submission::Submission;
-use crate::metrics::latency::Trace;
+use crate::metrics::Trace;
 use crate::model::queue::PERM_READ;
-use crate::model::topic_status::{Phase, QueueState};
-use crate::model::{ErrorKind, QueueOffset, Result};
-use crate::state::filter::Filter;
-use crate::state::members::ConnectionId;
+use crate::model::{ErrorKind, Phase, QueueOffset, QueueState, Result};
 use crate::state::ownership::Claim;
 use crate::state::queues::Queue;
-use crate::state::start::StartRule;
-use crate::state::topic::Topic;
+use crate::state::{ConnectionId, Filter, StartRule, Topic};
 use filters::Filters;
 
 /// Every client gives up after 30 s.
@@ -39,7 +35,7 @@ const BYTES_MAX: usize = 1 << 20;
 const MATCHING_MAX: Duration = Duration::from_secs(5);
 
 /// Admits a pull on its session's shard, and sends it to the queue's owner.
-pub fn submit(request: PullRequest<'_>, cx: &mut Submission<'_>) -> Result<(), Declined> {
+pub fn submit(request: PullRequest<'_>, cx: &mut Submission) -> Result<(), Declined> {
     let key = cx.find_queue(request.queue)?;
     request.layout.check_topic(request.queue.topic)?;
     let (filter, filter_bytes) = match request.filter {
@@ -78,7 +74,8 @@ pub fn submit(request: PullRequest<'_>, cx: &mut Submission<'_>) -> Result<(), D
 
 impl Pull {
     /// Notes the pull, and commits the offset that it carries. Call it once, when the pull reaches the queue's owner.
-    pub fn arrive(&mut self, member: ConnectionId, cx: &mut OffsetContext<'_>, now: Instant) {
+    pub fn arrive(&mut self, member: ConnectionId, cx: &mut OffsetContext) {
+        let now = cx.now;
         let key = self.key;
         let (tracker, queue) = (&mut *cx.tracker, cx.queues.get(key));
         tracker.resets.handle_pull((key, &self.group), member, self.asked, self.group_offset(queue), now);
@@ -93,7 +90,7 @@ impl Pull {
         }
         if let Some(offset) = commit {
             // The pull is served all the same. The client's periodic commit hears of any trouble.
-            let _ = cx.commit(key, &self.group, offset, member, now);
+            let _ = cx.commit(key, &self.group, offset, member);
         }
     }
 
@@ -103,7 +100,7 @@ impl Pull {
 
     /// A group that began at the end of a retiring queue may never commit an offset by itself, so there its first pull
     /// says where it began.
-    fn begins_retiring_queue(&self, cx: &OffsetContext<'_>) -> bool {
+    fn begins_retiring_queue(&self, cx: &OffsetContext) -> bool {
         let key = self.key;
         let Some(topic) = cx.catalog.topic_by_id(key.topic) else { return false };
         topic.queue_state(key.queue) == QueueState::Draining
@@ -125,7 +122,7 @@ impl Pull {
         *total.get_or_insert_default() += time;
     }
 
-    pub fn attempt(&mut self, reply_to: &ReplyTo, cx: &mut ReadContext<'_>) -> Result<Done, Unready> {
+    pub fn attempt(&mut self, reply_to: &ReplyTo, cx: &mut ReadContext) -> Attempt<Done> {
         let key = self.key;
         let (now, session) = (cx.now.instant, reply_to.session());
         let topic = self.readable_topic(cx)?;
@@ -203,12 +200,7 @@ impl Pull {
     }
 
     /// How far the pull may read, and what it waits for when it is there. A resize can lower that and shorten the hold.
-    fn reach(
-        &mut self,
-        member: ConnectionId,
-        topic: &Topic,
-        cx: &mut ReadContext<'_>,
-    ) -> (QueueOffset, Wait) {
+    fn reach(&mut self, member: ConnectionId, topic: &Topic, cx: &mut ReadContext) -> (QueueOffset, Wait) {
         let key = self.key;
         let queue = cx.queues.get(key);
         let (mut end, mut wait) = (queue.max_offset(), Wait::Message(key));
@@ -253,7 +245,7 @@ impl Pull {
     }
 
     /// The cut of an ordered topic that an orderly group must not read past yet, if there is one.
-    fn fence(&self, topic: &Topic, cx: &ReadContext<'_>) -> Option<QueueOffset> {
+    fn fence(&self, topic: &Topic, cx: &ReadContext) -> Option<QueueOffset> {
         if !self.key.topic.is_ordered() || is_disabled!(FenceCuts) {
             return None;
         }

@@ -13,7 +13,7 @@ pub use walk::{Step, Walk};
 use crate::log::format::files::{self, IDENTITY, RAFT};
 use crate::log::format::{Checkpoint, Listing, Slot, identity};
 use crate::log::{Geometry, LogError, Position, Result};
-use crate::runtime::disk::Disk;
+use crate::runtime::Disk;
 
 /// Is called now and then with the bytes read so far, and roughly their total.
 pub type Progress<'a> = &'a dyn Fn(u64, u64);

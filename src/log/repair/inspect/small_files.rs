@@ -7,8 +7,8 @@ use crate::log::format::files::{self, CUT_MAGIC, INTENT, MARK, RAFT, RAFT_MAGIC,
 use crate::log::format::{Slot, mark};
 use crate::log::recovery::intent;
 use crate::log::{LogError, Position, Result};
+use crate::runtime::Disk;
 use crate::runtime::buffer::BLOCK_BYTES;
-use crate::runtime::disk::Disk;
 
 /// What a replica had begun when it stopped.
 pub enum Intent {

@@ -10,7 +10,7 @@ use crate::log::error::DAMAGE_REMEDY;
 use crate::log::format::{Record, files, record};
 use crate::log::index::audit::{Expected, Fault, audit};
 use crate::log::{ApplyError, LogError, Position, Result, Segment};
-use crate::runtime::disk::Disk;
+use crate::runtime::Disk;
 
 const REBUILD: &str = "the broker rebuilds it; `kerolox log repair` removes it";
 /// What to say of each kind of torn tail, and its remedy.

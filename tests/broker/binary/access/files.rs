@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use kerolox::wire::code::request::{CLUSTER_INFO, ROUTE};
+use kerolox::internals::wire::request::{CLUSTER_INFO, ROUTE};
 
 use super::site::{ACCOUNTS, Client, DENIED, Site, http_get};
 use crate::support::link::{Link, Request};

@@ -2,8 +2,8 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
-use kerolox::model::route::Route;
-use kerolox::wire::code::request::{QUERY_OFFSET, REGISTER_BROKER, ROUTE};
+use kerolox::internals::model::Route;
+use kerolox::internals::wire::request::{QUERY_OFFSET, REGISTER_BROKER, ROUTE};
 
 use super::site::{ACCOUNTS, Client, DENIED, Site, log_in};
 use crate::binary::nodes::Nodes;

@@ -1,7 +1,6 @@
 //! An account that is removed, or whose secret is replaced, gets nothing more on the connections that it has.
 
-use kerolox::wire::code::request;
-use kerolox::wire::signature::Signer;
+use kerolox::internals::wire::{Signer, request};
 
 use super::site::{ACCOUNTS, Client, DENIED, Site};
 use crate::support::link::{Link, Request};

@@ -3,10 +3,8 @@
 use std::collections::BTreeSet;
 
 use kerolox::client::{Admin, Consumer, Filter, Message, Position, Producer, Security};
-use kerolox::wire::code::request::*;
-use kerolox::wire::command::Command;
-use kerolox::wire::pull::{FLAG_COMMIT, FLAG_SUBSCRIPTION};
-use kerolox::wire::signature::Signer;
+use kerolox::internals::wire::request::*;
+use kerolox::internals::wire::{Command, FLAG_COMMIT, FLAG_SUBSCRIPTION, Signer};
 use serde_json::json;
 
 use super::site::{Client, DENIED, Site, log_in};

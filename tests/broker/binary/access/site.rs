@@ -5,10 +5,9 @@ use std::io::{Read, Write};
 use std::process::{Command, Output};
 use std::time::Duration;
 
-use kerolox::client::Response;
-use kerolox::net::{Stream, Trust};
-use kerolox::wire::repeat::Decoder;
-use kerolox::wire::signature::Signer;
+use kerolox::internals::client::Response;
+use kerolox::internals::net::{Stream, Trust};
+use kerolox::internals::wire::{Decoder, Signer};
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::{Builder, Runtime};

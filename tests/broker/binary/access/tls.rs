@@ -2,8 +2,8 @@
 
 use std::io::{Read, Write};
 
-use kerolox::net::Stream;
-use kerolox::wire::code::request::CLUSTER_INFO;
+use kerolox::internals::net::Stream;
+use kerolox::internals::wire::request::CLUSTER_INFO;
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 

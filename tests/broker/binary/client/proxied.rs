@@ -7,10 +7,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use kerolox::model::queue::MessageQueue;
-use kerolox::wire::admin::encode_offset_table;
-use kerolox::wire::code::request::{MOVE_OFFSETS, REGISTER_BROKER};
-use kerolox::wire::command::Command;
+use kerolox::internals::model::MessageQueue;
+use kerolox::internals::wire::request::{MOVE_OFFSETS, REGISTER_BROKER};
+use kerolox::internals::wire::{Command, encode_offset_table};
 use serde_json::json;
 
 use super::site::{Site, start, take};

@@ -5,9 +5,9 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 
-use kerolox::client::{Admin, Response};
-use kerolox::wire::code::{request, response};
-use kerolox::wire::command::Command;
+use kerolox::client::Admin;
+use kerolox::internals::client::Response;
+use kerolox::internals::wire::{Command, request, response};
 use serde_json::{Value, json};
 
 use crate::support::link::{Link, Request, take_frame};

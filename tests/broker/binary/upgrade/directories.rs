@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use kerolox::client::Response;
-use kerolox::wire::code::request::{self, QUERY_OFFSET};
+use kerolox::internals::client::Response;
+use kerolox::internals::wire::request::{self, QUERY_OFFSET};
 use rustix::process::Signal;
 use serde_json::Value;
 

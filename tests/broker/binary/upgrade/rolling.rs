@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use kerolox::model::cluster_status::GroupStatus;
+use kerolox::internals::model::GroupStatus;
 use rustix::process::Signal;
 
 use super::super::nodes::Nodes;

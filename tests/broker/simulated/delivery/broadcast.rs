@@ -1,6 +1,6 @@
 //! A broadcast member gets all that came while it was away.
 
-use kerolox::wire::code::request::{self, MAX_OFFSET};
+use kerolox::internals::wire::request::{self, MAX_OFFSET};
 
 use super::{member_pull, send_tags};
 use crate::simulated::{SECOND, with_topic};

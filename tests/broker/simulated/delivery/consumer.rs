@@ -6,10 +6,9 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use kerolox::client::Response;
-use kerolox::message::Message;
-use kerolox::wire::code::{request, response};
-use kerolox::wire::pull::{FLAG_COMMIT, FLAG_HOLD};
+use kerolox::internals::client::Response;
+use kerolox::internals::message::Message;
+use kerolox::internals::wire::{FLAG_COMMIT, FLAG_HOLD, request, response};
 use serde_json::{Value, json};
 
 use super::site::Site;

@@ -1,6 +1,6 @@
 //! Members of one group that want different things.
 
-use kerolox::wire::code::request::{self, LOCK_QUEUES};
+use kerolox::internals::wire::request::{self, LOCK_QUEUES};
 use serde_json::{Value, json};
 
 use super::{member_pull, send_tags};

@@ -9,8 +9,8 @@ mod retired;
 mod site;
 mod starts;
 
-use kerolox::wire::code::request::{MAX_OFFSET, QUERY_OFFSET};
-use kerolox::wire::pull::FLAG_HOLD;
+use kerolox::internals::wire::FLAG_HOLD;
+use kerolox::internals::wire::request::{MAX_OFFSET, QUERY_OFFSET};
 
 use crate::support::link::{Link, Request, number};
 

@@ -5,9 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use kerolox::message::decode_offset_id;
-use kerolox::message::send::Item;
-use kerolox::mutation::switches::{Guard, Mutation};
+use kerolox::internals::message::{Item, decode_offset_id};
+use kerolox::internals::mutation::{Guard, Mutation};
 
 use super::consumer::{Consumer, Kind, OffsetFile, Setup, TICK};
 use super::site::Site;

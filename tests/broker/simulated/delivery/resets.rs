@@ -1,7 +1,7 @@
 //! A reset of offsets holds, whatever the consumers and the broker do meanwhile.
 
-use kerolox::wire::code::request::QUERY_OFFSET;
-use kerolox::wire::pull::{FLAG_COMMIT, FLAG_HOLD};
+use kerolox::internals::wire::request::QUERY_OFFSET;
+use kerolox::internals::wire::{FLAG_COMMIT, FLAG_HOLD};
 
 use super::{member_pull, send_tags};
 use crate::simulated::{SECOND, fill, with_topic};

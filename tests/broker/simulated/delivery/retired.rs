@@ -1,7 +1,7 @@
 //! A queue that a shrink has retired returns to the route for whoever needs its messages.
 
-use kerolox::model::topic_status::Phase;
-use kerolox::wire::code::request::{LOCK_QUEUES, QUERY_OFFSET};
+use kerolox::internals::model::Phase;
+use kerolox::internals::wire::request::{LOCK_QUEUES, QUERY_OFFSET};
 
 use super::{beginning, send_tags};
 use crate::simulated::{SECOND, with_topic};

@@ -3,10 +3,10 @@
 use std::cell::RefCell;
 use std::time::Duration;
 
-use kerolox::client::Response;
-use kerolox::cluster::neighbours::{OtherReaders, ReaderQuery};
-use kerolox::engine::Settings;
-use kerolox::wire::code::{request, response};
+use kerolox::internals::client::Response;
+use kerolox::internals::cluster::{OtherReaders, ReaderQuery};
+use kerolox::internals::engine::Settings;
+use kerolox::internals::wire::{request, response};
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use crate::support::link::{Link, Request};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kerolox::wire::code::request::{MAX_OFFSET, QUERY_OFFSET, SEARCH_OFFSET};
+use kerolox::internals::wire::request::{MAX_OFFSET, QUERY_OFFSET, SEARCH_OFFSET};
 
 use super::site::Site;
 use super::{beginning, send_tags};

@@ -1,7 +1,7 @@
 //! A consumer sends on a message that it got, with all its properties, as `producer.send(consumed)` does in Java.
 
-use kerolox::message::send::Item;
-use kerolox::wire::code::request::MAX_OFFSET;
+use kerolox::internals::message::Item;
+use kerolox::internals::wire::request::MAX_OFFSET;
 
 use crate::simulated::{SECOND, with_topic};
 use crate::support::link::{Link, Request, bodies, decoded, position};

@@ -1,6 +1,6 @@
 //! When the wall clock jumps, delays, retries and transaction checks keep their length, and times follow the clock.
 
-use kerolox::wire::code::request::{CHECK_TRANSACTION, MAX_OFFSET};
+use kerolox::internals::wire::request::{CHECK_TRANSACTION, MAX_OFFSET};
 
 use crate::simulated::{SECOND, fill, with_topic};
 use crate::support::link::{Link, Request, bodies, position};

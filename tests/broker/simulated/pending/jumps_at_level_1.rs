@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use kerolox::flush::group::{Assignment, Member};
-use kerolox::flush::replication::ReplicationState;
-use kerolox::log::Position;
-use kerolox::runtime::clock::Now;
-use kerolox::wire::code::request::CHECK_TRANSACTION;
+use kerolox::internals::flush::{Assignment, Member, ReplicationState};
+use kerolox::internals::log::Position;
+use kerolox::internals::runtime::Now;
+use kerolox::internals::wire::request::CHECK_TRANSACTION;
 
 use super::jumps::{TEN_DAYS_MS, advance_to, delivered, jump};
 use crate::simulated::{SECOND, fill};

@@ -1,8 +1,7 @@
 //! A message that was accepted close to a limit can still be retried, made a dead letter, delayed and released.
 
-use kerolox::message::Message;
-use kerolox::message::properties::BYTES_MAX;
-use kerolox::message::send::Item;
+use kerolox::internals::message::properties::BYTES_MAX;
+use kerolox::internals::message::{Item, Message};
 
 use crate::simulated::{SECOND, with_topic};
 use crate::support::link::{Link, Request, decoded, position};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use kerolox::wire::code::request::MIN_OFFSET;
+use kerolox::internals::wire::request::MIN_OFFSET;
 
 use crate::simulated::SECOND;
 use crate::support::history::body;

@@ -1,4 +1,4 @@
-use kerolox::wire::code::request::{LOCK_QUEUES, MAX_OFFSET, UPDATE_GROUP};
+use kerolox::internals::wire::request::{LOCK_QUEUES, MAX_OFFSET, UPDATE_GROUP};
 use serde_json::json;
 
 use crate::simulated::{SECOND, fill, with_topic};

@@ -1,6 +1,6 @@
 //! Pending messages keep neither a full disk full nor other messages out for good.
 
-use kerolox::wire::code::request::MAX_OFFSET;
+use kerolox::internals::wire::request::MAX_OFFSET;
 
 use crate::simulated::SECOND;
 use crate::support::link::{Link, Request, position};

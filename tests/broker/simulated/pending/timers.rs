@@ -1,8 +1,8 @@
 use std::time::Duration;
 
 use base64::prelude::{BASE64_URL_SAFE, Engine};
-use kerolox::message::schedule::LEVEL_SECONDS;
-use kerolox::wire::code::request::{MAX_OFFSET, MIN_OFFSET};
+use kerolox::internals::message::LEVEL_SECONDS;
+use kerolox::internals::wire::request::{MAX_OFFSET, MIN_OFFSET};
 
 use crate::simulated::{SECOND, fill, with_topic};
 use crate::support::link::{Link, Request, bodies, decoded, position};

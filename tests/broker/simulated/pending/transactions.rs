@@ -1,6 +1,6 @@
-use kerolox::client::Response;
-use kerolox::flush::Stage;
-use kerolox::wire::code::request::{CHECK_TRANSACTION, MAX_OFFSET};
+use kerolox::internals::client::Response;
+use kerolox::internals::flush::Stage;
+use kerolox::internals::wire::request::{CHECK_TRANSACTION, MAX_OFFSET};
 
 use crate::simulated::{SECOND, with_topic};
 use crate::support::link::{Link, Request, bodies, decoded, number, position};

@@ -7,21 +7,16 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kerolox::cluster::controller::{View, peer};
-use kerolox::cluster::election::{ElectionPolicy, Groups, Put, Report};
-use kerolox::flush::group::Assignment;
-use kerolox::flush::link::Link;
-use kerolox::flush::replica::{Replica, ReplicaConfig, ReplicaError};
-use kerolox::flush::replication::ReplicationState;
-use kerolox::log::frame::Header;
-use kerolox::log::{Log, Position, files};
-use kerolox::runtime::disk::Disk;
-use kerolox::runtime::replay::record;
-use kerolox::server::roles::machine::{Next, PrimaryAction, PrimaryStatus, ReplicaAction, RoleMachine};
-use kerolox::state::State;
+use kerolox::internals::cluster::{ElectionPolicy, Groups, Put, Report, View, peer};
+use kerolox::internals::flush::{Assignment, Link, Replica, ReplicaConfig, ReplicaError, ReplicationState};
+use kerolox::internals::log::{Header, Log, Position, files};
+use kerolox::internals::runtime::Disk;
+use kerolox::internals::server::{Next, PrimaryAction, PrimaryStatus, ReplicaAction, RoleMachine};
+use kerolox::internals::state::State;
 
 use crate::support::faulty_disk::FaultyDisk;
 use crate::support::simulation::Simulation;
+use crate::support::trace::record;
 
 pub const TICK: Duration = Duration::from_millis(10);
 /// Its index among the parties of the network.
@@ -374,7 +369,7 @@ impl Cluster {
             empty_state: || Box::new(State::default()),
             address: machine.report().address.clone(),
             incarnation: machine.report().incarnation,
-            format_level: kerolox::state::change::FORMAT_LEVEL,
+            format_level: kerolox::internals::state::FORMAT_LEVEL,
         };
         (*role, *target) = (Role::Down, None);
         let replica = Replica::open(config, world.now.instant).map_err(|error| error.to_string())?;

@@ -3,15 +3,12 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use kerolox::flush::group::{Assignment, Member};
-use kerolox::flush::link::{Item, Link, Message};
-use kerolox::flush::replication::{Replication, ReplicationState};
-use kerolox::flush::{FlushCore, Progress, Stage};
-use kerolox::log::recovery::{self, Replay, Role};
-use kerolox::log::{Log, Position, files};
-use kerolox::runtime::disk::Disk;
-use kerolox::runtime::doorbell::Doorbell;
-use kerolox::state::State;
+use kerolox::internals::flush::{
+    Assignment, FlushCore, Item, Link, Member, Message, Progress, Replication, ReplicationState, Stage,
+};
+use kerolox::internals::log::{Log, Position, Replay, Role, files, recovery};
+use kerolox::internals::runtime::{Disk, Doorbell};
+use kerolox::internals::state::State;
 
 use crate::support::faulty_disk::FaultyDisk;
 use crate::support::simulation::{SEGMENT_BYTES, Simulation};

@@ -1,7 +1,6 @@
 //! A group member mends its files from a peer, whoever finds the damage.
 
-use kerolox::runtime::disk::Disk;
-use kerolox::runtime::health::HealthReport;
+use kerolox::internals::runtime::{Disk, HealthReport};
 
 use super::cluster::Cluster;
 use super::steps::{call, formed};

@@ -1,6 +1,6 @@
 //! Random load and random faults on three nodes. `RUNS=1000` runs more seeds, and `SEED=n` replays one.
 
-use kerolox::mutation::switches::{Guard, Mutation};
+use kerolox::internals::mutation::{Guard, Mutation};
 
 use super::cluster::Cluster;
 use crate::support::load::{Client, Load};

@@ -1,8 +1,8 @@
 //! What one fault at a time does to a group.
 
-use kerolox::flush::link::{Link as PeerLink, Message};
-use kerolox::log::Position;
-use kerolox::wire::code::request::{LOCK_QUEUES, QUERY_OFFSET, TOPIC_CONFIG};
+use kerolox::internals::flush::{Link as PeerLink, Message};
+use kerolox::internals::log::Position;
+use kerolox::internals::wire::request::{LOCK_QUEUES, QUERY_OFFSET, TOPIC_CONFIG};
 
 use super::cluster::{CONTROLLER, Cluster, Role, Wire};
 use crate::simulated::fill;

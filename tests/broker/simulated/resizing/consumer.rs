@@ -3,9 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-use kerolox::client::Response;
-use kerolox::wire::code::request;
-use kerolox::wire::pull::{FLAG_COMMIT, FLAG_HOLD, FLAG_SUBSCRIPTION};
+use kerolox::internals::client::Response;
+use kerolox::internals::wire::{FLAG_COMMIT, FLAG_HOLD, FLAG_SUBSCRIPTION, request};
 use serde_json::Value;
 
 use crate::support::link::{Link, Request, messages, number, progress};

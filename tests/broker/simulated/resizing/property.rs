@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use kerolox::model::topic_status::Phase;
-use kerolox::mutation::switches::{Guard, Mutation};
+use kerolox::internals::model::Phase;
+use kerolox::internals::mutation::{Guard, Mutation};
 
 use super::consumer::{Consumer, Kind};
 use crate::support::link::{Link, Request, number};

@@ -1,7 +1,7 @@
 //! Each step of a resize, by itself.
 
-use kerolox::model::topic_status::{Phase, Reason};
-use kerolox::wire::code::request::{self, LOCK_QUEUES, QUERY_OFFSET};
+use kerolox::internals::model::{Phase, Reason};
+use kerolox::internals::wire::request::{self, LOCK_QUEUES, QUERY_OFFSET};
 
 use crate::simulated::{SECOND, fill, with_topic};
 use crate::support::link::{Link, Request, messages, number, progress};
