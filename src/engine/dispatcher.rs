@@ -146,7 +146,7 @@ fn dispatch(request: Request<'_>, batcher: &mut Batcher, cx: &mut Submission) ->
             cx.mailbox.tell_coordinator(CoordinatorMessage::Call(callee, call, relay));
         }
         Request::Answer(answer) => {
-            let permit = from.admit(Pool::Control, 2 * from.body_bytes)?.permit;
+            let permit = from.admit(Pool::Control, BODY_EXPANSION * from.body_bytes)?.permit;
             cx.mailbox.tell_coordinator(CoordinatorMessage::Answered(permit, answer));
         }
         Request::Coordinator(request) => {

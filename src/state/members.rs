@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use imbl::{OrdMap, OrdSet};
+use serde::Serialize;
 
 use super::reader;
 use super::weight::Weight;
@@ -211,7 +212,7 @@ impl<P> Members<P> {
 pub struct ConnectionId(pub u64);
 
 /// The language of a client's library, and the version that it announces.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize)]
 pub struct Software {
     pub language: &'static str,
     pub version: i32,
@@ -236,7 +237,7 @@ pub struct Member<P> {
 }
 
 /// A member's filter on one topic, as its heartbeat states it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Subscription {
     pub topic: Name,
     /// `TAG` or `SQL92`.

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::members::{ConnectionId, SILENCE_MAX, Software};
 use super::weight::Weight;
+use crate::message::Layout;
 use crate::model::Name;
 
 /// The producers of all clients, found by connection, by producer group or by client id. The coordinator owns this
@@ -24,6 +25,7 @@ pub struct Producer<P> {
     pub session: P,
     pub client_id: Name,
     pub software: Software,
+    pub layout: Layout,
     pub groups: Vec<Name>,
     pub last_seen: Instant,
 }

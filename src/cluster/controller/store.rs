@@ -187,8 +187,9 @@ impl RaftLogReader<Types> for Store {
             };
             Entry { log_id: log_id(id), payload }
         };
-        let entries = self.saved().entries.clone().into_iter();
-        Ok(entries.filter(|(index, _)| range.contains(index)).map(|(_, it)| entry(it)).collect())
+        let saved = self.saved();
+        let wanted = saved.entries.iter().filter(|(index, _)| range.contains(*index));
+        Ok(wanted.map(|(_, it)| entry(it.clone())).collect())
     }
 }
 

@@ -2,7 +2,9 @@
 
 use std::net::SocketAddr;
 
+use crate::engine::session::Permit;
 use crate::log::Position;
+use crate::message::Place;
 use crate::model::{MessageQueue, Name, QueueOffset, Result};
 
 /// A message from the broker to a client that has sent a heartbeat.
@@ -12,8 +14,8 @@ pub enum Notice {
     Rebalance { group: Name },
     /// A broadcast member should go on from these offsets. They are all of one topic.
     MoveOffsets { group: Name, offsets: Vec<(MessageQueue, QueueOffset)> },
-    /// A producer should send its verdict on this half message, which is in the stored layout.
-    CheckTransaction { message: Vec<u8> },
+    /// A producer should send its verdict on this half message, which is in the layout that it can parse.
+    CheckTransaction { topic: String, unique_key: String, place: Place, message: Vec<u8> },
     /// The client should send a [`CallAnswer`] with this id.
     Call(CallId, Call),
 }
@@ -23,7 +25,7 @@ impl Notice {
     pub(super) fn weight_bytes(&self) -> usize {
         256 + match self {
             Notice::MoveOffsets { offsets, .. } => 256 * offsets.len(),
-            Notice::CheckTransaction { message } | Notice::Call(_, Call::Consume { message, .. }) => {
+            Notice::CheckTransaction { message, .. } | Notice::Call(_, Call::Consume { message, .. }) => {
                 message.len()
             }
             Notice::Call(_, Call::Reply(reply)) => reply.body.len() + reply.properties.len(),
@@ -43,8 +45,8 @@ pub enum Call {
     Progress { topic: Name, group: Name },
     /// A tool wants the member's own account of its state.
     RunningInfo { member: MemberId, wants_stacks: bool },
-    /// A tool wants the member to consume this message. Its offset id is made of `store_host` and `position`.
-    Consume { member: MemberId, store_host: SocketAddr, position: Position, message: Vec<u8> },
+    /// A tool wants the member to consume this message. `unsent` charges the tool for it until it has been passed on.
+    Consume { member: MemberId, unsent: Permit, position: Position, message: Vec<u8> },
     /// Here is the reply to a request that the client has sent as a message.
     Reply(ReplyMessage),
 }

@@ -324,6 +324,8 @@ pub enum TopicUpdateKind {
 pub struct Heartbeat {
     pub client_id: Name,
     pub software: Software,
+    /// The layout in which its producers are shown a half message.
+    pub layout: Layout,
     pub producer_groups: Vec<Name>,
     pub consumers: Vec<ConsumerHeartbeat>,
     /// The client has left its subscriptions out, because they have not changed.

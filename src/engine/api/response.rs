@@ -4,6 +4,8 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::time::Duration;
 
+use postcard::ser_flavors::Size;
+use serde::Serialize;
 use smallvec::SmallVec;
 
 use crate::engine::session::RequestId;
@@ -71,27 +73,34 @@ pub enum Response {
 impl Response {
     /// About how much memory it takes, whether as it is or encoded.
     pub fn weight_bytes(&self) -> usize {
-        const ROW_BYTES: usize = 256;
-        let rows = match self {
+        match self {
             Response::Pulled(Pulled { buffer: bytes, .. })
             | Response::Message(bytes)
             | Response::Found { messages: bytes, .. }
-            | Response::Relayed(bytes) => return bytes.capacity().max(ROW_BYTES),
-            Response::MemberIds(ids) => ids.len(),
-            Response::Groups(names) => names.len(),
-            Response::Locked(queues) => queues.len(),
-            Response::OffsetsReset(queues) => queues.len(),
-            Response::Consumers(group) => return ROW_BYTES * group.members.len() + group.filter_bytes(),
-            Response::Producers(clients) => clients.len(),
-            Response::TopicStats { queues, .. } => queues.len(),
-            Response::TopicStatus(status) => status.queues.len() + status.groups.len(),
-            Response::Readers(readers) => readers.len(),
-            Response::GroupProgress { queues, .. } => queues.len(),
-            Response::GroupStatus(report) => report.members.len() + report.queues.len(),
-            _ => 0,
-        };
-        ROW_BYTES * (1 + rows)
+            | Response::Relayed(bytes) => bytes.capacity().max(ROW_BYTES),
+            Response::MemberIds(ids) => weigh(ids),
+            Response::Groups(names) => weigh(names),
+            Response::Locked(queues) => weigh(queues),
+            Response::OffsetsReset(queues) => weigh(queues),
+            Response::Consumers(group) => weigh(&group.members) + 2 * weigh(&group.subscriptions),
+            Response::Producers(clients) => weigh(clients),
+            Response::TopicStats { queues, .. } => weigh(queues),
+            Response::TopicStatus(it) => weigh(&it.queues) + weigh(&it.groups) + weigh(&it.blockers),
+            Response::Readers(readers) => weigh(readers),
+            Response::GroupProgress { queues, .. } => weigh(queues),
+            Response::GroupStatus(it) => weigh(&it.members) + weigh(&it.queues) + weigh(&it.faults),
+            _ => ROW_BYTES,
+        }
     }
+}
+
+/// What a response, or a row in one, takes beside its text.
+const ROW_BYTES: usize = 256;
+
+/// Serialising the rows counts all the text in them, however deep it lies. Nothing is written.
+fn weigh<T: Serialize>(rows: &[T]) -> usize {
+    let text_bytes = postcard::serialize_with_flavor(rows, Size::default()).expect("rows are plain data");
+    ROW_BYTES * (1 + rows.len()) + text_bytes
 }
 
 /// Tells a sender that its message or batch is stored. An ordinary one owns no memory on the heap.
@@ -152,14 +161,8 @@ pub struct ConsumerGroupInfo {
     pub start: Start,
 }
 
-impl ConsumerGroupInfo {
-    fn filter_bytes(&self) -> usize {
-        self.subscriptions.iter().map(|it| 128 + it.topic.len() + 2 * it.expression.len()).sum()
-    }
-}
-
 /// One connection of a client, as tools list it.
-#[derive(Debug)]
+#[derive(Debug, Serialize)]
 pub struct ClientInfo {
     pub client_id: Name,
     pub address: SocketAddr,

@@ -82,7 +82,7 @@ impl GroupCoordinator {
         heartbeat: Heartbeat,
         cx: &mut Context,
     ) -> Joined {
-        let Heartbeat { client_id, software, mut producer_groups, consumers, omits_subscriptions } =
+        let Heartbeat { client_id, software, layout, mut producer_groups, consumers, omits_subscriptions } =
             heartbeat;
         let session = reply_to.session();
         // A send never checks its group's name, so a bad one only keeps the producer from being asked.
@@ -91,6 +91,7 @@ impl GroupCoordinator {
             session: session.clone(),
             client_id: self.reply_address(&client_id, session),
             software,
+            layout,
             groups: producer_groups,
             last_seen: cx.now,
         };

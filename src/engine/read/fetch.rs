@@ -29,12 +29,11 @@ impl Fetch {
             self.layout.check_topic(message.draft().topic)?;
             return Ok(Done::Respond(Response::Message(bytes)));
         };
-        let store_host = session.store_host;
-        Ok(Done::ToCoordinator(Box::new(move |mut reply_to| {
-            reply_to.permit.grow(bytes.capacity());
-            let callee = Callee::Member(member.clone());
-            let call = Call::Consume { member, store_host, position, message: bytes };
-            CoordinatorMessage::Call(callee, call, OnAnswer::Relay(reply_to))
+        let (callee, unsent) =
+            (Callee::Member(member.clone()), session.permit(Pool::Output, bytes.capacity()));
+        let call = Call::Consume { member, unsent, position, message: bytes };
+        Ok(Done::ToCoordinator(Box::new(|tool| {
+            CoordinatorMessage::Call(callee, call, OnAnswer::Relay(tool))
         })))
     }
 }

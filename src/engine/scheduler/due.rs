@@ -1,15 +1,19 @@
 //! What happens at a due time: a timer is released, and a half message's producer is asked for its verdict.
 
+use std::sync::Arc;
+
 use super::{Context, Found, JOBS_MAX, Job, ReadError, Scheduler};
 use crate::engine::api::Notice;
 use crate::engine::mailbox::CoordinatorMessage;
-use crate::engine::session::Pool;
+use crate::engine::session::{Pool, Session};
 use crate::log::record::KIND_TIMER;
 use crate::log::{Position, TopicId};
 use crate::message::properties::{self, CHECK_COUNT, IS_HALF, PRODUCER_GROUP, UNIQUE_KEY};
 use crate::message::{self, Draft, Message, TRANSACTION_PREPARED};
+use crate::model::Result;
 use crate::model::names::UNDECIDED_TOPIC;
 use crate::security::{Account, Right};
+use crate::state::Producer;
 use crate::state::change::{Checked, PendingChange};
 use crate::state::members::SILENCE_MAX;
 use crate::state::pending::Stage;
@@ -63,10 +67,11 @@ impl Scheduler {
     fn check(&mut self, found: &Found, cx: &mut Context) {
         let (Found { item, record, message }, settings) = (found, &self.shared.settings);
         let interval_ms = settings.check_interval.as_millis() as i64;
+        let (group, topic) = (message.text(PRODUCER_GROUP), message.draft().topic);
         // Anyone can claim a producer group, and the check shows the message.
-        let may_send = |account: &Account| account.may(Right::Send, message.draft().topic);
-        let sessions = cx.producers.of(message.text(PRODUCER_GROUP)).map(|producer| &producer.session);
-        let producers: Vec<_> = sessions.filter(|session| session.has_right(settings, may_send)).collect();
+        let may_send = |account: &Account| account.may(Right::Send, topic);
+        let producers = cx.producers.of(group);
+        let producers: Vec<_> = producers.filter(|it| it.session.has_right(settings, may_send)).collect();
         let first_due_ms =
             self.clock_watch.clock.age_counts_from(item.id, record.trailer().unwrap_or(0) as i64);
         // After a start, no producer is known until its heartbeat.
@@ -79,13 +84,15 @@ impl Scheduler {
         // Each check goes to another producer, in case only one of them knows.
         let first = item.id.0 as usize % 251 + usize::from(item.checks);
         let mut rotation = producers.iter().cycle().skip(first).take(producers.len());
-        let Some(producer) = rotation.find(|session| session.has_room(Pool::Output, false)) else {
+        let Some(producer) = rotation.find(|it| it.session.has_room(Pool::Output, false)) else {
             return postpone(item.id, if producers.is_empty() { interval_ms } else { SHORT_PAUSE_MS }, cx);
         };
         let due_ms = cx.pending.due_ms_to_log(item.id, cx.now.wall_ms + interval_ms);
         let checked = Checked { id: item.id, checks: item.checks + 1, due_ms };
-        cx.mailbox
-            .notify(producer, Notice::CheckTransaction { message: copy_for_check(message, checked.checks) });
+        match check_notice(message, checked.checks, producer) {
+            Ok(notice) => cx.mailbox.notify(&producer.session, notice),
+            Err(error) => tracing::warn!(topic, group, %error, "cannot ask a producer for its verdict"),
+        }
         PendingChange::Checked(checked).encode(TopicId::NONE, cx.appender.stage());
     }
 
@@ -115,13 +122,18 @@ fn postpone(id: Position, ms: i64, cx: &mut Context) {
     });
 }
 
-/// The half message as its producer is shown it, with the number of this check.
-fn copy_for_check(half: &Message<'_>, checks: u8) -> Vec<u8> {
+/// Shows the producer its half message with the number of this check. The body may have to be inflated for it, and that
+/// is done here so that its session is charged for the true size before the next check is made.
+fn check_notice(half: &Message<'_>, checks: u8, producer: &Producer<Arc<Session>>) -> Result<Notice> {
     let mut properties = properties::without(half.properties, &[CHECK_COUNT]);
     properties::push_number(&mut properties, CHECK_COUNT, checks);
     let (draft, mut copy) = (half.draft(), Vec::new());
     Draft { system_flag: draft.system_flag | TRANSACTION_PREPARED, properties: &properties, ..draft }
         .encode(&mut copy);
     message::place(&mut copy, half.place());
-    copy
+    let served = producer.layout.adapt(Message::decode(&mut &copy[..]).expect("it was just encoded"))?;
+    let mut message = Vec::new();
+    served.write(producer.session.store_host, &mut message);
+    let (topic, unique_key) = (draft.topic.into(), half.text(UNIQUE_KEY).into());
+    Ok(Notice::CheckTransaction { topic, unique_key, place: half.place(), message })
 }

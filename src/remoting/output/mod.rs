@@ -8,7 +8,6 @@ use super::dialect::{hides_failure, opaque};
 use crate::engine::RequestId;
 use crate::engine::api::{Output, PullStatus, Pulled, Response};
 use crate::model::RequestError;
-use crate::wire::frame::FRAME_BYTES_MAX;
 use crate::wire::send::Receipt;
 use crate::wire::{Command, PullOffsets, response};
 
@@ -64,9 +63,8 @@ fn encode_pulled(mut pulled: Pulled, opaque: i32) -> (Vec<u8>, usize) {
     let offsets = PullOffsets { next: pulled.next.0, min: pulled.min_offset.0, max: pulled.max_offset.0 };
     let command = offsets.encode(Command::response(&mut head, code, opaque));
     let body = pulled.messages();
-    if body.is_empty() || pulled.buffer.len() > FRAME_BYTES_MAX {
-        command.body(body);
-        Command::refuse_if_too_long(&mut head, 0, opaque);
+    if body.is_empty() {
+        command.finish();
         return (head, 0);
     }
     command.finish_before(body.len());

@@ -5,8 +5,7 @@ use std::net::SocketAddr;
 use serde_json::json;
 
 use crate::engine::api::{Call, CallId, Notice};
-use crate::message::properties::{PRODUCER_GROUP, UNIQUE_KEY};
-use crate::message::{Layout, Message, push_offset_id};
+use crate::message::push_offset_id;
 use crate::model::{MessageQueue, names};
 use crate::remoting::connections::Connection;
 use crate::wire::admin::encode_offset_table;
@@ -29,28 +28,19 @@ pub fn encode(notice: Notice, connection: &Connection, broker: &str, out: &mut V
                 command.body_with(|out| encode_offset_table(out, offsets.into_iter(), None));
             }
         }
-        Notice::CheckTransaction { message } => {
-            let message = Message::decode(&mut &message[..]).expect("the engine has encoded it");
-            encode_check(message, dialect.layout(), connection.session.store_host, broker, out);
+        Notice::CheckTransaction { topic, unique_key, place, message } => {
+            let store_host = connection.session.store_host;
+            Command::oneway(out, request::CHECK_TRANSACTION, 0)
+                .number("tranStateTableOffset", place.queue_offset.0)
+                .number("commitLogOffset", place.physical_offset)
+                .text("msgId", &unique_key)
+                .text("transactionId", &unique_key)
+                .plain("offsetMsgId", |id| push_offset_id(id, store_host, place.physical_offset))
+                .text("topic", &topic)
+                .text("bname", broker)
+                .body(&message);
         }
         Notice::Call(CallId(id), call) => encode_call(call, id as i32, broker, out),
-    }
-}
-
-fn encode_check(half: Message<'_>, layout: Layout, store_host: SocketAddr, broker: &str, out: &mut Vec<u8>) {
-    let (place, key) = (half.place(), half.text(UNIQUE_KEY));
-    let (topic, group) = (half.draft().topic, half.text(PRODUCER_GROUP));
-    match layout.adapt(half) {
-        Ok(served) => Command::oneway(out, request::CHECK_TRANSACTION, 0)
-            .number("tranStateTableOffset", place.queue_offset.0)
-            .number("commitLogOffset", place.physical_offset)
-            .text("msgId", key)
-            .text("transactionId", key)
-            .plain("offsetMsgId", |id| push_offset_id(id, store_host, place.physical_offset))
-            .text("topic", topic)
-            .text("bname", broker)
-            .body_with(|out| served.write(store_host, out)),
-        Err(error) => tracing::warn!(topic, group, %error, "cannot ask a producer for its verdict"),
     }
 }
 
@@ -69,12 +59,12 @@ fn encode_call(call: Call, opaque: i32, broker: &str, out: &mut Vec<u8>) {
             .text("clientId", &member.client_id)
             .text("jstackEnable", &wants_stacks.to_string())
             .finish(),
-        Call::Consume { member, store_host, position, message } => {
+        Call::Consume { member, unsent, position, message } => {
             Command::request(out, request::CONSUME_DIRECTLY, opaque)
                 .text("consumerGroup", &member.group)
                 .text("clientId", &member.client_id)
                 .text("brokerName", broker)
-                .plain("msgId", |id| push_offset_id(id, store_host, position.0))
+                .plain("msgId", |id| push_offset_id(id, unsent.session().store_host, position.0))
                 .body(&message)
         }
         Call::Reply(reply) => Command::request(out, request::PUSH_REPLY, opaque)

@@ -33,6 +33,7 @@ pub fn heartbeat(header: &Header, body: &[u8]) -> Result<CoordinatorRequest> {
     Ok(CoordinatorRequest::Heartbeat(Heartbeat {
         client_id: body.client_id.into(),
         software: Dialect::of(header).software(),
+        layout: Dialect::of(header).layout(),
         producer_groups: body.producer_data_set.into_iter().map(|it| it.group_name.into()).collect(),
         consumers: body.consumer_data_set.into_iter().map(consumer).collect(),
         omits_subscriptions: body.without_sub,

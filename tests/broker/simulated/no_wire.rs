@@ -212,6 +212,7 @@ fn a_new_member_gets_a_notice_to_rebalance() {
     let heartbeat = Heartbeat {
         client_id: "one".into(),
         software: Software { language: "RUST", version: 1 },
+        layout: Layout::OLDEST,
         producer_groups: Vec::new(),
         consumers: vec![consumer],
         omits_subscriptions: false,

@@ -1,7 +1,12 @@
 //! Overload slows its source through the socket, and other clients are still served.
 
+use std::io::Write;
+
+use kerolox::internals::wire::request;
+use serde_json::json;
+
 use super::{SECOND, fill};
-use crate::support::link::{Link, Request};
+use crate::support::link::{Link, Request, position};
 use crate::support::simulation::{SimulatedLink, Simulation};
 
 const MEMORY_BYTES: usize = 4 << 20;
@@ -136,4 +141,54 @@ fn a_crowd_that_never_reads_keeps_no_other_client_waiting() {
     fill(&mut link, 1, 0..1);
     assert_eq!(seconds(&mut link, 1), 0, "a small answer needs no room");
     assert!(seconds(&mut link, 0) < 4, "a large one gets the first room that is made");
+}
+
+#[test]
+fn transaction_checks_are_charged_at_their_inflated_size() {
+    let (simulation, mut link) = with_one_shard();
+    let mut encoder = lz4_flex::frame::FrameEncoder::new(Vec::new());
+    encoder.write_all(&[0; 512 << 10]).unwrap();
+    let half = Request::send("t", 0, encoder.finish().unwrap()).half().with("f", 0x105);
+    (0..20).for_each(|_| _ = link.ok(&half));
+    // This producer is too old to inflate LZ4 itself.
+    let heartbeat =
+        String::from_utf8_lossy(&Request::producer_heartbeat("p").encode()[8..]).replace("479", "399");
+    let mut producer = simulation.connect();
+    producer.write(&[&Request::producer_heartbeat("p").encode()[..8], heartbeat.as_bytes()].concat());
+    assert_eq!(producer.read().unwrap().header.code, 0);
+    simulation.freeze(60 * SECOND);
+    simulation.advance(SECOND / 10);
+    let sizes: Vec<_> =
+        std::iter::from_fn(|| producer.try_read()).map(|check| check.body.len() >> 10).collect();
+    assert_eq!(sizes, [512]);
+}
+
+#[test]
+fn reports_on_a_group_are_charged_for_its_filters() {
+    let (simulation, mut member) = with_one_shard();
+    let subscriptions: Vec<_> =
+        (0..5).map(|n| json!({ "topic": format!("t{n}"), "subString": "a".repeat(10_000) })).collect();
+    member.ok(&Request::heartbeat("c", "g", "t", |it| it["subscriptionDataSet"] = json!(subscriptions)));
+    let mut tool = simulation.connect();
+    tool.write(&Request::new(request::GROUP_STATUS).with("consumerGroup", "g").encode().repeat(30));
+    let remarks: Vec<_> = (0..30).map(|_| tool.read().unwrap().header.remark).collect();
+    assert!(remarks.iter().any(|remark| remark.contains("has not read its earlier answers")), "{remarks:?}");
+}
+
+#[test]
+fn messages_for_a_member_that_never_answers_hold_up_no_other_reads() {
+    let (simulation, mut link) = with_one_shard();
+    let id = format!("7F00000100000001{:016X}", position(&link.ok(&Request::send("t", 0, vec![1; 30_000]))));
+    let mut member = simulation.connect();
+    member.ok(&Request::heartbeat("c", "g", "t", |_| {}));
+    let consume = Request::new(request::CONSUME_DIRECTLY).with("consumerGroup", "g").with("clientId", "c");
+    link.write(&consume.with("msgId", id).encode().repeat(6));
+    simulation.advance(SECOND);
+    let mut other = simulation.connect();
+    other.write(&Request::pull("t", 0, 0).encode());
+    simulation.advance(SECOND);
+    assert_eq!(other.try_read().map(|response| response.header.code), Some(0));
+    let calls =
+        std::iter::from_fn(|| member.try_read()).filter(|it| it.header.code == request::CONSUME_DIRECTLY);
+    assert_eq!(calls.count(), 6);
 }

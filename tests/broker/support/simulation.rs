@@ -293,9 +293,10 @@ impl Drop for SimulatedLink {
 /// operation, every byte that a client or a peer gets, and every change of role.
 pub fn assert_replays(run: fn(u64)) {
     let trace = move |seed| hash_trace(|| run(seed));
-    let first = trace(1);
-    println!("the trace of seed 1 is {first:016x}");
+    let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
+    let first = trace(seed);
+    println!("the trace of seed {seed} is {first:016x}");
     // A new thread draws new keys for its hash maps.
-    assert_eq!(std::thread::spawn(move || trace(1)).join().unwrap(), first);
-    assert_ne!(trace(2), first);
+    assert_eq!(std::thread::spawn(move || trace(seed)).join().unwrap(), first);
+    assert_ne!(trace(seed + 1), first);
 }
