@@ -14,8 +14,8 @@ use std::time::{Duration, Instant};
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use faulty_disk::FaultyDisk;
 use kerolox::internals::log::{
-    Builder, CacheBudget, Entry, Geometry, Position, QueueKey, Reader, Runs, Segment, Settings, Stamp, Tail,
-    TopicId, files, index, record, recovery,
+    Builder, CacheBudget, Entry, Geometry, LogReader, Position, QueueKey, Runs, Segment, Settings, Stamp,
+    Tail, TopicId, files, index, record, recovery,
 };
 use kerolox::internals::message::{self, Draft, Place, SendRequest};
 use kerolox::internals::model::QueueOffset;
@@ -144,7 +144,7 @@ fn index_lookup(criterion: &mut Criterion) {
         log.indexed.raise(log.geometry.segment_end(segment.0));
     }
     let budget = CacheBudget { tail_bytes: 0, backlog_bytes: 1 << 20, index_bytes: 64 << 20 };
-    let mut reader = Reader::new(log, disk.ring(&Doorbell::new().unwrap()).unwrap(), budget);
+    let mut reader = LogReader::new(log, disk.ring(&Doorbell::new().unwrap()).unwrap(), budget);
     let (mut rng, mut entries) = (fastrand::Rng::with_seed(0), Vec::new());
     for (name, tail) in [("index/in files", &Tail::at(tail.end())), ("index/in memory", &tail)] {
         criterion.bench_function(name, |bencher| {

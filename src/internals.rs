@@ -37,8 +37,8 @@ pub mod log {
     pub use crate::log::recovery::Role;
     pub use crate::log::{
         ApplyError, Builder, CacheBudget, Entry, Epoch, FORMAT_VERSION, Finding, Frame, Geometry, Log,
-        LogError, Model, Position, QueueKey, Reader, Record, Replay, Runs, Segment, Settings, Severity, Tail,
-        TopicId, files, index, inspect, record, recovery, repair,
+        LogError, LogReader, Model, Position, QueueKey, Record, Replay, Runs, Segment, Settings, Severity,
+        Tail, TopicId, files, index, inspect, record, recovery, repair,
     };
 }
 

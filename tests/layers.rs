@@ -21,7 +21,7 @@ const RULES: Rules = Rules {
         ),
         (
             "engine",
-            "mod > shard > frontend > dispatcher applier > scheduler > coordinator > read_queue > consume > read \
+            "mod > shard > frontend > dispatcher applier > scheduler > coordinator > waiting_reads > consume > read \
              > tracker append > submission > shared > mailbox > api > session > settings",
         ),
         (

@@ -10,7 +10,7 @@ use super::scheduler::Scheduler;
 use super::shared::Shared;
 use super::tracker::Tracker;
 use crate::flush::Stage;
-use crate::log::{Frame, Position, Reader, Segment, TopicId};
+use crate::log::{Frame, LogReader, Position, Segment, TopicId};
 use crate::runtime::Now;
 use crate::state::{Applied, State};
 
@@ -29,7 +29,7 @@ pub struct Applier {
 /// Where the applier gets its frames, and the parts of the shard that hear of what it applies.
 pub struct ApplyContext<'a> {
     pub appender: &'a mut Appender,
-    pub reader: &'a mut Reader,
+    pub reader: &'a mut LogReader,
     pub wakeups: &'a mut Wakeups,
     pub tracker: &'a mut Tracker,
     pub mailbox: &'a mut Mailbox,
@@ -57,11 +57,11 @@ impl Applier {
         let committed = self.shared.progress.reached(Stage::Committed);
         let mut changes = Changes::default();
         while let Some((frame, keys)) = cx.appender.pop_committed(now.instant) {
-            self.pass(frame.position(), cx.scheduler.as_deref_mut());
+            self.snapshot_ended_segments(frame.position(), cx.scheduler.as_deref_mut());
             self.state.queues.warm(&keys);
             self.apply_frame(frame, &mut changes, &mut cx, now);
         }
-        self.pass(committed, cx.scheduler);
+        self.snapshot_ended_segments(committed, cx.scheduler);
         if !changes.released.is_empty() {
             cx.mailbox.tell_scheduler(SchedulerMessage::Released(changes.released));
         }
@@ -126,7 +126,7 @@ impl Applier {
 
     /// Takes a snapshot for each segment that ends by `position`. Call it when every frame of ours below that has been
     /// applied, and all below it is committed.
-    fn pass(&mut self, position: Position, mut scheduler: Option<&mut Scheduler>) {
+    fn snapshot_ended_segments(&mut self, position: Position, mut scheduler: Option<&mut Scheduler>) {
         let log = &self.shared.log;
         while log.geometry.segment_end(self.segment.0) <= position {
             let snapshot = self.state.snapshot(log, self.segment, self.shared.settings.shards);

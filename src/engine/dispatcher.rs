@@ -177,7 +177,7 @@ fn group_scan(
     if names.is_empty() {
         let topics = subscribed_topics(&group, catalog);
         let scan = GroupProgressScan::new(group, query, topics);
-        return Ok(GroupProgressScan { finds_topics: true, is_finding: true, ..scan });
+        return Ok(GroupProgressScan { has_two_passes: true, is_first_pass: true, ..scan });
     }
     let mut topics = BTreeSet::new();
     for name in names {

@@ -16,7 +16,7 @@ mod scheduler;
 
 mod coordinator;
 
-mod read_queue;
+mod waiting_reads;
 
 mod consume;
 
@@ -94,13 +94,13 @@ impl<F: Frontend> Engine<F> {
         if let (Some(group), Some(catalog)) = (&group, &state.catalog) {
             group.levels.require(catalog.format_level());
         }
-        let is_in_group = group.is_some();
+        let is_replicated = group.is_some();
         let replication =
             group.map(|group| Replication::new(log.clone(), group, state.epochs(), now.instant));
         let ring = disk.ring(&progress.bell)?;
         let flush_core =
             FlushCore::new(log.clone(), progress.clone(), ring, replication, settings.acknowledge_at);
-        let shared = Arc::new(Shared::new(settings, log, progress, routes, bells, &mut state, is_in_group));
+        let shared = Arc::new(Shared::new(settings, log, progress, routes, bells, &mut state, is_replicated));
 
         let count = shared.settings.shards;
         let shares = state.split(count).into_iter().zip(Pools::for_shards(count, &shared.budget));

@@ -13,12 +13,12 @@ use super::dispatcher::Dispatcher;
 use super::frontend::Frontend;
 use super::mailbox::{CoordinatorMessage, Mailbox, ReadKind, ShardMessage};
 use super::read::{ReadContext, Wait, Wakeups, scans};
-use super::read_queue::ReadQueue;
 use super::scheduler::{self, Scheduler};
 use super::session::{Pool, Pools, Session};
 use super::shared::Shared;
 use super::tracker::Tracker;
-use crate::log::{Entry, Reader};
+use super::waiting_reads::WaitingReads;
+use crate::log::{Entry, LogReader};
 use crate::model::Result;
 use crate::runtime::{DiskError, Doorbell, Now};
 use crate::state::{Catalog, ConnectionId, Consumers, Effort, State};
@@ -41,8 +41,8 @@ pub struct Shard<F> {
     batcher: Batcher,
     appender: Appender,
     applier: Applier,
-    reader: Reader,
-    reads: ReadQueue,
+    reader: LogReader,
+    reads: WaitingReads,
     wakeups: Wakeups,
     tracker: Tracker,
     entries: Vec<Entry>,
@@ -94,8 +94,8 @@ impl<F: Frontend> Shard<F> {
             appender,
             tracker: Tracker::new(budget.offsets_max, &state.queues, now.instant),
             applier: Applier::new(shared.clone(), state),
-            reader: Reader::new(log.clone(), log.disk.ring(bell)?, budget.cache),
-            reads: ReadQueue::default(),
+            reader: LogReader::new(log.clone(), log.disk.ring(bell)?, budget.cache),
+            reads: WaitingReads::default(),
             wakeups: Wakeups::default(),
             entries: Vec::new(),
             first,
@@ -197,7 +197,7 @@ impl<F: Frontend> Shard<F> {
             for message in messages {
                 self.handle_message(message, now);
             }
-            self.with_reads(now, ReadQueue::poll);
+            self.with_reads(now, WaitingReads::poll);
             if self.shared.is_stopping() {
                 self.reads.fail_all(&mut self.mailbox);
             }
@@ -211,7 +211,7 @@ impl<F: Frontend> Shard<F> {
                 frontend.submit_unblocked(dispatcher, now);
             }
             if self.tracker.resets.has_ended() && self.appender.check_open().is_ok() {
-                self.tracker.resets.log_ended(&self.catalog, self.appender.stage());
+                self.tracker.resets.log_ended(&self.catalog, self.appender.staged());
             }
             self.appender.write(&mut self.applier.state.queues, &self.catalog, &mut self.mailbox, now);
             if !self.mailbox.flush() && !self.appender.has_unpolled_frame() {
@@ -321,7 +321,7 @@ impl<F: Frontend> Shard<F> {
     fn handle_after_commit(&mut self, action: AfterCommit, outcome: Result<()>, now: Now) {
         match (action, outcome) {
             (AfterCommit::Respond(reply_to, response), outcome) => {
-                self.mailbox.reply(reply_to, outcome.map(|()| response));
+                self.mailbox.answer(reply_to, outcome.map(|()| response));
             }
             (AfterCommit::Announce(reply_to) | AfterCommit::Reset(reply_to, _), Err(error)) => {
                 self.mailbox.fail(reply_to, error);
@@ -357,7 +357,7 @@ impl<F: Frontend> Shard<F> {
         self.with_coordinator(now, Coordinator::handle_second);
     }
 
-    fn with_reads(&mut self, now: Now, act: impl FnOnce(&mut ReadQueue, &mut ReadContext)) {
+    fn with_reads(&mut self, now: Now, act: impl FnOnce(&mut WaitingReads, &mut ReadContext)) {
         let Shard { shared, catalog, consumers, applier, reader, tracker, wakeups, mailbox, entries, .. } =
             self;
         let (queues, keys, effort) = (&applier.state.queues, &applier.state.keys, Effort::default());
@@ -381,7 +381,7 @@ impl<F: Frontend> Shard<F> {
     fn with_scheduler(
         &mut self,
         now: Now,
-        act: impl FnOnce(&mut Scheduler, &mut Reader, &mut scheduler::Context),
+        act: impl FnOnce(&mut Scheduler, &mut LogReader, &mut scheduler::Context),
     ) {
         let Shard { catalog, applier, appender, mailbox, reader, .. } = self;
         if let Some(FirstShard { writer, coordinator, scheduler }) = &mut self.first {

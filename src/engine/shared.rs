@@ -40,7 +40,7 @@ pub struct Shared {
     /// The end of the frame that opened this epoch.
     opened_end: Position,
     /// If so, another node may have taken over without our knowing. Only a commit proves that none has.
-    pub is_in_group: bool,
+    pub is_replicated: bool,
     /// Pays for what the broker appends and reads for itself.
     pub(super) own_session: Arc<Session>,
     /// The timers and the half messages, as the scheduler last counted them.
@@ -57,7 +57,7 @@ impl Shared {
         routes: Arc<Routes>,
         bells: Vec<Arc<Doorbell>>,
         state: &mut State,
-        is_in_group: bool,
+        is_replicated: bool,
     ) -> Shared {
         let catalog = state.catalog.clone().unwrap_or_default();
         let log_epoch = LogEpoch { log_id: log.geometry.log_id, epoch: log.epoch() };
@@ -66,12 +66,12 @@ impl Shared {
             own_session: Session::own(&settings.budget()),
             pending_counts: state.pending_mut().tables().map(|table| AtomicUsize::new(table.count())),
             opened_end: log.durable.get(),
-            is_in_group,
+            is_replicated,
             settings,
             log,
             progress,
             catalog: ArcSwap::from_pointee(catalog.clone()),
-            consumers: ArcSwap::from_pointee(Consumers { catalog, ..Consumers::default() }),
+            consumers: ArcSwap::from_pointee(Consumers { tentative: catalog, ..Consumers::default() }),
             neighbours: Arc::new(Neighbours::new(routes.clone())),
             announcer: Arc::new(Announcer::new(routes.clone(), log_epoch)),
             routes,

@@ -46,7 +46,7 @@ pub(super) struct Suspect {
 /// and mends what it can, and the thread that owns the replication links carries the messages.
 pub struct Damage {
     suspects: Mutex<BTreeMap<Segment, Suspect>>,
-    pub(super) is_in_group: bool,
+    pub(super) is_replicated: bool,
     /// The scrub is to check the small files at once.
     pub(super) must_check_files: AtomicBool,
     /// The scrub has found the mark bad, and the allocator is to write it again.
@@ -62,10 +62,10 @@ pub struct Damage {
 }
 
 impl Damage {
-    pub(super) fn new(is_in_group: bool) -> Damage {
+    pub(super) fn new(is_replicated: bool) -> Damage {
         Damage {
             suspects: Mutex::default(),
-            is_in_group,
+            is_replicated,
             must_check_files: AtomicBool::new(false),
             must_rewrite_mark: AtomicBool::new(false),
             restorations: AtomicU64::new(0),
@@ -94,6 +94,6 @@ impl Damage {
 
     /// Whether what cannot be read in a segment now may yet come from a peer.
     pub(super) fn awaits_peer(&self, segment: Segment) -> bool {
-        self.is_in_group && self.suspects().get(&segment).is_some_and(|suspect| suspect.asked < ASKED_MAX)
+        self.is_replicated && self.suspects().get(&segment).is_some_and(|suspect| suspect.asked < ASKED_MAX)
     }
 }

@@ -40,7 +40,7 @@ pub use frame::{Builder, Frame};
 pub use index::{Entry, Gap, Runs, Tail};
 pub use inspect::{Directory, Finding, Model, Report, Severity, Walk};
 pub use position::{Epoch, Geometry, Position, QueueKey, Segment, SharedPosition, TopicId};
-pub use read::{CacheBudget, CacheFigures, Miss, Reader};
+pub use read::{CacheBudget, CacheFigures, LogReader, Miss};
 pub use record::Record;
 pub use recovery::{DamagedLog, Opened, Replay, Seed};
 pub use repair::inspect;

@@ -31,20 +31,20 @@ const STALL: (usize, Duration) = (64 << 10, Duration::from_secs(2));
 
 /// Tells a slow transfer from a stalled one.
 #[derive(Clone, Copy, Debug)]
-pub struct Pace {
+pub struct StallTimer {
     since: Instant,
     bytes: usize,
 }
 
-impl Pace {
-    pub fn begin(now: Instant) -> Pace {
-        Pace { since: now, bytes: 0 }
+impl StallTimer {
+    pub fn begin(now: Instant) -> StallTimer {
+        StallTimer { since: now, bytes: 0 }
     }
 
     pub fn add(&mut self, bytes: usize, now: Instant) {
         self.bytes += bytes;
         if self.bytes >= STALL.0 {
-            *self = Pace::begin(now);
+            *self = StallTimer::begin(now);
         }
     }
 
@@ -81,8 +81,8 @@ pub struct Connection {
     /// It is closing only because the shard stops.
     is_departing: bool,
     /// The pace of the frame in `inbox`, while it waits for the client rather than for us.
-    pub input_pace: Pace,
-    output_pace: Pace,
+    pub input_timer: StallTimer,
+    output_timer: StallTimer,
     pub last_active: Instant,
     /// What `inbox` is charged at.
     charged_bytes: usize,
@@ -119,7 +119,7 @@ impl Connection {
                 return;
             }
             Some(_) => {}
-            None => self.output_pace = Pace::begin(now),
+            None => self.output_timer = StallTimer::begin(now),
         }
         permit.resize(bytes.capacity());
         self.outbox.push_back(Unsent { bytes, sent: start, permit, traces: trace.into_iter().collect() });
@@ -187,8 +187,8 @@ impl Connections {
             was_denied: false,
             is_closing: false,
             is_departing: false,
-            input_pace: Pace::begin(now),
-            output_pace: Pace::begin(now),
+            input_timer: StallTimer::begin(now),
+            output_timer: StallTimer::begin(now),
             last_active: now,
             charged_bytes: 0,
             is_over_budget: false,
@@ -258,7 +258,7 @@ impl Connections {
     }
 
     fn end_starving(&mut self, id: ConnectionId, now: Instant) {
-        self.open.entry(id).and_modify(|connection| connection.input_pace = Pace::begin(now));
+        self.open.entry(id).and_modify(|connection| connection.input_timer = StallTimer::begin(now));
         self.woken.push(id);
     }
 
@@ -290,7 +290,7 @@ impl Connections {
     pub fn handle_sent(&mut self, id: ConnectionId, bytes: usize, now: Instant) {
         let Some(connection) = self.open.get_mut(&id) else { return };
         connection.last_active = now;
-        connection.output_pace.add(bytes, now);
+        connection.output_timer.add(bytes, now);
         connection.outbox[0].sent += bytes;
         if let Some(Unsent { traces, .. }) =
             connection.outbox.pop_front_if(|first| first.sent == first.bytes.len())
@@ -320,15 +320,15 @@ impl Connections {
         let input_is_short = self.input_bytes >= self.input_bytes_max;
         let output_is_short = self.pools.is_full(Pool::Output);
         for &id in &self.starved {
-            self.open.entry(id).and_modify(|connection| connection.input_pace = Pace::begin(now));
+            self.open.entry(id).and_modify(|connection| connection.input_timer = StallTimer::begin(now));
         }
         for (&id, connection) in &mut self.open {
             let owes_input = !connection.inbox.is_empty() && connection.paused.is_none();
-            let cause = if input_is_short && owes_input && connection.input_pace.has_stalled(now) {
+            let cause = if input_is_short && owes_input && connection.input_timer.has_stalled(now) {
                 "it stalled in mid-frame while memory is short"
             } else if output_is_short
                 && !connection.outbox.is_empty()
-                && connection.output_pace.has_stalled(now)
+                && connection.output_timer.has_stalled(now)
             {
                 "it does not read its answers while memory is short"
             } else if now - connection.last_active >= IDLE_MAX {

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::connections::{Connections, Pace, Pause};
+use super::connections::{Connections, Pause, StallTimer};
 use super::input::InputReader;
 use super::output;
 use crate::engine::api::{Blocked, Outbound};
@@ -84,7 +84,7 @@ impl Remoting {
     /// Takes up the input of a connection that was paused.
     fn go_on(&mut self, id: ConnectionId, dispatcher: &mut Dispatcher, now: Now) {
         if let Some(connection) = self.connections.get_mut(id) {
-            connection.input_pace = Pace::begin(now.instant);
+            connection.input_timer = StallTimer::begin(now.instant);
             self.handle_input(id, &[], dispatcher, now);
             self.connections.wake(id);
         }

@@ -1,6 +1,6 @@
 //! Cuts a connection's bytes into frames, and hands each to the engine as a request.
 
-use super::connections::{Connection, Pace, Pause, bytes_lacking, bytes_needed};
+use super::connections::{Connection, Pause, StallTimer, bytes_lacking, bytes_needed};
 use super::dialect::{self, Dialect};
 use super::{access, output, requests};
 use crate::engine::api::{Blocked, Declined, RequestContext};
@@ -41,9 +41,9 @@ impl InputReader {
         connection.paused = None;
         connection.parsed_bytes = 0;
         if connection.inbox.is_empty() {
-            connection.input_pace = Pace::begin(now.instant);
+            connection.input_timer = StallTimer::begin(now.instant);
         }
-        connection.input_pace.add(input.len(), now.instant);
+        connection.input_timer.add(input.len(), now.instant);
         let mut inbox = std::mem::take(&mut connection.inbox);
         // Only the rest of a broken frame is copied. The frames after it are read where they lie.
         while !inbox.is_empty() {
@@ -92,7 +92,7 @@ impl InputReader {
                 break;
             }
             connection.discard_bytes = prefix.frame_end - frame.len();
-            connection.input_pace = Pace::begin(now.instant);
+            connection.input_timer = StallTimer::begin(now.instant);
             rest = behind;
             if self.responses.len() >= SMALL_BYTES {
                 self.flush_responses(connection, now);

@@ -64,7 +64,7 @@ pub struct Arrivals {
 }
 
 /// What a connection's task owns.
-struct Line {
+struct ClientSocket {
     socket: Socket,
     tls: Option<TlsSession>,
     is_trickling: bool,
@@ -136,8 +136,8 @@ pub fn run(shard: Shard<Remoting>, arrivals: Arc<Arrivals>, started: impl FnOnce
                     let id = this.shard.open(client, local, now.instant);
                     this.tasks.insert(id, Waker::noop().clone());
                     this.shard.handle_input(id, &input, now);
-                    let line = Line { socket: Socket::adopt(socket), tls, is_trickling: false };
-                    spawn(converse(driver.clone(), id, line, slot, arrivals.clone()));
+                    let client = ClientSocket { socket: Socket::adopt(socket), tls, is_trickling: false };
+                    spawn(serve_connection(driver.clone(), id, client, slot, arrivals.clone()));
                 }
             }
             this.shard.turn(now);
@@ -175,21 +175,25 @@ pub fn run(shard: Shard<Remoting>, arrivals: Arc<Arrivals>, started: impl FnOnce
     })
 }
 
-async fn converse(
+async fn serve_connection(
     driver: Rc<RefCell<Driver>>,
     id: ConnectionId,
-    mut line: Line,
+    mut client: ClientSocket,
     slot: OwnedSemaphorePermit,
     arrivals: Arc<Arrivals>,
 ) {
     // An error ends a connection just as a close does, and needs no more attention.
-    let ended = poll_fn(|cx| driver.borrow_mut().poll_connection(cx, id, &mut line)).await;
+    let ended = poll_fn(|cx| driver.borrow_mut().poll_connection(cx, id, &mut client)).await;
     let driver = &mut *driver.borrow_mut();
     driver.tasks.remove(&id);
     if let Some((input, output)) = driver.shard.close(id, Instant::now())
-        && let Ok(socket) = ended.and_then(|()| line.socket.release())
+        && let Ok(socket) = ended.and_then(|()| client.socket.release())
     {
-        arrivals.departures.push(Client { stream: Detached { socket, tls: line.tls, input }, slot, output });
+        arrivals.departures.push(Client {
+            stream: Detached { socket, tls: client.tls, input },
+            slot,
+            output,
+        });
     }
     driver.turn_task.wake_by_ref();
 }
@@ -206,7 +210,7 @@ impl Driver {
         &mut self,
         cx: &mut Context<'_>,
         id: ConnectionId,
-        Line { socket, tls, is_trickling }: &mut Line,
+        ClientSocket { socket, tls, is_trickling }: &mut ClientSocket,
     ) -> Poll<io::Result<()>> {
         self.tasks.entry(id).and_modify(|task| task.clone_from(cx.waker()));
         loop {

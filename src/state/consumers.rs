@@ -16,7 +16,7 @@ use crate::model::Name;
 pub struct Consumers {
     /// The coordinator's own catalog, which has changes that are not committed yet. Use it for groups, subscriptions,
     /// origins and namespaces. Topics must be looked up in the committed catalog.
-    pub catalog: Catalog,
+    pub tentative: Catalog,
     /// The members, by connection and group.
     pub profiles: OrdMap<(ConnectionId, Name), Profile>,
     /// The groups whose members subscribe to different topics, so that two members can hold the same queue.

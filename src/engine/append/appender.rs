@@ -181,7 +181,7 @@ impl Appender {
     }
 
     /// Add unsealed metadata records to this buffer. They go into the log before any append that has no place yet.
-    pub fn stage(&mut self) -> &mut Vec<u8> {
+    pub fn staged(&mut self) -> &mut Vec<u8> {
         &mut self.staged
     }
 

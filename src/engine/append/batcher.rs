@@ -75,7 +75,7 @@ impl Batcher {
         }
         let key = QueueKey { topic: topic_id, queue: topic.queue_for(asked_queue) };
 
-        let writer = cx.mailbox.writer(key, delivery);
+        let writer = cx.mailbox.writing_shard(key, delivery);
         let batch_bytes = BATCH_BYTES.min(cx.shared.record_bytes_max());
         if let Some(full) =
             self.batches[writer].take_if(|batch| batch.records.len() + bytes_max > batch_bytes)

@@ -19,19 +19,19 @@ pub fn stage(fanout: &Fanout, cx: &mut OffsetContext, mailbox: &Mailbox) {
     match fanout {
         Fanout::Tombstones(topic) => {
             cx.tracker.resets.forget(|key, _| key.topic == *topic);
-            cx.queues.log_tombstones(*topic, cx.appender.stage());
+            cx.queues.log_tombstones(*topic, cx.appender.staged());
         }
-        Fanout::MinOffsets(offsets) => cx.queues.log_min_offsets(offsets, cx.appender.stage(), is_live),
+        Fanout::MinOffsets(offsets) => cx.queues.log_min_offsets(offsets, cx.appender.staged(), is_live),
         Fanout::Open { topic, queues, groups } => {
             ours(*topic, queues).for_each(|key| open(key, groups, cx));
-            cx.queues.log_offsets(cx.appender.stage());
+            cx.queues.log_offsets(cx.appender.staged());
         }
         Fanout::Close { topic, queues } => {
-            ours(*topic, queues).for_each(|key| cx.queues.log_close(key, cx.appender.stage()));
+            ours(*topic, queues).for_each(|key| cx.queues.log_close(key, cx.appender.staged()));
         }
         Fanout::Retire { topic, queues, readers } => {
             ours(*topic, queues).for_each(|key| retire(key, readers, cx));
-            cx.queues.log_offsets(cx.appender.stage());
+            cx.queues.log_offsets(cx.appender.staged());
         }
         Fanout::Reset(readers, all) => {
             let own: Vec<_> = all.iter().copied().filter(|(key, _)| is_ours(key)).collect();
@@ -48,7 +48,7 @@ fn open(key: QueueKey, groups: &[Name], cx: &mut OffsetContext) {
     let topic = &cx.catalog.topic_by_id(key.topic).expect("the topic is live").name;
     for group in groups {
         let queue = cx.queues.get(key);
-        let has_rule = || StartRule::of(&cx.consumers.catalog, topic, group, Default::default()).is_some();
+        let has_rule = || StartRule::of(&cx.consumers.tentative, topic, group, Default::default()).is_some();
         if queue.offset(group).is_none() && (queue.min_offset() == queue.max_offset() || !has_rule()) {
             cx.queues.commit_offset(key, group, queue.min_offset());
         }
@@ -77,5 +77,5 @@ fn retire(key: QueueKey, given_up: &[Name], cx: &mut OffsetContext) {
 fn forget(is_meant: impl Fn(&str) -> bool, cx: &mut OffsetContext) {
     cx.tracker.resets.forget(|_, name| is_meant(name));
     let is_live = |topic| cx.catalog.topic_by_id(topic).is_some();
-    cx.queues.log_forgetting(is_meant, cx.appender.stage(), is_live);
+    cx.queues.log_forgetting(is_meant, cx.appender.staged(), is_live);
 }

@@ -78,7 +78,7 @@ impl OffsetContext<'_> {
                 }
             },
         };
-        mailbox.reply(reply_to, live_topic(self.catalog, key).and(offset).map(Response::Offset));
+        mailbox.answer(reply_to, live_topic(self.catalog, key).and(offset).map(Response::Offset));
     }
 
     /// Notes a group's offset, which is durable within a second. While the log takes no records it is kept in memory.
@@ -119,7 +119,7 @@ impl OffsetContext<'_> {
     pub fn commit_for_member(&mut self, MemberOffsets { reader, offsets, may_add }: MemberOffsets) {
         for (key, offset) in offsets {
             let Ok(topic) = live_topic(self.catalog, key) else { continue };
-            let is_followed = self.consumers.catalog.origin(&topic.name, &reader).is_some();
+            let is_followed = self.consumers.tentative.origin(&topic.name, &reader).is_some();
             if !is_followed || self.tracker.resets.get(key, &reader).is_some() {
                 continue;
             }
@@ -144,12 +144,12 @@ impl OffsetContext<'_> {
                 changed.push((key, offset));
             }
         }
-        self.queues.log_offsets(self.appender.stage());
+        self.queues.log_offsets(self.appender.staged());
         let is_logged = self.catalog.format_level() >= 2 && !is_disabled!(LogResets);
         for (key, offset) in changed {
             let offset = offset.min(self.queues.get(key).max_offset());
             let holder = self.tracker.pulls.move_to(key, reader, offset);
-            let log = if is_logged { Some(self.appender.stage()) } else { None };
+            let log = if is_logged { Some(self.appender.staged()) } else { None };
             self.tracker.resets.begin((key, reader), offset, holder, log, self.now);
             self.wakeups.wake(Wait::Message(key));
             self.wakeups.wake(Wait::Cut(key.topic));
@@ -244,15 +244,15 @@ impl OffsetContext<'_> {
         if let Err(error) = committed.and_then(|()| self.appender.check_open()) {
             return mailbox.fail(reply_to, error);
         }
-        let is_durable = !self.shared.is_in_group && self.queues.get(key).is_offset_durable(group);
+        let is_durable = !self.shared.is_replicated && self.queues.get(key).is_offset_durable(group);
         if is_durable || reply_to.request.is_none() {
             return mailbox.respond(reply_to, Response::Done);
         }
-        if self.shared.is_in_group {
+        if self.shared.is_replicated {
             // Even an unchanged offset is logged, since only a commit proves that this node still leads.
             self.queues.restate_offset(key, group);
         }
-        self.queues.log_offsets(self.appender.stage());
+        self.queues.log_offsets(self.appender.staged());
         self.appender.after_commit(AfterCommit::Respond(reply_to, Response::Done), self.now);
     }
 }

@@ -55,6 +55,6 @@ impl SendBack {
         let plan = CopyPlan { topic: (id, topic), reconsume_times: attempts.saturating_add(1), delay };
         let (append, record) = make_copy(&message, plan, session.store_host, cx.shared);
         cx.mailbox.append_alone(Append { request: reply_to.request, ..append }, record, session, now.instant);
-        Ok(Done::Passed)
+        Ok(Done::NoResponse)
     }
 }

@@ -32,7 +32,7 @@ impl StartQuery {
 
     /// The group's rule on the topic. A group that sends no heartbeat, or a late one, becomes known by this request.
     fn rule(&mut self, topic: &Name, cx: &mut ReadContext) -> Attempt<StartRule> {
-        let (catalog, young_age, now) = (&cx.consumers.catalog, cx.shared.settings.young_queue_age, cx.now);
+        let (catalog, young_age, now) = (&cx.consumers.tentative, cx.shared.settings.young_queue_age, cx.now);
         let rule_from = |origin| StartRule::with_origin(catalog, &self.group, origin, young_age);
         if cx.consumers.is_provisional(topic, &self.group) {
             let until = self.arrived + NEIGHBOURS_WAIT;
@@ -84,7 +84,7 @@ impl StartQuery {
 
         // A lite pull consumer always announces the last offset, whatever its application has asked for.
         let profile = cx.consumers.profile(connection, &self.group);
-        let is_subscribed = cx.consumers.catalog.subscription(&self.group, topic).is_some();
+        let is_subscribed = cx.consumers.tentative.subscription(&self.group, topic).is_some();
         let is_lite = is_subscribed && profile.map_or(rule.origin.chooses_start, |it| it.is_active);
         let wants_last = rule.start == Start::Last && !is_lite;
         let is_push_member = profile.is_some_and(|it| !it.is_active);

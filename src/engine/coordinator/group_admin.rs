@@ -32,7 +32,7 @@ pub fn update(reply_to: ReplyTo, rules: GroupRules, cx: &mut Context) {
         cx.stage(TopicId::NONE, CatalogChange::Group(group));
     }
     cx.stage(TopicId::NONE, CatalogChange::GroupRules(rules));
-    cx.respond_once_durable(reply_to, Response::Done);
+    cx.respond_once_committed(reply_to, Response::Done);
 }
 
 /// The offsets go first, so that after a crash the group is still there to be deleted again. A group that has members is
@@ -67,8 +67,8 @@ pub fn finish_deleting(reply_to: ReplyTo, group: Name, groups: &mut GroupCoordin
         // A group that never sent a heartbeat has origins, but no record of its own.
         forget_readers(|name| *reader::group(name) == *group, cx);
     }
-    cx.prove_lead();
-    cx.respond_once_durable(reply_to, Response::Done);
+    cx.confirm_primary();
+    cx.respond_once_committed(reply_to, Response::Done);
 }
 
 /// Moves a group to the offsets that the scan has found. A clustering group's offsets are logged, and each member hears

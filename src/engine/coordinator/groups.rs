@@ -431,7 +431,7 @@ fn respond_to_consumer(reply_to: ReplyTo, response: Response, cx: &mut Context) 
     if cx.shared.is_log_closed() {
         cx.mailbox.respond(reply_to, response);
     } else {
-        cx.respond_once_durable(reply_to, response);
+        cx.respond_once_committed(reply_to, response);
     }
 }
 

@@ -152,8 +152,8 @@ impl QueueLocks {
             granted.push((queue, barrier));
         }
         let mut barrier = granted.iter().map(|(_, barrier)| *barrier).max().unwrap_or_default();
-        if cx.shared.is_in_group && !granted.is_empty() {
-            cx.prove_lead();
+        if cx.shared.is_replicated && !granted.is_empty() {
+            cx.confirm_primary();
             barrier = cx.writer.barrier;
             self.next_proof.get_or_insert((barrier, cx.now));
         }
@@ -207,7 +207,7 @@ impl QueueLocks {
         let is_from_memory = cx.shared.is_log_closed() && check_may_lead(cx).is_ok();
         let is_settled = |it: &Unanswered| is_from_memory || cx.appender.has_applied(it.barrier);
         let is_lead_certain =
-            !cx.shared.is_in_group || self.lead_proved.is_some_and(|at| cx.now - at < LEAD_TRUSTED_FOR);
+            !cx.shared.is_replicated || self.lead_proved.is_some_and(|at| cx.now - at < LEAD_TRUSTED_FOR);
         for request in self.unanswered.extract_if(.., |it| is_settled(it) || it.deadline <= cx.now) {
             let is_settled = is_settled(&request);
             let Some(mut granted) = request.granted else {
@@ -320,7 +320,7 @@ impl QueueLocks {
 
 /// In a cluster a failed log means that another node is taking over, and will grant the locks.
 fn check_may_lead(cx: &Context) -> Result<()> {
-    if cx.shared.is_in_group && cx.shared.progress.failure().is_some() {
+    if cx.shared.is_replicated && cx.shared.progress.failure().is_some() {
         return cx.appender.check_open();
     }
     Ok(())

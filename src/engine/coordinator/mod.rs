@@ -105,10 +105,10 @@ impl Coordinator {
         match message {
             CoordinatorMessage::Request(reply_to, request) => self.handle_request(reply_to, request, cx),
             CoordinatorMessage::Rates(reply_to, flow) => {
-                cx.mailbox.reply(reply_to, stats.rates(&flow, cx.now))
+                cx.mailbox.answer(reply_to, stats.rates(&flow, cx.now))
             }
             CoordinatorMessage::BrokerStatus(reply_to, oldest_ms) => {
-                cx.mailbox.reply(reply_to, stats.broker_status(oldest_ms, cx.shared, cx.now));
+                cx.mailbox.answer(reply_to, stats.broker_status(oldest_ms, cx.shared, cx.now));
             }
             CoordinatorMessage::Call(callee, call, on_answer) => match groups.find_callee(&callee, cx.shared)
             {
@@ -168,8 +168,10 @@ impl Coordinator {
                     cx.mailbox.respond(reply_to, response);
                 }
                 GroupQuery::Status => {
-                    cx.mailbox
-                        .reply(reply_to, reports::group_status(&scan, &groups.members, cx.catalog(), cx.now));
+                    cx.mailbox.answer(
+                        reply_to,
+                        reports::group_status(&scan, &groups.members, cx.catalog(), cx.now),
+                    );
                 }
                 GroupQuery::HealthCheck => health.log_faults(&scan, &groups.members, cx.catalog(), cx.now),
             },
@@ -257,10 +259,10 @@ impl Coordinator {
                 cx.mailbox.fail(reply_to, output_unread());
             }
             CoordinatorRequest::Consumers(group) => {
-                cx.mailbox.reply(reply_to, reports::consumers(&group, &groups.members, cx.catalog()));
+                cx.mailbox.answer(reply_to, reports::consumers(&group, &groups.members, cx.catalog()));
             }
             CoordinatorRequest::Producers(group) => {
-                cx.mailbox.reply(reply_to, reports::producers(&group, &groups.producers))
+                cx.mailbox.answer(reply_to, reports::producers(&group, &groups.producers))
             }
             CoordinatorRequest::Lock(request) => locks.lock(reply_to, request, &groups.members, cx),
             CoordinatorRequest::Unlock(request) => locks.unlock(reply_to, request, &groups.members, cx),
@@ -286,7 +288,7 @@ impl Coordinator {
                 return match resizer.snapshot(id, queues, offset_room, groups, cx) {
                     Ok((topic, snapshot)) => {
                         let status = resizer.status(id, &topic, &snapshot, cx.catalog(), cx.now);
-                        cx.respond_once_durable(reply_to, Response::TopicStatus(Box::new(status)));
+                        cx.respond_once_committed(reply_to, Response::TopicStatus(Box::new(status)));
                     }
                     Err(error) => cx.mailbox.fail(reply_to, error),
                 };
@@ -349,7 +351,7 @@ impl Coordinator {
             || !published.provisional.ptr_eq(&origins.provisional);
         if has_changed {
             shared.consumers.store(Arc::new(Consumers {
-                catalog: cx.catalog().clone(),
+                tentative: cx.catalog().clone(),
                 profiles: members.profiles.clone(),
                 overlapping: members.overlapping.clone(),
                 provisional: origins.provisional.clone(),

@@ -30,14 +30,14 @@ pub fn check_namespace(usage: NamespaceUse<'_>, cx: &mut Submission) -> Result<(
     let makes_claim = |resource: &Resource| match (access, resource) {
         (NamespaceAccess::Inspect, _) => false,
         (_, Resource::Topic(name)) => cx.catalog.topic(name).is_some(),
-        (NamespaceAccess::Use, Resource::Group(name)) => consumers.catalog.group(name).is_some(),
+        (NamespaceAccess::Use, Resource::Group(name)) => consumers.tentative.group(name).is_some(),
         (NamespaceAccess::Join, Resource::Group(_)) => true,
     };
     let mut resources = Vec::new();
     for resource in
         topic.and_then(topic_resource).into_iter().chain(groups.iter().filter_map(|it| group_resource(it)))
     {
-        match consumers.catalog.namespace(&resource) {
+        match consumers.tentative.namespace(&resource) {
             Some(owner) if **owner != *namespace => return Err(clash(&resource, owner, namespace).into()),
             None if makes_claim(&resource) => resources.push(resource),
             _ => {}

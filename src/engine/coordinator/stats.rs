@@ -101,9 +101,9 @@ impl Stats {
     }
 
     pub fn group_progress(&self, scan: GroupProgressScan, members: &GroupMembers, cx: &Context) -> Response {
-        let GroupProgressScan { group, mut rows, finds_topics, .. } = scan;
+        let GroupProgressScan { group, mut rows, has_two_passes, .. } = scan;
         // A topic that the members have stopped reading would show as a lag that only grows.
-        if finds_topics && members.of(&group).any(|member| !member.subscriptions.is_empty()) {
+        if has_two_passes && members.of(&group).any(|member| !member.subscriptions.is_empty()) {
             rows.retain(|row| subscribed_topic(&group, row, cx.catalog()).is_some());
         }
         let topics: BTreeSet<_> = rows.iter().map(|row| row.key.topic).collect();

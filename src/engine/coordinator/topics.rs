@@ -48,7 +48,7 @@ pub fn update(reply_to: ReplyTo, update: TopicUpdate, cx: &mut Context) {
     if let Err(error) = put(update, cx) {
         return cx.mailbox.fail(reply_to, error);
     }
-    cx.prove_lead();
+    cx.confirm_primary();
     cx.appender.after_commit(AfterCommit::Announce(reply_to), cx.now);
 }
 
@@ -61,7 +61,7 @@ pub fn delete(reply_to: ReplyTo, name: &str, cx: &mut Context) {
         cx.stage(id, CatalogChange::TopicDeleting(()));
         cx.appender.after_commit(AfterCommit::TopicDeleting(id), cx.now);
     }
-    cx.prove_lead();
+    cx.confirm_primary();
     cx.appender.after_commit(AfterCommit::Announce(reply_to), cx.now);
 }
 

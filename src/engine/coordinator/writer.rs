@@ -100,7 +100,7 @@ impl<'a> Context<'a> {
             change.format_level() <= self.writer.catalog.format_level().max(1),
             "the level is raised before {change:?}"
         );
-        change.encode(topic, self.appender.stage());
+        change.encode(topic, self.appender.staged());
         self.writer.barrier = self.appender.barrier();
         if let CatalogChange::Topic(_) = change {
             let is_new = self.writer.catalog.topic_by_id(topic).is_none();
@@ -149,7 +149,7 @@ impl<'a> Context<'a> {
         if self.writer.unlogged.remove(item).is_some()
             && let Some(record) = item.record(&self.writer.catalog)
         {
-            record.encode(item.topic_id(), self.appender.stage());
+            record.encode(item.topic_id(), self.appender.staged());
             self.writer.barrier = self.appender.barrier();
         }
     }
@@ -174,13 +174,13 @@ impl<'a> Context<'a> {
 
     /// Call before answering a request for a change, which may have changed nothing only because our state is stale.
     /// In a group this gives the response a record to wait for, which a deposed primary cannot commit.
-    pub(super) fn prove_lead(&mut self) {
-        if !self.shared.is_in_group {
+    pub(super) fn confirm_primary(&mut self) {
+        if !self.shared.is_replicated {
             return;
         }
-        if self.appender.stage().is_empty() && !self.shared.log.is_reserve_low() {
+        if self.appender.staged().is_empty() && !self.shared.log.is_reserve_low() {
             CatalogChange::LogStart(self.writer.catalog.log_start())
-                .encode(TopicId::NONE, self.appender.stage());
+                .encode(TopicId::NONE, self.appender.staged());
         }
         self.writer.barrier = self.appender.barrier();
     }
@@ -196,7 +196,7 @@ impl<'a> Context<'a> {
     }
 
     /// Responds once every change that was staged here has committed.
-    pub(super) fn respond_once_durable(&mut self, reply_to: ReplyTo, response: Response) {
+    pub(super) fn respond_once_committed(&mut self, reply_to: ReplyTo, response: Response) {
         if self.appender.has_applied(self.writer.barrier) {
             self.mailbox.respond(reply_to, response);
         } else {

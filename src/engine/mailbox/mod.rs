@@ -79,7 +79,7 @@ impl Mailbox {
     }
 
     /// The shard that writes an append. Pending messages belong to the scheduler, and not to a queue yet.
-    pub fn writer(&self, key: QueueKey, delivery: Delivery) -> usize {
+    pub fn writing_shard(&self, key: QueueKey, delivery: Delivery) -> usize {
         match delivery {
             Delivery::Later(_) => FIRST_SHARD,
             _ => self.owner(key),
@@ -104,7 +104,7 @@ impl Mailbox {
 
     /// Sends one append to its writer in a batch of its own, at the expense of `session`.
     pub fn append_alone(&mut self, append: Append, records: Vec<u8>, session: &Arc<Session>, now: Instant) {
-        let writer = self.writer(append.key, append.delivery);
+        let writer = self.writing_shard(append.key, append.delivery);
         self.send(writer, ShardMessage::Append(AppendBatch::alone(append, records, session, now)));
     }
 
@@ -116,7 +116,7 @@ impl Mailbox {
         self.finish(reply_to.permit, Output::Failures(reply_to.request.into_iter().collect(), error), None);
     }
 
-    pub fn reply(&mut self, reply_to: ReplyTo, result: Result<Response>) {
+    pub fn answer(&mut self, reply_to: ReplyTo, result: Result<Response>) {
         match result {
             Ok(response) => self.respond(reply_to, response),
             Err(error) => self.fail(reply_to, error),

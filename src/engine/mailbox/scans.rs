@@ -52,8 +52,8 @@ pub struct GroupProgressScan {
     pub query: GroupQuery,
     pub topics: BTreeSet<TopicId>,
     /// The shards are visited twice, the first time to find the topics on which the group has offsets.
-    pub finds_topics: bool,
-    pub is_finding: bool,
+    pub has_two_passes: bool,
+    pub is_first_pass: bool,
     pub rows: Vec<ProgressRow>,
     /// On the shard that it is visiting, the rows before this one are complete.
     pub next_row: Option<usize>,
@@ -67,8 +67,8 @@ impl GroupProgressScan {
             group,
             query,
             topics,
-            finds_topics: false,
-            is_finding: false,
+            has_two_passes: false,
+            is_first_pass: false,
             rows,
             next_row,
             search,

@@ -9,7 +9,7 @@ use crate::engine::session::{Pool, ReplyTo, Session};
 use crate::engine::shared::Shared;
 use crate::engine::tracker::Tracker;
 use crate::log::index::keys::Keys;
-use crate::log::{Entry, Miss, QueueKey, Reader, TopicId};
+use crate::log::{Entry, LogReader, Miss, QueueKey, TopicId};
 use crate::metrics::Trace;
 use crate::model::{ErrorKind, QueueOffset, RequestError};
 use crate::runtime::Now;
@@ -22,7 +22,7 @@ pub struct ReadContext<'a> {
     pub consumers: &'a Consumers,
     pub queues: &'a Queues,
     pub keys: &'a Keys,
-    pub reader: &'a mut Reader,
+    pub reader: &'a mut LogReader,
     pub tracker: &'a mut Tracker,
     pub wakeups: &'a mut Wakeups,
     pub mailbox: &'a mut Mailbox,
@@ -48,7 +48,7 @@ pub enum Done {
     /// The coordinator takes over, and answers the client.
     ToCoordinator(Box<dyn FnOnce(ReplyTo) -> CoordinatorMessage>),
     /// The read has become an append, which will answer the client, or its client has gone.
-    Passed,
+    NoResponse,
 }
 
 pub type Attempt<T> = Result<T, Unready>;
@@ -107,7 +107,7 @@ pub enum Wait {
     Room(ConnectionId, Pool),
 }
 
-/// Collects what has happened on a shard that reads may be waiting for. The read queue takes it in every round.
+/// Collects what has happened on a shard that reads may be waiting for. `WaitingReads` takes it in every round.
 #[derive(Default)]
 pub struct Wakeups {
     waits: Vec<Wait>,

@@ -11,7 +11,7 @@ use crate::engine::mailbox::{FIRST_SHARD, Lookup, LookupStep, ReadKind};
 use crate::engine::session::{Pool, Session};
 use crate::engine::submission::Submission;
 use crate::log::index::keys::{self, ROUND};
-use crate::log::{Miss, Position, Reader};
+use crate::log::{LogReader, Miss, Position};
 use crate::message::Message;
 use crate::message::properties::{KEYS, UNIQUE_KEY};
 use crate::model::{ErrorKind, excerpt};
@@ -95,7 +95,7 @@ impl Lookup {
     }
 
     /// Starts to read as many candidates as messages are still wanted, and the index files that will name them.
-    fn read_ahead(&self, reader: &mut Reader) {
+    fn read_ahead(&self, reader: &mut LogReader) {
         let mut positions: Vec<_> = self.candidates.iter().rev().take(self.wanted).copied().collect();
         if self.step == LookupStep::ReadAndSearchFiles {
             positions.extend(reader.find_ahead(&self.search, self.wanted - positions.len()));

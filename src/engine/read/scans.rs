@@ -81,9 +81,9 @@ pub fn visit_metrics(
 /// This scan runs as a read, because it may have to wait for the index. `permit` grows with its rows.
 pub fn visit_group(scan: &mut GroupProgressScan, permit: &mut Permit, cx: &mut ReadContext) -> Attempt<Done> {
     let next_shard = cx.mailbox.next_shard();
-    if scan.is_finding {
+    if scan.is_first_pass {
         scan.topics.extend(cx.queues.read_by(&scan.group).map(|key| key.topic));
-        scan.is_finding = next_shard.is_some();
+        scan.is_first_pass = next_shard.is_some();
         return Err(Unready::Elsewhere(next_shard.unwrap_or(FIRST_SHARD)));
     }
     let first_row = match scan.next_row {

@@ -93,7 +93,7 @@ impl Scheduler {
             Ok(notice) => cx.mailbox.notify(&producer.session, notice),
             Err(error) => tracing::warn!(topic, group, %error, "cannot ask a producer for its verdict"),
         }
-        PendingChange::Checked(checked).encode(TopicId::NONE, cx.appender.stage());
+        PendingChange::Checked(checked).encode(TopicId::NONE, cx.appender.staged());
     }
 
     /// Moves a half message that never got a verdict to where an operator can find it.

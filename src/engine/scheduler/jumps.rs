@@ -18,7 +18,7 @@ use crate::state::change::PendingChange;
 use crate::state::clock::{Clock, ClockChange, Difference, STEP_MS_MIN, Shift};
 
 /// The format level of a [`ClockChange`].
-const FORMAT_LEVEL: u32 = 2;
+const CLOCK_RECORD_LEVEL: u32 = 2;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// Compares the wall clock with the steady one in every round, and keeps the clock by which the due times are stated.
@@ -114,7 +114,7 @@ impl ClockWatch {
     fn log(&mut self, new_shifts: &[Shift], shared: &Shared, cx: &mut Context) -> bool {
         let writer_cx = &mut coordinator::Context::new(shared, cx.writer, cx.appender, cx.mailbox, cx.now);
         let is_open = writer_cx.appender.check_open_to_free_space().is_ok()
-            && writer_cx.raise_format_level(FORMAT_LEVEL).is_ok();
+            && writer_cx.raise_format_level(CLOCK_RECORD_LEVEL).is_ok();
         if is_open {
             // A record that is on its way has the unlogged shifts already.
             let unlogged =
@@ -122,7 +122,7 @@ impl ClockWatch {
             let shifts = [unlogged, new_shifts].concat();
             let moves_due_times = !shifts.is_empty();
             PendingChange::Clock(ClockChange { clock: self.clock, shifts })
-                .encode(TopicId::NONE, cx.appender.stage());
+                .encode(TopicId::NONE, cx.appender.staged());
             if moves_due_times {
                 self.barrier = cx.appender.barrier();
             }

@@ -29,7 +29,7 @@ use super::session::{Pool, ReplyTo, Session};
 use super::shared::{Shared, not_stored, unknown};
 use crate::flush::Unconfirmed;
 use crate::log::record::KIND_TIMER;
-use crate::log::{Miss, Position, Reader, Record, Snapshot, TopicId};
+use crate::log::{LogReader, Miss, Position, Record, Snapshot, TopicId};
 use crate::message::schedule::note_firing;
 use crate::message::{Draft, Message};
 use crate::runtime::Now;
@@ -148,7 +148,7 @@ impl Scheduler {
     }
 
     /// Lines up the jobs that are due, and does as many as it can without waiting.
-    pub fn poll(&mut self, reader: &mut Reader, cx: &mut Context) {
+    pub fn poll(&mut self, reader: &mut LogReader, cx: &mut Context) {
         // A new primary can read nothing beyond its checkpoint until its epoch has committed.
         let is_working = self.shared.is_established()
             && !self.shared.is_stopping()
@@ -223,7 +223,7 @@ impl Scheduler {
     }
 
     /// Does the first job, and tells whether it could.
-    fn work(&mut self, reader: &mut Reader, cx: &mut Context) -> bool {
+    fn work(&mut self, reader: &mut LogReader, cx: &mut Context) -> bool {
         let Some(&(id, ref job)) = self.jobs.front() else { return false };
         let is_open = match job {
             Job::Relocate => cx.appender.check_open_to_free_space(),
@@ -303,7 +303,7 @@ impl Scheduler {
 
     /// Ends a message's wait without delivering it.
     fn drop_message(id: Position, cx: &mut Context) {
-        PendingChange::Dropped(id).encode(TopicId::NONE, cx.appender.stage());
+        PendingChange::Dropped(id).encode(TopicId::NONE, cx.appender.staged());
         cx.pending.update(id, |item| item.stage = Stage::Decided);
     }
 

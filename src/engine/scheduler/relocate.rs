@@ -118,7 +118,7 @@ impl Scheduler {
             self.relocation.released.push(item.id);
             return self.release(found, message.draft(), (record.topic, topic), None, cx);
         }
-        let staged = cx.appender.stage();
+        let staged = cx.appender.staged();
         let payload_at = staged.len() + ENVELOPE_BYTES;
         staged.extend_from_slice(record.bytes);
         // The new time keeps the copy's segment from expiring at once.

@@ -29,7 +29,7 @@ pub(super) struct Mender {
 impl Mender {
     /// Handles at most one message from a peer, and returns whether there was one.
     pub fn step(&mut self, log: &Log, now: Instant) -> bool {
-        if !log.damage.is_in_group {
+        if !log.damage.is_replicated {
             return false;
         }
         self.ask(log, now);

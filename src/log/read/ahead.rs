@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::Reader;
+use super::LogReader;
 use super::disk_reads::Urgency;
 use crate::log::index::{Entry, Tail};
 use crate::log::{Position, QueueKey};
@@ -19,7 +19,7 @@ const AHEAD_ENTRIES_MAX: usize = 2048;
 /// The most queues that are looked at to decide whether they share a read.
 const SAMPLE_MAX: usize = 256;
 
-impl Reader {
+impl LogReader {
     /// If `last` came from disk, starts to read the `wanted` messages among those at `offsets`, which follow it.
     pub fn read_ahead(
         &mut self,

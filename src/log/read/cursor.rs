@@ -1,6 +1,6 @@
 //! Finds the records of index entries in a reader's caches.
 
-use super::Reader;
+use super::LogReader;
 use super::cache::Extent;
 use crate::log::QueueKey;
 use crate::log::format::Record;
@@ -11,13 +11,13 @@ use crate::model::QueueOffset;
 /// Looks up a row of messages in the caches. It remembers the last extent, because a queue's next message mostly lies
 /// there too.
 pub struct Cursor<'a> {
-    reader: &'a Reader,
+    reader: &'a LogReader,
     extent: Extent<'a>,
     is_from_disk: bool,
 }
 
 impl<'a> Cursor<'a> {
-    pub(super) fn new(reader: &'a Reader) -> Cursor<'a> {
+    pub(super) fn new(reader: &'a LogReader) -> Cursor<'a> {
         Cursor { reader, extent: Extent::default(), is_from_disk: false }
     }
 

@@ -1,7 +1,7 @@
 //! A shard's reads of committed messages.
 //!
 //! No call blocks. One that lacks something starts the read and answers [`Miss::Pending`], and the caller asks
-//! again after [`Reader::poll`] has reported progress. The frames that the shard wrote last and the stretches that
+//! again after [`LogReader::poll`] has reported progress. The frames that the shard wrote last and the stretches that
 //! it read from disk have separate budgets, so a backlog cannot push out what live consumers need.
 
 mod ahead;
@@ -35,7 +35,7 @@ const READ_BYTES_MAX: usize = 512 << 10;
 /// A search by key reads this many index files at once.
 const INDEXES_AHEAD: usize = 16;
 
-/// Why a [`Reader`] cannot answer now.
+/// Why a [`LogReader`] cannot answer now.
 #[derive(Debug)]
 pub enum Miss {
     /// A read or a rebuild is under way. Ask again after a poll.
@@ -72,9 +72,9 @@ impl AddAssign for CacheFigures {
 
 /// One shard's access to committed records and to the index files. It owns the shard's caches and its reads from disk.
 ///
-/// A pull calls [`Reader::locate`] to turn offsets into entries, [`Reader::load`] to bring their records into memory,
-/// and then takes the messages from a [`Reader::cursor`].
-pub struct Reader {
+/// A pull calls [`LogReader::locate`] to turn offsets into entries, [`LogReader::load`] to bring their records into memory,
+/// and then takes the messages from a [`LogReader::cursor`].
+pub struct LogReader {
     log: Arc<Log>,
     disk_reads: DiskReads,
     /// The frames that this shard wrote last.
@@ -91,9 +91,9 @@ pub struct Reader {
     restorations: u64,
 }
 
-impl Reader {
-    pub fn new(log: Arc<Log>, ring: Box<dyn Ring>, budget: CacheBudget) -> Reader {
-        Reader {
+impl LogReader {
+    pub fn new(log: Arc<Log>, ring: Box<dyn Ring>, budget: CacheBudget) -> LogReader {
+        LogReader {
             pages: IndexPages::new(log.clone(), budget.index_bytes),
             log,
             disk_reads: DiskReads::new(ring, budget.backlog_bytes / 4),
@@ -202,7 +202,7 @@ impl Reader {
         Ok(Some((segment, found)))
     }
 
-    /// Starts the reads of index files that the next calls of [`Reader::find`] will need. Returns up to `count` of the
+    /// Starts the reads of index files that the next calls of [`LogReader::find`] will need. Returns up to `count` of the
     /// positions that they will find, as far as those are known by now.
     pub fn find_ahead(&mut self, search: &Search, count: usize) -> Vec<Position> {
         let mut positions = Vec::new();
@@ -258,7 +258,7 @@ impl Reader {
         Ok(None)
     }
 
-    /// Starts to read records that [`Reader::record`] will be asked for, given their positions and rough lengths.
+    /// Starts to read records that [`LogReader::record`] will be asked for, given their positions and rough lengths.
     pub fn prefetch(&mut self, records: impl Iterator<Item = (Position, usize)>) {
         let missing = records.filter_map(|(position, len)| {
             self.stretch(position, ENVELOPE_BYTES).filter(|envelope| !self.is_cached(envelope))?;
@@ -314,7 +314,7 @@ impl Reader {
         }
     }
 
-    /// A cursor for the messages that [`Reader::load`] has just reported ready.
+    /// A cursor for the messages that [`LogReader::load`] has just reported ready.
     pub fn cursor(&self) -> Cursor<'_> {
         Cursor::new(self)
     }

@@ -29,7 +29,7 @@ pub(super) fn plan_within<S: Repairable>(
     progress: Progress<'_>,
 ) -> Result<Option<Plan<S>>> {
     let Some(directory) = Directory::open(disk)? else { return Ok(None) };
-    if directory.is_in_group || disk.list()?.iter().any(|name| name == INTENT) {
+    if directory.is_replicated || disk.list()?.iter().any(|name| name == INTENT) {
         return Err(LogError::Unfit(format!(
             "this is a group member's log: start the node, and it mends it from a peer. If no peer has what is \
              missing, delete the file `{RAFT}` to make it a standalone broker's, and empty the other nodes' directories"

@@ -85,7 +85,7 @@ fn broker_config(shared: &Shared, address: SocketAddr) -> String {
         ("brokerId", "0".into()),
         ("brokerIP1", address.ip().to_string()),
         ("listenPort", address.port().to_string()),
-        ("brokerRole", if shared.is_in_group { "SYNC_MASTER" } else { "ASYNC_MASTER" }.into()),
+        ("brokerRole", if shared.is_replicated { "SYNC_MASTER" } else { "ASYNC_MASTER" }.into()),
         ("flushDiskType", flush_type.into()),
         ("fileReservedTime", (settings.log.retention.as_secs() / 3600).to_string()),
         ("mappedFileSizeCommitLog", shared.log.geometry.segment_bytes.to_string()),

@@ -23,7 +23,7 @@ impl Pull {
         cx: &mut ReadContext,
     ) -> Attempt<()> {
         let key = self.key;
-        let (catalog, queue, now) = (&cx.consumers.catalog, cx.queues.get(key), cx.now.instant);
+        let (catalog, queue, now) = (&cx.consumers.tentative, cx.queues.get(key), cx.now.instant);
         // A reset that comes while the pull is held makes it begin again.
         let is_settled = self.progress.member.as_ref().is_some_and(|reader| {
             cx.tracker.resets.get(key, reader).is_none()

@@ -37,7 +37,7 @@ impl<'a> Filters<'a> {
         topic: &Topic,
         cx: &mut ReadContext<'a>,
     ) -> Attempt<Filters<'a>> {
-        let group = cx.consumers.catalog.group(&pull.group);
+        let group = cx.consumers.tentative.group(&pull.group);
         let mixed =
             if is_disabled!(ShareFiltered) { None } else { group.and_then(|it| it.mixed.get(&topic.name)) };
         let own = match pull.filter {

@@ -111,7 +111,7 @@ impl Pull {
     /// Returns whether it has stopped only because its slice of effort is spent.
     pub(super) fn skim(&self, topic: &Topic, filters: &Filters, cx: &mut ReadContext) -> bool {
         let key = self.key;
-        let subscribed = cx.consumers.catalog.subscription(&self.group, &topic.name);
+        let subscribed = cx.consumers.tentative.subscription(&self.group, &topic.name);
         let speaks_for_group = filters.is_mixed()
             || subscribed.is_some_and(|it| it.filter(&mut cx.effort).as_ref() == Ok(&filters.own));
         let queue = cx.queues.get(key);

@@ -105,7 +105,7 @@ impl Pull {
         let Some(topic) = cx.catalog.topic_by_id(key.topic) else { return false };
         topic.queue_state(key.queue) == QueueState::Draining
             && cx.queues.get(key).offset(&self.group).is_none()
-            && cx.consumers.catalog.group(&self.group).is_some_and(|group| {
+            && cx.consumers.tentative.group(&self.group).is_some_and(|group| {
                 !group.settings.is_broadcast && group.subscriptions.contains_key(&topic.name)
             })
     }
@@ -151,7 +151,7 @@ impl Pull {
             let pulled = self.result(status, queue, found.buffer);
             if !found.copies.is_empty() {
                 found.copies.append(pulled, reply_to, cx.mailbox, now);
-                return Ok(Done::Passed);
+                return Ok(Done::NoResponse);
             } else if status == PullStatus::Found {
                 return Ok(self.finish(pulled, now));
             } else if found.is_blocked {
@@ -207,7 +207,7 @@ impl Pull {
         let overlaps = cx.consumers.overlapping.contains(&self.group);
         // Nearly always none of these holds, and the group need not be looked up.
         if (key.topic.is_ordered() || overlaps || !cx.tracker.resizes.ownership.is_idle())
-            && let Some(group) = cx.consumers.catalog.group(&self.group)
+            && let Some(group) = cx.consumers.tentative.group(&self.group)
             && !group.settings.is_broadcast
         {
             if group.settings.takes_locks {
@@ -249,7 +249,7 @@ impl Pull {
         if !self.key.topic.is_ordered() || is_disabled!(FenceCuts) {
             return None;
         }
-        let catalog = &cx.consumers.catalog;
+        let catalog = &cx.consumers.tentative;
         let rule = StartRule::of(catalog, &topic.name, &self.group, cx.shared.settings.young_queue_age);
         // A retired queue counts too, since it returns to the route for a member that has yet to read it.
         let is_subscribed = catalog.subscription(&self.group, &topic.name).is_some();
@@ -271,7 +271,7 @@ impl Pull {
         if topic.perm & PERM_READ == 0 {
             return Err(ErrorKind::Denied.because(format!("topic {} is not readable", topic.name)));
         }
-        let rule = match cx.consumers.catalog.group(group) {
+        let rule = match cx.consumers.tentative.group(group) {
             Some(group) if !group.rules.may_consume => "consumeEnable",
             Some(group) if group.settings.is_broadcast && !group.rules.may_broadcast => {
                 "consumeBroadcastEnable"

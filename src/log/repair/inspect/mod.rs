@@ -26,7 +26,7 @@ pub struct Directory<'a> {
     /// What the mark vouches for, if it can be read.
     pub marked: Option<Position>,
     /// In a group, a frame's durable position is that of its writer's disk, and vouches for nothing on this one.
-    pub(super) is_in_group: bool,
+    pub(super) is_replicated: bool,
     /// What is wrong with the identity, if the geometry had to be inferred.
     pub(super) identity_fault: Option<String>,
 }
@@ -43,9 +43,9 @@ impl<'a> Directory<'a> {
             return Err(LogError::damaged(IDENTITY, "no log has its segment size"));
         }
         let marked = Slot::read(disk, &geometry).ok().flatten().map(|slot| slot.durable);
-        let is_in_group = disk.list()?.iter().any(|name| name == RAFT);
+        let is_replicated = disk.list()?.iter().any(|name| name == RAFT);
         let identity_fault = fault.map(|fault| fault.to_string());
-        Ok(Some(Directory { disk, geometry, listing, marked, is_in_group, identity_fault }))
+        Ok(Some(Directory { disk, geometry, listing, marked, is_replicated, identity_fault }))
     }
 
     /// A checkpoint's records, which have blank checksums and no positions.

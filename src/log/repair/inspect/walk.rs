@@ -79,7 +79,7 @@ impl<'a> Walk<'a> {
     }
 
     fn try_step(&mut self) -> Result<Option<Step>> {
-        let Directory { disk, geometry, listing, is_in_group, .. } = self.directory;
+        let Directory { disk, geometry, listing, is_replicated, .. } = self.directory;
         if let Some(frame) =
             self.scanner.frame(self.position)?.filter(|it| it.header.stamp.epoch >= self.epoch)
         {
@@ -88,7 +88,7 @@ impl<'a> Walk<'a> {
         }
         if self.position >= self.durable {
             let beyond = frames_beyond(*disk, *geometry, self.position, listing)?;
-            let vouched = beyond.iter().filter(|_| !is_in_group).map(|header| header.stamp.durable);
+            let vouched = beyond.iter().filter(|_| !is_replicated).map(|header| header.stamp.durable);
             self.durable = vouched.fold(self.durable, Position::max);
             if self.position >= self.durable {
                 let broken_to =

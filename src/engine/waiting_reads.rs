@@ -33,7 +33,7 @@ const ATTEMPT_STEPS: usize = 4 << 10;
 /// Owns the reads that wait on one shard, and promises that each gets one answer by its deadline. The shard starts
 /// reads as they arrive, and polls it in every round.
 #[derive(Default)]
-pub struct ReadQueue {
+pub struct WaitingReads {
     /// By number. Numbers rise, so each line is in order of arrival.
     waiting: FxHashMap<u64, Waiting>,
     /// A line is all the reads that wait for the same thing.
@@ -60,7 +60,7 @@ struct Waiting {
     stuck_until: Option<Instant>,
 }
 
-impl ReadQueue {
+impl WaitingReads {
     pub fn start(&mut self, read: Box<Read>, cx: &mut ReadContext) {
         if self.waiting.is_empty() {
             // This attempt sees all that has happened so far.
@@ -289,7 +289,7 @@ fn run(Read { reply_to, kind }: &mut Read, cx: &mut ReadContext) -> Attempt<Done
     let session = reply_to.session();
     match kind {
         // A client that never read can leave thousands of these behind, at a mebibyte of work each.
-        ReadKind::Pull(_) | ReadKind::Lookup(_) if session.is_closed.load(Relaxed) => Ok(Done::Passed),
+        ReadKind::Pull(_) | ReadKind::Lookup(_) if session.is_closed.load(Relaxed) => Ok(Done::NoResponse),
         ReadKind::Pull(pull) => pull.attempt(reply_to, cx),
         ReadKind::Start(query) => query.attempt(session.id, cx),
         ReadKind::SendBack(send_back) => send_back.attempt(reply_to, cx),
@@ -308,6 +308,6 @@ fn finish(reply_to: ReplyTo, done: Done, mailbox: &mut Mailbox) {
             mailbox.finish(reply_to.permit, output, Some(trace));
         }
         Done::ToCoordinator(message) => mailbox.tell_coordinator(message(reply_to)),
-        Done::Passed => mailbox.finish(reply_to.permit, Output::Nothing, None),
+        Done::NoResponse => mailbox.finish(reply_to.permit, Output::Nothing, None),
     }
 }
