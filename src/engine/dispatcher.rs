@@ -32,6 +32,9 @@ const BODY_EXPANSION: usize = 4;
 const QUEUE_BYTES: usize = 320;
 
 /// A front end's way into the engine. A shard lends one out for each stretch of input.
+///
+/// The front end checks a request's rights before it submits it. The engine checks only those that depend on what it finds,
+/// such as a stored message's topic, and only if the request names an account.
 pub struct Dispatcher<'a> {
     pub shared: &'a Shared,
     /// The committed catalog, which a front end may read to describe topics and groups.
@@ -47,6 +50,7 @@ impl Dispatcher<'_> {
     pub fn submit(&mut self, request: Request<'_>, from: &RequestContext) -> Result<(), Declined> {
         let cx = &mut Submission { from, shared: self.shared, catalog: self.catalog, mailbox: self.mailbox };
         match request {
+            // This shortcut keeps the commonest request out of the large function.
             Request::Send(send) => self.batcher.add(send, cx),
             other => dispatch(other, self.batcher, cx),
         }
@@ -63,10 +67,8 @@ impl Dispatcher<'_> {
         usage: NamespaceUse<'_>,
         from: &RequestContext,
     ) -> Result<(), Declined> {
-        check_namespace(
-            usage,
-            &mut Submission { from, shared: self.shared, catalog: self.catalog, mailbox: self.mailbox },
-        )
+        let Dispatcher { shared, catalog, mailbox, .. } = self;
+        check_namespace(usage, &mut Submission { from, shared, catalog, mailbox })
     }
 }
 

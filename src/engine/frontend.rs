@@ -26,10 +26,10 @@ pub trait Frontend {
     fn resume(&mut self, session: ConnectionId, error: Option<RequestError>);
 
     /// Submits again the blocked requests that can go on now. It is called in every round of a turn.
-    fn submit_unblocked(&mut self, dispatcher: Dispatcher, now: Now);
+    fn submit_unblocked(&mut self, dispatcher: &mut Dispatcher, now: Now);
 
     /// Goes on with input that it has put off so as to share the thread. It is called once in a turn.
-    fn submit_deferred(&mut self, _dispatcher: Dispatcher, _now: Now) {}
+    fn submit_deferred(&mut self, _dispatcher: &mut Dispatcher, _now: Now) {}
 
     /// Is called once a second, and returns the latencies of the outputs that clients have taken in that time.
     fn handle_second(&mut self, now: Instant) -> Vec<Count>;

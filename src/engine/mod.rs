@@ -1,7 +1,8 @@
 //! The broker without a protocol: shards that store messages, serve consumers and keep the catalog.
 //!
-//! Start with [`Shard::turn`], which calls everything else in order, and with [`api`], which is all that a front end
-//! needs. Nothing here touches a socket, reads a clock or starts a thread.
+//! Start with [`Shard::turn`], which calls everything else in order, and with [`api`], which has the requests and
+//! responses. A [`Frontend`] submits them through a [`Dispatcher`]. Nothing here touches a socket, reads a clock or
+//! starts a thread.
 
 // Each module imports only from those below it.
 mod shard;

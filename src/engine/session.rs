@@ -118,7 +118,7 @@ impl Session {
     pub fn has_room(&self, pool: Pool, is_small: bool) -> bool {
         let (own, all) = (self.held[pool as usize].load(Relaxed), self.pools.held(pool));
         let limit = self.pools.limits[pool as usize];
-        // The last stretch is for one item each, so it takes thousands of connections to fill it.
+        // From 1.5 to 2 times the limit, only a session that holds nothing may add an item. It takes thousands to fill that.
         let small_limit = if own == 0 { 2 * limit } else { limit + limit / 2 };
         (own < limit / 4 && all < limit) || (is_small && own < SMALL_BYTES && all < small_limit)
     }

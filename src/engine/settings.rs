@@ -56,10 +56,11 @@ pub struct Budget {
     /// Output that its clients have not taken.
     pub output_bytes: usize,
     pub offsets_max: usize,
-    /// The rest are not divided among the shards.
+    /// Held pulls, on all shards together. The catalog, members, producers, meters and pending messages have one limit for
+    /// the whole broker too.
     pub hold_bytes: usize,
     pub catalog_bytes: usize,
-    /// What the catalog takes beyond this comes out of the cache of the newest frames, down to the other.
+    /// Catalog bytes beyond this shrink the cache of the newest frames, but not below `tail_bytes_min` on each shard.
     pub catalog_bytes_free: usize,
     pub tail_bytes_min: usize,
     pub member_bytes: usize,

@@ -179,16 +179,16 @@ impl<F: Frontend> Shard<F> {
             self.handle_second(now);
         }
         if !self.shared.is_stopping() {
-            let (frontend, dispatcher) = self.dispatcher();
-            frontend.submit_deferred(dispatcher, now);
+            let (frontend, mut dispatcher) = self.dispatcher();
+            frontend.submit_deferred(&mut dispatcher, now);
         }
         loop {
-            // Receipts only leave at the end of this round, so none is seen before its message can be pulled.
+            // Receipts leave at the end of this round, so a committed message can be pulled before its receipt is seen.
             self.appender.poll_sends(&mut self.mailbox, now.instant);
             let messages = self.mailbox.receive();
-            // This follows the receiving, so that the scheduler hears of no release beyond a segment that it has not passed.
+            // Apply after receiving, so that earlier segments have their snapshots before the scheduler hears of a release.
             self.apply_committed(now);
-            // So does this, so that the shard knows every topic that the senders of those messages knew.
+            // Refresh after receiving, so that our catalog is at least as new as that of the senders.
             self.refresh_catalog(now);
             self.refresh_consumers();
             if self.reader.poll() {
@@ -207,8 +207,8 @@ impl<F: Frontend> Shard<F> {
             self.with_scheduler(now, Scheduler::poll);
             self.with_coordinator(now, Coordinator::poll);
             if !self.shared.is_stopping() {
-                let (frontend, dispatcher) = self.dispatcher();
-                frontend.submit_unblocked(dispatcher, now);
+                let (frontend, mut dispatcher) = self.dispatcher();
+                frontend.submit_unblocked(&mut dispatcher, now);
             }
             if self.tracker.resets.has_ended() && self.appender.check_open().is_ok() {
                 self.tracker.resets.log_ended(&self.catalog, self.appender.staged());

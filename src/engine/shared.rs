@@ -25,7 +25,7 @@ use crate::state::{Catalog, Consumers, Queues, State, Topic, pending};
 /// and none of it takes a lock on the message path.
 pub struct Shared {
     pub settings: Settings,
-    pub(super) budget: Budget,
+    pub budget: Budget,
     pub log: Arc<Log>,
     pub progress: Arc<Progress>,
     /// The committed catalog.
@@ -39,7 +39,8 @@ pub struct Shared {
     pub(super) inboxes: Arc<[Inbox]>,
     /// The end of the frame that opened this epoch.
     opened_end: Position,
-    /// If so, another node may have taken over without our knowing. Only a commit proves that none has.
+    /// Whether this broker is one of a broker group. If so, another node may have taken over without our knowing, and
+    /// only a commit proves that none has.
     pub is_replicated: bool,
     /// Pays for what the broker appends and reads for itself.
     pub(super) own_session: Arc<Session>,

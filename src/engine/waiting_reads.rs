@@ -223,7 +223,12 @@ impl WaitingReads {
         cx: &mut ReadContext,
     ) -> Option<Wait> {
         let (now, line) = (cx.now.instant, Wait::Slice(read.reply_to.session().id));
-        let may_be_costly = matches!(read.kind, ReadKind::Pull(_) | ReadKind::Lookup(_) | ReadKind::Fetch(_));
+        let may_be_costly = match read.kind {
+            ReadKind::Pull(_) | ReadKind::Lookup(_) | ReadKind::Fetch(_) => true,
+            ReadKind::Start(_) | ReadKind::SendBack(_) | ReadKind::Search(_) | ReadKind::GroupProgress(_) => {
+                false
+            }
+        };
         if may_be_costly
             && (self.effort_at_once.fills_slice() || (self.has_deferred() && self.first_in(line).is_some()))
         {

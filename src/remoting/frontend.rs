@@ -23,7 +23,7 @@ pub struct Remoting {
 
 impl Frontend for Remoting {
     fn new(shared: &Arc<Shared>, pools: Arc<Pools>) -> Remoting {
-        let connections = Connections::new(pools, shared.settings.budget().input_bytes);
+        let connections = Connections::new(pools, shared.budget.input_bytes);
         Remoting { shared: shared.clone(), connections, input: InputReader::new(&shared.settings) }
     }
 
@@ -44,17 +44,17 @@ impl Frontend for Remoting {
         }
     }
 
-    fn submit_unblocked(&mut self, mut dispatcher: Dispatcher, now: Now) {
+    fn submit_unblocked(&mut self, dispatcher: &mut Dispatcher, now: Now) {
         while !self.shared.is_stopping()
             && let Some(id) = self.connections.next_with_room()
         {
-            self.go_on(id, &mut dispatcher, now);
+            self.go_on(id, dispatcher, now);
         }
     }
 
-    fn submit_deferred(&mut self, mut dispatcher: Dispatcher, now: Now) {
+    fn submit_deferred(&mut self, dispatcher: &mut Dispatcher, now: Now) {
         if let Some(id) = self.connections.parsing.pop_front() {
-            self.go_on(id, &mut dispatcher, now);
+            self.go_on(id, dispatcher, now);
         }
     }
 

@@ -39,22 +39,22 @@ const PACE_MAX: Duration = Duration::from_millis(5);
 /// seconds. So after this much work the next turn waits for the bell.
 const BUSY_MAX: Duration = Duration::from_millis(10);
 
-/// A record is of no use until it is whole, so reading it byte by byte would save no memory.
+/// A TLS record cannot be decrypted until it is whole, so reading it byte by byte would save no memory.
 const TLS_READ_BYTES_MIN: usize = 4 << 10;
 
-/// A connection between one owner and the next.
+/// A client's connection on its way between the router and a shard, with the bytes that neither has dealt with yet.
 pub struct Client {
     pub stream: Detached,
-    /// Its share of the connection limit.
+    /// Counts this connection against the limit on connections.
     pub slot: OwnedSemaphorePermit,
-    /// What was meant for it and not sent.
+    /// The bytes that have still to be written to it.
     pub output: Vec<u8>,
 }
 
-/// How the control thread reaches one shard.
+/// What the control thread shares with one shard: the connections that it hands over or takes back, and a sign of life.
 #[derive(Default)]
 pub struct Arrivals {
-    /// Ring the shard after a push.
+    /// New connections. Whoever pushes one must ring the shard's bell.
     pub sockets: SegQueue<Client>,
     /// The connections that were open when the shard stopped.
     pub departures: SegQueue<Client>,
@@ -63,13 +63,14 @@ pub struct Arrivals {
     pub turns: AtomicU64,
 }
 
-/// What a connection's task owns.
+/// A socket with its TLS state. The connection's task owns it.
 struct ClientSocket {
     socket: Socket,
     tls: Option<TlsSession>,
     is_trickling: bool,
 }
 
+/// Owns one shard and the wakers of its tasks. The turn task and the connection tasks share it, on one thread.
 struct Driver {
     shard: Shard<Remoting>,
     scratch: Vec<u8>,

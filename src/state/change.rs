@@ -5,10 +5,15 @@
 //!
 //! To store something new:
 //! - Add a kind with an unused number to the family of its owner, below.
-//! - Raise [`FORMAT_LEVEL`]. The new level must be logged before the first such record, so that an older release
-//!   refuses the log instead of misreading it.
-//! - Handle the kind in its owner's `apply`, and write it in its owner's `snapshot` so that checkpoints keep it.
-//! - Give it a name in `kerolox log dump`, and a row in `docs/format.md`.
+//! - Raise [`FORMAT_LEVEL`], and return the new level from [`CatalogChange::format_level`] if the kind is the catalog's.
+//!   That level must be logged before the first such record, so that an older release refuses the log instead of
+//!   misreading it.
+//! - Handle the kind in its owner's `apply`, and write it in its owner's `snapshot` so that checkpoints keep it. Write it
+//!   there only once it has been set: a checkpoint must not hold a kind above its log's level.
+//! - If it rests on another record, as a group's rules rest on the group, make the coordinator's `Context::stage` log that
+//!   one first, and make `state/repair/` provide it when damage has taken it.
+//! - If its size can vary, count it in the catalog's weight, and call `Context::check_memory` before staging it.
+//! - Give it a name in `kerolox log dump`, a row in `docs/format.md` and a sample in `tests/formats/`.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -367,7 +372,9 @@ impl CatalogChange {
     pub fn format_level(&self) -> u32 {
         match self {
             Self::Origin(_) | Self::MixedFilters(_) | Self::Presence(_) | Self::Namespace(_) => 2,
-            _ => 1,
+            Self::Epoch(_) | Self::FormatLevel(_) | Self::LogStart(_) | Self::Void(()) | Self::Lock(_) => 1,
+            Self::Topic(_) | Self::TopicDeleting(()) | Self::TopicDeleted(()) | Self::TopicLabels(_) => 1,
+            Self::Group(_) | Self::Subscription(_) | Self::GroupRules(_) | Self::GroupDeleted(_) => 1,
         }
     }
 }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Deserializer};
 use super::header::Scalar;
 use crate::model::MessageQueue;
 
+/// Lists every producer and consumer in one client process.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Heartbeat {
@@ -23,12 +24,14 @@ pub struct Heartbeat {
     pub without_sub: bool,
 }
 
+/// A producer group that a heartbeat lists.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Producer {
     pub group_name: String,
 }
 
+/// A consumer group that a heartbeat lists, with this member's settings.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Consumer {
@@ -44,6 +47,7 @@ pub struct Consumer {
     pub subscription_data_set: Vec<Subscription>,
 }
 
+/// A topic and the filter with which a consumer reads it.
 #[derive(Clone, Debug, Deserialize, PartialEq, Eq)]
 #[serde(rename_all = "camelCase")]
 pub struct Subscription {
@@ -56,12 +60,14 @@ pub struct Subscription {
     pub sub_version: i64,
 }
 
+/// Asks whether the broker can parse a filter, before a consumer starts.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct FilterCheck {
     pub subscription_data: Subscription,
 }
 
+/// Asks to lock or to unlock queues for an orderly consumer.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct LockRequest {

@@ -58,7 +58,7 @@ impl<'a> SendRequest<'a> {
 pub struct Receipt<'a> {
     pub store_host: SocketAddr,
     pub queue_id: u32,
-    /// Of the first message.
+    /// For a batch, the offset of its first message.
     pub queue_offset: u64,
     pub physical_offsets: &'a [u64],
     pub unique_key: Option<&'a str>,

@@ -26,7 +26,8 @@ pub enum Request<'a> {
     Offset(QueueName<'a>, OffsetRequest),
     /// The store time of a queue's first message.
     FirstStoreTime(QueueName<'a>),
-    /// The first offset stored at or after a time or, with `is_upper`, the last stored at or before it.
+    /// The first offset stored at or after a time or, with `is_upper`, the last stored at or before it. For a new
+    /// consumer that asks where to begin, the answer is no later than the first message that it is owed.
     SearchOffset {
         queue: QueueName<'a>,
         time_ms: i64,

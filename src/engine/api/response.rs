@@ -89,7 +89,9 @@ impl Response {
             Response::Readers(readers) => weigh(readers),
             Response::GroupProgress { queues, .. } => weigh(queues),
             Response::GroupStatus(it) => weigh(&it.members) + weigh(&it.queues) + weigh(&it.faults),
-            _ => ROW_BYTES,
+            Response::Done | Response::SubscriptionsWanted | Response::Dropped { .. } => ROW_BYTES,
+            Response::Offset(_) | Response::StoreTime(_) => ROW_BYTES,
+            Response::BrokerStatus(_) | Response::Rates(_) | Response::Latency(_) => ROW_BYTES,
         }
     }
 }

@@ -123,11 +123,8 @@ impl Unanswered {
 
 impl Appender {
     pub fn new(shared: Arc<Shared>, shard: usize, ring: Box<dyn Ring>, waker: Waker) -> Appender {
-        assert_ne!(
-            shared.settings.acknowledge_at,
-            Stage::Committed,
-            "that stage's completion is for applying"
-        );
+        // The applier waits for `Committed`, and a completion wakes only one waiter.
+        assert_ne!(shared.settings.acknowledge_at, Stage::Committed);
         Appender {
             shared,
             shard,
@@ -223,7 +220,8 @@ impl Appender {
         !self.frames.is_empty()
     }
 
-    /// The flush core writes a frame whose completions have not been polled, so nothing would wake the shard for it.
+    /// Whether a frame was handed to the flush core in this round. If so, the shard must take another round, in which
+    /// `poll_sends` registers a waker for that frame.
     pub fn has_unpolled_frame(&self) -> bool {
         self.has_unpolled_frame
     }

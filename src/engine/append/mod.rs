@@ -2,7 +2,7 @@
 //!
 //! On the sender's shard, the `batcher` checks a send and encodes its record. On the shard that owns the queue, the
 //! `appender` has `reroute` check the queue once more and `seal` give the message its place in a frame. Then it
-//! writes the frame, and hands out the receipts once the frame has committed.
+//! writes the frame, and hands out the receipts once the frame is on enough copies (see `flush`).
 
 mod appender;
 mod barrier;

@@ -62,7 +62,8 @@ use reports::HealthCheck;
 use resizer::Resizer;
 use stats::Stats;
 
-/// Lives on the first shard, and passes each message to the part that deals with it. It decides nothing itself.
+/// Lives on the first shard, and passes each message to the part that owns the state for it. It also carries results from
+/// one part to another, and publishes the shards' view of the consumers.
 pub struct Coordinator {
     /// The scheduler borrows its producers.
     pub groups: GroupCoordinator,

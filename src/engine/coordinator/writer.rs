@@ -87,7 +87,7 @@ impl<'a> Context<'a> {
 
     /// Stages a record, and applies it to the tentative catalog. The caller has checked that the appender is open.
     pub(super) fn stage(&mut self, topic: TopicId, change: CatalogChange) {
-        // The log must have the group before a record that rests on it.
+        // The log must have the consumer group before a record that rests on it.
         match &change {
             CatalogChange::GroupRules(rules) => self.stage_item(&Item::Group(rules.group.clone())),
             CatalogChange::GroupDeleted(name) => {
@@ -158,7 +158,7 @@ impl<'a> Context<'a> {
         std::mem::take(&mut self.writer.staged_topics)
     }
 
-    /// Call before staging a record of this format level. It fails while a node of the group may not know the level.
+    /// Call before staging a record of this format level. It fails while a node of the broker group may not know the level.
     pub fn raise_format_level(&mut self, level: u32) -> Result<()> {
         if self.writer.catalog.format_level() < level {
             self.appender.check_open()?;
@@ -173,7 +173,8 @@ impl<'a> Context<'a> {
     }
 
     /// Call before answering a request for a change, which may have changed nothing only because our state is stale.
-    /// In a group this gives the response a record to wait for, which a deposed primary cannot commit.
+    /// On a replicated broker this gives the response a record to wait for, which a deposed primary cannot
+    /// commit.
     pub(super) fn confirm_primary(&mut self) {
         if !self.shared.is_replicated {
             return;

@@ -101,6 +101,8 @@ pub struct SendBack {
 /// A search by store time.
 pub enum Search {
     FirstStoreTime(QueueKey),
+    /// A consumer may be asking where to begin, so the result is capped by that consumer's start limit, if it has one. For
+    /// a plain search, call [`TimeSearch::find`].
     Offset(QueueKey, TimeSearch),
     /// For the broker's status. It goes through the index files from the first on, and then from shard to shard.
     OldestMessage {

@@ -51,7 +51,7 @@ pub struct GroupProgressScan {
     pub group: Name,
     pub query: GroupQuery,
     pub topics: BTreeSet<TopicId>,
-    /// The shards are visited twice, the first time to find the topics on which the group has offsets.
+    /// The request named no topic, so a first pass over the shards finds those on which the group has offsets.
     pub has_two_passes: bool,
     pub is_first_pass: bool,
     pub rows: Vec<ProgressRow>,

@@ -100,7 +100,7 @@ pub enum Wait {
     OtherMember,
     /// For a topic, or for news of the consumers.
     Catalog,
-    /// For this connection's next slice of effort.
+    /// For this connection's next slice of effort. `WaitingReads` relies on the order of this variant and the two below.
     Slice(ConnectionId),
     Disk,
     /// Only the first of a connection's is tried, so that thousands from one client cost no more than one.

@@ -42,7 +42,7 @@ impl Frontend for Recorder {
         self.resumed.push(session);
     }
 
-    fn submit_unblocked(&mut self, _: Dispatcher<'_>, _: Now) {}
+    fn submit_unblocked(&mut self, _: &mut Dispatcher<'_>, _: Now) {}
 
     fn handle_second(&mut self, _: Instant) -> Vec<Count> {
         Vec::new()
