@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hdrhistogram::serialization::{Deserializer, Serializer, V2DeflateSerializer, V2Serializer};
 
@@ -46,7 +46,7 @@ pub fn encode(histogram: &Histogram) -> String {
 }
 
 /// Decodes and adds up histograms that [`encode`] made.
-pub fn sum<'a>(encoded: impl IntoIterator<Item = &'a str>) -> anyhow::Result<Histogram> {
+pub fn sum<'a>(encoded: impl IntoIterator<Item = &'a str>) -> Result<Histogram> {
     let mut total = new();
     for text in encoded {
         let bytes = BASE64_STANDARD.decode(text).ok().context(DAMAGED)?;

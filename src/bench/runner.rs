@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
 
 use super::load::{Load, LoadResult, ReadMode, Tracker};
@@ -19,11 +19,7 @@ const ROUTE_POLL: Duration = Duration::from_millis(100);
 /// Runs a workload once. A backlog gives two results, the fill's and the drain's, and any other mode gives one.
 /// Lost messages are a result, not an error. `bar` must be [`PROGRESS_STEPS`](super::PROGRESS_STEPS) long, and have
 /// a steady tick if it is visible.
-pub async fn run(
-    cluster: &Cluster,
-    workload: &Workload,
-    bar: &ProgressBar,
-) -> anyhow::Result<Vec<Measurement>> {
+pub async fn run(cluster: &Cluster, workload: &Workload, bar: &ProgressBar) -> Result<Vec<Measurement>> {
     let runner = Runner { cluster, workload, bar };
     runner.begin("preparing");
     if workload.mode == Mode::Drain { Ok(vec![runner.drain_topic().await?]) } else { runner.send().await }
@@ -38,7 +34,7 @@ struct Runner<'a> {
 
 impl Runner<'_> {
     /// Runs any mode that begins by sending.
-    async fn send(&self) -> anyhow::Result<Vec<Measurement>> {
+    async fn send(&self) -> Result<Vec<Measurement>> {
         let Workload { topic, mode, check, timeout, .. } = self.workload;
         let queues = self.write_queues().await?;
         let before = Spans::stored(self.cluster, topic).await?;
@@ -64,7 +60,7 @@ impl Runner<'_> {
         Ok(vec![self.measurement(*mode, queues.len(), sent, checked)])
     }
 
-    async fn drain_topic(&self) -> anyhow::Result<Measurement> {
+    async fn drain_topic(&self) -> Result<Measurement> {
         let topic = &self.workload.topic;
         let stored = match Spans::stored(self.cluster, topic).await {
             Err(error) if error.has_code(response::TOPIC_NOT_EXIST) => Spans(Vec::new()),
@@ -74,7 +70,7 @@ impl Runner<'_> {
         self.drain(&stored, Tracker::new(0, Check::Offsets)).await
     }
 
-    async fn drain(&self, spans: &Spans, mut tracker: Tracker) -> anyhow::Result<Measurement> {
+    async fn drain(&self, spans: &Spans, mut tracker: Tracker) -> Result<Measurement> {
         let mut load = self.load("draining")?;
         load.add_consumer(spans, ReadMode::Drain).await?;
         let drained = load.run(&mut tracker).await?;
@@ -85,7 +81,7 @@ impl Runner<'_> {
         Ok(self.measurement(Mode::Drain, spans.0.len(), drained, checked))
     }
 
-    async fn read_back(&self, spans: &Spans, tracker: &mut Tracker) -> anyhow::Result<()> {
+    async fn read_back(&self, spans: &Spans, tracker: &mut Tracker) -> Result<()> {
         self.read(spans, tracker).await?;
         if tracker.result().missing > 0 {
             tokio::time::sleep(SECOND_LOOK_AFTER).await;
@@ -95,7 +91,7 @@ impl Runner<'_> {
         Ok(())
     }
 
-    async fn read(&self, spans: &Spans, tracker: &mut Tracker) -> anyhow::Result<()> {
+    async fn read(&self, spans: &Spans, tracker: &mut Tracker) -> Result<()> {
         let mut load = self.load("reading back")?;
         load.add_consumer(spans, ReadMode::Check).await?;
         load.run(tracker).await.map(drop)
@@ -106,13 +102,13 @@ impl Runner<'_> {
         self.bar.set_position(0);
     }
 
-    fn load(&self, step: &'static str) -> anyhow::Result<Load> {
+    fn load(&self, step: &'static str) -> Result<Load> {
         self.begin(step);
         Load::new(self.workload.clone(), self.cluster.security().clone(), self.bar.clone())
     }
 
     /// Returns the queues to send to, and creates the topic if need be.
-    async fn write_queues(&self) -> anyhow::Result<Vec<Queue>> {
+    async fn write_queues(&self) -> Result<Vec<Queue>> {
         let Workload { topic, queues, timeout, .. } = self.workload;
         let brokers = match self.cluster.write_queues(topic).await {
             Err(error) if error.has_code(response::TOPIC_NOT_EXIST) => {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
@@ -84,7 +84,7 @@ impl Workload {
         }
     }
 
-    pub fn validate(&self) -> anyhow::Result<()> {
+    pub fn validate(&self) -> Result<()> {
         let bytes = (self.body_bytes + Workload::BATCH_ENTRY_BYTES) * self.batch as usize;
         ensure!(
             self.batch == 1 || bytes <= BODY_BYTES_MAX,

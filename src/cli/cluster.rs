@@ -1,6 +1,6 @@
 //! `kerolox cluster`: shows a cluster, moves a primary, or replaces a voter.
 
-use anyhow::ensure;
+use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use clap::Subcommand;
 
@@ -46,7 +46,7 @@ pub enum Command {
 
 impl Command {
     /// Every subcommand ends by showing the status.
-    pub async fn run(self) -> anyhow::Result<()> {
+    pub async fn run(self) -> Result<()> {
         let (Command::Status(common)
         | Command::Handover { common, .. }
         | Command::ReplaceVoter { common, .. }) = &self;
@@ -72,7 +72,7 @@ impl Command {
     }
 }
 
-fn print_status(ClusterStatus { controller, groups }: &ClusterStatus) -> anyhow::Result<()> {
+fn print_status(ClusterStatus { controller, groups }: &ClusterStatus) -> Result<()> {
     let voters = controller.voters.join(", ");
     if voters.is_empty() {
         print::line("Controller: waiting until all of --peers are up together")?;

@@ -1,6 +1,6 @@
 //! Reports the brokers that a command's output leaves out, so that a partial result never looks whole.
 
-use anyhow::bail;
+use anyhow::{Result, bail};
 
 use super::print;
 use crate::client::{Cluster, Error};
@@ -18,7 +18,7 @@ pub async fn warn(cluster: &Cluster, failures: &[(String, Error)]) {
 
 /// Fails if a broker has no primary. A command that promises all of a topic's messages prints the messages that it can
 /// get, and then returns this result.
-pub async fn check(cluster: &Cluster) -> anyhow::Result<()> {
+pub async fn check(cluster: &Cluster) -> Result<()> {
     let absent = cluster.absent_brokers().await;
     if !absent.is_empty() {
         bail!(

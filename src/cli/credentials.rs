@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, Result, bail};
 use clap::Args;
 
 use crate::client::Security;
@@ -28,7 +28,7 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    pub fn security(&self) -> anyhow::Result<Security> {
+    pub fn security(&self) -> Result<Security> {
         let secret = match &self.secret_file {
             Some(path) => Some(read_secret(path, "--secret-file", 1)?),
             None => std::env::var(SECRET_VARIABLE).ok().filter(|secret| !secret.is_empty()),

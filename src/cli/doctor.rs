@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use clap::Args;
 use serde::Serialize;
@@ -78,7 +78,7 @@ impl Check {
 }
 
 impl Doctor {
-    pub fn run(self) -> anyhow::Result<()> {
+    pub fn run(self) -> Result<()> {
         let options = self.data_dir.options()?;
         let spinner = progress::spinner("Checking");
         // The limit is raised before a ring is tried, as at a start.
@@ -97,7 +97,7 @@ impl Doctor {
     }
 }
 
-fn print_checks(checks: &[Check]) -> anyhow::Result<()> {
+fn print_checks(checks: &[Check]) -> Result<()> {
     let rows = checks.iter().map(|check| {
         let status = match check.status {
             Status::Ok => "ok",
@@ -140,7 +140,7 @@ fn open_files() -> Check {
 }
 
 /// A directory that does not exist yet is judged by the one in which it would be made.
-fn disk(options: &Options) -> anyhow::Result<Vec<Check>> {
+fn disk(options: &Options) -> Result<Vec<Check>> {
     let path = std::path::absolute(&options.data_dir)?;
     let existing = path.ancestors().find(|it| it.exists()).unwrap_or(Path::new("/"));
     let volume = Volume::of(existing)?;

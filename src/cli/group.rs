@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::bail;
+use anyhow::{Result, bail};
 use clap::Subcommand;
 use serde_json::{Value, json};
 
@@ -48,7 +48,7 @@ pub enum Command {
 }
 
 impl Command {
-    pub async fn run(self) -> anyhow::Result<()> {
+    pub async fn run(self) -> Result<()> {
         match self {
             Command::List(common) => list(&common).await,
             Command::Describe(Named { name, common }) => describe(&common, &name).await,
@@ -79,7 +79,7 @@ impl Command {
     }
 }
 
-async fn list(common: &Common) -> anyhow::Result<()> {
+async fn list(common: &Common) -> Result<()> {
     let cluster = common.cluster()?;
     let spinner = progress::spinner("Listing the groups");
     let list = cluster.list_groups().await?;
@@ -100,7 +100,7 @@ async fn list(common: &Common) -> anyhow::Result<()> {
     print::table(["GROUP", "KIND", "MEMBERS", "LAG", "FAULTS"], rows)
 }
 
-async fn describe(common: &Common, name: &str) -> anyhow::Result<()> {
+async fn describe(common: &Common, name: &str) -> Result<()> {
     let cluster = common.cluster()?;
     let brokers = &cluster.describe_group(name).await?;
     completeness::warn(&cluster, &[]).await;

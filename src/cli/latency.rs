@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal};
 use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::{Result, bail};
 use clap::Args;
 use serde_json::{Value, json};
 
@@ -37,7 +37,7 @@ pub struct Latency {
 }
 
 impl Latency {
-    pub async fn run(self) -> anyhow::Result<()> {
+    pub async fn run(self) -> Result<()> {
         let cluster = self.common.cluster()?;
         loop {
             let brokers = self.ask(&cluster).await?;
@@ -59,7 +59,7 @@ impl Latency {
     }
 
     /// Returns the name and the report of each broker that times its stages.
-    async fn ask(&self, cluster: &Cluster) -> anyhow::Result<Vec<(String, LatencyReport)>> {
+    async fn ask(&self, cluster: &Cluster) -> Result<Vec<(String, LatencyReport)>> {
         let mut reports = Vec::new();
         for (broker, address) in cluster.primaries().await? {
             let answer = cluster.call(&address, request::LATENCY, |it| {
@@ -79,7 +79,7 @@ impl Latency {
     }
 }
 
-fn print_report(broker: &str, report: &LatencyReport) -> anyhow::Result<()> {
+fn print_report(broker: &str, report: &LatencyReport) -> Result<()> {
     let LatencyReport { window_seconds: seconds, stages } = report;
     let broker = print::escaped(broker);
     if stages.is_empty() {

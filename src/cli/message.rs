@@ -1,6 +1,6 @@
 //! `kerolox message`: finds messages by id or key.
 
-use anyhow::bail;
+use anyhow::{Result, bail};
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 use futures_util::{StreamExt, stream};
@@ -36,7 +36,7 @@ pub struct Message {
 }
 
 impl Message {
-    pub async fn run(self) -> anyhow::Result<()> {
+    pub async fn run(self) -> Result<()> {
         let cluster = self.common.cluster()?;
         let topic = self.topic.as_deref();
         let at_offset = lookup::by_offset_id(&cluster, &self.wanted, topic).await?;
@@ -71,7 +71,7 @@ impl Message {
         Ok(())
     }
 
-    async fn search_everywhere(&self, cluster: &Cluster) -> anyhow::Result<Found> {
+    async fn search_everywhere(&self, cluster: &Cluster) -> Result<Found> {
         let mut topics = cluster.topics().await?;
         topics.retain(|it| {
             !names::is_system_topic(it) || names::is_group_topic(it) || it == names::UNDECIDED_TOPIC

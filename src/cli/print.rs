@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 use std::time::{Duration, UNIX_EPOCH};
 
+use anyhow::Result;
 use comfy_table::{Table, presets};
 use serde::Serialize;
 
@@ -19,31 +20,28 @@ macro_rules! row {
 pub(super) use row;
 
 /// Writes whole lines without escaping them.
-pub fn raw(lines: &[u8]) -> anyhow::Result<()> {
+pub fn raw(lines: &[u8]) -> Result<()> {
     match io::stdout().write_all(lines) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(StdoutClosed.into()),
         result => Ok(result?),
     }
 }
 
-pub fn line(text: impl Display) -> anyhow::Result<()> {
+pub fn line(text: impl Display) -> Result<()> {
     raw((escaped_lines(&text.to_string()) + "\n").as_bytes())
 }
 
-pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
+pub fn json(value: &impl Serialize) -> Result<()> {
     raw((serde_json::to_string(value)? + "\n").as_bytes())
 }
 
 /// Lets a command go on with its work although nobody reads its output any more.
-pub fn ignore_closed(printed: anyhow::Result<()>) -> anyhow::Result<()> {
+pub fn ignore_closed(printed: Result<()>) -> Result<()> {
     printed.or_else(|error| if error.is::<StdoutClosed>() { Ok(()) } else { Err(error) })
 }
 
 /// Prints rows, which [`row!`] builds, in aligned columns.
-pub fn table<const N: usize>(
-    header: [&str; N],
-    rows: impl IntoIterator<Item = [String; N]>,
-) -> anyhow::Result<()> {
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header);
     table.add_rows(rows.into_iter().map(|row| row.map(|cell| escaped(&cell))));

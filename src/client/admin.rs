@@ -231,7 +231,7 @@ impl Admin {
 }
 
 impl fmt::Debug for Admin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("Admin").finish_non_exhaustive()
     }
 }

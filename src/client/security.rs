@@ -42,7 +42,7 @@ impl Security {
 }
 
 impl fmt::Debug for Security {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (has_account, has_tls) = (self.signer.is_some(), self.trust.is_some());
         f.debug_struct("Security").field("account", &has_account).field("tls", &has_tls).finish()
     }

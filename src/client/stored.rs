@@ -23,7 +23,7 @@ pub struct StoredMessage {
 
 impl StoredMessage {
     /// `more_retries` are those that the broker knows nothing of.
-    pub(super) fn new(message: &Message<'_>, broker: Arc<str>, more_retries: u32) -> Result<Self, Error> {
+    pub(super) fn new(message: &Message, broker: Arc<str>, more_retries: u32) -> Result<Self, Error> {
         let (draft, place) = (message.draft(), message.place());
         let body = inflate(message).map_err(|cause| {
             let Place { queue_id, queue_offset, .. } = place;
@@ -120,7 +120,7 @@ impl StoredMessage {
 }
 
 impl fmt::Debug for StoredMessage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("StoredMessage")
             .field("id", &self.id())
             .field("topic", &self.topic)

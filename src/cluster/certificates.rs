@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, Result, anyhow};
 use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::server::NoServerSessionStorage;
@@ -18,12 +18,7 @@ pub struct Certificates {
 
 impl Certificates {
     /// Takes PEM. `dialled_at` has the addresses at which other nodes, trusting what we trust, will ask for TLS.
-    pub fn new(
-        chain: &[u8],
-        key: &[u8],
-        trusted: &[u8],
-        dialled_at: &[String],
-    ) -> anyhow::Result<Certificates> {
+    pub fn new(chain: &[u8], key: &[u8], trusted: &[u8], dialled_at: &[String]) -> Result<Certificates> {
         let chain = certificates(chain).context("--tls-cert is of no use")?;
         let key = PrivateKeyDer::from_pem_slice(key)
             .map_err(|_| anyhow!("--tls-key holds no private key in PEM form, or only an encrypted one"))?;

@@ -47,7 +47,7 @@ impl Dispatcher<'_> {
     /// If it takes the request, the outcome reaches the front end in a later turn. Call [`Dispatcher::flush`] after the
     /// last request that a session has ready.
     #[inline(always)]
-    pub fn submit(&mut self, request: Request<'_>, from: &RequestContext) -> Result<(), Declined> {
+    pub fn submit(&mut self, request: Request, from: &RequestContext) -> Result<(), Declined> {
         let cx = &mut Submission { from, shared: self.shared, catalog: self.catalog, mailbox: self.mailbox };
         match request {
             // This shortcut keeps the commonest request out of the large function.
@@ -62,18 +62,14 @@ impl Dispatcher<'_> {
     }
 
     /// Call before submitting a request that its client has made in a namespace.
-    pub fn check_namespace(
-        &mut self,
-        usage: NamespaceUse<'_>,
-        from: &RequestContext,
-    ) -> Result<(), Declined> {
+    pub fn check_namespace(&mut self, usage: NamespaceUse, from: &RequestContext) -> Result<(), Declined> {
         let Dispatcher { shared, catalog, mailbox, .. } = self;
         check_namespace(usage, &mut Submission { from, shared, catalog, mailbox })
     }
 }
 
 /// The one list of what the engine does with each request.
-fn dispatch(request: Request<'_>, batcher: &mut Batcher, cx: &mut Submission) -> Result<(), Declined> {
+fn dispatch(request: Request, batcher: &mut Batcher, cx: &mut Submission) -> Result<(), Declined> {
     let (from, catalog, here) = (cx.from, cx.catalog, cx.mailbox.shard);
     match request {
         Request::Send(send) => batcher.add(send, cx)?,

@@ -25,7 +25,7 @@ impl Submission<'_> {
         Ok(())
     }
 
-    pub fn find_queue(&self, name: QueueName<'_>) -> Result<QueueKey> {
+    pub fn find_queue(&self, name: QueueName) -> Result<QueueKey> {
         find_queue(self.catalog, name.topic, name.queue_id)
     }
 }

@@ -131,7 +131,7 @@ impl Sender {
     }
 
     /// Handles what the replica has sent, and fails if it has been silent for too long.
-    pub fn receive(&mut self, cx: &Context<'_>) -> Result<(), LinkFault> {
+    pub fn receive(&mut self, cx: &Context) -> Result<(), LinkFault> {
         while let Some(item) = self.link.receive()? {
             match (item, self.phase) {
                 (
@@ -191,7 +191,7 @@ impl Sender {
         log_id: u64,
         epochs: &[Epoch],
         end: Position,
-        cx: &Context<'_>,
+        cx: &Context,
     ) -> Result<(), LinkFault> {
         let log = cx.log;
         let is_ours = log_id == log.geometry.log_id;
@@ -221,7 +221,7 @@ impl Sender {
     }
 
     /// Queues as much as the link has room for. What is no longer in memory is read from disk.
-    pub fn send(&mut self, cx: &Context<'_>, ring: &mut dyn Ring) -> Result<(), LinkFault> {
+    pub fn send(&mut self, cx: &Context, ring: &mut dyn Ring) -> Result<(), LinkFault> {
         let (log, now) = (cx.log, cx.now);
         let committed = log.committed.get();
         let has_news = committed > self.told.0 && self.sent < cx.written;

@@ -7,7 +7,7 @@ use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 use super::{CODEC_LZ4, CODEC_MASK, CODEC_ZSTD, FLAG_COMPRESSED, Message};
 
 /// The body as it was produced. Fails if it is malformed or would be longer than `bytes_max`.
-pub fn inflate(message: &Message<'_>, bytes_max: u64) -> io::Result<Vec<u8>> {
+pub fn inflate(message: &Message, bytes_max: u64) -> io::Result<Vec<u8>> {
     let too_long = || io::Error::other(format!("it inflates to over {bytes_max} bytes"));
     let source: Box<dyn Read> = match message.system_flag() & CODEC_MASK {
         _ if message.system_flag() & FLAG_COMPRESSED == 0 => return Ok(message.body.to_vec()),
@@ -33,7 +33,7 @@ pub fn inflate(message: &Message<'_>, bytes_max: u64) -> io::Result<Vec<u8>> {
 
 /// Whether the message says that it is compressed, but its body does not even begin as that codec's output does. A Java
 /// consumer would drop it, and all that follow it in the same answer.
-pub fn is_falsely_flagged(message: &Message<'_>) -> bool {
+pub fn is_falsely_flagged(message: &Message) -> bool {
     if message.system_flag() & FLAG_COMPRESSED == 0 {
         return false;
     }

@@ -75,7 +75,7 @@ impl Default for DelayLevels {
 }
 
 impl fmt::Display for DelayLevels {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let words = self.0.iter().filter_map(|seconds| {
             let (unit, length) = UNIT_SECONDS.iter().find(|(_, length)| seconds % length == 0)?;
             Some(format!("{}{unit}", seconds / length))
@@ -120,7 +120,7 @@ pub struct Context<'a> {
 impl Schedule {
     /// `None` means at once. Retries and dead letters carry the properties of their first delivery, which have had
     /// their effect.
-    pub fn of(topic: &str, properties: &[u8], context: Context<'_>) -> Result<Option<Schedule>> {
+    pub fn of(topic: &str, properties: &[u8], context: Context) -> Result<Option<Schedule>> {
         let Context { now_ms, levels, prepared_by } = context;
         if topic.starts_with(DEAD_LETTER_PREFIX) {
             return Ok(None);

@@ -97,7 +97,7 @@ impl Stream {
         poll_fn(|cx| stream.poll_handshake(cx)).await.map(|()| stream)
     }
 
-    fn poll_handshake(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_handshake(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         loop {
             ready!(self.poll_send(cx))?;
             if !self.tls.as_ref().is_some_and(TlsSession::is_handshaking) {
@@ -118,13 +118,13 @@ impl Stream {
         }
     }
 
-    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_send(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         let Stream { socket, tls: Some(session), .. } = self else { return Poll::Ready(Ok(())) };
         session.poll_send(|slices| Pin::new(&mut *socket).poll_write_vectored(cx, slices))
     }
 
     /// Reads the socket once. False at its end.
-    fn poll_decrypt(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<bool>> {
+    fn poll_decrypt(&mut self, cx: &mut Context) -> Poll<io::Result<bool>> {
         let Stream { socket, tls: Some(session), input } = self else { return Poll::Ready(Ok(false)) };
         let mut room = [MaybeUninit::uninit(); READ_BYTES];
         let mut received = ReadBuf::uninit(&mut room);
@@ -139,7 +139,7 @@ impl Stream {
 }
 
 impl AsyncRead for Stream {
-    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context, out: &mut ReadBuf) -> Poll<io::Result<()>> {
         let this = self.get_mut();
         if this.tls.is_none() && this.unread().is_empty() {
             return Pin::new(&mut this.socket).poll_read(cx, out);
@@ -154,7 +154,7 @@ impl AsyncRead for Stream {
 }
 
 impl AsyncWrite for Stream {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context, data: &[u8]) -> Poll<io::Result<usize>> {
         let Stream { socket, tls, .. } = self.get_mut();
         match tls {
             Some(session) => {
@@ -164,11 +164,11 @@ impl AsyncWrite for Stream {
         }
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
         Poll::Ready(Ok(()))
     }
 
-    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
         Pin::new(&mut self.get_mut().socket).poll_shutdown(cx)
     }
 }

@@ -104,7 +104,7 @@ impl<F: FnMut(&[IoSlice<'_>]) -> Poll<io::Result<usize>>> Write for Sink<F> {
         self.write_vectored(&[IoSlice::new(data)])
     }
 
-    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+    fn write_vectored(&mut self, slices: &[IoSlice]) -> io::Result<usize> {
         match (self.0)(slices) {
             Poll::Ready(written) => written,
             Poll::Pending => Err(ErrorKind::WouldBlock.into()),

@@ -55,12 +55,7 @@ impl Trust {
     }
 
     /// Whether a server at `address` that showed this certificate, with the rest of its chain, would be believed now.
-    pub fn check(
-        &self,
-        own: &CertificateDer<'_>,
-        chain: &[CertificateDer<'_>],
-        address: &str,
-    ) -> io::Result<()> {
+    pub fn check(&self, own: &CertificateDer, chain: &[CertificateDer], address: &str) -> io::Result<()> {
         let verified = self.verifier.verify_server_cert(own, chain, &host(address)?, &[], UnixTime::now());
         verified.map(drop).map_err(io::Error::other)
     }

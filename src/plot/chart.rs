@@ -73,7 +73,7 @@ impl Chart<'_> {
     }
 
     /// Draws the chart at the top of `area`, and the legend below it.
-    pub fn draw(&self, area: &Canvas<'_>, series: &[Series]) -> anyhow::Result<()> {
+    pub fn draw(&self, area: &Canvas, series: &[Series]) -> anyhow::Result<()> {
         // The arithmetic of the ticks would overflow on values of extreme size.
         let can_show = |&(x, y): &(f64, f64)| {
             [self.x.scale.position(x), self.y.scale.position(y)].iter().all(|at| at.is_finite())

@@ -67,7 +67,7 @@ impl Socket {
         unsafe { BorrowedFd::borrow_raw(self.0.as_raw_fd()) }.try_clone_to_owned().map(Into::into)
     }
 
-    pub fn poll_read(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+    pub fn poll_read(&mut self, cx: &mut Context, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.0).poll_read(cx, buffer)
     }
 
@@ -80,7 +80,7 @@ impl Socket {
         }
     }
 
-    pub fn poll_write(&mut self, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+    pub fn poll_write(&mut self, cx: &mut Context, data: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.0).poll_write(cx, data)
     }
 }
@@ -114,7 +114,7 @@ pub struct Alarm(Option<(Instant, Timer)>);
 
 impl Alarm {
     /// Arranges a wake-up no later than `deadline`. It is ready when that is due, and sometimes before.
-    pub fn poll_by(&mut self, cx: &mut Context<'_>, deadline: Instant) -> Poll<()> {
+    pub fn poll_by(&mut self, cx: &mut Context, deadline: Instant) -> Poll<()> {
         let now = Instant::now();
         match &self.0 {
             Some((armed, _)) if *armed > now && *armed <= deadline => Poll::Pending,
@@ -142,7 +142,7 @@ impl Nudge {
     pub const SOCKETS: usize = RING_DEPTH / 4;
 
     /// Call at every poll of one long-lived task.
-    pub fn notice(&self, cx: &Context<'_>) {
+    pub fn notice(&self, cx: &Context) {
         self.waker.get_or_init(|| cx.waker().clone());
         self.unseen.store(0, Relaxed);
     }

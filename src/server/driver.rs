@@ -209,7 +209,7 @@ impl Driver {
 
     fn poll_connection(
         &mut self,
-        cx: &mut Context<'_>,
+        cx: &mut Context,
         id: ConnectionId,
         ClientSocket { socket, tls, is_trickling }: &mut ClientSocket,
     ) -> Poll<io::Result<()>> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::bail;
+use anyhow::{Result, bail};
 
 use super::config::Config;
 use super::config::options::TlsMode;
@@ -30,7 +30,7 @@ pub struct Node {
 
 impl Node {
     /// Loads the security files, locks the data directory and starts Raft. It does not open the log.
-    pub async fn open(mut config: Config) -> anyhow::Result<Arc<Node>> {
+    pub async fn open(mut config: Config) -> Result<Arc<Node>> {
         let security = SecurityConfig::load(&config)?;
         config.settings.accounts.clone_from(&security.accounts);
         let Config { options, local, cluster, .. } = &config;

@@ -48,7 +48,7 @@ macro_rules! changes {
             }
 
             /// `None` if the record's kind is not of this family.
-            pub fn decode(record: &Record<'_>) -> Result<Option<$family>, ApplyError> {
+            pub fn decode(record: &Record) -> Result<Option<$family>, ApplyError> {
                 Ok(match record.kind {
                     $($kind => Some($family::$variant(decode(record)?)),)*
                     _ => None,
@@ -398,7 +398,7 @@ fn encode(out: &mut Vec<u8>, kind: u8, topic: TopicId, payload: &impl Serialize)
     });
 }
 
-fn decode<T: DeserializeOwned>(record: &Record<'_>) -> Result<T, ApplyError> {
+fn decode<T: DeserializeOwned>(record: &Record) -> Result<T, ApplyError> {
     match postcard::take_from_bytes(record.payload()) {
         Ok((payload, rest)) if rest.is_empty() || record.kind == record::KIND_VOID => Ok(payload),
         _ => Err(ApplyError::Invalid(format!("a record of kind {} is malformed", record.kind))),

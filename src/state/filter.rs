@@ -88,12 +88,7 @@ impl Filter {
     }
 
     /// Whether the message is wanted. `None` means that an SQL92 filter has paused: see [`Selector::matches`].
-    pub fn matches(
-        &self,
-        message: &Message<'_>,
-        progress: &mut Progress,
-        effort: &mut Effort,
-    ) -> Option<bool> {
+    pub fn matches(&self, message: &Message, progress: &mut Progress, effort: &mut Effort) -> Option<bool> {
         effort.add(message.properties.len() * SCAN_STEPS_PER_BYTE);
         match self {
             Filter::All => Some(true),

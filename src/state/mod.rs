@@ -92,7 +92,7 @@ impl Default for State {
 
 impl State {
     /// Applies one committed record. An error means that the log is damaged or was written by a newer release.
-    pub fn apply(&mut self, record: &Record<'_>) -> Result<Applied, ApplyError> {
+    pub fn apply(&mut self, record: &Record) -> Result<Applied, ApplyError> {
         let unknown =
             || ApplyError::Unknown(format!("record kind {}, version {}", record.kind, record.version));
         if record.version != record::VERSION {
@@ -167,7 +167,7 @@ pub fn owner(key: QueueKey, shards: usize) -> usize {
 }
 
 impl Replay for State {
-    fn apply(&mut self, record: &Record<'_>) -> Result<(), ApplyError> {
+    fn apply(&mut self, record: &Record) -> Result<(), ApplyError> {
         State::apply(self, record).map(drop)
     }
 
@@ -184,7 +184,7 @@ impl Replay for State {
         self.catalog.as_ref().map(Catalog::epochs).unwrap_or_default()
     }
 
-    fn epoch_in(&self, record: &Record<'_>) -> Option<Epoch> {
+    fn epoch_in(&self, record: &Record) -> Option<Epoch> {
         let Ok(Some(CatalogChange::Epoch(epoch))) = CatalogChange::decode(record) else { return None };
         Some(epoch)
     }

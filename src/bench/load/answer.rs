@@ -68,7 +68,7 @@ impl Scanner {
 }
 
 /// Parses the digits that follow `key`.
-fn number_after(key: &Finder<'_>, text: &[u8]) -> Option<u64> {
+fn number_after(key: &Finder, text: &[u8]) -> Option<u64> {
     let rest = &text[key.find(text)? + key.needle().len()..];
     let digits = rest.iter().take_while(|byte| byte.is_ascii_digit()).count();
     str::from_utf8(&rest[..digits]).ok()?.parse().ok()

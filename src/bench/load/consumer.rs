@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, Result, bail};
 
 use super::answer::Answer;
 use super::meter::Stats;
@@ -78,7 +78,7 @@ impl Consumer {
         spans: &Spans,
         mode: ReadMode,
         workload: &Workload,
-    ) -> anyhow::Result<Consumer> {
+    ) -> Result<Consumer> {
         let mut cursors = Vec::new();
         for spans in spans.0.chunk_by(|(a, _), (b, _)| a.broker == b.broker) {
             let mut own = Vec::new();
@@ -114,7 +114,7 @@ impl Consumer {
     }
 
     /// Sends a pull for each cursor that is ready, up to the limit in flight.
-    pub fn write(&mut self, sockets: &mut Sockets, now: Duration) -> anyhow::Result<()> {
+    pub fn write(&mut self, sockets: &mut Sockets, now: Duration) -> Result<()> {
         while let Some((_, index)) = self.paused.pop_front_if(|(until, _)| *until <= now) {
             self.ready.push_back(index);
         }
@@ -139,12 +139,7 @@ impl Consumer {
         self.written.drain(..).try_for_each(|socket| sockets.flush(socket))
     }
 
-    pub fn handle_answer(
-        &mut self,
-        answer: &Answer<'_>,
-        now: Duration,
-        tracker: &mut Tracker,
-    ) -> anyhow::Result<()> {
+    pub fn handle_answer(&mut self, answer: &Answer, now: Duration, tracker: &mut Tracker) -> Result<()> {
         let index = answer.opaque as usize;
         let Some(asked_at) = self.cursors.get_mut(index).and_then(|cursor| cursor.asked_at.take()) else {
             return Ok(());
@@ -210,7 +205,7 @@ impl Consumer {
         mut offset: QueueOffset,
         now: Duration,
         tracker: &mut Tracker,
-    ) -> anyhow::Result<()> {
+    ) -> Result<()> {
         while !records.is_empty() {
             let message = Message::decode(&mut records).context("a pulled message is malformed")?;
             match (self.mode, tracker.arrive(message.properties, message.body)) {

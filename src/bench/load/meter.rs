@@ -38,7 +38,7 @@ impl Stats {
         }
     }
 
-    pub fn count_refusal(&mut self, answer: &Answer<'_>, now: Duration) {
+    pub fn count_refusal(&mut self, answer: &Answer, now: Duration) {
         if self.meter.has_begun(now) {
             self.errors += 1;
             self.first_error.get_or_insert_with(|| answer.refusal());

@@ -15,7 +15,7 @@ mod tracker;
 
 use std::time::{Duration, Instant};
 
-use anyhow::bail;
+use anyhow::{Result, bail};
 pub use consumer::ReadMode;
 use indicatif::ProgressBar;
 pub use tracker::Tracker;
@@ -58,30 +58,30 @@ pub struct LoadResult {
 }
 
 impl Load {
-    pub fn new(workload: Workload, security: Security, bar: ProgressBar) -> anyhow::Result<Load> {
+    pub fn new(workload: Workload, security: Security, bar: ProgressBar) -> Result<Load> {
         let sockets = Sockets::new(security)?;
         Ok(Load { workload, bar, bar_position: 0, sockets, producer: None, consumer: None })
     }
 
-    pub async fn add_producer(&mut self, queues: &[Queue], tracker: &Tracker) -> anyhow::Result<()> {
+    pub async fn add_producer(&mut self, queues: &[Queue], tracker: &Tracker) -> Result<()> {
         self.producer = Some(Producer::connect(&mut self.sockets, queues, &self.workload, tracker).await?);
         Ok(())
     }
 
-    pub async fn add_consumer(&mut self, spans: &Spans, mode: ReadMode) -> anyhow::Result<()> {
+    pub async fn add_consumer(&mut self, spans: &Spans, mode: ReadMode) -> Result<()> {
         self.consumer = Some(Consumer::connect(&mut self.sockets, spans, mode, &self.workload).await?);
         Ok(())
     }
 
     /// Runs to the end on another thread, and tells `tracker` what is acknowledged and what arrives.
-    pub async fn run(self, tracker: &mut Tracker) -> anyhow::Result<LoadResult> {
+    pub async fn run(self, tracker: &mut Tracker) -> Result<LoadResult> {
         let mut lent = std::mem::take(tracker);
         let (result, lent) = tokio::task::spawn_blocking(move || (self.run_loop(&mut lent), lent)).await?;
         *tracker = lent;
         result
     }
 
-    fn run_loop(mut self, tracker: &mut Tracker) -> anyhow::Result<LoadResult> {
+    fn run_loop(mut self, tracker: &mut Tracker) -> Result<LoadResult> {
         thread::reduce_timer_slack();
         let mut scanner = Scanner::new();
         let mut readable = Vec::new();
@@ -123,7 +123,7 @@ impl Load {
         start: Instant,
         scanner: &mut Scanner,
         tracker: &mut Tracker,
-    ) -> anyhow::Result<()> {
+    ) -> Result<()> {
         self.sockets.read(socket)?;
         let now = start.elapsed();
         let mut producer = self.producer.as_mut().filter(|producer| producer.owns(socket));
@@ -143,7 +143,7 @@ impl Load {
     }
 
     /// Says whether the load has finished, and updates the progress. Fails if the broker has been silent for too long.
-    fn is_over(&mut self, now: Duration, tracker: &Tracker) -> anyhow::Result<bool> {
+    fn is_over(&mut self, now: Duration, tracker: &Tracker) -> Result<bool> {
         let timeout = self.workload.timeout;
         let (is_over, share, silence) = match (&self.producer, &self.consumer) {
             (Some(producer), Some(consumer)) if producer.is_over(now) => {

@@ -135,7 +135,7 @@ impl Producer {
         Ok(())
     }
 
-    pub fn handle_answer(&mut self, answer: &Answer<'_>, now: Duration, tracker: &mut Tracker) {
+    pub fn handle_answer(&mut self, answer: &Answer, now: Duration, tracker: &mut Tracker) {
         let slot = answer.opaque.wrapping_sub(OPAQUE_BASE) as usize;
         let Some(id) = self.slots.get_mut(slot).and_then(Option::take) else { return };
         self.free.push_back(slot);

@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 use std::task::Poll;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, Result, bail};
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -58,7 +58,7 @@ impl Sockets {
         Ok(Sockets { epoll, sockets: Vec::new(), security, decoder: Decoder::default(), spare: Vec::new() })
     }
 
-    pub async fn open(&mut self, address: &str) -> anyhow::Result<usize> {
+    pub async fn open(&mut self, address: &str) -> Result<usize> {
         let Detached { socket: stream, tls, .. } =
             Connection::connect(address, &self.security).await?.detach()?;
         let socket = self.sockets.len();
@@ -96,7 +96,7 @@ impl Sockets {
     }
 
     /// Writes as much of the output as the socket takes.
-    pub fn flush(&mut self, number: usize) -> anyhow::Result<()> {
+    pub fn flush(&mut self, number: usize) -> Result<()> {
         let socket = &mut self.sockets[number];
         if socket.output.is_empty() {
             return Ok(());
@@ -117,7 +117,7 @@ impl Sockets {
 
     /// Sleeps until a socket is ready, but no longer than `limit` or [`SLEEP_MAX`]. Writes to the blocked sockets that
     /// have room again, and lists in `readable` the sockets to read.
-    pub fn wait(&mut self, limit: Option<Duration>, readable: &mut Vec<usize>) -> anyhow::Result<()> {
+    pub fn wait(&mut self, limit: Option<Duration>, readable: &mut Vec<usize>) -> Result<()> {
         readable.clear();
         let exactly = limit.filter(|&limit| limit < SLEEP_MAX);
         // epoll's own timeout is in milliseconds before Linux 5.11.
@@ -145,7 +145,7 @@ impl Sockets {
     }
 
     /// Reads once. Take every whole frame before the next read.
-    pub fn read(&mut self, socket: usize) -> anyhow::Result<()> {
+    pub fn read(&mut self, socket: usize) -> Result<()> {
         let socket = &mut self.sockets[socket];
         if socket.taken > 0 {
             socket.input.copy_within(socket.taken..socket.filled, 0);
@@ -172,7 +172,7 @@ impl Sockets {
         Ok(())
     }
 
-    pub fn next_frame(&mut self, socket: usize) -> anyhow::Result<Option<(Prefix, &[u8])>> {
+    pub fn next_frame(&mut self, socket: usize) -> Result<Option<(Prefix, &[u8])>> {
         let socket = &mut self.sockets[socket];
         let rest = &socket.input[socket.taken..socket.filled];
         let Some(prefix) = Prefix::decode(rest)?.filter(|prefix| prefix.frame_end <= rest.len()) else {
@@ -199,7 +199,7 @@ impl Socket {
     }
 
     /// Turns "would block" into `None`.
-    fn unless_blocked(&self, result: io::Result<usize>) -> anyhow::Result<Option<usize>> {
+    fn unless_blocked(&self, result: io::Result<usize>) -> Result<Option<usize>> {
         let failed = || format!("the connection to the broker at {} failed", self.address);
         match result {
             Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => Ok(None),

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::{RunGroup, hdr, page};
 use crate::bench::outcome::Interval;
@@ -24,7 +24,7 @@ pub struct OutputFiles {
 }
 
 impl OutputFiles {
-    pub fn create(directory: &Path, workload: &Workload) -> anyhow::Result<OutputFiles> {
+    pub fn create(directory: &Path, workload: &Workload) -> Result<OutputFiles> {
         let advice = || format!("cannot write in {}: give --out another folder", directory.display());
         fs::create_dir_all(directory).with_context(advice)?;
         let parts: Vec<_> =
@@ -43,7 +43,7 @@ impl OutputFiles {
     }
 
     /// Appends to the JSON, and writes the run's histograms.
-    pub fn add(&mut self, measured: &Measurement, repeat: u32) -> anyhow::Result<()> {
+    pub fn add(&mut self, measured: &Measurement, repeat: u32) -> Result<()> {
         let run = &measured.run;
         let line = serde_json::to_string(run)? + "\n";
         self.results.write_all(line.as_bytes()).with_context(|| cannot_write(&self.path("json")))?;
@@ -77,12 +77,12 @@ impl Drop for OutputFiles {
     }
 }
 
-pub fn write_page(path: &Path, groups: &[RunGroup<'_>]) -> anyhow::Result<()> {
+pub fn write_page(path: &Path, groups: &[RunGroup]) -> Result<()> {
     write(path, |out| out.write_all(page::render(groups).as_bytes()))
 }
 
 /// Reads saved runs, one on each line or indented by a tool. A run with no label gets the file's name.
-pub fn read_runs(path: &Path) -> anyhow::Result<Vec<Run>> {
+pub fn read_runs(path: &Path) -> Result<Vec<Run>> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(RESULTS_BYTES_MAX + 1).read_to_end(&mut bytes))
@@ -97,7 +97,7 @@ pub fn read_runs(path: &Path) -> anyhow::Result<Vec<Run>> {
     Ok(runs)
 }
 
-fn parse(bytes: &[u8]) -> anyhow::Result<Vec<Run>> {
+fn parse(bytes: &[u8]) -> Result<Vec<Run>> {
     let json = serde_json::Deserializer::from_slice(bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(bytes));
     let runs: Vec<Run> = json.into_iter().collect::<Result<_, _>>()?;
     ensure!(!runs.is_empty(), "it is empty");
@@ -107,7 +107,7 @@ fn parse(bytes: &[u8]) -> anyhow::Result<Vec<Run>> {
     Ok(runs)
 }
 
-fn write(path: &Path, fill: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) -> anyhow::Result<()> {
+fn write(path: &Path, fill: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) -> Result<()> {
     let mut out = BufWriter::new(File::create(path).with_context(|| cannot_write(path))?);
     fill(&mut out).and_then(|()| out.flush()).with_context(|| cannot_write(path))
 }

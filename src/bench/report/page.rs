@@ -25,7 +25,7 @@ const SETTINGS_HEADER: [&str; 10] = [
     "Started",
 ];
 
-pub fn render(groups: &[RunGroup<'_>]) -> String {
+pub fn render(groups: &[RunGroup]) -> String {
     let has_repeats = groups.iter().any(|group| group.runs.len() > 1);
     let body = html! {
         h1 { "Benchmark report" }
@@ -71,7 +71,7 @@ fn table<const N: usize>(
     }
 }
 
-fn settings_row(group: &RunGroup<'_>) -> [String; 10] {
+fn settings_row(group: &RunGroup) -> [String; 10] {
     let params = group.params;
     let first = group.runs[0];
     let delay = group.runs.iter().filter_map(|run| Some(run.send_delay_us?.p99)).max();
@@ -91,7 +91,7 @@ fn settings_row(group: &RunGroup<'_>) -> [String; 10] {
     ]
 }
 
-fn by_percentile(groups: &[RunGroup<'_>]) -> Markup {
+fn by_percentile(groups: &[RunGroup]) -> Markup {
     let chart = Chart { x: Axis::percentile("Percentile"), y: Axis::log("Milliseconds"), size: CHART_SIZE };
     for_each_kind(groups, &chart, "Latency by percentile", |latency| curve(&latency.histogram))
 }
@@ -107,7 +107,7 @@ fn curve(histogram: &Histogram) -> Vec<(f64, f64)> {
     if histogram.is_empty() { Vec::new() } else { (0..=CURVE_POINTS).map(point).collect() }
 }
 
-fn over_time(groups: &[RunGroup<'_>]) -> Markup {
+fn over_time(groups: &[RunGroup]) -> Markup {
     let throughput = groups.iter().map(|group| {
         // What completes after the end is no sustained rate.
         let end = group.runs.iter().map(|run| run.seconds).fold(0.0, f64::max) + 1e-3;
@@ -123,7 +123,7 @@ fn over_time(groups: &[RunGroup<'_>]) -> Markup {
 }
 
 /// A very short last interval is merged into the one before, because its few samples would look like a drop in latency.
-fn worst_latencies(latency: &Latency<'_>) -> Vec<(f64, f64)> {
+fn worst_latencies(latency: &Latency) -> Vec<(f64, f64)> {
     let mut timeline = latency.worst.timeline.clone();
     if let [first, .., before, last] = &mut timeline[..]
         && last.seconds - before.seconds < first.seconds / 2.0
@@ -157,7 +157,7 @@ fn for_each_kind(
 }
 
 /// Draws a line for each ladder. A closed loop is a dot at the rate that it reached.
-fn by_rate(groups: &[RunGroup<'_>]) -> Markup {
+fn by_rate(groups: &[RunGroup]) -> Markup {
     let mut lines: Vec<Series> = Vec::new();
     for group in groups {
         let rate = group.params.rate.map_or(group.spreads.messages_per_second.median, |rate| rate as f64);

@@ -13,7 +13,7 @@ pub const THROUGHPUT_HEADER: [&str; 7] =
 pub const LATENCY_HEADER: [&str; 9] =
     ["Run", "Latency in ms", "p50", "p90", "p99", "p99.9", "p99.99", "max", "p99 by repeat"];
 
-pub fn throughput_row(group: &RunGroup<'_>) -> [String; 7] {
+pub fn throughput_row(group: &RunGroup) -> [String; 7] {
     let rate = group.spreads.messages_per_second;
     let expected = group.sum(|run| run.check.expected);
     let missing = group.sum(|run| run.check.missing);
@@ -32,7 +32,7 @@ pub fn throughput_row(group: &RunGroup<'_>) -> [String; 7] {
     ]
 }
 
-pub fn latency_rows(group: &RunGroup<'_>) -> Vec<[String; 9]> {
+pub fn latency_rows(group: &RunGroup) -> Vec<[String; 9]> {
     let rows = group.latencies.iter().map(|latency| {
         let Percentiles { p50, p90, p99, p999, p9999, max } = Percentiles::of(&latency.histogram);
         let shown = |us: u64| if latency.histogram.is_empty() { "-".into() } else { milliseconds(us as f64) };
@@ -45,7 +45,7 @@ pub fn latency_rows(group: &RunGroup<'_>) -> Vec<[String; 9]> {
 }
 
 /// Lists what the broker did wrong. Any fault makes `kerolox bench` fail.
-pub fn faults(group: &RunGroup<'_>) -> Vec<String> {
+pub fn faults(group: &RunGroup) -> Vec<String> {
     let name = &group.name;
     let expected = count(group.sum(|run| run.check.expected));
     let mut faults = Vec::new();
@@ -67,7 +67,7 @@ pub fn faults(group: &RunGroup<'_>) -> Vec<String> {
 }
 
 /// Lists what a reader should know before trusting the figures.
-pub fn warnings(group: &RunGroup<'_>) -> Vec<String> {
+pub fn warnings(group: &RunGroup) -> Vec<String> {
     let name = &group.name;
     let mut warnings = Vec::new();
     if let unsent @ 1.. = group.sum(|run| run.unsent) {

@@ -5,14 +5,14 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Args, Command};
 use toml::Value;
 
 const FILE_BYTES_MAX: u64 = 64 << 10;
 
 /// Reads a TOML file whose keys are the long flags of `T`.
-pub fn read<T: Args>(path: &Path) -> anyhow::Result<T> {
+pub fn read<T: Args>(path: &Path) -> Result<T> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes))
@@ -20,7 +20,7 @@ pub fn read<T: Args>(path: &Path) -> anyhow::Result<T> {
     parse(&bytes).with_context(|| format!("in the workload {}", path.display()))
 }
 
-fn parse<T: Args>(bytes: &[u8]) -> anyhow::Result<T> {
+fn parse<T: Args>(bytes: &[u8]) -> Result<T> {
     ensure!(bytes.len() as u64 <= FILE_BYTES_MAX, "it is over 64KiB: is it the right file?");
     let text = str::from_utf8(bytes).ok().context("it is not UTF-8, but perhaps UTF-16: save it as UTF-8")?;
     let command = T::augment_args(Command::new("workload").no_binary_name(true));

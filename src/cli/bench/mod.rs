@@ -5,7 +5,7 @@ mod settings;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{bail, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::{Args, Subcommand};
 
 use self::settings::{Plan, Settings};
@@ -71,7 +71,7 @@ enum Command {
 }
 
 impl Bench {
-    pub async fn run(self) -> anyhow::Result<()> {
+    pub async fn run(self) -> Result<()> {
         if let Some(Command::Report { files, html, json }) = &self.command {
             return write_report(files, html, *json);
         }
@@ -107,7 +107,7 @@ impl Bench {
         plan: &Plan,
         output: &mut Option<OutputFiles>,
         runs: &mut Vec<Run>,
-    ) -> anyhow::Result<()> {
+    ) -> Result<()> {
         let cluster = self.common.cluster()?;
         let total = plan.repeats as usize * plan.workloads.len();
         ensure!(total <= RUNS_MAX, "that makes {total} runs, and the limit is {RUNS_MAX}: lower --repeat");
@@ -145,7 +145,7 @@ impl Bench {
     }
 }
 
-fn write_report(files: &[PathBuf], html: &Path, json: bool) -> anyhow::Result<()> {
+fn write_report(files: &[PathBuf], html: &Path, json: bool) -> Result<()> {
     let mut runs = Vec::new();
     for file in files {
         runs.extend(report::read_runs(file)?);
@@ -167,7 +167,7 @@ fn write_report(files: &[PathBuf], html: &Path, json: bool) -> anyhow::Result<()
     Ok(())
 }
 
-fn print_tables(groups: &[RunGroup<'_>], page: Option<&Path>) -> anyhow::Result<()> {
+fn print_tables(groups: &[RunGroup], page: Option<&Path>) -> Result<()> {
     print::table(report::THROUGHPUT_HEADER, groups.iter().map(report::throughput_row))?;
     print::line("")?;
     print::table(report::LATENCY_HEADER, groups.iter().flat_map(report::latency_rows))?;

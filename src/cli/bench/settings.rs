@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{bail, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::{Args, value_parser};
 
 use super::file;
@@ -76,7 +76,7 @@ pub struct Plan {
 
 impl Settings {
     /// Takes each setting from these flags, or else from the file, or else from its default.
-    pub fn plan(self, path: Option<&Path>) -> anyhow::Result<Plan> {
+    pub fn plan(self, path: Option<&Path>) -> Result<Plan> {
         let file: Settings = path.map(file::read).transpose()?.unwrap_or_default();
         let mode = self.mode.or(file.mode).unwrap_or(Mode::Send);
         let queues = self.queues.or(file.queues);
@@ -115,7 +115,7 @@ impl Settings {
         Ok(Plan { workloads, repeats: self.repeat.or(file.repeat).unwrap_or(1), queues })
     }
 
-    fn refuse_unused(&self, mode: Mode) -> anyhow::Result<()> {
+    fn refuse_unused(&self, mode: Mode) -> Result<()> {
         let is_timed = matches!(mode, Mode::Send | Mode::EndToEnd);
         let unused = [
             ("duration", self.duration.is_some() && !is_timed),

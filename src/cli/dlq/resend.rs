@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, value_parser};
 use indicatif::ProgressBar;
 use serde_json::json;
@@ -41,7 +41,7 @@ pub struct Resend {
 }
 
 impl Resend {
-    pub async fn run(self) -> anyhow::Result<()> {
+    pub async fn run(self) -> Result<()> {
         let cluster = self.common.cluster()?;
         let group = &self.group;
         cluster.check_change().await?;
@@ -86,7 +86,7 @@ struct Resender<'a> {
 }
 
 impl Resender<'_> {
-    async fn resend_queue(&mut self, source: &DeadLetterQueue) -> anyhow::Result<()> {
+    async fn resend_queue(&mut self, source: &DeadLetterQueue) -> Result<()> {
         let mut pages = Pages::of(source, self.options.all);
         let mut resent_to = source.resent_to;
         if self.sent < self.wanted && pages.letters_left() > 0 {
@@ -109,7 +109,7 @@ impl Resender<'_> {
         source: &DeadLetterQueue,
         page: &[Stored],
         resent_to: &mut QueueOffset,
-    ) -> anyhow::Result<()> {
+    ) -> Result<()> {
         for letter in page.iter().take((self.wanted - self.sent) as usize) {
             ensure!(!self.interrupt.is_set(), "interrupted; run it again to go on");
             let to = self.destination(source, letter).await?;
@@ -131,7 +131,7 @@ impl Resender<'_> {
         Ok(())
     }
 
-    async fn destination(&mut self, source: &DeadLetterQueue, letter: &Stored) -> anyhow::Result<Queue> {
+    async fn destination(&mut self, source: &DeadLetterQueue, letter: &Stored) -> Result<Queue> {
         if !self.options.to_original_topic {
             let topic = names::retry_topic(&self.options.group);
             return Ok(Queue { topic, id: 0, ..source.queue.clone() });

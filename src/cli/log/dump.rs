@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::builder::PossibleValuesParser;
 use clap::{Args, value_parser};
 use serde_json::{Value, json};
@@ -61,7 +61,7 @@ pub struct Dump {
 }
 
 impl Dump {
-    pub fn run(self) -> anyhow::Result<()> {
+    pub fn run(self) -> Result<()> {
         if let (Some(from), Some(to)) = (self.from, self.to)
             && from >= to
         {
@@ -101,7 +101,7 @@ struct Printer<'a> {
 }
 
 impl Printer<'_> {
-    fn print_checkpoint(&mut self, directory: &Directory<'_>) -> anyhow::Result<()> {
+    fn print_checkpoint(&mut self, directory: &Directory) -> Result<()> {
         let newest = directory.listing.checkpoints.last();
         let records = directory
             .checkpoint(*newest.context("there is no checkpoint until the log's first segment is full")?)?;
@@ -111,7 +111,7 @@ impl Printer<'_> {
         self.flush()
     }
 
-    fn print_log(&mut self, directory: &Directory<'_>, is_running: bool) -> anyhow::Result<()> {
+    fn print_log(&mut self, directory: &Directory, is_running: bool) -> Result<()> {
         let Directory { listing, geometry, .. } = directory;
         let first = listing.segments.first().map_or(Position(0), |segment| segment.0);
         let (from, mut to) = (self.options.from.map_or(first, Position), self.options.to.map(Position));
@@ -177,7 +177,7 @@ impl Printer<'_> {
     }
 
     /// Most records name their topic only by its id, so this remembers each name that a record gives.
-    fn note_topic(&mut self, record: &Record<'_>) {
+    fn note_topic(&mut self, record: &Record) {
         if let Ok(Some(CatalogChange::Topic(topic))) = CatalogChange::decode(record) {
             self.topics.insert(record.topic, topic.name.to_string());
         } else if let Some(message) = record.message() {
@@ -192,7 +192,7 @@ impl Printer<'_> {
     }
 
     /// A checkpoint's records have no epoch, and no position.
-    fn print(&mut self, record: &Record<'_>, epoch: Option<u64>) -> anyhow::Result<()> {
+    fn print(&mut self, record: &Record, epoch: Option<u64>) -> Result<()> {
         let options = self.options;
         let kind = records::kind_name(record.kind);
         if self.left == 0 || !(options.kind.is_empty() || options.kind.iter().any(|it| it == kind)) {
@@ -233,7 +233,7 @@ impl Printer<'_> {
         if self.out.len() < OUTPUT_BYTES { Ok(()) } else { self.flush() }
     }
 
-    fn flush(&mut self) -> anyhow::Result<()> {
+    fn flush(&mut self) -> Result<()> {
         print::raw(std::mem::take(&mut self.out).as_bytes())
     }
 }
@@ -244,7 +244,7 @@ fn row([position, epoch, kind, topic, details]: [&str; 5]) -> String {
 }
 
 /// Returns the field that follows the message in a release or in a pending message.
-fn trailer(record: &Record<'_>) -> Value {
+fn trailer(record: &Record) -> Value {
     match record.kind {
         KIND_RELEASE => json!({ "pending_id": record.trailer() }),
         _ if record.is_pending() => json!({ "due_ms": record.trailer() }),
@@ -253,7 +253,7 @@ fn trailer(record: &Record<'_>) -> Value {
 }
 
 /// The log does not know its broker's name or address, and a pending message has no offset yet.
-fn message_json(record: &Record<'_>, message: &Stored) -> Value {
+fn message_json(record: &Record, message: &Stored) -> Value {
     let mut value = stored::json(message).unwrap_or_else(|cause| json!({ "error": cause.to_string() }));
     if let Some(fields) = value.as_object_mut() {
         fields.remove("broker");
@@ -265,7 +265,7 @@ fn message_json(record: &Record<'_>, message: &Stored) -> Value {
     value
 }
 
-fn details(record: &Record<'_>, fields: &Value, message: Option<&Stored>) -> String {
+fn details(record: &Record, fields: &Value, message: Option<&Stored>) -> String {
     let mut words: Vec<_> =
         fields.as_object().into_iter().flatten().map(|(name, value)| format!("{name}={value}")).collect();
     if let Some(message) = message {

@@ -7,7 +7,7 @@ mod verify;
 
 use std::path::Path;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, Result, anyhow};
 use clap::Subcommand;
 
 use crate::runtime::read_only::ReadOnlyDisk;
@@ -24,7 +24,7 @@ pub enum Command {
 }
 
 impl Command {
-    pub fn run(self) -> anyhow::Result<()> {
+    pub fn run(self) -> Result<()> {
         match self {
             Command::Verify(command) => command.run(),
             Command::Dump(command) => command.run(),
@@ -35,7 +35,7 @@ impl Command {
 
 /// Opens a data directory for reading, and says whether a broker is running there. If none is, the disk is now locked,
 /// and no broker can start until it is unlocked or dropped.
-fn open(path: &Path) -> anyhow::Result<(ReadOnlyDisk, bool)> {
+fn open(path: &Path) -> Result<(ReadOnlyDisk, bool)> {
     let advice = "name a data directory that this user can read with --data-dir";
     let cannot_read = || format!("cannot read {}; {advice}", path.display());
     let disk = ReadOnlyDisk::open(path).with_context(cannot_read)?;

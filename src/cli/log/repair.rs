@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use serde_json::json;
 
@@ -35,7 +35,7 @@ pub struct Repair {
 }
 
 impl Repair {
-    pub fn run(self) -> anyhow::Result<()> {
+    pub fn run(self) -> Result<()> {
         let path = self.data_dir.options()?.data_dir;
         let (disk, is_running) = super::open(&path)?;
         ensure!(!is_running, "a broker is running in {}: stop it first", path.display());
@@ -58,7 +58,7 @@ impl Repair {
     }
 
     /// Plans the repair and prints the plan. That happens before anything is changed, so that a crash cannot hide a loss.
-    fn plan(&self, disk: &dyn Disk, path: &Path) -> anyhow::Result<Plan<RepairState>> {
+    fn plan(&self, disk: &dyn Disk, path: &Path) -> Result<Plan<RepairState>> {
         let plan = repair::plan::<RepairState>(disk, &progress::bytes_callback())?;
         let plan = plan.ok_or_else(|| super::no_log(path))?;
         let print = if self.json { print_json } else { print_text };
@@ -67,7 +67,7 @@ impl Repair {
     }
 }
 
-fn print_json(actions: &[Action], losses: &Losses) -> anyhow::Result<()> {
+fn print_json(actions: &[Action], losses: &Losses) -> Result<()> {
     print::json(&json!({
         "actions": actions,
         "lost_offsets": losses.offsets,
@@ -76,7 +76,7 @@ fn print_json(actions: &[Action], losses: &Losses) -> anyhow::Result<()> {
     }))
 }
 
-fn print_text(actions: &[Action], Losses { offsets, pending, topics }: &Losses) -> anyhow::Result<()> {
+fn print_text(actions: &[Action], Losses { offsets, pending, topics }: &Losses) -> Result<()> {
     if actions.is_empty() {
         print::line("Nothing needs repair.")?;
     }

@@ -1,6 +1,6 @@
 //! `kerolox log verify`: checks every file of a stopped broker, and changes nothing.
 
-use anyhow::bail;
+use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use clap::Args;
 use serde_json::json;
@@ -27,7 +27,7 @@ pub struct Verify {
 }
 
 impl Verify {
-    pub fn run(self) -> anyhow::Result<()> {
+    pub fn run(self) -> Result<()> {
         let path = self.data_dir.options()?.data_dir;
         let (disk, is_running) = super::open(&path)?;
         if is_running {
@@ -46,7 +46,7 @@ impl Verify {
     }
 }
 
-fn print_json(report: &Report) -> anyhow::Result<()> {
+fn print_json(report: &Report) -> Result<()> {
     print::json(&json!({
         "ok": report.findings.damage_count == 0,
         "start": report.start,
@@ -61,7 +61,7 @@ fn print_json(report: &Report) -> anyhow::Result<()> {
     }))
 }
 
-fn print_text(report: &Report) -> anyhow::Result<()> {
+fn print_text(report: &Report) -> Result<()> {
     for Finding { severity, file, byte, position, detail, remedy } in &report.findings.listed {
         let label = match severity {
             Severity::Damage => "DAMAGE",
@@ -94,11 +94,11 @@ fn print_text(report: &Report) -> anyhow::Result<()> {
 struct Replayed(State);
 
 impl Model for Replayed {
-    fn decode(record: &Record<'_>) -> Result<(), ApplyError> {
+    fn decode(record: &Record) -> Result<(), ApplyError> {
         records::decode(record).map(drop)
     }
 
-    fn apply(&mut self, record: &Record<'_>) -> Result<(), ApplyError> {
+    fn apply(&mut self, record: &Record) -> Result<(), ApplyError> {
         Replay::apply(&mut self.0, record)
     }
 

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use tokio::sync::mpsc;
 
@@ -64,7 +64,7 @@ pub struct LineRules {
 
 /// Starts reading `source`, and returns a channel of its batches in order. An error comes after the batches of all
 /// earlier lines, and ends the channel.
-pub fn read(source: File, rules: LineRules) -> mpsc::Receiver<anyhow::Result<Batch>> {
+pub fn read(source: File, rules: LineRules) -> mpsc::Receiver<Result<Batch>> {
     let (out, batches) = mpsc::channel(BATCHES_QUEUED_MAX);
     std::thread::spawn(move || {
         let source = BufReader::with_capacity(BATCH_BYTES_MAX, source);
@@ -85,11 +85,11 @@ struct Reader {
     rules: LineRules,
     input_bytes: u64,
     open: Batch,
-    out: mpsc::Sender<anyhow::Result<Batch>>,
+    out: mpsc::Sender<Result<Batch>>,
 }
 
 impl Reader {
-    fn run(&mut self) -> anyhow::Result<()> {
+    fn run(&mut self) -> Result<()> {
         let mut number = 0;
         while !self.out.is_closed() {
             number += 1;
@@ -109,7 +109,7 @@ impl Reader {
 
     /// Returns the next line without its ending, and without the byte order mark that each of several
     /// joined files can start with.
-    fn read_line(&mut self, number: u64) -> anyhow::Result<Option<Vec<u8>>> {
+    fn read_line(&mut self, number: u64) -> Result<Option<Vec<u8>>> {
         let bytes_max = match self.rules.format {
             Format::Lines => self.rules.body_bytes_max + 8,
             // JSON takes up to six bytes for one.
@@ -136,7 +136,7 @@ impl Reader {
         Ok(Some(line))
     }
 
-    fn parse(&self, line: Vec<u8>) -> anyhow::Result<Outgoing> {
+    fn parse(&self, line: Vec<u8>) -> Result<Outgoing> {
         let LineRules { format, topic, metadata, body_bytes_max } = &self.rules;
         let message = if *format == Format::Lines {
             Outgoing::new(topic, line, metadata)?

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT;
 use serde::Deserialize;
@@ -34,7 +34,7 @@ struct Fields {
 }
 
 /// Returns the body and the metadata. What the line leaves out, or gives as null, comes from `defaults`.
-pub fn parse(line: &[u8], defaults: &Metadata) -> anyhow::Result<(Vec<u8>, Metadata)> {
+pub fn parse(line: &[u8], defaults: &Metadata) -> Result<(Vec<u8>, Metadata)> {
     let fields = decode(line)?;
     if let Some(name) = fields.others.keys().find(|name| !PLACE_FIELDS.contains(&name.as_str())) {
         bail!(
@@ -76,16 +76,12 @@ pub fn parse(line: &[u8], defaults: &Metadata) -> anyhow::Result<(Vec<u8>, Metad
     Ok((body, metadata))
 }
 
-fn milliseconds(
-    name: &str,
-    value: Value,
-    parse: fn(&str) -> Result<i64, String>,
-) -> anyhow::Result<Option<i64>> {
+fn milliseconds(name: &str, value: Value, parse: fn(&str) -> Result<i64, String>) -> Result<Option<i64>> {
     let Some(text) = scalar(name, value)? else { return Ok(None) };
     parse(&text).map(Some).map_err(|cause| anyhow!("{name} is {}: {cause}", excerpt(&text)))
 }
 
-fn decode(line: &[u8]) -> anyhow::Result<Fields> {
+fn decode(line: &[u8]) -> Result<Fields> {
     let text = str::from_utf8(line).map_err(|_| anyhow!("it is not UTF-8: save the file as UTF-8"))?;
     if text.trim_start().starts_with('[') {
         bail!("it is an array, and each line must be one object: `jq -c '.[]'` converts it");
@@ -102,7 +98,7 @@ fn decode(line: &[u8]) -> anyhow::Result<Fields> {
 }
 
 /// Turns a JSON value into text. Clients drop an empty value, so an empty string counts as none.
-fn scalar(name: &str, value: Value) -> anyhow::Result<Option<String>> {
+fn scalar(name: &str, value: Value) -> Result<Option<String>> {
     Ok(match value {
         Value::Null => None,
         Value::String(text) => Some(text).filter(|text| !text.is_empty()),
@@ -115,7 +111,7 @@ fn scalar(name: &str, value: Value) -> anyhow::Result<Option<String>> {
 }
 
 /// Takes a list of keys, or one string with spaces between the keys as RocketMQ has it.
-fn keys(value: Value) -> anyhow::Result<Vec<String>> {
+fn keys(value: Value) -> Result<Vec<String>> {
     let Value::Array(items) = value else { return Ok(scalar("keys", value)?.into_iter().collect()) };
     let keys: Vec<_> =
         items.into_iter().filter_map(|item| scalar("a key", item).transpose()).collect::<Result<_, _>>()?;
@@ -125,7 +121,7 @@ fn keys(value: Value) -> anyhow::Result<Vec<String>> {
     }
 }
 
-fn properties(value: Value) -> anyhow::Result<BTreeMap<String, String>> {
+fn properties(value: Value) -> Result<BTreeMap<String, String>> {
     let pairs = match value {
         Value::Null => return Ok(BTreeMap::new()),
         Value::Object(pairs) => pairs,

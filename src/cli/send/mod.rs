@@ -14,7 +14,7 @@ use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, Result, bail};
 use clap::Args;
 use indicatif::ProgressBar;
 use input::{Batch, Format, LineRules};
@@ -74,7 +74,7 @@ pub struct SendCommand {
 }
 
 impl SendCommand {
-    pub async fn run(self) -> anyhow::Result<()> {
+    pub async fn run(self) -> Result<()> {
         let metadata = Metadata {
             tag: self.tag.clone(),
             keys: self.key.clone(),
@@ -111,7 +111,7 @@ impl SendCommand {
         }
     }
 
-    fn open(&self) -> anyhow::Result<File> {
+    fn open(&self) -> Result<File> {
         match self.file.as_ref().filter(|path| path.as_os_str() != "-") {
             Some(path) if path.is_dir() => bail!("{} is a directory: give --file a file", path.display()),
             Some(path) => File::open(path).with_context(|| format!("cannot read {}", path.display())),
@@ -126,7 +126,7 @@ impl SendCommand {
         queue: &Queue,
         source: File,
         metadata: Metadata,
-    ) -> anyhow::Result<u64> {
+    ) -> Result<u64> {
         let size = source.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
         let bar = if source.is_terminal() {
             eprintln!("Each line is sent as a message. End with Ctrl-D.");
@@ -167,7 +167,7 @@ impl SendCommand {
         }
     }
 
-    fn print_receipts(&self, queue: &Queue, batch: &Batch, receipt: &Receipt) -> anyhow::Result<()> {
+    fn print_receipts(&self, queue: &Queue, batch: &Batch, receipt: &Receipt) -> Result<()> {
         if self.quiet {
             return Ok(());
         }

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::bail;
+use anyhow::{Result, bail};
 
 use crate::cli::time;
 use crate::client::unique_id;
@@ -44,7 +44,7 @@ pub struct Outgoing {
 }
 
 impl Outgoing {
-    pub fn new(topic: &str, body: Vec<u8>, metadata: &Metadata) -> anyhow::Result<Outgoing> {
+    pub fn new(topic: &str, body: Vec<u8>, metadata: &Metadata) -> Result<Outgoing> {
         let id = unique_id();
         let keys = metadata.keys.join(" ");
         let mut pairs: Vec<_> =

@@ -3,7 +3,7 @@
 mod resize;
 mod status;
 
-use anyhow::bail;
+use anyhow::{Result, bail};
 use clap::Subcommand;
 use serde_json::json;
 
@@ -68,7 +68,7 @@ pub enum Command {
 }
 
 impl Command {
-    pub async fn run(self) -> anyhow::Result<()> {
+    pub async fn run(self) -> Result<()> {
         match self {
             Command::Create { name, queues, ordered, slots, common } => {
                 create(&common, &name, queues, ordered.then_some(slots)).await
@@ -89,7 +89,7 @@ impl Command {
 
 /// Creates a topic, which is ordered if it has `slots`. Running this again is harmless, and finishes a creation that
 /// reached only some brokers.
-async fn create(common: &Common, name: &str, queues: i64, slots: Option<i64>) -> anyhow::Result<()> {
+async fn create(common: &Common, name: &str, queues: i64, slots: Option<i64>) -> Result<()> {
     let cluster = common.cluster()?;
     cluster.check_change().await?;
     let existing = match cluster.describe_topic(name).await {
@@ -117,7 +117,7 @@ async fn create(common: &Common, name: &str, queues: i64, slots: Option<i64>) ->
     print::line(format!("Topic {name} {outcome}, with {queues}{slots} on {}.", brokers.join(", ")))
 }
 
-async fn list(common: &Common, all: bool) -> anyhow::Result<()> {
+async fn list(common: &Common, all: bool) -> Result<()> {
     let cluster = common.cluster()?;
     let spinner = progress::spinner("Listing the topics");
     let is_wanted: fn(&str) -> bool = if all { |_| true } else { |name| !names::is_system_topic(name) };
@@ -134,7 +134,7 @@ async fn list(common: &Common, all: bool) -> anyhow::Result<()> {
     if common.json { print::json(&values) } else { print::table(["TOPIC", "QUEUES", "BROKERS"], rows) }
 }
 
-async fn describe(common: &Common, name: &str) -> anyhow::Result<()> {
+async fn describe(common: &Common, name: &str) -> Result<()> {
     let cluster = common.cluster()?;
     let brokers = cluster.describe_topic(name).await?;
     completeness::warn(&cluster, &[]).await;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use anyhow::bail;
+use anyhow::{Result, bail};
 use clap::Args;
 use serde_json::json;
 
@@ -39,7 +39,7 @@ pub struct Resize {
 }
 
 impl Resize {
-    pub async fn run(self) -> anyhow::Result<()> {
+    pub async fn run(self) -> Result<()> {
         let cluster = self.common.cluster()?;
         let name = &self.name;
         let before = cluster.describe_topic(name).await?;
@@ -84,7 +84,7 @@ impl Resize {
         &self,
         cluster: &Cluster,
         is_reached: impl Fn(Phase) -> bool,
-    ) -> anyhow::Result<Vec<BrokerTopic>> {
+    ) -> Result<Vec<BrokerTopic>> {
         let mut shown = String::new();
         let mut heard_at = Instant::now();
         let spinner = progress::spinner("Resizing");

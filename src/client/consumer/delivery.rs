@@ -78,7 +78,7 @@ impl Drop for Delivery {
 }
 
 impl fmt::Debug for Delivery {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_tuple("Delivery").field(&self.message).finish()
     }
 }

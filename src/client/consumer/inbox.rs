@@ -39,7 +39,7 @@ impl Inbox {
         self.change(|state| state.error = Some(error));
     }
 
-    pub fn poll_next(&self, context: &Context<'_>) -> Poll<Result<Taken>> {
+    pub fn poll_next(&self, context: &Context) -> Poll<Result<Taken>> {
         loop {
             let mut state = self.state.lock().expect("no holder panics");
             if let Some(error) = state.error.take() {

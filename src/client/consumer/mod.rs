@@ -92,7 +92,7 @@ impl Consumer {
         supervisor::joined(self.task.await)
     }
 
-    fn poll_recv(&self, context: &mut Context<'_>) -> Poll<Result<Delivery, Error>> {
+    fn poll_recv(&self, context: &mut Context) -> Poll<Result<Delivery, Error>> {
         // An application that never waits for anything else must still let commits and lock renewals run.
         let budget = ready!(coop::poll_proceed(context));
         let next = ready!(self.inbox.poll_next(context));
@@ -104,13 +104,13 @@ impl Consumer {
 impl Stream for Consumer {
     type Item = Result<Delivery, Error>;
 
-    fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+    fn poll_next(self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Self::Item>> {
         self.poll_recv(context).map(Some)
     }
 }
 
 impl fmt::Debug for Consumer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("Consumer").field("client_id", &self.client_id).finish_non_exhaustive()
     }
 }

@@ -56,7 +56,7 @@ pub struct Stored {
 }
 
 impl Stored {
-    pub fn new(broker: &str, message: &Message<'_>) -> Stored {
+    pub fn new(broker: &str, message: &Message) -> Stored {
         let (draft, mut encoded) = (message.draft(), Vec::new());
         draft.encode(&mut encoded);
         Stored {

@@ -127,7 +127,7 @@ impl ProducerBuilder {
 }
 
 impl fmt::Debug for ProducerBuilder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("ProducerBuilder").field("name_servers", &self.name_servers).finish_non_exhaustive()
     }
 }

@@ -168,7 +168,7 @@ impl Producer {
 }
 
 impl fmt::Debug for Producer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("Producer").field("group", &self.group()).finish_non_exhaustive()
     }
 }

@@ -50,7 +50,7 @@ impl Transaction {
 }
 
 impl fmt::Debug for Transaction {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("Transaction").field("id", &self.half.id).finish_non_exhaustive()
     }
 }

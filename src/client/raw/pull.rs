@@ -18,6 +18,6 @@ pub fn pulled_offsets(response: &Response) -> Result<PullOffsets> {
     }
 }
 
-pub fn inflate(message: &Message<'_>) -> io::Result<Vec<u8>> {
+pub fn inflate(message: &Message) -> io::Result<Vec<u8>> {
     compression::inflate(message, INFLATED_BYTES_MAX)
 }

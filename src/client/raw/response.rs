@@ -65,7 +65,7 @@ pub trait Finish: FnOnce(Command<'_>) {}
 impl<F: FnOnce(Command<'_>)> Finish for F {}
 
 /// Completes a request that has no fields.
-pub fn no_fields(command: Command<'_>) {
+pub fn no_fields(command: Command) {
     command.finish();
 }
 

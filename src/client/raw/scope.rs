@@ -47,7 +47,7 @@ impl Scope {
 }
 
 impl fmt::Display for Scope {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match (&self.cluster, &self.broker) {
             (None, None) => write!(f, "any broker"),
             (Some(cluster), None) => write!(f, "cluster {}", excerpt(cluster)),

@@ -32,7 +32,7 @@ impl<'a> Envelope<'a> {
         if self.is_batch { request::SEND_BATCH } else { request::SEND_SHORT }
     }
 
-    pub fn encode(&self, command: Command<'_>, queue: &Queue) {
+    pub fn encode(&self, command: Command, queue: &Queue) {
         let command = command
             .text("a", self.group)
             .text("b", &queue.topic)

@@ -16,6 +16,7 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
 use network::PeerClient;
 use openraft::{BasicNode, Config, Raft, ServerState, SnapshotPolicy};
 use peer::Request;
@@ -84,7 +85,7 @@ impl Controller {
         mut report: Report,
         disk: Arc<dyn Disk>,
         values: Arc<Values>,
-    ) -> anyhow::Result<Arc<Controller>> {
+    ) -> Result<Arc<Controller>> {
         let store = Store::open(disk)?;
         let config = Config {
             cluster_name: peering.cluster.clone(),

@@ -25,8 +25,8 @@ pub struct CopyPlan<'a> {
 /// Makes the append of a retry or a dead letter, and its record. Any stored message can be copied. `store_host` is the
 /// address in the message's offset id.
 pub fn make_copy(
-    message: &Message<'_>,
-    plan: CopyPlan<'_>,
+    message: &Message,
+    plan: CopyPlan,
     store_host: SocketAddr,
     shared: &Shared,
 ) -> (Append, Vec<u8>) {
@@ -46,7 +46,7 @@ pub fn make_copy(
 }
 
 /// Adds where the message was first stored, by which clients restore its topic.
-fn copy_properties(message: &Message<'_>, store_host: SocketAddr) -> Vec<u8> {
+fn copy_properties(message: &Message, store_host: SocketAddr) -> Vec<u8> {
     let mut copy = properties::without(message.properties, &[DELAY]);
     if message.property(RETRY_TOPIC).is_none() {
         properties::push(&mut copy, RETRY_TOPIC, message.topic);

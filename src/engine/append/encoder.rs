@@ -64,7 +64,7 @@ impl Encoder {
 
 /// Appends a message's record, and returns where its properties begin in `out`.
 #[inline(always)]
-pub fn encode(message: &Draft<'_>, (topic, delivery): (TopicId, Delivery), out: &mut Vec<u8>) -> usize {
+pub fn encode(message: &Draft, (topic, delivery): (TopicId, Delivery), out: &mut Vec<u8>) -> usize {
     let (kind, trailer) = delivery.kind_and_trailer();
     record::build_message(out, kind, topic, message, trailer);
     out.len() - trailer.map_or(0, |_| size_of::<u64>()) - message.properties.len()
@@ -73,7 +73,7 @@ pub fn encode(message: &Draft<'_>, (topic, delivery): (TopicId, Delivery), out: 
 /// Like [`Encoder::encode_single`], for a message whose properties are close to their limit or over it.
 #[cold]
 fn encode_near_limit(
-    message: &Draft<'_>,
+    message: &Draft,
     (topic, delivery): (TopicId, Delivery),
     out: &mut Vec<u8>,
 ) -> Result<Option<Range<usize>>> {
@@ -112,7 +112,7 @@ pub fn encode_batch(request: &SendRequest, topic: TopicId, cx: &Submission, out:
 }
 
 /// A batch is delivered at once, which would be too soon for a message that asks to wait.
-pub fn check_batch_item(request: &SendRequest, item: &Item<'_>, cx: &Submission) -> Result<()> {
+pub fn check_batch_item(request: &SendRequest, item: &Item, cx: &Submission) -> Result<()> {
     if inspect(item.properties).may_wait && read_schedule(request, item.properties, cx)?.is_some() {
         return Err(
             ErrorKind::IllegalMessage.because("a message in a batch cannot be delayed or transactional")

@@ -37,7 +37,7 @@ pub struct Fitted<'a> {
 }
 
 /// Whether clients can read the message's properties, and its record takes at most `record_bytes_max`.
-pub fn fits(message: &Draft<'_>, record_bytes_max: usize) -> bool {
+pub fn fits(message: &Draft, record_bytes_max: usize) -> bool {
     let record_bytes = ENVELOPE_BYTES + message.encoded_bytes() + size_of::<u64>();
     message.properties.len() <= properties::BYTES_MAX && record_bytes <= record_bytes_max
 }
@@ -67,7 +67,7 @@ pub fn fit<'a>(message: &Draft<'a>, record_bytes_max: usize) -> Fitted<'a> {
 }
 
 impl Fitted<'_> {
-    fn fits(&self, message: &Draft<'_>, record_bytes_max: usize) -> bool {
+    fn fits(&self, message: &Draft, record_bytes_max: usize) -> bool {
         fits(&Draft { topic: self.topic, properties: &self.properties, ..*message }, record_bytes_max)
     }
 

@@ -128,7 +128,7 @@ fn due_ms(schedule: Schedule, now_ms: i64) -> i64 {
 }
 
 fn handle_of(
-    timer: &Record<'_>,
+    timer: &Record,
     unique_key: Option<&[u8]>,
     due_ms: i64,
     id: u64,

@@ -275,7 +275,7 @@ impl QueueLocks {
         }
     }
 
-    fn availability(&self, key: &LockKey, asker: &Asker<'_>, catalog: &Catalog) -> Availability {
+    fn availability(&self, key: &LockKey, asker: &Asker, catalog: &Catalog) -> Availability {
         let Some(grant) = self.table.unexpired(key, asker.now) else { return Availability::Free };
         if self.holder(key, catalog) != Some(asker.client_id) {
             return Availability::Taken;

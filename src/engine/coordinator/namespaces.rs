@@ -18,7 +18,7 @@ const NAMESPACE_BYTES_MAX: usize = 255;
 
 /// Runs on the session's shard. It lets a request pass, fails it, or blocks it until its namespace has what it names.
 #[cold]
-pub fn check_namespace(usage: NamespaceUse<'_>, cx: &mut Submission) -> Result<(), Declined> {
+pub fn check_namespace(usage: NamespaceUse, cx: &mut Submission) -> Result<(), Declined> {
     let NamespaceUse { namespace, topic, groups, access } = usage;
     if namespace.len() > NAMESPACE_BYTES_MAX {
         return Err(ErrorKind::Invalid

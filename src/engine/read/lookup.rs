@@ -27,7 +27,7 @@ const CANDIDATES_MAX: usize = 1 << 18;
 const RECORD_BYTES_GUESSED: usize = 4096;
 
 /// Admits a lookup, and starts it on the first shard.
-pub fn submit(request: LookupRequest<'_>, cx: &mut Submission) -> Result<(), Declined> {
+pub fn submit(request: LookupRequest, cx: &mut Submission) -> Result<(), Declined> {
     let LookupRequest { topic: name, key, is_unique, store_times_ms, messages_max, layout } = request;
     let (topic, _) = cx.catalog.find_topic(name)?;
     layout.check_topic(name)?;
@@ -150,7 +150,7 @@ impl Lookup {
         Ok(self.wanted > 0)
     }
 
-    fn is_wanted(&self, message: &Message<'_>) -> bool {
+    fn is_wanted(&self, message: &Message) -> bool {
         let key = self.key.as_bytes();
         let has_key = || keys::words(message.property(KEYS).unwrap_or_default()).any(|word| word == key);
         self.search.times.contains(&message.place().store_ms)

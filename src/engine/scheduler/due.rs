@@ -124,7 +124,7 @@ fn postpone(id: Position, ms: i64, cx: &mut Context) {
 
 /// Shows the producer its half message with the number of this check. The body may have to be inflated for it, and that
 /// is done here so that its session is charged for the true size before the next check is made.
-fn check_notice(half: &Message<'_>, checks: u8, producer: &Producer<Arc<Session>>) -> Result<Notice> {
+fn check_notice(half: &Message, checks: u8, producer: &Producer<Arc<Session>>) -> Result<Notice> {
     let mut properties = properties::without(half.properties, &[CHECK_COUNT]);
     properties::push_number(&mut properties, CHECK_COUNT, checks);
     let (draft, mut copy) = (half.draft(), Vec::new());

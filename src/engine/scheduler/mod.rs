@@ -274,7 +274,7 @@ impl Scheduler {
     fn release(
         &mut self,
         found: &Found,
-        message: Draft<'_>,
+        message: Draft,
         to: (TopicId, &Topic),
         client: Option<(ReplyTo, Instant)>,
         cx: &mut Context,

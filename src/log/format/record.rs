@@ -93,7 +93,7 @@ pub fn build(out: &mut Vec<u8>, kind: u8, topic: TopicId, write: impl FnOnce(&mu
 }
 
 /// Appends an unsealed record of a message whose place is blank. Every kind but [`KIND_MESSAGE`] has a trailer.
-pub fn build_message(out: &mut Vec<u8>, kind: u8, topic: TopicId, message: &Draft<'_>, trailer: Option<u64>) {
+pub fn build_message(out: &mut Vec<u8>, kind: u8, topic: TopicId, message: &Draft, trailer: Option<u64>) {
     build(out, kind, topic, |out| {
         message.encode(out);
         if let Some(trailer) = trailer {

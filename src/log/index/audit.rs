@@ -22,7 +22,7 @@ pub struct Expected {
 }
 
 impl Expected {
-    pub fn add(&mut self, record: &Record<'_>) {
+    pub fn add(&mut self, record: &Record) {
         if record.is_queued()
             && let Some((key, offset, entry)) = Entry::of(record, &mut self.keys)
         {

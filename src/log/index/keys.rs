@@ -45,7 +45,7 @@ pub struct Keys {
 }
 
 impl Keys {
-    pub(crate) fn push(&mut self, record: &Record<'_>, unique_key: Option<&[u8]>, keys: Option<&[u8]>) {
+    pub(crate) fn push(&mut self, record: &Record, unique_key: Option<&[u8]>, keys: Option<&[u8]>) {
         let (first, open) = &mut self.open;
         if open.is_empty() {
             *first = record.position;

@@ -39,14 +39,14 @@ use torn_tail::{cut, frames_beyond};
 /// The state that the log's records build. The `state` layer implements it, so that recovery need not know what records
 /// mean.
 pub trait Replay {
-    fn apply(&mut self, record: &Record<'_>) -> Result<(), ApplyError>;
+    fn apply(&mut self, record: &Record) -> Result<(), ApplyError>;
     /// The whole state, when every record of `segment` has been applied and none after.
     fn snapshot(&mut self, log: &Log, segment: Segment) -> Snapshot;
     /// The first position that retention has not given up.
     fn log_start(&self) -> Position;
     fn epochs(&self) -> Vec<Epoch>;
     /// The epoch that a record opens, if it is of that kind.
-    fn epoch_in(&self, record: &Record<'_>) -> Option<Epoch>;
+    fn epoch_in(&self, record: &Record) -> Option<Epoch>;
     /// The unsealed records, at most a block of them, with which an epoch begins.
     fn open_epoch(&self, number: u64, position: Position) -> Vec<u8>;
 }

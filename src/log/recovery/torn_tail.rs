@@ -69,7 +69,7 @@ pub fn stretches(
 
 /// The blocks of the intact messages that begin in `range`, which is whole blocks of one segment.
 fn messages_in(
-    scanner: &mut Scanner<'_>,
+    scanner: &mut Scanner,
     geometry: Geometry,
     range: Range<Position>,
 ) -> Result<Vec<Range<Position>>> {

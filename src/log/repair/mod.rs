@@ -36,10 +36,10 @@ use crate::runtime::buffer::BLOCK_BYTES;
 /// to conclude.
 pub trait Repairable: Default {
     /// Applies one of the checkpoint's records.
-    fn load(&mut self, record: &Record<'_>) -> Result<(), ApplyError>;
+    fn load(&mut self, record: &Record) -> Result<(), ApplyError>;
     /// Applies a record after the checkpoint. If the record builds on something that is missing, the state makes that
     /// up.
-    fn replay(&mut self, record: &Record<'_>) -> Result<(), ApplyError>;
+    fn replay(&mut self, record: &Record) -> Result<(), ApplyError>;
     /// Notes a lost stretch after the checkpoint, which may have held any records.
     fn handle_loss(&mut self, stretch: Range<Position>);
     /// Frees what is kept for each message.
@@ -49,9 +49,9 @@ pub trait Repairable: Default {
     fn trust_checkpoint(&mut self);
     /// Called after the replay with each retained record in order. Returns false for a message whose offset another
     /// has, or will get.
-    fn observe(&mut self, record: &Record<'_>) -> bool;
+    fn observe(&mut self, record: &Record) -> bool;
     /// Works out what is lost, and the records that say so.
-    fn conclude(&mut self, ending: &Ending<'_>) -> Result<Conclusion, ApplyError>;
+    fn conclude(&mut self, ending: &Ending) -> Result<Conclusion, ApplyError>;
     /// After the conclusion, what is lost, in one line of bounded length.
     fn describe_losses(&self) -> String;
 }

@@ -104,7 +104,7 @@ pub(super) struct Patch {
 }
 
 impl Patch {
-    pub fn keep(&mut self, record: &Record<'_>) {
+    pub fn keep(&mut self, record: &Record) {
         let end = record.position + record.bytes.len();
         match self.kept.last_mut().filter(|run| run.end == record.position) {
             Some(run) => run.end = end,

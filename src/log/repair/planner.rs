@@ -16,7 +16,7 @@ use crate::log::{ApplyError, LogError, Position, Result, Segment};
 use crate::runtime::Disk;
 
 /// Plans the repair of a whole log, or returns `None` if `disk` holds no log.
-pub fn plan<S: Repairable>(disk: &dyn Disk, progress: Progress<'_>) -> Result<Option<Plan<S>>> {
+pub fn plan<S: Repairable>(disk: &dyn Disk, progress: Progress) -> Result<Option<Plan<S>>> {
     plan_within(disk, Scope::Whole, None, progress)
 }
 
@@ -26,7 +26,7 @@ pub(super) fn plan_within<S: Repairable>(
     disk: &dyn Disk,
     scope: Scope,
     begun_epoch: Option<u64>,
-    progress: Progress<'_>,
+    progress: Progress,
 ) -> Result<Option<Plan<S>>> {
     let Some(directory) = Directory::open(disk)? else { return Ok(None) };
     if directory.is_replicated || disk.list()?.iter().any(|name| name == INTENT) {
@@ -48,11 +48,11 @@ pub(super) fn plan_within<S: Repairable>(
 
 /// Plans the repair, leaving out the records that are known to be stale.
 fn plan_without<S: Repairable>(
-    directory: &Directory<'_>,
+    directory: &Directory,
     scope: Scope,
     begun_epoch: Option<u64>,
     stale: &mut Stale,
-    progress: Progress<'_>,
+    progress: Progress,
 ) -> Result<Option<Plan<S>>> {
     let (Directory { geometry, listing, .. }, disk) = (directory, directory.disk);
     let mut planner = Planner::<S>::new(directory, scope, stale);
@@ -257,7 +257,7 @@ impl<'a, S: Repairable> Planner<'a, S> {
         &mut self,
         retained: Range<Position>,
         repair_epoch: u64,
-        progress: Progress<'_>,
+        progress: Progress,
     ) -> Result<(Vec<Patch>, Vec<Range<Position>>)> {
         let (directory, mut epoch) = (self.directory, 0);
         let (mut patches, mut removed) = (Vec::new(), Vec::new());
@@ -349,7 +349,7 @@ impl<'a, S: Repairable> Planner<'a, S> {
 }
 
 /// Takes the walk's next step, and raises `epoch` to that of any header on the way. A torn tail ends the walk.
-fn next_piece(walk: &mut Walk<'_>, epoch: &mut u64) -> Result<Option<Piece>> {
+fn next_piece(walk: &mut Walk, epoch: &mut u64) -> Result<Option<Piece>> {
     let Directory { disk, geometry, .. } = walk.directory;
     let start = walk.position();
     Ok(match walk.step()? {
@@ -367,7 +367,7 @@ fn next_piece(walk: &mut Walk<'_>, epoch: &mut u64) -> Result<Option<Piece>> {
     })
 }
 
-fn extent(record: &Record<'_>) -> Range<Position> {
+fn extent(record: &Record) -> Range<Position> {
     record.position..record.position + record.bytes.len()
 }
 

@@ -25,7 +25,7 @@ impl Stale {
     }
 
     /// Notes a record that has been accepted from a damaged frame, and may yet turn out to be stale.
-    pub fn accept(&mut self, record: &Record<'_>) {
+    pub fn accept(&mut self, record: &Record) {
         if let Some((key, offset)) = place(record) {
             self.accepted.entry(key).or_default().push((offset, record.position));
         }
@@ -44,7 +44,7 @@ impl Stale {
     }
 }
 
-fn place(record: &Record<'_>) -> Option<(QueueKey, QueueOffset)> {
+fn place(record: &Record) -> Option<(QueueKey, QueueOffset)> {
     let place = record.message().filter(|_| record.is_queued())?.place();
     Some((QueueKey { topic: record.topic, queue: place.queue_id }, place.queue_offset))
 }

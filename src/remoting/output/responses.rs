@@ -24,7 +24,7 @@ const ALWAYS_ZERO: [&str; 5] = [
 ];
 
 /// Completes `command`, which says success.
-pub fn encode(response: Response, command: Command<'_>) {
+pub fn encode(response: Response, command: Command) {
     match response {
         Response::Done => command.finish(),
         Response::Pulled(_) => unreachable!("a pull's response has a code of its own"),

@@ -68,7 +68,7 @@ fn update(
     Ok(CoordinatorRequest::UpdateTopic(TopicUpdate { name, target, kind, labels }).into())
 }
 
-fn count(field: Field<'_>, what: &str, max: u32) -> Result<u32> {
+fn count(field: Field, what: &str, max: u32) -> Result<u32> {
     let count = field.number::<i64>()?;
     if !(1..=max.into()).contains(&count) {
         return Err(ErrorKind::Invalid
@@ -77,13 +77,13 @@ fn count(field: Field<'_>, what: &str, max: u32) -> Result<u32> {
     Ok(count as u32)
 }
 
-fn count_or_zero(field: Field<'_>) -> Result<u32> {
+fn count_or_zero(field: Field) -> Result<u32> {
     if field.number::<i64>()? == 0 { Ok(0) } else { count(field, "queues", QUEUES_MAX) }
 }
 
 /// Reads attributes of the form `+key=value,-key`. Any topic takes any kind of message and any queue takes batches, but
 /// other attributes would promise what is not done.
-fn message_type(attributes: Field<'_>) -> Result<Option<Name>> {
+fn message_type(attributes: Field) -> Result<Option<Name>> {
     const TYPES: [&str; 6] = ["NORMAL", "FIFO", "DELAY", "TRANSACTION", "MIXED", "UNSPECIFIED"];
     let mut found = None;
     for change in attributes.value.unwrap_or("").split(',').filter(|change| !change.is_empty()) {

@@ -8,7 +8,7 @@ pub mod token;
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
-use anyhow::{anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use bytesize::{GIB, MIB};
 
 use self::options::{Durability, Options, TlsMode};
@@ -50,7 +50,7 @@ pub struct ClusterConfig {
 
 impl Config {
     /// `broker` is the broker's bound address, and `names` the name server's.
-    pub fn new(options: Options, broker: SocketAddr, names: Option<SocketAddr>) -> anyhow::Result<Config> {
+    pub fn new(options: Options, broker: SocketAddr, names: Option<SocketAddr>) -> Result<Config> {
         let cgroup = host::cgroup_memory_bytes();
         let memory = options.memory.unwrap_or(cgroup.map_or(GIB, |limit| GIB.min(limit / 4 * 3)));
         if memory < MEMORY_BYTES_MIN {
@@ -139,7 +139,7 @@ impl ClusterConfig {
         options: &Options,
         advertised: SocketAddr,
         names: Option<SocketAddr>,
-    ) -> anyhow::Result<Option<ClusterConfig>> {
+    ) -> Result<Option<ClusterConfig>> {
         let Some(peers) = &options.peers else {
             if options.peer_listen.is_some() || options.witness {
                 bail!("--peer-listen and --witness are for a cluster: add --peers");

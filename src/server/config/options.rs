@@ -6,7 +6,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use bytesize::{ByteSize, GIB, MIB};
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 use clap::parser::ValueSource;
@@ -229,7 +229,7 @@ impl Options {
     }
 
     /// Fills in from the config file whatever `matches` has from neither a flag nor a variable.
-    pub fn resolve(matches: &ArgMatches) -> anyhow::Result<Options> {
+    pub fn resolve(matches: &ArgMatches) -> Result<Options> {
         let options = Options::from_arg_matches(matches)?;
         let Some(path) = &options.config else { return Ok(options) };
         let mut words =
@@ -261,7 +261,7 @@ fn complete(option: Arg) -> Arg {
 }
 
 /// A later word overrides an earlier one.
-fn parse(words: impl IntoIterator<Item = OsString>) -> anyhow::Result<Options> {
+fn parse(words: impl IntoIterator<Item = OsString>) -> Result<Options> {
     let matches =
         Options::command().no_binary_name(true).args_override_self(true).try_get_matches_from(words);
     let first_paragraph = |error: clap::Error| {
@@ -277,7 +277,7 @@ fn word(flag: &str, value: impl AsRef<std::ffi::OsStr>) -> OsString {
 }
 
 /// The file's settings as flags, each one checked.
-fn read_config(path: &Path) -> anyhow::Result<Vec<OsString>> {
+fn read_config(path: &Path) -> Result<Vec<OsString>> {
     let text =
         String::from_utf8(std::fs::read(path)?).map_err(|_| anyhow!("it is not UTF-8: save it as UTF-8"))?;
     let command = Options::command();

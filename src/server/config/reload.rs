@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use arc_swap::ArcSwap;
 
 /// A change is taken up once it has been the same for two checks, so that a file is not read while it is half written.
@@ -25,8 +25,8 @@ impl Reloader {
         &mut self,
         what: &'static str,
         paths: Vec<PathBuf>,
-        load: impl Fn() -> anyhow::Result<T> + Send + 'static,
-    ) -> anyhow::Result<Arc<ArcSwap<T>>> {
+        load: impl Fn() -> Result<T> + Send + 'static,
+    ) -> Result<Arc<ArcSwap<T>>> {
         let stamp = move || {
             let found = paths.iter().map(|path| fs::metadata(path).ok());
             let stamps = found.map(|it| it.map(|it| (it.ino(), it.size(), it.ctime(), it.ctime_nsec())));
@@ -53,7 +53,7 @@ impl Reloader {
     }
 
     /// Runs the checks on a thread of its own, since a file system can hang.
-    pub fn start(mut self) -> anyhow::Result<()> {
+    pub fn start(mut self) -> Result<()> {
         if !self.0.is_empty() {
             let run = move || {
                 loop {
@@ -68,7 +68,7 @@ impl Reloader {
 }
 
 /// `flag` is the option that named the file.
-pub fn read(path: &Path, flag: &str) -> anyhow::Result<String> {
+pub fn read(path: &Path, flag: &str) -> Result<String> {
     let read = || {
         let mut bytes = Vec::new();
         File::open(path)?.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes)?;
@@ -79,7 +79,7 @@ pub fn read(path: &Path, flag: &str) -> anyhow::Result<String> {
 }
 
 /// The one line of a file, without the white space around it.
-pub fn read_secret(path: &Path, flag: &str, bytes_min: usize) -> anyhow::Result<String> {
+pub fn read_secret(path: &Path, flag: &str, bytes_min: usize) -> Result<String> {
     let text = read(path, flag)?;
     let (secret, path) = (text.trim(), path.display());
     ensure!(!secret.contains('\n'), "{flag} {path} has more than one line: it takes the secret alone");

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result, ensure};
 use arc_swap::ArcSwap;
 
 use super::Config;
@@ -38,7 +38,7 @@ pub struct SecurityConfig {
 
 impl SecurityConfig {
     /// Fails on a bad file. From then on the files are watched.
-    pub fn load(config: &Config) -> anyhow::Result<SecurityConfig> {
+    pub fn load(config: &Config) -> Result<SecurityConfig> {
         let options = &config.options;
         check(options)?;
         let mut reloader = Reloader::default();
@@ -84,7 +84,7 @@ impl SecurityConfig {
 }
 
 /// Fails on options that need one another.
-fn check(options: &Options) -> anyhow::Result<()> {
+fn check(options: &Options) -> Result<()> {
     let (has_certificate, has_secret) = (options.tls_cert.is_some(), options.peer_secret_file.is_some());
     ensure!(has_certificate == options.tls_key.is_some(), "--tls-cert and --tls-key go together");
     ensure!(
@@ -115,7 +115,7 @@ fn registers_by_tls(options: &Options) -> bool {
         || (options.tls_mode() == TlsMode::Permissive && options.peer_tls)
 }
 
-fn watch_certificates(config: &Config, reloader: &mut Reloader) -> anyhow::Result<Reloaded<Certificates>> {
+fn watch_certificates(config: &Config, reloader: &mut Reloader) -> Result<Reloaded<Certificates>> {
     let options = &config.options;
     let Some((chain, key)) = options.tls_cert.clone().zip(options.tls_key.clone()) else { return Ok(None) };
     let trusted = options.tls_ca.clone().unwrap_or_else(|| chain.clone());
@@ -146,7 +146,7 @@ fn to_peers(options: &Options, secret: Option<String>, tls: Reloaded<Certificate
     })
 }
 
-fn to_outside(options: &Options, reloader: &mut Reloader) -> anyhow::Result<SecuritySource> {
+fn to_outside(options: &Options, reloader: &mut Reloader) -> Result<SecuritySource> {
     let account = options.namesrv_access_key.clone().zip(options.namesrv_secret_file.clone());
     let trusted = options.namesrv_ca_file.clone();
     let paths = Vec::from_iter(options.namesrv_secret_file.iter().chain(&trusted).cloned());
@@ -168,7 +168,7 @@ fn to_outside(options: &Options, reloader: &mut Reloader) -> anyhow::Result<Secu
 }
 
 /// Fails if a port would be open to strangers, unless `--allow-anonymous` says that this is meant.
-pub fn check_exposure(options: &Options) -> anyhow::Result<()> {
+pub fn check_exposure(options: &Options) -> Result<()> {
     let exposures = exposures(options);
     ensure!(
         exposures.is_empty() || options.allow_anonymous,

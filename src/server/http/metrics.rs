@@ -28,13 +28,13 @@ pub fn render(snapshot: Arc<Snapshot>) -> anyhow::Result<String> {
 struct Metrics(Arc<Snapshot>);
 
 impl fmt::Debug for Metrics {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("Metrics")
     }
 }
 
 impl Collector for Metrics {
-    fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
+    fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let (out, Snapshot { local, uptime, cluster, serving, health, .. }) = (&mut Out(encoder), &*self.0);
         let identity =
             [("cluster", &*local.cluster), ("broker", &local.name), ("version", env!("CARGO_PKG_VERSION"))];
@@ -59,7 +59,7 @@ impl Collector for Metrics {
     }
 }
 
-fn encode_broker(serving: &Serving, out: &mut Out<'_>) -> fmt::Result {
+fn encode_broker(serving: &Serving, out: &mut Out) -> fmt::Result {
     let Serving { overview, failure, epoch, retained_bytes, committed_bytes } = serving;
     let Overview { stored, pulled, cache, pending, .. } = overview;
     out.counter("messages_stored", "Messages that entered a queue", stored.count)?;
@@ -85,7 +85,7 @@ fn encode_broker(serving: &Serving, out: &mut Out<'_>) -> fmt::Result {
     out.gauge("groups", "Consumer groups, whether or not they have series here", overview.group_count as u64)
 }
 
-fn encode_topics(topics: &[TopicRow], out: &mut Out<'_>) -> fmt::Result {
+fn encode_topics(topics: &[TopicRow], out: &mut Out) -> fmt::Result {
     let each = |value: fn(&TopicRow) -> u64| {
         topics.iter().map(move |topic| ([("topic", &*topic.name)], value(topic)))
     };
@@ -95,7 +95,7 @@ fn encode_topics(topics: &[TopicRow], out: &mut Out<'_>) -> fmt::Result {
     out.gauges("topic_resizing", "Whether it is being resized", each(|it| (it.phase != Phase::Steady).into()))
 }
 
-fn encode_groups(Overview { groups, .. }: &Overview, out: &mut Out<'_>) -> fmt::Result {
+fn encode_groups(Overview { groups, .. }: &Overview, out: &mut Out) -> fmt::Result {
     let lags = groups
         .iter()
         .flat_map(|it| it.lags.iter().map(|(topic, lag)| ([("group", &*it.name), ("topic", topic)], *lag)));
@@ -120,7 +120,7 @@ fn encode_groups(Overview { groups, .. }: &Overview, out: &mut Out<'_>) -> fmt::
     out.gauges("group_fault", "Something that is wrong with a group", faults)
 }
 
-fn encode_latencies(Latencies { buckets, sums_us, .. }: &Latencies, out: &mut Out<'_>) -> fmt::Result {
+fn encode_latencies(Latencies { buckets, sums_us, .. }: &Latencies, out: &mut Out) -> fmt::Result {
     let help = "How long each stage of a send or a pull takes";
     let mut family = out.0.encode_descriptor("stage_seconds", help, None, MetricType::Histogram)?;
     let seconds = |us: u64| if us == u64::MAX { f64::INFINITY } else { us as f64 / 1e6 };
@@ -133,7 +133,7 @@ fn encode_latencies(Latencies { buckets, sums_us, .. }: &Latencies, out: &mut Ou
     Ok(())
 }
 
-fn encode_cluster(ClusterStatus { controller, groups }: &ClusterStatus, out: &mut Out<'_>) -> fmt::Result {
+fn encode_cluster(ClusterStatus { controller, groups }: &ClusterStatus, out: &mut Out) -> fmt::Result {
     let has_quorum = controller.leader.is_some().into();
     out.gauge("controller_has_quorum", "Whether this node knows the controller's leader", has_quorum)?;
     let writable = groups.iter().map(|group| ([("broker", &*group.broker)], group.writable.into()));

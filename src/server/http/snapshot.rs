@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
 use bytes::Bytes;
 use tokio::sync::{Mutex, watch};
 use tokio::task::spawn_blocking;
@@ -66,8 +67,8 @@ impl SnapshotSource {
     pub async fn render(
         &self,
         kind: &'static str,
-        render: fn(Arc<Snapshot>) -> anyhow::Result<String>,
-    ) -> anyhow::Result<Bytes> {
+        render: fn(Arc<Snapshot>) -> Result<String>,
+    ) -> Result<Bytes> {
         let mut rendered = self.rendered.lock().await;
         if let Some((_, body)) = rendered.get(kind).filter(|(at, _)| at.elapsed() < FRESH_FOR) {
             return Ok(body.clone());
@@ -79,7 +80,7 @@ impl SnapshotSource {
         Ok(body)
     }
 
-    async fn take(&self) -> anyhow::Result<Snapshot> {
+    async fn take(&self) -> Result<Snapshot> {
         let destination = self.node.router.destination();
         let serving = match &destination {
             Destination::Shards(shared, _) => self.ask_shards(shared).await,

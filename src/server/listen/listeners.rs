@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 
-use anyhow::anyhow;
+use anyhow::{Result, anyhow};
 use tokio::net::TcpListener;
 
 use super::{ports, vip};
@@ -23,7 +23,7 @@ pub struct Listeners {
 }
 
 impl Listeners {
-    pub async fn bind(options: &Options) -> anyhow::Result<Listeners> {
+    pub async fn bind(options: &Options) -> Result<Listeners> {
         let peer_address = options.peers.as_ref().map(|_| options.peer_listen());
         let mut listeners = Listeners {
             broker: bind_chosen(options.listen, "--listen").await?,
@@ -63,13 +63,13 @@ impl Listeners {
     }
 }
 
-async fn bind_unless_off(address: Option<SocketAddr>, flag: &str) -> anyhow::Result<Option<TcpListener>> {
+async fn bind_unless_off(address: Option<SocketAddr>, flag: &str) -> Result<Option<TcpListener>> {
     let Some(address) = address else { return Ok(None) };
     bind_chosen(address, flag).await.map(Some)
 }
 
 /// `flag` is the option that chose the address.
-async fn bind_chosen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
+async fn bind_chosen(address: SocketAddr, flag: &str) -> Result<TcpListener> {
     let mut bound = ports::bind(address);
     if bound.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse) {
         vip::ask_for(address).await;

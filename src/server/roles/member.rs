@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, Result};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
@@ -55,7 +55,7 @@ impl RoleDriver {
     }
 
     /// Calls `ready` once the log has opened, and returns when it is time to exit.
-    pub async fn run(mut self, ready: impl FnOnce()) -> anyhow::Result<()> {
+    pub async fn run(mut self, ready: impl FnOnce()) -> Result<()> {
         if self.node.config.options.witness {
             // A witness has no log.
             ready();
@@ -76,7 +76,7 @@ impl RoleDriver {
         }
     }
 
-    async fn open_replica(&self) -> anyhow::Result<ReplicaThread> {
+    async fn open_replica(&self) -> Result<ReplicaThread> {
         let config = ReplicaConfig {
             disk: self.node.disk.clone(),
             empty_state: || Box::new(State::default()),
@@ -116,7 +116,7 @@ impl RoleDriver {
     }
 
     /// Serves for one epoch.
-    async fn lead(&mut self, assignment: Assignment) -> anyhow::Result<Next> {
+    async fn lead(&mut self, assignment: Assignment) -> Result<Next> {
         tracing::info!(epoch = assignment.epoch, "taking over as the primary");
         self.node.router.route_to(Destination::Nowhere);
         let replication = ReplicationState::new(assignment.clone(), self.node.config.options.min_in_sync);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::{Context, Result};
 use tokio::task::{JoinSet, spawn_blocking};
 
 use super::threads::Threads;
@@ -22,7 +22,7 @@ pub struct Primary {
 
 impl Primary {
     /// Opens the log and its next epoch. No client is served before [`Primary::serve`].
-    pub async fn start(node: &Arc<Node>, group: Option<Arc<ReplicationState>>) -> anyhow::Result<Primary> {
+    pub async fn start(node: &Arc<Node>, group: Option<Arc<ReplicationState>>) -> Result<Primary> {
         let opening = node.clone();
         let threads = spawn_blocking(move || {
             let Node { config, disk, routes, .. } = &*opening;
@@ -50,7 +50,7 @@ impl Primary {
     }
 
     /// Finishes what was accepted, and passes the clients' connections on. The result is an error if the log has failed.
-    pub async fn stop(self) -> (RouteGuard, anyhow::Result<()>) {
+    pub async fn stop(self) -> (RouteGuard, Result<()>) {
         let Primary { node, threads, announcers, .. } = self;
         node.router.route_to(Destination::Nowhere);
         let arrivals = threads.arrivals.clone();

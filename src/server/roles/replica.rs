@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use anyhow::anyhow;
+use anyhow::{Result, anyhow};
 use arc_swap::ArcSwapOption;
 use rustix::event::{PollFd, PollFlags};
 use tokio::runtime::Builder;
@@ -27,7 +27,7 @@ const BATCH_BYTES: usize = 4 << 20;
 /// The control thread's handle on the replica's thread. That thread has a second one beside it for the archiver.
 pub struct ReplicaThread {
     control: Arc<Control>,
-    thread: JoinHandle<anyhow::Result<()>>,
+    thread: JoinHandle<Result<()>>,
 }
 
 /// What the replica's thread and the control thread share.
@@ -41,7 +41,7 @@ struct Control {
 
 impl ReplicaThread {
     /// Blocks while the log is opened.
-    pub fn start(config: ReplicaConfig, peering: Arc<Peering>) -> anyhow::Result<ReplicaThread> {
+    pub fn start(config: ReplicaConfig, peering: Arc<Peering>) -> Result<ReplicaThread> {
         let replica = Replica::open(config, Instant::now())?;
         let (target, status) = (ArcSwapOption::empty(), ArcSwapOption::from_pointee(replica.status()));
         let control =
@@ -80,7 +80,7 @@ impl ReplicaThread {
     }
 
     /// Blocks. When it returns, the old primary gets no further acknowledgement from this node.
-    pub fn stop(self) -> anyhow::Result<()> {
+    pub fn stop(self) -> Result<()> {
         self.control.is_stopping.store(true, SeqCst);
         self.control.bell.ring();
         self.thread.join().map_err(|_| anyhow!("a thread panicked"))?
@@ -96,7 +96,7 @@ fn archive(archiver: &Mutex<Option<Archiver>>, control: &Control) {
 }
 
 /// The replica's thread: connects to the target, copies from it, and connects again when the link or the target ends.
-fn follow(mut replica: Replica, control: &Control, peering: &Peering) -> anyhow::Result<()> {
+fn follow(mut replica: Replica, control: &Control, peering: &Peering) -> Result<()> {
     let runtime = Builder::new_current_thread().enable_all().build()?;
     let mut last_fault = None;
     while !control.is_stopping.load(SeqCst) {

@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 
 use super::links::ReplicaSockets;
 use super::peer_port::LinkSink;
@@ -30,7 +30,7 @@ pub struct Threads {
 
 impl Threads {
     /// Returns when every shard is serving.
-    pub fn start(engine: Engine<Remoting>) -> anyhow::Result<Threads> {
+    pub fn start(engine: Engine<Remoting>) -> Result<Threads> {
         let Engine { shared, shards, mut flush_core, mut allocator, mut archiver } = engine;
         // Pinning two threads to one core would do more harm than pinning none.
         let mut cores = Core::exclusive().into_iter();
@@ -84,7 +84,7 @@ impl Threads {
     }
 
     /// Blocks until all have ended. Fails if the log has failed at any time.
-    pub fn stop(self) -> anyhow::Result<()> {
+    pub fn stop(self) -> Result<()> {
         let join = |thread: JoinHandle<()>| thread.join().map_err(|_| anyhow!("a thread panicked"));
         self.shared.stop();
         self.shards.into_iter().try_for_each(join)?;
@@ -106,18 +106,14 @@ impl Threads {
         core: Option<Core>,
         bell: &Arc<Doorbell>,
         work: impl FnOnce(&AtomicBool, &Doorbell) + Send + 'static,
-    ) -> anyhow::Result<()> {
+    ) -> Result<()> {
         let (stop, bell) = (Arc::new(AtomicBool::new(false)), bell.clone());
         self.others.push((stop.clone(), bell.clone(), spawn(name, core, move || work(&stop, &bell))?));
         Ok(())
     }
 }
 
-fn spawn(
-    name: &str,
-    core: Option<Core>,
-    work: impl FnOnce() + Send + 'static,
-) -> anyhow::Result<JoinHandle<()>> {
+fn spawn(name: &str, core: Option<Core>, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     let pinned = move || {
         if let Some(core) = core {
             core.pin_this_thread();

@@ -96,7 +96,7 @@ impl Pending {
 
     /// Learns from a timer's record whether it is a delay or names a time, if that was not known. Returns the updated
     /// item.
-    pub fn classify(&mut self, mut item: Item, record: &Record<'_>) -> Item {
+    pub fn classify(&mut self, mut item: Item, record: &Record) -> Item {
         if record.kind != KIND_HALF
             && item.checks == UNCLASSIFIED
             && let Ok((stored, _)) = Pending::decode(record)
@@ -119,7 +119,7 @@ impl Pending {
     }
 
     /// Takes in a pending message's first record, or a copy that retention has made of it.
-    pub(super) fn apply_message(&mut self, record: &Record<'_>) -> Result<(), ApplyError> {
+    pub(super) fn apply_message(&mut self, record: &Record) -> Result<(), ApplyError> {
         let (mut item, store_ms) = Pending::decode(record)?;
         self.newest_ms = self.newest_ms.max(store_ms);
         if let Some(clock) = &mut self.clock {
@@ -138,7 +138,7 @@ impl Pending {
     }
 
     /// The item for a pending message's record, and the message's store time.
-    pub(super) fn decode(record: &Record<'_>) -> Result<(Item, i64), ApplyError> {
+    pub(super) fn decode(record: &Record) -> Result<(Item, i64), ApplyError> {
         let (message, due_ms) = record.message().zip(record.trailer()).ok_or_else(super::malformed)?;
         let (place, position) = (message.place(), record.position);
         let (id, due_ms, bytes) = (Position(place.physical_offset), due_ms as i64, record.bytes.len());

@@ -29,7 +29,7 @@ pub struct Losses {
 
 /// One line for the broker's log, which names only the first few runs of offsets.
 impl fmt::Display for Losses {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (skipped, lost): (Vec<_>, Vec<_>) = self.offsets.iter().partition(|it| it.is_precaution);
         for LostOffsets { topic, queue, first, last, .. } in lost.iter().take(16) {
             write!(f, "offsets {first} to {last} of {topic} queue {queue}; ")?;
@@ -58,7 +58,7 @@ pub struct LostOffsets {
 }
 
 impl RepairState {
-    pub(super) fn sum_up(&mut self, ending: &Ending<'_>) -> Result<Conclusion, ApplyError> {
+    pub(super) fn sum_up(&mut self, ending: &Ending) -> Result<Conclusion, ApplyError> {
         let orphans = std::mem::take(&mut self.orphans).into_values();
         self.state.pending_mut().revive(orphans.filter(|(_, item)| !self.ended.contains(&item.id)).collect());
         let before = self.snapshot();

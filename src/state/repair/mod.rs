@@ -59,11 +59,11 @@ struct Found {
 }
 
 impl Repairable for RepairState {
-    fn load(&mut self, record: &Record<'_>) -> Result<(), ApplyError> {
+    fn load(&mut self, record: &Record) -> Result<(), ApplyError> {
         self.state.apply(record).map(drop)
     }
 
-    fn replay(&mut self, record: &Record<'_>) -> Result<(), ApplyError> {
+    fn replay(&mut self, record: &Record) -> Result<(), ApplyError> {
         if let Some(message) = record.message() {
             let place = message.place();
             let queue = if record.is_queued() { place.queue_id } else { 0 };
@@ -112,7 +112,7 @@ impl Repairable for RepairState {
         self.found = self.state.queues.iter().map(|(key, queue)| (key, found(queue.max_offset()))).collect();
     }
 
-    fn observe(&mut self, record: &Record<'_>) -> bool {
+    fn observe(&mut self, record: &Record) -> bool {
         let Some(message) = record.message().filter(|_| record.is_queued()) else { return true };
         let place = message.place();
         let key = QueueKey { topic: record.topic, queue: place.queue_id };
@@ -131,7 +131,7 @@ impl Repairable for RepairState {
         true
     }
 
-    fn conclude(&mut self, ending: &Ending<'_>) -> Result<Conclusion, ApplyError> {
+    fn conclude(&mut self, ending: &Ending) -> Result<Conclusion, ApplyError> {
         self.sum_up(ending)
     }
 

@@ -100,7 +100,7 @@ impl PartialEq for Selector {
 impl Eq for Selector {}
 
 impl fmt::Debug for Selector {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_tuple("Selector").field(&self.0.text).finish()
     }
 }

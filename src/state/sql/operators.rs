@@ -62,7 +62,7 @@ impl Node {
 
 impl Search {
     /// Without text to search this is false, not unknown, whether negated or not.
-    fn holds(&self, subject: Value<'_>, walk: &mut Evaluation<'_>) -> bool {
+    fn holds(&self, subject: Value, walk: &mut Evaluation) -> bool {
         let Value::Text(subject) = subject else { return false };
         let is_found = match self.place {
             Place::Anywhere => walk.contains(subject, &self.needle),
@@ -90,7 +90,7 @@ impl Scalar {
     }
 
     /// Reads `text` as a value that can be compared with this one, if it is one.
-    fn convert(self, text: &[u8], walk: &mut Evaluation<'_>) -> Option<Scalar> {
+    fn convert(self, text: &[u8], walk: &mut Evaluation) -> Option<Scalar> {
         match self {
             Scalar::Null => None,
             Scalar::Boolean(_) => Some(Scalar::Boolean(text.eq_ignore_ascii_case(b"true"))),
@@ -128,7 +128,7 @@ fn decide(decisive: bool, operands: impl Iterator<Item = Truth>) -> Truth {
 }
 
 /// Unlike in SQL, two NULLs are equal, and only a NULL on the left makes the outcome unknown.
-fn equal(left: Value<'_>, right: Value<'_>, walk: &mut Evaluation<'_>) -> Truth {
+fn equal(left: Value, right: Value, walk: &mut Evaluation) -> Truth {
     match (left, right) {
         _ if right.is_null() => Some(left.is_null()),
         _ if left.is_null() => None,
@@ -139,7 +139,7 @@ fn equal(left: Value<'_>, right: Value<'_>, walk: &mut Evaluation<'_>) -> Truth 
 }
 
 /// `None` if either is NULL, or if the two cannot be compared.
-fn order(left: Value<'_>, right: Value<'_>, walk: &mut Evaluation<'_>) -> Option<Ordering> {
+fn order(left: Value, right: Value, walk: &mut Evaluation) -> Option<Ordering> {
     match (left, right) {
         (Value::Text(left), Value::Text(right)) => {
             walk.number(left, Number::Double)?.compare(walk.number(right, Number::Double)?)

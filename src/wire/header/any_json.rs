@@ -28,7 +28,7 @@ pub struct JsonHeader<'a>(pub &'a mut Header);
 impl<'de> Visitor<'de> for JsonHeader<'_> {
     type Value = ();
 
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("an object")
     }
 
@@ -71,7 +71,7 @@ impl<'de> DeserializeSeed<'de> for JsonFields<'_> {
 impl<'de> Visitor<'de> for JsonFields<'_> {
     type Value = ();
 
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("extFields as an object")
     }
 
@@ -116,7 +116,7 @@ impl<'de> DeserializeSeed<'de> for Scalar<'_> {
 impl Visitor<'_> for Scalar<'_> {
     type Value = bool;
 
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("a string, number or boolean")
     }
 

@@ -140,7 +140,7 @@ impl Copies {
     /// Returns false, and adds nothing, if the copy would not fit in a frame with those before it.
     pub fn add(
         &mut self,
-        message: &Message<'_>,
+        message: &Message,
         topic: (TopicId, &Topic),
         session: &Session,
         shared: &Shared,

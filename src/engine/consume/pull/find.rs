@@ -195,7 +195,7 @@ impl Pull {
     }
 }
 
-fn write_messages(messages: &[Served<'_>], session: &Session) -> Vec<u8> {
+fn write_messages(messages: &[Served], session: &Session) -> Vec<u8> {
     if messages.is_empty() {
         return Vec::new();
     }

@@ -43,7 +43,7 @@ impl<'a> Matcher<'a> {
     pub fn wanted_by(
         &mut self,
         position: Position,
-        message: &Message<'_>,
+        message: &Message,
         effort: &mut Effort,
     ) -> Option<WantedBy> {
         if matches!(self.filters.own, Filter::All) {

@@ -35,7 +35,7 @@ const BYTES_MAX: usize = 1 << 20;
 const MATCHING_MAX: Duration = Duration::from_secs(5);
 
 /// Admits a pull on its session's shard, and sends it to the queue's owner.
-pub fn submit(request: PullRequest<'_>, cx: &mut Submission) -> Result<(), Declined> {
+pub fn submit(request: PullRequest, cx: &mut Submission) -> Result<(), Declined> {
     let key = cx.find_queue(request.queue)?;
     request.layout.check_topic(request.queue.topic)?;
     let (filter, filter_bytes) = match request.filter {

@@ -46,7 +46,7 @@ pub fn check_intent(disk: &dyn Disk, findings: &mut Findings) -> Result<Option<I
     Ok(Some(intent))
 }
 
-pub fn check_mark(directory: &Directory<'_>, findings: &mut Findings) -> Result<()> {
+pub fn check_mark(directory: &Directory, findings: &mut Findings) -> Result<()> {
     const REMEDY: &str = "`kerolox log repair` or a start makes a new one, but takes damage in the last frames for a torn tail";
     match report_damage(Slot::read(directory.disk, &directory.geometry), REMEDY, findings)? {
         Some(None) if !directory.listing.segments.is_empty() => {

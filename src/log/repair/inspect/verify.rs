@@ -25,8 +25,8 @@ const BROKEN_TAIL: (&str, &str) = (
 /// The state that records build, as far as [`verify`] needs it. Its default is that of an empty log.
 pub trait Model: Default {
     /// Whether the record makes sense by itself.
-    fn decode(record: &Record<'_>) -> Result<(), ApplyError>;
-    fn apply(&mut self, record: &Record<'_>) -> Result<(), ApplyError>;
+    fn decode(record: &Record) -> Result<(), ApplyError>;
+    fn apply(&mut self, record: &Record) -> Result<(), ApplyError>;
     /// Frees what is kept for each message below `position`.
     fn forget(&mut self, position: Position);
     fn log_start(&self) -> Position;
@@ -46,7 +46,7 @@ pub struct Report {
 }
 
 /// Checks the whole directory, or returns `None` if it holds no log.
-pub fn verify<M: Model>(disk: &dyn Disk, progress: Progress<'_>) -> Result<Option<Report>> {
+pub fn verify<M: Model>(disk: &dyn Disk, progress: Progress) -> Result<Option<Report>> {
     let mut report = Report::default();
     let stop = match small_files::check_intent(disk, &mut report.findings)? {
         Some(Intent::Copy) => return Ok(Some(report)),
@@ -174,7 +174,7 @@ impl Verifier<'_> {
         }
     }
 
-    fn check_record<M: Model>(&mut self, record: &Record<'_>, model: &mut Option<M>) -> Result<()> {
+    fn check_record<M: Model>(&mut self, record: &Record, model: &mut Option<M>) -> Result<()> {
         let outcome = if let Some(model) = model { model.apply(record) } else { M::decode(record) };
         match outcome {
             Ok(()) => {
