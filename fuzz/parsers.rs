@@ -10,8 +10,10 @@ mod fuzzing;
 #[allow(dead_code, reason = "the tests use more of it")]
 #[path = "../tests/broker/support"]
 mod support {
+    pub mod faulty_disk;
     pub mod link;
     pub mod simulation;
+    pub mod trace;
 }
 
 static TARGET: LazyLock<&fuzzing::Target> = LazyLock::new(|| {
