@@ -71,10 +71,14 @@ pub fn cores() -> usize {
 pub struct Core(core_affinity::CoreId);
 
 impl Core {
-    /// The cores to pin threads to. Under a CPU quota there are none: the cores are shared with other cgroups.
-    pub fn exclusive() -> Vec<Core> {
+    /// A core for each of `threads` threads, or none if they should not be pinned.
+    pub fn for_threads(threads: usize) -> Vec<Core> {
         let allowed = core_affinity::get_core_ids().unwrap_or_default();
-        if allowed.len() > cores() { Vec::new() } else { allowed.into_iter().map(Core).collect() }
+        if may_pin(threads, allowed.len(), cores()) {
+            allowed.into_iter().map(Core).collect()
+        } else {
+            Vec::new()
+        }
     }
 
     pub fn pin_this_thread(self) {
@@ -84,7 +88,14 @@ impl Core {
     }
 }
 
-/// The lowest memory limit on this process's cgroup and its ancestors.
+/// Threads are pinned only when they fill the affinity mask exactly. With cores to spare, every node on the host would
+/// choose the same first ones. With too few, or under a CPU quota, the cores are shared anyway.
+fn may_pin(threads: usize, allowed_cores: usize, usable_cores: usize) -> bool {
+    threads == allowed_cores && allowed_cores == usable_cores
+}
+
+/// The lowest memory limit on this process's cgroup and its ancestors. `memory.high` counts too, because beyond it the
+/// kernel stalls the process.
 pub fn cgroup_memory_bytes() -> Option<u64> {
     cgroup_limit(&fs::read_to_string("/proc/self/cgroup").ok()?, Path::new("/sys/fs/cgroup"))
 }
@@ -92,15 +103,16 @@ pub fn cgroup_memory_bytes() -> Option<u64> {
 fn cgroup_limit(memberships: &str, root: &Path) -> Option<u64> {
     let limit = |line: &str| {
         let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
-        let (mount, file) = match controllers {
-            "" => (root.to_owned(), "memory.max"),
+        let (mount, files) = match controllers {
+            "" => (root.to_owned(), &["memory.max", "memory.high"][..]),
             _ if controllers.split(',').any(|c| c == "memory") => {
-                (root.join("memory"), "memory.limit_in_bytes")
+                (root.join("memory"), &["memory.limit_in_bytes"][..])
             }
             _ => return None,
         };
-        let read = |group: &Path| fs::read_to_string(mount.join(group).join(file)).ok()?.trim().parse().ok();
-        Path::new(group.trim_start_matches('/')).ancestors().filter_map(read).min()
+        let groups = Path::new(group.trim_start_matches('/')).ancestors();
+        let paths = groups.flat_map(|group| files.iter().map(move |file| group.join(file)));
+        paths.filter_map(|path| fs::read_to_string(mount.join(path)).ok()?.trim().parse().ok()).min()
     };
     memberships.lines().filter_map(limit).min()
 }
@@ -133,5 +145,17 @@ mod tests {
         assert_eq!(cgroup_limit("0::/a/b\n", root.path()), Some(5000));
         assert_eq!(cgroup_limit("4:memory:/c\n1:cpu:/\n", root.path()), Some(700));
         assert_eq!(cgroup_limit("0::/elsewhere\n", root.path()), None);
+        put("a/b/memory.high", "6000\n");
+        assert_eq!(cgroup_limit("0::/a/b\n", root.path()), Some(5000));
+        put("a/memory.high", "4000\n");
+        assert_eq!(cgroup_limit("0::/a/b\n", root.path()), Some(4000));
+    }
+
+    #[test]
+    fn threads_are_pinned_only_when_they_fill_the_affinity_mask() {
+        assert!(may_pin(4, 4, 4));
+        assert!(!may_pin(4, 64, 64), "other nodes would take the same four");
+        assert!(!may_pin(4, 2, 2), "two threads would share a core");
+        assert!(!may_pin(4, 4, 2), "a quota shares the cores");
     }
 }

@@ -32,11 +32,8 @@ impl Threads {
     /// Returns when every shard is serving.
     pub fn start(engine: Engine<Remoting>) -> Result<Threads> {
         let Engine { shared, shards, mut flush_core, mut allocator, mut archiver } = engine;
-        // Pinning two threads to one core would do more harm than pinning none.
-        let mut cores = Core::exclusive().into_iter();
-        if cores.len() <= shards.len() {
-            cores = Default::default();
-        }
+        // The shards and the flush core are the busy threads.
+        let mut cores = Core::for_threads(shards.len() + 1).into_iter();
         let mut threads = Threads {
             shared: shared.clone(),
             arrivals: Vec::new(),
