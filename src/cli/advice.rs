@@ -19,6 +19,9 @@ pub fn for_error(error: &anyhow::Error) -> Option<&'static str> {
             response::REQUEST_CODE_NOT_SUPPORTED if refusal.remark.contains("not Kerolox") => {
                 "Name the Kerolox brokers with --cluster or --broker. Apache RocketMQ needs mqadmin for this."
             }
+            response::REQUEST_CODE_NOT_SUPPORTED if refusal.remark.contains("not in a cluster") => {
+                "It has no replicas and no roles. To replicate it, start it and two more nodes with --peers."
+            }
             response::TOPIC_NOT_EXIST => {
                 "See the topics with `kerolox topic list`, or create one with `kerolox topic create`."
             }

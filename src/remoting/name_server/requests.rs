@@ -105,7 +105,7 @@ impl NameServer {
     fn controller(&self) -> Result<&Arc<Controller>> {
         self.controller
             .as_ref()
-            .ok_or_else(|| ErrorKind::Unsupported.because("this broker is not in a cluster"))
+            .ok_or_else(|| ErrorKind::Unsupported.because("this broker is standalone, and not in a cluster"))
     }
 }
 

@@ -143,3 +143,11 @@ fn a_peer_of_another_cluster_or_protocol_is_refused_with_the_cause() {
     eventually("the version is named", || nodes.node(0).log().contains("it speaks peer protocol 9"));
     assert_eq!(nodes.status(nodes.await_in_sync(3)).groups[0].members.len(), 3);
 }
+
+#[test]
+fn the_status_of_a_standalone_broker_says_that_it_is_one() {
+    let directory = tempfile::tempdir().unwrap();
+    let complaint = failure(Broker::start(directory.path(), &[]).run(&["cluster", "status"], b""));
+    assert!(complaint.contains("standalone") && complaint.contains("--peers"), "{complaint}");
+    assert!(!complaint.contains("--namesrv"), "{complaint}");
+}
