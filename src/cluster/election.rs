@@ -18,6 +18,8 @@ const RECONNECT_WITHIN: Duration = Duration::from_millis(400);
 /// Only a node that has reported this recently is elected.
 const FRESH: Duration = Duration::from_secs(1);
 pub(super) const FORGET_AFTER: Duration = Duration::from_secs(3600);
+/// A voter that has been replaced is not expected back, so it is forgotten after this much silence.
+const FORGET_REPLACED_AFTER: Duration = Duration::from_secs(10);
 pub const NODES_MAX: usize = 256;
 
 /// Keeps each node's last report, and works out from them how the assignments should change.
@@ -26,6 +28,8 @@ pub const NODES_MAX: usize = 256;
 /// keeps one up to date, and the leader writes what [`ElectionPolicy::decide`] returns to the Raft log.
 pub struct ElectionPolicy {
     nodes: BTreeMap<String, LastReport>,
+    /// When each address was last seen among the voters.
+    voted_at: BTreeMap<String, Instant>,
     /// Silence counts from here, because before it this process had not started or was paused.
     listening_since: Instant,
     last_tick: Instant,
@@ -111,7 +115,12 @@ impl Groups {
 
 impl ElectionPolicy {
     pub fn new(now: Instant) -> ElectionPolicy {
-        ElectionPolicy { nodes: BTreeMap::new(), listening_since: now, last_tick: now }
+        ElectionPolicy {
+            nodes: BTreeMap::new(),
+            voted_at: BTreeMap::new(),
+            listening_since: now,
+            last_tick: now,
+        }
     }
 
     pub fn handle_report(&mut self, report: Report, connection: u64, now: Instant) {
@@ -133,6 +142,16 @@ impl ElectionPolicy {
             self.listening_since = now;
         }
         self.nodes.retain(|_, last| now - last.at < FORGET_AFTER);
+    }
+
+    /// Forgets the nodes that have left the `voters` and have fallen silent. Call it after each tick.
+    pub fn forget_replaced(&mut self, voters: &[String], now: Instant) {
+        self.voted_at.extend(voters.iter().map(|voter| (voter.clone(), now)));
+        self.voted_at.retain(|_, at| now - *at < FORGET_AFTER);
+        self.nodes.retain(|address, last| {
+            let is_replaced = self.voted_at.contains_key(address) && !voters.contains(address);
+            !is_replaced || now - last.at < FORGET_REPLACED_AFTER
+        });
     }
 
     /// Every node's last report, and whether it is fresh.

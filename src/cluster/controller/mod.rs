@@ -146,6 +146,9 @@ impl Controller {
                 self.report.send_modify(|report| report.has_raft_log = !voters.is_empty());
             }
             self.local().policy.tick(Instant::now());
+            // A node that is not a voter yet knows the voters only from their views.
+            let known_voters = if voters.is_empty() { &heard_of } else { &voters };
+            self.local().policy.forget_replaced(known_voters, Instant::now());
             self.raft.runtime_config().elect(self.would_win(&voters));
             tokio::time::sleep(TICK).await;
         }

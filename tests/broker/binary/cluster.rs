@@ -110,6 +110,24 @@ fn a_standalone_broker_founds_a_group_with_a_witness_and_a_voter_is_replaced() {
 }
 
 #[test]
+fn a_replaced_voter_leaves_the_status() {
+    let mut nodes = Nodes::formed();
+    nodes.start(3, &[]);
+    nodes.await_in_sync(4);
+    nodes.running[2] = None;
+    nodes.await_in_sync(3);
+    let members = |index| -> Vec<_> {
+        nodes.status(index).groups[0].members.iter().map(|member| member.peer.clone()).collect()
+    };
+    assert!(members(0).contains(&nodes.peer(2)), "a voter that is down is still listed");
+
+    let replace = || nodes.node(0).run(&["cluster", "replace-voter", &nodes.peer(2), &nodes.peer(3)], b"");
+    eventually("the voter is replaced", || replace().status.success());
+    let remaining = [0, 1, 3].map(|index| nodes.peer(index));
+    eventually("no node lists it", || [0, 1, 3].into_iter().all(|index| members(index) == remaining));
+}
+
+#[test]
 fn a_change_to_a_topic_reports_the_group_that_it_missed_and_finishes_when_run_again() {
     let mut nodes = Nodes::new();
     let flags = |name| ["--broker-name", name, "--min-in-sync", "1", "--resize-grace", "0s"];
