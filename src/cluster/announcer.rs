@@ -2,7 +2,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -36,16 +36,41 @@ pub struct Announcer {
     /// Each name server, and the last revision that nobody need wait for it to get.
     name_servers: ArcSwap<Vec<(String, Arc<AtomicU64>)>>,
     log_epoch: LogEpoch,
+    /// See [`RegisterBroker::state_version`].
+    state_version: AtomicU64,
+    is_retired: AtomicBool,
 }
 
 impl Announcer {
     pub fn new(routes: Arc<Routes>, log_epoch: LogEpoch) -> Announcer {
-        Announcer { routes, revision: watch::Sender::new(0), name_servers: ArcSwap::default(), log_epoch }
+        Announcer {
+            routes,
+            revision: watch::Sender::new(0),
+            name_servers: ArcSwap::default(),
+            log_epoch,
+            state_version: AtomicU64::new(0),
+            is_retired: AtomicBool::new(false),
+        }
     }
 
     /// Call after the local routes have changed.
     pub fn announce(&self) {
         self.revision.send_modify(|revision| *revision += 1);
+    }
+
+    /// Registers again if this differs from the version before, which at first is 0.
+    pub fn set_state_version(&self, version: u64) {
+        if self.state_version.swap(version, SeqCst) != version {
+            self.announce();
+        }
+    }
+
+    /// Stops registering, so that the route cannot be taken back from a successor. The connections stay open, because
+    /// a name server drops the route when they close.
+    pub fn retire(&self) {
+        if !self.is_retired.swap(true, SeqCst) {
+            self.announce();
+        }
     }
 
     pub fn revision(&self) -> u64 {
@@ -92,6 +117,11 @@ impl Announcer {
         let mut version = (Now::read().wall_ms, 0);
         loop {
             let revision = *revisions.borrow_and_update();
+            if self.is_retired.load(SeqCst) {
+                done.store(u64::MAX, SeqCst);
+                bell.ring();
+                return std::future::pending().await;
+            }
             let outcome = {
                 let mut attempt =
                     pin!(self.register(address, security(failures), &mut connection, &mut version));
@@ -156,8 +186,18 @@ impl Announcer {
         for topics in topics.chunks(TOPICS_PER_REGISTRATION) {
             version.1 += 1;
             let (cluster, name, address) = (&*local.cluster, &*local.name, &*local.address);
-            let (log_epoch, version) = (self.log_epoch, *version);
-            let request = RegisterBroker { cluster, name, address, log_epoch, version, topics, is_complete };
+            let (log_epoch, version, state_version) =
+                (self.log_epoch, *version, self.state_version.load(SeqCst));
+            let request = RegisterBroker {
+                cluster,
+                name,
+                address,
+                log_epoch,
+                version,
+                state_version,
+                topics,
+                is_complete,
+            };
             connection.register_broker(request).await?;
         }
         *slot = Some(connection);

@@ -63,6 +63,11 @@ impl LevelGate {
         Ok(())
     }
 
+    /// Whether a replica that runs the first release is following.
+    pub fn has_first_level_replica(&self) -> bool {
+        self.lock().linked.values().any(|(_, level)| *level == FIRST_LEVEL)
+    }
+
     pub(super) fn close(&self, link: u64) {
         self.lock().linked.remove(&link);
     }

@@ -16,6 +16,9 @@ pub struct RegisterBroker<'a> {
     /// Apache's name server skips the topics that it knows, unless this pair has changed. It is a time in
     /// milliseconds and a counter.
     pub version: (i64, u64),
+    /// Apache's name server ignores a registration while another address of the same broker is registered with a higher
+    /// number. A group's primary gives its epoch.
+    pub state_version: u64,
     pub topics: &'a [(&'a str, Queues)],
     /// Whether `topics` is all that the broker has, so that the name server may forget the rest.
     pub is_complete: bool,
@@ -26,7 +29,7 @@ impl Connection {
         let (timestamp, counter) = broker.version;
         let topics =
             broker.topics.iter().map(|&(name, queues)| (name.to_owned(), TopicConfig::new(name, queues)));
-        let data_version = DataVersion { timestamp, counter, state_version: 0 };
+        let data_version = DataVersion { timestamp, counter, state_version: broker.state_version };
         let table = TopicTable { data_version, topic_config_table: topics.collect() };
         let body = RegistrationBody { filter_server_list: Vec::new(), topic_config_serialize_wrapper: table };
         let response = self.call_ok(request::REGISTER_BROKER, |command| {

@@ -137,6 +137,7 @@ impl RoleDriver {
                 Err(_) => self.step_primary(&shared, &replication, None),
             };
         };
+        shared.announcer.retire();
         self.link_sink.send_replace(None);
         self.route_guard = Some(route_guard);
         self.take_requests();
@@ -154,6 +155,13 @@ impl RoleDriver {
     ) -> bool {
         self.take_requests();
         replication.levels.expect(self.controller.levels_in_group());
+        // The first release registers with version 0. As our successor, it would be ignored while we hold a higher one.
+        let has_old_replica = replication.levels.has_first_level_replica();
+        shared.announcer.set_state_version(if has_old_replica {
+            0
+        } else {
+            shared.announcer.log_epoch().epoch
+        });
         let status = PrimaryStatus::read(shared, replication);
         let actions = self.machine.step_primary(&self.controller.view.borrow(), status, Instant::now());
         let must_drain = actions.contains(&PrimaryAction::Drain);
@@ -163,7 +171,10 @@ impl RoleDriver {
                     replication.assignment.store(Arc::new(assignment));
                     shared.progress.bell.ring();
                 }
-                (PrimaryAction::Depose, _) => shared.progress.depose(),
+                (PrimaryAction::Depose, _) => {
+                    shared.progress.depose();
+                    shared.announcer.retire();
+                }
                 (PrimaryAction::Serve, Some(primary)) => primary.serve(),
                 (PrimaryAction::Register(address), Some(primary)) => {
                     primary.register(&address, &self.node.security.sources.to_peers)

@@ -15,6 +15,7 @@ mod name_server;
 mod nodes;
 mod observing;
 mod old_readers;
+mod registering;
 mod send_files;
 mod serving;
 mod starting;
