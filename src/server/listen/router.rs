@@ -117,7 +117,7 @@ impl ClientRouter {
     async fn pass_on(&self, Client { stream, slot, output }: Client) -> io::Result<()> {
         let (is_tls, mut stream) = (stream.tls.is_some(), Stream::attach(stream)?);
         timeout(WAIT_MAX, stream.write_all(&output)).await??;
-        let (mut destinations, deadline) = (self.destination.subscribe(), Instant::now() + WAIT_MAX);
+        let (mut destinations, mut deadline) = (self.destination.subscribe(), Instant::now() + WAIT_MAX);
         loop {
             let permit =
                 if is_tls { timeout_at(deadline, self.tls_dials.acquire()).await?.ok() } else { None };
@@ -133,8 +133,12 @@ impl ClientRouter {
                     let dial = timeout(10 * RETRY, self.acceptor.dial(&address, is_tls));
                     if let Ok(Ok(primary)) = timeout_at(deadline, dial).await? {
                         drop(permit);
-                        return relay(stream, (primary, address), &self.acceptor, || self.primary_address())
-                            .await;
+                        let (first, own_address) = ((primary, address), &self.own_address);
+                        let relayed =
+                            relay(stream, first, &self.acceptor, own_address, || self.primary_address());
+                        let Some(returned) = relayed.await? else { return Ok(()) };
+                        (stream, deadline) = (Stream::attach(returned)?, Instant::now() + WAIT_MAX);
+                        continue;
                     }
                 }
                 Destination::Nowhere => {}

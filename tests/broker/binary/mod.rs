@@ -16,6 +16,7 @@ mod nodes;
 mod observing;
 mod old_readers;
 mod registering;
+mod relaying;
 mod send_files;
 mod serving;
 mod starting;
