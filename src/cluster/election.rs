@@ -20,6 +20,8 @@ const FRESH: Duration = Duration::from_secs(1);
 pub(super) const FORGET_AFTER: Duration = Duration::from_secs(3600);
 /// A voter that has been replaced is not expected back, so it is forgotten after this much silence.
 const FORGET_REPLACED_AFTER: Duration = Duration::from_secs(10);
+/// How long the election after a resignation waits for a replica's next report. Reports come ten times a second.
+const NEXT_REPORT_WITHIN: Duration = Duration::from_millis(500);
 pub const NODES_MAX: usize = 256;
 
 /// Keeps each node's last report, and works out from them how the assignments should change.
@@ -41,6 +43,8 @@ struct LastReport {
     at: Instant,
     connection: u64,
     closed_at: Option<Instant>,
+    /// When the report's `resigned` was first heard.
+    resigned_at: Instant,
 }
 
 /// What a node tells every voter about itself, ten times a second. Its fields are part of the peer protocol.
@@ -125,8 +129,10 @@ impl ElectionPolicy {
 
     pub fn handle_report(&mut self, report: Report, connection: u64, now: Instant) {
         if self.nodes.len() < NODES_MAX || self.nodes.contains_key(&report.address) {
-            self.nodes
-                .insert(report.address.clone(), LastReport { report, at: now, connection, closed_at: None });
+            let same = self.nodes.get(&report.address).filter(|last| last.report.resigned == report.resigned);
+            let resigned_at = same.map_or(now, |last| last.resigned_at);
+            let last = LastReport { report, at: now, connection, closed_at: None, resigned_at };
+            self.nodes.insert(last.report.address.clone(), last);
         }
     }
 
@@ -177,12 +183,27 @@ impl ElectionPolicy {
                 // Any voter that is missing might hold the log that the group is meant to begin with.
                 None if voters.iter().any(|voter| self.alive(voter, now).is_none()) => None,
                 None => found(&reports),
+                Some(current) if self.awaits_report(current, &reports, now) => None,
                 Some(current) if self.has_failed(current, now) => elect(current, &reports),
                 Some(current) => change_set(current, &reports),
             };
             puts.extend(assignment.map(|assignment| Put { group: group.clone(), assignment }));
         }
         puts
+    }
+
+    /// Whether the primary has just resigned, and a replica's last report is from before the floor rose. That replica
+    /// would be passed over, so the primary could succeed itself, with no other member in sync.
+    fn awaits_report(&self, current: &Assignment, reports: &[&Report], now: Instant) -> bool {
+        let has_just_resigned = self.nodes.get(&current.primary.address).is_some_and(|last| {
+            last.report.resigned == current.epoch && now - last.resigned_at < NEXT_REPORT_WITHIN
+        });
+        let is_outdated = |report: &&Report| {
+            report
+                .log
+                .is_some_and(|log| log.end < current.floor && current.in_sync.contains(&member(report, &log)))
+        };
+        has_just_resigned && reports.iter().any(is_outdated)
     }
 
     fn has_failed(&self, current: &Assignment, now: Instant) -> bool {
@@ -301,6 +322,24 @@ mod tests {
         assert_eq!(elected(&[1, 2], &[report(2, 1, 60), report(3, 1, 90)], 5), Some((2, 1)));
         assert_eq!(elected(&[1, 2, 3], &[report(2, 1, 60), report(3, 1, 90)], 5), Some((3, 2)));
         assert_eq!(elected(&[1], &[report(2, 1, 60), report(3, 1, 90)], 5), None);
+    }
+
+    #[test]
+    fn a_handover_waits_for_a_replica_whose_report_is_older_than_the_floor() {
+        let listed = |node: u64| Member { address: node.to_string(), node, incarnation: 1 };
+        let (primary, in_sync) = (listed(1), vec![listed(1), listed(2)]);
+        let current = Assignment { version: 3, epoch: 4, log_id: 9, primary, in_sync, floor: Position(50) };
+        let (start, groups) = (Instant::now(), Groups([("g".into(), current)].into()));
+        let mut policy = ElectionPolicy::new(start);
+        policy.handle_report(report(2, 1, 40), 0, start);
+        policy.handle_report(Report { resigned: 4, ..report(1, 1, 60) }, 0, start);
+        let elected = |policy: &ElectionPolicy, now| {
+            Some(policy.decide(&groups, &[], now).pop()?.assignment.primary.node)
+        };
+        assert_eq!(elected(&policy, start), None);
+        assert_eq!(elected(&policy, start + NEXT_REPORT_WITHIN), Some(1), "the wait is bounded");
+        policy.handle_report(report(2, 1, 60), 0, start);
+        assert_eq!(elected(&policy, start), Some(2));
     }
 
     #[test]

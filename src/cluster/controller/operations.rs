@@ -49,8 +49,18 @@ impl Controller {
             primary.call::<()>(&Request::Resign(current.epoch)).await?;
             let is_successor =
                 |node: &Report| node.group.as_deref() == Some(group) && node.serving > current.epoch;
-            let is_served = |view: &View| view.nodes.iter().any(|(node, _)| is_successor(node));
-            self.view.subscribe().wait_for(is_served).await.map(drop).map_err(std::io::Error::other)
+            let successor = |view: &View| {
+                view.nodes.iter().find(|(node, _)| is_successor(node)).map(|(node, _)| node.address.clone())
+            };
+            let mut views = self.view.subscribe();
+            let view =
+                views.wait_for(|view| successor(view).is_some()).await.map_err(std::io::Error::other)?;
+            if successor(&view).as_ref() == Some(&current.primary.address) {
+                return Err(std::io::Error::other(
+                    "no replica could take over, so the same node leads again",
+                ));
+            }
+            Ok(())
         };
         finish("the handover", done).await
     }

@@ -35,12 +35,20 @@ fn restart(nodes: &mut Nodes, index: usize, program: Command) {
 fn hand_over(nodes: &Nodes, in_sync: usize) -> usize {
     let before = nodes.await_in_sync(in_sync);
     let node = nodes.node(before);
-    // A handover is refused while the controller is electing a leader.
+    // A handover is refused while the controller is electing a leader. The release can also elect the same node again
+    // and call that a success, so the request is repeated until the role is somewhere else.
     eventually("the role has moved", || {
+        let epoch = group(nodes, before).epoch;
+        if nodes.await_in_sync(in_sync) == before
+            && node.run(&["cluster", "handover", "broker-a"], b"").status.success()
+        {
+            let running = (0..4).filter(|&index| nodes.running[index].is_some());
+            eventually("every node knows it", || {
+                running.clone().all(|index| group(nodes, index).epoch > epoch)
+            });
+        }
         nodes.await_in_sync(in_sync) != before
-            || node.run(&["cluster", "handover", "broker-a"], b"").status.success()
     });
-    eventually("every node knows it", || nodes.await_in_sync(in_sync) != before);
     nodes.await_in_sync(in_sync)
 }
 
