@@ -153,7 +153,7 @@ impl ElectionPolicy {
     /// Forgets the nodes that have left the `voters` and have fallen silent. Call it after each tick.
     pub fn forget_replaced(&mut self, voters: &[String], now: Instant) {
         self.voted_at.extend(voters.iter().map(|voter| (voter.clone(), now)));
-        self.voted_at.retain(|_, at| now - *at < FORGET_AFTER);
+        self.voted_at.retain(|address, at| now - *at < FORGET_AFTER || self.nodes.contains_key(address));
         self.nodes.retain(|address, last| {
             let is_replaced = self.voted_at.contains_key(address) && !voters.contains(address);
             !is_replaced || now - last.at < FORGET_REPLACED_AFTER

@@ -63,9 +63,11 @@ impl LevelGate {
         Ok(())
     }
 
-    /// Whether a replica that runs the first release is following.
+    /// Whether another node of the group may run the first release. One that has lost its link counts too.
     pub fn has_first_level_replica(&self) -> bool {
-        self.lock().linked.values().any(|(_, level)| *level == FIRST_LEVEL)
+        let gate = self.lock();
+        let linked = gate.linked.values().map(|(_, level)| level);
+        linked.chain(gate.expected.values()).any(|level| *level == FIRST_LEVEL)
     }
 
     pub(super) fn close(&self, link: u64) {
@@ -144,6 +146,17 @@ mod tests {
         assert_eq!(holds_back(&gate, &[member("a")]).as_deref(), Some("a"));
         gate.admit(2, &member("a"), 2).unwrap();
         assert_eq!(holds_back(&gate, &[member("a")]), None);
+    }
+
+    #[test]
+    fn a_replica_of_the_first_release_counts_after_its_link_has_closed() {
+        let gate = LevelGate::default();
+        gate.expect([("old".into(), 1)].into());
+        gate.admit(1, &member("old"), 1).unwrap();
+        gate.close(1);
+        assert!(gate.has_first_level_replica());
+        gate.expect([("old".into(), 2)].into());
+        assert!(!gate.has_first_level_replica());
     }
 
     #[test]

@@ -1,7 +1,6 @@
 //! A node that relays a connection, and then becomes the primary.
 
 use kerolox::internals::wire::response;
-use rustix::process::Signal;
 
 use super::nodes::Nodes;
 use crate::support::link::{Link, Request, decoded, number};
@@ -42,7 +41,7 @@ fn requests_that_a_frozen_primary_holds_are_answered_when_the_relay_ends() {
     let mut link = nodes.node(1 - primary).connect();
     assert!(!is_served_directly(&mut link));
     let frozen = nodes.running[primary].take().unwrap();
-    frozen.signal(Signal::STOP);
+    frozen.freeze();
     link.write(&Request::pull("t", 0, 1).held().numbered(101).encode());
     link.write(&Request::send("t", 1, "lost on the way").numbered(102).encode());
     assert_eq!(nodes.await_in_sync(1), 1 - primary);

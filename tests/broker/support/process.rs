@@ -119,6 +119,13 @@ impl Broker {
         self.child.id()
     }
 
+    /// Returns once every thread has stopped.
+    pub fn freeze(&self) {
+        self.signal(Signal::STOP);
+        rustix::process::waitpid(Some(Pid::from_child(&self.child)), rustix::process::WaitOptions::UNTRACED)
+            .unwrap();
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_raw(self.id() as i32).unwrap(), signal).unwrap();
     }
