@@ -1,6 +1,6 @@
 //! A node that relays a connection, and then becomes the primary.
 
-use kerolox::internals::wire::response;
+use kerolox::internals::wire::{request, response};
 
 use super::nodes::Nodes;
 use crate::support::link::{Link, Request, decoded, number};
@@ -44,6 +44,8 @@ fn requests_that_a_frozen_primary_holds_are_answered_when_the_relay_ends() {
     frozen.freeze();
     link.write(&Request::pull("t", 0, 1).held().numbered(101).encode());
     link.write(&Request::send("t", 1, "lost on the way").numbered(102).encode());
+    // This one must get no answer, because a client could take an error for "no offset".
+    link.write(&Request::on_queue(request::QUERY_OFFSET, "t", 0).numbered(100).encode());
     assert_eq!(nodes.await_in_sync(1), 1 - primary);
 
     // The two requests arrive together, so the second is in the relay's buffer when the relay ends.
