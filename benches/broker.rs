@@ -144,7 +144,8 @@ fn index_lookup(criterion: &mut Criterion) {
         log.indexed.raise(log.geometry.segment_end(segment.0));
     }
     let budget = CacheBudget { tail_bytes: 0, backlog_bytes: 1 << 20, index_bytes: 64 << 20 };
-    let mut reader = LogReader::new(log, disk.ring(&Doorbell::new().unwrap()).unwrap(), budget);
+    let bell = Doorbell::new().unwrap();
+    let mut reader = LogReader::new(log, disk.ring(&bell).unwrap(), bell.into(), budget);
     let (mut rng, mut entries) = (fastrand::Rng::with_seed(0), Vec::new());
     for (name, tail) in [("index/in files", &Tail::at(tail.end())), ("index/in memory", &tail)] {
         criterion.bench_function(name, |bencher| {

@@ -44,8 +44,8 @@ pub mod log {
     pub use crate::log::recovery::Role;
     pub use crate::log::{
         ApplyError, Builder, CacheBudget, Entry, Epoch, FORMAT_VERSION, Finding, Frame, Geometry, Log,
-        LogError, LogReader, Model, Position, QueueKey, Record, Replay, Runs, Segment, Settings, Severity,
-        Tail, TopicId, files, index, inspect, record, recovery, repair,
+        LogError, LogReader, Model, Position, QueueKey, Record, Replay, RetentionLimits, Runs, Segment,
+        Settings, Severity, Tail, TopicId, files, index, inspect, record, recovery, repair,
     };
 }
 
@@ -110,6 +110,12 @@ pub mod state {
     pub use crate::state::members::Subscription;
     pub use crate::state::repair::{Losses, RepairState};
     pub use crate::state::{ConnectionId, Filter, Software, State, Target, Topic};
+}
+
+pub mod tier {
+    pub use crate::log::tier::store::{Listed, Reply};
+    pub use crate::log::tier::{Store, StoreError, TierSettings};
+    pub use crate::tier::{find_backups, restore};
 }
 
 pub mod wire {

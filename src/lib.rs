@@ -44,6 +44,9 @@ mod grpc;
 mod engine;
 
 #[cfg(feature = "broker")]
+mod tier;
+
+#[cfg(feature = "broker")]
 mod cluster;
 
 #[warn(missing_docs)]

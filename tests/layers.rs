@@ -16,12 +16,12 @@ const RULES: Rules = Rules {
     orders: &[
         (
             "",
-            "internals > cli > bench migrate > server > plot > remoting grpc > engine > cluster > client > security > metrics > state \
+            "internals > cli > bench migrate > server > plot > remoting grpc > engine > tier > cluster > client > security > metrics > state \
              > flush > log > wire > message > model > net > runtime > mutation",
         ),
         (
             "engine",
-            "mod > shard > frontend > dispatcher applier > scheduler > coordinator > waiting_reads > consume > read \
+            "mod > shard > frontend > dispatcher applier expiry > scheduler > coordinator > waiting_reads > consume > read \
              > tracker append > submission > shared > mailbox > api > session > settings",
         ),
         (
@@ -38,9 +38,10 @@ const RULES: Rules = Rules {
             "mod > gateway > connection > service streams > calls > call > client > profile site > brokers bridge channel intake \
              > budget messages handles signature codec > refusal > proto",
         ),
+        ("tier", "mod > offloader restore > backup lease sweep upload > context repack > backup_file bucket"),
         (
             "log",
-            "mod > repair > recovery > archive > read write > shared > damage > index > format > settings > error > position",
+            "mod > repair > recovery > archive > read write > ages > shared > damage tier > index > format > settings > error > position",
         ),
     ],
     wire_users: &["internals", "cli", "bench", "migrate", "remoting", "client", "wire"],

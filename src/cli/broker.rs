@@ -10,14 +10,15 @@ use serde_json::json;
 use super::confirm::Consent;
 use super::help::examples;
 use super::print::{self, or_dash, row};
+use super::retention::{self, Cut, DEFAULT, Override};
 use super::{Common, completeness, progress};
 use crate::client::{Cluster, OrNone, Scope, no_fields};
 use crate::model::broker::{BrokerEdit, BrokerReport};
+use crate::model::names::AUTO_CREATE_TOPIC;
 use crate::model::queue::{PERM_READ, PERM_WRITE};
 use crate::server::config::options;
 use crate::wire::{Command as Request, broker_config, request, response};
 
-const DEFAULT: &str = "default";
 const DRAIN_POLL: Duration = Duration::from_secs(1);
 /// Producers go on sending by their old route for up to this long.
 const ROUTE_AGE_MAX: Duration = Duration::from_secs(35);
@@ -63,8 +64,8 @@ pub enum Command {
     ("Follow the flag of `serve` again", "kerolox broker update --retention default"),
 ]))]
 pub struct Update {
-    /// How long messages are kept, consumed or not
-    #[arg(long, group = "change", value_name = "TIME|default", value_parser = retention)]
+    /// How long messages are kept, consumed or not, unless their topic has a retention of its own
+    #[arg(long, group = "change", value_name = "TIME|default", value_parser = retention::parse)]
     retention: Option<Override>,
     /// Drop the oldest messages, consumed or not, when the log is larger than this
     #[arg(long, group = "change", value_name = "SIZE|none|default", value_parser = retention_size)]
@@ -74,10 +75,6 @@ pub struct Update {
     #[command(flatten)]
     common: Common,
 }
-
-/// A live setting's new value. `None` leaves it to the flag of `serve` again.
-#[derive(Clone, Copy)]
-struct Override(Option<u64>);
 
 impl Command {
     pub async fn run(self) -> Result<()> {
@@ -111,22 +108,37 @@ impl Update {
             retention_bytes: self.retention_size.map(|it| it.0),
             perm: None,
         };
-        // The flags of `serve` are not known here, so a return to them may be a cut too.
-        let may_cut = |new: Option<Option<u64>>, present: u64| {
-            new.is_some_and(|new| new.is_none_or(|new| new < present))
-        };
-        let mut cut = reports(&cluster).await?;
-        cut.retain(|(_, it)| {
-            may_cut(edit.retention_ms, it.retention_ms)
-                || may_cut(edit.retention_bytes, it.retention_bytes.unwrap_or(u64::MAX))
+        let mut reports = reports(&cluster).await?;
+        if let Some(new_ms) = edit.retention_ms {
+            cut_by(&cluster, &reports, new_ms).await?.confirm(&self.consent)?;
+        }
+        // The size in the flags of `serve` is not known here, so a return to it may be a cut too.
+        reports.retain(|(_, it)| {
+            edit.retention_bytes
+                .is_some_and(|new| new.is_none_or(|new| new < it.retention_bytes.unwrap_or(u64::MAX)))
         });
-        if !cut.is_empty() && self.consent.is_needed() {
-            let names = Vec::from_iter(cut.iter().map(|(name, _)| &**name)).join(", ");
-            self.consent.ask(&format!("The messages on {names} that are beyond the new retention will be deleted for good, consumed or not."))?;
+        if !reports.is_empty() && self.consent.is_needed() {
+            let names = Vec::from_iter(reports.iter().map(|(name, _)| &**name)).join(", ");
+            self.consent.ask(&format!("Unless they have a tier, the messages on {names} that are beyond the new size will be deleted for good, consumed or not."))?;
         }
         apply(&cluster, edit).await?;
         list(&cluster, self.common.json).await
     }
+}
+
+/// What a new retention would drop from the topics that have none of their own.
+async fn cut_by(cluster: &Cluster, reports: &[(String, BrokerReport)], new_ms: Option<u64>) -> Result<Cut> {
+    let mut cut = Cut::default();
+    for (name, report) in reports {
+        let new_ms = new_ms.unwrap_or(report.configured_retention_ms);
+        if new_ms < report.retention_ms {
+            let broker = cluster.scoped(Scope { broker: Some(name.clone()), ..cluster.scope().clone() });
+            for topic in broker.topics().await?.iter().filter(|topic| *topic != AUTO_CREATE_TOPIC) {
+                cut.add_topic(&broker, topic, |old| if old.is_own { old.ms } else { new_ms }).await?;
+            }
+        }
+    }
+    Ok(cut)
 }
 
 /// Returns the view of that one broker.
@@ -173,7 +185,7 @@ async fn list(cluster: &Cluster, as_json: bool) -> Result<()> {
         return print::json(&Vec::from_iter(values));
     }
     let rows = reports.iter().map(|(name, it)| {
-        let retention = humantime::format_duration(Duration::from_millis(it.retention_ms));
+        let retention = retention::in_words(it.retention_ms);
         row![
             name,
             it.cluster,
@@ -214,13 +226,6 @@ async fn await_drained(cluster: &Cluster) -> Result<()> {
         ));
         tokio::time::sleep(DRAIN_POLL).await;
     }
-}
-
-fn retention(text: &str) -> Result<Override, String> {
-    if text == DEFAULT {
-        return Ok(Override(None));
-    }
-    Ok(Override(Some(options::retention(text)?.as_millis().try_into().unwrap_or(u64::MAX))))
 }
 
 fn retention_size(text: &str) -> Result<Override, String> {

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
@@ -17,15 +17,18 @@ use super::data_dir::DataDir;
 use super::help::examples;
 use super::print::{self, row};
 use super::progress;
-use crate::client::{self, Cluster};
+use crate::client::{self, Cluster, no_fields};
 use crate::log::{Directory, SEGMENT_BYTES_DEFAULT};
 use crate::model::Problem;
+use crate::model::broker::BrokerReport;
 use crate::runtime::host;
 use crate::runtime::io_path::{self, NoUring};
 use crate::runtime::probe::{Medium, Scratch, Volume};
 use crate::runtime::read_only::ReadOnlyDisk;
 use crate::server::config::options::{Io, Options, Port};
 use crate::server::config::peer_checks::{self, Finding};
+use crate::tier::{Bucket, TierUrl};
+use crate::wire::request;
 
 /// A spinning disk takes longer than this, and an SSD or a cloud volume less.
 const SYNC_SLOW: Duration = Duration::from_millis(5);
@@ -97,6 +100,10 @@ impl Doctor {
         checks.extend(disk_in_time(options.clone())?);
         checks.extend(peer_checks::check(&options).await.into_iter().map(peer_check));
         checks.extend(cluster(&options, &self.credentials).await);
+        if let Some(url) = &options.tier_url {
+            checks.push(tier(url).await);
+        }
+        checks.extend(running_tier(&options, &self.credentials).await);
         drop(spinner);
         let failed = checks.iter().filter(|check| check.status == Status::Failed).count() as u64;
         print::ignore_closed(if self.json {
@@ -167,11 +174,7 @@ fn open_files() -> Check {
 /// The problems that the name server of a node with these settings lists, if that node is running here.
 async fn cluster(options: &Options, credentials: &Credentials) -> Vec<Check> {
     let (Some(_), Port(Some(listen))) = (&options.peers, options.namesrv_listen) else { return Vec::new() };
-    let address = match listen {
-        _ if !listen.ip().is_unspecified() => listen,
-        SocketAddr::V4(_) => (Ipv4Addr::LOCALHOST, listen.port()).into(),
-        SocketAddr::V6(_) => (Ipv6Addr::LOCALHOST, listen.port()).into(),
-    };
+    let address = own_address(listen);
     let not_checked = |cause: String| {
         let remedy = "if the node has accounts or TLS, give --access-key with its secret, or --ca-file";
         vec![Check {
@@ -193,13 +196,58 @@ async fn cluster(options: &Options, credentials: &Credentials) -> Vec<Check> {
     if problems.is_empty() {
         return vec![Check::new("cluster", "no node reports a problem")];
     }
-    let to_check = |problem: Problem| Check {
-        found: format!("{}: {}", problem.subject(), problem.found),
-        name: problem.kind,
-        status: Status::Warning,
-        remedy: Some(problem.remedy),
+    problems
+        .into_iter()
+        .map(|problem| warning(format!("{}: {}", problem.subject(), problem.found), problem))
+        .collect()
+}
+
+fn warning(found: String, problem: Problem) -> Check {
+    Check { found, name: problem.kind, status: Status::Warning, remedy: Some(problem.remedy) }
+}
+
+/// Where a port of this machine is reached.
+fn own_address(listen: SocketAddr) -> SocketAddr {
+    match listen {
+        _ if !listen.ip().is_unspecified() => listen,
+        SocketAddr::V4(_) => (Ipv4Addr::LOCALHOST, listen.port()).into(),
+        SocketAddr::V6(_) => (Ipv6Addr::LOCALHOST, listen.port()).into(),
+    }
+}
+
+/// A broker starts while its store is down, but not with a tier that it cannot even name.
+async fn tier(url: &TierUrl) -> Check {
+    let store = match Bucket::open(url) {
+        Ok(store) => store,
+        Err(error) => {
+            return Check::failed("tier", format!("{error:#}"), "correct --tier-url, or the AWS_* variables");
+        }
     };
-    problems.into_iter().map(to_check).collect()
+    let began = Instant::now();
+    match store.probe().await {
+        Ok(()) => Check::new(
+            "tier",
+            format!("{url} took a write, a read, a listing and a deletion in {:.0?}", began.elapsed()),
+        ),
+        Err(error) => Check::new("tier", error).warn_if(
+            true,
+            "nothing can be uploaded, so the disk will fill: check the store, and the AWS_* variables",
+        ),
+    }
+}
+
+/// What a standalone broker with these settings says of its tier, if it is running here and will tell.
+async fn running_tier(options: &Options, credentials: &Credentials) -> Vec<Check> {
+    let (None, Some(_), Ok(security)) = (&options.peers, &options.tier_url, credentials.security()) else {
+        return Vec::new();
+    };
+    let (client, address) = (Cluster::new(Vec::new(), security), own_address(options.listen).to_string());
+    let report = client
+        .ask(&address, request::BROKER_REPORT, no_fields)
+        .await
+        .and_then(|it| it.json::<BrokerReport>());
+    let problems = report.map(|report| report.tier_problems).unwrap_or_default();
+    problems.into_iter().map(|problem| warning(problem.found.clone(), problem)).collect()
 }
 
 /// Checks the disk on a thread of its own, which is left behind if the disk does not answer.
@@ -271,9 +319,9 @@ fn free_space(options: &Options, volume: &Volume) -> Check {
     };
     // A log takes two segments to begin with, and a further one only while half a segment stays free.
     let needed = segment * (2u64.saturating_sub(segments)).max(1) + segment / 2;
-    let is_outgrown = options
-        .retention_size
-        .is_some_and(|kept| kept.saturating_add(5 * segment) > free + segments * segment);
+    let kept_max = options.retention_size.into_iter().chain(options.local_retention_size).min();
+    let is_outgrown =
+        kept_max.is_some_and(|kept| kept.saturating_add(5 * segment) > free + segments * segment);
     Check::new("free_space", format!("{} free, and the log needs {} to grow", ByteSize(free), ByteSize(needed)))
         .warn_if(is_outgrown, "the disk would fill before --retention-size and five more segments are reached: lower it")
         .fail_if(free < needed, "sends get code 14 when the segments are full: free some space, or lower --retention-size or --retention")

@@ -26,6 +26,7 @@ mod message;
 mod migrate;
 mod print;
 mod progress;
+mod retention;
 mod send;
 mod stored;
 mod time;
@@ -204,7 +205,7 @@ async fn run(matches: &ArgMatches) -> anyhow::Result<()> {
         Command::Consume(command) => command.run().await,
         Command::Message(command) => command.run().await,
         Command::Dlq(command) => command.run().await,
-        Command::Log(command) => command.run(),
+        Command::Log(command) => command.run().await,
         Command::Doctor(command) => command.run().await,
         Command::Health(command) => command.run().await,
         Command::Completions { shell } => help::print_completions(shell, Cli::command()),

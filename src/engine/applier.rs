@@ -1,6 +1,7 @@
 //! Applies a shard's frames as they commit, and hands the archiver a snapshot at the end of each segment.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::append::Appender;
 use super::coordinator::publish_routes;
@@ -12,6 +13,7 @@ use super::tracker::Tracker;
 use crate::flush::Stage;
 use crate::log::{Frame, LogReader, Position, Segment, TopicId};
 use crate::runtime::Now;
+use crate::state::change::is_housekeeping;
 use crate::state::{Applied, State};
 
 /// Owns a shard's share of the committed state, and is the only one that applies records to it.
@@ -22,6 +24,8 @@ pub struct Applier {
     segment: Segment,
     /// When this shard's first message in that segment was stored.
     oldest_ms: Option<i64>,
+    /// When it first applied a record in that segment that a backup should have.
+    changed_at: Option<Instant>,
     /// Index entries below this have been dropped from memory.
     forgotten: Position,
 }
@@ -46,10 +50,11 @@ struct Changes {
 }
 
 impl Applier {
-    pub fn new(shared: Arc<Shared>, state: State) -> Applier {
+    pub fn new(shared: Arc<Shared>, state: State, now: Instant) -> Applier {
         let segment = shared.log.geometry.segment(shared.log.durable.get());
         let oldest_ms = state.queues.oldest_store_ms(segment.0);
-        Applier { shared, state, segment, oldest_ms, forgotten: Position(0) }
+        // The last run may have left changes in the segment.
+        Applier { shared, state, segment, oldest_ms, changed_at: Some(now), forgotten: Position(0) }
     }
 
     pub fn apply_committed(&mut self, mut cx: ApplyContext, now: Now) {
@@ -76,13 +81,23 @@ impl Applier {
     }
 
     /// Ends the current segment early once it holds an expired message, since only whole segments expire. It does the
-    /// same when a damaged checkpoint is to be replaced.
-    pub fn roll_if_expired(&mut self, appender: &mut Appender, now: Now) {
+    /// same when the segment is due for the tier, and when a damaged checkpoint is to be replaced.
+    pub fn roll_if_due(&mut self, appender: &mut Appender, now: Now) {
         let log = &self.shared.log;
         // The clock may have fallen.
         self.oldest_ms = self.oldest_ms.map(|oldest_ms| oldest_ms.min(now.wall_ms));
-        let is_expired = self.oldest_ms.is_some_and(|ms| now.has_aged(ms, log.retention().age));
-        if is_expired || self.segment.0 < log.damage.roll_to.get() {
+        let is_due = match log.tier.settings() {
+            // While uploads are behind, a further segment would only fill the disk.
+            Some(tier) => {
+                self.changed_at.is_some_and(|at| now.instant - at >= tier.interval)
+                    && log.tier.droppable.get().max(log.start.get()) >= self.segment.0
+            }
+            None => {
+                self.oldest_ms.is_some_and(|ms| now.has_aged(ms, log.longest_retention()))
+                    && !log.tier.is_on()
+            }
+        };
+        if is_due || self.segment.0 < log.damage.roll_to.get() {
             appender.roll(self.segment);
         }
     }
@@ -94,8 +109,9 @@ impl Applier {
         );
         // Messages are counted in runs of one topic, which saves a lookup for each.
         let (mut topic, mut run, mut run_bytes) = (TopicId::NONE, 0, 0);
-        let mut has_pending = false;
+        let (mut has_pending, mut has_change) = (false, false);
         for record in frame.cold_records() {
+            has_change = has_change || !is_housekeeping(&record);
             match self.state.apply(&record) {
                 Ok(Applied::Message(key, pending_id)) => {
                     cx.wakeups.wake(Wait::Message(key));
@@ -110,6 +126,10 @@ impl Applier {
                     run_bytes += record.payload().len();
                 }
                 Ok(Applied::Queue(key)) => cx.wakeups.wake(Wait::Message(key)),
+                Ok(Applied::Expired(key, before)) => {
+                    cx.wakeups.wake(Wait::Message(key));
+                    cx.tracker.count_expired(key, self.state.queues.get(key), before, &self.shared.catalog());
+                }
                 Ok(Applied::Pending) => has_pending |= record.is_pending(),
                 Ok(Applied::Cut(topic)) => cx.wakeups.wake_topic(topic),
                 Ok(Applied::Catalog(topic)) => changes.topics.push(topic),
@@ -119,6 +139,9 @@ impl Applier {
         cx.tracker.count_stored(topic, run, run_bytes);
         if run > 0 {
             self.oldest_ms.get_or_insert(now.wall_ms);
+        }
+        if has_change {
+            self.changed_at.get_or_insert(now.instant);
         }
         if run > 0 || has_pending {
             cx.reader.keep(frame);
@@ -137,6 +160,7 @@ impl Applier {
             }
             self.segment = Segment(log.geometry.segment_end(self.segment.0));
             self.oldest_ms = None;
+            self.changed_at = None;
         }
     }
 

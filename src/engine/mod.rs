@@ -12,6 +12,7 @@ mod frontend;
 mod dispatcher;
 
 mod applier;
+mod expiry;
 
 mod scheduler;
 
@@ -55,6 +56,7 @@ use crate::log::{Allocator, Archiver, LogError, Opened, Replay, RetentionLimits,
 use crate::runtime::{Disk, DiskError, Doorbell, Now};
 use crate::state::State;
 use crate::state::repair::RepairState;
+use crate::tier::Offloader;
 
 /// Every part of a broker, built round a recovered log. Each part wants a thread of its own, or a simulation that steps
 /// them in turn. `F` is the front end that each shard gets.
@@ -64,6 +66,8 @@ pub struct Engine<F> {
     pub flush_core: FlushCore,
     pub allocator: Allocator,
     pub archiver: Archiver,
+    /// `None` without a tier.
+    pub offloader: Option<Offloader>,
 }
 
 impl<F: Frontend> Engine<F> {
@@ -86,6 +90,9 @@ impl<F: Frontend> Engine<F> {
             State::default,
             clock().instant,
         )?;
+        if let Some(tier) = &settings.tier {
+            log.tier.configure(tier.clone());
+        }
         // Locks and grace periods begin when clients can reach us, however long recovery took.
         let now = clock();
         let bell = || Doorbell::new().map_err(|cause| DiskError::new("make", "an eventfd", cause));
@@ -108,10 +115,22 @@ impl<F: Frontend> Engine<F> {
             let RetentionLimits { age, bytes } = shared.log.retention();
             tracing::warn!(age = %humantime::format_duration(age), bytes, "the retention that was set with `kerolox broker update` holds in place of this node's options");
         }
+        let offloader =
+            Offloader::new(&shared.log, &state.epochs(), &shared.routes.local().name, bell()?, now);
+        for problem in shared.log.tier.problems(shared.log.start.get()) {
+            tracing::error!(remedy = problem.remedy, "{}", problem.found);
+        }
         let count = shared.settings.shards;
         let shares = state.split(count).into_iter().zip(Pools::for_shards(count, &shared.budget));
         let shards =
             shares.enumerate().map(|(index, (state, pools))| Shard::new(&shared, index, state, pools, now));
-        Ok(Engine { shards: shards.collect::<Result<_, _>>()?, shared, flush_core, allocator, archiver })
+        Ok(Engine {
+            shards: shards.collect::<Result<_, _>>()?,
+            shared,
+            flush_core,
+            allocator,
+            archiver,
+            offloader,
+        })
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::flush::Stage;
+use crate::log::tier::TierSettings;
 use crate::log::{self, CacheBudget};
 use crate::message::DelayLevels;
 use crate::metrics::meters::METER_BYTES;
@@ -22,6 +23,7 @@ pub const DISK_DEADLINE: Duration = Duration::from_secs(10);
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub log: log::Settings,
+    pub tier: Option<TierSettings>,
     pub shards: usize,
     /// What a send waits for before its answer.
     pub acknowledge_at: Stage,

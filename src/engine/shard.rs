@@ -13,6 +13,7 @@ use super::consume::lease::{self, SettleContext};
 use super::consume::{OffsetContext, fanout};
 use super::coordinator::{self, CatalogWriter, Coordinator};
 use super::dispatcher::Dispatcher;
+use super::expiry::Expirer;
 use super::frontend::Frontend;
 use super::mailbox::{CoordinatorMessage, Mailbox, ReadKind, ShardMessage};
 use super::read::{ReadContext, Wait, Wakeups, scans};
@@ -49,6 +50,7 @@ pub struct Shard<F> {
     applier: Applier,
     reader: LogReader,
     reads: WaitingReads,
+    expirer: Expirer,
     wakeups: Wakeups,
     tracker: Tracker,
     entries: Vec<Entry>,
@@ -99,9 +101,10 @@ impl<F: Frontend> Shard<F> {
             batcher: Batcher::new(shared.settings.shards),
             appender,
             tracker: Tracker::new(budget.offsets_max, &state.queues, now.instant),
-            applier: Applier::new(shared.clone(), state),
-            reader: LogReader::new(log.clone(), log.disk.ring(bell)?, budget.cache),
+            applier: Applier::new(shared.clone(), state, now.instant),
+            reader: LogReader::new(log.clone(), log.disk.ring(bell)?, bell.clone().into(), budget.cache),
             reads: WaitingReads::default(),
+            expirer: Expirer::default(),
             wakeups: Wakeups::default(),
             entries: Vec::new(),
             first,
@@ -205,9 +208,7 @@ impl<F: Frontend> Shard<F> {
             // Refresh after receiving, so that our catalog is at least as new as that of the senders.
             self.refresh_catalog(now);
             self.refresh_consumers();
-            if self.reader.poll() {
-                self.wakeups.wake(Wait::Disk);
-            }
+            self.poll_reader(now);
             self.with_reads(now, |_, cx| lease::wake_receives(cx));
             for message in messages {
                 self.handle_message(message, now);
@@ -258,6 +259,19 @@ impl<F: Frontend> Shard<F> {
     fn dispatcher(&mut self) -> (&mut F, Dispatcher<'_>) {
         let Shard { frontend, shared, catalog, mailbox, batcher, .. } = self;
         (frontend, Dispatcher { shared, catalog, mailbox, batcher })
+    }
+
+    fn poll_reader(&mut self, now: Now) {
+        let (from_disk, from_tier) = (self.reader.poll(), self.reader.poll_tier());
+        if from_disk {
+            self.wakeups.wake(Wait::Disk);
+        }
+        if from_tier {
+            self.wakeups.wake(Wait::Tier);
+        }
+        if from_disk || from_tier {
+            self.with_expirer(now, Expirer::poll);
+        }
     }
 
     fn apply_committed(&mut self, now: Now) {
@@ -376,7 +390,13 @@ impl<F: Frontend> Shard<F> {
         let latencies = self.frontend.handle_second(now.instant);
         self.reader.handle_second();
         let flows = self.tracker.handle_second(&self.catalog, now.instant);
-        self.applier.roll_if_expired(&mut self.appender, now);
+        self.applier.roll_if_due(&mut self.appender, now);
+        self.with_expirer(now, Expirer::handle_second);
+        if !self.tracker.expired_unread.is_empty() {
+            self.mailbox.tell_coordinator(CoordinatorMessage::ExpiredUnread(
+                self.tracker.expired_unread.drain().collect(),
+            ));
+        }
         if !flows.is_empty() || !latencies.is_empty() {
             self.mailbox.tell_coordinator(CoordinatorMessage::Counted(flows, latencies));
         }
@@ -426,6 +446,14 @@ impl<F: Frontend> Shard<F> {
             now,
         };
         act(&mut self.reads, &mut cx);
+    }
+
+    fn with_expirer(&mut self, now: Now, act: impl FnOnce(&mut Expirer, &mut ReadContext)) {
+        if !self.shared.is_stopping() && self.shared.is_established() {
+            let mut expirer = std::mem::take(&mut self.expirer);
+            self.with_reads(now, |_, cx| act(&mut expirer, cx));
+            self.expirer = expirer;
+        }
     }
 
     fn with_leases(&mut self, now: Now, act: impl FnOnce(&mut SettleContext, &mut Tracker)) {

@@ -123,6 +123,8 @@ impl Shared {
     /// Puts the committed catalog's settings and accounts into force, outside the shards too.
     pub(super) fn follow_catalog(&self, before: Option<&Catalog>, catalog: &Catalog) {
         self.log.set_retention(catalog.retention(self.settings.log.retention_limits()));
+        self.log.set_topic_retentions(catalog.topic_retentions());
+        self.log.tier.set_extent(catalog.tier());
         let is_routed = catalog.migration_phase() == Some(MigrationPhase::Routed);
         self.announcer.set_takeover(match catalog.migration_phase() {
             _ if self.awaits_cut_over(catalog) && !is_routed => Takeover::Awaited,

@@ -24,7 +24,7 @@ use crate::metrics::Measure;
 use crate::model::ErrorKind;
 use crate::state::Effort;
 
-/// How many reads may wait for the disk at once. The rest wait behind them, so that the cache is not thrashed.
+/// How many reads may wait for the disk at once, and for the tier. The rest wait behind them, so that the cache is not thrashed.
 const ON_DISK_MAX: usize = 64;
 /// How often a read is retried for what rings no bell: an index being rebuilt, or a client on another shard reading.
 const RETRY: Duration = Duration::from_millis(5);
@@ -92,6 +92,7 @@ impl WaitingReads {
         let now = cx.now.instant;
         if self.retry_at.take_if(|at| *at <= now).is_some() {
             cx.wakeups.wake(Wait::Disk);
+            cx.wakeups.wake(Wait::Tier);
             self.share_room(cx);
         }
         if self.waiting.is_empty() {
@@ -100,7 +101,7 @@ impl WaitingReads {
         for wait in cx.wakeups.take(&self.lines) {
             let (mut after, mut held_up) = (0, 0);
             while let Some(&(_, number)) = self.lines.range((wait, after)..=(wait, u64::MAX)).next()
-                && (wait != Wait::Disk || held_up < ON_DISK_MAX)
+                && (!matches!(wait, Wait::Disk | Wait::Tier) || held_up < ON_DISK_MAX)
             {
                 if self.retry_is_held_up(wait, number, cx) {
                     held_up += 1;
@@ -286,6 +287,8 @@ impl WaitingReads {
                 );
             }
             Err(Unready::Stuck(Wait::Room(..))) => output_unread(),
+            Err(Unready::Stuck(Wait::Tier)) => ErrorKind::Failed
+                .because("the tier could not be read in time: try again, or search a shorter range of time"),
             Err(Unready::Stuck(_)) => {
                 ErrorKind::Failed.because("the messages or their index could not be read in time")
             }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Geometry, LogError, Result};
+use super::{Geometry, LogError, Result, TopicId};
 
 pub const SEGMENT_BYTES_DEFAULT: usize = 128 << 20;
 
@@ -26,6 +26,9 @@ pub struct RetentionLimits {
     pub age: Duration,
     pub bytes: Option<u64>,
 }
+
+/// The retention of each topic that has one of its own.
+pub type TopicRetentions = imbl::OrdMap<TopicId, Duration>;
 
 impl Settings {
     pub fn retention_limits(&self) -> RetentionLimits {

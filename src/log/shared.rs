@@ -15,8 +15,9 @@
 //! replica follows its primary's records, and may be behind with its checkpoints.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use crossbeam_queue::{ArrayQueue, SegQueue};
@@ -25,8 +26,10 @@ use super::damage::Damage;
 use super::format::{SteadyClock, files};
 use super::index::Runs;
 use super::index::times::Times;
+use super::tier::Tier;
 use super::{
     Geometry, LogError, MendMessage, Position, QueueKey, RetentionLimits, Segment, Settings, SharedPosition,
+    TopicId, TopicRetentions,
 };
 use crate::model::QueueOffset;
 use crate::runtime::{Disk, Doorbell, File};
@@ -53,7 +56,7 @@ pub struct Log {
     pub(super) awaited_mark: SharedPosition,
     /// Wakes the flush core when the mark has moved.
     pub(super) mark_bell: OnceLock<Arc<Doorbell>>,
-    /// The first position that retention has not given up. It moves when a record that says so is applied.
+    /// The first position that is kept on the disk. It moves when a record that says so is applied.
     pub start: SharedPosition,
     /// Everything below has an index file. The archiver moves it.
     pub indexed: SharedPosition,
@@ -83,7 +86,9 @@ pub struct Log {
     /// differently, and readers must not mix its pages with the old one's.
     pub(super) index_generation: AtomicU64,
     pub(super) times: Times,
-    retention: ArcSwap<RetentionLimits>,
+    pub(super) retention: ArcSwap<RetentionLimits>,
+    pub(super) own_retentions: ArcSwap<OwnRetentions>,
+    pub tier: Tier,
     /// What retention wants to give up next, for the shard that logs it.
     pub expiry: ArrayQueue<Expiry>,
     /// Roughly the size of all pending messages. Retention must relocate them, that is write them again, before it
@@ -93,6 +98,8 @@ pub struct Log {
     pub(super) first_pending: AtomicU64,
     /// The clock that retention goes by. The archiver advances it.
     pub clock: ArcSwap<SteadyClock>,
+    /// That clock's reading when the wall clock was last behind it.
+    pub(super) clock_behind_ms: AtomicI64,
     pub damage: Damage,
     pub allocator_bell: Arc<Doorbell>,
     pub archiver_bell: Arc<Doorbell>,
@@ -119,6 +126,15 @@ pub type StateEncoder = Box<dyn FnOnce() -> Vec<u8> + Send>;
 pub struct Expiry {
     pub start: Position,
     pub min_offsets: Vec<(QueueKey, QueueOffset)>,
+    /// The messages below those offsets leave only the disk, and stay in the tier.
+    pub is_tiered: bool,
+}
+
+/// The topics that have a retention of their own, and the one of them whose is longest.
+#[derive(Default)]
+pub(super) struct OwnRetentions {
+    pub by_topic: TopicRetentions,
+    pub longest: Option<(Duration, TopicId)>,
 }
 
 /// The size of the file system that holds the log, and what is left of it.
@@ -166,6 +182,9 @@ impl Log {
             pending_bytes: AtomicU64::new(0),
             first_pending: AtomicU64::new(u64::MAX),
             clock: ArcSwap::default(),
+            clock_behind_ms: AtomicI64::new(i64::MIN),
+            own_retentions: ArcSwap::default(),
+            tier: Tier::default(),
             damage,
             allocator_bell: Doorbell::new()?,
             archiver_bell: Doorbell::new()?,
@@ -182,16 +201,10 @@ impl Log {
         (self.reserved.get() - durable) as u64
     }
 
-    /// The limits that are in force, which may differ from those in `settings`.
-    pub fn retention(&self) -> RetentionLimits {
-        **self.retention.load()
-    }
-
-    pub fn set_retention(&self, limits: RetentionLimits) {
-        if limits != self.retention() {
-            self.retention.store(Arc::new(limits));
-            self.archiver_bell.ring();
-        }
+    /// The first position that can be read, from the disk or from the tier.
+    pub fn retained_from(&self) -> Position {
+        let (start, extent) = (self.start.get(), self.tier.extent());
+        if extent.reaches_below(start) { extent.start } else { start }
     }
 
     /// Notes that everything below `position` is synced on this node.

@@ -70,5 +70,7 @@ pub struct GroupRow {
     pub client_ids: Vec<Name>,
     /// By topic.
     pub lags: Vec<(Name, u64)>,
+    /// The messages that have expired before the group read them, by topic.
+    pub expired_unread: Vec<(Name, u64)>,
     pub faults: Vec<FaultKind>,
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::problem::Problem;
 use super::queue::{PERM_READ, PERM_WRITE};
 
 pub const RETENTION_MIN: Duration = Duration::from_secs(1);
@@ -96,6 +97,9 @@ pub struct BrokerReport {
     pub retention_ms: u64,
     pub retention_bytes: Option<u64>,
     pub message_bytes_max: usize,
+    /// The retention that `--retention` gives.
+    pub configured_retention_ms: u64,
+    pub tier_problems: Vec<Problem>,
     pub has_accounts: bool,
     pub awaits_cut_over: bool,
     pub migration: Option<Migration>,

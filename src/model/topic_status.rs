@@ -17,10 +17,26 @@ pub struct TopicStatus {
     pub target_active_queues: u32,
     /// Set for an ordered topic.
     pub slots: Option<u32>,
+    /// `None` from RocketMQ, and from an earlier release.
+    #[serde(default)]
+    pub retention: Option<RetentionStatus>,
     /// Every queue that was ever open.
     pub queues: Vec<QueueStatus>,
     pub groups: Vec<GroupStatus>,
     pub blockers: Vec<Blocker>,
+}
+
+/// How long a topic's messages are kept on one broker.
+#[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
+pub struct RetentionStatus {
+    pub ms: u64,
+    /// Whether the topic has a retention of its own, and the one that it has otherwise.
+    pub is_own: bool,
+    pub broker_ms: u64,
+    pub has_tier: bool,
+    /// Without a tier, the topic that keeps the whole log on the disk for longer than the broker's retention, and for how long.
+    pub log_held_by: Option<String>,
+    pub log_ms: u64,
 }
 
 /// The step that a resize has reached. A topic with no resize under way is `Steady`.

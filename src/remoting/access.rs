@@ -123,7 +123,7 @@ fn check(account: &Principal, header: &Header, body: &[u8], reply_topic: &str) -
         request::UPDATE_TOPIC
         | request::RESIZE_TOPIC
         | request::CREATE_ORDERED_TOPIC
-        | request::SET_TOPIC_PERMISSION => account.on_topic(Right::Create, field("topic")?),
+        | request::EDIT_TOPIC => account.on_topic(Right::Create, field("topic")?),
         request::UPDATE_TOPICS => {
             let topics = json_body::<TopicSettingsList>("list of topics", body)?.topic_config_list;
             topics.iter().try_for_each(|it| account.on_topic(Right::Create, &it.topic_name))

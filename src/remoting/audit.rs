@@ -26,7 +26,7 @@ pub fn change_of(code: i32) -> Option<&'static str> {
         request::UPDATE_TOPIC
         | request::UPDATE_TOPICS
         | request::CREATE_ORDERED_TOPIC
-        | request::SET_TOPIC_PERMISSION => "create or update a topic",
+        | request::EDIT_TOPIC => "create or update a topic",
         request::RESIZE_TOPIC => "resize a topic",
         request::DELETE_TOPIC => "delete a topic",
         request::DELETE_ROUTE => "delete a route",

@@ -55,6 +55,12 @@ fn may_pin(threads: usize, allowed_cores: usize, usable_cores: usize) -> bool {
     threads == allowed_cores && allowed_cores == usable_cores
 }
 
+/// Lets the other threads go before the calling one, whenever they want the same core.
+pub fn give_way() {
+    // On Linux this acts on one thread. If it is refused, the thread only competes as an equal.
+    let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), 10);
+}
+
 /// The lowest memory limit on this process's cgroup and its ancestors. `memory.high` counts too, because beyond it the
 /// kernel stalls the process.
 pub fn cgroup_memory_bytes() -> Option<u64> {

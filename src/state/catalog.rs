@@ -17,7 +17,8 @@ use super::reader;
 use super::tenants::Tenants;
 use super::topic::Topic;
 use super::weight::Weight;
-use crate::log::{ApplyError, Epoch, Position, QueueKey, RetentionLimits, TopicId};
+use crate::log::tier::Extent;
+use crate::log::{ApplyError, Epoch, Position, QueueKey, RetentionLimits, TopicId, TopicRetentions};
 use crate::model::broker::{BrokerSettings, Migration, MigrationPhase};
 use crate::model::queue::PERM_INHERIT;
 use crate::model::{Name, Phase, Queues, RequestError, RetryPolicy};
@@ -40,6 +41,7 @@ pub struct Catalog {
     deleting: OrdMap<TopicId, Arc<Topic>>,
     resizing: OrdSet<TopicId>,
     labels: OrdMap<TopicId, TopicLabels>,
+    retentions: TopicRetentions,
     /// Topic ids are never used twice.
     last_topic_number: u32,
     groups: OrdMap<Name, GroupEntry>,
@@ -54,6 +56,7 @@ pub struct Catalog {
     epochs: Vector<Epoch>,
     format_level: u32,
     log_start: Position,
+    tier: Arc<Extent>,
     weight: Weight,
 }
 
@@ -217,6 +220,14 @@ impl Catalog {
         }
     }
 
+    pub fn topic_retentions(&self) -> &TopicRetentions {
+        &self.retentions
+    }
+
+    pub fn tier(&self) -> &Arc<Extent> {
+        &self.tier
+    }
+
     /// What the route shows of these queues, given the permission of the whole broker.
     pub fn limit_offer(&self, queues: Queues) -> Queues {
         Queues { perm: queues.perm & (self.settings.perm | PERM_INHERIT), ..queues }
@@ -298,8 +309,15 @@ impl Catalog {
             }
             CatalogChange::Account(change) => self.tenants.set_account(change),
             // A repair may have lost the topic's own record.
-            CatalogChange::TopicCreator(_) if !self.topics.contains_key(&id) => {}
+            CatalogChange::TopicCreator(_) | CatalogChange::TopicRetention(_)
+                if !self.topics.contains_key(&id) => {}
             CatalogChange::TopicCreator(account) => self.tenants.set_creator(id, account),
+            CatalogChange::TopicRetention(Some(ms)) => {
+                _ = self.retentions.insert(id, Duration::from_millis(ms))
+            }
+            CatalogChange::TopicRetention(None) => _ = self.retentions.remove(&id),
+            CatalogChange::Tier(Some(change)) => Arc::make_mut(&mut self.tier).apply(change),
+            CatalogChange::Tier(None) => self.tier = Arc::default(),
             CatalogChange::BrokerSettings(settings) => self.settings = settings,
             CatalogChange::Migration(migration) => self.migration = Some(Arc::new(migration)),
             CatalogChange::Subscription(change) => self.set_subscription(change)?,
@@ -337,6 +355,7 @@ impl Catalog {
         self.ids.remove(&topic.name);
         self.resizing.remove(&id);
         self.labels.remove(&id);
+        self.retentions.remove(&id);
         self.tenants.forget_topic(id);
         self.release_namespace(&Resource::Topic(topic.name.clone()));
         let readers: Vec<_> =
@@ -453,6 +472,12 @@ impl Catalog {
         }
         for (&id, labels) in &self.labels {
             CatalogChange::TopicLabels(labels.clone()).encode(id, out);
+        }
+        for (&id, age) in &self.retentions {
+            CatalogChange::TopicRetention(Some(age.as_millis() as u64)).encode(id, out);
+        }
+        for change in self.tier.changes() {
+            CatalogChange::Tier(Some(change)).encode(no_topic, out);
         }
         self.tenants.snapshot(out);
         if self.settings != BrokerSettings::default() {

@@ -22,6 +22,7 @@ use serde::{Deserialize, Serialize};
 
 use super::clock::ClockChange;
 use super::topic::Topic;
+use crate::log::tier::ExtentChange;
 use crate::log::{ApplyError, Epoch, Position, Record, TopicId, record};
 use crate::model::account::AccountRecord;
 use crate::model::broker::{BrokerSettings, Migration};
@@ -67,7 +68,7 @@ changes! {
     CatalogChange {
         2 => Epoch(Epoch),
         3 => FormatLevel(u32),
-        /// Retention has dropped the log below this position. Every queue's new min offset was logged first.
+        /// The log below this position has left the disk. Every queue's new min offset or local offset was logged first.
         4 => LogStart(Position),
         5 => Topic(Topic),
         /// The intent to delete a topic, which is no longer served.
@@ -97,6 +98,10 @@ changes! {
 22 => TopicCreator(Name),
 23 => BrokerSettings(BrokerSettings),
 24 => Migration(Migration),
+/// The topic's own retention in milliseconds, or with `None` the broker's.
+25 => TopicRetention(Option<u64>),
+/// `None` says that the log no longer has a tier.
+26 => Tier(Option<ExtentChange>),
     }
 }
 
@@ -124,6 +129,8 @@ changes! {
 /// A queue that holds no message goes on at this offset, as the queue that it is copied from does.
 74 => Begin(QueueBound),
 75 => Imported(Imported),
+/// The queue's messages below this offset have left the disk, and are read from the tier.
+76 => LocalOffset(QueueBound),
     }
 }
 
@@ -322,7 +329,9 @@ pub struct Imported {
     pub source: Name,
     /// The first offset there that has not been copied.
     pub next: QueueOffset,
-    /// The copies keep their store times, but the broker's retention counts from this time. It is 0 in a checkpoint.
+    /// The copies keep their store times, but retention counts from this time.
+    /// It has a fixed size, so that the log can read it as the record's trailer.
+    #[serde(with = "postcard::fixint::be")]
     pub copied_ms: i64,
 }
 
@@ -467,7 +476,7 @@ impl CatalogChange {
         match self {
             Self::Origin(_) | Self::MixedFilters(_) | Self::Presence(_) | Self::Namespace(_) => 2,
             Self::ConsumeMode(_) | Self::RetryPolicy(_) | Self::Account(_) | Self::TopicCreator(_) => 2,
-            Self::BrokerSettings(_) | Self::Migration(_) => 2,
+            Self::BrokerSettings(_) | Self::Migration(_) | Self::TopicRetention(_) | Self::Tier(_) => 2,
             Self::Epoch(_) | Self::FormatLevel(_) | Self::LogStart(_) | Self::Void(()) | Self::Lock(_) => 1,
             Self::Topic(_) | Self::TopicDeleting(()) | Self::TopicDeleted(()) | Self::TopicLabels(_) => 1,
             Self::Group(_) | Self::Subscription(_) | Self::GroupRules(_) | Self::GroupDeleted(_) => 1,
@@ -483,11 +492,18 @@ impl QueueChange {
             Self::Summary(Summary { queue, .. }) | Self::Lost(Lost { queue, .. }) => *queue,
             Self::MinOffset(bound) | Self::Tombstone(bound) | Self::Close(bound) => bound.queue,
             Self::Begin(QueueBound { queue, .. }) | Self::Imported(Imported { queue, .. }) => *queue,
+            Self::LocalOffset(bound) => bound.queue,
             Self::OffsetDeleted(deleted) => deleted.queue,
             Self::Leases(change) => change.queue,
             Self::Cut(_) => 0,
         }
     }
+}
+
+/// Whether a record only says where the log's segments are. An upload leads to such records, so they must not lead to another.
+pub fn is_housekeeping(record: &Record) -> bool {
+    // `LogStart`, `Tier` and `LocalOffset`.
+    matches!(record.kind, 4 | 26 | 76)
 }
 
 fn encode(out: &mut Vec<u8>, kind: u8, topic: TopicId, payload: &impl Serialize) {

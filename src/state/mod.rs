@@ -62,6 +62,7 @@ use crate::log::{
     ApplyError, Entry, Epoch, Log, Position, QueueKey, Record, Replay, RetentionLimits, Segment, Snapshot,
     TopicId, random_id,
 };
+use crate::model::QueueOffset;
 use crate::model::account::AccountRecord;
 
 /// One shard's share of the durable state. Recovery and a replica hold the whole state in one of these, and
@@ -87,6 +88,8 @@ pub enum Applied {
     Message(QueueKey, Option<Position>),
     /// A queue's consumer offsets or bounds have changed.
     Queue(QueueKey),
+    /// A queue's min offset has risen from this one.
+    Expired(QueueKey, QueueOffset),
     Pending,
     /// An ordered topic has a new cut, which concerns all of its queues.
     Cut(TopicId),

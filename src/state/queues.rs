@@ -30,7 +30,7 @@ pub struct Queues {
     /// The cuts of each ordered topic that has had a send.
     cuts: FxHashMap<TopicId, Cuts>,
     /// How far each of RocketMQ's queues has been copied, by the queue that took the copies and by source.
-    imports: BTreeMap<(QueueKey, Name), QueueOffset>,
+    imports: BTreeMap<(QueueKey, Name), Imported>,
     /// The queue and reader of each consumer offset that has changed since it was last logged.
     unlogged: Vec<(QueueKey, Name)>,
     /// The number of consumer offsets on all queues.
@@ -201,13 +201,22 @@ impl Queues {
 
     /// The first offset of `source` that no committed record has copied into this queue.
     pub fn imported(&self, key: QueueKey, source: &Name) -> Option<QueueOffset> {
-        self.imports.get(&(key, source.clone())).copied()
+        self.imports.get(&(key, source.clone())).map(|imported| imported.next)
     }
 
     /// If the queue is a copy of one of RocketMQ's, the offset at which that one ends.
     pub fn imported_end(&self, key: QueueKey) -> Option<QueueOffset> {
+        self.imports_of(key).map(|imported| imported.next).max()
+    }
+
+    /// When the last message was copied into the queue, if any has been.
+    pub fn copied_ms(&self, key: QueueKey) -> Option<i64> {
+        self.imports_of(key).map(|imported| imported.copied_ms).max()
+    }
+
+    fn imports_of(&self, key: QueueKey) -> impl Iterator<Item = &Imported> {
         let sources = self.imports.range((key, Name::default())..);
-        sources.take_while(|((other, _), _)| *other == key).map(|(_, &end)| end).max()
+        sources.take_while(move |((other, _), _)| *other == key).map(|(_, imported)| imported)
     }
 
     /// Appends the record that moves a queue on to a later offset. Returns false if the queue holds messages, or cannot go there.
@@ -302,6 +311,21 @@ impl Queues {
         for &(key, offset) in min_offsets {
             if self.queues.get(&key).is_some_and(|queue| queue.min_offset < offset) && is_served(key.topic) {
                 QueueChange::MinOffset(QueueBound { queue: key.queue, offset }).encode(key.topic, out);
+            }
+        }
+    }
+
+    /// Appends a record for each of this shard's queues that has retained messages in the segments that leave the disk.
+    pub fn log_local_offsets(
+        &self,
+        offsets: &[(QueueKey, QueueOffset)],
+        out: &mut Vec<u8>,
+        is_served: impl Fn(TopicId) -> bool,
+    ) {
+        for &(key, offset) in offsets {
+            let is_raised = |queue: &Queue| queue.min_offset.max(queue.tail.local_offset()) < offset;
+            if self.queues.get(&key).is_some_and(is_raised) && is_served(key.topic) {
+                QueueChange::LocalOffset(QueueBound { queue: key.queue, offset }).encode(key.topic, out);
             }
         }
     }
@@ -409,9 +433,11 @@ impl Queues {
                 }
             }
             QueueChange::MinOffset(bound) => {
-                queue.min_offset = bound.offset.clamp(queue.min_offset, queue.max_offset());
+                let before = queue.min_offset;
+                queue.min_offset = bound.offset.clamp(before, queue.max_offset());
                 queue.tail.forget_gaps(queue.min_offset);
                 queue.assert_bounds();
+                return Ok(Applied::Expired(key, before));
             }
             QueueChange::Begin(QueueBound { offset, .. }) => {
                 if !(queue.max_offset()..=OFFSET_MAX).contains(&offset) {
@@ -420,9 +446,10 @@ impl Queues {
                 (queue.min_offset, queue.tail) = (offset, Tail::at(offset));
                 queue.next_offset = queue.next_offset.max(offset);
             }
-            QueueChange::Imported(Imported { source, next, .. }) => {
-                _ = self.imports.insert((key, source), next)
+            QueueChange::Imported(imported) => {
+                _ = self.imports.insert((key, imported.source.clone()), imported)
             }
+            QueueChange::LocalOffset(bound) => queue.tail.raise_local_offset(bound.offset),
             QueueChange::Lost(Lost { from, to, store_ms, .. }) => {
                 if from >= to || from > queue.max_offset() || to > OFFSET_MAX {
                     let reason = format!("the offsets from {from} to {to} cannot be lost");
@@ -486,6 +513,12 @@ impl Queues {
                     Summary { queue: key.queue, min_offset, max_offset, first_store_ms, last_store_ms };
                 put(QueueChange::Summary(summary));
             }
+            if queue.tail.local_offset() > min_offset {
+                put(QueueChange::LocalOffset(QueueBound {
+                    queue: key.queue,
+                    offset: queue.tail.local_offset(),
+                }));
+            }
             for &Gap { from, to, store_ms } in queue.tail.gaps() {
                 put(QueueChange::Lost(Lost { queue: key.queue, from, to, store_ms }));
             }
@@ -502,9 +535,8 @@ impl Queues {
                 }
             }
         }
-        for ((key, source), &next) in &self.imports {
-            let imported = Imported { queue: key.queue, source: source.clone(), next, copied_ms: 0 };
-            QueueChange::Imported(imported).encode(key.topic, &mut records);
+        for ((key, _), imported) in &self.imports {
+            QueueChange::Imported(imported.clone()).encode(key.topic, &mut records);
         }
         for (&topic, cuts) in &self.cuts {
             for cut in cuts.iter() {
@@ -522,8 +554,8 @@ impl Queues {
             share.offset_count += queue.offsets.len();
             share.queues.insert(key, queue);
         }
-        for ((key, source), next) in self.imports {
-            shares[owner(key, shards)].imports.insert((key, source), next);
+        for ((key, source), imported) in self.imports {
+            shares[owner(key, shards)].imports.insert((key, source), imported);
         }
         for (topic, cuts) in self.cuts {
             shares[owner(QueueKey { topic, queue: 0 }, shards)].cuts.insert(topic, cuts);

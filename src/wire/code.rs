@@ -127,7 +127,7 @@ pub mod request {
     pub const IMPORT: i32 = 9014;
     /// A node that relays a connection begins it with this, to say who the client is.
     pub const RELAYED_FOR: i32 = 9015;
-    pub const SET_TOPIC_PERMISSION: i32 = 9016;
+    pub const EDIT_TOPIC: i32 = 9016;
 }
 
 /// How a request ended. [`super::Refusal`] gives each kind of error its code.

@@ -6,16 +6,18 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::Queues;
 
-/// The one attribute that a topic can have here.
+/// The two attributes that a topic can have here. The second is its retention.
 pub const MESSAGE_TYPE: &str = "message.type";
+pub const RESERVE_HOURS: &str = "reserve.time";
+pub const HOUR_MS: u64 = 3_600_000;
 
-/// Whether a topic here behaves as this attribute says, where no value means its removal. Any topic takes any kind of
+/// Whether a topic with no retention of its own behaves as this attribute says, where no value means its removal. Any topic takes any kind of
 /// message, and any queue takes batches.
 pub fn is_supported_attribute(key: &str, value: Option<&str>) -> bool {
     let values: &[&str] = match key {
         MESSAGE_TYPE => &["NORMAL", "FIFO", "DELAY", "TRANSACTION", "MIXED", "UNSPECIFIED"],
         "cleanup.policy" => &["DELETE"],
-        "reserve.time" => &["-1"],
+        RESERVE_HOURS => &["-1"],
         "queue.type" => &["SimpleCQ", "BatchCQ"],
         _ => return false,
     };

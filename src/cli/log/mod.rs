@@ -1,8 +1,9 @@
-//! `kerolox log`: checks, prints or repairs a data directory without a broker.
+//! `kerolox log`: checks, prints, repairs or restores a data directory without a broker.
 
 mod dump;
 mod records;
 mod repair;
+mod restore;
 mod verify;
 
 use std::path::Path;
@@ -21,14 +22,17 @@ pub enum Command {
     Dump(dump::Dump),
     /// Salvage a stopped standalone broker's damaged log, and list what is lost
     Repair(repair::Repair),
+    /// Make a new data directory from the last backup in a broker's tier
+    Restore(restore::Restore),
 }
 
 impl Command {
-    pub fn run(self) -> Result<()> {
+    pub async fn run(self) -> Result<()> {
         match self {
             Command::Verify(command) => command.run(),
             Command::Dump(command) => command.run(),
             Command::Repair(command) => command.run(),
+            Command::Restore(command) => command.run().await,
         }
     }
 }

@@ -32,6 +32,8 @@ pub const KINDS: &[(u8, &str)] = &[
     (22, "topic-creator"),
     (23, "broker-settings"),
     (24, "migration"),
+    (25, "topic-retention"),
+    (26, "tier"),
     (32, "release"),
     (33, "timer"),
     (34, "half"),
@@ -53,6 +55,7 @@ pub const KINDS: &[(u8, &str)] = &[
     (73, "leases"),
     (74, "begin"),
     (75, "imported"),
+    (76, "local-offset"),
 ];
 
 /// What a record holds: a message, or the fields of a change as JSON.
@@ -94,6 +97,8 @@ fn catalog(change: CatalogChange) -> Value {
         }
         CatalogChange::GroupDeleted(group) => json!({ "group": group }),
         CatalogChange::TopicCreator(account) => json!({ "account": account }),
+        CatalogChange::TopicRetention(ms) => json!({ "retention_ms": ms }),
+        CatalogChange::Tier(change) => json!({ "extent": change }),
         CatalogChange::Migration(migration) => json!(migration),
         change => json!(change),
     }

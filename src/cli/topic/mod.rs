@@ -12,6 +12,7 @@ use serde_json::json;
 
 use super::help::examples;
 use super::print::{self, row};
+use super::retention::{self, Override};
 use super::{Common, Deletion, Named, completeness, progress};
 use crate::model::names;
 use crate::wire::response;
@@ -45,10 +46,13 @@ pub enum Command {
         /// The one type of message that gRPC producers may send to it [default: mixed]
         #[arg(long, value_enum, value_name = "TYPE", ignore_case = true)]
         message_type: Option<MessageType>,
+        /// How long its messages are kept, consumed or not [default: the broker's retention]
+        #[arg(long, value_name = "TIME", value_parser = retention::parse)]
+        retention: Option<Override>,
         #[command(flatten)]
         common: Common,
     },
-    /// Open or close a topic to producers and to consumers
+    /// Change a topic's retention, or open or close it to producers and to consumers
     Update(update::Update),
     /// Change a live topic's queue count, up or down, without losing a message
     Resize(resize::Resize),
@@ -94,8 +98,16 @@ pub enum MessageType {
 impl Command {
     pub async fn run(self) -> Result<()> {
         match self {
-            Command::Create { name, queues, ordered, slots, message_type, common } => {
-                create(&common, &name, queues, ordered.then_some(slots), message_type).await
+            Command::Create { name, queues, ordered, slots, message_type, retention, common } => {
+                create(
+                    &common,
+                    &name,
+                    queues,
+                    ordered.then_some(slots),
+                    message_type,
+                    retention.and_then(|it| it.0),
+                )
+                .await
             }
             Command::Update(command) => command.run().await,
             Command::Resize(command) => command.run().await,
@@ -140,6 +152,7 @@ async fn create(
     queues: i64,
     slots: Option<i64>,
     kind: Option<MessageType>,
+    retention_ms: Option<u64>,
 ) -> Result<()> {
     let cluster = common.cluster()?;
     cluster.check_change().await?;
@@ -153,6 +166,14 @@ async fn create(
             bail!("topic {name} exists already, with {count}: change that with `kerolox topic resize`");
         } else if slots.is_none() && status.slots.is_some() {
             bail!("topic {name} exists already, and is ordered");
+        } else if let (Some(new_ms), Some(old)) = (retention_ms, &status.retention)
+            && new_ms != old.ms
+            && (old.is_own || status.queues.iter().any(|it| it.last_store_ms.is_some()))
+        {
+            let retention = retention::in_words(old.ms);
+            bail!(
+                "topic {name} exists already, with a retention of {retention}: change that with `kerolox topic update`"
+            );
         }
     }
     let attributes = kind.map(|kind| format!("+{MESSAGE_TYPE}={}", format!("{kind:?}").to_uppercase()));
@@ -163,6 +184,9 @@ async fn create(
     if let (Some(_), Some(attributes)) = (slots, &attributes) {
         // The request that creates an ordered topic has no attributes.
         cluster.put_topic_with(name, queues, attributes).await?;
+    }
+    if retention_ms.is_some() {
+        cluster.edit_topic(name, None, Some(retention_ms)).await?;
     }
     if common.json {
         return print::json(&json!({ "topic": name, "queues": queues, "slots": slots, "brokers": brokers }));

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use crate::cli::print::{self, count, row};
+use crate::cli::retention::in_words;
 use crate::client::{BrokerTopic, Cluster};
+use crate::model::topic_status::RetentionStatus;
 use crate::model::{Blocker, Phase, Reason, TopicStatus};
 
 pub fn print_in_full(topic: &str, on_broker: &BrokerTopic) -> anyhow::Result<()> {
@@ -16,6 +18,9 @@ pub fn print_in_full(topic: &str, on_broker: &BrokerTopic) -> anyhow::Result<()>
     };
     print::line(format!("Topic {topic} on {broker} ({address}): {counts}\nPhase: {}", phase(status)))?;
     status.blockers.iter().try_for_each(|found| print::line(format!("  {}", blocker(found))))?;
+    if let Some(retention) = &status.retention {
+        print::line(describe_retention(retention))?;
+    }
     let queues = status.queues.iter().map(|queue| {
         let state = format!("{:?}", queue.state).to_lowercase();
         let messages = queue.max_offset.count_from(queue.min_offset);
@@ -36,6 +41,19 @@ pub fn print_in_full(topic: &str, on_broker: &BrokerTopic) -> anyhow::Result<()>
     });
     print::line("")?;
     print::table(["GROUP", "KIND", "MEMBERS"], groups)
+}
+
+fn describe_retention(retention: &RetentionStatus) -> String {
+    let whose = if retention.is_own { "its own" } else { "the broker's" };
+    let place = if retention.has_tier { ", with older messages in the tier" } else { "" };
+    let mut text = format!("Retention: {}, {whose}{place}", in_words(retention.ms));
+    if let Some(topic) = &retention.log_held_by {
+        let time = in_words(retention.log_ms);
+        text.push_str(&format!(
+            "\n  Topic {topic} keeps the whole log on the disk for {time}, since the broker has no tier"
+        ));
+    }
+    text
 }
 
 pub fn phase(status: &TopicStatus) -> String {

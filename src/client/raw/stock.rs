@@ -83,6 +83,7 @@ impl Cluster {
             target_read_queues: read_queues,
             target_active_queues: write_queues,
             slots: None,
+            retention: None,
             queues: queues.collect(),
             groups: Vec::new(),
             blockers: Vec::new(),

@@ -124,11 +124,26 @@ impl Cluster {
         self.call_each(hosts, request::RESIZE_TOPIC, finish).await.map(names_of)
     }
 
-    /// Sets the topic's permission on each of its brokers in the scope. A resize that is under way goes on.
-    pub async fn set_topic_permission(&self, topic: &str, perm: u8) -> Result<Vec<String>> {
+    /// Sets the topic's permission or its retention on each of its brokers in the scope. A resize that is under way goes on.
+    /// A retention of `Some(None)` is the broker's.
+    pub async fn edit_topic(
+        &self,
+        topic: &str,
+        perm: Option<u8>,
+        retention_ms: Option<Option<u64>>,
+    ) -> Result<Vec<String>> {
         let hosts = self.kerolox_hosts(topic, "updated with this command").await?;
-        let finish = |command: Command<'_>| command.text("topic", topic).number("perm", perm).finish();
-        self.call_each(hosts, request::SET_TOPIC_PERMISSION, finish).await.map(names_of)
+        let finish = |command: Command<'_>| {
+            let mut command = command.text("topic", topic);
+            if let Some(perm) = perm {
+                command = command.number("perm", perm);
+            }
+            if let Some(ms) = retention_ms {
+                command = command.text("retentionMs", &ms.map_or("-1".into(), |ms| ms.to_string()));
+            }
+            command.finish()
+        };
+        self.call_each(hosts, request::EDIT_TOPIC, finish).await.map(names_of)
     }
 
     /// The topic's brokers in the scope, for a change that only Kerolox can make. `changed` names it in the error.

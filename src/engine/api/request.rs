@@ -347,6 +347,8 @@ pub struct TopicUpdate {
     pub kind: TopicUpdateKind,
     /// With no message type, the old one stays. An empty one takes it away.
     pub labels: Option<TopicLabels>,
+    /// `None` leaves it as it is, and `Some(None)` gives the topic the broker's.
+    pub retention: Option<Option<Duration>>,
 }
 
 /// What an update may do beside setting the topic's queue counts.
@@ -359,8 +361,8 @@ pub enum TopicUpdateKind {
     /// The topic must exist.
     Resize,
     /// The topic must exist, and keeps its counts.
-    SetPermission {
-        perm: u8,
+    Edit {
+        perm: Option<u8>,
     },
     CreateOrdered {
         slots: u32,

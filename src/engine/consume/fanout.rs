@@ -26,6 +26,7 @@ pub fn stage(fanout: &Fanout, cx: &mut OffsetContext, mailbox: &Mailbox) {
             cx.queues.log_tombstones(*topic, cx.appender.staged());
         }
         Fanout::MinOffsets(offsets) => cx.queues.log_min_offsets(offsets, cx.appender.staged(), is_live),
+        Fanout::LocalOffsets(offsets) => cx.queues.log_local_offsets(offsets, cx.appender.staged(), is_live),
         Fanout::Open { topic, queues, groups } => {
             ours(*topic, queues).for_each(|key| open(key, groups, cx));
             cx.queues.log_offsets(cx.appender.staged());

@@ -117,7 +117,7 @@ impl OriginSearch {
     pub fn find(&mut self, key: QueueKey, origin: Origin, cx: &mut ReadContext) -> Attempt<QueueOffset> {
         let (queue, candidates) = (cx.queues.get(key), &mut self.candidates);
         *candidates = candidates.start.max(queue.min_offset())..candidates.end.min(queue.max_offset());
-        while !candidates.is_empty() && origin.position > cx.shared.log.start.get() {
+        while !candidates.is_empty() && origin.position > cx.shared.log.retained_from() {
             // Mostly the reader is new, and the last message settles it.
             let probe = if self.has_tried_last {
                 candidates.start.midpoint(candidates.end)
@@ -127,7 +127,7 @@ impl OriginSearch {
             match cx.entry(key, probe) {
                 Ok(entry) if origin.precedes(&entry) => candidates.end = probe,
                 Ok(_) => candidates.start = probe + 1,
-                Err(Miss::Pending) => return Err(Miss::Pending.into()),
+                Err(pending @ Miss::Pending(_)) => return Err(pending.into()),
                 Err(Miss::Failed(_)) => break,
             }
             self.has_tried_last = true;

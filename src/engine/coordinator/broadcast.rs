@@ -104,7 +104,7 @@ pub fn note_progress(
 /// Notes when members have gone, and begins to forget those that have been away for the retention time.
 fn expire(members: &GroupMembers, fanouts: &mut Fanouts, cx: &mut Context) {
     let online = online_readers(members);
-    let retention_ms = i64::try_from(cx.shared.log.retention().age.as_millis()).unwrap_or(i64::MAX);
+    let retention_ms = i64::try_from(cx.shared.log.longest_retention().as_millis()).unwrap_or(i64::MAX);
     // The steady clock does not jump, so a wrong wall clock cannot make members expire early.
     let now_ms = cx.wall_ms.min(cx.shared.log.clock.load().ms);
     let (mut expired, mut kept) = (BTreeSet::new(), BTreeSet::new());

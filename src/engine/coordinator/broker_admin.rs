@@ -1,4 +1,4 @@
-//! An operator's changes to the broker as a whole: its accounts, its live settings, and the phase of a migration.
+//! Changes to the broker as a whole: its accounts, its live settings, its tier, and the phase of a migration.
 
 use std::sync::Arc;
 
@@ -65,6 +65,21 @@ pub fn edit_settings(edit: BrokerEdit, cx: &mut Context) -> Result<()> {
     let old = cx.catalog().settings();
     let settings = edit.apply(old);
     if settings == old { Ok(()) } else { stage(CatalogChange::BrokerSettings(settings), cx) }
+}
+
+/// Logs what the offloader has proposed. A log that is started without its tier gives that up, unless it needs it.
+pub fn log_tier(cx: &mut Context) {
+    let log = &cx.shared.log;
+    let extent = cx.catalog().tier();
+    if log.tier.settings().is_none() && extent.exists() && !extent.reaches_below(cx.catalog().log_start()) {
+        // If this fails, it is tried again in a second.
+        let _ = stage(CatalogChange::Tier(None), cx);
+    } else if let Some(change) = log.tier.proposal.pop()
+        && stage(CatalogChange::Tier(Some(change)), cx).is_err()
+    {
+        // It fails only if a later change has taken the place.
+        let _ = log.tier.proposal.push(change);
+    }
 }
 
 /// A migration can move between its phases freely, until the broker serves clients.

@@ -7,6 +7,7 @@
 mod stats;
 
 mod reports;
+mod unread;
 
 mod assignments;
 mod broker_admin;
@@ -196,8 +197,14 @@ impl Coordinator {
                 stats.complete_overview(*scan, &groups.members, resizer, health, cx);
             }
             CoordinatorMessage::Counted(flows, latencies) => stats.add(flows, latencies, cx.now),
-            CoordinatorMessage::Expire(Expiry { start, min_offsets }) => {
-                fanouts.start(Fanout::MinOffsets(min_offsets.into()), AfterFanout::RaiseLogStart(start), cx);
+            CoordinatorMessage::ExpiredUnread(counts) => stats.expired_unread.add(counts),
+            CoordinatorMessage::Expire(Expiry { start, min_offsets, is_tiered }) => {
+                let fanout = if is_tiered {
+                    Fanout::LocalOffsets(min_offsets.into())
+                } else {
+                    Fanout::MinOffsets(min_offsets.into())
+                };
+                fanouts.start(fanout, AfterFanout::RaiseLogStart(start), cx);
             }
         }
         self.follow_staged_topics(cx);
@@ -222,6 +229,7 @@ impl Coordinator {
     pub fn handle_second(&mut self, cx: &mut Context) {
         let Coordinator { groups, locks, resizer, broadcast, fanouts, calls, health, stats } = self;
         cx.stage_unlogged();
+        broker_admin::log_tier(cx);
         groups.expire_members(cx);
         locks.expire(&groups.members, cx);
         groups.expire_filters(cx);
@@ -261,6 +269,7 @@ impl Coordinator {
                 cx.finish_change(reply_to, outcome);
             }
             CoordinatorRequest::DeleteGroup { group, with_offsets } => {
+                stats.expired_unread.forget(&group);
                 group_admin::delete(reply_to, group, with_offsets, groups, fanouts, cx);
             }
             CoordinatorRequest::Heartbeat(heartbeat) => {
@@ -328,7 +337,8 @@ impl Coordinator {
             TopicScanGoal::Client(reply_to, TopicQuery::Status) => {
                 return match resizer.snapshot(id, queues, offset_room, groups, cx) {
                     Ok((topic, snapshot)) => {
-                        let status = resizer.status(id, &topic, &snapshot, cx.catalog(), cx.now);
+                        let mut status = resizer.status(id, &topic, &snapshot, cx.catalog(), cx.now);
+                        status.retention = Some(topics::retention_status(id, cx));
                         cx.respond_once_committed(reply_to, Response::TopicStatus(Box::new(status)));
                     }
                     Err(error) => cx.mailbox.fail(reply_to, error),

@@ -280,6 +280,7 @@ impl Resizer {
             target_read_queues: topic.target.read_queues,
             target_active_queues: topic.target.active_queues(),
             slots: topic.slots,
+            retention: None,
             queues: (0..).zip(&snapshot.queues).map(queue).collect(),
             groups: snapshot.groups.iter().map(group).collect(),
             blockers: self.jobs.get(&id).map(|job| job.resize.blockers(snapshot, now)).unwrap_or_default(),

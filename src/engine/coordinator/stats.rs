@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::filters::GroupMembers;
 use super::reports::{HealthCheck, subscribed_topic};
 use super::resizer::Resizer;
+use super::unread::ExpiredUnread;
 use super::writer::Context;
 use crate::engine::api::{BrokerStatus, MessageCounts, Response, TopicProgress};
 use crate::engine::mailbox::{GroupProgressScan, MetricsScan, ProgressRow, subscribed_topics};
@@ -27,6 +28,7 @@ pub struct Stats {
     latencies: Latencies,
     /// The latencies that the shards have sent in this second.
     new_latencies: Vec<Count>,
+    pub expired_unread: ExpiredUnread,
 }
 
 impl Stats {
@@ -35,6 +37,7 @@ impl Stats {
             meters: Meters::new(meters_max, now),
             latencies: Latencies::default(),
             new_latencies: Vec::new(),
+            expired_unread: ExpiredUnread::default(),
         }
     }
 
@@ -47,6 +50,7 @@ impl Stats {
 
     pub fn handle_second(&mut self, cx: &Context) {
         self.meters.handle_second(cx.wall_ms, cx.now);
+        self.expired_unread.handle_second(cx.catalog(), cx.now);
         self.latencies.handle_second(std::mem::take(&mut self.new_latencies), cx.now);
     }
 
@@ -92,7 +96,7 @@ impl Stats {
             pulled: self.counts(Measure::Pulled, now),
             oldest_ms,
             space: shared.log.space().ok_or_else(unmeasured)?,
-            retained: shared.log.start.get()..shared.log.committed.get(),
+            retained: shared.log.retained_from()..shared.log.committed.get(),
             timers,
             half_messages,
         })))
@@ -185,6 +189,7 @@ impl Stats {
                 member_count: members.of(name).count(),
                 client_ids: client_ids.into_iter().collect(),
                 lags: lags(name, consumed.get(name).cloned().unwrap_or_default(), &messages, cx.catalog()),
+                expired_unread: self.expired_unread.of(name, cx.catalog()),
                 faults: health.faults(name),
             }
         });

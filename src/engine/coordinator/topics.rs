@@ -1,5 +1,7 @@
 //! Creates, changes and deletes topics, and keeps their routes.
 
+use std::time::Duration;
+
 use super::writer::Context;
 use crate::engine::api::{TopicUpdate, TopicUpdateKind};
 use crate::engine::append::AfterCommit;
@@ -8,8 +10,9 @@ use crate::engine::shared::Shared;
 use crate::log::TopicId;
 use crate::model::account::Quota;
 use crate::model::queue::{PERM_INHERIT, PERM_READ, PERM_WRITE};
+use crate::model::topic_status::RetentionStatus;
 use crate::model::{ErrorKind, Queues, RequestError, Result, names};
-use crate::security::Caller;
+use crate::security::{Caller, Right};
 use crate::state::change::{CatalogChange, TopicLabels};
 use crate::state::topic::{HIDE_MASK, HIDE_READ_QUEUES, HIDE_WRITE_QUEUES};
 use crate::state::{Catalog, Target, Topic};
@@ -103,12 +106,26 @@ fn create_for(creator: &Caller, name: &str, queues: u32, cx: &mut Context) -> Re
     }
     let kind =
         TopicUpdateKind::Put { perm: if name == names::UNDECIDED_TOPIC { PERM_READ } else { PERM_DEFAULT } };
-    put(TopicUpdate { name: name.into(), target: Target::of(queues), kind, labels: None }, creator, cx)
+    put(
+        TopicUpdate { name: name.into(), target: Target::of(queues), kind, labels: None, retention: None },
+        creator,
+        cx,
+    )
 }
 
-/// Stages the topic's record and its labels, each only if it has changed.
+/// Stages the topic's record, its retention and its labels, each only if it has changed.
 fn put(update: TopicUpdate, caller: &Caller, cx: &mut Context) -> Result<()> {
     let old = cx.catalog().topic(&update.name).map(|(id, topic)| (id, topic.clone()));
+    let old_retention = old.as_ref().and_then(|(id, _)| cx.catalog().topic_retentions().get(id).copied());
+    let retention = update.retention.filter(|&new| new != old_retention);
+    if retention.is_some() {
+        // A retention deletes messages, or fills the disk with them.
+        if let Some(principal) = &caller.0 {
+            principal.on_topic(Right::Delete, &update.name)?;
+        }
+        cx.appender.check_open_to_free_space()?;
+        cx.raise_format_level(CatalogChange::TopicRetention(None).format_level())?;
+    }
     let topic = updated(old.as_ref().map(|(_, old)| &**old), &update)?;
     let id = match old {
         Some((id, old)) if *old == topic => id,
@@ -124,6 +141,9 @@ fn put(update: TopicUpdate, caller: &Caller, cx: &mut Context) -> Result<()> {
         }
         None => stage_new_topic(topic, caller, cx)?,
     };
+    if let Some(retention) = retention {
+        cx.stage(id, CatalogChange::TopicRetention(retention.map(milliseconds)));
+    }
     let Some(labels) = update.labels else { return Ok(()) };
     let old = cx.catalog().labels(id);
     let message_type = labels.message_type.or(old.message_type.clone()).filter(|kind| !kind.is_empty());
@@ -133,6 +153,23 @@ fn put(update: TopicUpdate, caller: &Caller, cx: &mut Context) -> Result<()> {
         cx.stage(id, CatalogChange::TopicLabels(labels));
     }
     Ok(())
+}
+
+pub fn retention_status(id: TopicId, cx: &Context) -> RetentionStatus {
+    let (log, own) = (&cx.shared.log, cx.catalog().topic_retentions().get(&id));
+    let holder = log.longest_kept_topic().filter(|_| !log.tier.is_on());
+    RetentionStatus {
+        ms: milliseconds(own.copied().unwrap_or(log.retention().age)),
+        is_own: own.is_some(),
+        broker_ms: milliseconds(log.retention().age),
+        has_tier: log.tier.is_on(),
+        log_held_by: holder.and_then(|id| cx.catalog().topic_by_id(id)).map(|topic| topic.name.to_string()),
+        log_ms: milliseconds(log.longest_retention()),
+    }
+}
+
+fn milliseconds(time: Duration) -> u64 {
+    time.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
 /// The topic counts against its creator's quota, unless it is a group's.
@@ -183,11 +220,14 @@ fn warn_of_reordering(topic: &str, catalog: &Catalog) {
 fn updated(old: Option<&Topic>, update: &TopicUpdate) -> Result<Topic> {
     let name = &update.name;
     let slots = match (old, update.kind) {
-        (None, TopicUpdateKind::Resize | TopicUpdateKind::SetPermission { .. }) => {
+        (None, TopicUpdateKind::Resize | TopicUpdateKind::Edit { .. }) => {
             return Err(RequestError::no_topic(name));
         }
-        (Some(old), TopicUpdateKind::SetPermission { perm }) => {
-            return Ok(Topic { perm: perm | old.perm & HIDE_MASK, ..old.clone() });
+        (Some(old), TopicUpdateKind::Edit { perm }) => {
+            return Ok(Topic {
+                perm: perm.map_or(old.perm, |perm| perm | old.perm & HIDE_MASK),
+                ..old.clone()
+            });
         }
         (Some(old), TopicUpdateKind::CreateOrdered { slots }) if old.slots != Some(slots) => {
             let kind = old.slots.map_or("is not ordered".into(), |slots| format!("has {slots} slots"));

@@ -96,6 +96,8 @@ pub enum Fanout {
     Tombstones(TopicId),
     /// Retention is about to drop the messages below these offsets.
     MinOffsets(Arc<[(QueueKey, QueueOffset)]>),
+    /// The messages below these offsets are about to leave the disk, and are in the tier.
+    LocalOffsets(Arc<[(QueueKey, QueueOffset)]>),
     /// These queues are about to enter the route, so the groups get offsets on them.
     Open { topic: TopicId, queues: Range<u32>, groups: Arc<[Name]> },
     /// These queues get no more messages.
@@ -160,6 +162,8 @@ pub enum CoordinatorMessage {
     MetricsScanned(Box<MetricsScan>),
     /// A shard's message counts and latencies of the last second.
     Counted(Vec<(Flow, u64)>, Vec<Count>),
+    /// How many messages have expired on a shard before a group had read them, by group and topic.
+    ExpiredUnread(Vec<((Name, TopicId), u64)>),
     /// No pending message lies below the log's new start any more.
     Expire(Expiry),
 }

@@ -140,7 +140,7 @@ pub enum Search {
     },
 }
 
-/// A request for one message by its position. It runs on the session's shard.
+/// A request for one message by its position. It begins on the session's shard, and ends on the owner of the message's queue.
 pub struct Fetch {
     pub position: Position,
     pub caller: Caller,
@@ -157,6 +157,8 @@ pub struct Lookup {
     pub is_unique: bool,
     pub layout: Layout,
     pub search: keys::Search,
+    /// By queue id. A segment can outlast some of its messages.
+    pub min_offsets: Vec<QueueOffset>,
     pub step: LookupStep,
     /// The positions of messages whose key has the same hash, oldest first.
     pub candidates: Vec<Position>,

@@ -12,7 +12,7 @@ use crate::engine::session::{Pool, ReplyTo, Session};
 use crate::engine::shared::Shared;
 use crate::engine::tracker::Tracker;
 use crate::log::index::keys::Keys;
-use crate::log::{Entry, LogReader, Miss, QueueKey, TopicId};
+use crate::log::{Entry, LogReader, Medium, Miss, QueueKey, TopicId};
 use crate::metrics::Trace;
 use crate::model::{ErrorKind, QueueOffset, RequestError};
 use crate::runtime::Now;
@@ -109,7 +109,8 @@ impl From<RequestError> for Unready {
 impl From<Miss> for Unready {
     fn from(miss: Miss) -> Unready {
         match miss {
-            Miss::Pending => Unready::Stuck(Wait::Disk),
+            Miss::Pending(Medium::Disk) => Unready::Stuck(Wait::Disk),
+            Miss::Pending(Medium::Tier) => Unready::Stuck(Wait::Tier),
             Miss::Failed(cause) => {
                 tracing::error!(cause, "a read failed");
                 Unready::Failed(ErrorKind::Damaged.because(cause))
@@ -130,6 +131,8 @@ pub enum Wait {
     OtherMember,
     /// For its account's rate to allow more. Only time tells that too.
     Quota,
+    /// For a read of the tier.
+    Tier,
     /// For a topic, or for news of the consumers.
     Catalog,
     /// For this connection's next slice of effort. `WaitingReads` relies on the order of this variant and the two below.

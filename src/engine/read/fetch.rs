@@ -6,7 +6,7 @@ use super::context::{Attempt, Done, ReadContext, Unready};
 use crate::engine::api::{Call, Response};
 use crate::engine::mailbox::{Callee, CoordinatorMessage, Fetch, OnAnswer};
 use crate::engine::session::{Pool, Session};
-use crate::log::Position;
+use crate::log::{Position, QueueKey};
 use crate::message::{Layout, Message, Served};
 use crate::model::{ErrorKind, RequestError, Result};
 use crate::security::{Direction, Right};
@@ -20,7 +20,18 @@ impl Fetch {
         cx.await_quota(&mut self.caller, Direction::Out, session)?;
         let position = self.position;
         let record = cx.reader.record(position)?.filter(|it| cx.catalog.topic_by_id(it.topic).is_some());
-        let message = record.and_then(|record| record.message()).ok_or_else(|| no_message(position))?;
+        let (record, message) = record
+            .and_then(|record| Some((record, record.message()?)))
+            .ok_or_else(|| no_message(position))?;
+        if record.is_queued() {
+            // A segment can outlast some of its messages, and only the queue's owner knows which.
+            let key = QueueKey { topic: record.topic, queue: message.place().queue_id };
+            if cx.mailbox.owner(key) != cx.mailbox.shard {
+                return Err(Unready::Elsewhere(cx.mailbox.owner(key)));
+            } else if message.place().queue_offset < cx.queues.get(key).min_offset() {
+                return Err(no_message(position).into());
+            }
+        }
         self.caller.check_message(Right::Consume, message.topic)?;
         let served = adapt(self.layout, message, &mut cx.effort)?;
         cx.effort.add(served.bytes_max());

@@ -11,10 +11,10 @@ use crate::engine::mailbox::{FIRST_SHARD, Lookup, LookupStep, ReadKind};
 use crate::engine::session::{Pool, Session};
 use crate::engine::submission::Submission;
 use crate::log::index::keys::{self, ROUND};
-use crate::log::{LogReader, Miss, Position};
+use crate::log::{LogReader, Miss, Position, QueueKey};
 use crate::message::Message;
 use crate::message::properties::{KEYS, UNIQUE_KEY};
-use crate::model::{ErrorKind, excerpt};
+use crate::model::{ErrorKind, QueueOffset, excerpt};
 use crate::security::{Direction, Right};
 
 const MESSAGES_MAX: usize = 64;
@@ -30,7 +30,9 @@ const RECORD_BYTES_GUESSED: usize = 4096;
 /// Admits a lookup, and starts it on the first shard.
 pub fn submit(request: LookupRequest, cx: &mut Submission) -> Result<(), Declined> {
     let LookupRequest { topic: name, key, is_unique, store_times_ms, messages_max, layout } = request;
-    let (topic, _) = cx.catalog.find_topic(name)?;
+    let (topic, found) = cx.catalog.find_topic(name)?;
+    let min_offsets = vec![QueueOffset::ZERO; found.opened_queues as usize];
+    let heap_bytes = key.len() + 16 * ROUND + size_of_val(&min_offsets[..]);
     layout.check_topic(name)?;
     let lookup = Lookup {
         topic,
@@ -39,6 +41,7 @@ pub fn submit(request: LookupRequest, cx: &mut Submission) -> Result<(), Decline
         key: key.into(),
         is_unique,
         search: keys::Search::new(topic, key.as_bytes(), store_times_ms, cx.shared.log.committed.get()),
+        min_offsets,
         step: LookupStep::Gather,
         candidates: Vec::new(),
         wanted: messages_max.min(MESSAGES_MAX),
@@ -46,7 +49,7 @@ pub fn submit(request: LookupRequest, cx: &mut Submission) -> Result<(), Decline
         found: Vec::new(),
         unsent: cx.from.session.permit(Pool::Output, 0),
     };
-    cx.start_read(FIRST_SHARD, ReadKind::Lookup(lookup), key.len() + 16 * ROUND)
+    cx.start_read(FIRST_SHARD, ReadKind::Lookup(lookup), heap_bytes)
 }
 
 impl Lookup {
@@ -54,6 +57,10 @@ impl Lookup {
         cx.await_quota(&mut self.caller, Direction::Out, session)?;
         let log = &cx.shared.log;
         if self.step == LookupStep::Gather {
+            for (queue, min_offset) in (0..).zip(&mut self.min_offsets) {
+                *min_offset =
+                    cx.queues.get(QueueKey { topic: self.topic, queue }).min_offset().max(*min_offset);
+            }
             let is_full = self.add(cx.keys.find(&self.search));
             if let Some(next) = cx.mailbox.next_shard() {
                 return Err(Unready::Elsewhere(next));
@@ -67,7 +74,7 @@ impl Lookup {
             };
         }
         let searched = self.search_on(session, cx);
-        if matches!(searched, Err(Unready::Stuck(Wait::Disk))) {
+        if matches!(searched, Err(Unready::Stuck(Wait::Disk | Wait::Tier))) {
             self.read_ahead(cx.reader);
         }
         searched?;
@@ -158,7 +165,11 @@ impl Lookup {
     fn is_wanted(&self, message: &Message) -> bool {
         let key = self.key.as_bytes();
         let has_key = || keys::words(message.property(KEYS).unwrap_or_default()).any(|word| word == key);
-        self.search.times.contains(&message.place().store_ms)
+        let place = message.place();
+        let has_expired =
+            self.min_offsets.get(place.queue_id as usize).is_some_and(|&min| place.queue_offset < min);
+        !has_expired
+            && self.search.times.contains(&place.store_ms)
             && (message.property(UNIQUE_KEY) == Some(key) || (!self.is_unique && has_key()))
     }
 }

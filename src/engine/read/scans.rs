@@ -11,7 +11,7 @@ use crate::engine::mailbox::{
 use crate::engine::session::Permit;
 use crate::engine::shared::Shared;
 use crate::engine::tracker::ResizeWatch;
-use crate::log::QueueKey;
+use crate::log::{Miss, QueueKey};
 use crate::model::{ErrorKind, Name, QueueOffset, RequestError, Result};
 use crate::state::{Catalog, Extent, QueueSnapshot, Queues, State, reader};
 
@@ -209,7 +209,11 @@ fn complete_row(
         GroupQuery::Progress | GroupQuery::AllProgress { .. }
             if queue.min_offset() < row.reached() && row.reached() <= queue.max_offset() =>
         {
-            row.consumed_ms = cx.entry(row.key, row.reached() - 1)?.store_ms;
+            row.consumed_ms = match cx.entry(row.key, row.reached() - 1) {
+                // A group's lag must be known while the tier is down.
+                Err(Miss::Failed(_)) if row.reached() <= queue.tail().local_offset() => 0,
+                entry => entry?.store_ms,
+            };
         }
         GroupQuery::Reset { to, may_skip, .. } => {
             let ProgressRow { min_offset, max_offset, .. } = *row;

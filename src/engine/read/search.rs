@@ -1,6 +1,7 @@
 //! Searches by store time: for an offset, for a queue's earliest store time, and for the broker's.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::context::{Attempt, Done, ReadContext, Unready};
 use crate::engine::api::Response;
@@ -50,13 +51,16 @@ impl Search {
     }
 }
 
-/// The first index file that has a message settles it. If none has, it is the oldest in any shard's memory.
+/// The tier settles it, or else the first index file that has a message. If none has, it is the oldest in any shard's memory.
 fn find_oldest(
     from: &mut Position,
     oldest_ms: &mut Option<i64>,
     cx: &mut ReadContext,
 ) -> Attempt<Option<i64>> {
     let log = &cx.shared.log;
+    if let oldest_ms @ 1.. = log.tier.figures.oldest_ms.load(Relaxed) {
+        return Ok(Some(oldest_ms));
+    }
     for segment in log.geometry.segments(log.start.get().max(*from), log.indexed.get()) {
         if let Some(oldest_ms) = cx.reader.oldest_ms(segment)? {
             return Ok(Some(oldest_ms));

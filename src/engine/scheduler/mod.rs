@@ -262,7 +262,7 @@ impl Scheduler {
                 }
                 Ok(_) => Err(ReadError::Damaged(reader.damage_at(item.position).to_string())),
                 Err(Miss::Failed(cause)) => Err(ReadError::Failed(cause)),
-                Err(Miss::Pending) => {
+                Err(Miss::Pending(_)) => {
                     let items = self.jobs.iter().take(JOBS_MAX).filter_map(|(id, _)| cx.pending.get(*id));
                     reader.prefetch(within(PREFETCH_BYTES, items).map(|item| (item.position, item.bytes)));
                     return false;

@@ -6,6 +6,7 @@ mod receives;
 mod resets;
 mod resizes;
 mod starts;
+mod unread;
 
 pub use matches::{PausedMatch, PausedMatches};
 pub use pulls::LastPulls;
@@ -18,9 +19,10 @@ use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
-use crate::log::TopicId;
+use crate::log::{QueueKey, TopicId};
 use crate::metrics::{Flow, Measure};
-use crate::model::Name;
+use crate::model::{Name, QueueOffset};
+use crate::state::queues::Queue;
 use crate::state::{Catalog, Queues};
 
 /// One shard's tables about consumers, each of them bounded. Pulls and offset requests fill them, and the shard has them
@@ -36,6 +38,8 @@ pub struct Tracker {
     traffic: FxHashMap<(TopicId, Option<Name>), [u64; 2]>,
     /// The other counts since then.
     counts: FxHashMap<Flow, u64>,
+    /// The messages that have expired since then before a group had read them, by group and topic.
+    pub expired_unread: FxHashMap<(Name, TopicId), u64>,
     /// How many commits have been refused because the table of offsets was full, and when that was last logged.
     pub dropped_commits: u64,
     pub full_table_logged: Option<Instant>,
@@ -52,6 +56,7 @@ impl Tracker {
             matches: PausedMatches::default(),
             traffic: FxHashMap::default(),
             counts: FxHashMap::default(),
+            expired_unread: FxHashMap::default(),
             dropped_commits: 0,
             full_table_logged: None,
         }
@@ -63,6 +68,13 @@ impl Tracker {
 
     pub fn count_pulled(&mut self, topic: TopicId, group: &Name, messages: usize, bytes: usize) {
         self.count_traffic(topic, Some(group), messages, bytes);
+    }
+
+    /// Call when a queue's min offset has risen from `before`.
+    pub fn count_expired(&mut self, key: QueueKey, queue: &Queue, before: QueueOffset, catalog: &Catalog) {
+        for (group, messages) in unread::unread_by_group(key, queue, before..queue.min_offset(), catalog) {
+            *self.expired_unread.entry((group, key.topic)).or_default() += messages;
+        }
     }
 
     pub fn count_one(&mut self, flow: Flow) {

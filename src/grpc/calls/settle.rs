@@ -229,7 +229,7 @@ async fn give_up(scope: Scope, handle: ReceiptHandle, call: Arc<Call>, local: Ar
     scope.settle(vec![handle.clone()], LeaseAction::Extend(DEAD_LETTER_WAIT), &call, &local).await?;
     let (group, position) = (scope.group.clone(), handle.position);
     // If retention has dropped the message, there is nothing left to copy.
-    if position >= local.shared().log.start.get() {
+    if position >= local.shared().log.retained_from() {
         let copied = call.ask(&local, move |dispatcher, from| {
             let request = SendBackRequest {
                 position,

@@ -1,6 +1,6 @@
-//! Chooses the segments that expire, by age and by the size of the log.
+//! Chooses the segments that leave the disk, by age and by the size of the log. With a tier, they must be in it first.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::rebuild::Rebuilder;
 use crate::log::format::{JUMP_MS_MIN, SteadyClock};
 use crate::log::index::file::IndexFile;
-use crate::log::{Expiry, Log, Position, Segment};
+use crate::log::{Expiry, Log, Position, Segment, TopicId};
 use crate::runtime::{Doorbell, Now};
 
 /// Segments given up by one retention record.
@@ -24,6 +24,8 @@ pub(super) struct Retention {
     proposed: Position,
     /// The newest store times of the oldest segments, so that waiting for them to age costs no IO.
     newest_ms: BTreeMap<Segment, i64>,
+    /// The topics with messages in the segment that was looked at last.
+    topics: Option<(Segment, BTreeSet<TopicId>)>,
     /// When damage was first seen to hide a segment's newest store time. Nothing in it is younger.
     unknown_since_ms: BTreeMap<Segment, i64>,
     /// The moment that the log's steady clock shows.
@@ -60,6 +62,7 @@ impl Retention {
         }
         if before.skew_ms.min(clock.skew_ms) < 0 {
             self.behind = Some((log.reserved.get(), clock.ms));
+            log.clock_behind_ms.store(clock.ms, SeqCst);
         }
         log.clock.store(Arc::new(clock));
         clock.ms
@@ -71,7 +74,7 @@ impl Retention {
         let latest_ms = now.wall_ms.max(steady_ms);
         let now = Now { wall_ms: now.wall_ms.min(steady_ms), ..now };
         let (disk, start) = (&*log.disk, log.start.get());
-        let Some(bell) = &self.bell else { return };
+        let Some(bell) = self.bell.clone() else { return };
         if start < self.proposed {
             return;
         }
@@ -80,7 +83,14 @@ impl Retention {
         // A segment of unknown age expires together with a later segment whose messages have aged.
         let mut follows_unknown = false;
         let (mut last, mut left) = (None, EXPIRY_SEGMENTS_MAX);
-        for segment in log.geometry.segments(start, log.checkpointed.get().min(log.indexed.get())) {
+        let (is_tiered, local) = (log.tier.is_on(), log.tier.settings().map(|tier| tier.local));
+        let mut end = log.checkpointed.get().min(log.indexed.get());
+        if is_tiered {
+            end = end.min(log.tier.droppable.get());
+        }
+        let bytes_max = log.retention().bytes.into_iter().chain(local.and_then(|local| local.bytes)).min();
+        let has_aged = |ms, age: Duration| now.has_aged(ms, local.map_or(age, |local| age.min(local.age)));
+        for segment in log.geometry.segments(start, end) {
             // Pending messages are written again one segment at a time, so that a full disk gains room as it goes.
             let has_pending = log.first_pending.load(SeqCst) < log.geometry.segment_end(segment.0).0;
             if left == 0 || (last.is_some() && has_pending) {
@@ -89,7 +99,7 @@ impl Retention {
             // If pending messages counted, a log that they fill would copy them for ever.
             let allowance = 2 * log.pending_bytes.load(SeqCst);
             let bytes_from_here = ((log.durable.get() - segment.0) as u64).saturating_sub(allowance);
-            let is_surplus = log.retention().bytes.is_some_and(|max| bytes_from_here > max);
+            let is_surplus = bytes_max.is_some_and(|max| bytes_from_here > max);
             let newest_ms = match self.newest_ms.get(&segment) {
                 Some(&newest_ms) => Ok(Some(newest_ms)),
                 None => IndexFile::read_newest_ms(disk, &log.geometry, segment),
@@ -97,7 +107,17 @@ impl Retention {
             match newest_ms {
                 Ok(_) if is_surplus => (last, follows_unknown) = (Some(segment), false),
                 Ok(Some(0)) if follows_unknown => continue,
-                Ok(Some(newest_ms)) if now.has_aged(newest_ms, log.retention().age) => {
+                // The segments of unknown age before it may hold any topic.
+                Ok(Some(newest_ms))
+                    if has_aged(
+                        newest_ms,
+                        if follows_unknown {
+                            log.longest_retention()
+                        } else {
+                            self.age_for(log, segment, has_pending)
+                        },
+                    ) =>
+                {
                     (last, follows_unknown) = (Some(segment), false);
                 }
                 Ok(Some(newest_ms)) => {
@@ -111,7 +131,7 @@ impl Retention {
                 }
                 Ok(None) => {
                     let since_ms = *self.unknown_since_ms.entry(segment).or_insert(latest_ms);
-                    follows_unknown = !now.has_aged(since_ms, log.retention().age);
+                    follows_unknown = !has_aged(since_ms, log.longest_retention());
                     if follows_unknown {
                         continue;
                     }
@@ -140,7 +160,28 @@ impl Retention {
             min_offsets.extend(next.rows().map(|row| (row.key, row.first)));
         }
         let min_offsets = min_offsets.into_iter().collect();
-        log.expiry.force_push(Expiry { start: self.proposed, min_offsets });
+        log.expiry.force_push(Expiry { start: self.proposed, min_offsets, is_tiered });
         bell.ring();
+    }
+
+    /// How long a segment is kept: for the longest retention of the topics that have messages in it.
+    fn age_for(&mut self, log: &Log, segment: Segment, has_pending: bool) -> Duration {
+        if log.own_retentions.load().by_topic.is_empty() {
+            return log.retention().age;
+        }
+        if self.topics.as_ref().is_none_or(|(known, _)| *known != segment) {
+            let index =
+                IndexFile::read(&*log.disk, &log.geometry, segment).ok().filter(|index| !index.is_partial());
+            self.topics = index.map(|index| {
+                (segment, index.rows().filter(|row| row.count > 0).map(|row| row.key.topic).collect())
+            });
+        }
+        let Some((_, topics)) = &self.topics else { return log.longest_retention() };
+        let longest = topics.iter().map(|&topic| log.retention_of(topic)).max();
+        match longest {
+            Some(age) if !has_pending => age,
+            // Pending messages must be written again when their segment goes, which should not happen more often for this.
+            _ => longest.unwrap_or_default().max(log.retention().age),
+        }
     }
 }

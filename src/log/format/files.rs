@@ -173,14 +173,17 @@ pub(crate) fn if_present<T>(outcome: disk::Result<T>) -> disk::Result<Option<T>>
 
 /// Reads all of a file's whole blocks.
 pub(crate) fn read_all(disk: &dyn Disk, name: &str) -> disk::Result<Bytes> {
-    let file = disk.open(name)?;
-    let size = disk.size(&file)? as usize / BLOCK_BYTES * BLOCK_BYTES;
+    read_whole(disk, &disk.open(name)?)
+}
+
+pub(crate) fn read_whole(disk: &dyn Disk, file: &File) -> disk::Result<Bytes> {
+    let size = disk.size(file)? as usize / BLOCK_BYTES * BLOCK_BYTES;
     if size <= READ_BYTES_MAX {
-        return disk.read(&file, 0, size);
+        return disk.read(file, 0, size);
     }
     let mut all = buffer::aligned(size);
     while all.len() < size {
-        all.extend_from_slice(&disk.read(&file, all.len() as u64, READ_BYTES_MAX.min(size - all.len()))?);
+        all.extend_from_slice(&disk.read(file, all.len() as u64, READ_BYTES_MAX.min(size - all.len()))?);
     }
     Ok(all.freeze())
 }

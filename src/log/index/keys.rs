@@ -23,7 +23,8 @@ const ANY_KEY: &[u8] = b"";
 #[derive(Clone, Debug)]
 pub struct Search {
     /// The hash of the key, and the hash that stands for any key of the topic.
-    pub(crate) hashes: [u32; 2],
+    hashes: [u32; 2],
+    pub(crate) topic: TopicId,
     pub times: RangeInclusive<i64>,
     /// The search has looked at everything from this position on.
     pub before: Position,
@@ -31,7 +32,7 @@ pub struct Search {
 
 impl Search {
     pub fn new(topic: TopicId, key: &[u8], times: RangeInclusive<i64>, before: Position) -> Search {
-        Search { hashes: [hash(topic, key), hash(topic, ANY_KEY)], times, before }
+        Search { hashes: [hash(topic, key), hash(topic, ANY_KEY)], topic, times, before }
     }
 }
 
@@ -115,9 +116,30 @@ pub(crate) fn sorted<'a>(segment: Segment, shares: impl Iterator<Item = &'a [u64
     keys
 }
 
+/// The newest positions that the search may be after, among `count` keys as a file has them: [`ROUND`] for each hash at most.
+pub(crate) fn find_sorted<E>(
+    segment: Segment,
+    search: &Search,
+    count: usize,
+    key_at: &mut impl FnMut(usize) -> Result<u64, E>,
+) -> Result<Vec<Position>, E> {
+    let mut found = Vec::new();
+    for hash in search.hashes {
+        let bound = u64::from(hash) << 32 | segment.offset_of(search.before);
+        let end = count_below(bound, count, key_at)?;
+        for index in (end.saturating_sub(ROUND)..end).rev() {
+            match key_at(index)? {
+                key if key >> 32 == u64::from(hash) => found.push(segment.0 + key as u32 as usize),
+                _ => break,
+            }
+        }
+    }
+    Ok(found)
+}
+
 /// How many of `count` sorted keys lie below `bound`. Hashes are spread evenly, so the search starts where the bound
 /// should be and widens, and mostly stays within one read.
-pub(crate) fn count_below<E>(
+fn count_below<E>(
     bound: u64,
     count: usize,
     key_at: &mut impl FnMut(usize) -> Result<u64, E>,

@@ -96,6 +96,8 @@ pub struct Tail {
     entries: VecDeque<Entry>,
     /// In order, and never touching. Each stays until retention has passed it.
     gaps: Vec<Gap>,
+    /// The offsets below have left the disk, and are in the tier.
+    local_offset: QueueOffset,
 }
 
 impl Tail {
@@ -114,6 +116,15 @@ impl Tail {
 
     pub fn push(&mut self, entry: Entry) {
         self.entries.push_back(entry);
+    }
+
+    /// The first offset that is read from the disk, and not from the tier. It can be below the queue's min offset.
+    pub fn local_offset(&self) -> QueueOffset {
+        self.local_offset
+    }
+
+    pub fn raise_local_offset(&mut self, offset: QueueOffset) {
+        self.local_offset = offset.clamp(self.local_offset, self.end());
     }
 
     pub fn gaps(&self) -> &[Gap] {

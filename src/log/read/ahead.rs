@@ -31,6 +31,12 @@ impl LogReader {
     ) {
         if offsets.is_empty() || self.tail.get(last.position, last.len as usize).is_some() {
             return;
+        } else if offsets.start < tail.local_offset() {
+            return self.tier.read_ahead(
+                key,
+                offsets.start..offsets.end.min(tail.local_offset()),
+                last.len as usize,
+            );
         }
         let reach = self.backlog.budget_bytes / 4;
         let window = (reach / self.drains.count()).min(AHEAD_BYTES_MAX);

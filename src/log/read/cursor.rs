@@ -44,6 +44,11 @@ impl<'a> Cursor<'a> {
             (self.extent, self.is_from_disk) = match self.reader.tail.extent(position, len) {
                 Some(extent) => (extent, false),
                 None if entry.is_lost() => return Some(&[]),
+                None if let Some(record) = self.reader.tier.cached(position) => {
+                    // The tier's records were checked when they arrived.
+                    (self.extent, self.is_from_disk) = Default::default();
+                    return Some(record);
+                }
                 None => (self.reader.backlog.extent(position, len)?, true),
             };
             self.extent.get(position, len)

@@ -55,7 +55,7 @@ struct Open {
 
 /// Whether a request waits for a read, or the read is only read-ahead. Awaited reads are submitted first.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Urgency {
+pub enum Urgency {
     Awaited,
     Ahead,
 }

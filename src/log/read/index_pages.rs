@@ -101,25 +101,15 @@ impl IndexPages {
     /// The newest positions in an indexed segment that the search may be after: [`keys::ROUND`] for each hash at most.
     pub fn find(&mut self, segment: Segment, search: &Search) -> Result<Vec<Position>, Need> {
         self.follow_generation()?;
-        let (head, mut found) = (self.slot(segment, 0, Head::decode)?, Vec::new());
+        let head = self.slot(segment, 0, Head::decode)?;
         if !times::overlap(&head.times, &search.times) {
-            return Ok(found);
+            return Ok(Vec::new());
         }
         let mut key_at = |index: usize| {
             let (slot, at) = (head.first_key_slot() + index / KEYS_PER_SLOT, index % KEYS_PER_SLOT * 8);
             self.slot(segment, slot, |slot| (&slot[at..]).get_u64())
         };
-        for hash in search.hashes {
-            let bound = u64::from(hash) << 32 | segment.offset_of(search.before);
-            let end = keys::count_below(bound, head.keys, &mut key_at)?;
-            for index in (end.saturating_sub(keys::ROUND)..end).rev() {
-                match key_at(index)? {
-                    key if key >> 32 == u64::from(hash) => found.push(segment.0 + key as u32 as usize),
-                    _ => break,
-                }
-            }
-        }
-        Ok(found)
+        keys::find_sorted(segment, search, head.keys, &mut key_at)
     }
 
     /// When an indexed segment's first message was stored, if it has one.

@@ -2,17 +2,21 @@
 //!
 //! No call blocks. One that lacks something starts the read and answers [`Miss::Pending`], and the caller asks
 //! again after [`LogReader::poll`] has reported progress. The frames that the shard wrote last and the stretches that
-//! it read from disk have separate budgets, so a backlog cannot push out what live consumers need.
+//! it read from disk have separate budgets, so a backlog cannot push out what live consumers need. What has left
+//! the disk is read from the `tier`, within the backlog's budget.
 
 mod ahead;
 mod cache;
 mod cursor;
 mod disk_reads;
 mod index_pages;
+mod miss;
+mod tier;
 
 use std::ops::{AddAssign, Range};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::task::Waker;
 
 use ahead::Drains;
 use bytes::Buf;
@@ -28,21 +32,16 @@ use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::{DiskError, Ring};
 use cache::Extents;
 use index_pages::{GROUP_BYTES, IndexPages, Need};
+pub use miss::{Medium, Miss};
+use tier::TierReader;
 
 /// Two stretches this close are read as one.
 const GAP_BYTES_MAX: usize = 16 << 10;
 const READ_BYTES_MAX: usize = 512 << 10;
 /// A search by key reads this many index files at once.
 const INDEXES_AHEAD: usize = 16;
-
-/// Why a [`LogReader`] cannot answer now.
-#[derive(Debug)]
-pub enum Miss {
-    /// A read or a rebuild is under way. Ask again after a poll.
-    Pending,
-    /// The data cannot be read. The text says why, and is for the client.
-    Failed(String),
-}
+/// Each single record takes a request of its own to the tier.
+const TIER_RECORDS_AHEAD: usize = 32;
 
 /// The memory for one shard's caches: of the frames that it wrote last, of what it read from disk, and of index pages.
 #[derive(Clone, Copy, Debug)]
@@ -82,6 +81,7 @@ pub struct LogReader {
     /// What this shard has read from disk.
     backlog: Extents,
     pages: IndexPages,
+    tier: TierReader,
     /// Reads that failed in the last poll, for those who waited for them.
     failures: Vec<(Range<Position>, DiskError)>,
     /// The queues that are being read from disk, which share the backlog's budget.
@@ -92,8 +92,10 @@ pub struct LogReader {
 }
 
 impl LogReader {
-    pub fn new(log: Arc<Log>, ring: Box<dyn Ring>, budget: CacheBudget) -> LogReader {
+    /// The `waker` must ring the same bell as the ring does.
+    pub fn new(log: Arc<Log>, ring: Box<dyn Ring>, waker: Waker, budget: CacheBudget) -> LogReader {
         LogReader {
+            tier: TierReader::new(log.clone(), waker, budget.backlog_bytes / 2),
             pages: IndexPages::new(log.clone(), budget.index_bytes),
             log,
             disk_reads: DiskReads::new(ring, budget.backlog_bytes / 4),
@@ -133,9 +135,15 @@ impl LogReader {
         has_read
     }
 
+    /// The same for the reads of the tier.
+    pub fn poll_tier(&mut self) -> bool {
+        self.tier.poll()
+    }
+
     pub fn figures(&self) -> CacheFigures {
         CacheFigures {
-            held_bytes: [&self.tail, &self.backlog].map(|cache| cache.held_bytes as u64),
+            held_bytes: [self.tail.held_bytes, self.backlog.held_bytes + self.tier.held_bytes()]
+                .map(|bytes| bytes as u64),
             ..self.figures
         }
     }
@@ -149,6 +157,7 @@ impl LogReader {
     /// Call once a second. Closes expired files, and drops what was cached from a segment that has been mended since.
     pub fn handle_second(&mut self) {
         self.drains.handle_second();
+        self.tier.handle_second();
         self.disk_reads.close_below(self.log.start.get());
         let restorations = self.log.damage.restorations.load(SeqCst);
         if std::mem::replace(&mut self.restorations, restorations) != restorations {
@@ -181,7 +190,17 @@ impl LogReader {
                 Some(gap) => wanted = wanted.min(gap.from.count_from(next) as usize),
                 None => {}
             }
-            if next >= tail.first() {
+            if next < tail.local_offset() {
+                match self.tier.locate(
+                    key,
+                    next,
+                    wanted.min(tail.local_offset().count_from(next) as usize),
+                    out,
+                ) {
+                    Ok(()) => continue,
+                    Err(miss) => return if out.is_empty() { Err(miss) } else { Ok(()) },
+                }
+            } else if next >= tail.first() {
                 out.extend(tail.from(next).take(wanted));
                 return Ok(());
             }
@@ -196,7 +215,10 @@ impl LogReader {
     /// Moves the search past the indexed segments whose times rule them out, and returns the next one, if any is left.
     /// The positions are those of [`IndexPages::find`].
     pub fn find(&mut self, search: &mut Search) -> Result<Option<(Segment, Vec<Position>)>, Miss> {
-        let Some(&segment) = self.segments_for(search, 1).first() else { return Ok(None) };
+        let Some(&segment) = self.segments_for(search, 1).first() else {
+            search.before = search.before.min(self.log.start.get());
+            return self.tier.find(search);
+        };
         search.before = search.before.min(self.log.geometry.segment_end(segment.0));
         let found = self.pages.find(segment, search).map_err(|need| self.handle_need(need))?;
         Ok(Some((segment, found)))
@@ -237,6 +259,10 @@ impl LogReader {
 
     /// The record at any position, if one is there that is committed, retained and intact.
     pub fn record(&mut self, position: Position) -> Result<Option<Record<'_>>, Miss> {
+        if position < self.log.start.get() {
+            self.tier.load(position)?;
+            return Ok(self.tier.cached(position).and_then(|bytes| Record::decode(bytes, position)));
+        }
         let Some(envelope) = self.stretch(position, ENVELOPE_BYTES) else { return Ok(None) };
         self.load(&[envelope])?;
         let len = self.cached(&envelope).map_or(0, |bytes| (&bytes[4..]).get_u32() as usize);
@@ -260,7 +286,10 @@ impl LogReader {
 
     /// Starts to read records that [`LogReader::record`] will be asked for, given their positions and rough lengths.
     pub fn prefetch(&mut self, records: impl Iterator<Item = (Position, usize)>) {
-        let missing = records.filter_map(|(position, len)| {
+        let (in_tier, on_disk): (Vec<_>, Vec<_>) =
+            records.partition(|(position, _)| *position < self.log.start.get());
+        in_tier.into_iter().take(TIER_RECORDS_AHEAD).for_each(|(position, _)| self.tier.prefetch(position));
+        let missing = on_disk.into_iter().filter_map(|(position, len)| {
             self.stretch(position, ENVELOPE_BYTES).filter(|envelope| !self.is_cached(envelope))?;
             self.stretch(position, len.min(self.readable_end(position) - position))
         });
@@ -271,7 +300,8 @@ impl LogReader {
 
     /// Resizes the tail cache, so that something else can borrow its memory.
     pub fn set_budgets(&mut self, tail_bytes: usize, backlog_bytes: usize) {
-        self.backlog.budget_bytes = backlog_bytes;
+        self.tier.set_budget(backlog_bytes / 2);
+        self.backlog.budget_bytes = backlog_bytes - self.tier.held_bytes().min(backlog_bytes / 2);
         self.tail.budget_bytes = tail_bytes;
         self.tail.trim();
     }
@@ -283,6 +313,14 @@ impl LogReader {
         let mut cursor = self.cursor();
         let ready = entries.iter().take_while(|entry| cursor.seek(entry).is_some()).count();
         let Some(missing) = entries.get(ready) else { return Ok(ready) };
+        if missing.position < self.log.start.get() {
+            // Its segment has left the disk since it was located.
+            return match self.tier.load(missing.position) {
+                _ if ready > 0 => Ok(ready),
+                Err(miss) => Err(miss),
+                Ok(_) => Err(Miss::Failed("the message has just expired".into())),
+            };
+        }
         self.disk_reads.hurry(missing.position);
         let failed = self.failures.iter().filter(|(range, _)| range.contains(&missing.position));
         let failure = match failed.min_by_key(|(range, _)| (*range != blocks_of(missing), range.start)) {
@@ -300,7 +338,7 @@ impl LogReader {
         match failure {
             _ if ready > 0 => Ok(ready),
             Some(cause) if !self.is_being_read(missing) => Err(Miss::Failed(cause)),
-            _ => Err(Miss::Pending),
+            _ => Err(Miss::Pending(Medium::Disk)),
         }
     }
 
@@ -339,9 +377,9 @@ impl LogReader {
                     let source = Source::Index(group.segment, group.generation);
                     self.start(Read::Index(group), source, group.at as u64, GROUP_BYTES, Urgency::Awaited);
                 }
-                Miss::Pending
+                Miss::Pending(Medium::Disk)
             }
-            Need::Rebuild => Miss::Pending,
+            Need::Rebuild => Miss::Pending(Medium::Disk),
             Need::Failed(cause) => Miss::Failed(cause),
         }
     }

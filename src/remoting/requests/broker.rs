@@ -60,6 +60,8 @@ fn report(Dispatcher { shared, catalog, .. }: &Dispatcher) -> BrokerReport {
         retention_ms: retention.age.as_millis().try_into().unwrap_or(u64::MAX),
         retention_bytes: retention.bytes,
         message_bytes_max: shared.settings.message_bytes_max,
+        configured_retention_ms: shared.settings.log.retention.as_millis().try_into().unwrap_or(u64::MAX),
+        tier_problems: shared.log.tier.problems(shared.log.start.get()),
         has_accounts: shared.settings.accounts.is_some(),
         awaits_cut_over: shared.awaits_cut_over(catalog),
         migration: catalog.migration().cloned(),

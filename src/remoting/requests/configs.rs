@@ -14,7 +14,7 @@ use crate::state::catalog::GroupEntry;
 use crate::state::{Catalog, Topic};
 use crate::wire::admin::SIZE_LIMIT_ONLY;
 use crate::wire::broker_config::{PERMISSION, RETENTION_HOURS};
-use crate::wire::route::MESSAGE_TYPE;
+use crate::wire::route::{HOUR_MS, MESSAGE_TYPE, RESERVE_HOURS};
 use crate::wire::{DataVersion, GroupConfig, Header, TopicConfig, TopicList, TopicTable, request};
 
 /// The body of the response. The committed catalog has all that it takes, so no shard is asked.
@@ -69,7 +69,10 @@ pub fn describe(header: &Header, from: &RequestContext, dispatcher: &Dispatcher)
 
 fn topic_config(catalog: &Catalog, id: TopicId, topic: &Topic) -> TopicConfig {
     let labels = catalog.labels(id);
-    let attributes = labels.message_type.iter().map(|kind| (MESSAGE_TYPE, kind.to_string())).collect();
+    let message_type = labels.message_type.map(|kind| (MESSAGE_TYPE, kind.to_string()));
+    let hours = catalog.topic_retentions().get(&id).map(|age| age.as_millis().div_ceil(HOUR_MS.into()));
+    let attributes =
+        message_type.into_iter().chain(hours.map(|hours| (RESERVE_HOURS, hours.to_string()))).collect();
     TopicConfig { order: labels.order, attributes, ..TopicConfig::new(&topic.name, topic.offer()) }
 }
 

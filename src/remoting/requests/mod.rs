@@ -88,7 +88,7 @@ pub fn handle(
         | request::UPDATE_TOPICS
         | request::RESIZE_TOPIC
         | request::CREATE_ORDERED_TOPIC
-        | request::SET_TOPIC_PERMISSION => {
+        | request::EDIT_TOPIC => {
             CoordinatorRequest::UpdateTopics(topics::updates(header, body)?, from.caller()).into()
         }
         request::DELETE_TOPIC => topics::delete(fields)?,

@@ -1,14 +1,17 @@
 //! Requests that create, change, delete or describe a topic.
 
+use std::time::Duration;
+
 use crate::engine::api::{CoordinatorRequest, Request, TopicQuery, TopicUpdate, TopicUpdateKind};
 use crate::metrics::Measure;
+use crate::model::broker::RETENTION_MIN;
 use crate::model::queue::{PERM_INHERIT, PERM_READ, PERM_WRITE};
 use crate::model::{ErrorKind, Name, Result, excerpt, names};
 use crate::state::Target;
 use crate::state::change::TopicLabels;
 use crate::state::topic::{QUEUES_MAX, SLOTS_MAX};
 use crate::wire::admin::{TopicSettings, TopicSettingsList};
-use crate::wire::route::{MESSAGE_TYPE, is_supported_attribute};
+use crate::wire::route::{HOUR_MS, MESSAGE_TYPE, RESERVE_HOURS, is_supported_attribute};
 use crate::wire::{Fields, Header, json_body, request};
 
 /// Decodes any request that creates or changes topics.
@@ -37,9 +40,15 @@ pub fn updates(header: &Header, body: &[u8]) -> Result<Vec<TopicUpdate>> {
             let kind = TopicUpdateKind::CreateOrdered { slots: counted("slots", "slots", SLOTS_MAX)? };
             update(name, Target::of(counted("queues", "queues", QUEUES_MAX)?), kind, None)
         }
-        request::SET_TOPIC_PERMISSION => {
-            let perm = check_perm(fields.field("perm").number()?)?;
-            update(name, Target::of(0), TopicUpdateKind::SetPermission { perm }, None)
+        request::EDIT_TOPIC => {
+            let (perm, retention) = (fields.field("perm"), fields.field("retentionMs"));
+            let perm = perm.value.map(|_| check_perm(perm.number()?)).transpose()?;
+            let retention =
+                retention.value.map(|text| own_retention("field retentionMs", text, 1)).transpose()?;
+            Ok(TopicUpdate {
+                retention,
+                ..update(name, Target::of(0), TopicUpdateKind::Edit { perm }, None)?
+            })
         }
         _ => put(&settings_in(fields)?),
     };
@@ -67,8 +76,27 @@ fn put(settings: &TopicSettings) -> Result<TopicUpdate> {
     let perm = check_perm(settings.perm)?;
     // Stock tools send a `force` field of their own, which must never give up messages.
     let target = Target { read_queues, write_queues, is_forced: false };
-    let labels = TopicLabels { order: settings.order, message_type: message_type(settings)? };
-    update(&settings.topic_name, target, TopicUpdateKind::Put { perm }, Some(labels))
+    let Attributes { message_type, retention } = attributes(settings)?;
+    let labels = TopicLabels { order: settings.order, message_type };
+    Ok(TopicUpdate {
+        retention,
+        ..update(&settings.topic_name, target, TopicUpdateKind::Put { perm }, Some(labels))?
+    })
+}
+
+/// Parses a number of units of `unit_ms`. As in RocketMQ, -1 stands for the broker's retention.
+fn own_retention(what: &str, text: &str, unit_ms: u64) -> Result<Option<Duration>> {
+    let time = text.parse::<u64>().map(|count| Duration::from_millis(count.saturating_mul(unit_ms)));
+    match time {
+        Ok(time) if time >= RETENTION_MIN => Ok(Some(time)),
+        _ if text == "-1" => Ok(None),
+        _ => {
+            let (least, text) = ((RETENTION_MIN.as_millis() as u64).div_ceil(unit_ms), excerpt(text));
+            Err(ErrorKind::Invalid.because(format!(
+                "{what} takes {least} or more, or -1 for the broker's retention, but is {text}"
+            )))
+        }
+    }
 }
 
 fn check_perm(perm: u8) -> Result<u8> {
@@ -114,7 +142,7 @@ fn update(
     kind: TopicUpdateKind,
     labels: Option<TopicLabels>,
 ) -> Result<TopicUpdate> {
-    Ok(TopicUpdate { name: names::check_topic(name)?.into(), target, kind, labels })
+    Ok(TopicUpdate { name: names::check_topic(name)?.into(), target, kind, labels, retention: None })
 }
 
 fn count(field: &str, count: i64, what: &str, max: u32) -> Result<u32> {
@@ -130,19 +158,29 @@ fn count_or_zero(field: &str, number: i64) -> Result<u32> {
     if number == 0 { Ok(0) } else { count(field, number, "queues", QUEUES_MAX) }
 }
 
-/// An empty type takes the topic's away. Any attribute that would promise what is not done is refused.
-fn message_type(settings: &TopicSettings) -> Result<Option<Name>> {
-    let mut found = None;
+/// What an update's attributes change, in the terms of a [`TopicUpdate`].
+#[derive(Default)]
+struct Attributes {
+    message_type: Option<Name>,
+    retention: Option<Option<Duration>>,
+}
+
+/// Any attribute that would promise what is not done is refused.
+fn attributes(settings: &TopicSettings) -> Result<Attributes> {
+    let mut found = Attributes::default();
     for (change, value) in &settings.attributes {
         let key = change.trim_start_matches(['+', '-']);
         let value = if change.starts_with('-') { None } else { Some(&**value) };
-        if !is_supported_attribute(key, value) {
+        if key == RESERVE_HOURS {
+            found.retention =
+                Some(own_retention("the attribute reserve.time, in hours,", value.unwrap_or("-1"), HOUR_MS)?);
+        } else if !is_supported_attribute(key, value) {
             let change = value.map_or(change.clone(), |value| format!("{change}={value}"));
             return Err(
                 ErrorKind::Invalid.because(format!("the attribute {} is not supported", excerpt(&change)))
             );
         } else if key == MESSAGE_TYPE {
-            found = Some(value.unwrap_or_default().into());
+            found.message_type = Some(value.unwrap_or_default().into());
         }
     }
     Ok(found)

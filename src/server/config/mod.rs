@@ -9,6 +9,8 @@ pub mod security;
 pub mod token;
 
 use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use bytesize::{GIB, MIB};
@@ -17,7 +19,10 @@ use self::cluster::ClusterConfig;
 use self::options::{Durability, Options, TlsMode};
 use crate::cluster::LocalBroker;
 use crate::flush::Stage;
+use crate::log::RetentionLimits;
+use crate::log::tier::TierSettings;
 use crate::runtime::{Boot, host};
+use crate::tier::Bucket;
 use crate::{engine, log};
 
 const MEMORY_BYTES_MIN: u64 = 128 * MIB;
@@ -27,6 +32,9 @@ const CONNECTION_BYTES: usize = 16 << 10;
 /// The same with a TLS session, and a record that has arrived in part.
 const TLS_CONNECTION_BYTES: usize = 48 << 10;
 const ROUTE_BYTES: usize = 2 << 10;
+/// Each early end of a segment takes a whole one on the disk. With these, a quiet log takes twelve.
+const LOCAL_RETENTION_DEFAULT: Duration = Duration::from_secs(2 * 3600);
+const TIER_INTERVAL_DEFAULT: Duration = Duration::from_secs(600);
 
 /// The options, and what follows from them on this machine. It is made once, after the ports are bound.
 pub struct Config {
@@ -81,7 +89,11 @@ impl Config {
         }
 
         // Rings, eventfds and open segments and indexes, and some for the rest of the process.
-        let own_descriptors = 128 + 80 * shards as u64;
+        let mut own_descriptors = 128 + 80 * shards as u64;
+        if options.tier_url.is_some() {
+            // Each request to the tier takes a connection or a file.
+            own_descriptors += 64 + 64 * shards as u64;
+        }
         let descriptors = host::raise_descriptor_limit();
         if descriptors < own_descriptors + 16 {
             bail!(
@@ -105,6 +117,7 @@ impl Config {
         Ok(Config {
             settings: engine::Settings {
                 log,
+                tier: tier_settings(&options)?,
                 shards,
                 acknowledge_at,
                 auto_create_topics: options.auto_create_topics,
@@ -130,6 +143,29 @@ impl Config {
             options,
         })
     }
+}
+
+fn tier_settings(options: &Options) -> Result<Option<TierSettings>> {
+    let Some(url) = &options.tier_url else {
+        if options.local_retention.is_some()
+            || options.local_retention_size.is_some()
+            || options.tier_interval.is_some()
+        {
+            bail!(
+                "--local-retention, --local-retention-size and --tier-interval need --tier-url; without a tier, use --retention and --retention-size"
+            );
+        }
+        return Ok(None);
+    };
+    if options.witness {
+        return Ok(None);
+    }
+    let local = RetentionLimits {
+        age: options.local_retention.unwrap_or(LOCAL_RETENTION_DEFAULT),
+        bytes: options.local_retention_size,
+    };
+    let interval = options.tier_interval.unwrap_or(TIER_INTERVAL_DEFAULT);
+    Ok(Some(TierSettings { store: Arc::new(Bucket::open(url)?), local, interval }))
 }
 
 /// The IP address in message ids and in the messages that are served. Routes carry `--advertise` as it was typed, so a

@@ -17,6 +17,7 @@ use crate::cluster::address;
 use crate::message::{BODY_BYTES_MAX, DelayLevels};
 use crate::model::broker::{RETENTION_BYTES_MIN, RETENTION_MIN};
 use crate::model::names;
+use crate::tier::TierUrl;
 
 const BOOLEAN: &str = "true|false";
 
@@ -92,7 +93,7 @@ pub struct Options {
     #[arg(long, value_name = "SIZE", value_parser = segment_size)]
     pub segment_size: Option<usize>,
 
-    /// How long messages are kept, consumed or not
+    /// How long messages are kept, consumed or not, unless their topic has a retention of its own
     #[arg(long, value_name = "TIME", default_value = "72h", value_parser = retention)]
     pub retention: Duration,
 
@@ -152,6 +153,18 @@ pub struct Options {
     #[arg(long, value_enum, default_value = "text")]
     pub log_format: LogFormat,
 
+    /// Keep the log's history in S3 or in a directory. S3's server and keys come from the AWS_* variables
+    #[arg(long, value_name = "s3://BUCKET/PREFIX|file:///DIR", value_parser = TierUrl::parse, help_heading = "Tier")]
+    pub tier_url: Option<TierUrl>,
+    /// How long messages that are in the tier stay on the disk too [default: 2h]
+    #[arg(long, value_name = "TIME", value_parser = retention, help_heading = "Tier")]
+    pub local_retention: Option<Duration>,
+    /// Drop from the disk the oldest messages that are in the tier, when the log there is larger than this
+    #[arg(long, value_name = "SIZE", value_parser = retention_size, help_heading = "Tier")]
+    pub local_retention_size: Option<u64>,
+    /// Upload a segment this long after its first change, even if it is not full [default: 10m]
+    #[arg(long, value_name = "TIME", value_parser = retention, help_heading = "Tier")]
+    pub tier_interval: Option<Duration>,
     /// Start even though a port beyond loopback has no accounts, peer secret or token, and so is open to anyone
     #[arg(long, value_name = BOOLEAN, default_value = "false", num_args = 0..=1, default_missing_value = "true", help_heading = "Security")]
     pub allow_anonymous: bool,

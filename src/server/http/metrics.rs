@@ -10,7 +10,7 @@ use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
-use super::snapshot::{Serving, Snapshot};
+use super::snapshot::{Serving, Snapshot, TierReport};
 use crate::metrics::latency::{BOUNDS_US, STAGES};
 use crate::metrics::overview::ROWS_MAX;
 use crate::metrics::{Latencies, Overview, TopicRow};
@@ -60,6 +60,9 @@ impl Collector for Metrics {
         }
         let Some(serving) = serving else { return Ok(()) };
         encode_broker(serving, out)?;
+        if let Some(tier) = &serving.tier {
+            encode_tier(tier, out)?;
+        }
         encode_topics(&serving.overview.topics, out)?;
         encode_groups(&serving.overview, out)?;
         encode_latencies(&serving.overview.latencies, out)
@@ -67,12 +70,12 @@ impl Collector for Metrics {
 }
 
 fn encode_broker(serving: &Serving, out: &mut Out) -> fmt::Result {
-    let Serving { overview, failure, epoch, retained_bytes, committed_bytes } = serving;
+    let Serving { overview, failure, epoch, retained_bytes, committed_bytes, .. } = serving;
     let Overview { stored, pulled, cache, pending, .. } = overview;
     out.counter("messages_stored", "Messages that entered a queue", stored.count)?;
     out.counter("messages_pulled", "Messages served to pulls", pulled.count)?;
     out.counter("log_committed_bytes", "The log's committed position", *committed_bytes)?;
-    out.gauge("log_retained_bytes", "The size of the retained log", *retained_bytes)?;
+    out.gauge("log_retained_bytes", "The size of the log on the disk", *retained_bytes)?;
     out.gauge("log_failed", "Whether the log takes no more writes", failure.is_some().into())?;
     out.gauge("epoch", "Rises with each start or change of primary", *epoch)?;
     out.gauge("connections", "Clients connected to the broker's port", overview.connections as u64)?;
@@ -90,6 +93,30 @@ fn encode_broker(serving: &Serving, out: &mut Out) -> fmt::Result {
     out.counter("disk_read_bytes", "Messages and index pages read for clients and timers", cache.read_bytes)?;
     out.gauge("topics", "Topics, whether or not they have series here", overview.topic_count as u64)?;
     out.gauge("groups", "Consumer groups, whether or not they have series here", overview.group_count as u64)
+}
+
+fn encode_tier(tier: &TierReport, out: &mut Out) -> fmt::Result {
+    out.gauge("tier_log_bytes", "The part of the log that the tier reaches over", tier.log_bytes)?;
+    out.gauge("tier_waiting_bytes", "The full segments that are not in the tier yet", tier.waiting_bytes)?;
+    out.gauge("tier_lag_seconds", "How long the oldest of them has waited", tier.lag_seconds)?;
+    out.gauge(
+        "tier_backup_timestamp_seconds",
+        "When the last backup was written",
+        tier.backed_up_ms.unsigned_abs() / 1000,
+    )?;
+    out.counter("tier_uploaded_bytes", "Messages and manifests that were uploaded", tier.uploaded_bytes)?;
+    out.counter(
+        "tier_read_bytes",
+        "What was read from the tier for clients and for retention",
+        tier.read_bytes,
+    )?;
+    let failures = [([("kind", "read")], tier.failed_reads), ([("kind", "write")], tier.failed_jobs)];
+    out.counters("tier_failures", "Requests to the tier that have failed or met damage", failures)?;
+    out.gauges(
+        "tier_problem",
+        "Something that is wrong with the tier now",
+        tier.problems.iter().map(|it| ([("kind", &*it.kind)], 1)),
+    )
 }
 
 fn encode_accounts(accounts: &Accounts, out: &mut Out) -> fmt::Result {
@@ -135,6 +162,14 @@ fn encode_groups(Overview { groups, .. }: &Overview, out: &mut Out) -> fmt::Resu
     lags.sort_by_key(|(_, lag)| std::cmp::Reverse(*lag));
     lags.truncate(ROWS_MAX);
     out.gauges("group_lag_messages", "Retained messages beyond a group's offsets", lags)?;
+    let expired = groups.iter().flat_map(|it| {
+        it.expired_unread.iter().map(|(topic, count)| ([("group", &*it.name), ("topic", topic)], *count))
+    });
+    out.counters(
+        "group_expired_unread_messages",
+        "Messages that expired before a group read them",
+        expired.take(ROWS_MAX),
+    )?;
     let counts = groups.iter().map(|it| ([("group", &*it.name)], it.member_count as u64));
     out.gauges("group_members", "A group's members", counts)?;
     let members = groups

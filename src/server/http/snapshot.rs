@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -14,8 +15,9 @@ use super::readiness::{self, Verdict};
 use super::stalls;
 use crate::cluster::LocalBroker;
 use crate::engine::Shared;
+use crate::log::Log;
 use crate::metrics::Overview;
-use crate::model::ClusterStatus;
+use crate::model::{ClusterStatus, Problem};
 use crate::runtime::health::HealthReport;
 use crate::security::Accounts;
 use crate::server::listen::router::Destination;
@@ -53,6 +55,38 @@ pub struct Serving {
     pub retained_bytes: u64,
     /// All that the log has ever committed.
     pub committed_bytes: u64,
+    pub tier: Option<TierReport>,
+}
+
+/// How a primary's tier is doing. The counts are since it began to serve.
+pub struct TierReport {
+    /// The part of the log that the tier reaches over, and the full segments that it lacks.
+    pub log_bytes: u64,
+    pub waiting_bytes: u64,
+    pub lag_seconds: u64,
+    pub uploaded_bytes: u64,
+    pub read_bytes: u64,
+    pub failed_reads: u64,
+    pub failed_jobs: u64,
+    pub backed_up_ms: i64,
+    pub problems: Vec<Problem>,
+}
+
+impl TierReport {
+    fn of(log: &Log) -> TierReport {
+        let (extent, figures) = (log.tier.extent(), &log.tier.figures);
+        TierReport {
+            log_bytes: (extent.end - extent.start) as u64,
+            waiting_bytes: (log.indexed.get() - extent.end.max(log.start.get())) as u64,
+            lag_seconds: figures.lag_seconds.load(Relaxed),
+            uploaded_bytes: figures.uploaded_bytes.load(Relaxed),
+            read_bytes: figures.read_bytes.load(Relaxed),
+            failed_reads: figures.failed_reads.load(Relaxed),
+            failed_jobs: figures.failed_jobs.load(Relaxed),
+            backed_up_ms: figures.backed_up_ms.load(Relaxed),
+            problems: log.tier.problems(log.start.get()),
+        }
+    }
 }
 
 /// Takes snapshots for the HTTP handlers, and keeps each rendered page for a second.
@@ -151,6 +185,7 @@ impl SnapshotSource {
             epoch: shared.log.epoch(),
             retained_bytes: (shared.log.committed.get() - shared.log.start.get()) as u64,
             committed_bytes: shared.log.committed.get().0,
+            tier: shared.log.tier.is_on().then(|| TierReport::of(&shared.log)),
         })
     }
 }

@@ -41,6 +41,7 @@ fn find(node: &Node) -> Vec<Problem> {
     if let Destination::Shards(shared, _) = node.router.destination()
         && let Some(group) = shared.progress.group()
     {
+        problems.extend(shared.log.tier.problems(shared.log.start.get()));
         problems.extend(group.slow_replicas.load().iter().map(|address| slow_replica().of_peer(address)));
     }
     problems

@@ -11,11 +11,11 @@ use super::links::ReplicaSockets;
 use super::peer_port::LinkSink;
 use crate::engine::{Engine, Shared};
 use crate::flush::Failure;
-use crate::runtime::host::Core;
+use crate::runtime::host::{self, Core};
 use crate::runtime::{Doorbell, Now};
 use crate::server::driver::{Arrivals, Driver, Frontends};
 
-/// The threads of one open log: the shards, the flush core, the allocator and the archiver.
+/// The threads of one open log: the shards, the flush core, the allocator, the archiver and the offloader.
 pub struct Threads {
     pub shared: Arc<Shared>,
     /// One for each shard.
@@ -29,7 +29,7 @@ pub struct Threads {
 
 impl Threads {
     pub fn start(engine: Engine<Frontends>) -> Result<Threads> {
-        let Engine { shared, shards, mut flush_core, mut allocator, mut archiver } = engine;
+        let Engine { shared, shards, mut flush_core, mut allocator, mut archiver, offloader } = engine;
         // The shards and the flush core are the busy threads.
         let mut cores = Core::for_threads(shards.len() + 1).into_iter();
         let mut threads = Threads {
@@ -70,6 +70,14 @@ impl Threads {
                 bell.wait(Some(archiver.step(Now::read())));
             }
         })?;
+        if let Some(mut offloader) = offloader {
+            threads.add("offloader", None, &offloader.bell.clone(), move |stop, bell| {
+                host::give_way();
+                while !stop.load(SeqCst) {
+                    bell.wait(Some(offloader.step(Now::read())));
+                }
+            })?;
+        }
         Ok(threads)
     }
 

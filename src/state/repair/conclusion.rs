@@ -101,7 +101,9 @@ impl RepairState {
         // The lost ranges after the queue's last record could have held this many more of its messages.
         let spare = self.messages_max - self.accounted.get(&key).unwrap_or(&0);
         gaps.push(Gap { from: end.min(max_offset), to: max_offset + spare, store_ms: queue.last_store_ms() });
-        let gaps = gaps.into_iter().map(|gap| Gap { from: gap.from.max(min_offset), ..gap });
+        // The repair has not looked at the messages that are in the tier.
+        let first_on_disk = min_offset.max(queue.tail().local_offset());
+        let gaps = gaps.into_iter().map(|gap| Gap { from: gap.from.max(first_on_disk), ..gap });
 
         // This tail serves only to merge the old gaps with the new ones.
         let mut all = Tail::at(QueueOffset::MAX);

@@ -25,6 +25,7 @@ mod relaying;
 mod send_files;
 mod serving;
 mod starting;
+mod tier;
 mod timers;
 mod upgrade;
 mod vip_port;

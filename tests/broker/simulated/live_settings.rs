@@ -1,8 +1,6 @@
 //! Settings that change while the broker runs.
 
-use kerolox::internals::wire::request::{
-    BROKER_CONFIG, MIN_OFFSET, SET_TOPIC_PERMISSION, UPDATE_BROKER_CONFIG,
-};
+use kerolox::internals::wire::request::{BROKER_CONFIG, EDIT_TOPIC, MIN_OFFSET, UPDATE_BROKER_CONFIG};
 
 use super::{SECOND, fill, with_topic};
 use crate::support::link::{Link, Request};
@@ -65,7 +63,7 @@ fn a_topics_permission_changes_without_disturbing_its_resize() {
     link.ok(&Request::heartbeat("c", "g", "t", |_| {}));
     link.ok(&Request::send("t", 1, "unread"));
     link.ok(&Request::resize("t", 1));
-    let set = Request::new(SET_TOPIC_PERMISSION).with("topic", "t").with("perm", 4);
+    let set = Request::new(EDIT_TOPIC).with("topic", "t").with("perm", 4);
     link.ok(&set);
     assert_eq!((routed_perm(&simulation), link.status("t").target_read_queues), (4, 1));
     link.refused(&set.with("topic", "none"), 17, "does not exist");

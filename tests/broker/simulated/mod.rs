@@ -30,6 +30,8 @@ mod retention;
 mod scrub;
 mod sending;
 mod slow_disk;
+mod tier;
+mod topic_retention;
 mod values_file;
 
 use std::time::Duration;

@@ -1,5 +1,6 @@
 pub mod accounts;
 pub mod faulty_disk;
+pub mod faulty_store;
 pub mod grpc;
 pub mod history;
 pub mod http;

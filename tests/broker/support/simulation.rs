@@ -10,12 +10,13 @@ use kerolox::internals::client::Response;
 use kerolox::internals::cluster::{LocalBroker, Routes};
 use kerolox::internals::engine::{Engine, Settings};
 use kerolox::internals::flush::{ReplicationState, Stage};
-use kerolox::internals::log::{self, LogError};
+use kerolox::internals::log::{self, Log, LogError};
 use kerolox::internals::remoting::Remoting;
 use kerolox::internals::runtime::{Boot, Disk, Now, SeededIds};
 use kerolox::internals::state::ConnectionId;
 
 use super::faulty_disk::FaultyDisk;
+use super::faulty_store::FaultyStore;
 use super::link::{Link, take_frame};
 use super::trace::{hash_trace, record};
 
@@ -27,6 +28,8 @@ pub struct Simulation(Rc<RefCell<World>>);
 
 pub struct World {
     pub disk: FaultyDisk,
+    /// The store in the settings, if there is one. It runs on this world's clock.
+    pub store: Option<FaultyStore>,
     /// For the next start.
     pub settings: Settings,
     pub now: Now,
@@ -60,6 +63,7 @@ impl Simulation {
                 retention,
                 retention_bytes: None,
             },
+            tier: None,
             shards: 3,
             acknowledge_at: Stage::Copied,
             auto_create_topics: true,
@@ -76,6 +80,7 @@ impl Simulation {
         let (disk, rng) = (FaultyDisk::new(seed), fastrand::Rng::with_seed(seed));
         Simulation(Rc::new(RefCell::new(World {
             disk,
+            store: None,
             settings,
             now,
             origin: now.instant,
@@ -100,6 +105,10 @@ impl Simulation {
 
     pub fn disk(&self) -> FaultyDisk {
         self.world().disk.clone()
+    }
+
+    pub fn log(&self) -> Arc<Log> {
+        self.world().engine.as_ref().expect("a running broker").shared.log.clone()
     }
 
     /// The names that end in `suffix`, sorted.
@@ -202,9 +211,13 @@ impl World {
         let instant = self.now.instant + time;
         self.now =
             Now { instant, wall_ms: self.now.wall_ms + whole_ms(instant) - whole_ms(self.now.instant) };
+        if let Some(store) = &self.store {
+            store.set_time(self.now.wall_ms);
+        }
         let Some(engine) = self.engine.as_mut().filter(|_| !self.disk.is_dead()) else { return };
         match self.rng.u8(..20) {
             0 => _ = engine.allocator.step(instant),
+            5 if let Some(offloader) = &mut engine.offloader => _ = offloader.step(self.now),
             1 => _ = engine.archiver.step(self.now),
             2..5 => _ = engine.flush_core.step(instant),
             5..13 => {

@@ -6,6 +6,7 @@ use crate::engine::consume::pull::{BYTES_MAX, Filters};
 use crate::engine::read::{Attempt, ReadContext, Unready};
 use crate::engine::session::{Pool, Session};
 use crate::log::{Entry, QueueKey};
+use crate::log::{Medium, Miss};
 use crate::model::{Name, QueueOffset, names};
 use crate::state::change::Lease;
 use crate::state::leases::{Outcomes, RECORD_LEASES_MAX};
@@ -64,7 +65,7 @@ impl Wish<'_> {
         let limit = if may_pass_over { CANDIDATES_MAX } else { self.messages_max };
         let old = self.expired_leases(limit, &mut choice.busy, cx);
         // An orderly group takes no new message while an older one may not have been looked at.
-        let new_max = if old.len() == limit && self.is_orderly { 0 } else { limit.min(self.room(cx)) };
+        let mut new_max = if old.len() == limit && self.is_orderly { 0 } else { limit.min(self.room(cx)) };
         if old.is_empty() && (new_max == 0 || self.next >= self.end) {
             return Ok(choice);
         } else if !session.has_room(Pool::Output, false) {
@@ -73,7 +74,14 @@ impl Wish<'_> {
 
         let min_offset = cx.queues.get(self.key).min_offset();
         for (offset, lease) in old {
-            let entry = if offset < min_offset { None } else { Some(cx.entry(self.key, offset)?) };
+            let entry = match (offset >= min_offset).then(|| cx.entry(self.key, offset)).transpose() {
+                // In a small cache, waiting for all of them could push out the first.
+                Err(Miss::Pending(Medium::Tier)) if !choice.candidates.is_empty() => {
+                    new_max = 0;
+                    break;
+                }
+                entry => entry?,
+            };
             match entry.filter(|entry| self.filters.may_match(entry)) {
                 Some(entry) => choice.candidates.push(Candidate { offset, entry, lease: Some(lease) }),
                 None => choice.void.push((offset, None)),

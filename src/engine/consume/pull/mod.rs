@@ -123,7 +123,7 @@ impl Pull {
         let total = match wait {
             // Waiting for a slice is queueing at the shard, which counts as part of the hop.
             Wait::Slice(_) => return,
-            Wait::Disk => &mut self.progress.on_disk,
+            Wait::Disk | Wait::Tier => &mut self.progress.on_disk,
             Wait::Room(..) => &mut self.progress.on_client,
             _ => &mut self.progress.held,
         };

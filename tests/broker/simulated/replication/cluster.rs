@@ -268,7 +268,7 @@ impl Cluster {
     }
 
     pub fn log(&self, primary: usize) -> Arc<Log> {
-        self.nodes[primary].simulation.world().engine.as_ref().unwrap().shared.log.clone()
+        self.nodes[primary].simulation.log()
     }
 
     /// Compares every frame that the primary retains with the replicas' bytes.
