@@ -41,6 +41,10 @@ class Plan:
     timers: int = 5_000_000
     expiring: int = 5 * GIB
     idle_time: int = 10
+    tier_sample_time: float = 4
+    """Long enough for several segments to be uploaded."""
+    tiered: int = 512 * MIB
+    """The smaller of two tiers. The other has ten times as much."""
     long_run_time: int = 60
     restart_size: int = 10 * GIB
     restart_queues: int = 100_000
@@ -77,6 +81,8 @@ QUICK = Plan(
     timers=20_000,
     expiring=256 * MIB,
     idle_time=2,
+    tier_sample_time=0.5,
+    tiered=32 * MIB,
     long_run_time=8,
     restart_size=128 * MIB,
     restart_queues=10_000,

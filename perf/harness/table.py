@@ -26,6 +26,7 @@ from .rows import (
     sends,
     shards,
     tenants,
+    tier,
 )
 
 Judge = Callable[[Row], list[Verdict]]
@@ -109,6 +110,11 @@ TABLE = {
         "10,000/s beside a slowed account, send p99", tenants.beside_slowed, against(backlog.QUIET, 2, SEND_P99)
     ),
     "migration": isolated_row("A migration's copy, against a drain", migration.copy, against(ROCKETMQ, None)),
+    "tier-sends": Entry("1,024 in flight, with a tier", tier.sends, against(tier.NO_TIER, 0.85), 20),
+    "tier-tail": Entry("10,000/s beside an upload, send p99", tier.tail, against(backlog.QUIET, 2, SEND_P99)),
+    "tier-replay": Entry("Backlog from a tier 30 ms away", tier.replay, against(tier.LOCAL, 0.5), 14),
+    "tier-small": Entry("Bytes fetched for 1% of the log", tier.small_topic, partial(verdict.fetched, share=0.05)),
+    "tier-growth": Entry("A tier ten times the size", tier.growth, partial(verdict.growth, target=1.2)),
     "long-run": Entry("The long run", long_run.flat_out, verdict.long_run),
     "restart": Entry("Restart after `kill -9`, 10 GiB", restart.after_kill, partial(verdict.restart, seconds=5), 20),
 }

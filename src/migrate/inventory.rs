@@ -10,7 +10,7 @@ use crate::model::queue::{PERM_READ, PERM_WRITE};
 use crate::state::topic::QUEUES_MAX;
 use crate::wire::GroupConfig;
 use crate::wire::admin::TopicSettings;
-use crate::wire::route::{MESSAGE_TYPE, is_supported_attribute};
+use crate::wire::route::{MESSAGE_TYPE, RESERVE_HOURS, is_supported_attribute};
 
 const SYSTEM_TOPICS: [&str; 2] = ["BenchmarkTest", "CHECKPOINT_TOPIC"];
 const SYSTEM_TOPIC_PREFIXES: [&str; 2] = ["rmq_sys_", "RMQ_SYS_"];
@@ -157,6 +157,9 @@ impl Inventory {
         for (key, value) in std::mem::take(&mut topic.attributes) {
             if key == MESSAGE_TYPE {
                 topic.attributes.insert(format!("+{key}"), value);
+            } else if key == RESERVE_HOURS && value.parse::<u64>().is_ok_and(|hours| hours > 0) {
+                note(format!("is kept for {value} hours, since {key} applies here with or without a tier"));
+                topic.attributes.insert(format!("+{key}"), value);
             } else if !is_supported_attribute(&key, Some(&value)) {
                 note(format!("loses its attribute {key}={value}"));
             }
@@ -234,6 +237,7 @@ mod tests {
         let kinds = [
             topic("compacted", json!({ "cleanup.policy": "COMPACTION" })),
             topic("lite", json!({ "message.type": "LITE" })),
+            topic("yearly", json!({ "reserve.time": "8760" })),
         ];
         let topics = Value::from_iter(plain.map(|name| topic(name, json!({}))).into_iter().chain(kinds));
         let groups = Value::from_iter(
@@ -248,7 +252,8 @@ mod tests {
             &["left".into()],
         );
 
-        assert_eq!(Vec::from_iter(inventory.topics.keys()), ["%DLQ%a", "%RETRY%a_b", "orders"]);
+        assert_eq!(Vec::from_iter(inventory.topics.keys()), ["%DLQ%a", "%RETRY%a_b", "orders", "yearly"]);
+        assert_eq!(inventory.topics["yearly"].attributes["+reserve.time"], "8760");
         assert_eq!(Vec::from_iter(inventory.groups.keys()), ["a", "a_b"]);
         let retries = inventory.pop_retries.iter().map(|it| (&*it.group, &*it.original_topic));
         assert_eq!(Vec::from_iter(retries), [("a_b", "orders"), ("a", "orders")]);

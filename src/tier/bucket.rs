@@ -190,7 +190,7 @@ impl Drop for Bucket {
 
 fn open_s3(bucket: &str, prefix: &Path) -> Result<Arc<dyn ObjectStore>> {
     // This fails only if it has been done before.
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = Arc::unwrap_or_clone(crate::net::provider()).install_default();
     let timeout = humantime::format_duration(LONG_REQUEST_MAX).to_string();
     let s3 = AmazonS3Builder::from_env()
         .with_bucket_name(bucket)

@@ -108,6 +108,9 @@ def remarks(rows: Rows) -> Iterator[str]:
         )
     if row := rows.get("migration"):
         notes.append(f"The copier had at most {row.facts['copier_memory'] / MIB:,.0f} MiB resident.")
+    if row := rows.get("tier-sends"):
+        shares = ", ".join(f"{share:.0%}" for share in row.facts["uploaded_meanwhile"][1:])
+        notes.append(f"Of what each sample sent, this much reached the tier while it ran: {shares}.")
     if row := rows.get("idle"):
         notes.append(f"The idle broker had {row.facts['resident'] / MIB:,.0f} MiB resident.")
     if notes:

@@ -174,6 +174,20 @@ def shards(row: Row, target: float) -> list[Verdict]:
     return [Verdict(f"{most:,}", held_against=f"1 shard: {one:,}").at_most(divide(most, one), target)]
 
 
+def fetched(row: Row, share: float) -> list[Verdict]:
+    read, whole = row.facts["fetched_bytes"] / MIB, row.facts["log_bytes"] / MIB
+    return [Verdict(f"{read:,.1f} MiB", held_against=f"the log: {whole:,.0f} MiB").at_most(read / whole, share)]
+
+
+def growth(row: Row, target: float) -> list[Verdict]:
+    verdicts = []
+    for aspect, fact, unit, size in ("memory", "resident", "MiB", MIB), ("start", "ready", "ms", 0.001):
+        small, large = (figure / size for figure in row.facts[fact])
+        verdict = Verdict(f"{large:,.0f} {unit}", held_against=f"a tenth: {small:,.0f} {unit}", aspect=aspect)
+        verdicts.append(verdict.at_most(divide(large, small), target))
+    return verdicts
+
+
 def errors(row: Row) -> int:
     """Kerolox's. With any, no target is met."""
     own = [sample for side, samples in row.sides.items() if side not in (ROCKETMQ, KAFKA, FLOOR) for sample in samples]

@@ -13,5 +13,5 @@ mod shared;
 pub mod store;
 
 pub use extent::{Extent, ExtentChange, Writer};
-pub use shared::{Job, Tier, TierFigures, TierSettings};
+pub use shared::{Job, Tier, TierSettings};
 pub use store::{Store, StoreError};

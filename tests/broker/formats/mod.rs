@@ -76,12 +76,15 @@ fn frames(files: &Files) -> Vec<Frame> {
 #[test]
 fn the_directories_of_this_version_hold_every_kind_of_record_and_file() {
     let [standalone, member] = ["standalone", "member"].map(|name| read(&folder(FORMAT_VERSION, name)));
-    let [repaired, level_2] = ["repaired", "level-2"].map(|name| read(&folder(FORMAT_VERSION, name)));
+    let [repaired, level_2, tiered] =
+        ["repaired", "level-2", "tiered"].map(|name| read(&folder(FORMAT_VERSION, name)));
     let mut kinds = BTreeSet::new();
-    for frame in [&standalone, &repaired, &level_2].into_iter().flat_map(frames) {
+    for frame in [&standalone, &repaired, &level_2, &tiered].into_iter().flat_map(frames) {
         kinds.extend(frame.records().map(|it| it.kind));
     }
-    for (_, file) in standalone.iter().chain(&repaired).filter(|(name, _)| name.ends_with(".checkpoint")) {
+    for (_, file) in
+        standalone.iter().chain(&repaired).chain(&tiered).filter(|(name, _)| name.ends_with(".checkpoint"))
+    {
         kinds.extend(record::iter(&payload(file)[24..], Position(0)).map(|it| it.kind));
     }
     // The first column of the table of kinds.
@@ -146,6 +149,31 @@ fn level_2_keeps_its_accounts_its_settings_and_its_migration() {
         (&"serving".into(), &1_000_000_000.into())
     );
     Client::of(&broker.address, "till").refused(&Request::topic("second", 1), 14, "topics = 1");
+}
+
+#[test]
+fn a_tier_reads_back_whole_with_its_directory_and_without() {
+    for is_restored in [false, true] {
+        let (objects, mut directory) = (tempfile::tempdir().unwrap(), copy(&read(&folder(1, "tiered"))));
+        let mut copying = std::process::Command::new("cp");
+        assert!(copying.arg("-rT").arg(folder(1, "tier")).arg(objects.path()).status().unwrap().success());
+        let url = format!("file://{}", objects.path().display());
+        if is_restored {
+            directory = tempfile::tempdir().unwrap();
+            let mut restore = kerolox();
+            restore.args(["log", "restore", "--from", &url, "--data-dir"]).arg(directory.path());
+            assert!(restore.output().unwrap().status.success());
+        }
+        let broker = Broker::spawn(command(directory.path(), &["--tier-url", &url]));
+        let mut link = broker.connect();
+        eventually("the timer has fired", || link.drain("audit", 0, 0).len() == 2);
+        assert_eq!(bodies(link.drain("audit", 0, 0)), ["old", "a timer"]);
+        assert_eq!(decoded(&link.ok(&Request::find("audit", "entry-1")))[0].body, b"old");
+        assert!(link.drain("bulk", 0, 0).into_iter().eq((0..12).map(|offset| (offset, write::bulk(offset)))));
+        let status: Value =
+            link.ok(&Request::new(request::TOPIC_STATUS).with("topic", "audit")).json().unwrap();
+        assert_eq!(status["retention"]["ms"], 876_000 * 3_600_000_u64);
+    }
 }
 
 #[test]

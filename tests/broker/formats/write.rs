@@ -10,7 +10,9 @@ use kerolox::internals::wire::request;
 use rustix::process::Signal;
 
 use super::{MEMBER, command, folder};
+use crate::simulated::tier::give_tier;
 use crate::support::accounts::guard;
+use crate::support::faulty_store::FaultyStore;
 use crate::support::link::{Link, Request, position};
 use crate::support::process::{Broker, Socket, eventually, kerolox};
 use crate::support::simulation::{SEGMENT_BYTES, Simulation};
@@ -90,6 +92,32 @@ fn the_directory_of_level_2() {
     let value = Request::new(request::PUT_VALUE).with("namespace", "n").with("key", "k").with("value", "v");
     Socket::to(&broker.name_server).ok(&value);
     fs::copy(scratch.path().join("values"), directory.join("values")).unwrap();
+}
+
+#[test]
+#[ignore = "run it once, when format level 2 is released"]
+fn the_directory_with_a_tier() {
+    let (directory, objects) = (folder(FORMAT_VERSION, "tiered"), folder(FORMAT_VERSION, "tier"));
+    assert!(!directory.exists() && !objects.exists(), "a level's directory never changes");
+    let (simulation, store) = (Simulation::new(1), FaultyStore::default());
+    simulation.world().now.wall_ms = WALL_MS;
+    give_tier(&simulation, &store);
+    simulation.start().unwrap();
+    let mut link = simulation.connect();
+    link.ok(&Request::topic("audit", 1).with("attributes", "+reserve.time=876000"));
+    link.ok(&Request::send("audit", 0, "old").property("KEYS", "entry-1"));
+    link.ok(&Request::send("audit", 0, "a timer").after_ms(3_600_000));
+    for offset in 0..12 {
+        link.ok(&Request::send("bulk", 0, bulk(offset)));
+        simulation.advance(SECOND);
+    }
+    simulation.advance(60 * SECOND);
+    assert!(simulation.log().start.get().0 > 0, "the first segment is only in the tier");
+    save(&simulation, &directory);
+    for (name, (bytes, _)) in &store.state().objects {
+        fs::create_dir_all(objects.join(name).parent().unwrap()).unwrap();
+        fs::write(objects.join(name), bytes).unwrap();
+    }
 }
 
 /// A guarded broker that has taken over from RocketMQ, with two of its messages in queue 2 of topic `t`.

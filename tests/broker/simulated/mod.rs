@@ -30,7 +30,7 @@ mod retention;
 mod scrub;
 mod sending;
 mod slow_disk;
-mod tier;
+pub mod tier;
 mod topic_retention;
 mod values_file;
 
