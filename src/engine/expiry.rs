@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use super::read::ReadContext;
-use crate::log::{JUMP_MS_MIN, Miss, QueueKey};
+use crate::log::{JUMP_MS_MIN, Medium, Miss, QueueKey};
 use crate::model::QueueOffset;
 
 const SECOND: Duration = Duration::from_secs(1);
 const MINUTE: Duration = Duration::from_secs(60);
-/// The most searches that wait for a read at once, and the most that one poll goes through.
+/// The most searches of a line that wait for a read at once, and the most that one poll goes through.
 const WAITING_MAX: usize = 8;
 const SEARCHES_PER_POLL_MAX: usize = 1024;
 
@@ -23,7 +23,9 @@ const SEARCHES_PER_POLL_MAX: usize = 1024;
 pub struct Expirer {
     /// What the last search of each queue found.
     fronts: FxHashMap<QueueKey, Front>,
-    searches: VecDeque<Search>,
+    /// The searches that have had to read the tier wait in a line of their own, so that a slow store holds up no other.
+    on_disk: VecDeque<Search>,
+    in_tier: VecDeque<Search>,
     /// When the queues of the topics that have the broker's retention were last looked at.
     scanned_at: Option<Instant>,
 }
@@ -74,22 +76,35 @@ impl Expirer {
 
     /// Goes on with the searches, and stages the min offsets that they find. Call it when a read has finished.
     pub fn poll(&mut self, cx: &mut ReadContext) {
+        self.poll_line(Medium::Disk, cx);
+        self.poll_line(Medium::Tier, cx);
+    }
+
+    fn poll_line(&mut self, medium: Medium, cx: &mut ReadContext) {
         let mut waiting = 0;
         for _ in 0..SEARCHES_PER_POLL_MAX {
             if waiting == WAITING_MAX || cx.appender.check_open_to_free_space().is_err() {
                 return;
             }
-            let Some(search) = self.searches.get_mut(waiting) else { return };
-            // The reader reports a failure. What has been found by then still holds.
-            if let Err(Miss::Pending(_)) = search.advance(cx) {
-                waiting += 1;
-                continue;
+            let line = if medium == Medium::Disk { &mut self.on_disk } else { &mut self.in_tier };
+            let Some(mut search) = line.remove(waiting) else { return };
+            match search.advance(cx) {
+                Err(Miss::Pending(Medium::Tier)) if medium == Medium::Disk => {
+                    self.in_tier.push_back(search);
+                    continue;
+                }
+                Err(Miss::Pending(_)) => {
+                    line.insert(waiting, search);
+                    waiting += 1;
+                    continue;
+                }
+                // The reader reports a failure. What has been found by then still holds.
+                Ok(()) | Err(Miss::Failed(_)) => {}
             }
             let is_live = |topic| cx.catalog.topic_by_id(topic).is_some();
             cx.queues.log_min_offsets(&[(search.key, search.expired_to)], cx.appender.staged(), is_live);
             let oldest_ms = if search.expired_to == search.high { search.high_ms } else { i64::MIN };
             self.fronts.insert(search.key, Front { oldest_ms, searched_at: Some(cx.now.instant) });
-            self.searches.remove(waiting);
         }
     }
 
@@ -108,7 +123,7 @@ impl Expirer {
             }
         }
         self.fronts.insert(key, Front { oldest_ms: i64::MIN, searched_at: None });
-        self.searches.push_back(Search {
+        self.on_disk.push_back(Search {
             key,
             low,
             high,

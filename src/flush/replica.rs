@@ -386,6 +386,7 @@ impl OpenLog {
         self.log.raise_committed(committed);
         self.log.start.raise(self.state.log_start());
         self.log.set_retention(self.state.retention(self.log.settings.retention_limits()));
+        self.log.set_topic_retentions(&self.state.topic_retentions());
         Ok(())
     }
 }

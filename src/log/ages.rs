@@ -1,7 +1,7 @@
 //! How long each topic's messages are kept, and by which clock they age.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+
 use std::time::Duration;
 
 use super::shared::OwnRetentions;
@@ -44,15 +44,8 @@ impl Log {
         self.longest_kept_topic().map_or(self.retention().age, |topic| self.retention_of(topic))
     }
 
-    /// The latest store time that has expired by a retention of `age`. As for whole segments, a jump of the wall clock is
-    /// believed only once it has lasted that long.
+    /// The latest store time that has expired by a retention of `age`.
     pub fn expired_until_ms(&self, age: Duration, now: Now) -> i64 {
-        let (clock, age_ms) = (**self.clock.load(), i64::try_from(age.as_millis()).unwrap_or(i64::MAX));
-        if clock.doubted_ms >= age_ms {
-            return now.wall_ms.min(clock.ms + clock.skew_ms).saturating_sub(age_ms);
-        }
-        let until_ms = now.wall_ms.min(clock.ms).saturating_sub(age_ms);
-        // What was stored while the wall clock was behind is younger than it seems.
-        if self.clock_behind_ms.load(SeqCst) > until_ms { i64::MIN } else { until_ms }
+        self.wall_clock.load().expired_until_ms(age, now.wall_ms, **self.clock.load())
     }
 }

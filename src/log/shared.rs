@@ -15,7 +15,7 @@
 //! replica follows its primary's records, and may be behind with its checkpoints.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -23,6 +23,7 @@ use arc_swap::{ArcSwap, ArcSwapOption};
 use crossbeam_queue::{ArrayQueue, SegQueue};
 
 use super::damage::Damage;
+use super::format::WallClock;
 use super::format::{SteadyClock, files};
 use super::index::Runs;
 use super::index::times::Times;
@@ -98,8 +99,7 @@ pub struct Log {
     pub(super) first_pending: AtomicU64,
     /// The clock that retention goes by. The archiver advances it.
     pub clock: ArcSwap<SteadyClock>,
-    /// That clock's reading when the wall clock was last behind it.
-    pub(super) clock_behind_ms: AtomicI64,
+    pub(super) wall_clock: ArcSwap<WallClock>,
     pub damage: Damage,
     pub allocator_bell: Arc<Doorbell>,
     pub archiver_bell: Arc<Doorbell>,
@@ -182,7 +182,7 @@ impl Log {
             pending_bytes: AtomicU64::new(0),
             first_pending: AtomicU64::new(u64::MAX),
             clock: ArcSwap::default(),
-            clock_behind_ms: AtomicI64::new(i64::MIN),
+            wall_clock: ArcSwap::default(),
             own_retentions: ArcSwap::default(),
             tier: Tier::default(),
             damage,

@@ -60,7 +60,7 @@ use crate::log::index::keys::Keys;
 use crate::log::record::{self, KIND_RELEASE};
 use crate::log::{
     ApplyError, Entry, Epoch, Log, Position, QueueKey, Record, Replay, RetentionLimits, Segment, Snapshot,
-    TopicId, random_id,
+    TopicId, TopicRetentions, random_id,
 };
 use crate::model::QueueOffset;
 use crate::model::account::AccountRecord;
@@ -215,6 +215,10 @@ impl Replay for State {
 
     fn retention(&self, configured: RetentionLimits) -> RetentionLimits {
         self.catalog.as_ref().map_or(configured, |catalog| catalog.retention(configured))
+    }
+
+    fn topic_retentions(&self) -> TopicRetentions {
+        self.catalog.as_ref().map(|catalog| catalog.topic_retentions().clone()).unwrap_or_default()
     }
 
     fn accounts(&self) -> Vec<Arc<AccountRecord>> {

@@ -15,7 +15,7 @@ use rustc_hash::FxHashMap;
 
 use super::backup_file::BackupName;
 use crate::log::tier::manifest::Manifest;
-use crate::log::tier::names::SegmentNames;
+use crate::log::tier::names::{self, SegmentNames};
 use crate::log::tier::{Extent, Job, Store, StoreError, Writer};
 use crate::log::{Log, LogError, Position, QueueKey, Segment};
 use crate::model::{Problem, QueueOffset};
@@ -103,6 +103,12 @@ impl Context {
         let name = self.names(segment, writer).manifest();
         let object = self.store.get(&name, None).await?;
         Manifest::decode(&self.log.geometry, segment, &object).ok_or(StoreError::Damaged(name))
+    }
+
+    /// Whether the store has no other writer's lease now.
+    pub async fn has_only_lease(&self) -> Result<bool, StoreError> {
+        let listed = self.store.list(&names::writers(self.log.geometry.log_id)).await?;
+        Ok(listed.iter().filter_map(|it| Writer::parse(&it.name)).all(|writer| writer == self.writer))
     }
 
     /// Waits until `find` has something. It is asked at every step.

@@ -5,11 +5,14 @@
 //! has run out is deleted. All times are by the store's own clock.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use super::backup_file::BackupName;
 use super::context::Context;
-use crate::log::tier::{Job, StoreError, Writer, names};
+use crate::log::Epoch;
+use crate::log::tier::{Extent, Job, StoreError, Writer, names};
 use crate::model::Problem;
 
 const RENEWAL: Duration = Duration::from_secs(20);
@@ -17,15 +20,37 @@ const RENEWAL: Duration = Duration::from_secs(20);
 const PREDECESSOR_MS: i64 = 60_000;
 const STRANGER_MS: i64 = 7 * 86_400_000;
 
-/// `predecessors` are the earlier writers of this copy of the log.
-pub async fn run(cx: &Context, predecessors: BTreeSet<Writer>) {
+/// Tells this log's earlier writers from those of other copies.
+pub struct Lineage {
+    /// The tier as the log had it when it was opened.
+    extent: Arc<Extent>,
+    earlier: BTreeSet<Writer>,
+}
+
+impl Lineage {
+    pub fn new(epochs: &[Epoch], extent: Arc<Extent>) -> Lineage {
+        let writers = epochs.iter().map(Writer::of).chain(extent.writers());
+        let since_restore = writers.filter(|writer| writer.epoch > extent.restored_epoch);
+        let earlier = since_restore.chain([Writer::restored_after(extent.restored_epoch)]).collect();
+        Lineage { extent, earlier }
+    }
+
+    /// A primary backs up only what its successors have. So an earlier writer that has backed up anything else has gone
+    /// its own way, as the original does when its directory is copied.
+    fn is_predecessor(&self, writer: Writer, backups: &[BackupName]) -> bool {
+        self.earlier.contains(&writer)
+            && backups.iter().all(|it| it.writer != writer || it.leads_to(&self.extent))
+    }
+}
+
+pub async fn run(cx: &Context, lineage: Lineage) {
     let began = cx.now().instant;
     loop {
-        let others = cx.insist(Job::RenewLease, || renew(cx, &predecessors)).await;
+        let others = cx.insist(Job::RenewLease, || renew(cx, &lineage)).await;
         cx.is_alone.store(others.is_empty(), SeqCst);
         let has_waited = cx.now().instant - began > Duration::from_millis(2 * PREDECESSOR_MS as u64);
-        match others.iter().find(|other| has_waited || !predecessors.contains(other)) {
-            Some(other) => cx.log.tier.report(Job::Share, shared_with(other, cx.log.geometry.log_id)),
+        match others.iter().find(|other| has_waited || !lineage.earlier.contains(other)) {
+            Some(&other) => cx.log.tier.report(Job::Share, shared_with(other, cx.log.geometry.log_id)),
             None => cx.log.tier.clear(Job::Share),
         }
         cx.sleep(RENEWAL).await;
@@ -33,20 +58,24 @@ pub async fn run(cx: &Context, predecessors: BTreeSet<Writer>) {
 }
 
 /// Returns the other writers whose leases have not run out.
-async fn renew(cx: &Context, predecessors: &BTreeSet<Writer>) -> Result<Vec<Writer>, StoreError> {
+async fn renew(cx: &Context, lineage: &Lineage) -> Result<Vec<Writer>, StoreError> {
     // While the store cannot be asked, another copy may come.
     cx.is_alone.store(false, SeqCst);
-    let directory = names::writers(cx.log.geometry.log_id);
-    let own = format!("{directory}/{}", cx.writer);
+    let log_id = cx.log.geometry.log_id;
+    let own = names::lease(log_id, cx.writer);
     cx.store.put(&own, vec![format!("{}\n", cx.broker).into()]).await?;
-    let listed = cx.store.list(&directory).await?;
+    let listed = cx.store.list(&names::writers(log_id)).await?;
     let leases = listed.iter().filter_map(|it| Some((Writer::parse(&it.name)?, it.modified_ms)));
     let (ours, others): (Vec<_>, Vec<_>) = leases.partition(|(writer, _)| *writer == cx.writer);
     let &[(_, now_ms)] = &ours[..] else { return Err(StoreError::NotFound(own)) };
-    let mut running = Vec::new();
+    if others.is_empty() {
+        return Ok(Vec::new());
+    }
+    let (backups, mut running) = (BackupName::list(&*cx.store, log_id).await?, Vec::new());
     for (writer, renewed_ms) in others {
-        if now_ms - renewed_ms > if predecessors.contains(&writer) { PREDECESSOR_MS } else { STRANGER_MS } {
-            cx.store.delete(&format!("{directory}/{writer}")).await?;
+        let term_ms = if lineage.is_predecessor(writer, &backups) { PREDECESSOR_MS } else { STRANGER_MS };
+        if now_ms - renewed_ms > term_ms {
+            cx.store.delete(&names::lease(log_id, writer)).await?;
         } else {
             running.push(writer);
         }
@@ -54,13 +83,10 @@ async fn renew(cx: &Context, predecessors: &BTreeSet<Writer>) -> Result<Vec<Writ
     Ok(running)
 }
 
-fn shared_with(other: &Writer, log_id: u64) -> Problem {
+fn shared_with(other: Writer, log_id: u64) -> Problem {
     Problem::new(
         "tier_shared",
         "another copy of this log has used the tier in the last seven days, so nothing there is deleted",
-        format!(
-            "if that copy is gone for good, delete the object {}/{other}, or wait",
-            names::writers(log_id)
-        ),
+        format!("if that copy is gone for good, delete the object {}, or wait", names::lease(log_id, other)),
     )
 }

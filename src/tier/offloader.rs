@@ -1,6 +1,5 @@
 //! Runs the tier's jobs, and watches how they are doing.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{self, Waker};
@@ -9,6 +8,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::{BoxFuture, join, join3};
 
 use super::context::Context;
+use super::lease::Lineage;
 use super::sweep::Sweeper;
 use super::upload::Uploader;
 use super::{backup, lease};
@@ -44,11 +44,9 @@ impl Offloader {
         now: Now,
     ) -> Option<Offloader> {
         let (store, writer) = (log.tier.settings()?.store.clone(), Writer::of(epochs.last()?));
-        let extent = log.tier.extent();
-        let earlier = epochs.iter().map(Writer::of).chain(extent.writers());
-        let predecessors = earlier.filter(|writer| writer.epoch > extent.restored_epoch).collect();
+        let lineage = Lineage::new(epochs, log.tier.extent().clone());
         let cx = Arc::new(Context::new(log.clone(), store, writer, broker.to_owned(), now));
-        let jobs = Box::pin(run(cx.clone(), log.durable.get(), predecessors));
+        let jobs = Box::pin(run(cx.clone(), log.durable.get(), lineage));
         Some(Offloader { bell, cx, jobs, lag: (Position(0), now.instant), failed_reads: (0, now.instant) })
     }
 
@@ -93,14 +91,14 @@ impl Offloader {
 }
 
 /// Nothing is written until all that recovery found, up to `opened_end`, is committed.
-async fn run(cx: Arc<Context>, opened_end: Position, predecessors: BTreeSet<Writer>) {
+async fn run(cx: Arc<Context>, opened_end: Position, lineage: Lineage) {
     let cx = &*cx;
     cx.wait_until(|| cx.log.committed.get() >= opened_end).await;
     let work = async {
         let uploader = cx.insist(Job::Upload, || Uploader::begin(cx)).await;
         join(join3(uploader.run(), backup::run(cx), Sweeper::new(cx).run()), release_segments(cx)).await;
     };
-    join(lease::run(cx, predecessors), work).await;
+    join(lease::run(cx, lineage), work).await;
 }
 
 /// Lets retention have the local segments that the log says are in the tier.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 use super::backup_file::{self, BackupName, Header};
-use crate::log::tier::{Extent, Store, StoreError};
+use crate::log::tier::{Extent, Store, StoreError, Writer, names};
 use crate::log::{Checkpoint, Position, Seed, TopicId, files, record};
 use crate::runtime::Disk;
 use crate::state::change::{CatalogChange, FORMAT_LEVEL, QueueBound, QueueChange};
@@ -44,19 +44,30 @@ pub async fn find_backups(store: &dyn Store) -> Result<Vec<Candidate>, StoreErro
     Ok(found)
 }
 
-/// It writes nothing to the store. If it is cut short, the directory holds no log.
-pub async fn restore(store: &dyn Store, backup: &str, disk: Arc<dyn Disk>) -> Result<Header> {
+/// Returns false, and writes no file, if a running broker has replaced the backup meanwhile. If it is cut short, the
+/// directory holds no log.
+pub async fn restore(store: &dyn Store, backup: &str, disk: Arc<dyn Disk>) -> Result<bool> {
     ensure!(!files::Listing::read(&*disk)?.has_log(), "it holds a log already: name an empty directory");
-    let (header, checkpoint) = backup_file::read(store, backup).await?;
+    let (header, checkpoint) = match backup_file::read(store, backup).await {
+        Err(StoreError::NotFound(_)) => return Ok(false),
+        read => read?,
+    };
+    let epoch = header.extent.writers().map(|writer| writer.epoch).fold(checkpoint.epoch, u64::max);
+    // From here on the original deletes nothing. Until now it has gone by its newest backup, so that must be this one.
+    let lease = names::lease(header.geometry.log_id, Writer::restored_after(epoch));
+    store.put(&lease, vec!["a restored copy\n".into()]).await?;
+    if !find_backups(store).await?.iter().any(|candidate| candidate.name == backup) {
+        return Ok(false);
+    }
     let mut seed = Seed::begin(disk, header.geometry, checkpoint.position)?;
-    seed.checkpoint = without_local_log(checkpoint, header.extent.clone()).encode(&header.geometry).into();
+    seed.checkpoint =
+        without_local_log(checkpoint, header.extent.clone(), epoch).encode(&header.geometry).into();
     seed.finish()?;
-    Ok(header)
+    Ok(true)
 }
 
 /// Adds the records which say that everything before the checkpoint is only in the tier.
-fn without_local_log(checkpoint: Checkpoint, mut extent: Extent) -> Checkpoint {
-    let epoch = extent.writers().map(|writer| writer.epoch).fold(checkpoint.epoch, u64::max);
+fn without_local_log(checkpoint: Checkpoint, mut extent: Extent, epoch: u64) -> Checkpoint {
     extent.restored_epoch = epoch;
     let mut records = checkpoint.records.to_vec();
     for record in record::iter(&checkpoint.records, Position(0)) {

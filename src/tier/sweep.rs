@@ -83,7 +83,12 @@ impl<'a> Sweeper<'a> {
 
     /// Returns whether all has been done that this backup allows.
     async fn round(&mut self, backed_up: &BackedUp, extent: &Extent) -> Result<bool, StoreError> {
-        self.remove_old_segments(backed_up.name, extent).await?;
+        // A restore that has taken an older backup wrote its lease before this backup was there.
+        if !self.cx.has_only_lease().await? {
+            self.cx.is_alone.store(false, SeqCst);
+            return Ok(false);
+        }
+        self.remove_old_segments(backed_up.name).await?;
         let (geometry, end) = (self.cx.log.geometry, backed_up.name.end);
         let mut is_finished = true;
         for (class, from) in self.cursors.clone() {
@@ -159,10 +164,10 @@ impl<'a> Sweeper<'a> {
     }
 
     /// Removes the segments that only older backups reach back to, and then those backups.
-    async fn remove_old_segments(&self, newest: BackupName, extent: &Extent) -> Result<(), StoreError> {
+    async fn remove_old_segments(&self, newest: BackupName) -> Result<(), StoreError> {
         let (store, geometry) = (&*self.cx.store, self.cx.log.geometry);
         let mut older = BackupName::list(store, geometry.log_id).await?;
-        older.retain(|it| *it < newest && it.leads_to(extent));
+        older.retain(|it| *it < newest);
         let from = older.iter().map(|it| it.start).fold(newest.start, Ord::min);
         for segment in geometry.segments(from, newest.start) {
             let directory = names::segment_directory(geometry.log_id, segment);

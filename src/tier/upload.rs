@@ -12,7 +12,7 @@ use futures_util::future::join_all;
 
 use super::context::{Context, Failure};
 use super::repack::Repacker;
-use crate::log::index::file::IndexFile;
+
 use crate::log::tier::manifest::{BlockTimes, Manifest, Row, Times};
 use crate::log::tier::store::Reply;
 use crate::log::tier::{Job, StoreError};
@@ -51,11 +51,11 @@ impl<'a> Uploader<'a> {
             let segment = geometry.segment(Position(end.0 - 1));
             match cx.read_manifest(segment, extent.writer_before(end).unwrap_or_default()).await {
                 Ok(manifest) => {
-                    uploader.note_ends(manifest.rows.iter().map(|row| (row.key, row.end())), extent.end);
+                    uploader.note_ends(manifest.rows.iter().map(|row| (row.key, row.end())), end);
                     uploader.times = manifest.times;
                     break;
                 }
-                // The disk still has this segment, and so can stand in for its manifest.
+                // The disk still has this segment, so it can be uploaded again.
                 Err(StoreError::NotFound(_) | StoreError::Damaged(_)) if segment.0 >= local_start => {
                     end = segment.0
                 }
@@ -66,10 +66,11 @@ impl<'a> Uploader<'a> {
             tracing::info!(position = local_start.0, "the tier begins here");
             cx.change_extent(|extent| extent.begin(local_start, cx.writer));
         } else if end < extent.end {
-            let index =
-                IndexFile::read(&*cx.log.disk, &geometry, geometry.segment(Position(extent.end.0 - 1)))?;
-            uploader.note_ends(index.rows().map(|row| (row.key, row.end())), extent.end);
-            uploader.times = BlockTimes::all(Times::UNKNOWN);
+            tracing::warn!(
+                position = end.0,
+                "the tier has lost its newest segments, so they are uploaded again"
+            );
+            cx.change_extent(|extent| extent.cut(end, cx.writer));
         }
         Ok(uploader)
     }

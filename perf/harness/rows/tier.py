@@ -122,7 +122,7 @@ def small_topic(rig: Rig, row: Row) -> None:
 
 
 def growth(rig: Rig, row: Row) -> None:
-    """Small segments make many objects of few bytes. The memory is taken once the broker has served its oldest message."""
+    """Small segments make many objects. The memory is taken once the broker has served its oldest message."""
     flags = ("--segment-size=16MiB", *LEAVE_THE_DISK)
     row.facts = {"tier_bytes": [], "resident": [], "ready": []}
     with s3.start(rig.scratch) as store, rig.data() as data:

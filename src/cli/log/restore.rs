@@ -1,6 +1,7 @@
 //! `kerolox log restore`: makes a data directory from the last backup in a tier.
 
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
@@ -13,6 +14,9 @@ use crate::cli::print;
 use crate::runtime::io_path::IoPath;
 use crate::runtime::os_disk::OsDisk;
 use crate::tier::{self, Bucket, Candidate, TierUrl};
+
+/// How often a restore begins again, because a running broker has replaced the backup.
+const ATTEMPTS_MAX: usize = 10;
 
 /// The arguments of `kerolox log restore`.
 #[derive(Args)]
@@ -40,17 +44,11 @@ pub struct Restore {
 impl Restore {
     pub async fn run(self) -> Result<()> {
         let (path, store) = (self.data_dir.options()?.data_dir, Bucket::open(&self.from)?);
-        let Candidate { name, header } = self.choose(tier::find_backups(&store).await?)?;
-        if !self.dry_run {
-            let is_new = !path.exists();
-            let disk = Arc::new(OsDisk::open(&path, IoPath::Threads)?);
-            if is_new {
-                // The state may hold the secrets of accounts.
-                std::fs::set_permissions(&path, PermissionsExt::from_mode(0o750))?;
-            }
-            let restored = tier::restore(&store, &name, disk).await;
-            restored.with_context(|| format!("cannot restore into {}", path.display()))?;
-        }
+        let Candidate { name, header } = if self.dry_run {
+            self.choose(tier::find_backups(&store).await?)?
+        } else {
+            self.restore(&store, &path).await?
+        };
         let newest_ms = Some(header.newest_store_ms).filter(|&ms| ms > 0);
         if self.json {
             return print::json(&json!({
@@ -72,6 +70,23 @@ impl Restore {
         ))
     }
 
+    async fn restore(&self, store: &Bucket, path: &Path) -> Result<Candidate> {
+        for _ in 0..ATTEMPTS_MAX {
+            let backup = self.choose(tier::find_backups(store).await?)?;
+            let is_new = !path.exists();
+            let disk = Arc::new(OsDisk::open(path, IoPath::Threads)?);
+            if is_new {
+                // The state may hold the secrets of accounts.
+                std::fs::set_permissions(path, PermissionsExt::from_mode(0o750))?;
+            }
+            let restored = tier::restore(store, &backup.name, disk).await;
+            if restored.with_context(|| format!("cannot restore into {}", path.display()))? {
+                return Ok(backup);
+            }
+        }
+        bail!("the running broker replaces its backup faster than it can be read from here")
+    }
+
     fn choose(&self, mut found: Vec<Candidate>) -> Result<Candidate> {
         let list = found.iter().map(|Candidate { name, header }| {
             let copy = if header.extent.restored_epoch > 0 { " (itself restored)" } else { "" };
@@ -82,12 +97,14 @@ impl Restore {
             )
         });
         let (list, url) = (String::from_iter(list), &self.from);
-        // A running broker replaces its backup every few seconds, so the log's id is enough to name it.
-        found.retain(|it| self.backup.as_ref().is_none_or(|wanted| it.name.starts_with(wanted)));
+        // A running broker replaces its backup every few seconds, so the log's id or the writer is enough to name it.
+        found.retain(|it| self.backup.as_ref().is_none_or(|wanted| it.name.contains(wanted)));
         match found.len() {
             1 => Ok(found.remove(0)),
             _ if list.is_empty() => bail!("{url} holds no backup: give the --tier-url that the broker had"),
-            _ => bail!("{url} holds these backups; give --backup the name of one, or its beginning:{list}"),
+            _ => bail!(
+                "{url} holds these backups; give --backup the name of one, or a part that only it has:{list}"
+            ),
         }
     }
 }

@@ -53,17 +53,19 @@ impl Retention {
         let elapsed_ms = (now.instant - *clocked_at).as_millis() as u64;
         *clocked_at += Duration::from_millis(elapsed_ms);
         let before = **log.clock.load();
-        let clock = before.advanced(elapsed_ms as i64, now.wall_ms, log.retention().age);
+        let clock = before.advanced(elapsed_ms as i64, now.wall_ms, log.longest_retention());
         if clock.skew_ms != 0 && before.skew_ms == 0 {
             tracing::info!(
                 seconds = clock.skew_ms / 1000,
-                "the clock has jumped, or the broker was down; messages age by that only after a whole --retention"
+                "the clock has jumped, or the broker was down; messages age by that only after a whole retention"
             );
         }
         if before.skew_ms.min(clock.skew_ms) < 0 {
             self.behind = Some((log.reserved.get(), clock.ms));
-            log.clock_behind_ms.store(clock.ms, SeqCst);
         }
+        let wall_clock =
+            log.wall_clock.load().advanced(elapsed_ms as i64, now.wall_ms, clock, log.longest_retention());
+        log.wall_clock.store(Arc::new(wall_clock));
         log.clock.store(Arc::new(clock));
         clock.ms
     }
@@ -71,7 +73,7 @@ impl Retention {
     /// Finds the last segment that is too old, or that makes the log too large, and proposes to start after it.
     pub fn propose_expiry(&mut self, log: &Log, rebuilder: &mut Rebuilder, now: Now, steady_ms: i64) {
         // Messages age by the slower of the two clocks, and none is younger than the faster one says.
-        let latest_ms = now.wall_ms.max(steady_ms);
+        let (latest_ms, by_wall_clock) = (now.wall_ms.max(steady_ms), now);
         let now = Now { wall_ms: now.wall_ms.min(steady_ms), ..now };
         let (disk, start) = (&*log.disk, log.start.get());
         let Some(bell) = self.bell.clone() else { return };
@@ -89,7 +91,10 @@ impl Retention {
             end = end.min(log.tier.droppable.get());
         }
         let bytes_max = log.retention().bytes.into_iter().chain(local.and_then(|local| local.bytes)).min();
-        let has_aged = |ms, age: Duration| now.has_aged(ms, local.map_or(age, |local| age.min(local.age)));
+        // What leaves the disk too early is still in the tier, so the local retention can trust the wall clock.
+        let has_aged = |ms, age| {
+            now.has_aged(ms, age) || local.is_some_and(|local| by_wall_clock.has_aged(ms, local.age))
+        };
         for segment in log.geometry.segments(start, end) {
             // Pending messages are written again one segment at a time, so that a full disk gains room as it goes.
             let has_pending = log.first_pending.load(SeqCst) < log.geometry.segment_end(segment.0).0;
@@ -100,12 +105,13 @@ impl Retention {
             let allowance = 2 * log.pending_bytes.load(SeqCst);
             let bytes_from_here = ((log.durable.get() - segment.0) as u64).saturating_sub(allowance);
             let is_surplus = bytes_max.is_some_and(|max| bytes_from_here > max);
+            let has_left_tier = segment.0 < log.tier.extent().start;
             let newest_ms = match self.newest_ms.get(&segment) {
                 Some(&newest_ms) => Ok(Some(newest_ms)),
                 None => IndexFile::read_newest_ms(disk, &log.geometry, segment),
             };
             match newest_ms {
-                Ok(_) if is_surplus => (last, follows_unknown) = (Some(segment), false),
+                Ok(_) if is_surplus || has_left_tier => (last, follows_unknown) = (Some(segment), false),
                 Ok(Some(0)) if follows_unknown => continue,
                 // The segments of unknown age before it may hold any topic.
                 Ok(Some(newest_ms))
@@ -166,7 +172,10 @@ impl Retention {
 
     /// How long a segment is kept: for the longest retention of the topics that have messages in it.
     fn age_for(&mut self, log: &Log, segment: Segment, has_pending: bool) -> Duration {
-        if log.own_retentions.load().by_topic.is_empty() {
+        if log.tier.settings().is_some() && !has_pending {
+            // It goes once the tier has given it up. So a long local retention ends the log's need of the tier.
+            return Duration::MAX;
+        } else if log.own_retentions.load().by_topic.is_empty() {
             return log.retention().age;
         }
         if self.topics.as_ref().is_none_or(|(known, _)| *known != segment) {

@@ -18,7 +18,7 @@ pub use frame::{Builder, Frame, HEADER_BYTES, Header, Stamp};
 pub use mark::{Mark, Slot};
 pub use record::{ENVELOPE_BYTES, Record};
 pub use scanner::{CHUNK_BYTES, Scanner};
-pub use steady_clock::{JUMP_MS_MIN, SteadyClock};
+pub use steady_clock::{JUMP_MS_MIN, SteadyClock, WallClock};
 
 /// The version of frames and small files. A newer one is refused. Index files have a version of their own.
 pub const FORMAT_VERSION: u16 = 1;

@@ -24,7 +24,7 @@ pub struct SteadyClock {
 impl SteadyClock {
     /// The reading `elapsed_ms` later, when the wall clock shows `wall_ms`.
     pub(crate) fn advanced(self, elapsed_ms: i64, wall_ms: i64, retention: Duration) -> SteadyClock {
-        let retention_ms = i64::try_from(retention.as_millis()).unwrap_or(i64::MAX);
+        let retention_ms = whole_ms(retention);
         let ms = self.ms.saturating_add(elapsed_ms);
         let skew_ms = wall_ms.saturating_sub(ms);
         // Rounding alone makes the two differ by a millisecond or so.
@@ -39,6 +39,59 @@ impl SteadyClock {
             _ => SteadyClock { ms: ms + skew_ms, ..SteadyClock::default() },
         }
     }
+}
+
+/// How the wall clock has behaved against the steady one since the log was opened. It is not stored.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct WallClock {
+    /// By how much it is ahead, and for how long it has been ahead by just that much.
+    lead_ms: i64,
+    settled_ms: i64,
+    /// The steady time at which it was last behind, and the least that it showed while it was.
+    behind: Option<(i64, i64)>,
+}
+
+impl WallClock {
+    /// `clock` has been advanced by the same time.
+    pub(crate) fn advanced(
+        self,
+        elapsed_ms: i64,
+        wall_ms: i64,
+        clock: SteadyClock,
+        retention: Duration,
+    ) -> WallClock {
+        let mut next = WallClock { settled_ms: self.settled_ms.saturating_add(elapsed_ms), ..self };
+        let lead_ms = wall_ms.saturating_sub(clock.ms);
+        if lead_ms.abs_diff(self.lead_ms) > 1000 {
+            (next.lead_ms, next.settled_ms) = (lead_ms, 0);
+        }
+        next.behind.take_if(|(at_ms, _)| clock.ms.saturating_sub(*at_ms) > whole_ms(retention));
+        if clock.skew_ms < 0 {
+            let least_ms = wall_ms.saturating_sub(clock.doubted_ms);
+            next.behind = Some((clock.ms, next.behind.map_or(least_ms, |(_, before)| before.min(least_ms))));
+        }
+        next
+    }
+
+    /// The latest store time that has expired by a retention of `age`. A jump is believed once it has lasted that long.
+    pub(crate) fn expired_until_ms(self, age: Duration, wall_ms: i64, clock: SteadyClock) -> i64 {
+        let age_ms = whole_ms(age);
+        let until_ms = |lead_ms| wall_ms.min(clock.ms.saturating_add(lead_ms)).saturating_sub(age_ms);
+        if self.settled_ms >= age_ms {
+            return until_ms(self.lead_ms);
+        } else if clock.doubted_ms >= age_ms {
+            return until_ms(clock.skew_ms);
+        }
+        match self.behind {
+            // What was stored while the wall clock was behind is younger than it seems.
+            Some((at_ms, least_ms)) if at_ms > until_ms(0) => until_ms(0).min(least_ms.saturating_sub(1)),
+            _ => until_ms(0),
+        }
+    }
+}
+
+fn whole_ms(time: Duration) -> i64 {
+    i64::try_from(time.as_millis()).unwrap_or(i64::MAX)
 }
 
 #[cfg(test)]

@@ -28,12 +28,28 @@ pub struct Search {
     pub times: RangeInclusive<i64>,
     /// The search has looked at everything from this position on.
     pub before: Position,
+    /// How far it has got with the packs of the segment that it is in, if that is in the tier.
+    pub(crate) in_packs: PackProgress,
 }
 
 impl Search {
     pub fn new(topic: TopicId, key: &[u8], times: RangeInclusive<i64>, before: Position) -> Search {
-        Search { hashes: [hash(topic, key), hash(topic, ANY_KEY)], topic, times, before }
+        Search {
+            hashes: [hash(topic, key), hash(topic, ANY_KEY)],
+            topic,
+            times,
+            before,
+            in_packs: PackProgress::default(),
+        }
     }
+}
+
+/// What the packs below `next_pack` hold of the positions below `before`.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct PackProgress {
+    pub before: Position,
+    pub next_pack: u32,
+    pub found: Vec<Position>,
 }
 
 /// One shard's keys that no index file holds yet.

@@ -32,7 +32,7 @@ use super::{
     Allocator, ApplyError, Archiver, Epoch, Geometry, Log, LogError, Position, Result, Segment, Settings,
     Snapshot,
 };
-use crate::log::RetentionLimits;
+use crate::log::{RetentionLimits, TopicRetentions};
 use crate::model::account::AccountRecord;
 use crate::runtime::buffer::BLOCK_BYTES;
 use crate::runtime::{Disk, DiskError};
@@ -48,6 +48,7 @@ pub trait Replay {
     fn log_start(&self) -> Position;
     /// What the log has to say of its own retention, where the options say `configured`.
     fn retention(&self, configured: RetentionLimits) -> RetentionLimits;
+    fn topic_retentions(&self) -> TopicRetentions;
     fn accounts(&self) -> Vec<Arc<AccountRecord>>;
     fn epochs(&self) -> Vec<Epoch>;
     /// The epoch that a record opens, if it is of that kind.
@@ -224,6 +225,7 @@ pub(super) fn try_open(
     let Replayer { mut archiver, state, .. } = replay;
     log.start.raise(state.log_start());
     log.set_retention(state.retention(log.settings.retention_limits()));
+    log.set_topic_retentions(&state.topic_retentions());
     archiver.replayed_to = gap;
     archiver.saved_tails = SavedTails::read(&*log.disk, (role == Role::Replica).then_some(gap))?;
     log.disk.health().set_damage(archiver.saved_tails.damage().collect());

@@ -14,6 +14,11 @@ pub struct Writer {
 }
 
 impl Writer {
+    /// Stands for a log that has been restored after this epoch, until that log has a primary.
+    pub fn restored_after(epoch: u64) -> Writer {
+        Writer { epoch, nonce: 0 }
+    }
+
     pub fn of(epoch: &Epoch) -> Writer {
         Writer { epoch: epoch.number, nonce: epoch.nonce }
     }
@@ -81,6 +86,12 @@ impl Extent {
     pub fn begin(&mut self, start: Position, writer: Writer) {
         let restored_epoch = self.restored_epoch;
         self.apply(ExtentChange { start, end: start, restored_epoch, from: start, writer });
+    }
+
+    /// Forgets the segments from `end` on, which `writer` will upload again.
+    pub fn cut(&mut self, end: Position, writer: Writer) {
+        let Extent { start, restored_epoch, .. } = *self;
+        self.apply(ExtentChange { start, end, restored_epoch, from: end, writer });
     }
 
     /// Adds the segment that ends at `end`.

@@ -23,6 +23,10 @@ pub fn writers(log_id: u64) -> String {
     format!("{log_id:016x}/writers")
 }
 
+pub fn lease(log_id: u64, writer: Writer) -> String {
+    format!("{}/{writer}", writers(log_id))
+}
+
 pub fn segment_directory(log_id: u64, segment: Segment) -> String {
     format!("{log_id:016x}/segments/{:020}", segment.0)
 }

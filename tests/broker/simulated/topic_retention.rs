@@ -87,6 +87,39 @@ fn a_jump_of_the_clock_expires_nothing_early() {
 }
 
 #[test]
+fn a_topic_that_outlasts_the_brokers_retention_outlasts_a_jump_of_the_clock() {
+    let simulation = Simulation::started(|settings| settings.log.retention = 30 * SECOND);
+    let mut link = simulation.connect();
+    [Request::topic("t", 1), retention("t", 100_000)].iter().for_each(|it| _ = link.ok(it));
+    let stored = fill(&mut link, 0, 0..60);
+    // The second jump must not make a short retention late.
+    for _ in 0..2 {
+        simulation.advance(40 * SECOND);
+        simulation.world().now.wall_ms += 200_000_000;
+    }
+    simulation.advance(SECOND);
+    link.ok(&Request::send("short", 0, "m"));
+    simulation.advance(40 * SECOND);
+    assert_eq!((link.drain("t", 0, 0), link.offset(MIN_OFFSET, "short", 0)), (stored, 1));
+}
+
+#[test]
+fn a_clock_that_steps_back_does_not_hold_up_older_messages() {
+    let (simulation, mut link) = with_topic();
+    link.ok(&retention("t", 300));
+    fill(&mut link, 0, 0..3);
+    simulation.advance(250 * SECOND);
+    simulation.world().now.wall_ms -= 100_000;
+    simulation.advance(5 * SECOND);
+    let later = fill(&mut link, 0, 3..5);
+    simulation.world().now.wall_ms += 100_000;
+    simulation.advance(55 * SECOND);
+    assert_eq!(link.drain("t", 0, 0), later);
+    simulation.advance(200 * SECOND);
+    assert_eq!(link.drain("t", 0, 0), later);
+}
+
+#[test]
 fn what_expires_unread_is_counted_once_for_each_group() {
     let (simulation, mut link) = with_topic();
     link.ok(&Request::heartbeat("c", "idle", "t", |_| {}));

@@ -14,7 +14,9 @@ use crate::model::QueueOffset;
 const RECORD_BYTES_EXTRA: usize = 96;
 /// These many stay whatever their size. A receive needs two chunks at once, and a search needs a group for each step.
 const CHUNKS_MIN: usize = 2;
-const GROUPS_MIN: usize = 64;
+pub const GROUPS_MIN: usize = 64;
+/// Beyond that, groups take this part of the budget.
+pub const GROUPS_SHARE: usize = 8;
 
 /// Names a group of a table's pages, which are read together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -99,7 +101,7 @@ impl Cache {
     }
 
     pub fn trim(&mut self, budget_bytes: usize) {
-        while self.group_bytes > budget_bytes / 8
+        while self.group_bytes > budget_bytes / GROUPS_SHARE
             && self.group_order.len() > GROUPS_MIN
             && let Some((id, bytes)) = self.group_order.pop_front()
         {

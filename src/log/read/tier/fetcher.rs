@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
 
-use super::cache::{Cache, GroupId, Records};
+use super::cache::{Cache, GROUPS_MIN, GROUPS_SHARE, GroupId, Records};
 use crate::log::index::keys::Keys;
 use crate::log::index::{Entry, Gap};
 use crate::log::read::disk_reads::Urgency;
@@ -118,6 +118,11 @@ impl Fetcher {
             };
         }
         Ok(Some(words))
+    }
+
+    /// How many full groups of pages the cache keeps.
+    pub fn groups_max(&self) -> usize {
+        GROUPS_MIN.max(self.budget_bytes / GROUPS_SHARE / (GROUP_PAGES * PAGE_BYTES))
     }
 
     pub fn is_requested(&self, want: Want) -> bool {

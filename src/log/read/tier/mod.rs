@@ -27,6 +27,8 @@ use fetcher::{Fetcher, Want};
 const AHEAD_BYTES_MAX: usize = 8 << 20;
 /// How many manifests are read at once, ahead of a queue or of a search by key.
 const MANIFESTS_AHEAD: usize = 8;
+/// A search by key needs about half this many groups of pages for each pack, so what it reads ahead stays in the cache.
+const GROUPS_PER_PACK: usize = 6;
 /// After this many seconds without a read, a queue's place is forgotten. With the last one, the cache is freed.
 const IDLE_SECONDS_MAX: u32 = 10;
 
@@ -150,21 +152,26 @@ impl TierReader {
 
     /// Like [`LogReader::find`](super::LogReader::find), for a search that has left the local log behind.
     pub fn find(&mut self, search: &mut Search) -> Result<Option<(Segment, Vec<Position>)>, Miss> {
-        let outcome = self.find_next(search);
+        let mut packs_ahead = self.fetcher.groups_max() / GROUPS_PER_PACK;
+        let outcome = self.find_next(search, &mut packs_ahead);
         if let Err(Miss::Pending(_)) = outcome {
             self.fetcher.urgency = Urgency::Ahead;
             let mut ahead = search.clone();
             for _ in 0..MANIFESTS_AHEAD {
                 ahead.before =
                     self.fetcher.log.geometry.segment(Position(ahead.before.0.saturating_sub(1))).0;
-                let _ = self.find_next(&mut ahead);
+                let _ = self.find_next(&mut ahead, &mut packs_ahead);
             }
             self.fetcher.urgency = Urgency::Awaited;
         }
         outcome
     }
 
-    fn find_next(&mut self, search: &mut Search) -> Result<Option<(Segment, Vec<Position>)>, Miss> {
+    fn find_next(
+        &mut self,
+        search: &mut Search,
+        packs_ahead: &mut usize,
+    ) -> Result<Option<(Segment, Vec<Position>)>, Miss> {
         let (extent, geometry) = (self.fetcher.log.tier.extent(), self.fetcher.log.geometry);
         search.before = search.before.min(extent.end);
         while search.before > extent.start {
@@ -172,7 +179,9 @@ impl TierReader {
             let head = self.fetcher.head(segment)?;
             match head.times.rules_out(&geometry, segment, &search.times) {
                 Some(from) => search.before = from,
-                None => return Ok(Some((segment, self.fetcher.find_keys(segment, &head, search)?))),
+                None => {
+                    return Ok(Some((segment, self.fetcher.find_keys(segment, &head, search, packs_ahead)?)));
+                }
             }
         }
         Ok(None)

@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::fetcher::{Fetcher, Table};
-use crate::log::index::keys::{self, Search};
+use crate::log::index::keys::{self, PackProgress, Search};
+use crate::log::read::disk_reads::Urgency;
 use crate::log::read::miss::Miss;
 use crate::log::tier::StoreError;
 use crate::log::tier::manifest::{Head, PackInfo, Row};
@@ -89,20 +90,40 @@ impl Fetcher {
         Ok(found.into_iter().flatten().next())
     }
 
-    /// The newest positions in a segment that a search by key may be after.
+    /// The newest positions in a segment that a search by key may be after. The search remembers the packs that it has
+    /// finished, so only one pack's pages must be in the cache at once. It reads up to `packs_ahead` further ones meanwhile.
     pub fn find_keys(
         &mut self,
         segment: Segment,
         head: &Head,
-        search: &Search,
+        search: &mut Search,
+        packs_ahead: &mut usize,
     ) -> Result<Vec<Position>, Miss> {
-        let packs = self.packs_of(segment, head, search.topic)?;
-        let found = self.search_packs(segment, head, packs, |fetcher, table, pack| {
-            let first_key = pack.records as usize * PLACE_WORDS;
-            let mut key_at = |index| fetcher.pack_words(table, first_key + index).map(|[key]| key);
-            keys::find_sorted(segment, search, pack.keys as usize, &mut key_at)
-        })?;
-        Ok(found.concat())
+        if search.in_packs.before != search.before {
+            search.in_packs = PackProgress { before: search.before, ..PackProgress::default() };
+        }
+        let mut pending = None;
+        for number in self.packs_of(segment, head, search.topic)?.split_off(&search.in_packs.next_pack) {
+            if pending.is_some() || self.urgency == Urgency::Ahead {
+                let Some(left) = packs_ahead.checked_sub(1) else { break };
+                *packs_ahead = left;
+            }
+            let found = self.search_packs(segment, head, [number], |fetcher, table, pack| {
+                let first_key = pack.records as usize * PLACE_WORDS;
+                let mut key_at = |index| fetcher.pack_words(table, first_key + index).map(|[key]| key);
+                keys::find_sorted(segment, search, pack.keys as usize, &mut key_at)
+            });
+            match found {
+                Ok(_) if pending.is_some() => {}
+                Ok(found) => {
+                    search.in_packs.found.extend(found.concat());
+                    search.in_packs.next_pack = number + 1;
+                }
+                Err(miss @ Miss::Pending(_)) => pending = Some(miss),
+                Err(miss) => return Err(miss),
+            }
+        }
+        pending.map_or_else(|| Ok(search.in_packs.found.clone()), Err)
     }
 
     /// Searches each of these packs that has not expired. It starts the requests for all of them before it waits for any.

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use kerolox::internals::runtime::Disk;
+
 use futures_util::FutureExt;
 use kerolox::internals::tier::{find_backups, restore};
 use kerolox::internals::wire::request::QUERY_OFFSET;
@@ -18,17 +20,26 @@ pub fn backups(store: &FaultyStore) -> Vec<String> {
     find_backups(store).now_or_never().unwrap().unwrap().into_iter().map(|it| it.name).collect()
 }
 
-/// A new broker from the only backup, on the clock of the `original`.
-pub fn restored(store: &FaultyStore, original: &Simulation) -> Simulation {
+/// A new broker from the only backup, which has not been started.
+fn restored_directory(store: &FaultyStore) -> Simulation {
     let ([backup], simulation) = (backups(store).try_into().unwrap(), Simulation::new(99));
-    let before = store.names("");
-    restore(store, &backup, Arc::new(simulation.disk())).now_or_never().unwrap().unwrap();
-    assert_eq!(store.names(""), before);
+
+    assert!(restore(store, &backup, Arc::new(simulation.disk())).now_or_never().unwrap().unwrap());
     simulation.cut_power();
-    simulation.world().now.wall_ms = original.world().now.wall_ms;
-    give_tier(&simulation, store);
-    simulation.start().unwrap();
     simulation
+}
+
+/// On the clock of the `original`.
+fn start_copy(copy: &Simulation, store: &FaultyStore, original: &Simulation) {
+    copy.world().now.wall_ms = original.world().now.wall_ms;
+    give_tier(copy, store);
+    copy.start().unwrap();
+}
+
+pub fn restored(store: &FaultyStore, original: &Simulation) -> Simulation {
+    let copy = restored_directory(store);
+    start_copy(&copy, store, original);
+    copy
 }
 
 #[test]
@@ -108,4 +119,48 @@ fn a_restore_refuses_a_damaged_backup_and_a_directory_with_a_log() {
         store.state().objects.get_mut(&backup).unwrap().0 = object.slice(..len);
         assert!(error(Simulation::new(2).disk()).contains("cut short"), "{len}");
     }
+}
+
+#[test]
+fn what_a_restore_needs_is_kept_until_the_copy_is_started() {
+    let store = FaultyStore::default();
+    let (original, mut link) = tiered(1, &store);
+    link.ok(&Request::send("t", 1, "a timer").after_ms(60_000));
+    fill(&mut link, 0, 0..70);
+    original.advance(35 * SECOND);
+    let (copy, packs) = (restored_directory(&store), store.names(".pack"));
+    link.ok(&retention("t", 1));
+    original.advance(200 * SECOND);
+    assert!(packs.iter().all(|pack| store.names(pack).len() == 1));
+
+    start_copy(&copy, &store, &original);
+    copy.advance(100 * SECOND);
+    assert_eq!(bodies(copy.connect().drain("t", 1, 0)), ["a timer"]);
+    assert_eq!(store.names("/writers/").len(), 2, "the copy has taken the restore's place");
+}
+
+#[test]
+fn a_copied_directory_leaves_the_objects_of_an_original_that_is_down() {
+    let store = FaultyStore::default();
+    let (original, mut link) = tiered(1, &store);
+    let mut stored = fill(&mut link, 0, 0..30);
+    original.advance(35 * SECOND);
+    let (copy, disk) = (Simulation::new(99), original.disk());
+    for name in original.files("") {
+        let file = disk.open(&name).unwrap();
+        let bytes = disk.read(&file, 0, disk.size(&file).unwrap() as usize).unwrap();
+        copy.disk().create(&name).unwrap();
+        copy.disk().tamper(&name, |content| *content = bytes.to_vec());
+    }
+    stored.extend(fill(&mut link, 0, 30..100));
+    push_off_the_disk(&original);
+    original.advance(35 * SECOND);
+    original.kill();
+
+    start_copy(&copy, &store, &original);
+    fill(&mut copy.connect(), 1, 0..150);
+    copy.advance(200 * SECOND);
+    assert_eq!(problems(&copy), ["tier_shared"]);
+    original.start().unwrap();
+    assert_eq!(original.connect().drain("t", 0, 0), stored);
 }

@@ -172,3 +172,18 @@ fn a_repair_of_the_disk_gives_up_nothing_that_is_in_the_tier() {
     let mut link = simulation.connect();
     assert_eq!((link.drain("t", 0, 0), link.drain("t", 1, 0)), (stored, old));
 }
+
+#[test]
+fn a_segment_whose_manifest_is_lost_is_uploaded_again_while_the_disk_has_it() {
+    let store = FaultyStore::default();
+    let (simulation, mut link) = tiered(1, &store);
+    let stored = fill(&mut link, 0, 0..60);
+    simulation.advance(35 * SECOND);
+    let lost = store.names(".manifest").pop().unwrap();
+    store.state().objects.remove(&lost);
+    simulation.restart();
+    push_off_the_disk(&simulation);
+    simulation.advance(120 * SECOND);
+    assert_eq!(simulation.connect().drain("t", 0, 0), stored);
+    super::sweeping::assert_tidy(&simulation, &store);
+}

@@ -102,3 +102,23 @@ fn two_logs_in_one_place_leave_each_other_alone() {
     assert_eq!(keeper.connect().drain("t", 0, 0), stored);
     assert_eq!(super::backups::backups(&store).len(), 2);
 }
+
+#[test]
+fn a_long_local_retention_lets_a_busy_log_give_its_tier_up() {
+    let store = FaultyStore::default();
+    let (simulation, mut link) = tiered(1, &store);
+    fill(&mut link, 0, 0..60);
+    push_off_the_disk(&simulation);
+    simulation.world().settings.log.retention = 60 * SECOND;
+    simulation.world().settings.tier.as_mut().unwrap().local.bytes = None;
+    simulation.restart();
+    for round in 6..30 {
+        fill(&mut simulation.connect(), 0, 10 * round..10 * round + 10);
+        simulation.advance(10 * SECOND);
+    }
+    simulation.world().settings.tier = None;
+    simulation.restart();
+    simulation.advance(3 * SECOND);
+    assert!(!simulation.log().tier.is_on());
+    assert_eq!(simulation.connect().drain("t", 0, 290).len(), 10);
+}
