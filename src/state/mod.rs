@@ -64,6 +64,7 @@ use crate::log::{
 };
 use crate::model::QueueOffset;
 use crate::model::account::AccountRecord;
+use crate::model::broker::MigrationPhase;
 
 /// One shard's share of the durable state. Recovery and a replica hold the whole state in one of these, and
 /// [`State::split`] divides it among the shards. It reflects committed records only, apart from what
@@ -219,6 +220,11 @@ impl Replay for State {
 
     fn topic_retentions(&self) -> TopicRetentions {
         self.catalog.as_ref().map(|catalog| catalog.topic_retentions().clone()).unwrap_or_default()
+    }
+
+    fn is_being_copied(&self) -> bool {
+        let phase = self.catalog.as_ref().and_then(|catalog| catalog.migration_phase());
+        matches!(phase, Some(MigrationPhase::Copying | MigrationPhase::Pausing))
     }
 
     fn accounts(&self) -> Vec<Arc<AccountRecord>> {
