@@ -4,7 +4,6 @@
 //! objects. So each writer renews a small object, its *lease*, and deletes nothing while another's is there. A lease that
 //! has run out is deleted. All times are by the store's own clock.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -24,21 +23,29 @@ const STRANGER_MS: i64 = 7 * 86_400_000;
 pub struct Lineage {
     /// The tier as the log had it when it was opened.
     extent: Arc<Extent>,
-    earlier: BTreeSet<Writer>,
+    epochs: Vec<Epoch>,
 }
 
 impl Lineage {
     pub fn new(epochs: &[Epoch], extent: Arc<Extent>) -> Lineage {
-        let writers = epochs.iter().map(Writer::of).chain(extent.writers());
-        let since_restore = writers.filter(|writer| writer.epoch > extent.restored_epoch);
-        let earlier = since_restore.chain([Writer::restored_after(extent.restored_epoch)]).collect();
-        Lineage { extent, earlier }
+        Lineage { extent, epochs: epochs.to_vec() }
+    }
+
+    /// Whether this log came from that writer. Of the epochs that have left the disk, only the numbers are known.
+    fn descends_from(&self, writer: Writer) -> bool {
+        let restored_epoch = self.extent.restored_epoch;
+        if writer == Writer::restored_after(writer.epoch) {
+            return writer.epoch == restored_epoch;
+        }
+        let has_left_disk = self.epochs.first().is_some_and(|oldest| writer.epoch < oldest.number);
+        writer.epoch > restored_epoch
+            && (has_left_disk || self.epochs.iter().any(|epoch| Writer::of(epoch) == writer))
     }
 
     /// A primary backs up only what its successors have. So an earlier writer that has backed up anything else has gone
     /// its own way, as the original does when its directory is copied.
     fn is_predecessor(&self, writer: Writer, backups: &[BackupName]) -> bool {
-        self.earlier.contains(&writer)
+        self.descends_from(writer)
             && backups.iter().all(|it| it.writer != writer || it.leads_to(&self.extent))
     }
 }
@@ -49,7 +56,7 @@ pub async fn run(cx: &Context, lineage: Lineage) {
         let others = cx.insist(Job::RenewLease, || renew(cx, &lineage)).await;
         cx.is_alone.store(others.is_empty(), SeqCst);
         let has_waited = cx.now().instant - began > Duration::from_millis(2 * PREDECESSOR_MS as u64);
-        match others.iter().find(|other| has_waited || !lineage.earlier.contains(other)) {
+        match others.iter().find(|&&other| has_waited || !lineage.descends_from(other)) {
             Some(&other) => cx.log.tier.report(Job::Share, shared_with(other, cx.log.geometry.log_id)),
             None => cx.log.tier.clear(Job::Share),
         }

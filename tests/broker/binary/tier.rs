@@ -71,7 +71,7 @@ fn a_broker_is_restored_from_its_tier_and_the_doctor_sees_a_lost_one() {
         serde_json::from_slice::<Value>(&restore(&["--dry-run", "--json"]).stdout)
             .is_ok_and(|it| it["newest_store_ms"] == json!(last_ms))
     });
-    broker.stop(Signal::KILL);
+    drop(broker);
 
     let said = String::from_utf8(restore(&[]).stdout).unwrap();
     assert!(

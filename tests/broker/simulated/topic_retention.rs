@@ -81,9 +81,9 @@ fn a_jump_of_the_clock_expires_nothing_early() {
     simulation.advance(SECOND);
     simulation.world().now.wall_ms += 86_400_000;
     simulation.advance(500 * SECOND);
-    assert_eq!(link.drain("t", 0, 0), stored);
+    assert_eq!(simulation.connect().drain("t", 0, 0), stored);
     simulation.advance(200 * SECOND);
-    assert_eq!(link.offset(MIN_OFFSET, "t", 0), 3);
+    assert_eq!(simulation.connect().offset(MIN_OFFSET, "t", 0), 3);
 }
 
 #[test]
@@ -111,12 +111,13 @@ fn a_clock_that_steps_back_does_not_hold_up_older_messages() {
     simulation.advance(250 * SECOND);
     simulation.world().now.wall_ms -= 100_000;
     simulation.advance(5 * SECOND);
+    let mut link = simulation.connect();
     let later = fill(&mut link, 0, 3..5);
     simulation.world().now.wall_ms += 100_000;
     simulation.advance(55 * SECOND);
     assert_eq!(link.drain("t", 0, 0), later);
     simulation.advance(200 * SECOND);
-    assert_eq!(link.drain("t", 0, 0), later);
+    assert_eq!(simulation.connect().drain("t", 0, 0), later);
 }
 
 #[test]

@@ -57,6 +57,7 @@ fn a_quiet_log_is_restored_with_its_messages_offsets_and_timers() {
     let mut link = simulation.connect();
     assert_eq!((link.drain("t", 0, 0), link.offset(QUERY_OFFSET, "t", 0)), (stored.clone(), 33));
     simulation.advance(200 * SECOND);
+    let mut link = simulation.connect();
     assert_eq!(bodies(link.drain("t", 1, 0)), ["a timer"]);
     stored.extend(fill(&mut link, 0, 70..120));
     push_off_the_disk(&simulation);

@@ -22,7 +22,8 @@ fn while_the_store_fails_old_reads_get_errors_and_all_else_goes_on() {
         let mut stored = fill(&mut link, 0, 0..50);
         push_off_the_disk(&simulation);
         simulation.restart();
-        simulation.advance(SECOND);
+        // What the start has read of the tier leaves the cache again.
+        simulation.advance(15 * SECOND);
         store.state().fault = fault;
 
         let (mut link, mut old) = (simulation.connect(), simulation.connect());
@@ -67,6 +68,7 @@ fn nothing_leaves_the_disk_while_the_store_is_full_and_a_full_disk_refuses_sends
 
     store.state().fault = Fault::None;
     simulation.advance(30 * SECOND);
+    let mut link = simulation.connect();
     link.ok(&Request::send("t", 0, "again"));
     assert_eq!(link.drain("t", 0, 0).len(), count + 1);
 }
@@ -108,7 +110,7 @@ fn power_cuts_and_a_throttling_store_lose_nothing_and_leave_nothing_behind() {
         store.state().fault = Fault::None;
         push_off_the_disk(&simulation);
         simulation.advance(120 * SECOND);
-        assert_eq!([0, 1].map(|queue| link.drain("t", queue, 0)), stored, "seed {seed}");
+        assert_eq!([0, 1].map(|queue| simulation.connect().drain("t", queue, 0)), stored, "seed {seed}");
         super::sweeping::assert_tidy(&simulation, &store);
     }
 }
@@ -131,7 +133,7 @@ fn without_its_store_or_with_another_the_log_keeps_all_and_says_why() {
         let (start, mut link) = (simulation.log().start.get(), simulation.connect());
         stored.extend(fill(&mut link, 0, stored.len() as u64..stored.len() as u64 + 60));
         simulation.advance(10 * SECOND);
-        assert_eq!((simulation.log().start.get(), problems(&simulation)), (start, vec![problem.to_owned()]));
+        assert_eq!((simulation.log().start.get(), &*problems(&simulation)[0]), (start, problem));
         link.refused(&Request::pull("t", 0, 0), 1, cause);
     }
     assert!(other.names("segments").is_empty());

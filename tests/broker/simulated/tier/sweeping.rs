@@ -67,6 +67,7 @@ fn a_retention_that_is_raised_keeps_what_was_uploaded_under_the_old_one() {
     push_off_the_disk(&simulation);
     link.ok(&retention("t", 10_000));
     simulation.advance(400 * SECOND);
+    let mut link = simulation.connect();
     assert_eq!(link.drain("t", 0, 0), stored);
 
     link.ok(&Request::delete_topic("t"));
@@ -82,11 +83,12 @@ fn a_replay_of_a_small_topic_fetches_little_of_the_others() {
     let audit = mix(&mut link);
     push_off_the_disk(&simulation);
     simulation.restart();
-    simulation.advance(5 * SECOND);
+    simulation.advance(15 * SECOND);
     store.state().read_bytes = 0;
     assert_eq!(bodies(simulation.connect().drain("audit", 0, 0)), bodies(audit));
     // Each manifest takes a page, which is much beside the simulation's tiny segments.
-    assert!(store.state().read_bytes < 2000 + 4096 * store.names(".manifest").len());
+    let manifests = store.names(".manifest").len();
+    assert!(store.state().read_bytes < 2000 + 4096 * manifests);
 }
 
 #[test]
