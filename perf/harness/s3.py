@@ -20,7 +20,7 @@ METHODS = (b"GET ", b"PUT ", b"POST ", b"HEAD ", b"DELETE ")
 def start(scratch: Path) -> Iterator[Broker]:
     """It has the lowest priority, since a real store takes none of the broker's CPU."""
     ports = [str(FIRST_PORT + offset) for offset in range(PORTS)]
-    command = ["nice", "-n19", str(PERF.parent / "tests/s3/serve"), str(scratch / "s3"), *ports]
+    command = ["chrt", "--idle", "0", str(PERF.parent / "tests/s3/serve"), str(scratch / "s3"), *ports]
     with peer("S3", command, scratch / "s3", FIRST_PORT) as server:
         yield server
 

@@ -56,9 +56,23 @@ fn may_pin(threads: usize, allowed_cores: usize, usable_cores: usize) -> bool {
 }
 
 /// Lets the other threads go before the calling one, whenever they want the same core.
+///
+/// A low priority alone would not do: a shard that wakes would still wait for the rest of this thread's time slice, which
+/// is some milliseconds. `SCHED_IDLE` would do, but a busy host could then starve the thread.
 pub fn give_way() {
-    // On Linux this acts on one thread. If it is refused, the thread only competes as an equal.
-    let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), 10);
+    let attributes = libc::sched_attr {
+        size: size_of::<libc::sched_attr>() as u32,
+        sched_policy: libc::SCHED_BATCH as u32,
+        sched_flags: 0,
+        sched_nice: 10,
+        sched_priority: 0,
+        // The time slice, in nanoseconds. This is the shortest there is, and Linux before 6.12 ignores it.
+        sched_runtime: 100_000,
+        sched_deadline: 0,
+        sched_period: 0,
+    };
+    // SAFETY: The kernel only reads `attributes`, which states its own size. If it refuses, the thread competes as an equal.
+    unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0) };
 }
 
 /// The lowest memory limit on this process's cgroup and its ancestors. `memory.high` counts too, because beyond it the
