@@ -60,10 +60,10 @@ def arguments() -> argparse.Namespace:
     add(
         "--publish",
         nargs="?",
-        const=PERF.parent / "docs/performance.md",
+        const=PERF.parent / "docs/reference/performance.md",
         type=full_path,
         metavar="PAGE",
-        help="also put the table into this page (default: docs/performance.md), and draw the plots beside it",
+        help="also put the table into this page, and the plots beside it (default: docs/reference/performance.md)",
     )
     return parser.parse_args()
 

@@ -10,7 +10,7 @@ GIB = 1 << 30
 
 @dataclass(frozen=True)
 class Plan:
-    """Times are in seconds, and sizes in bytes. The method in docs/performance.md quotes the defaults."""
+    """Times are in seconds, and sizes in bytes. docs/reference/performance.md quotes the defaults."""
 
     samples: int = 5
     few_samples: int = 3

@@ -1,4 +1,4 @@
-//! The commit log, and the files that are kept beside it. `docs/format.md` describes the bytes.
+//! The commit log, and the files that are kept beside it. `docs/internals/format.md` describes the bytes.
 //!
 //! Shards reserve places in the shared [`Log`] and write [`frame`]s there. The [`Allocator`] keeps segments ready ahead
 //! of them, and the [`Archiver`] indexes, checkpoints, scrubs and expires the segments behind them. The log does not

@@ -11,7 +11,7 @@ use hdrhistogram::Histogram;
 
 use crate::model::{LatencyReport, StageLatency};
 
-/// Each kind of request with each of its stages, as `docs/monitoring.md` explains them. A stage's number is its index
+/// Each kind of request with each of its stages, as `docs/guides/monitoring.md` explains them. A stage's number is its index
 /// here. The last stage of a request is its total, which for a pull leaves out the time for which it was held.
 pub const STAGES: [(&str, &str); 13] = [
     ("send", "decode"),

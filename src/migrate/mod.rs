@@ -1,4 +1,4 @@
-//! Moves a RocketMQ broker, with its history, into a Kerolox broker of the same name. `docs/migrating.md` has the procedure.
+//! Moves a RocketMQ broker, with its history, into a Kerolox broker of the same name. `docs/guides/migrating.md` has the procedure.
 //!
 //! This code is a client of both sides, and keeps no state of its own: the Kerolox broker's log says how far each queue has
 //! been copied and which phase the migration is in. So any step can be killed and run again, from any machine.

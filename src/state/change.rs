@@ -13,7 +13,7 @@
 //! - If it rests on another record, as a group's rules rest on the group, make the coordinator's `Context::stage` log that
 //!   one first, and make `state/repair/` provide it when damage has taken it.
 //! - If its size can vary, count it in the catalog's weight, and call `Context::check_memory` before staging it.
-//! - Give it a name in `kerolox log dump`, a row in `docs/format.md` and a sample in `tests/formats/`.
+//! - Give it a name in `kerolox log dump`, a row in `docs/internals/format.md` and a sample in `tests/formats/`.
 
 use std::sync::Arc;
 

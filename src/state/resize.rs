@@ -1,4 +1,4 @@
-//! Decides the next step of a topic's resize. `docs/resizing.md` describes the phases.
+//! Decides the next step of a topic's resize. `docs/guides/resizing.md` describes the phases.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -1,7 +1,7 @@
 //! Where a reader starts on a queue for which it has no offset.
 //!
 //! A reader is owed every message that was stored since its [`Origin`], however late it first comes to the queue. So
-//! only a reader that is new to the whole topic ever starts at a queue's max offset. `docs/groups.md` lists the rules.
+//! only a reader that is new to the whole topic ever starts at a queue's max offset. `docs/guides/groups.md` lists the rules.
 
 use std::time::Duration;
 

@@ -10,7 +10,7 @@ pub fn unsupported(request_code: i32) -> RequestError {
     })
 }
 
-/// `docs/mqadmin.md` says which command makes each of these requests.
+/// `docs/reference/mqadmin.md` says which command makes each of these requests.
 pub fn reason(request_code: i32) -> Option<&'static str> {
     Some(match request_code {
         306 => "an index goes with its segment, so there is none to clean",

@@ -1,4 +1,4 @@
-# Build from the repository's root: docs/deploying.md has the commands.
+# Build from the repository's root: docs/guides/deploying.md has the commands.
 
 FROM rust:1.95-bookworm AS build
 WORKDIR /source

@@ -18,7 +18,8 @@ DURABILITY = (
 def write(rows: dict[str, Row], out: Path) -> Path:
     rows, report = ordered(rows), out / "report.md"
     times = [[f"`{name}`", row.started, f"{row.seconds} s"] for name, row in rows.items()]
-    parts = ["# Kerolox against its peers", "The method is in docs/performance.md.", "## Figures", figures(rows)]
+    method = "The method is in docs/reference/performance.md."
+    parts = ["# Kerolox against its peers", method, "## Figures", figures(rows)]
     parts += [*details.sections(rows), "## When", summary.markdown(["Row", "Began", "Took"], times)]
     report.write_text("\n\n".join(parts) + "\n")
     return report

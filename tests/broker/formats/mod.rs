@@ -88,7 +88,7 @@ fn the_directories_of_this_version_hold_every_kind_of_record_and_file() {
         kinds.extend(record::iter(&payload(file)[24..], Position(0)).map(|it| it.kind));
     }
     // The first column of the table of kinds.
-    let rows = include_str!("../../../docs/format.md")
+    let rows = include_str!("../../../docs/internals/format.md")
         .split("| Kind |")
         .nth(1)
         .unwrap()

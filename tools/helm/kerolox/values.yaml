@@ -1,4 +1,4 @@
-# docs/deploying.md says how to use this chart.
+# docs/guides/deploying.md says how to use this chart.
 
 # No image is published. Build tools/docker/Dockerfile, and push it to a registry that your cluster can reach.
 image:
@@ -35,7 +35,7 @@ resources:
     memory: 1536Mi
 
 security:
-  # The accounts and their rights, as in docs/security.md. Each gets a generated secret. Set one to null to remove it.
+  # The accounts and their rights, as in docs/guides/security.md. Each gets a generated secret. Set one to null to remove it.
   # `kerolox` commands that run in a pod use the account `admin`.
   accounts:
     admin:
@@ -100,7 +100,7 @@ podSecurityContext:
   runAsGroup: 10911
   fsGroup: 10911
   fsGroupChangePolicy: OnRootMismatch
-  # This profile usually blocks io_uring, and the broker then does without. docs/deploying.md says how to allow it.
+  # This profile usually blocks io_uring, and the broker then does without. docs/guides/deploying.md says how to allow it.
   seccompProfile:
     type: RuntimeDefault
 

@@ -57,7 +57,7 @@ import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;
 
-/** Moves a live RocketMQ, with its history and its accounts, by the steps in docs/migrating.md. */
+/** Moves a live RocketMQ, with its history and its accounts, by the steps in docs/guides/migrating.md. */
 class CutOverTest {
     private static final String REMINDERS = "reminders";
     private static final String DEAD_LETTERS = "%DLQ%mailer";

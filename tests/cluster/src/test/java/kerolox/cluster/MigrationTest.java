@@ -32,7 +32,7 @@ import org.junit.jupiter.api.AfterAll;
 import org.junit.jupiter.api.BeforeAll;
 import org.junit.jupiter.api.Test;
 
-/** Kerolox beside Apache RocketMQ. The numbered steps are those of docs/migrating.md. */
+/** Kerolox beside Apache RocketMQ. The numbered steps are those of docs/guides/migrating.md. */
 class MigrationTest {
     private static final String TOPIC = "orders";
     private static final String OURS = "kerolox-a";

@@ -90,7 +90,7 @@ class ToolsTest {
         Set<String> commands =
                 ((List<?>) field.get(null)).stream()
                         .map(it -> ((SubCommand) it).commandName()).collect(toSet());
-        String firstColumn = Files.readAllLines(Command.source("docs/mqadmin.md")).stream()
+        String firstColumn = Files.readAllLines(Command.source("docs/reference/mqadmin.md")).stream()
                 .filter(line -> line.startsWith("| `")).map(line -> line.split("\\|")[1]).toList().toString();
         assertEquals(96, commands.size());
         assertEquals(commands,
