@@ -82,6 +82,13 @@ serviceMonitor:
   interval: 30s
   labels: {}
 
+# A PrometheusRule with the alerts, for the Prometheus operator. The rules cover every Kerolox that Prometheus scrapes,
+# so give them to one release only.
+prometheusRule:
+  # The text of the rules. Set it with `--set-file prometheusRule.rules=tools/prometheus/alerts.yml`.
+  rules: ""
+  labels: {}
+
 # Keeps a group's pods apart. `required` needs a machine for each pod of a group, and `preferred` does not.
 antiAffinity:
   mode: required
