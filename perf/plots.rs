@@ -1,4 +1,4 @@
-//! Draws the plots that `perf/run` publishes, with the same code as the charts of the status page and of `kerolox bench`.
+//! Draws the plots that `perf/run` publishes, with the same code as the charts of the console and of `kerolox bench`.
 //!
 //! Standard input holds a JSON object that maps the path of each SVG file to its [`Plot`].
 //! `perf/harness/report/plots.py` writes that object and runs this program.

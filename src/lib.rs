@@ -35,6 +35,9 @@ mod server;
 mod plot;
 
 #[cfg(feature = "broker")]
+mod words;
+
+#[cfg(feature = "broker")]
 mod remoting;
 
 #[cfg(feature = "broker")]

@@ -16,12 +16,12 @@ const RULES: Rules = Rules {
     orders: &[
         (
             "",
-            "internals > cli > bench migrate > server > plot > remoting grpc > engine > tier > cluster > client > security > metrics > state \
+            "internals > cli > bench migrate > server > plot words > remoting grpc > engine > tier > cluster > client > security > metrics > state \
              > flush > log > wire > message > model > net > runtime > mutation",
         ),
         (
             "engine",
-            "mod > shard > frontend > dispatcher applier expiry > scheduler > coordinator > waiting_reads > consume > read \
+            "mod > shard > frontend inquiries > dispatcher applier expiry > scheduler > coordinator > waiting_reads > consume > read \
              > tracker append > submission > shared > mailbox > api > session > settings",
         ),
         (

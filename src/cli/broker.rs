@@ -18,6 +18,7 @@ use crate::model::names::AUTO_CREATE_TOPIC;
 use crate::model::queue::{PERM_READ, PERM_WRITE};
 use crate::server::config::options;
 use crate::wire::{Command as Request, broker_config, request, response};
+use crate::words::time;
 
 const DRAIN_POLL: Duration = Duration::from_secs(1);
 /// Producers go on sending by their old route for up to this long.
@@ -185,7 +186,7 @@ async fn list(cluster: &Cluster, as_json: bool) -> Result<()> {
         return print::json(&Vec::from_iter(values));
     }
     let rows = reports.iter().map(|(name, it)| {
-        let retention = retention::in_words(it.retention_ms);
+        let retention = time::in_words(it.retention_ms);
         row![
             name,
             it.cluster,

@@ -7,9 +7,10 @@ use clap::Args;
 use indicatif::ProgressBar;
 
 use super::help::examples;
-use super::{Common, completeness, print, progress, stored, time};
+use super::{Common, completeness, print, progress, stored};
 use crate::client::ResetTo;
 use crate::client::messages::{Filter, Stored, TopicReader};
+use crate::words::time;
 
 /// The arguments of `kerolox consume`.
 #[derive(Args)]

@@ -12,7 +12,7 @@ use super::help::examples;
 use super::print::{self, row};
 use crate::client::Cluster;
 use crate::metrics::latency::WINDOW_MAX;
-use crate::model::{LatencyReport, StageLatency};
+use crate::model::LatencyReport;
 use crate::wire::{request, response};
 
 const REFRESH: Duration = Duration::from_secs(1);
@@ -86,13 +86,10 @@ fn print_report(broker: &str, report: &LatencyReport) -> Result<()> {
         return print::line(format!("{broker}: no send or pull was answered in the last {seconds} s."));
     }
     print::line(format!("{broker}, the last {seconds} s:"))?;
-    let is_work = |it: &&StageLatency| !matches!(&*it.stage, "total" | "held");
     let rows = stages.iter().map(|it| {
-        let siblings = stages.iter().filter(|other| other.request == it.request);
-        let slowest = siblings.filter(is_work).max_by_key(|it| it.p99_us);
         let [p50, p90, p99, p999, max] = [it.p50_us, it.p90_us, it.p99_us, it.p999_us, it.max_us]
             .map(|us| format!("{:.3}", us as f64 / 1e3));
-        let note = if slowest == Some(it) { "<- slowest at p99" } else { "" };
+        let note = if report.slowest(&it.request) == Some(it) { "<- slowest at p99" } else { "" };
         row![it.request, it.stage, it.count, p50, p90, p99, p999, max, note]
     });
     print::table(["REQUEST", "STAGE", "COUNT", "P50 MS", "P90", "P99", "P99.9", "MAX", ""], rows)

@@ -29,7 +29,7 @@ mod progress;
 mod retention;
 mod send;
 mod stored;
-mod time;
+
 mod topic;
 
 use std::process::ExitCode;

@@ -1,17 +1,17 @@
 //! Parses a new retention, and says how many unread messages it would drop.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use anyhow::Result;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
 use super::confirm::Consent;
-use super::{print, time};
+use super::print;
 use crate::client::{BrokerTopic, Cluster, LISTING_REQUESTS, messages};
 use crate::model::topic_status::RetentionStatus;
 use crate::server::config::options;
+use crate::words::time;
 
 pub const DEFAULT: &str = "default";
 
@@ -25,16 +25,6 @@ pub fn parse(text: &str) -> Result<Override, String> {
         return Ok(Override(None));
     }
     Ok(Override(Some(options::retention(text)?.as_millis().try_into().unwrap_or(u64::MAX))))
-}
-
-pub fn in_words(retention_ms: u64) -> String {
-    let (days, rest_ms) = (retention_ms / 86_400_000, retention_ms % 86_400_000);
-    // The library would count a year in days of 24 h as months, days, hours, minutes and seconds.
-    match (days, humantime::format_duration(Duration::from_millis(rest_ms))) {
-        (0, rest) => rest.to_string(),
-        (days, _) if rest_ms == 0 => format!("{days}d"),
-        (days, rest) => format!("{days}d {rest}"),
-    }
 }
 
 /// What a shorter retention would drop at once.

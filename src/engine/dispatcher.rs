@@ -13,7 +13,7 @@ use super::coordinator::{check_heartbeat, check_namespace};
 use super::mailbox::{
     Callee, CoordinatorMessage, DecisionJob, FIRST_SHARD, Fetch, GroupProgressScan, Mailbox, OffsetJob,
     OnAnswer, Read, ReadKind, SchedulerMessage, Search, SendBack, ShardMessage, TimeSearch, TopicScan,
-    TopicScanGoal, subscribed_topics,
+    TopicScanGoal,
 };
 use super::read::lookup;
 use super::session::Pool;
@@ -109,6 +109,10 @@ fn dispatch(request: Request, batcher: &mut Batcher, cx: &mut Submission) -> Res
                 ReadKind::Search(Search::Entries(key, offsets)),
                 count * QUEUE_BYTES,
             )?;
+        }
+        Request::Consumption(queue, offset) => {
+            let key = cx.find_queue(queue)?;
+            cx.start_read(cx.mailbox.owner(key), ReadKind::Search(Search::Consumption(key, offset)), 0)?;
         }
         Request::BrokerStatus => {
             let search = Search::OldestMessage { from: Position(0), oldest_ms: None };
@@ -217,7 +221,7 @@ fn group_scan(
     catalog: &Catalog,
 ) -> Result<GroupProgressScan> {
     if names.is_empty() && !matches!(query, GroupQuery::AllProgress { .. }) {
-        let topics = subscribed_topics(&group, catalog);
+        let topics = catalog.subscribed_topics(&group);
         let scan = GroupProgressScan::new(group, query, topics);
         return Ok(GroupProgressScan { has_two_passes: true, is_first_pass: true, ..scan });
     }

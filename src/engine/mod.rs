@@ -8,6 +8,7 @@
 mod shard;
 
 mod frontend;
+mod inquiries;
 
 mod dispatcher;
 

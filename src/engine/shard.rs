@@ -15,7 +15,8 @@ use super::coordinator::{self, CatalogWriter, Coordinator};
 use super::dispatcher::Dispatcher;
 use super::expiry::Expirer;
 use super::frontend::Frontend;
-use super::mailbox::{CoordinatorMessage, Mailbox, ReadKind, ShardMessage};
+use super::inquiries::Inquiries;
+use super::mailbox::{CoordinatorMessage, Inquiry, Mailbox, ReadKind, ShardMessage};
 use super::read::{ReadContext, Wait, Wakeups, scans};
 use super::scheduler::{self, Scheduler};
 use super::session::{Pool, Pools, Session};
@@ -55,6 +56,8 @@ pub struct Shard<F> {
     tracker: Tracker,
     entries: Vec<Entry>,
     first: Option<FirstShard>,
+    /// The first shard opens this when the console first asks something.
+    inquiries: Option<Inquiries>,
     next_second: Instant,
     opened_sessions: u64,
     /// While stopping: every request from this shard's sessions has been answered.
@@ -108,6 +111,7 @@ impl<F: Frontend> Shard<F> {
             wakeups: Wakeups::default(),
             entries: Vec::new(),
             first,
+            inquiries: None,
             next_second: now.instant,
             opened_sessions: 0,
             is_quiet: false,
@@ -336,9 +340,9 @@ impl<F: Frontend> Shard<F> {
                 scans::visit_topic(scan, queues, &tracker.resizes, shared, mailbox)
             }
             ShardMessage::MetricsScan(mut scan) => {
-                scan.overview.connections += self.frontend.session_count();
-                scan.overview.cache += self.reader.figures();
-                scan.overview.offsets.dropped_commits += tracker.dropped_commits;
+                scan.survey.overview.connections += self.frontend.session_count();
+                scan.survey.overview.cache += self.reader.figures();
+                scan.survey.overview.offsets.dropped_commits += tracker.dropped_commits;
                 scans::visit_metrics(scan, &applier.state, catalog, shared, mailbox);
             }
             ShardMessage::Fanout(id, change) => {
@@ -353,9 +357,23 @@ impl<F: Frontend> Shard<F> {
                 output: Output::Response(_, Response::DeadLetterStored(id)),
                 ..
             }) => lease::acknowledge_dead_letter(id, shared, mailbox),
-            ShardMessage::Outbound(outbound) => self.frontend.deliver(outbound, now.instant),
+            ShardMessage::Outbound(outbound) => match &mut self.inquiries {
+                Some(inquiries) if inquiries.session.id == outbound.unsent.session().id => {
+                    inquiries.deliver(outbound.output)
+                }
+                _ => self.frontend.deliver(outbound, now.instant),
+            },
+            ShardMessage::Inquiry(inquiry) => self.handle_inquiry(*inquiry, now),
             ShardMessage::Resume(permit, error) => self.frontend.resume(permit.session().id, error),
         }
+    }
+
+    fn handle_inquiry(&mut self, inquiry: Inquiry, now: Now) {
+        let nowhere = ([0, 0, 0, 0], 0).into();
+        let mut inquiries =
+            self.inquiries.take().unwrap_or_else(|| Inquiries::new(self.open_session(nowhere, nowhere)));
+        inquiries.submit(inquiry, &mut self.dispatcher().1, now);
+        self.inquiries = Some(inquiries);
     }
 
     fn handle_after_commit(&mut self, action: AfterCommit, outcome: Result<()>, now: Now) {

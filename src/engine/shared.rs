@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use arc_swap::{ArcSwap, Guard};
 use tokio::sync::oneshot;
 
-use super::mailbox::{FIRST_SHARD, Inbox, MetricsScan, ShardMessage};
+use super::api::{Question, Response};
+use super::mailbox::{FIRST_SHARD, Inbox, Inquiry, MetricsScan, ShardMessage};
 use super::session::Session;
 use super::settings::{Budget, Settings};
 use crate::cluster::announcer::{Announcer, Takeover};
@@ -16,10 +17,11 @@ use crate::flush::{Progress, Unconfirmed};
 use crate::log::{Log, Position, QueueKey, TopicId, frame};
 use crate::message::Schedule;
 use crate::message::schedule::Kind;
-use crate::metrics::Overview;
+use crate::metrics::Survey;
 use crate::model::broker::MigrationPhase;
 use crate::model::{ErrorKind, LogEpoch, MemberStatus, RequestError, Result, names};
 use crate::runtime::Doorbell;
+use crate::security::Principal;
 use crate::state::{Catalog, Consumers, Queues, State, Topic, pending};
 
 /// The settings, the handles of the other threads, and the newest snapshots of the catalog. It holds no shard's state,
@@ -146,11 +148,25 @@ impl Shared {
     }
 
     /// Starts a walk over all queues, so ask for one at a time. It fails if the shards stop first.
-    pub fn overview(&self) -> oneshot::Receiver<Overview> {
+    pub fn survey(&self) -> oneshot::Receiver<Survey> {
         let (reply, receiver) = oneshot::channel();
-        let (overview, messages, consumed) = Default::default();
-        let scan = Box::new(MetricsScan { overview, messages, consumed, reply });
+        let scan = Box::new(MetricsScan { survey: Survey::default(), reply });
         self.inboxes[FIRST_SHARD].push(vec![ShardMessage::MetricsScan(scan)]);
+        receiver
+    }
+
+    /// Asks the engine from another thread. Without an account, no right is checked. It fails if the shards stop first.
+    pub fn ask(
+        &self,
+        question: Question,
+        account: Option<Arc<Principal>>,
+    ) -> oneshot::Receiver<Result<Response>> {
+        let (reply, receiver) = oneshot::channel();
+        self.inboxes[FIRST_SHARD].push(vec![ShardMessage::Inquiry(Box::new(Inquiry {
+            question,
+            account,
+            reply,
+        }))]);
         receiver
     }
 

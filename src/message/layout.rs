@@ -46,6 +46,15 @@ impl Layout {
         survives_bad_bodies: false,
     };
 
+    /// For a reader that can parse everything, so that no message has to be changed.
+    pub const AS_STORED: Layout = Layout {
+        has_ipv6_hosts: true,
+        has_zlib: true,
+        has_lz4_and_zstd: true,
+        topic_length: TopicLength::ByMagic,
+        survives_bad_bodies: true,
+    };
+
     /// Refuses a topic whose messages the client could only get under another topic's name. Retry topics pass, because
     /// clients give those messages their first topic's name anyway.
     pub fn check_topic(self, topic: &str) -> Result<(), RequestError> {

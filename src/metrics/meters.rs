@@ -143,6 +143,19 @@ impl Meters {
         }
     }
 
+    /// Each measured topic's stored messages in a second, over the last minute.
+    pub fn stored_rates(&self, now: Instant) -> BTreeMap<TopicId, f64> {
+        let second = self.uptime(now).as_secs();
+        let stored = self.flows.iter().take_while(|((measure, ..), _)| *measure == Measure::Stored);
+        stored
+            .map(|(&(_, topic, _), meter)| (topic, meter.read(Span::Minute, BUCKETS, second).per_second))
+            .collect()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.flows.len() >= self.flows_max
+    }
+
     /// The broker's rate over about ten seconds, a minute and ten minutes, which are the windows that RocketMQ reports.
     pub fn recent_rates(&self, measure: Measure, now: Instant) -> [f64; 3] {
         let (meter, second) = (&self.total(measure).meter, self.uptime(now).as_secs());

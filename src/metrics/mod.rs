@@ -3,7 +3,9 @@
 pub mod latency;
 pub mod meters;
 pub mod overview;
+mod survey;
 
 pub use latency::{Count, Latencies, Recorder, Trace};
 pub use meters::{Flow, Measure, Meters, Reading, Span};
-pub use overview::{GroupRow, Messages, Overview, TopicRow, Traffic};
+pub use overview::{GroupRow, Overview, TopicRow, Traffic};
+pub use survey::Survey;

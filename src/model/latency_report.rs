@@ -10,6 +10,14 @@ pub struct LatencyReport {
     pub stages: Vec<StageLatency>,
 }
 
+impl LatencyReport {
+    /// The stage of a send or of a pull with the highest p99. A pull's wait for a message is no work, so it does not count.
+    pub fn slowest(&self, request: &str) -> Option<&StageLatency> {
+        let stages = self.stages.iter().filter(|it| it.request == request);
+        stages.filter(|it| !matches!(&*it.stage, "total" | "held")).max_by_key(|it| it.p99_us)
+    }
+}
+
 /// The percentiles of the time that one kind of request spent in one stage.
 #[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
 pub struct StageLatency {

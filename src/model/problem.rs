@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 /// The most bytes in each text of a problem. Problems travel in every report of their node.
 const TEXT_BYTES_MAX: usize = 400;
 
-/// One thing that is wrong, and what to do about it. `cluster status`, `doctor` and the status page list these.
+/// One thing that is wrong, and what to do about it. `cluster status`, `doctor` and the console list these.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Problem {
     /// A fixed name in snake case, for programs.

@@ -1,4 +1,4 @@
-//! Line charts as SVG, and the HTML page that holds them. The status page, the benchmark's report and `perf/plots.rs`
+//! Line charts as SVG, and the HTML page that holds them. The console, the benchmark's report and `perf/plots.rs`
 //! all draw with this module. A page loads nothing else and runs no script.
 
 mod axis;

@@ -1,4 +1,4 @@
-//! What the scrub has found in a data directory, for the metrics and the status page.
+//! What the scrub has found in a data directory, for the metrics and the console.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

@@ -76,7 +76,7 @@ pub(crate) async fn serve(options: Options) -> anyhow::Result<()> {
             tokio::spawn(serve_names(port, slots, node.clone()));
         }
         if let Some(port) = http_port {
-            tokio::spawn(http::serve(port, node.clone()));
+            tokio::spawn(http::serve(port, node.clone(), namesrv));
         }
         let [namesrv, http] =
             [namesrv, http].map(|address| address.map_or("off".into(), |it| it.to_string()));

@@ -1,6 +1,7 @@
 //! The catalog: topics, groups, subscriptions, origins, locks and epochs. It is all the logged state that belongs
 //! neither to one queue nor to the pending messages.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -151,6 +152,13 @@ impl Catalog {
 
     pub fn subscribers(&self, topic: &str) -> impl Iterator<Item = &Group> {
         self.groups().filter(move |it| it.subscriptions.contains_key(topic)).map(|it| &it.settings)
+    }
+
+    /// The topics that a group subscribes to. A broadcast group has no offset in any, so it counts as having none.
+    pub fn subscribed_topics(&self, group: &str) -> BTreeSet<TopicId> {
+        let known = self.group(group).filter(|group| !group.settings.is_broadcast);
+        let names = known.iter().flat_map(|group| group.subscriptions.keys());
+        names.filter_map(|name| self.topic(name)).map(|(id, _)| id).collect()
     }
 
     pub fn group(&self, name: &str) -> Option<&GroupEntry> {

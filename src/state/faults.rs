@@ -13,7 +13,7 @@ pub fn among<'a, P: 'a>(members: impl Iterator<Item = &'a Member<P>>) -> Vec<Fau
     let twin = members.iter().find(|member| !ids.insert(&member.client_id)).map(|member| Fault {
         kind: FaultKind::SharedClientId,
         detail: format!(
-            "two members have the client id {}, so both take the same queues: give each its own instance name",
+            "two members have the client id {}, so tools cannot tell them apart: give each its own instance name",
             excerpt(&member.client_id)
         ),
     });
@@ -37,7 +37,7 @@ fn difference<P>(one: &Member<P>, other: &Member<P>) -> Option<Fault> {
     let quote =
         |filter: Option<&Vec<&str>>| filter.map_or("nothing".into(), |words| excerpt(&words.join(" || ")));
     let detail = format!(
-        "of topic {}, member {} wants {} and member {} wants {}, so messages are skipped or left waiting",
+        "of topic {}, member {} wants {} and member {} wants {}, so messages take a detour or are left waiting",
         excerpt(topic),
         excerpt(&one.client_id),
         quote(ours.get(topic)),

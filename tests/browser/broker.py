@@ -21,6 +21,11 @@ class Broker:
         """What a command that must succeed prints."""
         return subprocess.check_output([KEROLOX, *args], env={"NAMESRV_ADDR": self.name_server}, text=True)
 
+    def run_line(self, line: str) -> str:
+        """The same for a line that begins with `kerolox`, as a shell runs it."""
+        script = f'kerolox() {{ "$PROGRAM" "$@"; }}; {line}'
+        return subprocess.check_output(["/bin/sh", "-c", script], env={"PROGRAM": KEROLOX}, text=True)
+
 
 @contextmanager
 def serving(data: Path) -> Iterator[Broker]:

@@ -17,9 +17,9 @@ PATIENCE_SECONDS = 90
 FLAGS = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 # The name of each view, its width in pixels and its colour scheme. A page is left in the last.
 VIEWS: list[tuple[str, int, Literal["light", "dark"]]] = [
-    ("narrow", 420, "light"),
-    ("dark", 1200, "dark"),
-    ("light", 1200, "light"),
+    ("phone", 390, "light"),
+    ("dark", 1280, "dark"),
+    ("light", 1280, "light"),
 ]
 
 
@@ -39,7 +39,7 @@ class Browser:
         page.on("request", lambda request: requested.add(request.url))
         page.on("console", lambda message: logged.append(message))
         page.goto(url)
-        # The status page reloads itself, which must not happen between two checks.
+        # Some pages reload themselves, which must not happen between two checks.
         page.evaluate("window.stop()")
         for view, width, scheme in VIEWS:
             page.emulate_media(color_scheme=scheme)

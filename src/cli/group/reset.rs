@@ -5,10 +5,11 @@ use clap::Args;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 
+use crate::cli::Common;
 use crate::cli::help::examples;
 use crate::cli::print::{self, or_dash, row};
-use crate::cli::{Common, time};
 use crate::client::{Cluster, LISTING_REQUESTS, ResetTo, messages};
+use crate::words::time;
 
 /// The arguments of `kerolox group reset`.
 #[derive(Args)]

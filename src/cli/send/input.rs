@@ -9,12 +9,12 @@ use tokio::sync::mpsc;
 
 use super::json_line;
 use super::outgoing::{Metadata, Outgoing};
-use crate::cli::time;
 use crate::client::messages::{self, Receipt, WriteRequest};
 use crate::client::{Cluster, Error, Queue};
 use crate::message::properties;
 use crate::message::send::Item;
 use crate::model::names;
+use crate::words::time;
 
 const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
 /// A batch stays within both limits, unless it is one larger message.

@@ -11,10 +11,10 @@ use serde_json::Value;
 
 use super::outgoing::{Due, Metadata};
 use crate::cli::stored::PLACE_FIELDS;
-use crate::cli::time;
 use crate::client::messages::SPENT_PROPERTIES;
 use crate::message::properties::{KEYS, ORIGIN_ID, RETRY_TOPIC, TAGS, UNIQUE_KEY};
 use crate::model::excerpt;
+use crate::words::time;
 
 const AS_BODIES: &str = "to send each line as it is, leave out --format jsonl";
 

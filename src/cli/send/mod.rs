@@ -25,9 +25,10 @@ use serde_json::json;
 
 use super::help::examples;
 use super::interrupt::Interrupt;
-use super::{Common, print, progress, time};
+use super::{Common, print, progress};
 use crate::client::messages::{self, Receipt};
 use crate::client::{Cluster, Queue};
+use crate::words::time;
 
 /// The arguments of `kerolox send`.
 #[derive(Args)]

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
 
-use crate::cli::time;
 use crate::client::unique_id;
 use crate::message::properties::{self, *};
 use crate::message::schedule::Context;
 use crate::message::send::inspect;
 use crate::message::{DelayLevels, Schedule};
 use crate::model::excerpt;
+use crate::words::time;
 
 /// Leaves room for the properties that a broker adds.
 const PROPERTY_BYTES_MAX: usize = properties::BYTES_MAX - 512;

@@ -17,6 +17,7 @@ use super::{Common, Deletion, Named, completeness, progress};
 use crate::model::names;
 use crate::wire::response;
 use crate::wire::route::MESSAGE_TYPE;
+use crate::words::time;
 
 /// The subcommands of `kerolox topic`.
 #[derive(Subcommand)]
@@ -170,7 +171,7 @@ async fn create(
             && new_ms != old.ms
             && (old.is_own || status.queues.iter().any(|it| it.last_store_ms.is_some()))
         {
-            let retention = retention::in_words(old.ms);
+            let retention = time::in_words(old.ms);
             bail!(
                 "topic {name} exists already, with a retention of {retention}: change that with `kerolox topic update`"
             );

@@ -12,6 +12,7 @@ use crate::cli::help::examples;
 use crate::cli::{Common, print, progress};
 use crate::client::{BrokerTopic, Cluster, Error};
 use crate::model::Phase;
+use crate::words;
 
 const POLL: Duration = Duration::from_millis(500);
 /// A resize outlives a restart of its broker, so waiting for one does too.
@@ -57,7 +58,7 @@ impl Resize {
             given_up.extend(brokers.iter().flat_map(|broker| broker.status.blockers.clone()));
             for blocker in &given_up {
                 let messages = print::count(blocker.messages, "message");
-                eprintln!("Forcing: {} gives up {messages}.", status::who(blocker));
+                eprintln!("Forcing: {} gives up {messages}.", words::topic::who(blocker));
             }
             cluster.resize_topic(name, self.queues, true).await?;
         }
@@ -135,6 +136,6 @@ impl Resize {
 }
 
 fn progress(BrokerTopic { broker, status, .. }: &BrokerTopic) -> String {
-    let blockers = status.blockers.iter().map(|blocker| format!("\n  {}", status::blocker(blocker)));
-    format!("{broker}: {}{}", status::phase(status), blockers.collect::<String>())
+    let blockers = status.blockers.iter().map(|blocker| format!("\n  {}", words::topic::blocker(blocker)));
+    format!("{broker}: {}{}", words::topic::phase(status), blockers.collect::<String>())
 }

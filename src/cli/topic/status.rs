@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use crate::cli::print::{self, count, row};
-use crate::cli::retention::in_words;
+
 use crate::client::{BrokerTopic, Cluster};
 use crate::model::topic_status::RetentionStatus;
-use crate::model::{Blocker, Phase, Reason, TopicStatus};
+use crate::words::time::in_words;
+use crate::words::topic::{blocker, group_kind, phase};
 
 pub fn print_in_full(topic: &str, on_broker: &BrokerTopic) -> anyhow::Result<()> {
     let BrokerTopic { broker, address, status } = on_broker;
@@ -31,14 +32,8 @@ pub fn print_in_full(topic: &str, on_broker: &BrokerTopic) -> anyhow::Result<()>
     if status.groups.is_empty() {
         return Ok(());
     }
-    let groups = status.groups.iter().map(|group| {
-        let kind = match (group.broadcast, group.orderly) {
-            (true, _) => "broadcast",
-            (_, true) => "orderly",
-            _ => "concurrent",
-        };
-        row![group.group, kind, group.members]
-    });
+    let groups =
+        status.groups.iter().map(|it| row![it.group, group_kind(it.broadcast, it.orderly), it.members]);
     print::line("")?;
     print::table(["GROUP", "KIND", "MEMBERS"], groups)
 }
@@ -54,46 +49,6 @@ fn describe_retention(retention: &RetentionStatus) -> String {
         ));
     }
     text
-}
-
-pub fn phase(status: &TopicStatus) -> String {
-    let (read, target) = (status.read_queues, status.target_read_queues);
-    match status.phase {
-        Phase::Steady => "steady".into(),
-        Phase::Opening => format!("opening, from {read} to {target} queues"),
-        Phase::AwaitingReaders => {
-            let (active, target) = (status.active_queues, status.target_active_queues);
-            format!("awaiting readers, before writes go from {active} to {target} queues")
-        }
-        Phase::Draining => format!("draining, before reads go from {read} to {target} queues"),
-    }
-}
-
-pub fn blocker(blocker: &Blocker) -> String {
-    let who = who(blocker);
-    let messages = count(blocker.messages, "message");
-    match blocker.reason {
-        Reason::NotPulling => format!("{who} has not pulled every new queue"),
-        Reason::Behind => format!("{who} has {messages} to go"),
-        Reason::Offline => format!("{who} is offline, with {messages} to go"),
-        Reason::Silent => format!("{who} has not said how far it is, and has up to {messages} to go"),
-        Reason::Vanished if blocker.messages == 0 => format!("{who} is gone, and may be back"),
-        Reason::Vanished => format!("{who} is gone, and may be back for up to {messages}"),
-        Reason::NoGroup => format!("no group reads this topic, and the retiring queues hold {messages}"),
-        Reason::NoMemory => "the groups' offsets on the new queues would not fit: raise --memory".into(),
-    }
-}
-
-/// Names the group or member that holds up a resize. A client can choose any id, so the id is quoted and escaped.
-pub fn who(blocker: &Blocker) -> String {
-    match (&blocker.group, &blocker.member) {
-        (Some(group), Some(member)) => format!("member {member:?} of broadcast group {group}"),
-        (Some(group), None) if blocker.reason == Reason::Vanished => {
-            format!("any earlier member of broadcast group {group}")
-        }
-        (Some(group), None) => format!("group {group}"),
-        (None, _) => "any later group".into(),
-    }
 }
 
 /// Returns a warning for each group that has, or after the resize will have, more members than there are queues.

@@ -9,6 +9,7 @@ use crate::cli::help::examples;
 use crate::cli::retention::{self, Cut, Override};
 use crate::cli::{Common, print};
 use crate::model::queue::{PERM_READ, PERM_WRITE};
+use crate::words::time;
 
 /// The arguments of `kerolox topic update`.
 #[derive(Args)]
@@ -82,9 +83,7 @@ impl Update {
             );
         }
         let retention = retention_ms.map(|ms| {
-            ms.map_or("the broker's retention".into(), |ms| {
-                format!("a retention of {}", retention::in_words(ms))
-            })
+            ms.map_or("the broker's retention".into(), |ms| format!("a retention of {}", time::in_words(ms)))
         });
         let settings =
             Vec::from_iter(permission.map(|it| format!("the permission {it}")).into_iter().chain(retention));

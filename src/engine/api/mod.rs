@@ -6,11 +6,13 @@
 mod lease;
 mod notice;
 mod output;
+mod question;
 mod request;
 mod response;
 
 pub use lease::*;
 pub use notice::{Call, CallAnswer, CallId, MemberId, Notice, ReplyMessage};
 pub use output::{Outbound, Output};
+pub use question::Question;
 pub use request::*;
 pub use response::*;

@@ -48,6 +48,8 @@ pub enum Request<'a> {
         from: QueueOffset,
         count: usize,
     },
+    /// How far each of a queue's readers has got with the message at this offset.
+    Consumption(QueueName<'a>, QueueOffset),
     /// Have a group consume a message again later, or make a dead letter of it.
     SendBack(SendBackRequest),
     /// Decide the timer or the half message that has this id.

@@ -75,6 +75,8 @@ pub enum Response {
     Groups(Vec<Name>),
     TopicStatus(Box<TopicStatus>),
     Readers(Vec<KnownReader>),
+    /// By reader.
+    Consumption(Vec<(Name, Consumption)>),
     GroupProgress {
         queues: Vec<(MessageQueue, QueueProgress)>,
         per_second: f64,
@@ -110,6 +112,7 @@ impl Response {
             }
             Response::TopicStats { queues, .. } => weigh(queues),
             Response::TopicStatus(it) => weigh(&it.queues) + weigh(&it.groups) + weigh(&it.blockers),
+            Response::Consumption(readers) => weigh(readers),
             Response::Readers(readers) => weigh(readers),
             Response::GroupProgress { queues, .. } => weigh(queues),
             Response::GroupStatus(it) => weigh(&it.members) + weigh(&it.queues) + weigh(&it.faults),
@@ -175,6 +178,17 @@ pub enum PullStatus {
     NoMatchedMessage,
     /// The offset is outside the queue, or has been reset.
     OffsetMoved,
+}
+
+/// How far one reader has got with one message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum Consumption {
+    Waiting,
+    /// A pull has returned it, and the reader's offset has not passed it yet.
+    Pulled,
+    /// It has been delivered this often, and is not acknowledged yet.
+    Leased(u32),
+    Consumed,
 }
 
 /// The members of a consumer group that are online, and what they read.

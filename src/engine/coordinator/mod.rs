@@ -194,7 +194,7 @@ impl Coordinator {
                 GroupQuery::HealthCheck => health.log_faults(&scan, &groups.members, cx.catalog(), cx.now),
             },
             CoordinatorMessage::MetricsScanned(scan) => {
-                stats.complete_overview(*scan, &groups.members, resizer, health, cx);
+                stats.complete_survey(*scan, &groups.members, resizer, health, cx);
             }
             CoordinatorMessage::Counted(flows, latencies) => stats.add(flows, latencies, cx.now),
             CoordinatorMessage::ExpiredUnread(counts) => stats.expired_unread.add(counts),

@@ -8,7 +8,7 @@ use super::filters::GroupMembers;
 use super::resizer::groups_of;
 use super::writer::Context;
 use crate::engine::api::{ClientInfo, ConsumerGroupInfo, GroupQuery, Response};
-use crate::engine::mailbox::{FIRST_SHARD, GroupProgressScan, ProgressRow, ReadKind, subscribed_topics};
+use crate::engine::mailbox::{FIRST_SHARD, GroupProgressScan, ProgressRow, ReadKind};
 use crate::engine::session::{Pool, ReplyTo, Session};
 use crate::log::TopicId;
 use crate::model::{
@@ -53,7 +53,7 @@ impl HealthCheck {
         self.logged.retain(|group, _| members.has_any(group));
         for group in groups {
             let reply_to = ReplyTo { permit: session.permit(Pool::Reads, 1024), request: None };
-            let topics = subscribed_topics(&group, cx.catalog());
+            let topics = cx.catalog().subscribed_topics(&group);
             let scan = GroupProgressScan::new(group, GroupQuery::HealthCheck, topics);
             cx.mailbox.start_read(FIRST_SHARD, reply_to, ReadKind::GroupProgress(scan));
         }

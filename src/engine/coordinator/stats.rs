@@ -1,6 +1,6 @@
 //! The rates and the latencies of the whole broker, and the reports that are made of them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use super::filters::GroupMembers;
@@ -9,16 +9,14 @@ use super::resizer::Resizer;
 use super::unread::ExpiredUnread;
 use super::writer::Context;
 use crate::engine::api::{BrokerStatus, MessageCounts, Response, TopicProgress};
-use crate::engine::mailbox::{GroupProgressScan, MetricsScan, ProgressRow, subscribed_topics};
+use crate::engine::mailbox::{GroupProgressScan, MetricsScan, ProgressRow};
 use crate::metrics::latency::WINDOW_MAX;
 
 use crate::log::{QueueKey, TopicId};
 use crate::metrics::overview::ROWS_MAX;
-use crate::metrics::{
-    Count, Flow, GroupRow, Latencies, Measure, Messages, Meters, Overview, Span, TopicRow, Traffic,
-};
-use crate::model::{ErrorKind, MessageQueue, Name, QueueProgress, QueueStats, Result};
-use crate::state::{Catalog, QueueSnapshot};
+use crate::metrics::{Count, Flow, GroupRow, Latencies, Measure, Meters, Overview, Span, Traffic};
+use crate::model::{ErrorKind, MessageQueue, QueueProgress, QueueStats, Result};
+use crate::state::QueueSnapshot;
 
 const SPANS: [Span; 3] = [Span::Minute, Span::Hour, Span::Day];
 
@@ -157,8 +155,8 @@ impl Stats {
         progress.collect()
     }
 
-    /// Adds what only the coordinator knows, and hands the overview to whoever asked for it.
-    pub fn complete_overview(
+    /// Adds what only the coordinator knows, and hands the survey to whoever asked for it.
+    pub fn complete_survey(
         &self,
         scan: MetricsScan,
         members: &GroupMembers,
@@ -166,21 +164,11 @@ impl Stats {
         health: &HealthCheck,
         cx: &Context,
     ) {
-        let MetricsScan { overview, messages, consumed, reply } = scan;
-        let topics = cx.catalog().topics().take(ROWS_MAX).map(|(id, topic)| TopicRow {
-            name: topic.name.clone(),
-            read_queues: topic.read_queues,
-            active_queues: topic.active_queues,
-            target_queues: topic.target.read_queues,
-            phase: topic.phase(),
-            blockers: resizer.blockers(id).to_vec(),
-            messages: messages.get(&id).copied().unwrap_or_default(),
-            per_second: self.per_second((Measure::Stored, id, None), cx.now),
-        });
+        let MetricsScan { mut survey, reply } = scan;
         let names: BTreeSet<_> =
-            cx.catalog().groups().map(|group| &group.settings.name).chain(consumed.keys()).collect();
+            cx.catalog().groups().map(|group| &group.settings.name).chain(survey.consumed.keys()).collect();
         let mut room = ROWS_MAX;
-        let groups = names.iter().take(ROWS_MAX).map(|&name| {
+        let groups = names.into_iter().map(|name| {
             let client_ids: BTreeSet<_> =
                 members.of(name).take(room).map(|it| it.client_id.clone()).collect();
             room -= client_ids.len();
@@ -188,7 +176,7 @@ impl Stats {
                 name: name.clone(),
                 member_count: members.of(name).count(),
                 client_ids: client_ids.into_iter().collect(),
-                lags: lags(name, consumed.get(name).cloned().unwrap_or_default(), &messages, cx.catalog()),
+                lags: Vec::new(),
                 expired_unread: self.expired_unread.of(name, cx.catalog()),
                 faults: health.faults(name),
             }
@@ -198,18 +186,20 @@ impl Stats {
                 self.counts(measure, cx.now);
             Traffic { count, per_second }
         };
-        // Whoever asked may have gone.
-        let _ = reply.send(Overview {
-            topics: topics.collect(),
+        survey.overview = Overview {
+            catalog: cx.catalog().clone(),
             groups: groups.collect(),
-            topic_count: cx.catalog().topics().count(),
-            group_count: names.len(),
             stored: traffic(Measure::Stored),
             pulled: traffic(Measure::Pulled),
             pending: cx.shared.pending_counts(),
             latencies: self.latencies.clone(),
-            ..overview
-        });
+            ..survey.overview
+        };
+        survey.rates = self.meters.stored_rates(cx.now);
+        survey.has_all_rates = !self.meters.is_full();
+        survey.blockers = cx.catalog().resizing().map(|id| (id, resizer.blockers(id).to_vec())).collect();
+        // Whoever asked may have gone.
+        let _ = reply.send(survey);
     }
 }
 
@@ -225,21 +215,4 @@ fn progress_of(rows: &[ProgressRow], cx: &Context) -> Vec<(MessageQueue, QueuePr
         Some((cx.queue_name(row.key)?, progress))
     });
     queues.collect()
-}
-
-/// A group's lag on each topic that it subscribes to or has an offset in.
-fn lags(
-    group: &str,
-    mut consumed: BTreeMap<TopicId, u64>,
-    messages: &BTreeMap<TopicId, Messages>,
-    catalog: &Catalog,
-) -> Vec<(Name, u64)> {
-    for id in subscribed_topics(group, catalog) {
-        consumed.entry(id).or_default();
-    }
-    let lags = consumed.into_iter().filter_map(|(id, passed)| {
-        let retained = messages.get(&id).map_or(0, |messages| messages.routed);
-        Some((catalog.topic_by_id(id)?.name.clone(), retained.saturating_sub(passed)))
-    });
-    lags.collect()
 }

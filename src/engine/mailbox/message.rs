@@ -5,19 +5,21 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
+use tokio::sync::oneshot;
+
 use super::batch::AppendBatch;
 use super::reads::Read;
 use super::scans::{GroupProgressScan, MetricsScan, TopicScan};
 use crate::cluster::OtherReaders;
 use crate::engine::api::{
     AssignmentRequest, Call, CallAnswer, CoordinatorRequest, Decision, LeaseAction, LeaseId, MemberId,
-    OffsetRequest, Outbound, Response,
+    OffsetRequest, Outbound, Question, Response,
 };
 use crate::engine::session::{Permit, ReplyTo};
 use crate::log::{Expiry, Position, QueueKey, TopicId};
 use crate::metrics::{Count, Flow};
 use crate::model::{Name, QueueOffset, RequestError, Result, Route};
-use crate::security::Caller;
+use crate::security::{Caller, Principal};
 use crate::state::ConnectionId;
 use crate::state::change::Resource;
 
@@ -39,10 +41,18 @@ pub enum ShardMessage {
     // To the first shard.
     Coordinator(Box<CoordinatorMessage>),
     Scheduler(Box<SchedulerMessage>),
+    Inquiry(Box<Inquiry>),
     // To the shard of a session.
     Outbound(Outbound),
     /// The topic or the namespace that the session's next request needs is there now, or could not be made.
     Resume(Permit, Option<RequestError>),
+}
+
+/// A question from a thread that is no shard.
+pub struct Inquiry {
+    pub question: Question,
+    pub account: Option<Arc<Principal>>,
+    pub reply: oneshot::Sender<Result<Response>>,
 }
 
 /// An import on its way to the owner of its queue, who decides whether it is the next one.

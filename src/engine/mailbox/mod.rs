@@ -14,7 +14,7 @@ mod searches;
 pub use batch::{APPEND_BYTES, Append, AppendBatch, Delivery, Timing};
 pub use message::*;
 pub use reads::*;
-pub use scans::{GroupProgressScan, MetricsScan, ProgressRow, TopicScan, TopicScanGoal, subscribed_topics};
+pub use scans::{GroupProgressScan, MetricsScan, ProgressRow, TopicScan, TopicScanGoal};
 pub use searches::{OriginSearch, TimeSearch};
 
 use std::sync::Arc;

@@ -125,7 +125,7 @@ pub struct SendBack {
     pub topic_wait_ends: Option<Instant>,
 }
 
-/// A search by store time.
+/// A search in a queue's index or among its offsets.
 pub enum Search {
     FirstStoreTime(QueueKey),
     /// A consumer may be asking where to begin, so the result is capped by that consumer's start limit, if it has one. For
@@ -133,6 +133,7 @@ pub enum Search {
     Offset(QueueKey, TimeSearch),
     /// The index entries of these offsets, as far as the queue has them.
     Entries(QueueKey, Range<QueueOffset>),
+    Consumption(QueueKey, QueueOffset),
     /// For the broker's status. It goes through the index files from the first on, and then from shard to shard.
     OldestMessage {
         from: Position,

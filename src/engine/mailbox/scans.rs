@@ -1,6 +1,6 @@
 //! Scans collect what is spread over the shards. Each visits them in order, and ends at the coordinator.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use tokio::sync::oneshot;
 
@@ -8,9 +8,9 @@ use super::searches::TimeSearch;
 use crate::engine::api::{GroupQuery, TopicQuery};
 use crate::engine::session::ReplyTo;
 use crate::log::{QueueKey, TopicId};
-use crate::metrics::{Messages, Overview};
+use crate::metrics::Survey;
 use crate::model::{Name, QueueOffset};
-use crate::state::{Catalog, ConnectionId, QueueSnapshot, Topic};
+use crate::state::{ConnectionId, QueueSnapshot, Topic};
 
 /// Collects the state of all the queues of one topic.
 pub struct TopicScan {
@@ -76,13 +76,6 @@ impl GroupProgressScan {
     }
 }
 
-/// The topics that a group subscribes to. A broadcast group has no offset in any, so it counts as having none.
-pub fn subscribed_topics(group: &str, catalog: &Catalog) -> BTreeSet<TopicId> {
-    let known = catalog.group(group).filter(|group| !group.settings.is_broadcast);
-    let names = known.iter().flat_map(|group| group.subscriptions.keys());
-    names.filter_map(|name| catalog.topic(name)).map(|(id, _)| id).collect()
-}
-
 /// One queue in a [`GroupProgressScan`].
 pub struct ProgressRow {
     pub group: Name,
@@ -115,11 +108,8 @@ impl ProgressRow {
     }
 }
 
-/// Collects an [`Overview`] for the metrics and the status page.
+/// Collects a [`Survey`] for the metrics and the console.
 pub struct MetricsScan {
-    pub overview: Overview,
-    pub messages: BTreeMap<TopicId, Messages>,
-    /// How many of a topic's retained messages each group has passed.
-    pub consumed: BTreeMap<Name, BTreeMap<TopicId, u64>>,
-    pub reply: oneshot::Sender<Overview>,
+    pub survey: Survey,
+    pub reply: oneshot::Sender<Survey>,
 }

@@ -1,6 +1,7 @@
 //! Reads that do not move a consumer on: lookups by key, by position and by time, and the scans for tools and metrics.
 //! `context` has what they share with pulls.
 
+mod consumption;
 mod context;
 mod fetch;
 pub mod lookup;

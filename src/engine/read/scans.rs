@@ -6,7 +6,7 @@ use super::context::{Attempt, Done, ReadContext, Unready};
 use crate::engine::api::{GroupQuery, ResetTarget};
 use crate::engine::mailbox::{
     CoordinatorMessage, FIRST_SHARD, GroupProgressScan, Mailbox, MetricsScan, ProgressRow, ShardMessage,
-    TimeSearch, TopicScan, subscribed_topics,
+    TimeSearch, TopicScan,
 };
 use crate::engine::session::Permit;
 use crate::engine::shared::Shared;
@@ -58,18 +58,18 @@ pub fn visit_metrics(
     shared: &Shared,
     mailbox: &mut Mailbox,
 ) {
-    scan.overview.offsets.count += queues.offset_count();
-    scan.overview.offsets.limit += shared.budget.offsets_max;
+    scan.survey.overview.offsets.count += queues.offset_count();
+    scan.survey.overview.offsets.limit += shared.budget.offsets_max;
     for (key, queue) in queues.iter() {
         let Some(topic) = catalog.topic_by_id(key.topic) else { continue };
         let retained = queue.max_offset().count_from(queue.min_offset());
-        let messages = scan.messages.entry(key.topic).or_default();
+        let messages = scan.survey.messages.entry(key.topic).or_default();
         messages.stored += queue.max_offset().0;
         messages.retained += retained;
         if key.queue < topic.read_queues {
             messages.routed += retained;
             for (group, offset) in queue.offsets().filter(|(name, _)| !reader::is_member(name)) {
-                let consumed = scan.consumed.entry(group.clone()).or_default();
+                let consumed = scan.survey.consumed.entry(group.clone()).or_default();
                 let reached = offset.max(queue.min_offset());
                 let acknowledged = leases.window(key, group).map_or(0, |window| window.settled_from(reached));
                 *consumed.entry(key.topic).or_default() +=
@@ -152,7 +152,7 @@ fn add_rows(scan: &mut GroupProgressScan, permit: &mut Permit, cx: &ReadContext)
 fn all_progress<'a>(cx: &ReadContext<'a>) -> Result<BTreeSet<(&'a Name, QueueKey)>> {
     let mut pairs = BTreeSet::new();
     for group in cx.catalog.groups().map(|group| &group.settings.name) {
-        for id in subscribed_topics(group, cx.catalog) {
+        for id in cx.catalog.subscribed_topics(group) {
             let queues = cx.catalog.topic_by_id(id).map_or(0, |topic| topic.read_queues);
             pairs.extend((0..queues).map(|queue| (group, QueueKey { topic: id, queue })));
             if pairs.len() > ALL_ROWS_MAX {

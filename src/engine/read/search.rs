@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::consumption;
 use super::context::{Attempt, Done, ReadContext, Unready};
 use crate::engine::api::Response;
 use crate::engine::mailbox::{CoordinatorMessage, Search, TimeSearch};
@@ -41,6 +42,7 @@ impl Search {
                 }
                 Ok(Done::Respond(Response::IndexEntries { held, entries }))
             }
+            Search::Consumption(key, offset) => Ok(Done::Respond(consumption::of(*key, *offset, cx)?)),
             Search::OldestMessage { from, oldest_ms } => {
                 let oldest_ms = find_oldest(from, oldest_ms, cx)?;
                 Ok(Done::ToCoordinator(Box::new(move |reply_to| {

@@ -98,11 +98,8 @@ impl Log {
     }
 
     fn check_room(&self, end: Position, purpose: Purpose) -> Result<(), NoRoom> {
-        let segment_bytes = self.geometry.segment_bytes;
         let (reserve_bytes, unindexed_bytes_max) = match purpose {
-            Purpose::Messages => {
-                (segment_bytes / 4 + self.relocation_reserve_bytes(), self.unindexed_bytes_max())
-            }
+            Purpose::Messages => (self.send_reserve_bytes(), self.unindexed_bytes_max()),
             Purpose::Metadata => (0, usize::MAX),
         };
         if end + reserve_bytes > self.named_end.get() && self.is_full.load(SeqCst) {

@@ -44,6 +44,19 @@ impl Log {
         }
     }
 
+    /// Whether the disk is full, and the log is within a frame of the reserve that sends may not use.
+    pub fn refuses_sends(&self) -> bool {
+        let left_bytes = || self.named_end.get() - self.reserved.get();
+        self.awaits_space()
+            || (self.is_full.load(SeqCst)
+                && left_bytes() <= self.send_reserve_bytes() + self.geometry.frame_bytes_max())
+    }
+
+    /// The space at the end of a full disk that messages may not take.
+    pub(super) fn send_reserve_bytes(&self) -> usize {
+        self.geometry.segment_bytes / 4 + self.relocation_reserve_bytes()
+    }
+
     /// Whether the disk is full and half of the reserve is used. The rest is for retention, deletes and restarts,
     /// without which the disk could never empty. A file system that needs space to overwrite keeps no reserve for us.
     pub fn is_reserve_low(&self) -> bool {

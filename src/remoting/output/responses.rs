@@ -25,6 +25,7 @@ pub fn encode(response: Response, command: Command) {
         Response::Done => command.finish(),
         Response::Pulled(_) => unreachable!("a pull's response has a code of its own"),
         Response::DeadLetterStored(_) => unreachable!("the broker's own session has no connection"),
+        Response::Consumption(_) => unreachable!("only the console asks for it"),
         Response::Received(it) => {
             with_grant(command, it.grant).number("restNum", it.remaining).body(&it.messages)
         }

@@ -49,7 +49,7 @@ pub struct Options {
     #[arg(long, value_name = "ADDR|off", value_parser = port)]
     pub grpc_listen: Option<Port>,
 
-    /// The port for the status page, /metrics, /healthz and /readyz
+    /// The port for the console, /metrics, /healthz and /readyz
     #[arg(long, value_name = "ADDR|off", default_value = "127.0.0.1:9878", value_parser = port)]
     pub http_listen: Port,
 
@@ -201,7 +201,7 @@ pub struct Options {
     #[arg(long, value_name = BOOLEAN, default_value = "false", num_args = 0..=1, default_missing_value = "true", help_heading = "Security")]
     pub peer_tls: bool,
 
-    /// A token that the status page and /metrics ask for
+    /// A token that the console and /metrics ask for
     #[arg(long, value_name = "FILE", help_heading = "Security")]
     pub http_token_file: Option<PathBuf>,
 

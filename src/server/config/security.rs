@@ -229,7 +229,7 @@ fn warnings(options: &Options) -> Vec<String> {
 }
 
 /// The default VIP port has the host of `--listen`, and the default gRPC port is on loopback, so only chosen ones need a look.
-fn outward_client_port(options: &Options) -> Option<SocketAddr> {
+pub fn outward_client_port(options: &Options) -> Option<SocketAddr> {
     let [vip, grpc] = [options.vip_listen, options.grpc_listen].map(|port| port.and_then(|port| port.0));
     [Some(options.listen), vip, grpc, options.namesrv_listen.0].into_iter().flatten().find(is_outward)
 }

@@ -1,4 +1,4 @@
-//! The token that the status page and the metrics can ask for.
+//! The token that the console and the metrics can ask for.
 
 use axum::http::{HeaderMap, header};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -21,13 +21,19 @@ impl Token {
     }
 }
 
+/// The user and the password that a browser has sent.
+pub fn basic_credentials(headers: &HeaderMap) -> Option<(String, String)> {
+    let pair = String::from_utf8(BASE64_STANDARD.decode(authorization(headers, "basic")?).ok()?).ok()?;
+    pair.split_once(':').map(|(user, password)| (user.to_owned(), password.to_owned()))
+}
+
 fn presented(headers: &HeaderMap) -> Option<String> {
+    let bearer = authorization(headers, "bearer").map(str::to_owned);
+    bearer.or_else(|| Some(basic_credentials(headers)?.1))
+}
+
+fn authorization<'a>(headers: &'a HeaderMap, wanted_scheme: &str) -> Option<&'a str> {
     let (scheme, value) =
         str::from_utf8(headers.get(header::AUTHORIZATION)?.as_bytes()).ok()?.split_once(' ')?;
-    if scheme.eq_ignore_ascii_case("basic") {
-        let pair = String::from_utf8(BASE64_STANDARD.decode(value.trim()).ok()?).ok()?;
-        Some(pair.split_once(':')?.1.to_owned())
-    } else {
-        scheme.eq_ignore_ascii_case("bearer").then(|| value.trim().to_owned())
-    }
+    scheme.eq_ignore_ascii_case(wanted_scheme).then(|| value.trim())
 }

@@ -91,8 +91,8 @@ fn encode_broker(serving: &Serving, out: &mut Out) -> fmt::Result {
     out.gauges("cache_bytes", "The newest frames, and what was read back from disk", held)?;
     out.counters("cache_served_messages", "Messages served from each", by_cache(cache.served_messages))?;
     out.counter("disk_read_bytes", "Messages and index pages read for clients and timers", cache.read_bytes)?;
-    out.gauge("topics", "Topics, whether or not they have series here", overview.topic_count as u64)?;
-    out.gauge("groups", "Consumer groups, whether or not they have series here", overview.group_count as u64)
+    out.gauge("topics", "Topics, whether or not they have series here", overview.topics.len() as u64)?;
+    out.gauge("groups", "Consumer groups, whether or not they have series here", overview.groups.len() as u64)
 }
 
 fn encode_tier(tier: &TierReport, out: &mut Out) -> fmt::Result {
@@ -146,7 +146,7 @@ fn encode_accounts(accounts: &Accounts, out: &mut Out) -> fmt::Result {
 
 fn encode_topics(topics: &[TopicRow], out: &mut Out) -> fmt::Result {
     let each = |value: fn(&TopicRow) -> u64| {
-        topics.iter().map(move |topic| ([("topic", &*topic.name)], value(topic)))
+        topics.iter().take(ROWS_MAX).map(move |topic| ([("topic", &*topic.name)], value(topic)))
     };
     out.counters("topic_messages", "Messages that a topic has ever stored", each(|it| it.messages.stored))?;
     out.gauges("topic_retained_messages", "Messages that it holds", each(|it| it.messages.retained))?;
@@ -155,6 +155,7 @@ fn encode_topics(topics: &[TopicRow], out: &mut Out) -> fmt::Result {
 }
 
 fn encode_groups(Overview { groups, .. }: &Overview, out: &mut Out) -> fmt::Result {
+    let groups = &groups[..groups.len().min(ROWS_MAX)];
     let lags = groups
         .iter()
         .flat_map(|it| it.lags.iter().map(|(topic, lag)| ([("group", &*it.name), ("topic", topic)], *lag)));

@@ -1,25 +1,29 @@
-//! The HTTP port: `/healthz`, `/readyz`, `/metrics` and the status page. Nothing here changes anything.
+//! The HTTP port: `/healthz`, `/readyz`, `/metrics` and the console. Nothing here changes anything.
 //!
 //! The health checks never ask for the token: they name no topic or group, and probes seldom have one.
 
+mod access;
+mod console;
 mod metrics;
-mod page;
 mod readiness;
 mod snapshot;
 mod stalls;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use access::{Refusal, Visitor};
 use axum::Router;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, Uri, header};
-use axum::response::{IntoResponse, Response};
+use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::get;
+use console::{Console, MESSAGES_PATH};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use readiness::Verdict;
-use snapshot::{Snapshot, SnapshotSource};
+use snapshot::SnapshotSource;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
@@ -27,30 +31,48 @@ use super::listen::ports;
 use super::listen::router::Destination;
 use super::node::Node;
 use super::watchdog::DISK_STALLED;
+use crate::security::Source;
 
 const CONNECTIONS_MAX: usize = 64;
 const HEAD_BYTES_MAX: usize = 16 << 10;
 const HEAD_WAIT: Duration = Duration::from_secs(10);
-/// Even if some text were not escaped, the page could run no script and load nothing.
-const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'";
+/// Even if some text were not escaped, a page could run no script, load nothing and send nothing elsewhere.
+const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; base-uri 'self'; frame-ancestors 'none'";
+const HTML: &str = "text/html; charset=utf-8";
 
-pub async fn serve(listener: TcpListener, node: Arc<Node>) {
+/// What the handlers of one connection share.
+#[derive(Clone)]
+struct Connection {
+    source: Arc<SnapshotSource>,
+    console: Arc<Console>,
+    visitor: Visitor,
+}
+
+/// `name_server` is the address that this node's name server is bound to.
+pub async fn serve(listener: TcpListener, node: Arc<Node>, name_server: Option<SocketAddr>) {
     let router = node.router.clone();
-    let page = |State(source), request| show(source, request, "text/html; charset=utf-8", page::render);
-    let metrics = |State(source), request| show(source, request, metrics::CONTENT_TYPE, metrics::render);
+    let name_server = name_server.and_then(|bound| address_for_commands(bound, &node));
+    let source = Arc::new(SnapshotSource::new(node));
+    let console = Arc::new(Console::new(source.clone(), name_server));
     let routes = Router::new()
-        .route("/", get(page))
         .route("/metrics", get(metrics))
         .route("/healthz", get(health))
         .route("/readyz", get(readiness))
-        .with_state(Arc::new(SnapshotSource::new(node)));
+        .route("/messages", get(async || Redirect::permanent("messages/")))
+        .fallback(get(page));
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_WAIT).max_buf_size(HEAD_BYTES_MAX);
     ports::serve(listener, Arc::new(Semaphore::new(CONNECTIONS_MAX)), |socket, slot, _| {
-        let (router, http) = (router.clone(), http.clone());
-        let service = TowerToHyperService::new(routes.clone());
+        let (router, http, routes) = (router.clone(), http.clone(), routes.clone());
+        let (source, console) = (source.clone(), console.clone());
         async move {
-            if let Some(stream) = router.acceptor.admit_either(socket).await {
+            if let Ok(peer) = socket.peer_addr()
+                && let Some(stream) = router.acceptor.admit_either(socket).await
+            {
+                let visitor =
+                    Visitor { source: Source::new(peer.ip(), stream.tls()), is_tls: stream.tls().is_some() };
+                let service =
+                    TowerToHyperService::new(routes.with_state(Connection { source, console, visitor }));
                 let _ = http.serve_connection(TokioIo::new(stream), service).await;
             }
             drop(slot);
@@ -59,32 +81,71 @@ pub async fn serve(listener: TcpListener, node: Arc<Node>) {
     .await
 }
 
-/// Answers with the status page or the metrics, if the request has the token.
-async fn show(
-    source: Arc<SnapshotSource>,
-    request: HeaderMap,
-    content_type: &'static str,
-    render: fn(Arc<Snapshot>) -> anyhow::Result<String>,
+/// `None` if commands reach the name server without being told where it is.
+fn address_for_commands(bound: SocketAddr, node: &Node) -> Option<String> {
+    let address = match node.routes.local().address.rsplit_once(':') {
+        Some(("0.0.0.0" | "[::]", _)) if bound.ip().is_unspecified() => format!("127.0.0.1:{}", bound.port()),
+        Some((advertised, _)) if bound.ip().is_unspecified() => format!("{advertised}:{}", bound.port()),
+        _ => bound.to_string(),
+    };
+    (address != "127.0.0.1:9876").then_some(address)
+}
+
+async fn page(
+    State(Connection { source, console, visitor }): State<Connection>,
+    uri: Uri,
+    headers: HeaderMap,
 ) -> Response {
-    if source.node.security.token.as_ref().is_some_and(|token| !token.load().is_in(&request)) {
-        let challenge = [(header::WWW_AUTHENTICATE, r#"Basic realm="Kerolox""#)];
-        let advice = "give the token as a bearer token, or as the password of any user\n";
-        return (StatusCode::UNAUTHORIZED, challenge, advice).into_response();
+    let admitted = match uri.path() {
+        MESSAGES_PATH => access::admit_to_messages(&source.node, &visitor, &headers),
+        _ => access::check_token(&source.node, &headers).map(|()| None),
+    };
+    match admitted {
+        Ok(signed_in) => {
+            let account = signed_in.as_ref().map(|it| it.account.clone());
+            let (status, page) = console.show(uri.path(), uri.query().unwrap_or_default(), account).await;
+            respond(status, HTML, page)
+        }
+        Err(Refusal::NeedsToken) => ask_for_token(),
+        Err(Refusal::NeedsAccount(error)) => {
+            let page = respond(StatusCode::UNAUTHORIZED, HTML, console.refuse(uri.path(), &error).1);
+            ([(header::WWW_AUTHENTICATE, r#"Basic realm="Kerolox account", charset="UTF-8""#)], page)
+                .into_response()
+        }
+        Err(Refusal::Denied(error)) => {
+            respond(StatusCode::FORBIDDEN, HTML, console.refuse(uri.path(), &error).1)
+        }
     }
+}
+
+async fn metrics(State(Connection { source, .. }): State<Connection>, headers: HeaderMap) -> Response {
+    if access::check_token(&source.node, &headers).is_err() {
+        return ask_for_token();
+    }
+    match source.metrics(metrics::render).await {
+        Ok(body) => respond(StatusCode::OK, metrics::CONTENT_TYPE, body),
+        Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}\n")).into_response(),
+    }
+}
+
+fn ask_for_token() -> Response {
+    let challenge = [(header::WWW_AUTHENTICATE, r#"Basic realm="Kerolox""#)];
+    let advice = "give the token as a bearer token, or as the password of any user\n";
+    (StatusCode::UNAUTHORIZED, challenge, advice).into_response()
+}
+
+fn respond(status: StatusCode, content_type: &'static str, body: impl IntoResponse) -> Response {
     let headers = [
         (header::CONTENT_TYPE, content_type),
         (header::CONTENT_SECURITY_POLICY, POLICY),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::CACHE_CONTROL, "no-store"),
     ];
-    match source.render(content_type, render).await {
-        Ok(body) => (headers, body).into_response(),
-        Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}\n")).into_response(),
-    }
+    (status, headers, body).into_response()
 }
 
 /// Fails only when this node cannot work, whatever the others do.
-async fn health(State(source): State<Arc<SnapshotSource>>) -> (StatusCode, String) {
+async fn health(State(Connection { source, .. }): State<Connection>) -> (StatusCode, String) {
     match failure(&source) {
         Some(cause) => (StatusCode::SERVICE_UNAVAILABLE, format!("{cause}\n")),
         None => (StatusCode::OK, "ok\n".into()),
@@ -92,7 +153,7 @@ async fn health(State(source): State<Arc<SnapshotSource>>) -> (StatusCode, Strin
 }
 
 /// Whether clients may come here, and whether a start or an update may go on to the next node.
-async fn readiness(State(source): State<Arc<SnapshotSource>>, uri: Uri) -> (StatusCode, String) {
+async fn readiness(State(Connection { source, .. }): State<Connection>, uri: Uri) -> (StatusCode, String) {
     let verdict = match (failure(&source), &source.readiness) {
         (Some(cause), _) => Verdict::NotReady(cause),
         _ if source.node.watchdog.is_stopping() => Verdict::NotReady("this node is stopping".into()),

@@ -1,6 +1,5 @@
-//! Gathers what the metrics and the status page show.
+//! Gathers what the metrics and the console show.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -23,12 +22,17 @@ use crate::security::Accounts;
 use crate::server::listen::router::Destination;
 use crate::server::node::Node;
 
-/// A rendered page is served again for this long, so that many requests cost the shards no more than one.
+/// A snapshot is used again for this long, so that many requests cost the shards no more than one. If it was costly to take,
+/// it is used for several times as long as that took.
 const FRESH_FOR: Duration = Duration::from_secs(1);
+const FRESH_PER_SURVEY: u32 = 20;
+const FRESH_FOR_MAX: Duration = Duration::from_secs(5);
+/// Free space for fewer segments than this is worth a warning.
+const SEGMENTS_FREE_MIN: u64 = 4;
 const DISK_WAIT: Duration = Duration::from_secs(2);
 const SHARDS_WAIT: Duration = Duration::from_secs(5);
 
-/// The state of this node at one moment. Each rendering of a page takes one.
+/// The state of this node at one moment.
 pub struct Snapshot {
     pub local: LocalBroker,
     pub taken: Instant,
@@ -50,12 +54,22 @@ pub struct Snapshot {
 /// The part of a snapshot that only a primary has.
 pub struct Serving {
     pub overview: Overview,
+    /// How long the shards took to count their queues.
+    pub survey_time: Duration,
     pub failure: Option<String>,
+    pub is_disk_full: bool,
+    segment_bytes: u64,
     pub epoch: u64,
     pub retained_bytes: u64,
     /// All that the log has ever committed.
     pub committed_bytes: u64,
     pub tier: Option<TierReport>,
+}
+
+impl Serving {
+    pub fn is_disk_nearly_full(&self, free_bytes: u64) -> bool {
+        free_bytes < SEGMENTS_FREE_MIN * self.segment_bytes
+    }
 }
 
 /// How a primary's tier is doing. The counts are since it began to serve.
@@ -89,14 +103,16 @@ impl TierReport {
     }
 }
 
-/// Takes snapshots for the HTTP handlers, and keeps each rendered page for a second.
+/// Takes snapshots for the HTTP handlers, and keeps the last one.
 pub struct SnapshotSource {
     pub node: Arc<Node>,
     pub stalled_shards: watch::Receiver<Vec<usize>>,
     /// `None` on a standalone broker.
     pub readiness: Option<watch::Receiver<Verdict>>,
     started: Instant,
-    rendered: Mutex<HashMap<&'static str, (Instant, Bytes)>>,
+    last: Mutex<Option<Arc<Snapshot>>>,
+    /// The text of the metrics, and when its snapshot was taken.
+    metrics: Mutex<Option<(Instant, Bytes)>>,
     disk_space: Mutex<DiskSpace>,
 }
 
@@ -116,25 +132,35 @@ impl SnapshotSource {
             stalled_shards,
             readiness,
             started: Instant::now(),
-            rendered: Mutex::default(),
+            last: Mutex::default(),
+            metrics: Mutex::default(),
             disk_space: Mutex::default(),
         }
     }
 
-    /// `kind` tells the pages apart.
-    pub async fn render(
-        &self,
-        kind: &'static str,
-        render: fn(Arc<Snapshot>) -> Result<String>,
-    ) -> Result<Bytes> {
-        let mut rendered = self.rendered.lock().await;
-        if let Some((_, body)) = rendered.get(kind).filter(|(at, _)| at.elapsed() < FRESH_FOR) {
+    pub async fn recent(&self) -> Result<Arc<Snapshot>> {
+        let mut last = self.last.lock().await;
+        let is_fresh = |snapshot: &&Arc<Snapshot>| {
+            let survey_time = snapshot.serving.as_ref().map(|it| it.survey_time).unwrap_or_default();
+            snapshot.taken.elapsed() < (survey_time * FRESH_PER_SURVEY).clamp(FRESH_FOR, FRESH_FOR_MAX)
+        };
+        if let Some(snapshot) = last.as_ref().filter(is_fresh) {
+            return Ok(snapshot.clone());
+        }
+        Ok(last.insert(Arc::new(self.take().await?)).clone())
+    }
+
+    /// Each snapshot is rendered only once.
+    pub async fn metrics(&self, render: fn(Arc<Snapshot>) -> Result<String>) -> Result<Bytes> {
+        let mut rendered = self.metrics.lock().await;
+        let snapshot = self.recent().await?;
+        let taken = snapshot.taken;
+        if let Some((_, body)) = rendered.as_ref().filter(|(at, _)| *at == taken) {
             return Ok(body.clone());
         }
-        let snapshot = Arc::new(self.take().await?);
         // This thread also runs the controller, whose timers are short.
         let body = Bytes::from(spawn_blocking(move || render(snapshot)).await??);
-        rendered.insert(kind, (Instant::now(), body.clone()));
+        *rendered = Some((taken, body.clone()));
         Ok(body)
     }
 
@@ -179,8 +205,13 @@ impl SnapshotSource {
         if !self.stalled_shards.borrow().is_empty() {
             return None;
         }
+        let began = Instant::now();
+        let survey = timeout(SHARDS_WAIT, shared.survey()).await.ok()?.ok()?;
         Some(Serving {
-            overview: timeout(SHARDS_WAIT, shared.overview()).await.ok()?.ok()?,
+            survey_time: began.elapsed(),
+            overview: spawn_blocking(|| survey.into_overview()).await.ok()?,
+            is_disk_full: shared.log.refuses_sends(),
+            segment_bytes: shared.log.geometry.segment_bytes as u64,
             failure: shared.progress.failure().map(ToString::to_string),
             epoch: shared.log.epoch(),
             retained_bytes: (shared.log.committed.get() - shared.log.start.get()) as u64,

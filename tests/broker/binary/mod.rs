@@ -3,6 +3,7 @@ mod bench;
 mod client;
 mod cluster;
 mod command_line;
+mod console;
 mod cuts;
 mod disks;
 mod doctor;

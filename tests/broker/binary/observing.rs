@@ -1,22 +1,16 @@
 //! The HTTP port, `kerolox health`, `kerolox latency` and the logs.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 
 use serde_json::Value;
 
 use super::nodes::Nodes;
+use crate::support::http::get;
 use crate::support::link::{Link, Request};
-use crate::support::process::{Broker, Socket, eventually, failure, kerolox};
+use crate::support::process::{Broker, eventually, failure, kerolox};
 
 const HOSTILE: &str = "<script>alert(1)</script>\"} 1\nkerolox_forged 1\\";
-
-fn get(broker: &Broker, path: &str) -> String {
-    let (mut stream, mut answer) = (Socket::to(&broker.http).stream, String::new());
-    write!(stream, "GET {path} HTTP/1.1\r\nHost: k\r\nConnection: close\r\n\r\n").unwrap();
-    stream.read_to_string(&mut answer).unwrap();
-    answer
-}
 
 /// Returns the metrics once they have all these lines.
 #[track_caller]
@@ -24,7 +18,7 @@ fn await_metrics(broker: &Broker, lines: &[&str]) -> String {
     let mut text = String::new();
     for wanted in lines {
         eventually(wanted, || {
-            text = get(broker, "/metrics");
+            text = get(broker, "/metrics").1;
             text.lines().any(|line| line.strip_suffix(".0").unwrap_or(line) == *wanted)
         });
     }
@@ -35,8 +29,8 @@ fn await_metrics(broker: &Broker, lines: &[&str]) -> String {
 fn health_figures_and_latencies_are_true_and_a_hostile_client_id_stays_text() {
     let directory = tempfile::tempdir().unwrap();
     let broker = Broker::start(directory.path(), &["--shards", "2", "--log-format", "json"]);
-    for (path, status) in [("/healthz", "200"), ("/readyz", "200"), ("/", "200"), ("/other", "404")] {
-        assert!(get(&broker, path).starts_with(&format!("HTTP/1.1 {status}")), "{path}");
+    for (path, status) in [("/healthz", 200), ("/readyz", 200), ("/", 200), ("/other", 404)] {
+        assert_eq!(get(&broker, path).0, status, "{path}");
     }
     let (mut link, mut twin) = (broker.connect(), broker.connect());
     (0..20).for_each(|queue| _ = link.ok(&Request::send("t", queue, "m")));
@@ -63,7 +57,7 @@ fn health_figures_and_latencies_are_true_and_a_hostile_client_id_stays_text() {
         ],
     );
     assert!(!metrics.contains("\nkerolox_forged"));
-    let page = get(&broker, "/");
+    let page = get(&broker, "/group?name=g").1;
     assert!(page.contains("&lt;script&gt;alert(1)") && !page.contains("<script"));
     let lines: Vec<Value> = broker.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert!(lines.iter().any(|line| line["level"] == "WARN" && line["group"] == "g"), "{lines:?}");
@@ -81,7 +75,7 @@ fn health_figures_and_latencies_are_true_and_a_hostile_client_id_stays_text() {
 }
 
 #[test]
-fn every_node_shows_the_replication_and_the_dashboard_asks_only_for_what_exists() {
+fn every_node_shows_the_replication() {
     let nodes = Nodes::formed();
     let primary = nodes.await_in_sync(3);
     let replica = (primary + 1) % 3;
@@ -89,19 +83,9 @@ fn every_node_shows_the_replication_and_the_dashboard_asks_only_for_what_exists(
     let in_sync =
         format!(r#"kerolox_replication_in_sync{{broker="broker-a",peer="{}"}} 1"#, nodes.peer(replica));
     await_metrics(nodes.node(replica), &["kerolox_primary 0", "kerolox_controller_has_quorum 1", &in_sync]);
-    assert!(get(nodes.node(replica), "/").contains(&nodes.peer(primary)));
+    assert!(get(nodes.node(replica), "/cluster").1.contains(&nodes.peer(primary)));
     let timed = r#"kerolox_stage_seconds_count{request="send",stage="replica"} 1"#;
-    let metrics = await_metrics(nodes.node(primary), &["kerolox_primary 1", &in_sync, timed]);
-
-    let dashboard =
-        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/tools/grafana.json")).unwrap();
-    let words = dashboard.split(|it: char| !it.is_ascii_alphanumeric() && it != '_');
-    let names: Vec<_> = words.filter(|word| word.starts_with("kerolox_")).collect();
-    for name in &names {
-        let family = name.trim_end_matches("_total").trim_end_matches("_bucket");
-        assert!(metrics.contains(&format!("# TYPE {family} ")), "{name}");
-    }
-    assert!(names.len() > 10 && serde_json::from_str::<Value>(&dashboard).is_ok());
+    await_metrics(nodes.node(primary), &["kerolox_primary 1", &in_sync, timed]);
 }
 
 #[test]

@@ -130,9 +130,9 @@ fn what_expires_unread_is_counted_once_for_each_group() {
     link.ok(&retention("t", 1));
     simulation.advance(10 * SECOND);
 
-    let mut overview = simulation.world().engine.as_ref().unwrap().shared.overview();
+    let mut survey = simulation.world().engine.as_ref().unwrap().shared.survey();
     simulation.advance(SECOND);
-    let groups = overview.try_recv().unwrap().groups;
+    let groups = survey.try_recv().unwrap().into_overview().groups;
     let counts =
         groups.iter().map(|it| (&*it.name, it.expired_unread.iter().map(|(_, count)| count).sum::<u64>()));
     assert_eq!(Vec::from_iter(counts), [("done", 0), ("g", 18), ("idle", 30)]);

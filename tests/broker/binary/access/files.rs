@@ -97,7 +97,7 @@ fn the_page_and_the_metrics_ask_for_the_token_and_the_health_checks_do_not() {
     let broker =
         site.start_with_accounts(&["--http-token-file", &site.put("token", "first-hunter2-token\n")]);
     let status = |path, authorization| http_get(&broker, path, authorization)[9..12].to_owned();
-    for path in ["/", "/metrics"] {
+    for path in ["/", "/topics", "/groups", "/cluster", "/latency", "/metrics"] {
         for wrong in
             ["", "Bearer", "Bearer first-hunter2-toke", "Other first-hunter2-token", "Basic !", "Basic YTpi"]
         {

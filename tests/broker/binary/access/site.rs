@@ -1,7 +1,7 @@
 //! A broker's secret files, and clients that sign and speak TLS.
 
 use std::fs;
-use std::io::{Read, Write};
+
 use std::process::{Command, Output};
 use std::time::Duration;
 
@@ -13,8 +13,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::{Builder, Runtime};
 use tokio::time::timeout;
 
+use crate::support::http;
 use crate::support::link::{Link, take_frame};
-use crate::support::process::{Broker, Socket, kerolox, serve};
+use crate::support::process::{Broker, kerolox, serve};
 
 pub const DENIED: i32 = 16;
 const PATIENCE: Duration = Duration::from_secs(90);
@@ -111,14 +112,7 @@ pub fn log_in(broker: &mut Broker, account: &str) {
 }
 
 pub fn http_get(broker: &Broker, path: &str, authorization: &str) -> String {
-    let (mut stream, mut answer) = (Socket::to(&broker.http).stream, String::new());
-    write!(
-        stream,
-        "GET {path} HTTP/1.1\r\nHost: k\r\nAuthorization: {authorization}\r\nConnection: close\r\n\r\n"
-    )
-    .unwrap();
-    stream.read_to_string(&mut answer).unwrap();
-    answer
+    http::answer(broker, path, &format!("Host: k\r\nAuthorization: {authorization}\r\n"))
 }
 
 /// Signs each write, which must be one frame.

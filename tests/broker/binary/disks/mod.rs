@@ -1,27 +1,20 @@
 //! Damaged disks, on the built binary. `tests/disks/run` has the full, slow and failing ones, which need root.
 
 use std::fs;
-use std::io::{Read, Write};
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::log_tools::{FIRST, flip, log, verify};
 use super::nodes::Nodes;
+use crate::support::http::get;
 use crate::support::link::{Link, Request, bodies, position};
-use crate::support::process::{Broker, Socket, eventually, failure, kerolox, serve};
-
-fn get(broker: &Broker, path: &str) -> String {
-    let (mut stream, mut answer) = (Socket::to(&broker.http).stream, String::new());
-    write!(stream, "GET {path} HTTP/1.1\r\nHost: k\r\nConnection: close\r\n\r\n").unwrap();
-    stream.read_to_string(&mut answer).unwrap();
-    answer
-}
+use crate::support::process::{Broker, eventually, failure, kerolox, serve};
 
 #[track_caller]
 fn await_metric(broker: &Broker, wanted: &str) {
     let has_it = |line: &str| line.strip_suffix(".0").unwrap_or(line) == wanted;
-    eventually(wanted, || get(broker, "/metrics").lines().any(has_it));
+    eventually(wanted, || get(broker, "/metrics").1.lines().any(has_it));
 }
 
 /// Sends three messages to `t`, and returns the position of the second.
@@ -104,7 +97,7 @@ fn damage_shows_in_the_log_the_metrics_and_the_page() {
     broker.connect().refused(&Request::pull("t", 0, 1), 1, &format!("{FIRST} is damaged: at position {at}"));
     await_metric(&broker, "kerolox_damaged_files 1");
     assert!(
-        get(&broker, "/").contains(&format!("{FIRST} is damaged")) && broker.log().contains("found damage")
+        get(&broker, "/").1.contains(&format!("{FIRST} is damaged")) && broker.log().contains("found damage")
     );
 }
 

@@ -114,10 +114,10 @@ fn members_with_different_filters_each_get_their_own() {
 fn a_member_is_no_group_and_is_forgotten_after_the_retention_time() {
     let simulation = Simulation::started(|settings| settings.log.retention = 100 * SECOND);
     let offsets = || {
-        let mut overview = simulation.world().engine.as_ref().unwrap().shared.overview();
+        let mut survey = simulation.world().engine.as_ref().unwrap().shared.survey();
         simulation.advance(SECOND);
-        let overview = overview.try_recv().unwrap();
-        assert_eq!(overview.group_count, 1);
+        let overview = survey.try_recv().unwrap().into_overview();
+        assert_eq!(overview.groups.len(), 1);
         overview.offsets.count
     };
     simulation.connect().ok(&Request::topic("t", 2));

@@ -71,9 +71,9 @@ fn with_the_offset_table_full_commits_are_counted_and_nothing_is_skipped() {
     assert_eq!(beginning(&mut link, 0), 3);
     link.refused(&Request::commit("t", 0, 3), 1, "offsets per shard");
 
-    let mut overview = simulation.world().engine.as_ref().unwrap().shared.overview();
+    let mut survey = simulation.world().engine.as_ref().unwrap().shared.survey();
     simulation.advance(SECOND);
-    let table = overview.try_recv().unwrap().offsets;
+    let table = survey.try_recv().unwrap().into_overview().offsets;
     assert_eq!((table.count, table.dropped_commits), (table.limit, 1801 - table.limit as u64));
     send_tags(&mut link, 0, &["new"; 5]);
     simulation.world().now.wall_ms += TWO_HOURS_MS;

@@ -1,6 +1,6 @@
-//! Parses times and durations, as people write them, into the protocol's milliseconds.
+//! Converts times and durations between the protocol's milliseconds and the text that people write and read.
 
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 use crate::client::ResetTo;
 use crate::runtime::Now;
@@ -35,6 +35,25 @@ pub fn place(text: &str) -> Result<ResetTo, String> {
     };
     let expected = "expected first, last, a time such as 2026-01-31T12:00:00Z, or an age such as 2h";
     Ok(ResetTo::Time(time_ms.ok_or(expected)?))
+}
+
+/// Formats a time in RFC 3339, or as "-" if it is unknown or out of range.
+pub fn format(wall_ms: Option<i64>) -> String {
+    // The format ends with the year 9999.
+    let known = wall_ms.filter(|ms| (0..253_402_300_800_000).contains(ms));
+    let since_epoch = known.map(|ms| Duration::from_millis(ms as u64));
+    since_epoch.map_or("-".into(), |since| humantime::format_rfc3339_seconds(UNIX_EPOCH + since).to_string())
+}
+
+/// Formats a length of time, such as `3d 12h`.
+pub fn in_words(ms: u64) -> String {
+    let (days, rest_ms) = (ms / 86_400_000, ms % 86_400_000);
+    // The library would count a year in days of 24 h as months, days, hours, minutes and seconds.
+    match (days, humantime::format_duration(Duration::from_millis(rest_ms))) {
+        (0, rest) => rest.to_string(),
+        (days, _) if rest_ms == 0 => format!("{days}d"),
+        (days, rest) => format!("{days}d {rest}"),
+    }
 }
 
 /// Returns the text before the zone, and how many minutes the zone is ahead of UTC.
