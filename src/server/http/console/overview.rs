@@ -69,14 +69,17 @@ fn figures(overview: &Overview, now: Instant) -> Markup {
 }
 
 fn last_hour(samples: &[Sample], now: Instant) -> Markup {
+    let is_short =
+        samples.first().is_none_or(|oldest| now.saturating_duration_since(oldest.at).as_secs() < 300);
+    let (unit_seconds, x) = if is_short { (1.0, "seconds from now") } else { (60.0, "minutes from now") };
     let series = |label: &str, value: fn(&Sample) -> Option<f64>| {
-        let minutes = |sample: &Sample| -now.saturating_duration_since(sample.at).as_secs_f64() / 60.0;
+        let ago = |sample: &Sample| now.saturating_duration_since(sample.at).as_secs_f64() / unit_seconds;
         Series {
             label: label.into(),
-            points: samples.iter().filter_map(|it| Some((minutes(it), value(it)?))).collect(),
+            points: samples.iter().filter_map(|it| Some((-ago(it), value(it)?))).collect(),
         }
     };
-    let chart = |y| Chart { x: Axis::linear("minutes from now"), y: Axis::linear(y), size: (420, 220) };
+    let chart = |y| Chart { x: Axis::linear(x), y: Axis::linear(y), size: (420, 220) };
     let rates = [
         series("stored", |it| Some(it.stored_per_second)),
         series("delivered", |it| Some(it.pulled_per_second)),

@@ -11,6 +11,7 @@ use crate::words;
 /// The most rows in a table that has no pages.
 pub const ROWS_MAX: usize = 200;
 const SHORT_CHARS: usize = 80;
+const PHONE_COLUMNS_MAX: usize = 3;
 
 pub fn number(value: impl TryInto<u64>) -> String {
     plot::number(value.try_into().unwrap_or(u64::MAX) as f64, 0)
@@ -86,10 +87,15 @@ pub fn facts(id: &str, rows: &[(&str, Markup)]) -> Markup {
 }
 
 /// A table in a box. A title that begins with `>` is that of a column of numbers.
+///
+/// On a phone, a table with many columns gives each row a block of its own, in which the stylesheet repeats the titles.
 pub fn table(id: &str, titles: &[&str], rows: Markup) -> Markup {
+    let variables = (1..)
+        .zip(titles)
+        .map(|(column, title)| format!("--title-{column}:\"{}\";", title.trim_start_matches('>')));
     html! {
         div.card {
-            table id=(id) {
+            table.stacks[titles.len() > PHONE_COLUMNS_MAX] id=(id) style=(variables.collect::<String>()) {
                 tr {
                     @for title in titles {
                         @if let Some(title) = title.strip_prefix('>') { th.number { (title) } } @else { th { (title) } }
