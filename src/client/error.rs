@@ -26,6 +26,9 @@ pub enum Error {
     #[error("the broker did not confirm the send, but may deliver it: {0}")]
     Unconfirmed(Refusal),
     #[doc(hidden)]
+    #[error("the broker did not confirm the request, but it may take effect: {0}")]
+    InDoubt(Refusal),
+    #[doc(hidden)]
     #[error("cannot understand the answer: {0}")]
     Malformed(String),
     #[doc(hidden)]
@@ -45,6 +48,12 @@ pub enum Error {
     #[doc(hidden)]
     #[error("too many sends are in flight, and none made room in time; nothing was sent")]
     PermitTimeout,
+    #[doc(hidden)]
+    #[error("no reply came within {0:?}; the request may yet be consumed")]
+    NoReply(std::time::Duration),
+    #[doc(hidden)]
+    #[error("cannot keep offsets in {}: {cause}", directory.display())]
+    Storage { directory: std::path::PathBuf, cause: std::io::Error },
 }
 
 /// What an [`Error`] means for the caller.
@@ -64,11 +73,15 @@ pub enum ErrorKind {
     /// The server said no, and [`Error::code`] says why.
     Refused,
     /// The request may or may not have taken effect: it timed out, lost its connection, or was not confirmed.
+    /// A [`request`](super::Producer::request) that gets no reply in time has this kind too.
     OutcomeUnknown,
     /// An admin request took effect on some brokers only. Repeat it.
     Partial,
     /// An answer, or a message in it, could not be decoded.
     Malformed,
+    /// The directory of a [`broadcast`](super::ConsumerBuilder::broadcast) member cannot be read or written, is in
+    /// use, or belongs to another group.
+    Storage,
 }
 
 impl From<RequestError> for Error {
@@ -88,7 +101,12 @@ impl Error {
                 code: response::TOPIC_NOT_EXIST | response::GROUP_NOT_EXIST, ..
             }) => ErrorKind::NotFound,
             Error::Refused(_) => ErrorKind::Refused,
-            Error::Lost(_) | Error::Timeout(_) | Error::Unconfirmed(_) => ErrorKind::OutcomeUnknown,
+            Error::Lost(_)
+            | Error::Timeout(_)
+            | Error::Unconfirmed(_)
+            | Error::InDoubt(_)
+            | Error::NoReply(_) => ErrorKind::OutcomeUnknown,
+            Error::Storage { .. } => ErrorKind::Storage,
             Error::Partial { .. } => ErrorKind::Partial,
             Error::Malformed(_) => ErrorKind::Malformed,
         }
@@ -97,13 +115,21 @@ impl Error {
     /// RocketMQ's response code, if a server gave one.
     pub fn code(&self) -> Option<i32> {
         match self {
-            Error::Refused(refusal) | Error::Unconfirmed(refusal) => Some(refusal.code),
+            Error::Refused(refusal) | Error::Unconfirmed(refusal) | Error::InDoubt(refusal) => {
+                Some(refusal.code)
+            }
             _ => None,
         }
     }
 
     pub(crate) fn has_code(&self, code: i32) -> bool {
         self.code() == Some(code)
+    }
+
+    /// Whether the request had no effect, and a later attempt may succeed.
+    pub(crate) fn is_transient(&self) -> bool {
+        self.kind() == ErrorKind::Unavailable
+            || matches!(self.code(), Some(response::SYSTEM_BUSY | response::SERVICE_NOT_AVAILABLE))
     }
 
     /// A group with neither members nor offsets counts as not found.

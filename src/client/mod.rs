@@ -26,6 +26,14 @@
 //! # }
 //! ```
 //!
+//! | To | Use |
+//! |---|---|
+//! | share a queue among any number of members | a [`LeaseConsumer`] |
+//! | give every message to every member | [`ConsumerBuilder::broadcast`] |
+//! | send a message and wait for a consumer's answer | [`Producer::request`] and [`Message::reply_to`] |
+//! | take a delayed message back | [`Producer::recall`] |
+//! | compress large bodies | [`ProducerBuilder::compression`] |
+//!
 //! [`Security`] gives any of them an account and TLS.
 //!
 //! Delivery is at least once. A resend, a rebalance or a crash can repeat a message, under the same
@@ -38,6 +46,7 @@ mod consumer;
 
 mod producer;
 
+mod failover;
 mod stored;
 
 #[cfg(feature = "broker")]
@@ -54,11 +63,13 @@ mod position;
 mod values;
 
 pub use admin::{Admin, GroupInfo, GroupQueue, TopicInfo, TopicQueue};
-pub use consumer::{Consumer, ConsumerBuilder, Delivery, Filter};
+pub use consumer::{Consumer, ConsumerBuilder, Delivery, Filter, Lease, LeaseConsumer, LeaseConsumerBuilder};
 pub(crate) use error::Result;
 pub use error::{Error, ErrorKind};
 pub use position::Position;
-pub use producer::{Message, Producer, ProducerBuilder, QueueKey, Receipt, Transaction, Verdict};
+pub use producer::{
+    Compression, Message, Producer, ProducerBuilder, QueueKey, Receipt, Reply, Transaction, Verdict,
+};
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub use raw::Response;
@@ -71,5 +82,5 @@ pub(crate) use raw::{
 };
 pub use security::Security;
 pub use stored::StoredMessage;
-use values::{WAIT_MAX, epoch_ms, now_ms, system_time};
+use values::{WAIT_MAX, epoch_ms, now_ms, system_time, whole_ms};
 pub(crate) use values::{client_id, unique_id};

@@ -114,7 +114,7 @@ impl StoredMessage {
         system_time(self.place.store_ms)
     }
 
-    fn text(&self, name: &[u8]) -> Option<&str> {
+    pub(super) fn text(&self, name: &[u8]) -> Option<&str> {
         str::from_utf8(properties::get(self.properties.as_bytes(), name)?).ok()
     }
 }

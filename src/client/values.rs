@@ -11,6 +11,11 @@ pub fn epoch_ms(time: SystemTime) -> i64 {
     time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis().try_into().unwrap_or(i64::MAX))
 }
 
+/// Rounds up, so that a wait is never shorter than was asked.
+pub fn whole_ms(wait: Duration) -> i64 {
+    wait.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(i64::MAX)
+}
+
 pub fn now_ms() -> i64 {
     epoch_ms(SystemTime::now())
 }

@@ -29,6 +29,14 @@ pub const REAL_QUEUE: &[u8] = b"REAL_QID";
 pub const RETRY_TOPIC: &[u8] = b"RETRY_TOPIC";
 pub const ORIGIN_ID: &[u8] = b"ORIGIN_MESSAGE_ID";
 pub const REPLY_TO: &[u8] = b"REPLY_TO_CLIENT";
+/// Ties a reply to its request.
+pub const CORRELATION_ID: &[u8] = b"CORRELATION_ID";
+/// How long a requester waits, in milliseconds.
+pub const REQUEST_TIMEOUT_MS: &[u8] = b"TTL";
+/// It is `reply` on a reply.
+pub const MESSAGE_TYPE: &[u8] = b"MSG_TYPE";
+/// The handle of a lease, which Apache's broker adds to a message that it hands out again.
+pub const LEASE_HANDLE: &[u8] = b"POP_CK";
 pub const REPLY_PUSH_MS: &[u8] = b"PUSH_REPLY_TIME";
 
 /// The bytes that end a name and a value.

@@ -282,7 +282,16 @@ pub fn recalled_id(handle: &str) -> Option<u64> {
 
 /// The broker that a handle names.
 pub fn recalled_broker(handle: &str) -> Option<String> {
-    String::from_utf8(BASE64_URL_SAFE.decode(handle).ok()?).ok()?.split(' ').nth(2).map(String::from)
+    recall_word(handle, 2)
+}
+
+/// The topic that a handle names.
+pub fn recalled_topic(handle: &str) -> Option<String> {
+    recall_word(handle, 1)
+}
+
+fn recall_word(handle: &str, index: usize) -> Option<String> {
+    String::from_utf8(BASE64_URL_SAFE.decode(handle).ok()?).ok()?.split(' ').nth(index).map(String::from)
 }
 
 pub fn bad_recall_handle() -> RequestError {

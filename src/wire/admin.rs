@@ -97,7 +97,17 @@ pub fn encode_offset_table<T: Serialize>(
     rows: impl Iterator<Item = (MessageQueue, T)>,
     rate: Option<(&'static str, f64)>,
 ) {
-    out.extend_from_slice(br#"{"offsetTable":{"#);
+    out.extend_from_slice(br#"{"offsetTable":"#);
+    encode_table(out, rows);
+    if let Some((name, rate)) = rate {
+        out.extend(format!(r#","{name}":{rate:.2}"#).bytes());
+    }
+    out.push(b'}');
+}
+
+/// Appends `{{queue}:value,...}`.
+pub fn encode_table<T: Serialize>(out: &mut Vec<u8>, rows: impl Iterator<Item = (MessageQueue, T)>) {
+    out.push(b'{');
     for (index, (queue, value)) in rows.enumerate() {
         if index > 0 {
             out.push(b',');
@@ -105,10 +115,6 @@ pub fn encode_offset_table<T: Serialize>(
         serde_json::to_writer(&mut *out, &queue).expect("a queue is plain data");
         out.push(b':');
         serde_json::to_writer(&mut *out, &value).expect("a row is plain data");
-    }
-    out.push(b'}');
-    if let Some((name, rate)) = rate {
-        out.extend(format!(r#","{name}":{rate:.2}"#).bytes());
     }
     out.push(b'}');
 }

@@ -46,13 +46,13 @@ impl Delivery {
     /// letter.
     ///
     /// In a concurrent group it comes to any member, after 10 s, then 30 s, and so on up to two hours. In an orderly
-    /// group it comes here after a second, and its queue waits.
+    /// group it comes here after a second, and its queue waits. In a broadcast group it always comes here.
     pub fn retry(self) {
         drop(self);
     }
 
-    /// Like [`retry`](Self::retry), with a pause of your own. A concurrent group rounds it up to one of the broker's
-    /// delay levels, of which the last is two hours.
+    /// Like [`retry`](Self::retry), with a pause of your own. A concurrent group that is no broadcast group rounds
+    /// it up to one of the broker's delay levels, of which the last is two hours.
     pub fn retry_after(mut self, pause: Duration) {
         self.outcome = Outcome::Retry(Some(pause.min(WAIT_MAX)));
     }

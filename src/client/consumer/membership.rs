@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::{Filter, Member, allocation};
+use super::{Filter, Member, Model, allocation};
 use crate::client::raw::{Connection, REQUEST_MAX};
 use crate::client::{Error, ErrorKind, Position, Result};
 use crate::model::{MessageQueue, Route};
@@ -19,7 +19,7 @@ const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(20);
 /// queues are assigned to the member. The supervisor calls [`Membership::refresh`] in each round.
 pub struct Membership {
     member: Arc<Member>,
-    /// The group's retry topic is one of them.
+    /// The group's retry topic is one of them, except in a broadcast group.
     topics: BTreeMap<String, Topic>,
     /// The body of every heartbeat.
     heartbeat: Value,
@@ -52,8 +52,8 @@ impl Membership {
             filters.iter().map(|(topic, it)| it.subscription(topic, member.version)).collect();
         let consumer = json!({
             "groupName": member.group,
-            "consumeType": "CONSUME_PASSIVELY",
-            "messageModel": "CLUSTERING",
+            "consumeType": if matches!(member.model, Model::Leases) { "CONSUME_POP" } else { "CONSUME_PASSIVELY" },
+            "messageModel": if member.settings.is_broadcast { "BROADCASTING" } else { "CLUSTERING" },
             "consumeFromWhere": match member.start {
                 Position::First => "CONSUME_FROM_FIRST_OFFSET",
                 Position::Last => "CONSUME_FROM_LAST_OFFSET",
@@ -141,7 +141,11 @@ impl Membership {
                 queue_id,
                 topic: name.clone(),
             };
-            let assigned = allocation::allocate(&topic.route, members, &self.member.client_id);
+            let mut assigned = allocation::allocate(&topic.route, members, &self.member.client_id);
+            if matches!(self.member.model, Model::Leases) {
+                // One receive covers all of a broker's queues, so the first stands for them all.
+                assigned.retain(|&(_, queue_id)| queue_id == 0);
+            }
             topic.assigned = assigned.into_iter().map(queue).collect();
         }
         is_complete
@@ -184,8 +188,12 @@ impl Membership {
         Ok(())
     }
 
-    /// Fails if we are not among them, since that broker needs another heartbeat.
+    /// The members among which the queues are divided. Fails if we are not one of them, since that broker needs
+    /// another heartbeat.
     async fn members(&self, address: &str) -> Result<Vec<String>> {
+        if !matches!(self.member.model, Model::Clustering) {
+            return Ok(vec![self.member.client_id.clone()]);
+        }
         let members = self.member.cluster.group_members(address, &self.member.group).await?;
         if !members.contains(&self.member.client_id) {
             return Err(Error::NoBroker(format!("{address} has forgotten this member")));

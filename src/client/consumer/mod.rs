@@ -3,13 +3,21 @@
 //! A [`Supervisor`](supervisor::Supervisor) task follows the routes and the group's members, and keeps a worker task on
 //! each queue that is assigned to this member. A worker pulls messages into its queue's window. The application takes
 //! them from the windows through the [`Inbox`], and settles each one by its [`Delivery`].
+//!
+//! A broadcast member is assigned every queue, and keeps its offsets in an [`OffsetFile`]. A [`LeaseConsumer`] has the
+//! same supervisor, with workers of another kind.
 
 mod allocation;
+mod backoff;
+mod broadcast;
 mod builder;
 mod delivery;
 mod filter;
 mod inbox;
+mod lease;
+mod link;
 mod membership;
+mod offset_file;
 mod queue_client;
 mod resets;
 mod send_back;
@@ -28,20 +36,24 @@ pub use delivery::Delivery;
 pub use filter::Filter;
 use futures_core::Stream;
 use inbox::{Inbox, SharedWindow, Taken};
+pub use lease::{Lease, LeaseConsumer, LeaseConsumerBuilder};
+use link::{Instruction, SupervisorLink};
 use membership::Membership;
-use queue_client::{Member, Pulled, QueueClient};
+use offset_file::OffsetFile;
+use queue_client::{Member, Model, Pulled, QueueClient};
 use resets::Resets;
-use tokio::sync::oneshot;
-use tokio::task::{JoinHandle, coop};
+use supervisor::Running;
+use tokio::task::coop;
 use window::{DeliveryTag, Entry, Outcome, Settings, Window};
 
 use super::Error;
 
 /// A member of a consumer group, and an endless [`Stream`] of its [`Delivery`]s.
 ///
-/// The members share the topics' queues, whether they are written in Rust or in Java. The consumer rides out restarts,
-/// failovers and resizes by itself. It yields an error only for what a person must mend, such as a missing permission
-/// or a message that cannot be decoded, and it goes on afterwards.
+/// The members share the topics' queues, whether they are written in Rust or in Java, unless the group is a
+/// [`broadcast`](ConsumerBuilder::broadcast) group. The consumer rides out restarts, failovers and resizes by itself.
+/// It yields an error only for what a person must mend, such as a missing permission or a message that cannot be
+/// decoded, and it goes on afterwards.
 ///
 /// Unless the group is [`orderly`](ConsumerBuilder::orderly), any number of deliveries can be out at once, up to the
 /// [buffer's limit](ConsumerBuilder::max_buffered), and can be acknowledged in any order.
@@ -65,11 +77,8 @@ use super::Error;
 /// # }
 /// ```
 pub struct Consumer {
-    client_id: String,
     inbox: Arc<Inbox>,
-    /// Dropping it begins the shutdown.
-    stop: oneshot::Sender<()>,
-    task: JoinHandle<Result<(), Error>>,
+    running: Running,
 }
 
 impl Consumer {
@@ -80,7 +89,7 @@ impl Consumer {
 
     /// The id under which brokers and their tools list this member.
     pub fn client_id(&self) -> &str {
-        &self.client_id
+        &self.running.client_id
     }
 
     /// Waits for the deliveries that are out, up to the [`shutdown_grace`](ConsumerBuilder::shutdown_grace). Then it
@@ -88,8 +97,7 @@ impl Consumer {
     ///
     /// Dropping the consumer does the same in the background, provided that the runtime lasts.
     pub async fn shutdown(self) -> Result<(), Error> {
-        drop(self.stop);
-        supervisor::joined(self.task.await)
+        self.running.stop().await
     }
 
     fn poll_recv(&self, context: &mut Context) -> Poll<Result<Delivery, Error>> {
@@ -111,6 +119,6 @@ impl Stream for Consumer {
 
 impl fmt::Debug for Consumer {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("Consumer").field("client_id", &self.client_id).finish_non_exhaustive()
+        f.debug_struct("Consumer").field("client_id", &self.client_id()).finish_non_exhaustive()
     }
 }

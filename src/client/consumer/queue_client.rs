@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::watch;
 
-use super::{Filter, Resets, Settings};
+use super::{Filter, OffsetFile, Resets, Settings};
 use crate::client::raw::{Cluster, Finish, OrNone, REQUEST_MAX, Response, pulled_offsets};
 use crate::client::{Error, Position, Result, epoch_ms};
 use crate::message::{Message, properties};
@@ -26,8 +26,20 @@ pub struct Member {
     /// The version of the member's subscriptions.
     pub version: i64,
     pub start: Position,
+    pub model: Model,
     pub settings: Settings,
     pub resets: Arc<Resets>,
+}
+
+/// How the members of a group divide its messages.
+#[derive(Clone)]
+pub enum Model {
+    /// Each queue goes to one member, and the broker keeps the group's offsets.
+    Clustering,
+    /// Every member reads every queue, and keeps its own offsets.
+    Broadcast(Arc<OffsetFile>),
+    /// The broker leases messages one by one to whichever member asks.
+    Leases,
 }
 
 /// Pulls, commits and locks one queue in a member's name. It makes each request once, and the queue's worker retries.
@@ -51,6 +63,14 @@ impl QueueClient {
     /// The group's offset, or where a new group starts. Only code 22 means that it is new: to take any other failure
     /// for that would skip messages.
     pub async fn start_offset(&self) -> Result<u64> {
+        if let Model::Broadcast(file) = &self.member.model {
+            return match (file.offset(&self.queue), self.member.start) {
+                (Some(offset), _) => Ok(offset),
+                // The member did not find this queue when it began, so its present end may lie beyond wanted messages.
+                (None, Position::Last) => self.offset_at(Position::First).await,
+                (None, start) => self.offset_at(start).await,
+            };
+        }
         let named = |command: Command<'_>| self.name(command).finish();
         if let Some(response) =
             self.ask(request::QUERY_OFFSET, named).await.none_if(response::QUERY_NOT_FOUND)?
@@ -58,7 +78,12 @@ impl QueueClient {
             return response.number("offset");
         }
         let is_retry_topic = self.queue.topic.starts_with(names::RETRY_PREFIX);
-        let response = match if is_retry_topic { Position::First } else { self.member.start } {
+        self.offset_at(if is_retry_topic { Position::First } else { self.member.start }).await
+    }
+
+    pub async fn offset_at(&self, position: Position) -> Result<u64> {
+        let named = |command: Command<'_>| self.name(command).finish();
+        let response = match position {
             Position::First => self.ask(request::MIN_OFFSET, named).await?,
             Position::Last => self.ask(request::MAX_OFFSET, named).await?,
             Position::Time(time) => {
@@ -70,6 +95,9 @@ impl QueueClient {
     }
 
     pub async fn commit(&self, offset: u64) -> Result<()> {
+        if let Model::Broadcast(file) = &self.member.model {
+            return file.commit(&self.queue, offset).await;
+        }
         // The id tells a Kerolox broker that this is no operator's commit, even before our heartbeat is in.
         let finish = |command: Command<'_>| {
             self.name(command)
@@ -83,11 +111,12 @@ impl QueueClient {
     /// A pull brings its own filter, so it is served even by a broker that has just lost our heartbeat.
     pub async fn pull(&self, offset: u64, messages_max: usize, commit: u64) -> Result<Pulled> {
         let (cluster, address) = (&self.member.cluster, self.address()?);
+        let commit_flag = if self.member.settings.is_broadcast { 0 } else { FLAG_COMMIT };
         let response = cluster.call_within(&address, PULL_HOLD + REQUEST_MAX, request::PULL, |command| {
             self.name(command)
                 .number("queueOffset", offset)
                 .number("maxMsgNums", messages_max.min(PULL_MESSAGES_MAX))
-                .number("sysFlag", FLAG_COMMIT | FLAG_HOLD | FLAG_SUBSCRIPTION)
+                .number("sysFlag", commit_flag | FLAG_HOLD | FLAG_SUBSCRIPTION)
                 .number("commitOffset", commit)
                 .number("suspendTimeoutMillis", PULL_HOLD.as_millis())
                 .text("expressionType", self.filter.kind())
@@ -97,14 +126,12 @@ impl QueueClient {
         });
         let response = response.await?;
         let offsets = pulled_offsets(&response)?;
-        let (mut rest, mut records) = (&response.body[..], Vec::new());
-        while !rest.is_empty() {
-            let from = rest;
-            let message = Message::decode(&mut rest).ok_or_else(|| {
-                Error::Malformed(format!("a message of topic {} from offset {offset}", self.queue.topic))
-            })?;
+        let malformed =
+            || Error::Malformed(format!("a message of topic {} from offset {offset}", self.queue.topic));
+        let mut records = Vec::new();
+        for (message, record) in split_records(&response.body).ok_or_else(malformed)? {
             if self.filter.admits(message.text(properties::TAGS)) {
-                records.push((message.place().queue_offset.0, from[..from.len() - rest.len()].into()));
+                records.push((message.place().queue_offset.0, record.into()));
             }
         }
         Ok(Pulled { offsets, has_moved: response.header.code == response::PULL_OFFSET_MOVED, records })
@@ -134,7 +161,7 @@ impl QueueClient {
         self.ask(code, |command| command.json(&body)).await
     }
 
-    fn address(&self) -> Result<String> {
+    pub fn address(&self) -> Result<String> {
         let missing = || Error::NoBroker(format!("broker {} has no primary", self.queue.broker_name));
         self.address.borrow().clone().ok_or_else(missing)
     }
@@ -144,4 +171,15 @@ impl QueueClient {
         let command = command.text("consumerGroup", &self.member.group).text("bname", broker_name);
         command.text("topic", topic).number("queueId", *queue_id)
     }
+}
+
+/// Each message in the body of an answer, with the bytes that it was decoded from. `None` if one is malformed.
+pub fn split_records(mut body: &[u8]) -> Option<Vec<(Message<'_>, &[u8])>> {
+    let mut records = Vec::new();
+    while !body.is_empty() {
+        let from = body;
+        let message = Message::decode(&mut body)?;
+        records.push((message, &from[..from.len() - body.len()]));
+    }
+    Some(records)
 }

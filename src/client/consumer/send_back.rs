@@ -1,17 +1,13 @@
 //! Hands a failed message back to a broker, as a retry or a dead letter.
 
-use std::time::Duration;
-
-use super::{Entry, Member, Outcome, QueueClient};
-use crate::client::Result;
+use super::{Entry, Member, Outcome, QueueClient, backoff};
 use crate::client::raw::{Envelope, SendResult, writable};
+use crate::client::{Result, whole_ms};
 use crate::message::properties::{self, DELAY, RETRY_TOPIC};
 use crate::message::{DelayLevels, Message, PRODUCER_FLAGS};
 use crate::model::names;
 use crate::wire::request;
 
-/// The level of a first retry, 10 s by default. Each further one takes the next.
-const FIRST_LEVEL: u32 = 3;
 /// Properties that have had their effect. Apache's broker would act on them again.
 const SPENT: [&[u8]; 8] = [
     DELAY,
@@ -60,15 +56,11 @@ pub async fn send_back(client: &QueueClient, entry: &Entry, outcome: Outcome) ->
 /// `None` means a dead letter.
 fn level(outcome: Outcome, retries: u32, retries_max: u32) -> Option<u32> {
     let level = match outcome {
-        Outcome::Retry(None) => FIRST_LEVEL.saturating_add(retries),
+        Outcome::Retry(None) => backoff::level(retries),
         Outcome::Retry(Some(pause)) => DelayLevels::default().covering(whole_ms(pause)) as u32,
         Outcome::Ack | Outcome::DeadLetter => return None,
     };
     (retries < retries_max).then_some(level.min(u16::MAX.into()))
-}
-
-fn whole_ms(pause: Duration) -> i64 {
-    pause.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(i64::MAX)
 }
 
 /// Tries each broker of the retry topic. One that finds more retries than are allowed makes it a dead letter.
@@ -105,6 +97,8 @@ async fn send_copy(member: &Member, message: &Message<'_>, retries: u32, level: 
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
     #[test]

@@ -1,15 +1,15 @@
 //! A consumer's main task: it keeps one worker on each queue that is assigned to the member.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{Notify, oneshot, watch};
-use tokio::task::{self, JoinError, JoinSet};
+use tokio::task::{self, JoinError, JoinHandle, JoinSet};
 use tokio::time::{Instant, sleep};
 
-use super::worker::{Instruction, Worker};
-use super::{Inbox, Member, Membership, QueueClient};
+use super::{Instruction, Member, Membership, Model, QueueClient, SupervisorLink};
 use crate::client::{Error, Result};
 use crate::model::MessageQueue;
 
@@ -19,13 +19,31 @@ const ROUND_INTERVAL: Duration = Duration::from_secs(10);
 const ROUND_GAP: Duration = Duration::from_millis(100);
 const RETRY_PAUSE_MAX: Duration = Duration::from_secs(3);
 
+/// Makes the worker of one queue.
+pub type NewWorker = Box<
+    dyn Fn(QueueClient, SupervisorLink) -> Pin<Box<dyn Future<Output = Result<()>> + Send>> + Send + Sync,
+>;
+
+/// The application's end of a supervisor. Dropping it begins the shutdown.
+pub struct Running {
+    pub client_id: String,
+    stop: oneshot::Sender<()>,
+    task: JoinHandle<Result<()>>,
+}
+
+impl Running {
+    pub async fn stop(self) -> Result<()> {
+        drop(self.stop);
+        joined(self.task.await)
+    }
+}
+
 /// Owns a consumer's workers. In each round it refreshes the membership, starts a worker for each new queue, and tells
-/// the worker of each lost queue to release it. [`ConsumerBuilder::connect`](super::ConsumerBuilder::connect) spawns
-/// it.
+/// the worker of each lost queue to release it.
 pub struct Supervisor {
     member: Arc<Member>,
     membership: Membership,
-    inbox: Arc<Inbox>,
+    new_worker: NewWorker,
     wake: Arc<Notify>,
     /// A queue stays here until its worker has ended, so that it never has two.
     handles: BTreeMap<MessageQueue, WorkerHandle>,
@@ -40,17 +58,28 @@ struct WorkerHandle {
 }
 
 impl Supervisor {
-    pub fn new(
+    /// `wake` brings the next round forward, and `grace` is how long a shutdown waits for the deliveries in flight.
+    pub fn spawn(
         member: Arc<Member>,
         membership: Membership,
-        inbox: Arc<Inbox>,
+        new_worker: NewWorker,
         wake: Arc<Notify>,
-    ) -> Supervisor {
-        Supervisor { member, membership, inbox, wake, handles: BTreeMap::new(), workers: JoinSet::new() }
+        grace: Duration,
+    ) -> Running {
+        let (client_id, (stop, stopped)) = (member.client_id.clone(), oneshot::channel());
+        let supervisor = Supervisor {
+            member,
+            membership,
+            new_worker,
+            wake,
+            handles: BTreeMap::new(),
+            workers: JoinSet::new(),
+        };
+        Running { client_id, stop, task: tokio::spawn(supervisor.run(stopped, grace)) }
     }
 
     /// Runs until the sender of `stop` is dropped, and then gives the deliveries in flight `grace` to come back.
-    pub async fn run(mut self, stop: oneshot::Receiver<()>, grace: Duration) -> Result<()> {
+    async fn run(mut self, stop: oneshot::Receiver<()>, grace: Duration) -> Result<()> {
         tokio::select! {
             _ = stop => {}
             () = self.supervise() => unreachable!("it never ends"),
@@ -65,6 +94,9 @@ impl Supervisor {
         }
         // Only now do the others rebalance, so they find the offsets committed and the locks free.
         self.membership.leave().await;
+        if let Model::Broadcast(file) = &self.member.model {
+            outcome = outcome.and(file.close().await);
+        }
         outcome
     }
 
@@ -109,13 +141,9 @@ impl Supervisor {
             let instructions = watch::Sender::new(Instruction::Consume);
             let address = watch::Sender::new(self.membership.address(queue).cloned());
             let (member, filter) = (self.member.clone(), filter.clone());
-            let worker = Worker {
-                client: QueueClient { member, queue: queue.clone(), filter, address: address.subscribe() },
-                inbox: self.inbox.clone(),
-                instructions: instructions.subscribe(),
-                refresh: self.wake.clone(),
-            };
-            let worker = self.workers.spawn(worker.run()).id();
+            let client = QueueClient { member, queue: queue.clone(), filter, address: address.subscribe() };
+            let link = SupervisorLink { instructions: instructions.subscribe(), refresh: self.wake.clone() };
+            let worker = self.workers.spawn((self.new_worker)(client, link)).id();
             self.handles.insert(queue.clone(), WorkerHandle { worker, instructions, address });
         }
     }
@@ -131,6 +159,6 @@ impl Supervisor {
 }
 
 /// A task's outcome. If it has panicked or its runtime has stopped, that is the error.
-pub fn joined(ended: Result<Result<()>, JoinError>) -> Result<()> {
+fn joined(ended: Result<Result<()>, JoinError>) -> Result<()> {
     ended.unwrap_or_else(|error| Err(Error::NoBroker(format!("the consumer has stopped: {error}"))))
 }

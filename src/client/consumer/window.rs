@@ -13,6 +13,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::backoff;
+
 /// An orderly retry's pause unless another is asked for, as in Java.
 const ORDERLY_PAUSE: Duration = Duration::from_secs(1);
 /// Before a message that no broker took back is delivered again from here.
@@ -22,9 +24,17 @@ const FALLBACK_PAUSE: Duration = Duration::from_secs(5);
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Settings {
     pub is_orderly: bool,
+    pub is_broadcast: bool,
     pub retries_max: u32,
     pub messages_max: usize,
     pub bytes_max: usize,
+}
+
+impl Settings {
+    /// A broadcast member shares its queues with nobody, so it keeps their order without a lock.
+    pub fn needs_lock(&self) -> bool {
+        self.is_orderly && !self.is_broadcast
+    }
 }
 
 /// The application's decision on one delivery. A retry may name its pause.
@@ -102,6 +112,20 @@ impl Window {
         self.next = self.next.max(next);
     }
 
+    /// Like [`Window::extend`], but goes back if the pull was served from an earlier offset than it asked for. Kerolox
+    /// does that for a broadcast member that has lost its offsets or has missed a reset.
+    pub fn rewind_and_extend(&mut self, records: Vec<(u64, Arc<[u8]>)>, next: u64) {
+        let served_from = records.first().map_or(next, |&(offset, _)| offset);
+        if served_from < self.next {
+            self.seek(served_from.min(self.commit_offset()));
+            if self.next < served_from {
+                // Unfinished messages lie before these, and must be pulled again first.
+                return;
+            }
+        }
+        self.extend(records, next);
+    }
+
     /// Forgets all that it holds, and goes on from `offset`.
     pub fn seek(&mut self, offset: u64) {
         let Window { settings, in_flight, generation, lock_expiry, is_closed, .. } = *self;
@@ -142,9 +166,13 @@ impl Window {
         let offset = tag.offset;
         match outcome {
             Outcome::Ack => self.remove(offset),
-            Outcome::Retry(pause) if self.settings.is_orderly => {
-                if self.entries[&offset].retries < self.settings.retries_max {
-                    self.delay(offset, now + pause.unwrap_or(ORDERLY_PAUSE));
+            // A retry through the broker would break the order, or reach every member of a broadcast group.
+            Outcome::Retry(pause) if self.settings.is_orderly || self.settings.is_broadcast => {
+                let retries = self.entries[&offset].retries;
+                if retries < self.settings.retries_max {
+                    let usual =
+                        if self.settings.is_orderly { ORDERLY_PAUSE } else { backoff::pause(retries) };
+                    self.delay(offset, now + pause.unwrap_or(usual));
                 } else {
                     self.to_send_back.push_back((offset, Outcome::DeadLetter));
                 }
@@ -220,7 +248,7 @@ mod tests {
     use super::*;
 
     const CONCURRENT: Settings =
-        Settings { is_orderly: false, retries_max: 1, messages_max: 4, bytes_max: 100 };
+        Settings { is_orderly: false, is_broadcast: false, retries_max: 1, messages_max: 4, bytes_max: 100 };
     const ORDERLY: Settings = Settings { is_orderly: true, ..CONCURRENT };
 
     fn records(offsets: &[u64], bytes: usize) -> Vec<(u64, Arc<[u8]>)> {
@@ -277,6 +305,15 @@ mod tests {
         assert_eq!(outcome, Outcome::DeadLetter);
         window.end_send_back(tag, true, now);
         assert!(window.can_deliver(now) && !window.can_deliver(lapse));
+    }
+
+    #[test]
+    fn a_rewind_never_passes_an_unfinished_message() {
+        let mut window = Window::new(Settings { is_broadcast: true, ..CONCURRENT }, 10, None);
+        window.rewind_and_extend(records(&[5, 6, 7], 1), 8);
+        assert_eq!((window.commit_offset(), window.room()), (5, Some((8, 1))));
+        window.rewind_and_extend(records(&[7], 1), 8);
+        assert_eq!((window.commit_offset(), window.room()), (5, Some((5, 4))));
     }
 
     #[test]

@@ -3,13 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::send_back::send_back;
-use super::{Inbox, Pulled, QueueClient, SharedWindow, Window};
+use super::{Inbox, Instruction, Pulled, QueueClient, SharedWindow, SupervisorLink, Window};
 use crate::client::{Error, ErrorKind, Result};
-use crate::wire::response;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 /// Pulls carry the offset too, but one can be held for long.
@@ -19,28 +17,13 @@ const RENEWAL_INTERVAL: Duration = Duration::from_secs(10);
 const LOCK_TRUSTED_FOR: Duration = Duration::from_secs(30);
 /// Keeps a broker that does not hold pulls from being asked in a tight loop.
 const EMPTY_PULL_GAP: Duration = Duration::from_millis(50);
-/// The refusals that no retry can mend.
-const FOR_A_PERSON: [i32; 3] =
-    [response::NO_PERMISSION, response::SUBSCRIPTION_PARSE_FAILED, response::GROUP_NOT_EXIST];
-
-/// What the supervisor wants of a worker.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Instruction {
-    Consume,
-    /// The queue is now another member's.
-    Release,
-    /// The consumer shuts down, and waits until then for the deliveries in flight.
-    Stop(Instant),
-}
 
 /// Consumes one queue until the supervisor takes it away. It retries every failure by itself, and at its end commits
 /// the offset and releases the lock.
 pub struct Worker {
     pub client: QueueClient,
     pub inbox: Arc<Inbox>,
-    pub instructions: watch::Receiver<Instruction>,
-    /// Wakes the supervisor, to refresh the routes and the connections.
-    pub refresh: Arc<Notify>,
+    pub link: SupervisorLink,
 }
 
 impl Worker {
@@ -49,7 +32,7 @@ impl Worker {
         loop {
             let shared = tokio::select! {
                 shared = self.open() => shared,
-                _ = self.await_instruction(|it| it != Instruction::Consume) => return self.unlock().await,
+                _ = self.link.await_instruction(|it| it != Instruction::Consume) => return self.unlock().await,
             };
             let is_lock_lost = tokio::select! {
                 () = self.consume(&shared) => false,
@@ -76,9 +59,9 @@ impl Worker {
     async fn open(&self) -> Arc<SharedWindow> {
         let (settings, mut last_needed_person) = (self.client.member.settings, None);
         loop {
-            let lock_expiry = settings.is_orderly.then(|| Instant::now() + LOCK_TRUSTED_FOR);
+            let lock_expiry = settings.needs_lock().then(|| Instant::now() + LOCK_TRUSTED_FOR);
             let start = async {
-                if settings.is_orderly && !self.client.lock().await? {
+                if settings.needs_lock() && !self.client.lock().await? {
                     return Ok(None);
                 }
                 self.client.start_offset().await.map(Some)
@@ -99,7 +82,7 @@ impl Worker {
     /// Ends when the queue can be released.
     async fn consume(&self, shared: &Arc<SharedWindow>) {
         let instruction = tokio::select! {
-            instruction = self.await_instruction(|it| it != Instruction::Consume) => instruction,
+            instruction = self.link.await_instruction(|it| it != Instruction::Consume) => instruction,
             _ = async { tokio::join!(self.pull_and_follow_resets(shared), self.commit_all(shared), release_delayed(shared)) } => {
                 unreachable!("they never end")
             }
@@ -145,6 +128,8 @@ impl Worker {
                     // Where retention has overtaken us, the messages that we hold are still good.
                     if has_moved && !(offset < offsets.min && offsets.next == offsets.min) {
                         shared.change(|window| window.seek(offsets.next));
+                    } else if self.client.member.settings.is_broadcast {
+                        shared.change(|window| window.rewind_and_extend(records, offsets.next));
                     } else {
                         shared.change(|window| window.extend(records, offsets.next));
                     }
@@ -162,14 +147,17 @@ impl Worker {
 
     /// The first commit is of the start itself, so that a group which began at the end does not begin there again.
     async fn commit_all(&self, shared: &SharedWindow) {
-        let mut committed = None;
+        let (mut committed, mut last_needed_person) = (None, None);
         loop {
             let is_news = |window: &Window| {
                 committed != Some(window.commit_offset()) && window.holds_lock(Instant::now())
             };
             let offset = shared.wait_for(|window| is_news(window).then(|| window.commit_offset())).await;
             match self.client.commit(offset).await {
-                Ok(()) => committed = Some(offset),
+                Ok(()) => (committed, last_needed_person) = (Some(offset), None),
+                Err(error) if error.kind() == ErrorKind::Storage => {
+                    self.report_failure(error, &mut last_needed_person)
+                }
                 Err(error) => tracing::debug!("cannot commit an offset of {:?}: {error}", self.client.queue),
             }
             sleep(COMMIT_GAP).await;
@@ -196,7 +184,7 @@ impl Worker {
 
     /// Ends if the lock goes to another member, or cannot be renewed while it is still trusted.
     async fn keep_lock(&self, shared: &Arc<SharedWindow>) {
-        if !self.client.member.settings.is_orderly {
+        if !self.client.member.settings.needs_lock() {
             return std::future::pending().await;
         }
         let mut pause = RENEWAL_INTERVAL;
@@ -218,38 +206,20 @@ impl Worker {
     }
 
     async fn unlock(&self) -> Result<()> {
-        if self.client.member.settings.is_orderly { self.client.unlock().await } else { Ok(()) }
-    }
-
-    /// If the supervisor is gone, that counts as `Stop`.
-    async fn await_instruction(&self, is_awaited: impl Fn(Instruction) -> bool) -> Instruction {
-        let mut instructions = self.instructions.clone();
-        match instructions.wait_for(|&it| is_awaited(it)).await {
-            Ok(instruction) => *instruction,
-            Err(_) => Instruction::Stop(Instant::now()),
-        }
+        if self.client.member.settings.needs_lock() { self.client.unlock().await } else { Ok(()) }
     }
 
     async fn grace_ended(&self) {
         if let Instruction::Stop(deadline) =
-            self.await_instruction(|it| matches!(it, Instruction::Stop(_))).await
+            self.link.await_instruction(|it| matches!(it, Instruction::Stop(_))).await
         {
             sleep_until(deadline).await;
         }
     }
 
-    /// Logs a failure, or passes it to the application if only a person can mend it. A run of failures of the same sort
-    /// is reported once.
     fn report_failure(&self, error: Error, last_needed_person: &mut Option<bool>) {
-        self.refresh.notify_one();
-        let needs_a_person =
-            error.kind() == ErrorKind::Malformed || FOR_A_PERSON.iter().any(|&code| error.has_code(code));
-        if last_needed_person.replace(needs_a_person) == Some(needs_a_person) {
-            tracing::debug!("still cannot read {:?}: {error}", self.client.queue);
-        } else if needs_a_person {
+        if let Some(error) = self.link.sort_failure(error, &self.client.queue, last_needed_person) {
             self.inbox.report(error);
-        } else {
-            tracing::warn!("cannot read {:?}, and will keep trying: {error}", self.client.queue);
         }
     }
 }

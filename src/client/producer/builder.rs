@@ -6,13 +6,17 @@ use std::time::Duration;
 
 use tokio::task::JoinSet;
 
-use super::checks::{Callback, TransactionChecker};
+use super::checks::{Callback, CheckQueue, TransactionChecker};
+use super::compression::Compressor;
+use super::heartbeats::Heartbeats;
 use super::permits::Permits;
+use super::requests::Requests;
 use super::routes::Routes;
-use super::{Producer, Sender, Shared, Verdict};
-use crate::client::raw::Cluster;
+use super::{Compression, DEFAULT_GROUP, Producer, Sender, Shared, Verdict};
+use crate::client::raw::{Cluster, Event, Listener};
 use crate::client::{Error, Security, StoredMessage, WAIT_MAX};
 use crate::model::names;
+use crate::wire::request;
 
 /// The settings of a [`Producer`].
 #[derive(Clone)]
@@ -26,6 +30,7 @@ pub struct ProducerBuilder {
     send_timeout: Duration,
     resends_max: u32,
     route_refresh: Duration,
+    compressor: Compressor,
     transactions: Option<(String, Callback)>,
 }
 
@@ -41,6 +46,7 @@ impl Producer {
             send_timeout: Duration::from_secs(30),
             resends_max: 2,
             route_refresh: Duration::from_secs(30),
+            compressor: Compressor { format: None, bytes_min: 4 << 10 },
             transactions: None,
         }
     }
@@ -52,7 +58,8 @@ impl ProducerBuilder {
         ProducerBuilder { security, ..self }
     }
 
-    /// How many sends may be in flight. A batch is one send. The default is 1,024.
+    /// How many sends may be in flight. A batch is one send. As many [`request`](Producer::request)s may wait for
+    /// their replies. The default is 1,024.
     pub fn max_in_flight(self, sends: usize) -> Self {
         ProducerBuilder { sends_max: sends, ..self }
     }
@@ -86,6 +93,20 @@ impl ProducerBuilder {
         ProducerBuilder { route_refresh: interval.min(WAIT_MAX), ..self }
     }
 
+    /// Compresses each body that has at least [`compress_from`](Self::compress_from) bytes. By default nothing is
+    /// compressed.
+    ///
+    /// A body that would not shrink is sent as it is, and so is a batch, because the protocol cannot compress one. The
+    /// work is done in the task that sends.
+    pub fn compression(self, format: Compression) -> Self {
+        ProducerBuilder { compressor: Compressor { format: Some(format), ..self.compressor }, ..self }
+    }
+
+    /// The smallest body to which [`compression`](Self::compression) applies. The default is 4 KiB, as in Java.
+    pub fn compress_from(self, bytes: usize) -> Self {
+        ProducerBuilder { compressor: Compressor { bytes_min: bytes, ..self.compressor }, ..self }
+    }
+
     /// Allows [`Producer::begin`], and joins a group of producers that answer for each other.
     ///
     /// When a transaction of any of them has no verdict after about 6 s, the broker asks one, and `check` decides. It
@@ -110,20 +131,44 @@ impl ProducerBuilder {
         if let Some(group) = &group {
             names::check_group(group).map_err(Error::invalid)?;
         }
-        let (checks, listener) =
+        let (checks, check_queue) =
             self.transactions.map(|(group, check)| TransactionChecker::new(group, check)).unzip();
-        let cluster = Arc::new(Cluster::connect(&self.name_servers, self.security, listener).await?);
+        let heartbeats = Arc::new(Heartbeats::new(group.as_deref().unwrap_or(DEFAULT_GROUP)));
+        let requests = Arc::new(Requests::new(self.sends_max, self.permit_timeout));
+        let listener = listener(check_queue, heartbeats.clone(), requests.clone());
+        let cluster = Arc::new(Cluster::connect(&self.name_servers, self.security, Some(listener)).await?);
         let routes = Arc::new(Routes::new(cluster.clone()));
         let mut tasks = JoinSet::new();
         tasks.spawn(routes.clone().keep_fresh(self.route_refresh));
+        tasks.spawn(heartbeats.clone().run(cluster.clone()));
         if let Some(checks) = checks {
+            heartbeats.start();
             tasks.spawn(checks.run(cluster.clone()));
         }
         let permits = Permits::new(self.sends_max, self.bytes_max, self.permit_timeout);
         let sender =
             Sender { cluster, routes, permits, timeout: self.send_timeout, resends_max: self.resends_max };
-        Ok(Producer { shared: Arc::new(Shared { sender, group, _tasks: tasks }) })
+        let shared =
+            Shared { sender, group, compressor: self.compressor, heartbeats, requests, _tasks: tasks };
+        Ok(Producer { shared: Arc::new(shared) })
     }
+}
+
+/// Passes on what brokers send to a producer unasked.
+fn listener(checks: Option<CheckQueue>, heartbeats: Arc<Heartbeats>, requests: Arc<Requests>) -> Listener {
+    Arc::new(move |event| match event {
+        Event::Notice { address, frame } if frame.header.code == request::CHECK_TRANSACTION => {
+            if let Some(checks) = &checks {
+                checks.push(address, *frame);
+            }
+        }
+        Event::Question { frame, answer } if frame.header.code == request::PUSH_REPLY => {
+            requests.handle_reply(*frame);
+            *answer = Some(Vec::new());
+        }
+        Event::Notice { .. } | Event::Question { .. } => {}
+        Event::Closed => heartbeats.handle_lost_connection(),
+    })
 }
 
 impl fmt::Debug for ProducerBuilder {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
-use crate::client::{Error, epoch_ms};
+use crate::client::{Error, StoredMessage, epoch_ms};
 use crate::message::{BODY_BYTES_MAX, properties};
 use crate::model::java;
 use crate::model::{excerpt, names};
@@ -51,6 +51,28 @@ pub struct Message {
     lookup_keys: Vec<String>,
     properties: BTreeMap<String, String>,
     delay: Option<Delay>,
+    pub(super) requester: Option<Box<Requester>>,
+}
+
+/// Who waits for a reply, as the request has said.
+#[derive(Clone, Debug)]
+pub(super) struct Requester {
+    /// The broker that stored the request. It is certain to know the requester, so the reply goes there if it can.
+    pub broker: String,
+    client_id: String,
+    correlation_id: String,
+    timeout_ms: Option<String>,
+}
+
+impl Requester {
+    fn properties(&self) -> impl Iterator<Item = (&[u8], &str)> {
+        let always = [
+            (properties::MESSAGE_TYPE, "reply"),
+            (properties::REPLY_TO, &self.client_id),
+            (properties::CORRELATION_ID, &self.correlation_id),
+        ];
+        always.into_iter().chain(self.timeout_ms.as_deref().map(|ms| (properties::REQUEST_TIMEOUT_MS, ms)))
+    }
 }
 
 /// The three ways in which a [`Message`] can ask to be delivered later.
@@ -72,7 +94,41 @@ impl Message {
             lookup_keys: Vec::new(),
             properties: BTreeMap::new(),
             delay: None,
+            requester: None,
         }
+    }
+
+    /// The reply to a message that was sent with [`Producer::request`](super::Producer::request), or with Java's
+    /// `request`. Fails if the message is no request. Any producer can [`send`](super::Producer::send) the reply.
+    ///
+    /// That send succeeds once the broker has pushed the reply to the requester. If the requester has gone, it fails
+    /// with code 1. A reply cannot be delayed, batched or part of a transaction.
+    ///
+    /// ```no_run
+    /// use kerolox::client::{Consumer, Error, Message, Producer};
+    ///
+    /// # async fn run(mut consumer: Consumer, producer: Producer) -> Result<(), Error> {
+    /// let request = consumer.recv().await?;
+    /// producer.send(&Message::reply_to(&request, "in stock")?).await?;
+    /// request.ack();
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn reply_to(request: &StoredMessage, body: impl Into<Vec<u8>>) -> Result<Message, Error> {
+        let required = |name| {
+            request.text(name).map(str::to_owned).ok_or_else(|| {
+                let name = String::from_utf8_lossy(name);
+                Error::Invalid(format!("the message is no request: it lacks the property {name}"))
+            })
+        };
+        let requester = Requester {
+            broker: request.broker().to_owned(),
+            client_id: required(properties::REPLY_TO)?,
+            correlation_id: required(properties::CORRELATION_ID)?,
+            timeout_ms: request.text(properties::REQUEST_TIMEOUT_MS).map(str::to_owned),
+        };
+        let topic = names::reply_topic(&required(properties::CLUSTER)?);
+        Ok(Message { requester: Some(Box::new(requester)), ..Message::new(topic, body) })
     }
 
     /// Sets the one label that [`Filter::tags`](crate::client::Filter::tags) selects by.
@@ -120,8 +176,13 @@ impl Message {
         self.delay.is_some()
     }
 
-    /// Checks the message, and gives its properties as they travel. `half_of` is a transaction's producer group.
-    pub(super) fn encode_properties(&self, id: &str, half_of: Option<&str>) -> Result<String, Error> {
+    pub(super) fn is_reply(&self) -> bool {
+        self.requester.is_some()
+    }
+
+    /// Checks the message, and gives its properties as they travel. `added` are those that make it a request or the
+    /// half of a transaction.
+    pub(super) fn encode_properties(&self, id: &str, added: &[(&[u8], &str)]) -> Result<String, Error> {
         self.check()?;
         let mut out = Vec::with_capacity(128);
         properties::push(&mut out, properties::UNIQUE_KEY, id.as_bytes());
@@ -144,9 +205,14 @@ impl Message {
             Some(Delay::Level(level)) => properties::push_number(&mut out, properties::DELAY, level),
             None => {}
         }
-        if let Some(group) = half_of {
-            properties::push(&mut out, properties::IS_HALF, b"true");
-            properties::push(&mut out, properties::PRODUCER_GROUP, group.as_bytes());
+        for (name, value) in added.iter().copied().chain(self.requester.iter().flat_map(|it| it.properties()))
+        {
+            if let Some(own) = self.properties.keys().find(|own| own.as_bytes() == name) {
+                return Err(Error::Invalid(format!(
+                    "the property {own} is reserved in requests and replies"
+                )));
+            }
+            properties::push(&mut out, name, value.as_bytes());
         }
         for (name, value) in &self.properties {
             properties::push(&mut out, name.as_bytes(), value.as_bytes());
@@ -167,6 +233,8 @@ impl Message {
             format!("a lookup key cannot hold a space: {}", excerpt(key))
         } else if let Some(name) = self.properties.keys().find(|name| RESERVED.contains(&name.as_bytes())) {
             format!("the property {name} is reserved for the protocol")
+        } else if self.is_reply() && self.is_delayed() {
+            "a reply cannot be delayed".into()
         } else if let Some(Delay::Level(0)) = self.delay {
             "delay levels count from 1, so there is no level 0".into()
         } else {
@@ -255,8 +323,8 @@ mod tests {
             plain().delay_level(0),
         ];
         for message in broken {
-            assert_eq!(message.encode_properties("id", None).unwrap_err().kind(), ErrorKind::Invalid);
+            assert_eq!(message.encode_properties("id", &[]).unwrap_err().kind(), ErrorKind::Invalid);
         }
-        assert!(plain().delay_level(19).encode_properties("id", None).unwrap().contains("DELAY\u{1}19"));
+        assert!(plain().delay_level(19).encode_properties("id", &[]).unwrap().contains("DELAY\u{1}19"));
     }
 }

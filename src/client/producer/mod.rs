@@ -1,9 +1,12 @@
-//! Sends messages: one, a batch, or the half of a transaction.
+//! Sends messages: one, a batch, a request or the half of a transaction.
 
 mod builder;
 mod checks;
+mod compression;
+mod heartbeats;
 mod message;
 mod permits;
+mod requests;
 mod routes;
 mod sender;
 #[cfg(test)]
@@ -12,18 +15,29 @@ mod transaction;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use builder::ProducerBuilder;
+pub use compression::Compression;
+use compression::Compressor;
+use heartbeats::Heartbeats;
 pub use message::{Message, QueueKey};
+pub use requests::Reply;
+use requests::Requests;
+use routes::Target;
 use sender::Sender;
 use tokio::task::JoinSet;
 use transaction::HalfMessage;
 pub use transaction::{Transaction, Verdict};
 
-use super::raw::Envelope;
-use super::{Error, now_ms, unique_id};
+use super::failover::Destination;
+use super::raw::{Envelope, Queue, SendResult};
+use super::{Error, WAIT_MAX, now_ms, unique_id};
+use crate::message::schedule::{recalled_broker, recalled_topic};
 use crate::message::send::Item;
-use crate::message::{BODY_BYTES_MAX, TRANSACTION_PREPARED};
+use crate::message::{BODY_BYTES_MAX, TRANSACTION_PREPARED, properties};
+use crate::model::excerpt;
+use crate::wire::{Command, request};
 
 /// A send must name a producer group, which matters only for transactions.
 const DEFAULT_GROUP: &str = "kerolox-producer";
@@ -59,6 +73,9 @@ struct Shared {
     sender: Sender,
     /// The producer group, if the producer takes part in transactions.
     group: Option<String>,
+    compressor: Compressor,
+    heartbeats: Arc<Heartbeats>,
+    requests: Arc<Requests>,
     /// The background tasks, which end when this is dropped.
     _tasks: JoinSet<()>,
 }
@@ -75,6 +92,19 @@ pub struct Receipt {
     pub queue: u32,
     /// The place in that queue. It means nothing for a delayed message, which gets its place when it is due.
     pub offset: u64,
+    /// What [`Producer::recall`] needs, if the message has a [`delay`](Message::delay) or a
+    /// [time](Message::deliver_at). It is plain text, so it can be stored and used by another process.
+    pub recall_handle: Option<String>,
+}
+
+/// The kinds of send that carry one message.
+#[derive(Clone, Copy)]
+enum Purpose<'a> {
+    Plain,
+    /// The half of a transaction of this producer group.
+    Half(&'a str),
+    /// A request, whose sender waits this long. The message's id ties the reply to it.
+    Request(Duration),
 }
 
 impl Producer {
@@ -90,10 +120,9 @@ impl Producer {
     /// its answer or its timeout.
     pub async fn send(&self, message: &Message) -> Result<Receipt, Error> {
         let id = unique_id();
-        let properties = message.encode_properties(&id, None)?;
-        let envelope = Envelope::new(self.group(), &properties, &message.body, now_ms());
-        let (queue, stored) = self.shared.sender.send(&message.topic, message.queue_key, envelope).await?;
-        Ok(Receipt { id, broker: queue.broker.clone(), queue: stored.queue, offset: stored.offset })
+        let (queue, stored) = self.send_one(message, &id, Purpose::Plain).await?;
+        let SendResult { queue: queue_id, offset, recall_handle, .. } = stored;
+        Ok(Receipt { id, broker: queue.broker.clone(), queue: queue_id, offset, recall_handle })
     }
 
     /// Stores all the messages next to each other in one queue, or none of them. Otherwise it is like
@@ -107,9 +136,11 @@ impl Producer {
         for message in messages {
             if message.topic != first.topic || message.queue_key != first.queue_key || message.is_delayed() {
                 return Err(Error::Invalid("a batch takes one topic, one queue key and no delay".into()));
+            } else if message.is_reply() {
+                return Err(Error::Invalid("a reply cannot be part of a batch".into()));
             }
             let id = unique_id();
-            let properties = message.encode_properties(&id, None)?;
+            let properties = message.encode_properties(&id, &[])?;
             Item { user_flag: 0, body: &message.body, properties: properties.as_bytes() }.pack(&mut packed);
             if packed.len() > BODY_BYTES_MAX {
                 return Err(Error::Invalid(format!("a batch is limited to {BODY_BYTES_MAX} bytes")));
@@ -118,9 +149,14 @@ impl Producer {
         }
         let envelope =
             Envelope { is_batch: true, ..Envelope::new(self.group(), BATCH_PROPERTIES, &packed, now_ms()) };
-        let (queue, stored) = self.shared.sender.send(&first.topic, first.queue_key, envelope).await?;
-        let receipt =
-            |(id, offset)| Receipt { id, broker: queue.broker.clone(), queue: stored.queue, offset };
+        let (queue, stored) = self.shared.sender.send(&first.topic, target(first), envelope, None).await?;
+        let receipt = |(id, offset)| Receipt {
+            id,
+            broker: queue.broker.clone(),
+            queue: stored.queue,
+            offset,
+            recall_handle: None,
+        };
         Ok(ids.into_iter().zip(stored.offset..).map(receipt).collect())
     }
 
@@ -146,10 +182,7 @@ impl Producer {
             return Err(Error::Invalid("a transactional message cannot be delayed".into()));
         }
         let id = unique_id();
-        let properties = message.encode_properties(&id, Some(group))?;
-        let envelope = Envelope::new(group, &properties, &message.body, now_ms());
-        let envelope = Envelope { system_flag: TRANSACTION_PREPARED, ..envelope };
-        let (queue, stored) = sender.send(&message.topic, message.queue_key, envelope).await?;
+        let (queue, stored) = self.send_one(message, &id, Purpose::Half(group)).await?;
         let half = HalfMessage {
             address: queue.address.clone(),
             group: group.clone(),
@@ -162,8 +195,118 @@ impl Producer {
         Ok(Transaction { cluster: sender.cluster.clone(), half })
     }
 
+    /// Sends a message, and waits until a consumer has answered it with [`Message::reply_to`] or with Java's
+    /// `MessageUtil.createReplyMessage`. If several answer, the first reply counts.
+    ///
+    /// `timeout` covers the send and the wait. When it ends, the error's kind is
+    /// [`OutcomeUnknown`](super::ErrorKind::OutcomeUnknown): the request stays in its topic, and may still be consumed.
+    /// A reply is pushed only once, so it is missed if this producer has no connection to the broker just then.
+    ///
+    /// ```no_run
+    /// use std::time::Duration;
+    ///
+    /// use kerolox::client::{Error, Message, Producer};
+    ///
+    /// # async fn run(producer: Producer) -> Result<(), Error> {
+    /// let reply = producer.request(&Message::new("stock", "teapot"), Duration::from_secs(3)).await?;
+    /// println!("{}", String::from_utf8_lossy(reply.body()));
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn request(&self, message: &Message, timeout: Duration) -> Result<Reply, Error> {
+        if timeout.is_zero() {
+            return Err(Error::Invalid("the timeout of a request cannot be 0".into()));
+        }
+        let (id, timeout) = (unique_id(), timeout.min(WAIT_MAX));
+        let exchange = async {
+            // The reply can come before the answer to the send does.
+            let awaited = self.shared.requests.expect(&id).await?;
+            self.shared.heartbeats.start_and_wait().await;
+            self.send_one(message, &id, Purpose::Request(timeout)).await?;
+            awaited.reply().await
+        };
+        tokio::time::timeout(timeout, exchange).await.unwrap_or(Err(Error::NoReply(timeout)))
+    }
+
+    /// Takes back a delayed message that is not due yet, by the [`recall_handle`](Receipt::recall_handle) of its
+    /// receipt. It follows a failover for up to the [`send_timeout`](ProducerBuilder::send_timeout).
+    ///
+    /// The error has code 604 if it is too late. Kerolox says that of a second recall too. Apache RocketMQ refuses
+    /// every recall with code 16 unless it has `recallMessageEnable=true`.
+    ///
+    /// A send that was [resent](ProducerBuilder::max_resends) may have stored two timers, and the handle names only the
+    /// last.
+    ///
+    /// ```no_run
+    /// use std::time::Duration;
+    ///
+    /// use kerolox::client::{Error, Message, Producer};
+    ///
+    /// # async fn run(producer: Producer) -> Result<(), Error> {
+    /// let reminder = Message::new("orders", "still unpaid?").delay(Duration::from_secs(1800));
+    /// if let Some(handle) = producer.send(&reminder).await?.recall_handle {
+    ///     producer.recall(&handle).await?;
+    /// }
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn recall(&self, handle: &str) -> Result<(), Error> {
+        let (Some(topic), Some(broker)) = (recalled_topic(handle), recalled_broker(handle)) else {
+            return Err(Error::Invalid(format!("{} is no recall handle", excerpt(handle))));
+        };
+        let Sender { cluster, timeout, .. } = &self.shared.sender;
+        let finish = |command: Command<'_>| {
+            let command = command.text("producerGroup", self.group()).text("bname", &broker);
+            command.text("topic", &topic).text("recallHandle", handle).finish();
+        };
+        let destination = Destination { cluster, topic: &topic, broker: &broker, address: None };
+        destination.ask(*timeout, request::RECALL, finish).await.map(drop)
+    }
+
+    async fn send_one(
+        &self,
+        message: &Message,
+        id: &str,
+        purpose: Purpose<'_>,
+    ) -> Result<(Arc<Queue>, SendResult), Error> {
+        let Shared { sender, compressor, heartbeats, .. } = &*self.shared;
+        let (properties, flag, requester) = match purpose {
+            Purpose::Plain => (message.encode_properties(id, &[])?, 0, None),
+            _ if message.is_reply() => {
+                return Err(Error::Invalid("a reply cannot be a request or part of a transaction".into()));
+            }
+            Purpose::Half(group) => {
+                let added = [(properties::IS_HALF, "true"), (properties::PRODUCER_GROUP, group)];
+                (message.encode_properties(id, &added)?, TRANSACTION_PREPARED, None)
+            }
+            Purpose::Request(timeout) => {
+                let added = [
+                    (properties::CORRELATION_ID, id),
+                    (properties::REPLY_TO, &heartbeats.client_id),
+                    (properties::REQUEST_TIMEOUT_MS, &timeout.as_millis().to_string()),
+                ];
+                (message.encode_properties(id, &added)?, 0, Some(&**heartbeats))
+            }
+        };
+        let (body, compression_flag) = compressor.apply(&message.body);
+        let envelope = Envelope {
+            system_flag: flag | compression_flag,
+            is_reply: message.is_reply(),
+            ..Envelope::new(self.group(), &properties, &body, now_ms())
+        };
+        sender.send(&message.topic, target(message), envelope, requester).await
+    }
+
     fn group(&self) -> &str {
         self.shared.group.as_deref().unwrap_or(DEFAULT_GROUP)
+    }
+}
+
+fn target(message: &Message) -> Target {
+    match (&message.requester, message.queue_key) {
+        (Some(requester), _) => Target::Near(requester.broker.clone()),
+        (None, Some(key)) => Target::Key(key),
+        (None, None) => Target::Any,
     }
 }
 

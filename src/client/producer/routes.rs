@@ -51,6 +51,8 @@ struct Topic {
 /// The queues that a send may go to.
 pub enum Target {
     Any,
+    /// Any queue, but one of this broker unless it has failed a send.
+    Near(String),
     Key(QueueKey),
     /// A key's queue, once an attempt has gone there. Its broker's address may change, but another queue would let
     /// the message overtake those before it.
@@ -126,13 +128,19 @@ impl Cache {
         topic.used = now;
         self.avoided.retain(|_, until| *until > now);
         let queues = &topic.queues;
+        if let Target::Near(broker) = target
+            && let Some(queue) = queues.iter().find(|queue| queue.broker == *broker)
+            && !self.avoided.contains_key(&queue.address)
+        {
+            return Some(queue.clone());
+        }
         Some(match target {
             Target::Key(key) => queues[key.index(queues.len())].clone(),
             Target::Same(old) => match queues.iter().find(|queue| queue.broker == old.broker) {
                 Some(sibling) => Arc::new(Queue { id: old.id, ..Queue::clone(sibling) }),
                 None => old.clone(),
             },
-            Target::Any => {
+            Target::Any | Target::Near(_) => {
                 let next = (topic.last_index + 1) % queues.len();
                 let mut candidates = (next..queues.len()).chain(0..next);
                 topic.last_index =

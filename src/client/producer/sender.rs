@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::QueueKey;
+use super::heartbeats::Heartbeats;
 use super::permits::Permits;
 use super::routes::{Routes, Target};
 use crate::client::raw::{Cluster, Envelope, Queue, SendResult, SharedPermit};
@@ -26,36 +26,44 @@ pub struct Sender {
 }
 
 impl Sender {
+    /// With `requester`, each broker hears of this producer before it gets the message, so that it can push the reply.
     pub async fn send(
         &self,
         topic: &str,
-        key: Option<QueueKey>,
+        mut target: Target,
         envelope: Envelope<'_>,
+        requester: Option<&Heartbeats>,
     ) -> Result<(Arc<Queue>, SendResult)> {
         // Shared with the connection, so that cancelling a send which is on the wire makes no room for another.
         let permit: SharedPermit =
             Arc::new(self.permits.acquire(envelope.body.len() + envelope.properties.len()).await?);
         let deadline = Instant::now() + self.timeout;
-        let mut target = key.map_or(Target::Any, Target::Key);
+        let has_key = matches!(target, Target::Key(_));
         let (mut resends_left, mut pause, mut unconfirmed) = (self.resends_max, PAUSE_MIN, None);
         loop {
             let (error, has_other) = match self.choose(topic, &target, deadline).await {
                 Err(error) => (error, false),
-                Ok(queue) => match self.attempt(&queue, envelope, deadline, permit.clone()).await {
-                    Ok(stored) => return Ok((queue, stored)),
-                    Err(error) if is_final(&error) => return Err(unconfirmed.unwrap_or(error)),
-                    Err(error) => {
-                        let has_other = self.routes.report_failure(&queue) && key.is_none();
-                        if key.is_some() {
-                            target = Target::Same(queue);
+                Ok(queue) => {
+                    match self.attempt(&queue, envelope, deadline, permit.clone(), requester).await {
+                        Ok(stored) => return Ok((queue, stored)),
+                        // The requester has gone, which is no reason to avoid the broker.
+                        Err(error) if envelope.is_reply && error.has_code(response::SYSTEM_ERROR) => {
+                            return Err(error);
                         }
-                        (error, has_other)
+                        Err(error) if is_final(&error) => return Err(unconfirmed.unwrap_or(error)),
+                        Err(error) => {
+                            let has_other = self.routes.report_failure(&queue) && !has_key;
+                            if has_key {
+                                target = Target::Same(queue);
+                            }
+                            (error, has_other)
+                        }
                     }
-                },
+                }
             };
             let wait = if has_other { Duration::ZERO } else { pause.mul_f64(0.5 + fastrand::f64() / 2.0) };
             let is_unconfirmed = error.kind() == ErrorKind::OutcomeUnknown;
-            let may_go_on = if is_unconfirmed { resends_left > 0 } else { has_other || is_transient(&error) };
+            let may_go_on = if is_unconfirmed { resends_left > 0 } else { has_other || error.is_transient() };
             if !may_go_on || Instant::now() + wait >= deadline {
                 // A later refusal does not show that an earlier attempt stored nothing.
                 return Err(if is_unconfirmed { error } else { unconfirmed.unwrap_or(error) });
@@ -83,24 +91,22 @@ impl Sender {
         envelope: Envelope<'_>,
         deadline: Instant,
         permit: SharedPermit,
+        requester: Option<&Heartbeats>,
     ) -> Result<SendResult> {
         let deadline = deadline.min(Instant::now() + self.timeout / self.resends_max.saturating_add(1));
         let connection = self.cluster.connection_by(&queue.address, deadline).await?;
+        if let Some(heartbeats) = requester {
+            heartbeats.introduce(&queue.address, &connection, deadline).await?;
+        }
         let response = connection
             .call_until(envelope.code(), deadline, Some(permit), |command| envelope.encode(command, queue));
         SendResult::decode(&response.await?)
     }
 }
 
-/// Whether nothing was stored, and a later attempt may succeed.
-fn is_transient(error: &Error) -> bool {
-    error.kind() == ErrorKind::Unavailable
-        || matches!(error.code(), Some(response::SYSTEM_BUSY | response::SERVICE_NOT_AVAILABLE))
-}
-
 /// Whether the message itself is at fault, so that no other broker would take it.
 fn is_final(error: &Error) -> bool {
-    !is_transient(error)
+    !error.is_transient()
         && error.kind() != ErrorKind::OutcomeUnknown
         && !matches!(error.code(), Some(response::NO_PERMISSION | response::TOPIC_NOT_EXIST))
 }

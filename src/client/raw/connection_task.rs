@@ -13,10 +13,12 @@ use tokio::time::{Instant, sleep_until};
 use super::Response;
 use crate::net::Stream;
 use crate::wire::unsupported::unsupported;
-use crate::wire::{Command, Header, Prefix};
+use crate::wire::{Command, Header, Prefix, response};
 
 /// Requests are gathered into one write up to this size. The last may take it beyond.
 const GATHER_BYTES: usize = 64 << 10;
+/// The server's own requests go unanswered while this many bytes of answers wait for the socket.
+const ANSWER_BYTES_MAX: usize = 1 << 20;
 const READ_BYTES: usize = 64 << 10;
 /// A server that is asked and says nothing at all for longer than it may hold a pull is taken for dead.
 const SILENCE_MAX: Duration = Duration::from_secs(35);
@@ -32,6 +34,12 @@ pub enum Event<'a> {
     Notice {
         address: &'a str,
         frame: Box<Response>,
+    },
+    /// A server's own request, which wants an answer. If the listener puts a body in `answer`, the answer is a success.
+    /// Otherwise the request is refused as not supported.
+    Question {
+        frame: Box<Response>,
+        answer: &'a mut Option<Vec<u8>>,
     },
     Closed,
 }
@@ -60,6 +68,7 @@ pub async fn run(stream: Stream, address: String, calls: mpsc::Receiver<Call>, l
         deadlines: BTreeSet::new(),
         silent_since: None,
         output: io::Cursor::default(),
+        answer_bytes: 0,
     };
     if let Err(error) = task.run(stream, calls).await {
         tracing::debug!("the connection to {address} failed: {error}");
@@ -79,6 +88,8 @@ struct ConnectionTask<'a> {
     /// When the first request was taken on since the server last said anything.
     silent_since: Option<Instant>,
     output: io::Cursor<Vec<u8>>,
+    /// How much of `output` is answers to the server's own requests.
+    answer_bytes: usize,
 }
 
 /// A request that has been passed to the socket and has no response yet.
@@ -106,7 +117,7 @@ impl ConnectionTask<'_> {
                 written = writer.write_buf(&mut self.output), if is_writing => {
                     written?;
                     if !self.output.has_remaining() {
-                        self.output = io::Cursor::default();
+                        (self.output, self.answer_bytes) = (io::Cursor::default(), 0);
                     }
                 }
                 read = reader.read_buf(&mut input) => match read? {
@@ -157,7 +168,7 @@ impl ConnectionTask<'_> {
     }
 
     fn handle_frame(&mut self, frame: Response) {
-        let Header { code, opaque, .. } = frame.header;
+        let opaque = frame.header.opaque;
         if frame.header.is_response() {
             // An answer after its deadline finds nothing here.
             if let Some(InFlight { deadline, reply, permit }) = self.in_flight.remove(&opaque) {
@@ -170,9 +181,26 @@ impl ConnectionTask<'_> {
             if let Some(listener) = self.listener {
                 listener(Event::Notice { address: self.address, frame: Box::new(frame) });
             }
-        } else if self.output.get_ref().len() < GATHER_BYTES {
-            // This spares an admin tool the wait for its timeout.
-            Command::refusal(self.output.get_mut(), &unsupported(code), opaque);
+        } else {
+            self.answer(frame);
         }
+    }
+
+    fn answer(&mut self, frame: Response) {
+        let (code, opaque, mut answer) = (frame.header.code, frame.header.opaque, None);
+        if let Some(listener) = self.listener {
+            listener(Event::Question { frame: Box::new(frame), answer: &mut answer });
+        }
+        if self.answer_bytes >= ANSWER_BYTES_MAX {
+            return;
+        }
+        let output = self.output.get_mut();
+        let start = output.len();
+        match answer {
+            Some(body) => Command::response(output, response::SUCCESS, opaque).body(&body),
+            // This spares an admin tool the wait for its timeout.
+            None => Command::refusal(output, &unsupported(code), opaque),
+        }
+        self.answer_bytes += output.len() - start;
     }
 }

@@ -22,7 +22,7 @@ pub use cluster::{Cluster, LISTING_REQUESTS, Queue, REQUEST_MAX, writable};
 pub use connection::Connection;
 pub use connection_task::{Event, Listener, SharedPermit};
 pub use groups::{BrokerGroup, ResetTo};
-pub use pull::{inflate, pulled_offsets};
+pub use pull::{INFLATED_BYTES_MAX, inflate, pulled_offsets};
 pub use response::{Finish, OrNone, Response, group_field, no_fields, topic_field};
 pub use scope::Scope;
 pub use send::{Envelope, SendResult};

@@ -6,7 +6,7 @@ use super::{Error, Response, Result};
 use crate::message::{Message, compression};
 use crate::wire::{PullOffsets, response};
 
-const INFLATED_BYTES_MAX: u64 = 256 << 20;
+pub const INFLATED_BYTES_MAX: u64 = 256 << 20;
 
 /// Fails unless the answer has one of the four codes that report on the queue.
 pub fn pulled_offsets(response: &Response) -> Result<PullOffsets> {

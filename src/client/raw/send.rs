@@ -19,6 +19,8 @@ pub struct Envelope<'a> {
     pub system_flag: i32,
     pub user_flag: i32,
     pub is_batch: bool,
+    /// The broker pushes a reply to the producer that waits for it.
+    pub is_reply: bool,
     /// For a send to a retry topic: the retries so far, and how many are allowed.
     pub retries: Option<(u32, u32)>,
 }
@@ -29,7 +31,11 @@ impl<'a> Envelope<'a> {
     }
 
     pub fn code(&self) -> i32 {
-        if self.is_batch { request::SEND_BATCH } else { request::SEND_SHORT }
+        match (self.is_reply, self.is_batch) {
+            (true, _) => request::REPLY_SHORT,
+            (false, true) => request::SEND_BATCH,
+            (false, false) => request::SEND_SHORT,
+        }
     }
 
     pub fn encode(&self, command: Command, queue: &Queue) {
@@ -57,6 +63,7 @@ pub struct SendResult {
     pub queue: u32,
     pub offset: u64,
     pub physical_offset: Option<u64>,
+    pub recall_handle: Option<String>,
 }
 
 impl SendResult {
@@ -68,6 +75,7 @@ impl SendResult {
                 queue: response.number("queueId")?,
                 offset: response.number("queueOffset")?,
                 physical_offset: offset_id.and_then(decode_offset_id).map(|(_, offset)| offset),
+                recall_handle: response.header.fields.field("recallHandle").value.map(str::to_owned),
             }),
             response::SYSTEM_ERROR | response::FLUSH_DISK_TIMEOUT..=response::FLUSH_REPLICA_TIMEOUT => {
                 Err(Error::Unconfirmed(response.refusal()))

@@ -89,6 +89,11 @@ impl Nodes {
         self.running[index].as_ref().unwrap()
     }
 
+    /// The name servers of the three voters, beginning with that of `first`.
+    pub fn name_servers(&self, first: usize) -> String {
+        [0, 1, 2].map(|step| self.node((first + step) % 3).name_server.clone()).join(";")
+    }
+
     pub fn status(&self, index: usize) -> ClusterStatus {
         serde_json::from_str(&self.node(index).stdout(&["cluster", "status", "--json"])).unwrap()
     }

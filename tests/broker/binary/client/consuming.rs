@@ -47,9 +47,7 @@ async fn retry_until_dead(site: &Site, is_orderly: bool) {
         );
         delivery.retry_after(Duration::ZERO);
     }
-    let dead = Consumer::builder(&site.name_servers, format!("{}-undertaker", site.group));
-    let dead = dead.subscribe(format!("%DLQ%{}", site.group), Filter::all()).start_at(Position::First);
-    let letter = next(&mut dead.connect().await.unwrap()).await;
+    let letter = next(&mut site.undertaker().await).await;
     assert_eq!((letter.id(), letter.body(), letter.tag()), (Some(&*sent.id), &b"bad"[..], Some("t")));
     letter.ack();
     consumer.shutdown().await.unwrap();
@@ -118,10 +116,7 @@ async fn a_body_that_cannot_be_inflated_is_reported_and_set_aside() {
 #[tokio::test]
 async fn filters_select_and_the_offset_passes_the_rest() {
     let site = Site::new(1).await;
-    // "Aa" and "BB" have the same hash.
-    for (amount, tag) in ["Aa", "BB", "c", "d"].into_iter().enumerate() {
-        site.producer.send(&site.message(tag).tag(tag).property("amount", amount.to_string())).await.unwrap();
-    }
+    site.send_tagged().await;
     let mut by_tag = site.member().subscribe(&site.topic, Filter::tags(["Aa", "c"])).connect().await.unwrap();
     assert_eq!(take(&mut by_tag, 2).await, ["Aa", "c"]);
     until("the unwanted tail is committed", async || site.offsets().await == [4]).await;

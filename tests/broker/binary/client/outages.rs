@@ -53,8 +53,7 @@ async fn a_restart_is_ridden_out() {
 async fn a_failover_is_ridden_out() {
     let mut nodes = Nodes::formed();
     let primary = nodes.await_in_sync(3);
-    let name_servers = [0, 1, 2].map(|step| nodes.node((primary + step) % 3).name_server.clone()).join(";");
-    let site = Site::at(&name_servers, 2).await;
+    let site = Site::at(&nodes.name_servers(primary), 2).await;
     ride_out(&site, site.member().connect().await.unwrap(), async || nodes.running[primary] = None).await;
 }
 
@@ -62,12 +61,7 @@ async fn a_failover_is_ridden_out() {
 async fn a_send_that_finds_its_broker_dead_goes_to_another() {
     let (first, _first_directory) = start(&[]);
     let (second, _second_directory) = start(&["--broker-name", "broker-b", "--namesrv", &first.name_server]);
-    let site = Site::at(&first.name_server, 1).await;
-    until("both brokers have the topic", async || {
-        site.admin.create_topic(&site.topic, 1).await.unwrap();
-        site.admin.describe_topic(&site.topic).await.unwrap().queues.len() == 2
-    })
-    .await;
+    let site = Site::on_two_brokers(&first.name_server).await;
     let producer = Producer::builder(&site.name_servers).connect().await.unwrap();
     let brokers_used = async || {
         let mut brokers = BTreeSet::new();

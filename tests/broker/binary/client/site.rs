@@ -2,13 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use kerolox::client::{Admin, Consumer, ConsumerBuilder, Delivery, Filter, Message, Position, Producer};
+use kerolox::client::{
+    Admin, Consumer, ConsumerBuilder, Delivery, Filter, LeaseConsumer, LeaseConsumerBuilder, Message,
+    Position, Producer, StoredMessage,
+};
 use tempfile::TempDir;
 
 use crate::support::process::Broker;
 
 /// Only a hang takes this long, however busy the machine is.
-const PATIENCE: Duration = Duration::from_secs(90);
+pub const PATIENCE: Duration = Duration::from_secs(90);
 
 pub struct Site {
     pub name_servers: String,
@@ -40,6 +43,17 @@ impl Site {
         Site { name_servers: name_servers.to_owned(), topic, group, admin, producer, _own: None }
     }
 
+    /// With one queue on each of the two brokers behind these name servers.
+    pub async fn on_two_brokers(name_servers: &str) -> Site {
+        let site = Site::at(name_servers, 1).await;
+        until("both brokers have the topic", async || {
+            site.admin.create_topic(&site.topic, 1).await.unwrap();
+            site.admin.describe_topic(&site.topic).await.unwrap().queues.len() == 2
+        })
+        .await;
+        site
+    }
+
     pub fn message(&self, body: impl ToString) -> Message {
         Message::new(&self.topic, body.to_string())
     }
@@ -48,6 +62,29 @@ impl Site {
         for body in bodies {
             self.producer.send(&self.message(body)).await.unwrap();
         }
+    }
+
+    /// Sends four messages whose tags are their bodies, with the `amount`s 0 to 3. "Aa" and "BB" have the same hash.
+    pub async fn send_tagged(&self) {
+        for (amount, tag) in ["Aa", "BB", "c", "d"].into_iter().enumerate() {
+            self.producer
+                .send(&self.message(tag).tag(tag).property("amount", amount.to_string()))
+                .await
+                .unwrap();
+        }
+    }
+
+    /// Its leases outlast any test.
+    pub fn leaser(&self) -> LeaseConsumerBuilder {
+        let builder = LeaseConsumer::builder(&self.name_servers, &self.group);
+        builder.subscribe(&self.topic, Filter::all()).lease_time(PATIENCE * 2)
+    }
+
+    /// A consumer of the group's dead letters.
+    pub async fn undertaker(&self) -> Consumer {
+        let builder = Consumer::builder(&self.name_servers, format!("{}-undertaker", self.group));
+        let builder = builder.subscribe(format!("%DLQ%{}", self.group), Filter::all());
+        builder.start_at(Position::First).connect().await.unwrap()
     }
 
     pub fn member(&self) -> ConsumerBuilder {
@@ -71,8 +108,8 @@ pub async fn next(consumer: &mut Consumer) -> Delivery {
     tokio::time::timeout(PATIENCE, consumer.recv()).await.expect("no message came").unwrap()
 }
 
-pub fn text(delivery: &Delivery) -> String {
-    String::from_utf8(delivery.body().to_vec()).unwrap()
+pub fn text(message: &StoredMessage) -> String {
+    String::from_utf8(message.body().to_vec()).unwrap()
 }
 
 /// The next bodies, each acknowledged.

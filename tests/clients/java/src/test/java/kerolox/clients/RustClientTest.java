@@ -2,6 +2,7 @@ package kerolox.clients;
 
 import static java.nio.charset.StandardCharsets.UTF_8;
 import static kerolox.fixture.Messages.acknowledged;
+import static kerolox.fixture.Messages.body;
 import static kerolox.fixture.Messages.message;
 import static kerolox.fixture.Messages.numbered;
 import static kerolox.fixture.Messages.sorted;
@@ -12,6 +13,7 @@ import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.List;
+import java.util.concurrent.LinkedBlockingQueue;
 import java.util.concurrent.TimeUnit;
 import java.util.stream.IntStream;
 import java.util.stream.Stream;
@@ -20,7 +22,9 @@ import kerolox.fixture.Await;
 import kerolox.fixture.BrokerTest;
 import kerolox.fixture.Member;
 import org.apache.rocketmq.client.producer.selector.SelectMessageQueueByHash;
+import org.apache.rocketmq.client.utils.MessageUtil;
 import org.apache.rocketmq.common.message.Message;
+import org.apache.rocketmq.common.message.MessageExt;
 import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;
@@ -97,6 +101,76 @@ class RustClientTest extends BrokerTest {
         java.awaitExactly(sorted(javaShare, alone));
     }
 
+    @Test
+    void leasesAreAcknowledged() throws Exception {
+        acknowledged(producer.send(new Message(topic, "slow", "extended".getBytes(UTF_8))));
+        acknowledged(producer.send(message(topic, "plain")));
+        assertEquals(List.of("extended", "plain"), sorted(run("lease", group, "2")));
+
+        acknowledged(producer.send(message(topic, "later")));
+        assertEquals(List.of("later"), run("lease", group, "1"));
+    }
+
+    @Test
+    void aBroadcastMemberGoesOnWhereItStopped() throws Exception {
+        Member java = clients.member(group).broadcasting().join(topic);
+        for (String body : List.of("first", "second")) {
+            acknowledged(producer.send(message(topic, body), queue(0)));
+        }
+
+        String directory = output.resolveSibling("offsets").toString();
+        assertEquals(List.of("first"), run("broadcast", group, directory, "1"));
+        assertEquals(List.of("second"), run("broadcast", group, directory, "1"));
+        java.awaitExactly(List.of("first", "second"));
+    }
+
+    @Test
+    void javaAnswersARequest() throws Exception {
+        var requests = new LinkedBlockingQueue<MessageExt>();
+        clients.member(group).handingTo(requests::add).join(topic);
+        launch("request", Stream.of("hello"));
+
+        // A body this long is compressed.
+        String answer = "long".repeat(2000);
+        MessageExt request = requests.poll(Await.DEADLINE.toSeconds(), TimeUnit.SECONDS);
+        assertEquals("hello", body(request));
+        acknowledged(producer.send(MessageUtil.createReplyMessage(request, answer.getBytes(UTF_8))));
+        awaitSuccess();
+        assertEquals(List.of(answer), printed());
+    }
+
+    @Test
+    void javaGetsAReply() throws Exception {
+        launch("reply", Stream.of(group, "1"));
+        Message reply = clients.producer().request(message(topic, "hello"), Await.DEADLINE.toMillis());
+        assertEquals("HELLO", body(reply));
+        awaitSuccess();
+        assertEquals(List.of(), printed());
+    }
+
+    @Test
+    void aTimerIsRecalledByAnotherProcess() throws Exception {
+        String handle = run("recall", "3600", "reminder").get(0);
+        start("recall", Stream.of(handle));
+        awaitSuccess();
+    }
+
+    @Test
+    void javaInflatesEveryFormat() throws Exception {
+        var bodies = new ArrayList<String>();
+        Path file = output.resolveSibling("body");
+        for (String format : List.of("zlib", "lz4", "zstd")) {
+            // It spans several of each format's blocks.
+            bodies.add(String.join(" ", numbered(format, 30_000)));
+            Files.writeString(file, bodies.get(bodies.size() - 1));
+            run("compress", format, file.toString());
+        }
+
+        Member java = clients.member(group).join(topic);
+        java.awaitExactly(bodies);
+        assertTrue(java.received().stream().allMatch(it -> it.getStoreSize() < it.getBody().length));
+    }
+
     /** Gives each queue three wanted messages, one large enough to be compressed, among unwanted ones. */
     private List<String> send(String prefix) throws Exception {
         var bodies = new ArrayList<String>();
@@ -119,9 +193,20 @@ class RustClientTest extends BrokerTest {
         return queueOf(one) - queueOf(other);
     }
 
+    /** Runs an example on the topic to its end, and returns what it printed. */
+    private List<String> run(String example, String... arguments) throws Exception {
+        launch(example, Stream.of(arguments));
+        awaitSuccess();
+        return printed();
+    }
+
     private void launch(String example, Stream<String> arguments) throws Exception {
+        start(example, Stream.concat(Stream.of(topic), arguments));
+    }
+
+    private void start(String example, Stream<String> arguments) throws Exception {
         String program = Path.of(System.getenv("KEROLOX_EXAMPLES"), example).toString();
-        var command = Stream.concat(Stream.of(program, producer.getNamesrvAddr(), topic), arguments);
+        var command = Stream.concat(Stream.of(program, producer.getNamesrvAddr()), arguments);
         rust = new ProcessBuilder(command.toList()).redirectErrorStream(true).redirectOutput(output.toFile())
             .start();
     }
