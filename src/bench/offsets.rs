@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use crate::client::{Cluster, Error, Queue, messages};
+use crate::client::{Cluster, Error, ErrorKind, Queue, messages};
 use crate::model::QueueOffset;
 
 const POLL: Duration = Duration::from_millis(100);
@@ -39,7 +39,13 @@ impl Spans {
             .collect();
         let give_up_at = Instant::now() + patience;
         loop {
-            let mut grown = Spans::stored(cluster, topics).await?;
+            let mut grown = match Spans::stored(cluster, topics).await {
+                Err(error) if may_be_failover(&error) && Instant::now() < give_up_at => {
+                    tokio::time::sleep(POLL).await;
+                    continue;
+                }
+                stored => stored?,
+            };
             for (queue, offsets) in &mut grown.0 {
                 if let Some(&end) = ends.get(&(&queue.broker, &queue.topic, queue.id)) {
                     offsets.start = end;
@@ -55,4 +61,9 @@ impl Spans {
     pub fn messages(&self) -> u64 {
         self.0.iter().map(|(_, offsets)| offsets.end.count_from(offsets.start)).sum()
     }
+}
+
+/// A topic has no route while its only broker group has no primary.
+fn may_be_failover(error: &Error) -> bool {
+    error.is_transient() || matches!(error.kind(), ErrorKind::OutcomeUnknown | ErrorKind::NotFound)
 }

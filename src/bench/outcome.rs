@@ -27,6 +27,9 @@ pub struct Run {
     pub unsent: u64,
     /// The longest time in which requests were waiting and none succeeded.
     pub longest_stall_ms: f64,
+    /// Each time that the load had to connect to a primary anew, the warm-up included.
+    #[serde(default)]
+    pub failovers: Vec<Failover>,
     /// From a send's planned time, or from a drain's pull, until its answer.
     pub latency_us: Percentiles,
     /// From a send's planned time until a consumer has the message.
@@ -91,6 +94,25 @@ fn one_topic() -> u32 {
 /// Results that were saved without `properties` had uniform ones.
 fn uniform_properties() -> Option<Properties> {
     Some(Properties::Uniform)
+}
+
+/// What one failover cost. What was lost or repeated is known only for a whole run, from its [`CheckResult`].
+#[derive(Serialize, Deserialize)]
+pub struct Failover {
+    /// The name of the broker group.
+    pub broker: String,
+    /// The addresses of the primary before and after. They are the same if the broker was only restarted.
+    pub from: String,
+    pub to: String,
+    /// When the gap began, counted from the end of the warm-up.
+    pub at_seconds: f64,
+    /// The longest time around the failover in which the broker group acknowledged no send. A drain and a lease run
+    /// measure it on their reads.
+    pub gap_ms: f64,
+    /// The messages that the old primary may or may not have stored.
+    pub unknown: u64,
+    /// How often a message was refused as not stored.
+    pub refused: u64,
 }
 
 /// The usual percentiles of a latency, in microseconds.

@@ -142,7 +142,7 @@ impl Runner<'_> {
 
     fn load(&self, step: &'static str) -> Result<Load> {
         self.begin(step);
-        Load::new(self.workload.clone(), self.cluster.security().clone(), self.bar.clone())
+        Load::new(self.workload.clone(), self.cluster, self.bar.clone())
     }
 
     async fn grpc_load(&self, step: &'static str, endpoint: &str, consumes: bool) -> Result<GrpcLoad<'_>> {
@@ -183,7 +183,7 @@ impl Runner<'_> {
 
     fn measurement(&self, mode: Mode, queues: usize, result: LoadResult, check: CheckResult) -> Measurement {
         let workload = self.workload;
-        let LoadResult { started_ms, elapsed, cores, stats, deliveries } = result;
+        let LoadResult { started_ms, elapsed, cores, stats, deliveries, failovers } = result;
         let messages = stats.meter.messages;
         let window = stats.meter.measured(elapsed);
         let seconds = window.end.saturating_sub(window.start).as_secs_f64();
@@ -233,6 +233,7 @@ impl Runner<'_> {
             first_error: stats.first_error,
             unsent: stats.unsent,
             longest_stall_ms: stats.stall.longest.as_micros() as f64 / 1e3,
+            failovers,
             latency_us,
             end_to_end_us,
             send_delay_us: stats.send_delay.as_ref().map(Percentiles::of),

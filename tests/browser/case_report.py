@@ -12,6 +12,8 @@ from browser import Browser, heights, table_rows
 
 MARKUP = '</svg><img src=x> & "同步"'
 NAMES = [f"{MARKUP} at 200/s", f"{MARKUP} at 400/s", "frozen at 500/s"]
+SEND = "from when the send was due until its acknowledgement"
+END_TO_END = "from when the send was due until a consumer had the message"
 
 
 def run_with_a_freeze(broker: Broker) -> str:
@@ -51,7 +53,14 @@ def check(browser: Browser, scratch: Path) -> None:
     assert float(tail["p99"].replace(",", "")) >= 800, tail
 
     captions = page.locator("figcaption").all_text_contents()
-    assert {"Latency by percentile", "Throughput over time", "Latency against rate"} <= set(captions), captions
+    assert captions == [
+        f"Latency by percentile: {SEND}",
+        f"Latency by percentile, end to end: {END_TO_END}",
+        "Throughput over time: each message counts when its send was acknowledged",
+        f"Worst latency over time: {SEND}",
+        f"Worst latency over time, end to end: {END_TO_END}",
+        f"Latency against rate: {SEND}, or {END_TO_END}",
+    ], captions
     assert all(height > 300 for height in heights(page, "svg"))
     for section in ("#by-percentile", "#over-time"):
         texts = page.locator(f"{section} figure:first-child text").all_text_contents()

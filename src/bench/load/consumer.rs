@@ -113,7 +113,7 @@ impl Consumer {
         {
             let mut own = Vec::new();
             for (queue, _) in spans.iter().take(workload.connections) {
-                own.push(sockets.open(&queue.address).await?);
+                own.push(sockets.open(queue).await?);
             }
             for ((queue, offsets), &socket) in spans.iter().zip(own.iter().cycle()) {
                 let left =
@@ -150,7 +150,6 @@ impl Consumer {
         while let Some((_, index)) = self.paused.pop_front_if(|(until, _)| *until <= now) {
             self.ready.push_back(index);
         }
-        let hold = if self.mode == ReadMode::Follow { HOLD } else { Duration::ZERO };
         while self.in_flight < self.in_flight_max
             && let Some(index) = self.ready.pop_front()
         {
@@ -158,20 +157,21 @@ impl Consumer {
             if sockets.output_bytes(cursor.socket) == 0 {
                 self.written.push(cursor.socket);
             }
-            let group = self.groups.get(cursor.reader).map(String::as_str);
-            sockets.push(cursor.socket, |out| {
-                cursor.encode_pull(
-                    Command::request(out, request::PULL, index as i32),
-                    group,
-                    self.pull_size,
-                    hold,
-                );
-            });
             cursor.asked_at = Some(now);
+            self.push_pull(sockets, index);
             self.in_flight += 1;
             self.stats.stall.start(now);
         }
         self.written.drain(..).try_for_each(|socket| sockets.flush(socket))
+    }
+
+    /// Repeats the pulls that were in flight on a socket that has failed.
+    pub fn resend(&self, sockets: &mut Sockets, socket: usize) {
+        for (index, cursor) in self.cursors.iter().enumerate() {
+            if cursor.socket == socket && cursor.asked_at.is_some() {
+                self.push_pull(sockets, index);
+            }
+        }
     }
 
     pub fn handle_answer(&mut self, answer: &Answer, now: Duration, tracker: &mut Tracker) -> Result<()> {
@@ -230,6 +230,20 @@ impl Consumer {
     /// How long no cursor has moved or, when following, no message of the run has arrived.
     pub fn silence(&self, now: Duration) -> Duration {
         now - self.last_progress
+    }
+
+    fn push_pull(&self, sockets: &mut Sockets, index: usize) {
+        let cursor = &self.cursors[index];
+        let group = self.groups.get(cursor.reader).map(String::as_str);
+        let hold = if self.mode == ReadMode::Follow { HOLD } else { Duration::ZERO };
+        sockets.push(cursor.socket, |out| {
+            cursor.encode_pull(
+                Command::request(out, request::PULL, index as i32),
+                group,
+                self.pull_size,
+                hold,
+            );
+        });
     }
 
     /// Counts the messages of one pull. A drain counts each offset from `offset` on only once, so that a duplicate

@@ -363,5 +363,6 @@ fn result(start: Now, cpu_before: Option<Duration>, stats: Stats) -> LoadResult 
         cores: thread::cores_since(cpu_before, elapsed),
         stats,
         deliveries: None,
+        failovers: Vec::new(),
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::schedule::Schedule;
 use crate::bench::histogram::{self, Histogram, Packed};
-use crate::bench::outcome::Interval;
+use crate::bench::outcome::{Failover, Interval};
 
 const INTERVAL_MIN: Duration = Duration::from_millis(100);
 /// A window is cut into no more than this many intervals.
@@ -26,6 +26,7 @@ pub struct LoadResult {
     pub stats: Stats,
     /// The latency from producer to consumer, if there were both.
     pub deliveries: Option<Meter>,
+    pub failovers: Vec<Failover>,
 }
 
 /// All that the producer has measured of its sends, or the consumer of its pulls.
@@ -61,6 +62,12 @@ impl Stats {
                 self.meter.record(now, planned, sends * batch);
             }
         }
+    }
+
+    /// Takes back refusals that have turned out to be part of a failover.
+    pub fn excuse_errors(&mut self, count: u64) {
+        self.errors -= count;
+        self.first_error.take_if(|_| self.errors == 0);
     }
 
     /// `describe` is called for the first refusal only.

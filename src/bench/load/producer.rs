@@ -1,11 +1,12 @@
 //! The producer of a load.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::answer::Answer;
 use super::content::Content;
+use super::gaps::Setbacks;
 use super::id::MessageId;
 use super::meter::Stats;
 use super::schedule::Schedule;
@@ -36,6 +37,8 @@ pub struct Producer {
     /// The outboxes that have sends to encode.
     busy: Vec<usize>,
     slots: Vec<Option<MessageId>>,
+    /// For each slot, the number of its last send whose outcome a failover has left unknown.
+    doubted: Vec<Option<u64>>,
     free: VecDeque<usize>,
     last_planning: Duration,
     pub last_answer: Duration,
@@ -77,7 +80,7 @@ impl Producer {
         let hosts: Vec<_> = queues.chunk_by(|a, b| a.broker == b.broker).collect();
         let socket_count = (hosts.len() * workload.connections).min(workload.in_flight);
         for socket in 0..socket_count {
-            assert_eq!(sockets.open(&hosts[socket % hosts.len()][0].address).await?, socket);
+            assert_eq!(sockets.open(&hosts[socket % hosts.len()][0]).await?, socket);
         }
         let mut stats = Stats::new(workload.window());
         stats.send_delay = workload.rate.map(|_| histogram::new());
@@ -90,6 +93,7 @@ impl Producer {
             outboxes: vec![VecDeque::new(); socket_count],
             busy: Vec::new(),
             slots: vec![None; workload.in_flight],
+            doubted: vec![None; workload.in_flight],
             free: (0..workload.in_flight).collect(),
             last_planning: Duration::ZERO,
             last_answer: Duration::ZERO,
@@ -112,11 +116,7 @@ impl Producer {
             }
             self.free.pop_front();
             self.slots[slot] = Some(MessageId { run: self.run, planned, number: number * self.batch });
-            let socket = slot % self.outboxes.len();
-            if self.outboxes[socket].is_empty() {
-                self.busy.push(socket);
-            }
-            self.outboxes[socket].push_back(slot);
+            self.enqueue(slot);
             self.stats.stall.start(planned);
             self.last_planning = now;
         }
@@ -167,6 +167,54 @@ impl Producer {
         }
     }
 
+    /// Takes an answer that says "not stored" or "unknown", as a primary gives when it steps down or has just taken
+    /// over. During a failover the send is made again. Otherwise it is an error, unless a failover follows.
+    pub fn handle_setback(
+        &mut self,
+        answer: &Answer,
+        is_failing_over: bool,
+        now: Duration,
+        tracker: &mut Tracker,
+    ) -> Setbacks {
+        let slot = answer.opaque.wrapping_sub(OPAQUE_BASE) as usize;
+        if self.slots.get(slot).is_none_or(Option::is_none) {
+            return Setbacks::default();
+        }
+        let mut setbacks = match answer.code {
+            response::SERVICE_NOT_AVAILABLE => Setbacks { refused: self.batch, ..Setbacks::default() },
+            _ => Setbacks { unknown: self.doubt(slot), ..Setbacks::default() },
+        };
+        if is_failing_over {
+            self.enqueue(slot);
+        } else {
+            setbacks.errors = self.stats.meter.has_begun(now).into();
+            self.handle_answer(answer, now, tracker);
+        }
+        setbacks
+    }
+
+    /// Plans the unanswered sends of a socket that has failed again, under the same ids, as a stock producer does.
+    /// Returns how many messages that has newly left in doubt.
+    pub fn resend(&mut self, socket: usize) -> u64 {
+        let unwritten: HashSet<_> = self.outboxes[socket].drain(..).collect();
+        self.busy.retain(|&busy| busy != socket);
+        let mut unanswered: Vec<_> = self.sends_of(socket).collect();
+        unanswered.sort_unstable();
+        let mut unknown = 0;
+        for (_, slot) in unanswered {
+            if !unwritten.contains(&slot) {
+                unknown += self.doubt(slot);
+            }
+            self.enqueue(slot);
+        }
+        unknown
+    }
+
+    /// Whether a send has been written to the socket and has no answer yet.
+    pub fn awaits_answer(&self, socket: usize) -> bool {
+        self.sends_of(socket).count() > self.outboxes[socket].len()
+    }
+
     /// When to call `plan` again, if no answer comes first.
     pub fn deadline(&self) -> Option<Duration> {
         let due = self.schedule.deadline()?.max(self.last_planning + TICK_MIN);
@@ -191,6 +239,26 @@ impl Producer {
         self.stats.count_unsent(&self.schedule, self.batch, now);
         self.stats.stall.stop(self.last_answer);
         self.stats
+    }
+
+    /// The number and the slot of each send that is planned for a socket, written or not.
+    fn sends_of(&self, socket: usize) -> impl Iterator<Item = (u64, usize)> {
+        let own = (socket..self.slots.len()).step_by(self.outboxes.len());
+        own.filter_map(|slot| Some((self.slots[slot]?.number, slot)))
+    }
+
+    fn enqueue(&mut self, slot: usize) {
+        let socket = slot % self.outboxes.len();
+        if self.outboxes[socket].is_empty() {
+            self.busy.push(socket);
+        }
+        self.outboxes[socket].push_back(slot);
+    }
+
+    /// Returns the number of messages in a slot's send, or 0 if they have been in doubt before.
+    fn doubt(&mut self, slot: usize) -> u64 {
+        let number = self.slots[slot].map(|id| id.number);
+        if std::mem::replace(&mut self.doubted[slot], number) == number { 0 } else { self.batch }
     }
 
     fn is_idle(&self) -> bool {

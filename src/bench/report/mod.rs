@@ -8,4 +8,7 @@ mod tables;
 
 pub use files::{OutputFiles, read_runs, write_page};
 pub use group::{RunGroup, groups, spreads};
-pub use tables::{LATENCY_HEADER, THROUGHPUT_HEADER, faults, latency_rows, throughput_row, warnings};
+pub use tables::{
+    FAILOVER_HEADER, LATENCY_HEADER, THROUGHPUT_HEADER, failover_rows, faults, latency_rows, throughput_row,
+    warnings,
+};

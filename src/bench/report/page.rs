@@ -7,6 +7,7 @@ use maud::{Markup, html};
 use super::RunGroup;
 use super::group::Latency;
 use super::tables::{self, count, milliseconds};
+use crate::bench::Mode;
 use crate::bench::histogram::Histogram;
 use crate::plot::{self, Axis, Chart, Series, number};
 
@@ -31,8 +32,9 @@ pub fn render(groups: &[RunGroup]) -> String {
     let body = html! {
         h1 { "Benchmark report" }
         p.muted {
-            "A run with a rate is an open loop: each latency counts from when the send was planned. "
-            "Any other run is a closed loop, which sends less while the broker is slow."
+            "A run with a rate is an open loop: each send is due at a planned time, however late it goes out. "
+            "Any other run is a closed loop: a send is due when an answer makes room for it, so it sends less "
+            "while the broker is slow."
             @if has_repeats {
                 " Repeats show as a median and a range. Their percentiles are of all repeats together, "
                 "and the charts over time show the repeat with the worst latency."
@@ -44,6 +46,7 @@ pub fn render(groups: &[RunGroup]) -> String {
             (table("throughput", tables::THROUGHPUT_HEADER, 1, groups.iter().map(tables::throughput_row)))
             (table("latency", tables::LATENCY_HEADER, 2, groups.iter().flat_map(tables::latency_rows)))
         }
+        (failovers(groups))
         section.wide #by-percentile { (by_percentile(groups)) }
         section.wide #over-time { (over_time(groups)) }
         section.wide #by-rate { (by_rate(groups)) }
@@ -51,6 +54,51 @@ pub fn render(groups: &[RunGroup]) -> String {
         (table("settings", SETTINGS_HEADER, 3, groups.iter().map(settings_row)))
     };
     plot::page("Benchmark report", html! {}, body)
+}
+
+fn failovers(groups: &[RunGroup]) -> Markup {
+    let rows: Vec<_> = groups.iter().flat_map(tables::failover_rows).collect();
+    html! {
+        @if !rows.is_empty() {
+            h2 { "Failovers" }
+            p.muted {
+                "The gap is the longest time around a failover in which no request succeeded. "
+                "An unknown message may or may not have been stored, and a refused one was not. "
+                "Lost and repeated messages are counted over the whole run."
+            }
+            (table("failovers", tables::FAILOVER_HEADER, 3, rows.into_iter()))
+        }
+    }
+}
+
+/// Says from which moment to which a group's latency counts. `kind` is an index into its latencies.
+fn timed_span(group: &RunGroup, kind: usize) -> &'static str {
+    match (kind, group.params.mode) {
+        (0, Mode::Drain) => "from when the pull was sent until its answer",
+        (0, Mode::Lease) => "from when the receive was sent until its batch's acknowledgement was answered",
+        (0, _) => "from when the send was due until its acknowledgement",
+        _ => "from when the send was due until a consumer had the message",
+    }
+}
+
+/// Says at which moment a group's throughput counts a message.
+fn counted_moment(group: &RunGroup) -> &'static str {
+    match group.params.mode {
+        Mode::Drain => "when a pull returned it",
+        Mode::Lease => "when its lease's acknowledgement was answered",
+        _ => "when its send was acknowledged",
+    }
+}
+
+/// Follows a chart's title with what its lines measure. Runs of different modes can share a chart.
+fn caption(title: &str, measures: impl Iterator<Item = &'static str>) -> String {
+    let mut distinct = Vec::new();
+    for measure in measures {
+        if !distinct.contains(&measure) {
+            distinct.push(measure);
+        }
+    }
+    format!("{title} {}", distinct.join(", or "))
 }
 
 /// The columns after the first `words` hold numbers.
@@ -122,8 +170,9 @@ fn over_time(groups: &[RunGroup]) -> Markup {
         Series { label: group.name.clone(), points }
     });
     let chart = Chart { x: Axis::linear("Seconds"), y: Axis::linear("Messages a second"), size: CHART_SIZE };
+    let caption = caption("Throughput over time: each message counts", groups.iter().map(counted_moment));
     html! {
-        (chart.figure("Throughput over time", &throughput.collect::<Vec<_>>()))
+        (chart.figure(&caption, &throughput.collect::<Vec<_>>()))
         (for_each_kind(groups, &Chart { y: Axis::log("Milliseconds"), ..chart }, "Worst latency over time", worst_latencies))
     }
 }
@@ -144,7 +193,7 @@ fn worst_latencies(latency: &Latency) -> Vec<(f64, f64)> {
 fn for_each_kind(
     groups: &[RunGroup<'_>],
     chart: &Chart<'_>,
-    caption: &str,
+    title: &str,
     points: impl Fn(&Latency<'_>) -> Vec<(f64, f64)>,
 ) -> Markup {
     let series = |kind: usize| -> Vec<_> {
@@ -154,10 +203,12 @@ fn for_each_kind(
         };
         groups.iter().map(line).collect()
     };
+    let spans =
+        |kind| groups.iter().filter(move |it| kind < it.latencies.len()).map(move |it| timed_span(it, kind));
     html! {
-        (chart.figure(caption, &series(0)))
+        (chart.figure(&caption(&format!("{title}:"), spans(0)), &series(0)))
         @if groups.iter().any(|group| group.latencies.len() > 1) {
-            (chart.figure(&format!("{caption}, from end to end"), &series(1)))
+            (chart.figure(&caption(&format!("{title}, end to end:"), spans(1)), &series(1)))
         }
     }
 }
@@ -181,5 +232,8 @@ fn by_rate(groups: &[RunGroup]) -> Markup {
         line.points.sort_by(|a, b| a.0.total_cmp(&b.0));
     }
     let x = Axis::linear("Messages a second: offered, or reached by a closed loop");
-    Chart { x, y: Axis::log("p99, in milliseconds"), size: CHART_SIZE }.figure("Latency against rate", &lines)
+    let spans =
+        groups.iter().flat_map(|group| (0..group.latencies.len()).map(|kind| timed_span(group, kind)));
+    let chart = Chart { x, y: Axis::log("p99, in milliseconds"), size: CHART_SIZE };
+    chart.figure(&caption("Latency against rate:", spans), &lines)
 }

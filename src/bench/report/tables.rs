@@ -14,6 +14,8 @@ pub const THROUGHPUT_HEADER: [&str; 7] =
     ["Run", "Repeats", "Messages/s", "MB/s", "Longest stall", "Failed", "Arrived"];
 pub const LATENCY_HEADER: [&str; 9] =
     ["Run", "Latency in ms", "p50", "p90", "p99", "p99.9", "p99.99", "max", "p99 by repeat"];
+pub const FAILOVER_HEADER: [&str; 9] =
+    ["Run", "Broker", "New primary", "At", "Gap", "Unknown", "Refused", "Lost", "Repeated"];
 
 pub fn throughput_row(group: &RunGroup) -> [String; 7] {
     let rate = group.spreads.messages_per_second;
@@ -51,6 +53,37 @@ pub fn latency_rows(group: &RunGroup) -> Vec<[String; 9]> {
     rows.collect()
 }
 
+/// A row for each failover. What was lost or repeated is counted for a whole run, so it stands in the run's last row.
+pub fn failover_rows(group: &RunGroup) -> Vec<[String; 9]> {
+    let mut rows = Vec::new();
+    for (repeat, run) in (1..).zip(&group.runs) {
+        for (number_in_run, failover) in (1..).zip(&run.failovers) {
+            let of_run =
+                |messages: u64, is_known: bool| match (number_in_run == run.failovers.len(), is_known) {
+                    (false, _) => "-".into(),
+                    (true, false) => "not checked".into(),
+                    (true, true) => count(messages),
+                };
+            rows.push([
+                if group.runs.len() > 1 {
+                    format!("{}, repeat {repeat}", group.name)
+                } else {
+                    group.name.clone()
+                },
+                failover.broker.clone(),
+                failover.to.clone(),
+                format!("{:.1} s", failover.at_seconds),
+                format!("{} ms", milliseconds(failover.gap_ms * 1e3)),
+                count(failover.unknown),
+                count(failover.refused),
+                of_run(run.check.missing, run.check.method != Check::None),
+                of_run(run.check.duplicates, run.check.method == Check::Ids),
+            ]);
+        }
+    }
+    rows
+}
+
 /// Lists what the broker did wrong. Any fault makes `kerolox bench` fail.
 pub fn faults(group: &RunGroup) -> Vec<String> {
     let name = &group.name;
@@ -81,6 +114,13 @@ pub fn warnings(group: &RunGroup) -> Vec<String> {
         warnings.push(format!(
             "{name}: the rate was out of reach: {} messages were never sent, so the true latencies are higher still",
             count(unsent)
+        ));
+    }
+    let gaps_ms = group.runs.iter().flat_map(|run| &run.failovers).map(|failover| failover.gap_ms);
+    if let Some(longest_ms) = gaps_ms.reduce(f64::max) {
+        let longest = milliseconds(longest_ms * 1e3);
+        warnings.push(format!(
+            "{name}: the figures include a failover, in which no request succeeded for {longest} ms"
         ));
     }
     if group.runs.iter().any(|run| readers_fell_behind(run)) {

@@ -173,6 +173,11 @@ fn print_tables(groups: &[RunGroup], page: Option<&Path>) -> Result<()> {
     print::table(report::THROUGHPUT_HEADER, groups.iter().map(report::throughput_row))?;
     print::line("")?;
     print::table(report::LATENCY_HEADER, groups.iter().flat_map(report::latency_rows))?;
+    let failovers: Vec<_> = groups.iter().flat_map(report::failover_rows).collect();
+    if !failovers.is_empty() {
+        print::line("")?;
+        print::table(report::FAILOVER_HEADER, failovers.into_iter())?;
+    }
     if let Some(page) = page {
         print::line(format!("\nSaved {}.", page.display()))?;
     }

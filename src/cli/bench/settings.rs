@@ -76,7 +76,7 @@ pub struct Settings {
     /// How to check that what was acknowledged arrives [default: ids]
     #[arg(long)]
     check: Option<Check>,
-    /// How long to wait for a silent broker, or a missing message [default: 30s]
+    /// How long to wait for a silent broker, a new primary or a missing message [default: 30s]
     #[arg(long, value_name = "TIME", value_parser = nonzero_time)]
     timeout: Option<Duration>,
 }

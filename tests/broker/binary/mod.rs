@@ -1,5 +1,6 @@
 pub mod access;
 mod bench;
+mod bench_failover;
 mod client;
 mod cluster;
 mod command_line;
