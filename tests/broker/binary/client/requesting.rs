@@ -51,7 +51,7 @@ async fn a_request_times_out_frees_its_place_and_its_reply_fails_once_the_reques
             request
         } => request,
     };
-    until("a request has been sent, and has timed out", async || {
+    until("the place is free for a request that times out", async || {
         let error = requester.request(&question, Duration::from_millis(50)).await.unwrap_err();
         error.kind() == ErrorKind::OutcomeUnknown
     })
