@@ -1,4 +1,4 @@
-"""Runs the image with the README's own command, and with podman in place of docker."""
+"""Runs the image with the guide's own command, and with podman in place of docker."""
 
 import json
 import re
@@ -12,8 +12,9 @@ from podman import inspect, is_healthy, logs, podman_with_image
 NAME = "kerolox"
 
 
-def readme_command() -> list[str]:
-    (command,) = re.findall(r"^docker run .*", (ROOT / "README.md").read_text().replace("\\\n", ""), re.MULTILINE)
+def documented_command() -> list[str]:
+    guide = (ROOT / "docs/guides/deploying.md").read_text().replace("\\\n", "")
+    (command,) = re.findall(r"^docker run .*", guide, re.MULTILINE)
     return shlex.split(command)
 
 
@@ -69,14 +70,14 @@ def serve_stock_clients() -> set[int]:
 def main() -> None:
     check_that_it_is_closed_by_default()
 
-    start(readme_command())
+    start(documented_command())
     check_that_it_has_no_privileges()
     run("docker", "exec", NAME, "kerolox", "doctor")
     stored = serve_stock_clients()
     stop()
-    say("the README's command serves stock clients without privileges, and stops cleanly")
+    say("the guide's command serves stock clients without privileges, and stops cleanly")
 
-    docker, verb, *options = readme_command()
+    docker, verb, *options = documented_command()
     profile = ROOT / "tools/docker/seccomp.json"
     start([docker, verb, f"--security-opt=seccomp={profile}", "--add-host=broker.test:127.0.0.1", *options])
     assert uses_io_uring(), logs(NAME)

@@ -163,9 +163,9 @@ class SdkTest(unittest.TestCase):
         self.assertIn("the secret is wrong", (Path.home() / "logs/rocketmq_python/rocketmq_client.log").read_text())
 
     @unittest.skipIf(ACCESS_KEY or ON_ROCKETMQ, "it needs a new broker without accounts")
-    def test_the_example_in_the_readme_runs(self) -> None:
-        readme = (Path(__file__).parents[4] / "README.md").read_text()
-        example = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)[0]
+    def test_the_example_in_the_guide_runs(self) -> None:
+        guide = (Path(__file__).parents[4] / "docs/guides/grpc.md").read_text()
+        example = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)[0]
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             exec(example.replace("127.0.0.1:8081", ENDPOINT), {})
         self.assertEqual(printed.getvalue(), "b'hello'\n")
