@@ -77,7 +77,10 @@ def check_group(page: Page) -> None:
 
 def check_topic(page: Page, broker: Broker) -> None:
     assert "Group billing has 3 messages to go." in page.inner_text("#resize")
-    assert [(row["State"], row["Messages"]) for row in table_rows(page, "#queues")] == [("active", "1"), ("draining", "3")]
+    assert [(row["State"], row["Messages"]) for row in table_rows(page, "#queues")] == [
+        ("active", "1"),
+        ("draining", "3"),
+    ]
     [dry_run] = [line for line in page.locator(".command").all_text_contents() if "--dry-run" in line]
     assert "Nothing was changed" in broker.run_line(dry_run)
 
@@ -91,4 +94,6 @@ def check_messages(browser: Browser, page: Page) -> None:
     message = follow(browser, results, "#messages td a", "message")
     assert message.locator("#body").text_content() == f"\n{MARKUP}"
     assert {"Name": "note", "Value": MARKUP} in table_rows(message, "#properties")
-    assert [(row["Group"], row["State"]) for row in table_rows(message, "#groups")] == [("billing", "not delivered yet")]
+    assert [(row["Group"], row["State"]) for row in table_rows(message, "#groups")] == [
+        ("billing", "not delivered yet")
+    ]
