@@ -1,7 +1,7 @@
 //! Makes the traffic of a run. One thread serves every socket, and over remoting it allocates nothing for a message.
 //!
-//! When a primary fails or hands over, the load goes on: [`primaries`] finds the new primary and connects to it, the unanswered
-//! requests are sent again, and [`gaps`] measures what that has cost.
+//! When a primary fails or hands over, the load goes on: [`primaries`] finds the new primary and connects to it,
+//! the unanswered requests are sent again, and [`gaps`] measures what that has cost.
 //!
 //! Times in this module are `Duration`s since the load began.
 

@@ -176,7 +176,7 @@ fn print_tables(groups: &[RunGroup], page: Option<&Path>) -> Result<()> {
     let failovers: Vec<_> = groups.iter().flat_map(report::failover_rows).collect();
     if !failovers.is_empty() {
         print::line("")?;
-        print::table(report::FAILOVER_HEADER, failovers.into_iter())?;
+        print::table(report::FAILOVER_HEADER, failovers)?;
     }
     if let Some(page) = page {
         print::line(format!("\nSaved {}.", page.display()))?;

@@ -63,7 +63,8 @@ async fn a_message_stays_away_once_it_is_acknowledged_or_extended() {
     site.send_all(["acknowledged", "acknowledged late", "extended", "clock"]).await;
     let mut consumer = site.leaser().lease_time(SHORT * 2).connect().await.unwrap();
     let (mut extended, mut settled, mut laps) = (Vec::new(), BTreeSet::new(), 0);
-    // The clock's lease runs out once more after all the others are settled. On a busy machine they too can run out first.
+    // The clock's lease runs out once more after all the others are settled. On a busy machine they too can
+    // run out first.
     while laps < 2 {
         let mut lease = lease(&mut consumer).await;
         let body = text(&lease);
