@@ -14,6 +14,7 @@ use crate::client::Cluster;
 use crate::metrics::latency::WINDOW_MAX;
 use crate::model::LatencyReport;
 use crate::wire::{request, response};
+use crate::words;
 
 const REFRESH: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
@@ -96,6 +97,6 @@ fn print_report(broker: &str, report: &LatencyReport) -> Result<()> {
 }
 
 fn window(text: &str) -> Result<Duration, String> {
-    let time = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    let time = words::time::duration(text)?;
     if (REFRESH..=WINDOW_MAX).contains(&time) { Ok(time) } else { Err("expected 1s to 1m".into()) }
 }

@@ -5,13 +5,23 @@ use std::time::{Duration, UNIX_EPOCH};
 use crate::client::ResetTo;
 use crate::runtime::Now;
 
+const DURATION_DIGITS_MAX: usize = 15;
+
 pub fn now_ms() -> i64 {
     Now::read().wall_ms
 }
 
+/// Parses a length of time, such as `1h 30m`.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    // The library panics on a sum of exactly 2^64 seconds, which cannot be written with this few digits.
+    if text.bytes().filter(u8::is_ascii_digit).count() > DURATION_DIGITS_MAX {
+        return Err(format!("a duration has at most {DURATION_DIGITS_MAX} digits"));
+    }
+    humantime::parse_duration(text.trim()).map_err(|error| error.to_string())
+}
+
 pub fn duration_ms(text: &str) -> Result<i64, String> {
-    let duration = humantime::parse_duration(text.trim())
-        .map_err(|_| "expected a duration with its unit, such as 30s or 2h")?;
+    let duration = duration(text).map_err(|_| "expected a duration with its unit, such as 30s or 2h")?;
     Ok(duration.as_millis().try_into().unwrap_or(i64::MAX))
 }
 
@@ -72,6 +82,14 @@ fn split_zone(text: &str) -> Option<(&str, i64)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_duration_of_any_size_is_parsed_or_refused() {
+        assert_eq!(duration_ms(" 1h 30m "), Ok(5_400_000));
+        for text in ["18446744073709551615s1000ms", "584542046091years", "1e9s", ""] {
+            assert!(duration(text).is_err(), "{text}");
+        }
+    }
 
     #[test]
     fn a_time_needs_a_zone_and_is_moved_by_it() {

@@ -7,9 +7,10 @@ import time
 import urllib.request
 from pathlib import Path
 
+from playwright.sync_api import Page
+
 from broker import Broker, serving
 from browser import PATIENCE_SECONDS, Browser, heights, table_rows
-from playwright.sync_api import Page
 
 MARKUP = '</code></table><img src=x onerror="alert(1)"><script>alert(2)</script> & 同步'
 # This name means something to a shell and in an address.

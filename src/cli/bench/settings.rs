@@ -11,6 +11,7 @@ use super::file;
 use crate::bench::{Check, Mode, Properties, Workload};
 use crate::message::BODY_BYTES_MAX;
 use crate::server::config::options::{host_and_port, size};
+use crate::words;
 
 /// The workload flags, or the keys of a file. Their defaults are in [`Settings::plan`]: if clap supplied one, a flag that
 /// was left out would win over the file.
@@ -216,7 +217,7 @@ fn rate(text: &str) -> Result<u64, &'static str> {
 }
 
 fn time(text: &str) -> Result<Duration, &'static str> {
-    let time = humantime::parse_duration(text).ok().filter(|time| time.as_secs() <= 365 * 86_400);
+    let time = words::time::duration(text).ok().filter(|time| time.as_secs() <= 365 * 86_400);
     time.ok_or("expected a time with its unit, such as 500ms, 5s or 10m, and a year at most")
 }
 

@@ -16,6 +16,7 @@ use crate::client::messages::dead_letters;
 use crate::model::{RetryPolicy, names};
 use crate::wire::GroupConfig;
 use crate::wire::retry_policy::GroupRetryPolicy;
+use crate::words;
 
 /// The subcommands of `kerolox group`.
 #[derive(Subcommand)]
@@ -234,9 +235,8 @@ fn lag(brokers: &[BrokerGroup]) -> u64 {
 /// Parses the value of `--retry-delays`.
 fn retry_delays(text: &str) -> Result<RetryPolicy, String> {
     let words = text.split(|it: char| it.is_whitespace() || it == ',').filter(|word| !word.is_empty());
-    let delays_ms = words.map(|word| {
-        humantime::parse_duration(word).map(|delay| delay.as_millis().min(u64::MAX.into()) as u64)
-    });
+    let delays_ms = words
+        .map(|word| words::time::duration(word).map(|delay| delay.as_millis().min(u64::MAX.into()) as u64));
     let policy = delays_ms
         .collect::<Result<_, _>>()
         .ok()

@@ -18,6 +18,7 @@ use crate::message::{BODY_BYTES_MAX, DelayLevels};
 use crate::model::broker::{RETENTION_BYTES_MIN, RETENTION_MIN};
 use crate::model::names;
 use crate::tier::TierUrl;
+use crate::words;
 
 const BOOLEAN: &str = "true|false";
 
@@ -122,7 +123,7 @@ pub struct Options {
     pub witness: bool,
 
     /// How long a node that is told to stop goes on relaying for clients that still use its address
-    #[arg(long, value_name = "TIME", default_value = "35s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "35s", value_parser = words::time::duration)]
     pub relay_grace: Duration,
 
     /// Whether a send to a topic that does not exist creates it
@@ -130,11 +131,11 @@ pub struct Options {
     pub auto_create_topics: bool,
 
     /// A new "last offset" group reads a queue from its start while its first message is younger; 0s for never
-    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = words::time::duration)]
     pub young_queue_age: Duration,
 
     /// How long a resize waits for a consumer that does not pull a new queue, does not answer or has vanished
-    #[arg(long, value_name = "TIME", default_value = "2m", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "2m", value_parser = words::time::duration)]
     pub resize_grace: Duration,
 
     /// How often a producer is asked about a transaction that has no verdict
@@ -431,11 +432,11 @@ pub fn retention_size(text: &str) -> Result<u64, String> {
 }
 
 pub fn retention(text: &str) -> Result<Duration, String> {
-    let time = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    let time = words::time::duration(text)?;
     if time < RETENTION_MIN { Err("expected 1s or more, such as 72h".into()) } else { Ok(time) }
 }
 
 fn check_interval(text: &str) -> Result<Duration, String> {
-    let time = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    let time = words::time::duration(text)?;
     if (1..=86_400).contains(&time.as_secs()) { Ok(time) } else { Err("expected 1s to 24h".into()) }
 }

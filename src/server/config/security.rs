@@ -229,9 +229,14 @@ fn warnings(options: &Options) -> Vec<String> {
 }
 
 /// The default VIP port has the host of `--listen`, and the default gRPC port is on loopback, so only chosen ones need a look.
-pub fn outward_client_port(options: &Options) -> Option<SocketAddr> {
+fn outward_client_port(options: &Options) -> Option<SocketAddr> {
+    outward_broker_port(options).or(options.namesrv_listen.0.filter(is_outward))
+}
+
+/// A port beyond loopback at which messages can be pulled.
+pub fn outward_broker_port(options: &Options) -> Option<SocketAddr> {
     let [vip, grpc] = [options.vip_listen, options.grpc_listen].map(|port| port.and_then(|port| port.0));
-    [Some(options.listen), vip, grpc, options.namesrv_listen.0].into_iter().flatten().find(is_outward)
+    [Some(options.listen), vip, grpc].into_iter().flatten().find(is_outward)
 }
 
 fn is_outward(address: &SocketAddr) -> bool {

@@ -9,7 +9,7 @@ use hmac::Mac;
 
 use crate::model::{ErrorKind, Key, RequestError};
 use crate::security::{Accounts, Login, Principal, Source};
-use crate::server::config::security::outward_client_port;
+use crate::server::config::security::outward_broker_port;
 use crate::server::config::token::basic_credentials;
 use crate::server::node::Node;
 
@@ -50,7 +50,7 @@ pub fn admit_to_messages(
     let guards = Guards {
         has_accounts: node.security.accounts.is_some(),
         has_token: node.security.token.is_some(),
-        has_outward_client_port: outward_client_port(&node.config.options).is_some(),
+        has_outward_broker_port: outward_broker_port(&node.config.options).is_some(),
     };
     if !guards.has_accounts {
         check_token(node, headers)?;
@@ -67,7 +67,7 @@ pub fn admit_to_messages(
 struct Guards {
     has_accounts: bool,
     has_token: bool,
-    has_outward_client_port: bool,
+    has_outward_broker_port: bool,
 }
 
 impl Guards {
@@ -78,7 +78,7 @@ impl Guards {
             // A client only signs with its secret, but a browser sends the secret itself.
             let cause = "reading messages needs an account's secret, which is taken only over HTTPS or from the broker's own machine. Use kerolox message instead";
             (!is_local && !visitor.is_tls).then_some(cause)
-        } else if !is_local && !self.has_outward_client_port {
+        } else if !is_local && !self.has_outward_broker_port {
             Some("this broker serves clients only on its own machine, so it shows messages only there")
         } else if !self.has_token && !names_this_node {
             Some(
@@ -122,9 +122,9 @@ mod tests {
 
     #[test]
     fn a_visitor_from_elsewhere_needs_a_way_to_the_client_port_and_never_sends_a_secret_in_the_clear() {
-        let is_admitted = |has_accounts, has_outward_client_port, is_tls| {
+        let is_admitted = |has_accounts, has_outward_broker_port, is_tls| {
             let visitor = Visitor { source: Source::new([10, 0, 0, 7].into(), None), is_tls };
-            Guards { has_accounts, has_token: true, has_outward_client_port }
+            Guards { has_accounts, has_token: true, has_outward_broker_port }
                 .objection(&visitor, true)
                 .is_none()
         };

@@ -164,7 +164,8 @@ impl SnapshotSource {
         Ok(body)
     }
 
-    async fn take(&self) -> Result<Snapshot> {
+    /// Takes a new snapshot, and does not keep it.
+    pub async fn take(&self) -> Result<Snapshot> {
         let destination = self.node.router.destination();
         let serving = match &destination {
             Destination::Shards(shared, _) => self.ask_shards(shared).await,

@@ -122,6 +122,7 @@ fn a_message_is_found_by_key_id_time_and_place_with_the_groups_that_have_consume
         ("topic=t&queue=99", "has no queue 99"),
         ("topic=t&queue=1&offset=18446744073709551615", "No message was found"),
         ("from=1h", "needs a topic"),
+        ("from=18446744073709551615s1000ms", "is no time"),
         ("position=1", "No message is stored"),
         ("position=18446744073709551615", "No message is stored"),
     ] {

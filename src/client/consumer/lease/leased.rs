@@ -12,6 +12,7 @@ use crate::client::consumer::{Entry, Outcome, QueueClient, backoff};
 use crate::client::failover::Destination;
 use crate::client::raw::Response;
 use crate::client::{Error, Result, StoredMessage, whole_ms};
+use crate::model::names;
 use crate::wire::{Command, request};
 
 /// How long a request about a lease keeps trying. This outlasts a failover.
@@ -58,7 +59,7 @@ impl Lease {
 
     /// Like [`retry`](Self::retry), with a pause of your own, of up to 12 hours.
     pub async fn retry_after(self, pause: Duration) -> Result<(), Error> {
-        if self.retries() >= self.claim.source.member.settings.retries_max {
+        if self.retries() >= self.claim.retries_max() {
             return self.dead_letter().await;
         }
         self.claim.hide(pause, false).await.map(drop)
@@ -103,6 +104,12 @@ pub struct Claim {
 }
 
 impl Claim {
+    /// A dead letter comes with the retries that it has used up, so no limit holds for those who read it.
+    pub fn retries_max(&self) -> u32 {
+        let is_dead_letter = self.source.queue.topic.starts_with(names::DEAD_LETTER_PREFIX);
+        if is_dead_letter { u32::MAX } else { self.source.member.settings.retries_max }
+    }
+
     pub async fn acknowledge(&self) -> Result<()> {
         let finish = |command: Command<'_>| self.name(command).finish();
         self.destination().ask(PATIENCE, request::ACKNOWLEDGE, finish).await.map(drop)

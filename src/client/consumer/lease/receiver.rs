@@ -14,6 +14,7 @@ use crate::client::consumer::{Instruction, QueueClient, SupervisorLink};
 use crate::client::raw::{REQUEST_MAX, Response};
 use crate::client::{Error, Position, Result, StoredMessage, whole_ms};
 use crate::message::properties;
+use crate::model::names;
 use crate::wire::{request, response};
 
 /// How long a broker may hold a receive. It is short because Apache's broker may notice a retry only at the next one.
@@ -119,11 +120,16 @@ impl Receiver {
                 continue;
             }
             match StoredMessage::new(&message, broker.clone(), 0) {
-                Ok(stored) if stored.retries() > member.settings.retries_max => sorted.dead.push(claim),
+                Ok(stored) if stored.retries() > claim.retries_max() => sorted.dead.push(claim),
                 Ok(stored) => sorted.wanted.push(Lease::new(stored, claim)),
                 Err(error) => {
                     self.arrivals.report(error);
-                    sorted.dead.push(claim);
+                    // Its copy would come straight back, so a message in the group's own dead-letter topic stays there.
+                    if queue.topic == names::dead_letter_topic(&member.group) {
+                        sorted.unwanted.push(claim)
+                    } else {
+                        sorted.dead.push(claim)
+                    }
                 }
             }
         }

@@ -1,17 +1,20 @@
 //! The page of one consumer group: why it lags, and its members, queues, leases, faults and dead letters.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use maud::{Markup, html};
 
-use super::lag::{Cause, QueueLag, Reading};
+use super::history::Marks;
+use super::lag::{QueueLag, Reading};
+use super::lag_words::{age, explain};
 use super::layout::{Page, Tab};
 use super::visit::{Visit, ask};
 use super::widgets::{
     self, Action, Note, ROWS_MAX, Tone, actions, address, count, foreign, number, omitted, rate,
 };
-use super::widgets::{queue_address, roughly, sentence, table, tiles, topic_link};
+use super::widgets::{queue_address, sentence, table, tiles, topic_link};
 use crate::engine::api::{Question, Response};
 use crate::metrics::Overview;
 use crate::model::queue::PERM_READ;
@@ -30,16 +33,21 @@ struct Group {
     readings: Vec<(Name, Reading)>,
 }
 
-pub async fn page(visit: Visit) -> Result<Page> {
+pub async fn page(visit: Visit, marks: Option<Arc<Marks>>) -> Result<Page> {
     let name = Name::from(visit.query.text("name"));
     let mut report = *ask!(visit, Question::GroupStatus(name.clone()), Response::GroupStatus(it) => it)?;
     report.queues.sort_by_key(|queue| u64::MAX - queue.lag);
-    let readings = read_topics(&visit, &name, &report).await?;
+    let readings = read_topics(&visit, &name, &report, marks.as_deref()).await?;
     let group = Group { name, report, readings };
     visit.draw(move |visit| Ok(Page::new(Tab::Groups, &*group.name, group.body(visit)?))).await
 }
 
-async fn read_topics(visit: &Visit, group: &Name, report: &GroupReport) -> Result<Vec<(Name, Reading)>> {
+async fn read_topics(
+    visit: &Visit,
+    group: &Name,
+    report: &GroupReport,
+    marks: Option<&Marks>,
+) -> Result<Vec<(Name, Reading)>> {
     let overview = visit.overview()?;
     let progress = ask!(visit, Question::GroupProgress(group.clone()), Response::GroupProgress { queues, .. } => queues)?;
     let progress: BTreeMap<_, _> =
@@ -82,6 +90,10 @@ async fn read_topics(visit: &Visit, group: &Name, report: &GroupReport) -> Resul
                     .is_some_and(|(_, it)| catalog.limit_offer(it.offer()).perm & PERM_READ == 0),
             stored_per_second: overview.topic(name).and_then(|it| it.per_second).unwrap_or(0.0),
             pulled_per_second: pulled.unwrap_or(0.0),
+            advance_per_second: marks
+                .and_then(|marks| marks.advance(overview, visit.snapshot.taken, group, &topic)),
+            has_leases: report.queues.iter().any(|it| it.leases > 0 && it.topic == name)
+                || catalog.group(group).is_some_and(|it| it.leased_topics.contains(name)),
             queues,
         };
         readings.push((topic, reading));
@@ -163,6 +175,17 @@ impl Group {
                 .iter()
                 .filter_map(|(topic, reading)| Some(explain(topic, reading, reading.cause()?))),
         );
+        for (topic, _) in self.readings.iter().filter(|(_, reading)| reading.queues.is_empty()) {
+            let lag: u64 = self.report.queues.iter().filter(|it| it.topic == **topic).map(|it| it.lag).sum();
+            if lag > 0 {
+                let found = html! { "It is " (count(lag, "message")) " behind on " (topic_link(topic)) ", because no member subscribes to that topic any more." };
+                notes.push(Note::new(
+                    Tone::Warn,
+                    found,
+                    html! { "If that is intended, there is nothing to do." },
+                ));
+            }
+        }
         if self.report.broadcast {
             let reason = html! { "Each member of a broadcast group keeps its own offsets." };
             notes.push(Note::new(Tone::Good, html! { "The group has no lag of its own." }, reason));
@@ -175,7 +198,7 @@ impl Group {
 
     fn topics(&self) -> Markup {
         let rows = html! {
-            @for (topic, it) in &self.readings {
+            @for (topic, it) in self.readings.iter().filter(|(_, it)| !it.queues.is_empty()) {
                 tr {
                     td.text { (topic_link(topic)) }
                     td.number { (number(it.lag())) }
@@ -259,62 +282,4 @@ impl Group {
             ],
         )
     }
-}
-
-fn age(waited: Duration) -> String {
-    if waited == Duration::MAX { "an unknown time".into() } else { roughly(waited) }
-}
-
-fn explain(topic: &str, reading: &Reading, cause: Cause) -> Note {
-    let (stored, pulled) = (rate(Some(reading.stored_per_second)), rate(Some(reading.pulled_per_second)));
-    let (members, queues) = (reading.members, reading.queues.len());
-    let (tone, reason, remedy) = match cause {
-        Cause::Forbidden => (
-            Tone::Bad,
-            html! { "the broker turns its consumers away" },
-            html! { "Give the topic and the broker the permission to be read, and check that consuming is enabled for the group." },
-        ),
-        Cause::Offline => (
-            Tone::Warn,
-            html! { "no member is online" },
-            html! { "Start a consumer in this group, and it goes on where the group left off." },
-        ),
-        Cause::KeepingUp => {
-            (Tone::Good, html! { "they have only just arrived" }, html! { "The group is keeping up." })
-        }
-        Cause::Unfinished { queue, offset, waited } => (
-            Tone::Warn,
-            html! { "its members have been given messages that they have not finished" },
-            html! {
-                "The oldest is " a href=(queue_address(topic, queue, offset)) { "offset " (offset) " of queue " (queue) }
-                ", which has waited for " (age(waited)) ". A consumer is slow, or is stuck on that message."
-            },
-        ),
-        Cause::NotTaking => (
-            Tone::Warn,
-            html! { "its members have taken none in the last minute" },
-            html! { "They are online, so look for one that is paused or stuck." },
-        ),
-        Cause::OneQueue(queue) => (
-            Tone::Warn,
-            html! { "queue " (queue) " holds most of them" },
-            html! { "Either one key gets most of the messages, or the member that pulls this queue is slow." },
-        ),
-        Cause::TooSlow => (
-            Tone::Warn,
-            html! { "its members are slower than the producers" },
-            html! {
-                "The topic gets " (stored) " messages a second, and the group takes " (pulled) ". "
-                @if members < queues { "Add members: the topic has " (count(queues, "queue")) " for its " (count(members, "member")) "." }
-                @else { "Each queue has a member already, so make them faster, or add both queues and members." }
-            },
-        ),
-        Cause::CatchingUp(time) => (
-            Tone::Warn,
-            html! { "it is still catching up" },
-            html! { "It takes " (pulled) " messages a second while " (stored) " arrive, so it needs about " (roughly(time)) "." },
-        ),
-    };
-    let found = html! { "It is " (count(reading.lag(), "message")) " behind on " (topic_link(topic)) ", because " (reason) "." };
-    Note::new(tone, found, remedy)
 }

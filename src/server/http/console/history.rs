@@ -4,10 +4,14 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rustc_hash::FxHashMap;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
+use crate::metrics::Overview;
 use crate::metrics::latency::WINDOW_MAX;
+use crate::metrics::overview::ROWS_MAX;
+use crate::model::Name;
 use crate::server::http::snapshot::{Snapshot, SnapshotSource};
 
 const SPAN: Duration = Duration::from_secs(3600);
@@ -16,6 +20,7 @@ const INTERVAL_MAX: Duration = Duration::from_secs(300);
 /// A sample makes the shards walk over all their queues. With very many, samples are taken less often, so that this takes
 /// no more than one part in so many of their time.
 const INTERVAL_PER_SURVEY: u32 = 1000;
+const MARKS_MAX: usize = 4;
 
 /// The figures of one interval.
 #[derive(Clone)]
@@ -29,7 +34,43 @@ pub struct Sample {
 }
 
 /// Takes a sample now and then for as long as the process runs. A node that is not a primary has none of that time.
-pub struct History(watch::Receiver<VecDeque<Sample>>);
+pub struct History(watch::Receiver<Record>);
+
+#[derive(Default)]
+struct Record {
+    samples: VecDeque<Sample>,
+    /// Those of the last few samples, oldest first.
+    marks: VecDeque<Arc<Marks>>,
+}
+
+/// How many messages of each topic the online groups had passed at one moment.
+pub struct Marks {
+    at: Instant,
+    passed: FxHashMap<(Name, Name), u64>,
+}
+
+impl Marks {
+    fn of(overview: &Overview, at: Instant) -> Marks {
+        let online = overview.groups.iter().filter(|group| group.member_count > 0);
+        let pairs = online.flat_map(|group| group.lags.iter().map(move |(topic, _)| (group, topic)));
+        let marks = pairs.take(ROWS_MAX).filter_map(|(group, topic)| {
+            Some(((group.name.clone(), topic.clone()), passed(overview, &group.name, topic)?))
+        });
+        Marks { at, passed: marks.collect() }
+    }
+
+    /// How many messages a second a group has passed since then. Unlike its deliveries, this counts those that its filter
+    /// skips, and not those that it has yet to finish. `None` if the time is too short to tell, or the group was offline.
+    pub fn advance(&self, overview: &Overview, now: Instant, group: &Name, topic: &Name) -> Option<f64> {
+        let time = Some(now.saturating_duration_since(self.at)).filter(|&time| time >= INTERVAL_MIN)?;
+        let before = self.passed.get(&(group.clone(), topic.clone()))?;
+        Some(passed(overview, group, topic)?.saturating_sub(*before) as f64 / time.as_secs_f64())
+    }
+}
+
+fn passed(overview: &Overview, group: &str, topic: &str) -> Option<u64> {
+    Some(overview.topic(topic)?.messages.stored.saturating_sub(overview.group(group)?.lag_on(topic)?))
+}
 
 /// The counts at the beginning of an interval.
 struct Start {
@@ -42,15 +83,20 @@ struct Start {
 
 impl History {
     pub fn start(source: Arc<SnapshotSource>) -> History {
-        let (publisher, samples) = watch::channel(VecDeque::<Sample>::new());
+        let (publisher, samples) = watch::channel(Record::default());
         tokio::spawn(async move {
             let mut start = None;
             loop {
-                let snapshot = source.recent().await.ok();
-                let sample = snapshot.as_deref().and_then(|snapshot| end_interval(&mut start, snapshot));
-                publisher.send_modify(|samples| {
+                let snapshot = source.take().await.ok();
+                let sample = snapshot.as_ref().and_then(|snapshot| end_interval(&mut start, snapshot));
+                let new_marks = snapshot
+                    .as_ref()
+                    .and_then(|it| Some(Marks::of(&it.serving.as_ref()?.overview, it.taken)));
+                publisher.send_modify(|Record { samples, marks }| {
                     samples.retain(|it| it.at.elapsed() < SPAN);
                     samples.extend(sample);
+                    marks.drain(..(marks.len() + 1).saturating_sub(MARKS_MAX));
+                    marks.extend(new_marks.map(Arc::new));
                 });
                 let survey_time =
                     snapshot.and_then(|it| Some(it.serving.as_ref()?.survey_time)).unwrap_or_default();
@@ -61,7 +107,11 @@ impl History {
     }
 
     pub fn samples(&self) -> Vec<Sample> {
-        self.0.borrow().iter().cloned().collect()
+        self.0.borrow().samples.iter().cloned().collect()
+    }
+
+    pub fn oldest_marks(&self) -> Option<Arc<Marks>> {
+        self.0.borrow().marks.front().cloned()
     }
 }
 

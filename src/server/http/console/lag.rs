@@ -9,6 +9,10 @@ pub struct Reading {
     pub is_forbidden: bool,
     pub stored_per_second: f64,
     pub pulled_per_second: f64,
+    /// How fast the group's offsets move, if that is known yet.
+    pub advance_per_second: Option<f64>,
+    /// The members share all queues, since they lease.
+    pub has_leases: bool,
     pub queues: Vec<QueueLag>,
 }
 
@@ -33,13 +37,9 @@ pub enum Cause {
     Offline,
     /// The lag is only what is on its way.
     KeepingUp,
-    /// Members hold an old message of this queue, and the group's offset cannot pass it.
-    Unfinished {
-        queue: u32,
-        offset: u64,
-        waited: Duration,
-    },
-    /// Members are online, but take no messages.
+    /// The group does not move, and its members hold messages.
+    Unfinished,
+    /// The group does not move, and its members take no messages.
     NotTaking,
     /// Most of the lag is in this queue, which only one member can pull.
     OneQueue(u32),
@@ -61,24 +61,30 @@ impl Reading {
         self.queues.iter().filter(|queue| queue.lag > 0).max_by_key(|queue| queue.waited)
     }
 
+    /// The messages that the group gets through in a second. Until its offsets have been watched for a while, it is judged by
+    /// its deliveries, unless the members already hold all that waits in the oldest queue.
+    pub fn pace(&self) -> f64 {
+        let is_all_held = self.oldest().is_some_and(|queue| queue.held >= queue.lag);
+        self.advance_per_second.unwrap_or(if is_all_held { 0.0 } else { self.pulled_per_second })
+    }
+
     /// `None` if there is no lag.
     pub fn cause(&self) -> Option<Cause> {
         let (oldest, lag) = (self.oldest()?, self.lag());
         let longest = self.queues.iter().max_by_key(|queue| queue.lag)?;
-        let gain = self.pulled_per_second - self.stored_per_second;
-        // Either the members hold all that waits in that queue, or they have stopped taking more.
-        let is_held = oldest.held >= oldest.lag || (oldest.held > 0 && self.pulled_per_second == 0.0);
+        let (pace, gain) = (self.pace(), self.pace() - self.stored_per_second);
+        let is_in_one_queue = self.queues.len() > 1 && longest.lag as f64 >= ONE_QUEUE_SHARE * lag as f64;
         Some(if self.is_forbidden {
             Cause::Forbidden
         } else if self.members == 0 {
             Cause::Offline
         } else if oldest.waited < IN_FLIGHT {
             Cause::KeepingUp
-        } else if is_held {
-            Cause::Unfinished { queue: oldest.id, offset: oldest.offset, waited: oldest.waited }
-        } else if self.pulled_per_second == 0.0 {
+        } else if pace == 0.0 && (oldest.held > 0 || self.pulled_per_second > 0.0) {
+            Cause::Unfinished
+        } else if pace == 0.0 {
             Cause::NotTaking
-        } else if self.queues.len() > 1 && longest.lag as f64 >= ONE_QUEUE_SHARE * lag as f64 {
+        } else if is_in_one_queue && !self.has_leases {
             Cause::OneQueue(longest.id)
         } else if gain <= 0.0 {
             Cause::TooSlow
@@ -100,11 +106,11 @@ mod tests {
             let queue = |id| QueueLag { id, offset: 7, lag: 600, held: 32, waited: MINUTE / (1 + id) };
             let (stored_per_second, pulled_per_second, queues) = (20.0, 10.0, vec![queue(0), queue(1)]);
             let mut reading =
-                Reading { members: 1, is_forbidden: false, stored_per_second, pulled_per_second, queues };
+                Reading { members: 1, stored_per_second, pulled_per_second, queues, ..Reading::default() };
             change(&mut reading);
             reading.cause()
         };
-        let unfinished = Some(Cause::Unfinished { queue: 0, offset: 7, waited: MINUTE });
+        let unfinished = Some(Cause::Unfinished);
         assert_eq!(cause(|it| it.queues.iter_mut().for_each(|queue| queue.lag = 0)), None);
         assert_eq!(cause(|_| {}), Some(Cause::TooSlow));
         assert_eq!(cause(|it| it.is_forbidden = true), Some(Cause::Forbidden));
@@ -116,6 +122,13 @@ mod tests {
         assert_eq!(cause(|it| it.queues[0].held = 600), unfinished);
         assert_eq!(cause(|it| it.pulled_per_second = 0.0), unfinished);
         assert_eq!(cause(|it| (it.pulled_per_second, it.queues[0].held) = (0.0, 0)), Some(Cause::NotTaking));
+        assert_eq!(cause(|it| (it.advance_per_second, it.queues[0].held) = (Some(0.0), 0)), unfinished);
+        // A slow consumer can have all of its backlog in its buffer, and one with a filter passes more than it is sent.
+        assert_eq!(
+            cause(|it| (it.advance_per_second, it.queues[0].held) = (Some(5.0), 600)),
+            Some(Cause::TooSlow)
+        );
+        assert_eq!(cause(|it| it.advance_per_second = Some(40.0)), Some(Cause::CatchingUp(MINUTE)));
         assert_eq!(cause(|it| it.queues[1].lag = 10_000), Some(Cause::OneQueue(1)));
         assert_eq!(cause(|it| it.pulled_per_second = 40.0), Some(Cause::CatchingUp(MINUTE)));
     }

@@ -2,22 +2,23 @@
 
 use std::str::FromStr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::engine::api::{Question, Response};
 use crate::metrics::Overview;
 use crate::model::cluster_status::Role;
 use crate::model::{ErrorKind, RequestError, Result, excerpt};
-use crate::security::Principal;
+use crate::security::{Direction, Principal};
 use crate::server::http::snapshot::{Serving, Snapshot, SnapshotSource};
 use crate::server::listen::router::Destination;
 
 /// The engine itself gives up on a read after 10 s.
 const ANSWER_WAIT: Duration = Duration::from_secs(15);
+const QUOTA_WAIT_MAX: Duration = Duration::from_millis(250);
 
 /// What a page is drawn from.
 pub struct Visit {
@@ -52,6 +53,7 @@ impl Visit {
 
     pub async fn ask(&self, question: Question) -> Result<Response> {
         self.serving()?;
+        self.await_quota().await?;
         let answer = match self.source.node.router.destination() {
             Destination::Shards(shared, _) => shared.ask(question, self.account.clone()),
             _ => return Err(ErrorKind::Failed.because("this node has just stopped being the primary")),
@@ -60,6 +62,20 @@ impl Visit {
             Ok(Ok(result)) => result,
             _ => Err(ErrorKind::Failed.because("the broker did not answer in time")),
         }
+    }
+
+    /// A long wait is refused, since it would keep other visitors from their searches.
+    async fn await_quota(&self) -> Result<()> {
+        let now = Instant::now();
+        match self.account.as_ref().and_then(|account| account.wait_until(Direction::Out, now)) {
+            Some(until) if until > now + QUOTA_WAIT_MAX => {
+                return Err(ErrorKind::OverLimit
+                    .because("this account has read as much as its quota allows: try again later"));
+            }
+            Some(until) => sleep(until - now).await,
+            None => {}
+        }
+        Ok(())
     }
 
     /// Draws on another thread, because this one also runs the controller, whose timers are short.

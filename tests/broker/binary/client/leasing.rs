@@ -95,6 +95,14 @@ async fn a_leased_message_is_retried_and_ends_as_a_dead_letter() {
         lease.retry_after(Duration::ZERO).await.unwrap();
     }
     assert_eq!(next(&mut site.undertaker().await).await.id(), Some(&*sent.id));
+
+    let reader = LeaseConsumer::builder(&site.name_servers, format!("{}-reader", site.group)).max_retries(0);
+    let mut reader = reader.subscribe(format!("%DLQ%{}", site.group), Filter::all()).connect().await.unwrap();
+    let letter = lease(&mut reader).await;
+    assert!(
+        letter.id() == Some(&*sent.id) && letter.retries() > 0,
+        "a dead letter is read whatever its retries"
+    );
 }
 
 #[tokio::test]

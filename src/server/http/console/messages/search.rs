@@ -126,6 +126,7 @@ async fn by_key(visit: &Visit, topic: Option<Name>, key: Name) -> Result<Found> 
         return Ok(found);
     }
     let may_read = |name: &str| visit.account.as_ref().is_none_or(|it| it.may(Right::Consume, name));
+    let is_named = topic.is_some();
     let mut topics = match topic {
         Some(topic) => vec![topic],
         None => {
@@ -142,7 +143,11 @@ async fn by_key(visit: &Visit, topic: Option<Name>, key: Name) -> Result<Found> 
         ));
     }
     for topic in topics {
-        found.messages.extend(look_up(visit, topic, key.clone(), MESSAGES_MAX + 1).await?);
+        match look_up(visit, topic, key.clone(), MESSAGES_MAX + 1).await {
+            // It has been deleted since the topics were listed.
+            Err(error) if error.kind == ErrorKind::NoSuchTopic && !is_named => {}
+            messages => found.messages.extend(messages?),
+        }
     }
     found.messages.sort_by_key(|it| u64::MAX - it.place.physical_offset);
     if found.messages.len() > MESSAGES_MAX {
