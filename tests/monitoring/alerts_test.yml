@@ -21,8 +21,11 @@ tests:
       - {series: 'kerolox_replication_writable{job="kerolox", instance="b", broker="x"}', values: 1x9 0 1x8 stale _x3 0 1x35}
       - {series: 'kerolox_replication_writable{job="kerolox", instance="c", broker="x"}', values: 1x9 0 1x8 0 1x8 stale _x3 0 1x25}
       - {series: 'kerolox_replication_alive{job="kerolox", instance="c", broker="x", peer="a"}', values: 1x9 0x3 1x15 stale _x3 1x26}
+      - {series: 'kerolox_cluster_problem{job="kerolox", instance="c", kind="node_down", peer="a"}', values: stale _x9 1x3 stale _x15 stale _x3 stale _x26}
       - {series: 'kerolox_replication_alive{job="kerolox", instance="a", broker="x", peer="b"}', values: 1x9 stale _x3 1x5 0x3 1x36}
+      - {series: 'kerolox_cluster_problem{job="kerolox", instance="a", kind="node_down", peer="b"}', values: stale _x9 stale _x3 stale _x5 1x3 stale _x36}
       - {series: 'kerolox_replication_alive{job="kerolox", instance="a", broker="x", peer="c"}', values: 1x9 stale _x3 1x15 0x3 1x26}
+      - {series: 'kerolox_cluster_problem{job="kerolox", instance="a", kind="node_down", peer="c"}', values: stale _x9 stale _x3 stale _x15 1x3 stale _x26}
       - {series: 'kerolox_replication_in_sync{job="kerolox", instance="c", broker="x", peer="a"}', values: 1x9 0x6 1x12 stale _x3 1x26}
       - {series: 'kerolox_replication_in_sync{job="kerolox", instance="a", broker="x", peer="b"}', values: 1x9 stale _x3 1x5 0x6 1x33}
       - {series: 'kerolox_replication_in_sync{job="kerolox", instance="a", broker="x", peer="c"}', values: 1x9 stale _x3 1x15 0x6 1x23}
@@ -183,6 +186,7 @@ tests:
       - {series: 'kerolox_replication_writable{namespace="bad", job="kerolox", instance="a", broker="x"}', values: 0x20}
       - {series: 'kerolox_replication_writable{namespace="bad", job="kerolox", instance="b", broker="x"}', values: 0x20}
       - {series: 'kerolox_replication_alive{namespace="bad", job="kerolox", instance="a", broker="x", peer="b"}', values: 0x20}
+      - {series: 'kerolox_cluster_problem{namespace="bad", job="kerolox", instance="a", kind="node_down", peer="b"}', values: 1x20}
       - {series: 'kerolox_controller_has_quorum{namespace="good", job="kerolox", instance="d"}', values: 1x20}
       - {series: 'kerolox_replication_writable{namespace="good", job="kerolox", instance="d", broker="x"}', values: 1x20}
     promql_expr_test:
@@ -204,6 +208,7 @@ tests:
       - {series: 'kerolox_replication_writable{job="kerolox", instance="b", broker="x"}', values: 0x20}
       - {series: 'kerolox_replication_writable{job="kerolox", instance="b", broker="y"}', values: 1x20}
       - {series: 'kerolox_replication_alive{job="kerolox", instance="b", broker="x", peer="a"}', values: 0x20}
+      - {series: 'kerolox_cluster_problem{job="kerolox", instance="b", kind="node_down", peer="a"}', values: 1x20}
       - {series: 'kerolox_replication_in_sync{job="kerolox", instance="b", broker="x", peer="a"}', values: 0x20}
     promql_expr_test:
       - expr: *firing
@@ -219,7 +224,9 @@ tests:
       - {series: 'kerolox_controller_has_quorum{job="kerolox", instance="b"}', values: 1x30}
       - {series: 'kerolox_controller_has_quorum{job="kerolox", instance="c"}', values: 1x30}
       - {series: 'kerolox_replication_alive{job="kerolox", instance="b", broker="x", peer="a"}', values: 0x30}
+      - {series: 'kerolox_cluster_problem{job="kerolox", instance="b", kind="node_down", peer="a"}', values: 1x30}
       - {series: 'kerolox_replication_alive{job="kerolox", instance="c", broker="x", peer="a"}', values: 0x30}
+      - {series: 'kerolox_cluster_problem{job="kerolox", instance="c", kind="node_down", peer="a"}', values: 1x30}
       - {series: 'kerolox_replication_in_sync{job="kerolox", instance="b", broker="x", peer="a"}', values: 0x30}
       - {series: 'kerolox_replication_in_sync{job="kerolox", instance="c", broker="x", peer="a"}', values: 0x30}
     promql_expr_test:
@@ -230,7 +237,7 @@ tests:
       - expr: *firing
         eval_time: 30m
         exp_samples:
-          - {value: 1, labels: '{alertname="KeroloxMemberMissing", severity="critical", job="kerolox", broker="x", peer="a"}'}
+          - {value: 1, labels: '{alertname="KeroloxMemberMissing", severity="critical", job="kerolox", peer="a"}'}
 
   - name: a replica that stays out of sync is one alert
     interval: 1m

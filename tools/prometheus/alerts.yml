@@ -170,15 +170,15 @@ groups:
       # KeroloxNodeDown and KeroloxNodeCutOff, which would report the same node under another name.
       - alert: KeroloxMemberMissing
         expr: |
-          max by (cluster, namespace, job, broker, peer) (kerolox_replication_alive and on (job, instance) kerolox_controller_has_quorum == 1) == 0
+          max by (cluster, namespace, job, peer) (kerolox_cluster_problem{kind="node_down"} and on (job, instance) kerolox_controller_has_quorum == 1)
           unless on (cluster, namespace, job) (up == 0 or kerolox_controller_has_quorum == 0)
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: The controller gets no reports from {{ $labels.peer }}, a member of {{ $labels.broker }}.
+          summary: The controller gets no reports from {{ $labels.peer }}.
           description: >-
             Start that node, or let it reach the voters' peer ports. If it is a voter that is gone for good, run
-            `kerolox cluster replace-voter`. The controller forgets a silent member after an hour, which ends this alert.
+            `kerolox cluster replace-voter`.
 
       - alert: KeroloxReplicaOutOfSync
         expr: |

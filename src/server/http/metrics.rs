@@ -1,5 +1,6 @@
 //! A [`Snapshot`] in Prometheus's text format. The names and labels are part of the public surface.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -201,9 +202,16 @@ fn encode_latencies(Latencies { buckets, sums_us, .. }: &Latencies, out: &mut Ou
     Ok(())
 }
 
-fn encode_cluster(ClusterStatus { controller, groups, .. }: &ClusterStatus, out: &mut Out) -> fmt::Result {
+fn encode_cluster(
+    ClusterStatus { controller, groups, problems }: &ClusterStatus,
+    out: &mut Out,
+) -> fmt::Result {
     let has_quorum = controller.leader.is_some().into();
     out.gauge("controller_has_quorum", "Whether this node knows the controller's leader", has_quorum)?;
+    let problems: BTreeSet<_> =
+        problems.iter().map(|it| (&*it.kind, it.peer.as_deref().unwrap_or_default())).collect();
+    let problems = problems.into_iter().map(|(kind, peer)| ([("kind", kind), ("peer", peer)], 1));
+    out.gauges("cluster_problem", "Something that `cluster status` lists as wrong now", problems)?;
     let writable = groups.iter().map(|group| ([("broker", &*group.broker)], group.writable.into()));
     out.gauges("replication_writable", "Whether a broker group takes sends", writable)?;
     let each = |value: fn(&MemberStatus) -> u64| {
