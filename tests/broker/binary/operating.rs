@@ -50,7 +50,7 @@ fn a_deletion_on_a_terminal_says_what_it_destroys_and_asks() {
     let questions = [
         ("topic delete t", "with 3 messages and the offsets of g"),
         ("group delete g", "1 dead letter. It is 2 messages behind"),
-        ("broker update --retention 1h", "will be deleted for good"),
+        ("broker update --retention-size 1GiB", "will be deleted for good"),
     ];
     for (line, consequence) in questions {
         let (is_done, shown) = on_terminal(&broker, line, "\n");
