@@ -11,6 +11,7 @@ mod fuzzing;
 #[path = "../tests/broker/support"]
 mod support {
     pub mod faulty_disk;
+    pub mod faulty_store;
     pub mod link;
     pub mod pop;
     pub mod simulation;

@@ -129,7 +129,7 @@ fn of_groups(overview: &Overview) -> Vec<Note> {
     notes
 }
 
-/// The online groups whose lag on a topic is more than that topic gets in a minute.
+/// The online groups whose lag on a topic is more than that topic gets in a quarter of a minute.
 fn falling_behind(overview: &Overview) -> Vec<Note> {
     /// A smaller lag is what any consumer has in its buffer.
     const LAG_MIN: u64 = 1000;
@@ -137,8 +137,8 @@ fn falling_behind(overview: &Overview) -> Vec<Note> {
     let lags = online.flat_map(|group| group.lags.iter().map(move |(topic, lag)| (*lag, &group.name, topic)));
     let mut lags: Vec<_> = lags.filter(|&(lag, ..)| lag >= LAG_MIN).collect();
     lags.sort_unstable_by(|a, b| b.cmp(a));
-    let per_minute = |topic| 60.0 * overview.topic(topic).and_then(|it| it.per_second).unwrap_or(0.0);
-    let behind = lags.into_iter().filter(|&(lag, _, topic)| lag as f64 > per_minute(topic));
+    let recently_stored = |topic| 15.0 * overview.topic(topic).and_then(|it| it.per_second).unwrap_or(0.0);
+    let behind = lags.into_iter().filter(|&(lag, _, topic)| lag as f64 > recently_stored(topic));
     let note = |(lag, group, topic): (u64, &Name, &Name)| {
         let found = html! { "Group " (group_link(group)) " is " (count(lag, "message")) " behind on " (topic_link(topic)) "." };
         Note::new(Tone::Warn, found, html! { "Its page says why." })

@@ -197,8 +197,11 @@ impl Group {
     }
 
     fn topics(&self) -> Markup {
+        let is_worth_a_row = |topic: &str, it: &Reading| {
+            it.lag() > 0 || !(it.queues.is_empty() || names::is_group_topic(topic))
+        };
         let rows = html! {
-            @for (topic, it) in self.readings.iter().filter(|(_, it)| !it.queues.is_empty()) {
+            @for (topic, it) in self.readings.iter().filter(|(topic, it)| is_worth_a_row(topic, it)) {
                 tr {
                     td.text { (topic_link(topic)) }
                     td.number { (number(it.lag())) }
