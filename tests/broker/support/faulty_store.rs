@@ -36,6 +36,8 @@ pub struct State {
     pub latency_ms: i64,
     pub read_bytes: usize,
     pub requests: usize,
+    /// The length of each read from a pack.
+    pub pack_reads: Vec<usize>,
     now_ms: i64,
 }
 
@@ -91,6 +93,9 @@ impl Store for FaultyStore {
             let mut bytes =
                 object.get(range).ok_or_else(|| StoreError::Failed("no such range".into()))?.to_vec();
             state.read_bytes += bytes.len();
+            if name.ends_with(".pack") {
+                state.pack_reads.push(bytes.len());
+            }
             let middle = bytes.len() / 2;
             match state.fault {
                 Fault::ShortReads => bytes.truncate(middle),

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 
 use super::cache::{Cache, GROUPS_MIN, GROUPS_SHARE, GroupId, Records};
 use crate::log::index::keys::Keys;
@@ -134,8 +135,17 @@ impl Fetcher {
         if let Some((_, cause)) = self.failures.iter().find(|(failed, _)| *failed == want) {
             return Miss::Failed(cause.clone());
         }
-        let bytes = (range.end - range.start) as usize;
-        if self.is_requested(want) || !self.has_room(bytes) {
+        if self.is_requested(want) {
+            return Miss::Pending(Medium::Tier);
+        }
+        self.request_together(object, &[(want, range)])
+    }
+
+    /// Like [`Fetcher::request`], for parts of an object that follow each other and have not been requested. The store gets
+    /// one request for them all, but each part is checked and cached by itself.
+    pub fn request_together(&mut self, object: TableId, parts: &[(Want, Range<u64>)]) -> Miss {
+        let whole = parts[0].1.start..parts[parts.len() - 1].1.end;
+        if !self.has_room(parts.len(), (whole.end - whole.start) as usize) {
             return Miss::Pending(Medium::Tier);
         }
         let Some(settings) = self.log.tier.settings() else {
@@ -148,9 +158,15 @@ impl Fetcher {
         };
         let name = name_of(names, object);
         let note = (object.object != MANIFEST).then(|| names.expiry_note(object.object));
-        let reply = read_unless_expired(settings.store.clone(), &name, range, note);
-        self.requests.push(Request { want, object, name, bytes, reply });
-        // The reply must be polled once before it can ring the bell.
+        let read = read_unless_expired(settings.store.clone(), &name, whole.clone(), note).shared();
+        for (want, range) in parts {
+            let (at, bytes) = ((range.start - whole.start) as usize, (range.end - range.start) as usize);
+            // An object can end before the range does.
+            let cut = move |all: Bytes| all.slice(at.min(all.len())..(at + bytes).min(all.len()));
+            let reply = Box::pin(read.clone().map(move |outcome| outcome.map(|all| all.map(cut))));
+            self.requests.push(Request { want: *want, object, name: name.clone(), bytes, reply });
+        }
+        // The replies must be polled once before they can ring the bell.
         self.waker.wake_by_ref();
         Miss::Pending(Medium::Tier)
     }
@@ -168,11 +184,11 @@ impl Fetcher {
         Some(SegmentNames { log_id: self.log.geometry.log_id, segment, writer })
     }
 
-    fn has_room(&self, bytes: usize) -> bool {
+    fn has_room(&self, count: usize, bytes: usize) -> bool {
         let quarters = if self.urgency == Urgency::Awaited { 4 } else { 3 };
         let in_flight: usize = self.requests.iter().map(|request| request.bytes).sum();
         self.requests.is_empty()
-            || (self.requests.len() < REQUESTS_MAX / 4 * quarters
+            || (self.requests.len() + count <= REQUESTS_MAX / 4 * quarters
                 && in_flight + bytes <= self.budget_bytes / 8 * quarters)
     }
 

@@ -25,6 +25,8 @@ use fetcher::{Fetcher, Want};
 
 /// The most that is read ahead of one queue.
 const AHEAD_BYTES_MAX: usize = 8 << 20;
+/// A request to the store costs about as much as moving 512 KiB, so read-ahead asks for up to this many chunks with one.
+const CHUNKS_PER_REQUEST: usize = 4;
 /// How many manifests are read at once, ahead of a queue or of a search by key.
 const MANIFESTS_AHEAD: usize = 8;
 /// A search by key needs about half this many groups of pages for each pack, so what it reads ahead stays in the cache.
@@ -106,7 +108,7 @@ impl TierReader {
         place.idle_seconds = 0;
         let (segment, row) = self.fetcher.find_chunk(key, offset, place.segment)?;
         place.segment = Some(segment);
-        Err(request_chunk(&mut self.fetcher, segment, row))
+        Err(self.fetcher.request(Want::Chunk(row), TableId { segment, object: row.pack }, row.bytes()))
     }
 
     /// Starts to read the chunks of the first of `offsets`, whose messages have about `message_bytes` each.
@@ -114,7 +116,10 @@ impl TierReader {
         let window_bytes =
             (self.fetcher.budget_bytes / 2 / self.draining.max(self.places.len().min(8)).max(1))
                 .min(AHEAD_BYTES_MAX);
-        let end = offsets.end.min(offsets.start + (window_bytes / message_bytes.max(1)) as u64);
+        let window = (window_bytes / message_bytes.max(1)) as u64;
+        // A request that begins within the window may go on for half a window more.
+        let (end, reach) =
+            (offsets.end.min(offsets.start + window), offsets.end.min(offsets.start + window * 3 / 2));
         let place = self.places.entry(key).or_default();
         place.idle_seconds = 0;
         if !place.ahead.contains(&offsets.start) {
@@ -123,7 +128,7 @@ impl TierReader {
         }
         place.ahead.start = offsets.start;
         self.fetcher.urgency = Urgency::Ahead;
-        while place.ahead.end < end && read_next_chunk(&mut self.fetcher, key, place) {}
+        while place.ahead.end < end && read_next_chunks(&mut self.fetcher, key, place, reach) {}
         self.fetcher.urgency = Urgency::Awaited;
     }
 
@@ -188,12 +193,8 @@ impl TierReader {
     }
 }
 
-fn request_chunk(fetcher: &mut Fetcher, segment: Segment, row: Row) -> Miss {
-    fetcher.request(Want::Chunk(row), TableId { segment, object: row.pack }, row.bytes())
-}
-
-/// Moves a queue's read-ahead on by one chunk, and returns whether it could.
-fn read_next_chunk(fetcher: &mut Fetcher, key: QueueKey, place: &mut Place) -> bool {
+/// Moves a queue's read-ahead on by at least one chunk, and returns whether it could. Further ones end by `reach`.
+fn read_next_chunks(fetcher: &mut Fetcher, key: QueueKey, place: &mut Place, reach: QueueOffset) -> bool {
     if let Some(entries) = fetcher.cache.entries(key, place.ahead.end) {
         place.ahead.end += entries.len() as u64;
         return true;
@@ -208,10 +209,30 @@ fn read_next_chunk(fetcher: &mut Fetcher, key: QueueKey, place: &mut Place) -> b
             let _ = fetcher.head(later);
         }
     }
-    request_chunk(fetcher, segment, row);
+    if fetcher.is_requested(Want::Chunk(row)) {
+        place.ahead.end = row.end();
+        return true;
+    }
+    let (mut parts, mut last) = (vec![(Want::Chunk(row), row.bytes())], row);
+    while parts.len() < CHUNKS_PER_REQUEST
+        && let Some(next) = missing_neighbour(fetcher, segment, last).filter(|next| next.end() <= reach)
+    {
+        parts.push((Want::Chunk(next), next.bytes()));
+        last = next;
+    }
+    fetcher.request_together(TableId { segment, object: row.pack }, &parts);
     let has_begun = fetcher.is_requested(Want::Chunk(row));
     if has_begun {
-        place.ahead.end = row.end();
+        place.ahead.end = last.end();
     }
     has_begun
+}
+
+/// The queue's next chunk, if it lies right behind this one in its pack, and is neither cached nor on its way.
+fn missing_neighbour(fetcher: &mut Fetcher, segment: Segment, row: Row) -> Option<Row> {
+    let next = fetcher.chunk_in(segment, row.key, row.end())?;
+    let is_adjacent = next.pack == row.pack && next.bytes().start == row.bytes().end;
+    let is_missing =
+        fetcher.cache.entries(next.key, next.first).is_none() && !fetcher.is_requested(Want::Chunk(next));
+    (is_adjacent && is_missing).then_some(next)
 }

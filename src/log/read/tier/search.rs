@@ -57,6 +57,14 @@ impl Fetcher {
         Err(Miss::Failed(format!("offset {offset} is neither on the disk nor in the tier")))
     }
 
+    /// The row of the chunk that has an offset, if it is in this segment and the manifest's page is in memory.
+    pub fn chunk_in(&mut self, segment: Segment, key: QueueKey, offset: QueueOffset) -> Option<Row> {
+        match self.direction(segment, key, offset) {
+            Ok(Direction::Here(row)) => Some(row),
+            _ => None,
+        }
+    }
+
     fn direction(&mut self, segment: Segment, key: QueueKey, offset: QueueOffset) -> Result<Direction, Miss> {
         let head = self.head(segment)?;
         let count = count_before(head.rows, |index| {

@@ -7,7 +7,7 @@ use crate::simulated::{SECOND, fill};
 use crate::support::faulty_store::FaultyStore;
 use crate::support::link::{Link, Request, bodies, decoded, messages, number, position};
 use crate::support::pop::deliveries;
-use crate::support::simulation::SimulatedLink;
+use crate::support::simulation::{SEGMENT_BYTES, SimulatedLink};
 
 #[test]
 fn pulls_filters_seeks_and_lookups_answer_as_they_did_from_the_disk() {
@@ -96,6 +96,25 @@ fn resets_retries_and_leases_reach_into_the_tier() {
         assert_eq!(offsets, Vec::from_iter(0..90));
         simulation.advance(25 * SECOND);
     }
+}
+
+#[test]
+fn a_replay_reads_each_chunk_once_and_neighbours_with_one_request() {
+    let store = FaultyStore::default();
+    let (simulation, mut link) = tiered(1, &store);
+    let sent = Vec::from_iter((0..200).map(|number| format!("{number:>3500}")));
+    sent.iter().for_each(|body| _ = link.ok(&Request::send("t", 0, body.as_str())));
+    push_off_the_disk(&simulation);
+    simulation.world().settings.shards = 1;
+    simulation.restart();
+    store.state().pack_reads.clear();
+    store.state().latency_ms = 30;
+
+    assert_eq!(bodies(simulation.connect().drain("t", 0, 0)), sent);
+    let reads = store.state().pack_reads.clone();
+    let (all_bytes, chunk_bytes_max) = (reads.iter().sum::<usize>(), SEGMENT_BYTES / 4);
+    assert!(all_bytes < sent.len() * 4000, "{reads:?}");
+    assert!(all_bytes / reads.len() > chunk_bytes_max, "{reads:?}");
 }
 
 #[test]
