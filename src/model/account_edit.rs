@@ -25,8 +25,9 @@ pub struct AccountEdit {
     pub quotas: BTreeMap<Quota, Option<u64>>,
     /// Removes all the rules that the account had.
     pub clears_rules: bool,
-    /// Each takes its rights out of the rules on the same resource, whether those allow or deny. Then `rules` are added.
+    /// Each takes its rights out of the rules on the same resource, whether those allow or deny.
     pub revoked: Vec<Rule>,
+    /// These are added last. Each takes the place of what the account's rules said of the same rights and resource.
     pub rules: Vec<Rule>,
 }
 
@@ -95,7 +96,7 @@ impl AccountEdit {
         if self.clears_rules {
             record.rules.clear();
         }
-        for revoked in &self.revoked {
+        for revoked in self.revoked.iter().chain(&self.rules) {
             for rule in record.rules.iter_mut().filter(|rule| rule.is_on_same_resource(revoked)) {
                 revoke(rule, revoked);
             }

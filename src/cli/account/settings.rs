@@ -80,8 +80,7 @@ impl Settings {
             sources: self.sources.clone().map(|list| list.0),
             certificates: self.certificates.clone().map(|list| list.0),
             quotas: self.quota.iter().copied().collect(),
-            // A new rule takes the place of what was said of the same right and name.
-            revoked: [all(&self.revoke), rules.clone()].concat(),
+            revoked: all(&self.revoke),
             rules,
             ..AccountEdit::new(&self.name, mode)
         })

@@ -102,7 +102,7 @@ fn no_request_changes_an_account_of_the_file_or_grants_itself_a_right() {
 fn each_change_is_logged_with_its_account_and_no_secret_is_shown_anywhere() {
     let site = Site::new();
     let broker = start(&site, &[]);
-    create(&site, &broker, "till", "--quota connections=5");
+    create(&site, &broker, "till", "--quota connections=5 --allow topics.send=receipts");
     let mut root = Client::of(&broker.address, "root");
     let user = Request::new(CREATE_USER).with("username", "clerk");
     root.refused(&user.clone().body(r#"{"password":"clerk-hunter2","userType":7}"#), 29, "malformed user");
@@ -113,6 +113,7 @@ fn each_change_is_logged_with_its_account_and_no_secret_is_shown_anywhere() {
     let lines = broker.log();
     let audited = [
         ("change an account", "root", "till"),
+        ("change an account", "root", r#"\"revoked\":[],\"rules\":[{"#),
         ("create an account", "root", "clerk"),
         ("create or update a topic", "rival", "rival-t"),
         ("refused to delete a topic", "shop", "rival-t"),
