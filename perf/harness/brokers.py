@@ -36,10 +36,14 @@ class Broker:
     def metric(self, name: str) -> float:
         """One of Kerolox's. It first waits until they are gathered anew."""
         time.sleep(METRICS_SECONDS)
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"http://{self.http}/metrics", timeout=30) as answer:
-            values = dict(line.rpartition(" ")[::2] for line in answer.read().decode().splitlines())
+        values = dict(line.rpartition(" ")[::2] for line in fetch(f"http://{self.http}/metrics").splitlines())
         return float(values[f"kerolox_{name}"])
+
+
+def fetch(url: str) -> str:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(url, timeout=30) as answer:
+        return str(answer.read().decode())
 
 
 def loopback(port: int) -> str:

@@ -55,7 +55,7 @@ def measure(program: Path, folder: Path, load: Load, size: int) -> list[str]:
         tempfile.TemporaryDirectory(dir=folder) as data,
         brokers.kerolox(program, Path(data), flags, under=under) as broker,
     ):
-        target = Target(program, brokers.loopback(brokers.KEROLOX_PORTS), broker.address, broker.grpc)
+        target = Target(program, brokers.loopback(brokers.KEROLOX_PORTS), broker.address, broker.grpc, broker.http)
         faults, done, longest = [], threading.Event(), 0.0
         with closing(Link(target.broker)) as polite, ThreadPoolExecutor() as pool:
             polite.call(link.create(TOPIC, QUEUES))

@@ -5,17 +5,28 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
-from .. import link
+from .. import brokers, link
 from ..link import Link
 from ..plan import GIB, MIB
-from ..process import Failure, output
+from ..process import Failure, output, progress
 from . import http2
 
 TOPIC = "overload"
 QUEUES = 4
 BODY = bytes(1024)
 ABUSE_SECONDS = 10
+PAGES = (
+    "/",
+    "/topics",
+    "/topics?search=77",
+    "/topics?sort=Topic&page=150",
+    "/topic?name=topic-7",
+    "/groups",
+    "/group?name=g7",
+)
+VISITS = 20
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,7 @@ class Target:
     broker: str
     namesrv: str
     grpc: str
+    http: str | None
 
 
 @contextmanager
@@ -60,6 +72,21 @@ def topics(target: Target, count: int) -> None:
     with links(target.broker, 1) as [one]:
         one.call_all(link.create(f"topic-{number}", QUEUES) for number in range(count))
         one.call_all(link.send(f"topic-{number}", queue, BODY) for number in range(count) for queue in range(QUEUES))
+
+
+def console(target: Target, count: int) -> None:
+    """A group reads every tenth topic. It also prints how long each page took."""
+    topics(target, count)
+    with links(target.broker, 1) as [one]:
+        one.call_all(link.commit(f"g{number}", f"topic-{10 * number}", 0) for number in range(count // 10))
+    times: dict[str, list[float]] = {page: [] for page in PAGES}
+    for page in PAGES * VISITS:
+        time.sleep(0.2)
+        began = time.monotonic()
+        brokers.fetch(f"http://{target.http}{page}")
+        times[page].append(1e3 * (time.monotonic() - began))
+    for page, taken in times.items():
+        progress(f"  {page}: {median(taken):.0f} ms at the median, {max(taken):.0f} ms at most")
 
 
 def offsets(target: Target, count: int) -> None:
@@ -144,6 +171,7 @@ LOADS = {
     "connections": Load("Connections, each a group member", connections, 1_000),
     "in-flight": Load("Sends in flight, for 5 s", sends_in_flight, 5_000),
     "topics": Load(f"Topics of {QUEUES} queues, each queue sent to", topics, 10_000),
+    "console": Load("The same topics, and five of the console's pages a second", console, 10_000),
     "offsets": Load("Consumer offsets", offsets, 20_000),
     "timers": Load("Timers", timers, 100_000),
     "leases": Load("Open leases, with the default 1 GiB", leases, 100_000, memory=GIB),
