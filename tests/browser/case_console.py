@@ -49,7 +49,7 @@ def check(browser: Browser, scratch: Path) -> None:
             member.recv(1)
             broker.run("topic", "resize", TOPIC, "--queues=1")
             root = f"http://{broker.http}/"
-            await_text(root, ["nobody pulls a backlog", "<svg"])
+            await_text(root, ["a queue that no member reads", "<svg"])
             overview = browser.visit(root, "overview")
             assert overview.locator("#verdict").text_content() == "1 problem"
             assert len(heights(overview, "#history svg")) == 3

@@ -30,14 +30,17 @@ pub fn of_problem(problem: &Problem) -> Note {
         Some(subject) => format!("{subject}: {}.", problem.found),
         None => sentence(&problem.found),
     };
-    bad(&found, &sentence(&problem.remedy))
+    let remedy = sentence(&problem.remedy);
+    // A remedy has its commands between backticks.
+    let remedy = html! { @for (index, part) in remedy.split('`').enumerate() { @if index % 2 == 1 { code { (part) } } @else { (part) } } };
+    Note::new(Tone::Bad, html! { (found) }, remedy)
 }
 
 pub fn fault_in_words(fault: FaultKind) -> &'static str {
     match fault {
         FaultKind::DifferentSubscriptions => "members subscribe differently",
         FaultKind::SharedClientId => "two members share a client id",
-        FaultKind::UnpulledBacklog => "nobody pulls a backlog",
+        FaultKind::UnpulledBacklog => "messages wait in a queue that no member reads",
     }
 }
 

@@ -33,11 +33,11 @@ struct Group {
     readings: Vec<(Name, Reading)>,
 }
 
-pub async fn page(visit: Visit, marks: Option<Arc<Marks>>) -> Result<Page> {
+pub async fn page(visit: Visit, marks: Vec<Arc<Marks>>) -> Result<Page> {
     let name = Name::from(visit.query.text("name"));
     let mut report = *ask!(visit, Question::GroupStatus(name.clone()), Response::GroupStatus(it) => it)?;
     report.queues.sort_by_key(|queue| u64::MAX - queue.lag);
-    let readings = read_topics(&visit, &name, &report, marks.as_deref()).await?;
+    let readings = read_topics(&visit, &name, &report, &marks).await?;
     let group = Group { name, report, readings };
     visit.draw(move |visit| Ok(Page::new(Tab::Groups, &*group.name, group.body(visit)?))).await
 }
@@ -46,7 +46,7 @@ async fn read_topics(
     visit: &Visit,
     group: &Name,
     report: &GroupReport,
-    marks: Option<&Marks>,
+    marks: &[Arc<Marks>],
 ) -> Result<Vec<(Name, Reading)>> {
     let overview = visit.overview()?;
     let progress = ask!(visit, Question::GroupProgress(group.clone()), Response::GroupProgress { queues, .. } => queues)?;
@@ -80,7 +80,7 @@ async fn read_topics(
             queues.push(queue);
         }
         let question = Question::PullRate { topic: topic.clone(), group: group.clone() };
-        let pulled = ask!(visit, question, Response::Rates([minute, ..]) => minute.per_second);
+        let pulled = ask!(visit, question, Response::Rates([minute, ..]) => minute).ok();
         let catalog = &overview.catalog;
         let reading = Reading {
             members: report.members.len(),
@@ -89,9 +89,11 @@ async fn read_topics(
                     .topic(name)
                     .is_some_and(|(_, it)| catalog.limit_offer(it.offer()).perm & PERM_READ == 0),
             stored_per_second: overview.topic(name).and_then(|it| it.per_second).unwrap_or(0.0),
-            pulled_per_second: pulled.unwrap_or(0.0),
+            pulled_per_second: pulled.as_ref().map_or(0.0, |minute| minute.per_second),
+            pulled: pulled.map_or(0, |minute| minute.sum),
             advance_per_second: marks
-                .and_then(|marks| marks.advance(overview, visit.snapshot.taken, group, &topic)),
+                .iter()
+                .find_map(|marks| marks.advance(overview, visit.snapshot.taken, group, &topic)),
             has_leases: report.queues.iter().any(|it| it.leases > 0 && it.topic == name)
                 || catalog.group(group).is_some_and(|it| it.leased_topics.contains(name)),
             queues,

@@ -110,8 +110,9 @@ impl History {
         self.0.borrow().samples.iter().cloned().collect()
     }
 
-    pub fn oldest_marks(&self) -> Option<Arc<Marks>> {
-        self.0.borrow().marks.front().cloned()
+    /// The oldest come first. A group that has just come online is only in the newer ones.
+    pub fn marks(&self) -> Vec<Arc<Marks>> {
+        self.0.borrow().marks.iter().cloned().collect()
     }
 }
 

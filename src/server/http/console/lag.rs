@@ -9,6 +9,8 @@ pub struct Reading {
     pub is_forbidden: bool,
     pub stored_per_second: f64,
     pub pulled_per_second: f64,
+    /// How many messages make up that rate.
+    pub pulled: u64,
     /// How fast the group's offsets move, if that is known yet.
     pub advance_per_second: Option<f64>,
     /// The members share all queues, since they lease.
@@ -61,10 +63,16 @@ impl Reading {
         self.queues.iter().filter(|queue| queue.lag > 0).max_by_key(|queue| queue.waited)
     }
 
+    /// Of the queues in which the members hold messages, the one that has waited longest.
+    pub fn oldest_held(&self) -> Option<&QueueLag> {
+        self.queues.iter().filter(|queue| queue.lag > 0 && queue.held > 0).max_by_key(|queue| queue.waited)
+    }
+
     /// The messages that the group gets through in a second. Until its offsets have been watched for a while, it is judged by
-    /// its deliveries, unless the members already hold all that waits in the oldest queue.
+    /// its deliveries. Those say nothing if the members still hold them all, or hold all that waits in the oldest queue.
     pub fn pace(&self) -> f64 {
-        let is_all_held = self.oldest().is_some_and(|queue| queue.held >= queue.lag);
+        let held: u64 = self.queues.iter().map(|queue| queue.held).sum();
+        let is_all_held = held >= self.pulled || self.oldest().is_some_and(|queue| queue.held >= queue.lag);
         self.advance_per_second.unwrap_or(if is_all_held { 0.0 } else { self.pulled_per_second })
     }
 
@@ -80,7 +88,7 @@ impl Reading {
             Cause::Offline
         } else if oldest.waited < IN_FLIGHT {
             Cause::KeepingUp
-        } else if pace == 0.0 && (oldest.held > 0 || self.pulled_per_second > 0.0) {
+        } else if pace == 0.0 && (self.oldest_held().is_some() || self.pulled > 0) {
             Cause::Unfinished
         } else if pace == 0.0 {
             Cause::NotTaking
@@ -105,8 +113,14 @@ mod tests {
         let cause = |change: fn(&mut Reading)| {
             let queue = |id| QueueLag { id, offset: 7, lag: 600, held: 32, waited: MINUTE / (1 + id) };
             let (stored_per_second, pulled_per_second, queues) = (20.0, 10.0, vec![queue(0), queue(1)]);
-            let mut reading =
-                Reading { members: 1, stored_per_second, pulled_per_second, queues, ..Reading::default() };
+            let mut reading = Reading {
+                members: 1,
+                pulled: 600,
+                stored_per_second,
+                pulled_per_second,
+                queues,
+                ..Reading::default()
+            };
             change(&mut reading);
             reading.cause()
         };
@@ -120,8 +134,13 @@ mod tests {
             Some(Cause::KeepingUp)
         );
         assert_eq!(cause(|it| it.queues[0].held = 600), unfinished);
-        assert_eq!(cause(|it| it.pulled_per_second = 0.0), unfinished);
-        assert_eq!(cause(|it| (it.pulled_per_second, it.queues[0].held) = (0.0, 0)), Some(Cause::NotTaking));
+        assert_eq!(cause(|it| (it.pulled, it.pulled_per_second) = (0, 0.0)), unfinished);
+        assert_eq!(
+            cause(|it| (it.pulled, it.queues[0].held, it.queues[1].held) = (0, 0, 0)),
+            Some(Cause::NotTaking)
+        );
+        // A consumer hangs on the first message that it was given, which is not the oldest.
+        assert_eq!(cause(|it| (it.pulled, it.queues[0].held, it.queues[1].held) = (1, 0, 1)), unfinished);
         assert_eq!(cause(|it| (it.advance_per_second, it.queues[0].held) = (Some(0.0), 0)), unfinished);
         // A slow consumer can have all of its backlog in its buffer, and one with a filter passes more than it is sent.
         assert_eq!(

@@ -20,6 +20,7 @@ pub fn explain(topic: &str, reading: &Reading, cause: Cause) -> Note {
         }
     };
     let oldest = reading.oldest().map(first_of).unwrap_or_default();
+    let oldest_held = reading.oldest_held().map_or_else(|| oldest.clone(), first_of);
     let (members, queues) = (reading.members, reading.queues.len());
     let (tone, reason, remedy) = match cause {
         Cause::Forbidden => (
@@ -38,7 +39,7 @@ pub fn explain(topic: &str, reading: &Reading, cause: Cause) -> Note {
         Cause::Unfinished => (
             Tone::Warn,
             html! { "its members have been given messages that they have not finished" },
-            html! { "The oldest is " (oldest) ". A consumer is stuck on that message, or is very slow." },
+            html! { "The oldest is " (oldest_held) ". A consumer is stuck on that message, or is very slow." },
         ),
         Cause::NotTaking => (
             Tone::Warn,

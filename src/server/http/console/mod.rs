@@ -107,7 +107,7 @@ impl Console {
             "/topics" => visit.draw(lists::topics).await,
             "/topic" => topic::page(visit).await,
             "/groups" => visit.draw(lists::groups).await,
-            "/group" => group::page(visit, self.history.oldest_marks()).await,
+            "/group" => group::page(visit, self.history.marks()).await,
             "/latency" => visit.draw(latency::page).await,
             "/cluster" => visit.draw(cluster::page).await,
             MESSAGES_PATH => {
