@@ -76,7 +76,7 @@ fn of_group(group: &GroupStatus) -> Vec<Problem> {
 fn down() -> Problem {
     Problem::new(
         "node_down",
-        "no report comes from it",
+        "this node is down or cut off, since no report comes from it",
         "start it, or let it reach the voters' peer ports. If a voter is gone for good, run `kerolox cluster replace-voter`",
     )
 }
