@@ -1,6 +1,6 @@
 """Measures Kerolox against the floor, Apache RocketMQ, Apache Kafka and fio, and writes a report.
 
-After the build, all the rows take about 35 minutes, 20 GB of disk and 16 GB of memory. They need cargo, a JDK 17,
+After the build, all the rows take about 50 minutes, 20 GB of disk and 16 GB of memory. They need cargo, a JDK 17,
 Maven, fio and openssl. `shards` needs a valgrind later than 3.19, which VALGRIND may name. `open-messaging` is skipped
 unless OMB_HOME names an installation of the OpenMessaging benchmark.
 The exit status is 1 if a row could not be measured. A missed target is a result.
