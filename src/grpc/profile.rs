@@ -120,7 +120,7 @@ impl Profile {
         };
         Heartbeat {
             client_id: client_id.clone(),
-            software: Software { language: language_name(self.language), version: VERSION },
+            software: Software { language: language_name(self.language), version: VERSION, is_grpc: true },
             layout: LAYOUT,
             producer_groups: self.published.iter().cloned().collect(),
             consumers: groups.map(consumer).collect(),

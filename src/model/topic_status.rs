@@ -82,6 +82,9 @@ pub struct GroupStatus {
     pub group: String,
     pub members: usize,
     pub broadcast: bool,
+    /// Its members lease, so they share all the queues. An earlier release does not say.
+    #[serde(default)]
+    pub leasing: bool,
     /// The group has taken queue locks.
     pub orderly: bool,
 }

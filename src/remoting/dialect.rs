@@ -45,7 +45,7 @@ impl Dialect {
     }
 
     pub fn software(self) -> Software {
-        Software { language: self.language.name(), version: self.version }
+        Software { language: self.language.name(), version: self.version, is_grpc: false }
     }
 
     /// The parts of the message layout that the client can parse.

@@ -50,6 +50,19 @@ impl<P> Members<P> {
         self.groups.get(group).into_iter().flat_map(BTreeMap::values)
     }
 
+    /// The members as a person counts them. A gRPC client can be here on several connections, since it leaves old ones open or
+    /// a load balancer spreads its calls. Only the one that was used last stands for it.
+    pub fn distinct(&self, group: &str) -> impl Iterator<Item = &Member<P>> {
+        let mut newest = BTreeMap::<&Name, &Member<P>>::new();
+        for member in self.of(group).filter(|member| member.software.is_grpc) {
+            let held = newest.entry(&member.client_id).or_insert(member);
+            if member.last_seen > held.last_seen {
+                *held = member;
+            }
+        }
+        self.of(group).filter(|member| !member.software.is_grpc).chain(newest.into_values())
+    }
+
     pub fn has_any(&self, group: &str) -> bool {
         self.groups.contains_key(group)
     }
@@ -216,6 +229,8 @@ pub struct ConnectionId(pub u64);
 pub struct Software {
     pub language: &'static str,
     pub version: i32,
+    /// It is a gRPC SDK, which always leases and whose client id no other client has.
+    pub is_grpc: bool,
 }
 
 /// One consumer in one group, as its last heartbeat describes it. `P` is the engine's handle to its connection.

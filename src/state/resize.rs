@@ -248,8 +248,11 @@ impl QueueSnapshot {
 #[derive(Clone, Debug, Default)]
 pub struct GroupSnapshot {
     pub is_broadcast: bool,
+    pub is_leasing: bool,
     /// The client id and connection of each member that is online.
     pub members: Vec<(Name, ConnectionId)>,
+    /// How many they are, if a gRPC client counts once for all its connections.
+    pub distinct_members: usize,
     /// The client ids of broadcast members that lost their connection within the grace period. `None` stands for the
     /// members from before a restart of the broker, whose ids are not known.
     pub vanished: Vec<Option<Name>>,

@@ -51,7 +51,7 @@ fn describe_retention(retention: &RetentionStatus) -> String {
     text
 }
 
-/// Returns a warning for each group that has, or after the resize will have, more members than there are queues.
+/// Returns a warning for each group that shares out the queues, and has more members than the topic has or will have queues.
 pub fn idle_members(cluster: &Cluster, brokers: &[BrokerTopic]) -> Vec<String> {
     if !cluster.scope().is_everything() {
         // The members also share the queues of the brokers that we have not looked at.
@@ -59,7 +59,8 @@ pub fn idle_members(cluster: &Cluster, brokers: &[BrokerTopic]) -> Vec<String> {
     }
     let queues: u32 = brokers.iter().map(|broker| broker.status.target_active_queues).sum();
     let groups = brokers.iter().flat_map(|broker| &broker.status.groups);
-    let crowded = groups.filter(|group| !group.broadcast && group.members > queues as usize);
+    let crowded =
+        groups.filter(|group| !group.broadcast && !group.leasing && group.members > queues as usize);
     let crowded: BTreeMap<_, _> = crowded.map(|group| (&group.group, group.members)).collect();
     let warning = |(group, members)| {
         format!("group {group} has {members} members for {}, so some get no messages", count(queues, "queue"))

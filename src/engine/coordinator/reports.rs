@@ -83,7 +83,10 @@ pub fn consumers(group: &str, members: &GroupMembers, catalog: &Catalog) -> Resu
     };
     let settings = catalog.group(group).map(|group| &group.settings);
     Ok(Response::Consumers(Box::new(ConsumerGroupInfo {
-        members: members.of(group).map(|it| client_info(&it.session, &it.client_id, it.software)).collect(),
+        members: members
+            .distinct(group)
+            .map(|it| client_info(&it.session, &it.client_id, it.software))
+            .collect(),
         subscriptions: members.subscriptions(group).into_values().cloned().collect(),
         is_active: newest.is_active,
         is_broadcast: settings.is_some_and(|it| it.is_broadcast),
@@ -150,7 +153,7 @@ pub fn group_status(
     Ok(Response::GroupStatus(Box::new(GroupReport {
         broadcast: settings.is_some_and(|it| it.is_broadcast),
         orderly: settings.is_some_and(|it| it.takes_locks),
-        members: members.of(group).map(member).collect(),
+        members: members.distinct(group).map(member).collect(),
         queues: scan.rows.iter().filter_map(queue).collect(),
         faults: find_faults(scan, members, catalog, now),
     })))
@@ -163,7 +166,7 @@ fn find_faults(
     now: Instant,
 ) -> Vec<Fault> {
     let group = &scan.group;
-    let mut found = faults::among(members.of(group));
+    let mut found = faults::among(members.distinct(group));
     let is_settled = members.of(group).any(|member| now - member.joined >= SETTLING);
     if is_settled && catalog.group(group).is_some_and(|group| !group.settings.is_broadcast) {
         let rows = scan.rows.iter().filter(|row| row.is_unpulled && row.lag() > 0);

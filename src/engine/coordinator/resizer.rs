@@ -225,7 +225,19 @@ impl Resizer {
             let reading =
                 groups.members.of(name).filter(|member| member.subscriptions.has_topic(&topic.name));
             let members = reading.map(|member| (member.client_id.clone(), member.session.id)).collect();
-            let mut group = GroupSnapshot { is_broadcast, members, ..GroupSnapshot::default() };
+            let distinct = Vec::from_iter(
+                groups.members.distinct(name).filter(|member| member.subscriptions.has_topic(&topic.name)),
+            );
+            let is_leasing =
+                cx.catalog().group(name).is_some_and(|group| group.leased_topics.contains(&topic.name))
+                    || distinct.iter().any(|member| member.software.is_grpc);
+            let mut group = GroupSnapshot {
+                is_broadcast,
+                is_leasing,
+                members,
+                distinct_members: distinct.len(),
+                vanished: Vec::new(),
+            };
             if is_broadcast && cx.catalog().subscription(name, &topic.name).is_some() {
                 group.vanished.extend(groups.members.vanished(name).cloned().map(Some));
                 if has_just_started {
@@ -268,8 +280,9 @@ impl Resizer {
         };
         let group = |(name, readers): (&Name, &GroupSnapshot)| GroupStatus {
             group: name.to_string(),
-            members: readers.members.len(),
+            members: readers.distinct_members,
             broadcast: readers.is_broadcast,
+            leasing: readers.is_leasing,
             orderly: catalog.group(name).is_some_and(|group| group.settings.takes_locks),
         };
         TopicStatus {

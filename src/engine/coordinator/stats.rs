@@ -174,7 +174,7 @@ impl Stats {
             room -= client_ids.len();
             GroupRow {
                 name: name.clone(),
-                member_count: members.of(name).count(),
+                member_count: members.distinct(name).count(),
                 client_ids: client_ids.into_iter().collect(),
                 lags: Vec::new(),
                 expired_unread: self.expired_unread.of(name, cx.catalog()),

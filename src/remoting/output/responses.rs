@@ -111,7 +111,7 @@ fn consumers(group: &ConsumerGroupInfo) -> Value {
 
 fn connections(clients: &[ClientInfo]) -> Vec<Value> {
     let connection =
-        |ClientInfo { client_id, address, software: Software { language, version } }: &ClientInfo| json!({ "clientAddr": address.to_string(), "clientId": client_id, "language": language, "version": version });
+        |ClientInfo { client_id, address, software: Software { language, version, .. } }: &ClientInfo| json!({ "clientAddr": address.to_string(), "clientId": client_id, "language": language, "version": version });
     clients.iter().map(connection).collect()
 }
 

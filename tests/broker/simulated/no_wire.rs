@@ -249,7 +249,7 @@ fn a_new_member_gets_a_notice_to_rebalance() {
     };
     let heartbeat = Heartbeat {
         client_id: "one".into(),
-        software: Software { language: "RUST", version: 1 },
+        software: Software { language: "RUST", version: 1, is_grpc: false },
         layout: Layout::OLDEST,
         producer_groups: Vec::new(),
         consumers: vec![consumer],

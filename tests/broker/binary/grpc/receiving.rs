@@ -30,6 +30,24 @@ fn report(broker: &Broker) -> Value {
 }
 
 #[test]
+fn a_client_with_two_connections_is_one_member_and_members_may_outnumber_the_queues() {
+    let (broker, sdk, _directory) = with_topic("1", &[]);
+    let connect = |id| Sdk::to(&broker.grpc()).with("x-mq-client-id", id);
+    let connections = ["a", "a", "b"].map(connect);
+    for connection in &connections {
+        sdk.send(message("m"));
+        connection.collect(&receive("t"), 1);
+    }
+    let report = report(&broker);
+    assert_eq!(report["members"].as_array().unwrap().len(), 2, "{report}");
+    assert_eq!(report["faults"], Value::Array(Vec::new()));
+    let described = broker.stdout(&["topic", "describe", "t", "--json"]);
+    let described: Value = serde_json::from_str(&described).unwrap();
+    assert_eq!(described["brokers"][0]["groups"][0]["members"], 2, "{described}");
+    assert_eq!(described["warnings"], Value::Array(Vec::new()));
+}
+
+#[test]
 fn only_the_current_handle_changes_a_lease_and_each_entry_has_its_own_outcome() {
     let (_broker, sdk, _directory) = with_topic("1", &[]);
     for body in ["a", "b"] {
