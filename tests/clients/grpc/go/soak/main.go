@@ -9,6 +9,7 @@ import (
 	"math/rand"
 	"os"
 	"strconv"
+	"sync"
 	"time"
 
 	rmq "github.com/apache/rocketmq-clients/golang/v5"
@@ -52,18 +53,23 @@ func main() {
 }
 
 // receive goes on through errors. A message whose acknowledgement fails comes again when its lease ends.
+// Each acknowledgement waits for a sync, so one after another they could not keep up with the senders.
 func receive(consumer rmq.SimpleConsumer) {
 	for {
 		messages, err := consumer.Receive(context.Background(), 32, 20*time.Second)
 		if err != nil {
 			time.Sleep(10 * pause)
 		}
+		var acknowledged sync.WaitGroup
 		for _, message := range messages {
 			fmt.Printf("got %s %d %s\n", message.GetKeys()[0], time.Now().UnixMilli(), message.GetProperties()["due"])
-			if err := consumer.Ack(context.Background(), message); err != nil {
-				break
-			}
+			acknowledged.Add(1)
+			go func() {
+				defer acknowledged.Done()
+				_ = consumer.Ack(context.Background(), message)
+			}()
 		}
+		acknowledged.Wait()
 	}
 }
 
