@@ -70,9 +70,10 @@ def setting(rows: dict[str, Row]) -> str:
     """Where the rows differ, it says which had what."""
     seen: dict[str, dict[str, list[str]]] = {}
     for name, row in rows.items():
-        for subject, value in {"Measured": row.started.split()[0], **row.setting}.items():
+        for subject, value in row.setting.items():
             seen.setdefault(subject, {}).setdefault(value, []).append(f"`{name}`")
-    subjects = []
+    days = sorted({row.started.split()[0] for row in rows.values()})
+    subjects = [f"Measured: {days[0]}." if len(days) == 1 else f"Measured: {days[0]} to {days[-1]}."]
     for subject, values in seen.items():
         texts = [value if len(values) == 1 else f"{value} for {', '.join(names)}" for value, names in values.items()]
         subjects.append(f"{subject}: {'; '.join(texts)}.")
