@@ -248,10 +248,11 @@ impl QueueSnapshot {
 #[derive(Clone, Debug, Default)]
 pub struct GroupSnapshot {
     pub is_broadcast: bool,
+    /// Its members lease, so they all read every queue.
     pub is_leasing: bool,
     /// The client id and connection of each member that is online.
     pub members: Vec<(Name, ConnectionId)>,
-    /// How many they are, if a gRPC client counts once for all its connections.
+    /// The number of members to show. A gRPC client counts once, however many connections it has.
     pub distinct_members: usize,
     /// The client ids of broadcast members that lost their connection within the grace period. `None` stands for the
     /// members from before a restart of the broker, whose ids are not known.

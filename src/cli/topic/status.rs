@@ -51,7 +51,7 @@ fn describe_retention(retention: &RetentionStatus) -> String {
     text
 }
 
-/// Returns a warning for each group that shares out the queues, and has more members than the topic has or will have queues.
+/// Returns a warning for each group whose members each need a queue of their own, and outnumber the queues that will remain.
 pub fn idle_members(cluster: &Cluster, brokers: &[BrokerTopic]) -> Vec<String> {
     if !cluster.scope().is_everything() {
         // The members also share the queues of the brokers that we have not looked at.

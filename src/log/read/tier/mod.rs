@@ -23,7 +23,7 @@ use crate::log::{Log, Position, QueueKey, Segment};
 use crate::model::QueueOffset;
 use fetcher::{Fetcher, Want};
 
-/// The most that is read ahead of one queue.
+/// The widest window that is read ahead of one queue. The last request can end beyond it.
 const AHEAD_BYTES_MAX: usize = 8 << 20;
 /// A request to the store costs about as much as moving 512 KiB, so read-ahead asks for up to this many chunks with one.
 const CHUNKS_PER_REQUEST: usize = 4;
@@ -193,7 +193,8 @@ impl TierReader {
     }
 }
 
-/// Moves a queue's read-ahead on by at least one chunk, and returns whether it could. Further ones end by `reach`.
+/// Moves a queue's read-ahead on by at least one chunk, and returns whether it could. It adds the chunks that follow
+/// to the same request, as long as they do not go beyond the offset `reach`.
 fn read_next_chunks(fetcher: &mut Fetcher, key: QueueKey, place: &mut Place, reach: QueueOffset) -> bool {
     if let Some(entries) = fetcher.cache.entries(key, place.ahead.end) {
         place.ahead.end += entries.len() as u64;
