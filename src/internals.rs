@@ -8,8 +8,9 @@ pub mod cluster {
     pub use crate::cluster::controller::peer;
     pub use crate::cluster::controller::peer::{Greeting, Request};
     pub use crate::cluster::controller::store::{Store, Types};
-    pub use crate::cluster::election::{ElectionPolicy, Extension, Groups, Put};
+    pub use crate::cluster::election::{ElectionPolicy, Groups, Put};
     pub use crate::cluster::reach::Reach;
+    pub use crate::cluster::report::Extension;
     pub use crate::cluster::values::{BYTES_MAX, Key, Values};
     pub use crate::cluster::{LocalBroker, OtherReaders, ReaderQuery, Report, Routes, View};
 }

@@ -10,10 +10,11 @@ pub mod election;
 pub mod neighbours;
 mod node_table;
 pub mod reach;
+pub mod report;
 pub mod routes;
 pub mod values;
 
 pub use controller::{Controller, View};
-pub use election::Report;
 pub use neighbours::{Neighbours, OtherReaders, ReaderQuery, RouteQuery, SecuritySources};
+pub use report::Report;
 pub use routes::{LocalBroker, Registration, Routes};

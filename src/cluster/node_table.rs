@@ -6,7 +6,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::election::{Extension, FORGET_AFTER, NODES_MAX, Report};
+use super::election::{FORGET_AFTER, NODES_MAX};
+use super::report::{Extension, Report};
 use crate::flush::levels::FIRST_LEVEL;
 
 /// A node that is no voter counts as a member for this long after it stops, which outlasts a restart or an upgrade.

@@ -14,7 +14,7 @@ use super::config::security::SecurityConfig;
 use super::listen::acceptor::Acceptor;
 use super::listen::router::ClientRouter;
 use super::watchdog::Watchdog;
-use crate::cluster::election::Extension;
+use crate::cluster::report::Extension;
 use crate::cluster::values::Values;
 use crate::cluster::{Controller, Report, Routes};
 use crate::grpc::{self, Gateway};

@@ -41,9 +41,10 @@ use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
 pub use self::view::View;
-use super::election::{ElectionPolicy, Report};
+use super::election::ElectionPolicy;
 use super::node_table::NodeTable;
 use super::reach::Reach;
+use super::report::Report;
 use super::values::Values;
 use crate::flush::Assignment;
 use crate::net::Stream;

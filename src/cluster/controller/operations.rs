@@ -8,7 +8,7 @@ use tokio::time::timeout;
 use super::network::PeerClient;
 use super::peer::Request;
 use super::{Controller, View, problems};
-use crate::cluster::election::Report;
+use crate::cluster::report::Report;
 use crate::flush::levels::FIRST_LEVEL;
 use crate::model::cluster_status::{GroupStatus, Role};
 use crate::model::{ClusterStatus, ControllerStatus, ErrorKind, MemberStatus, Result, excerpt};

@@ -16,7 +16,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::store::Types;
-use crate::cluster::election::{Extension, Report};
+use crate::cluster::report::{Extension, Report};
 use crate::cluster::values::Key;
 use crate::model::excerpt;
 

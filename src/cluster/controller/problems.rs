@@ -3,7 +3,7 @@
 //! What only a node can know of itself, such as a stalled disk, comes in its report. `server/roles/problems.rs` gathers that.
 
 use super::view::View;
-use crate::cluster::election::Report;
+use crate::cluster::report::Report;
 use crate::model::Problem;
 use crate::model::cluster_status::{GroupStatus, Role};
 

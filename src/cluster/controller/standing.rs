@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use super::Controller;
-use crate::cluster::election::Extension;
+use crate::cluster::report::Extension;
 use crate::model::Problem;
 
 /// Bounds a view, which holds every node's problems.

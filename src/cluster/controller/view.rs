@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::election::{Extension, Groups, Report};
+use crate::cluster::election::Groups;
+use crate::cluster::report::{Extension, Report};
 use crate::flush::Assignment;
 
 /// The cluster, as one voter knows it. It can be stale, but what it says was once true.

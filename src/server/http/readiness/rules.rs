@@ -231,7 +231,7 @@ impl Facts {
 mod tests {
     use super::Probe::{Inconclusive, Refused, Unresolved};
     use super::*;
-    use crate::cluster::election::Extension;
+    use crate::cluster::report::Extension;
     use crate::flush::{Assignment, Member};
     use crate::log::Position;
 

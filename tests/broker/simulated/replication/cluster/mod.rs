@@ -3,17 +3,21 @@
 //! The primary, the replica, the role machine and the election policy are the product's. Raft is not simulated: the
 //! controller is a register that can be down, and whose writes land late.
 
+mod links;
+mod roles;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kerolox::internals::cluster::{ElectionPolicy, Extension, Groups, Put, Reach, Report, View, peer};
-use kerolox::internals::flush::{Assignment, Link, Replica, ReplicaConfig, ReplicaError, ReplicationState};
+use kerolox::internals::flush::{Assignment, Replica, ReplicationState};
 use kerolox::internals::log::{Header, Log, Position, files};
 use kerolox::internals::runtime::Disk;
-use kerolox::internals::server::{Next, PrimaryAction, PrimaryStatus, ReplicaAction, RoleMachine};
-use kerolox::internals::state::{FORMAT_LEVEL, State};
+use kerolox::internals::server::RoleMachine;
+use kerolox::internals::state::FORMAT_LEVEL;
 
-use super::network::{Stream, Uplink};
+pub use self::links::Wire;
+use super::network::Uplink;
 use crate::support::faulty_disk::FaultyDisk;
 use crate::support::simulation::Simulation;
 use crate::support::trace::record;
@@ -22,16 +26,6 @@ pub const TICK: Duration = Duration::from_millis(10);
 /// Its index among the parties of the network.
 pub const CONTROLLER: usize = 3;
 const MIN_IN_SYNC: usize = 2;
-/// How much a wire or a socket holds before it takes no more.
-const BUFFER_BYTES: usize = 100_000;
-/// A connection is ready after this many round trips: TCP's, TLS's and two for the peer secret.
-const HANDSHAKE_TRIPS: u64 = 4;
-/// How long a primary may take to drain, as in the server.
-const DRAIN_MAX: Duration = Duration::from_secs(15);
-
-/// After this long with a stalled disk a node knows of it, as in the server.
-const STALL_TICKS: u64 = 600;
-
 /// What is running on a node.
 pub enum Role {
     Down,
@@ -40,17 +34,6 @@ pub enum Role {
     Replica(Box<Replica>, Option<Wire>),
     /// With the deadline of its drain, once that has begun.
     Primary(Arc<ReplicationState>, Option<Instant>),
-}
-
-/// A replica's connection to a primary, with the bytes that are under way.
-pub struct Wire {
-    primary: usize,
-    epoch: u64,
-    number: u64,
-    pub down: Stream,
-    pub up: Stream,
-    /// What has reached the replica's machine, and waits to be read.
-    socket: Vec<u8>,
 }
 
 pub struct Node {
@@ -399,225 +382,6 @@ impl Cluster {
             }
         }
     }
-
-    /// Steps a node's role machine, and carries out its actions.
-    fn step_role(&mut self, index: usize) -> Result<(), String> {
-        let Node { simulation, role, machine, view, target, stalled_ticks, .. } = &mut self.nodes[index];
-        let now = simulation.world().now.instant;
-        *stalled_ticks = if simulation.disk().is_stalled() { *stalled_ticks + 1 } else { 0 };
-        machine.set_disk_stalled(*stalled_ticks >= STALL_TICKS);
-        match role {
-            Role::Down => {}
-            Role::Opening(assignment) => {
-                if machine.step_closed(view, 0, now).contains(&ReplicaAction::Exit) {
-                    self.crash(index, false);
-                } else if let Some(assignment) = assignment.clone() {
-                    self.become_primary(index, assignment)?;
-                } else {
-                    self.become_replica(index)?;
-                }
-            }
-            Role::Replica(replica, _) => {
-                for action in machine.step_replica(view, replica.status(), 0, now) {
-                    match action {
-                        ReplicaAction::Follow(primary) => {
-                            *target = primary.map(|(address, epoch)| (index_of(&address), epoch))
-                        }
-                        ReplicaAction::Relay(_) | ReplicaAction::Unregister => {}
-                        ReplicaAction::BecomePrimary(assignment) => {
-                            return self.become_primary(index, assignment);
-                        }
-                        ReplicaAction::Exit => {
-                            self.crash(index, false);
-                            break;
-                        }
-                    }
-                }
-            }
-            Role::Primary(replication, drain_deadline) => {
-                let shared = simulation.world().engine.as_ref().unwrap().shared.clone();
-                for action in machine.step_primary(view, PrimaryStatus::read(&shared, replication), now) {
-                    match action {
-                        PrimaryAction::Assign(assignment) => {
-                            replication.assignment.store(Arc::new(assignment))
-                        }
-                        // Clients connect to the nodes whose reports say that they serve.
-                        PrimaryAction::Serve | PrimaryAction::Register(_) => {}
-                        PrimaryAction::Depose => shared.progress.depose(),
-                        PrimaryAction::Drain => {
-                            shared.stop();
-                            *drain_deadline = Some(now + DRAIN_MAX);
-                        }
-                    }
-                }
-                if machine.must_abandon() {
-                    shared.progress.depose();
-                    *drain_deadline = Some(now);
-                }
-                if drain_deadline.is_some_and(|deadline| is_drained(simulation) || now >= deadline) {
-                    // The last answers reach their clients.
-                    simulation.tick(Duration::ZERO, 100);
-                    simulation.kill();
-                    match machine.handle_primary_closed(shared.log.durable.get()) {
-                        Next::BecomeReplica => self.become_replica(index)?,
-                        Next::Exit => self.crash(index, false),
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn become_primary(&mut self, index: usize, assignment: Assignment) -> Result<(), String> {
-        self.hang_up(index);
-        let Node { simulation, role, machine, .. } = &mut self.nodes[index];
-        if simulation.disk().is_stalled() {
-            *role = Role::Opening(Some(assignment));
-            return Ok(());
-        }
-        let replication = ReplicationState::new(assignment.clone(), self.min_in_sync);
-        *role = Role::Primary(replication.clone(), None);
-        simulation.world().settings.shards = self.rng.usize(1..=3);
-        simulation.start_in(Some(replication)).map_err(|error| error.to_string())?;
-        let world = simulation.world();
-        let durable = world.engine.as_ref().unwrap().shared.log.durable.get();
-        machine.handle_primary_opened(assignment, durable, world.now.instant);
-        Ok(())
-    }
-
-    fn become_replica(&mut self, index: usize) -> Result<(), String> {
-        let Node { simulation, role, machine, target, format_level, .. } = &mut self.nodes[index];
-        if simulation.disk().is_stalled() {
-            *role = Role::Opening(None);
-            return Ok(());
-        }
-        let world = simulation.world();
-        let config = ReplicaConfig {
-            disk: Arc::new(world.disk.clone()),
-            settings: world.settings.log,
-            empty_state: || Box::new(State::default()),
-            address: machine.report().address.clone(),
-            incarnation: machine.report().incarnation,
-            format_level: *format_level,
-        };
-        (*role, *target) = (Role::Down, None);
-        let replica = Replica::open(config, world.now.instant).map_err(|error| error.to_string())?;
-        if replica.status().is_some_and(|log| log.is_damaged) && !self.expects_damage {
-            return Err(world.disk.health().report().damage.concat());
-        }
-        *role = Role::Replica(Box::new(replica), None);
-        machine.handle_replica_opened(world.now.instant);
-        Ok(())
-    }
-
-    /// Uses the primary's end of a wire, if that is still there. The flag says that it is being dropped.
-    fn at_primary<T>(&self, wire: &Wire, act: impl FnOnce(&mut Link, bool) -> T) -> Option<T> {
-        let mut world = self.nodes[wire.primary].simulation.world();
-        let engine = world.engine.as_mut().filter(|engine| engine.shared.log.epoch() == wire.epoch)?;
-        engine
-            .flush_core
-            .replication
-            .as_mut()?
-            .link(wire.number)
-            .map(|(link, is_dropped)| act(link, is_dropped))
-    }
-
-    fn hang_up(&mut self, index: usize) {
-        if let Role::Replica(_, wire) = &mut self.nodes[index].role
-            && let Some(wire) = wire.take()
-            && self.at_primary(&wire, |_, is_dropped| is_dropped || !self.is_cut[index][wire.primary])
-                == Some(true)
-        {
-            let mut world = self.nodes[wire.primary].simulation.world();
-            world.engine.as_mut().unwrap().flush_core.replication.as_mut().unwrap().close_link(wire.number);
-        }
-    }
-
-    /// Moves a wire's bytes on by one tick, and returns whether the replica's end of it is still open.
-    fn carry(&mut self, index: usize, wire: &mut Wire) -> bool {
-        if self.is_port_closed[index][wire.primary] {
-            return true;
-        }
-        let (can_send, can_hear) = (!self.is_cut[index][wire.primary], !self.is_cut[wire.primary][index]);
-        let path = self.nodes[index].uplink.to(self.nodes[wire.primary].uplink);
-        let arriving = path.bytes_per_tick.min(self.rng.usize(..60_000));
-        if can_hear && wire.socket.len() < BUFFER_BYTES {
-            wire.socket.extend(wire.down.read(arriving, self.ticks));
-        }
-        let up = wire.up.read(if can_send { path.bytes_per_tick } else { 0 }, self.ticks);
-        let has_room = wire.down.bytes.len() < BUFFER_BYTES;
-        let down = self.at_primary(wire, |link, is_dropped| {
-            link.input.extend(up);
-            (if has_room { take_output(link) } else { Vec::new() }, is_dropped)
-        });
-        let (bytes, has_ended) = down.unwrap_or((Vec::new(), true));
-        wire.down.write(bytes, self.ticks + path.delay_ticks);
-        !(has_ended && can_hear && wire.down.bytes.is_empty())
-    }
-
-    /// Connects a replica to the primary that it is to follow, moves some bytes each way, and steps it.
-    fn step_link(&mut self, index: usize) -> Result<(), String> {
-        let (mut replica, mut wire) = match std::mem::replace(&mut self.nodes[index].role, Role::Down) {
-            Role::Replica(replica, mut wire) if self.ticks < self.nodes[index].blocked_until => {
-                wire.iter_mut().for_each(|wire| _ = self.carry(index, wire));
-                self.nodes[index].role = Role::Replica(replica, wire);
-                return Ok(());
-            }
-            Role::Replica(replica, wire) => (replica, wire),
-            other => {
-                self.nodes[index].role = other;
-                return Ok(());
-            }
-        };
-        let now = self.nodes[index].simulation.world().now;
-        let (disk, uplink) = (self.nodes[index].simulation.disk(), self.nodes[index].uplink);
-        let target = self.nodes[index].target;
-        let mut is_open = wire.as_ref().is_none_or(|wire| Some((wire.primary, wire.epoch)) == target);
-        if let Some((primary, epoch)) =
-            target.filter(|(primary, _)| wire.is_none() && self.can_call(index, *primary))
-        {
-            let world = &mut *self.nodes[primary].simulation.world();
-            let engine = world.engine.as_mut().filter(|engine| engine.shared.log.epoch() == epoch);
-            if let Some(number) =
-                engine.and_then(|engine| engine.flush_core.replication.as_mut()?.open_link(world.now.instant))
-            {
-                let (down, mut up) = (Stream::default(), Stream::default());
-                let delay_ticks = uplink.to(self.nodes[primary].uplink).delay_ticks;
-                replica.follow(epoch);
-                up.write(
-                    take_output(&mut replica.link),
-                    self.ticks + (2 * HANDSHAKE_TRIPS + 1) * delay_ticks,
-                );
-                wire = Some(Wire { primary, epoch, number, down, up, socket: Vec::new() });
-            }
-        } else if let Some(wire) = &mut wire {
-            is_open &= self.carry(index, wire);
-            if replica.wants_input() {
-                replica.link.input.extend(wire.socket.drain(..));
-            }
-            let delay_ticks = uplink.to(self.nodes[wire.primary].uplink).delay_ticks;
-            wire.up.write(take_output(&mut replica.link), self.ticks + delay_ticks);
-        }
-        let blocked_before = disk.blocked_for();
-        let stepped = if disk.is_stalled() { Ok(()) } else { replica.step(now.instant) };
-        self.nodes[index].blocked_until = self.ticks + ticks_in(disk.blocked_for() - blocked_before);
-        if self.rng.u8(..4) == 0
-            && let Some(archiver) = &mut *replica.archiver.lock().unwrap()
-        {
-            archiver.step(now);
-        }
-        let outcome = match stepped {
-            Ok(()) if is_open => Ok(false),
-            Err(ReplicaError::Log(error)) => Err(error),
-            ended => {
-                self.link_faults.extend(ended.err().map(|fault| fault.to_string()));
-                replica.reset_link(now.instant).map(|()| true)
-            }
-        };
-        self.nodes[index].role = Role::Replica(replica, wire);
-        outcome.map_err(|error| error.to_string())?.then(|| self.hang_up(index));
-        Ok(())
-    }
 }
 
 fn index_of(address: &str) -> usize {
@@ -637,19 +401,4 @@ fn new_machine(address: String, incarnation: u64) -> RoleMachine {
         ..Report::default()
     };
     RoleMachine::new(report, MIN_IN_SYNC, Duration::ZERO)
-}
-
-fn is_drained(simulation: &Simulation) -> bool {
-    let mut world = simulation.world();
-    // Every shard is asked, because asking is what makes one tell the others that it is quiet.
-    let drained: Vec<_> =
-        world.engine.as_mut().unwrap().shards.iter_mut().map(|shard| shard.is_drained()).collect();
-    !drained.contains(&false)
-}
-
-fn take_output(link: &mut Link) -> Vec<u8> {
-    let bytes = link.output().collect::<Vec<_>>().concat();
-    record(&bytes);
-    link.handle_sent(bytes.len());
-    bytes
 }
