@@ -7,11 +7,11 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 /// How often [`DiskWatch::sample`] is to be called.
-pub const SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
+pub const SAMPLE_INTERVAL: Duration = Duration::from_millis(500);
 /// The disk has stalled if something has waited for this many samples, which is 6 s, and no sync has finished meanwhile.
-const QUIET_SAMPLES_MAX: u32 = 24;
+const QUIET_SAMPLES_MAX: u32 = 12;
 /// While other syncs finish, the disk may only be busy, so a wait may last for 30 s.
-const BUSY_SAMPLES_MAX: u32 = 120;
+const BUSY_SAMPLES_MAX: u32 = 60;
 
 /// Knows who waits for the disk, and for how long. Any thread may wait, and one thread samples.
 #[derive(Default)]
@@ -92,14 +92,14 @@ mod tests {
     fn a_wait_is_a_stall_after_six_seconds_or_after_thirty_if_other_syncs_finish() {
         let watch = DiskWatch::default();
         assert!((0..200).all(|_| !watch.sample()), "an idle disk has not stalled");
-        assert_eq!(watch.during(|| (0..200).find(|_| watch.sample())), Some(24));
+        assert_eq!(watch.during(|| (0..200).find(|_| watch.sample())), Some(12));
         assert!(!watch.sample(), "the call has returned");
-        assert_eq!(watch.during_long(|| (0..200).find(|_| watch.sample())), Some(120));
+        assert_eq!(watch.during_long(|| (0..200).find(|_| watch.sample())), Some(60));
         let beside_syncs = |_: &u32| {
             watch.note_sync();
             watch.sample()
         };
-        assert_eq!(watch.during(|| (0..200).find(beside_syncs)), Some(120));
+        assert_eq!(watch.during(|| (0..200).find(beside_syncs)), Some(60));
     }
 
     #[test]

@@ -17,6 +17,8 @@ use crate::runtime::{DiskError, File, disk};
 
 /// How often to look for work that nobody rings for.
 const TICK: Duration = Duration::from_millis(100);
+/// The same while nothing is written. It is no longer than `MARK_INTERVAL`, so a lone write is marked in time too.
+const QUIET_TICK: Duration = MARK_INTERVAL;
 const QUIET_AFTER: Duration = Duration::from_millis(200);
 const MARK_INTERVAL: Duration = Duration::from_secs(1);
 const MEASURE_INTERVAL: Duration = Duration::from_secs(1);
@@ -87,6 +89,7 @@ impl Allocator {
         match (outcome, &self.shrinking) {
             (_, Some((.., due))) => *due - now,
             (Ok(true), None) => Duration::ZERO,
+            (Ok(false), None) if is_quiet && self.mark.durable() >= reserved => QUIET_TICK,
             _ => TICK,
         }
     }
