@@ -323,7 +323,9 @@ impl Replica {
                 seed.check_checkpoint().map_err(|error| LinkFault(format!("the primary's {error}")))?;
                 seed.write(&std::mem::take(&mut self.arrived))?;
                 self.seed.take().expect("it has just matched").finish()?;
-                self.reopen(now)?;
+                let mut archiver = self.open_log(now)?;
+                archiver.expect_missing_indexes();
+                self.set_archiver(Some(archiver));
                 self.follow(self.epoch);
             }
             (Message::Refuse(cause), ..) => end_link!("the primary refuses us: {cause}"),
@@ -361,14 +363,20 @@ impl Replica {
     }
 
     fn reopen(&mut self, now: Instant) -> Result<(), LogError> {
+        let archiver = self.open_log(now)?;
+        self.set_archiver(Some(archiver));
+        Ok(())
+    }
+
+    /// Returns the log's archiver, which has not been set to work yet.
+    fn open_log(&mut self, now: Instant) -> Result<Archiver, LogError> {
         self.release_log();
         let mut state = (self.config.empty_state)();
         let Opened { log, node, allocator, archiver, .. } =
             recovery::open(self.config.disk.clone(), self.config.settings, Role::Replica, &mut *state, now)?;
         self.next = log.durable.get();
-        self.set_archiver(Some(archiver));
         self.open = Some(OpenLog { log, node, allocator, state, unapplied: VecDeque::new() });
-        Ok(())
+        Ok(archiver)
     }
 
     /// Waits for a step of the old archiver that is under way.

@@ -81,6 +81,11 @@ impl Archiver {
         }
     }
 
+    /// Call this on a log that has just been copied. A copy comes without indexes, so their absence is no damage.
+    pub fn expect_missing_indexes(&mut self) {
+        self.rebuilder.expect_suspects();
+    }
+
     pub fn report_expiry_to(&mut self, bell: Arc<Doorbell>) {
         self.retention.bell = Some(bell);
     }

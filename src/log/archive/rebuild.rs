@@ -23,6 +23,8 @@ const REBUILD_PAUSE: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub struct Rebuilder {
     suspect_indexes: BTreeSet<Segment>,
+    /// The indexes that this node has never had, because it has copied their segments from another.
+    never_built: BTreeSet<Segment>,
     /// The indexes whose rebuild has failed lately, and when.
     pub unrebuildable: BTreeMap<Segment, Instant>,
 }
@@ -32,6 +34,11 @@ impl Rebuilder {
         if !self.unrebuildable.contains_key(&segment) {
             self.suspect_indexes.insert(segment);
         }
+    }
+
+    /// The indexes that are suspect now will be built without a warning, and will not count as mended files.
+    pub fn expect_suspects(&mut self) {
+        self.never_built = self.suspect_indexes.clone();
     }
 
     /// Checks one suspect index and rebuilds it if need be. Returns whether there was one.
@@ -70,6 +77,7 @@ impl Rebuilder {
             rebuild(log, segment, None)
         };
         match rebuilt {
+            Ok(()) if self.never_built.remove(&segment) => {}
             Ok(()) => {
                 log.disk.health().count_mended();
                 tracing::warn!(%fault, "rebuilt an index from the log");

@@ -98,6 +98,21 @@ fn damage_on_the_primary_holds_up_the_seeding_of_a_replica_only_until_it_is_mend
 }
 
 #[test]
+fn a_new_replica_builds_its_indexes_and_counts_only_a_later_loss_as_mended() {
+    let (mut cluster, primary, stored) = filled(None);
+    let replica = (primary + 1) % 3;
+    cluster.wipe(replica);
+    assert_whole(&mut cluster, &stored);
+    pass(&mut cluster, 2);
+    let indexes = node(&cluster, replica).files(".index");
+    assert_eq!((indexes.len(), health(&cluster, replica).mended_files), (3, 0));
+
+    harm(&node(&cluster, replica), &indexes[0], "missing");
+    pass(&mut cluster, 70);
+    assert_eq!(health(&cluster, replica).mended_files, 1);
+}
+
+#[test]
 fn a_member_that_cannot_open_its_log_is_not_elected_and_fetches_it_again() {
     for (how, is_primary) in HARMS.into_iter().zip([true, false, false, true]) {
         let (mut cluster, primary, stored) = filled(None);
