@@ -111,8 +111,8 @@ fn draw_bars(path: &Path, bars: &[Bar]) -> anyhow::Result<()> {
         .label_style(text.clone())
         .draw()?;
     for (row, bar) in bars.iter().enumerate() {
-        let (middle, attained) = (row as f64 + 0.5, bar.attained.unwrap_or(f64::INFINITY));
-        let length = attained.min(BAR_LENGTH_MAX);
+        let middle = row as f64 + 0.5;
+        let length = bar.attained.unwrap_or(f64::INFINITY).min(BAR_LENGTH_MAX);
         let (colour, outcome) = if bar.is_met { (COLOURS[0], "") } else { (COLOURS[1], ", missed") };
         chart
             .draw_series([Rectangle::new([(0.0, middle - 0.4), (length, middle + 0.4)], colour.filled())])?;
@@ -121,7 +121,7 @@ fn draw_bars(path: &Path, bars: &[Bar]) -> anyhow::Result<()> {
         canvas.draw_text(&bar.label, &text.pos(Pos::new(HPos::Right, VPos::Center)), (left - 8, y))?;
         // The figure stands clear of the target's line.
         let (right, _) = chart.backend_coord(&(length.max(1.0), middle));
-        let figure = format!("{attained:.2}{outcome}");
+        let figure = bar.attained.map_or("met".into(), |attained| format!("{attained:.2}{outcome}"));
         canvas.draw_text(&figure, &text.pos(Pos::new(HPos::Left, VPos::Center)), (right + 6, y))?;
     }
     chart.draw_series(DashedLineSeries::new([(1.0, 0.0), (1.0, rows)], 6, 3, BLACK.into()))?;
