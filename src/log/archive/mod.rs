@@ -83,7 +83,7 @@ impl Archiver {
 
     /// Call this on a log that has just been copied. A copy comes without indexes, so their absence is no damage.
     pub fn expect_missing_indexes(&mut self) {
-        self.rebuilder.expect_suspects();
+        self.rebuilder.take_suspects_as_never_built();
     }
 
     pub fn report_expiry_to(&mut self, bell: Arc<Doorbell>) {

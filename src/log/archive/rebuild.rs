@@ -37,7 +37,7 @@ impl Rebuilder {
     }
 
     /// The indexes that are suspect now will be built without a warning, and will not count as mended files.
-    pub fn expect_suspects(&mut self) {
+    pub fn take_suspects_as_never_built(&mut self) {
         self.never_built = self.suspect_indexes.clone();
     }
 

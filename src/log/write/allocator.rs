@@ -17,7 +17,7 @@ use crate::runtime::{DiskError, File, disk};
 
 /// How often to look for work that nobody rings for.
 const TICK: Duration = Duration::from_millis(100);
-/// The same while nothing is written. It is no longer than `MARK_INTERVAL`, so a lone write is marked in time too.
+/// How often to look while nothing is written. Most writes ring no bell, so a longer rest would delay their mark.
 const QUIET_TICK: Duration = MARK_INTERVAL;
 const QUIET_AFTER: Duration = Duration::from_millis(200);
 const MARK_INTERVAL: Duration = Duration::from_secs(1);

@@ -53,7 +53,7 @@ func main() {
 }
 
 // receive goes on through errors. A message whose acknowledgement fails comes again when its lease ends.
-// Each acknowledgement waits for a sync, so one after another they could not keep up with the senders.
+// Each acknowledgement waits for a sync, so they are sent together. Otherwise a busy machine leaves the client behind.
 func receive(consumer rmq.SimpleConsumer) {
 	for {
 		messages, err := consumer.Receive(context.Background(), 32, 20*time.Second)
